@@ -1,0 +1,101 @@
+"""The device handle. The defaults here describe a device that does its work at once."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import ClassVar, Self
+
+from torch import Generator
+from torch import device as TorchDevice
+
+
+class Event:
+    """A mark in a device's queue of work."""
+
+    def record(self) -> None:
+        """Place the mark after the work queued so far on the device's current stream."""
+
+    def query(self) -> bool:
+        """Whether the work before the mark has finished."""
+        return True
+
+    def synchronize(self) -> None:
+        """Block the host until the work before the mark has finished."""
+
+    def wait(self) -> None:
+        """Make later work on the device's current stream wait for the mark."""
+
+
+class Stream:
+    """A queue of work. `with stream:` sends the device's work to it."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        pass
+
+    def synchronize(self) -> None:
+        """Block the host until the queue is empty."""
+
+
+class Device:
+    """A handle on one device, the same for every backend. Get one from `resolve_device`.
+
+    Attributes:
+        torch: The `torch.device`.
+        collective_backend: The `torch.distributed` backend through which its ranks talk.
+        supports_float64: Whether tensors on it can be float64.
+    """
+
+    kind: ClassVar[str]
+    collective_backend: ClassVar[str] = "gloo"
+    supports_float64: ClassVar[bool] = True
+
+    def __init__(self, index: int | None = None) -> None:
+        self.torch = TorchDevice(self.kind, index)
+
+    @classmethod
+    def _count(cls) -> int:
+        """How many of this kind the process can use."""
+        raise NotImplementedError
+
+    @classmethod
+    def _why_absent(cls) -> str:
+        """What to check when there is none of this kind."""
+        return ""
+
+    @classmethod
+    def _default_index(cls) -> int:
+        return 0
+
+    def activate(self) -> AbstractContextManager[object]:
+        """Make this the current device of its kind inside a `with` block."""
+        return nullcontext()
+
+    def stream(self) -> Stream:
+        """A new stream. On a device that has only one, it stands for that one."""
+        return Stream()
+
+    def event(self) -> Event:
+        """A new event."""
+        return Event()
+
+    def synchronize(self) -> None:
+        """Block the host until all work on this device has finished."""
+
+    def _generator(self) -> Generator:
+        """The generator that random ops on this device use by default."""
+        raise NotImplementedError
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Device) and self.torch == other.torch
+
+    def __hash__(self) -> int:
+        return hash(self.torch)
+
+    def __str__(self) -> str:
+        return str(self.torch)
+
+    def __repr__(self) -> str:
+        return f"Device({str(self)!r})"

@@ -1,0 +1,101 @@
+"""What accelerators with numbered cards and streams have in common."""
+
+from __future__ import annotations
+
+import os
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Generator
+
+from torchrl_ext.devices.base import Device, Event, Stream
+from torchrl_ext.errors import UsageError
+
+
+class Card(Device):
+    """A backend whose `torch.<kind>` module has the shape of `torch.cuda`.
+
+    Every call names its card, because most of them otherwise act on the current one.
+    """
+
+    visibility_variable: ClassVar[str]
+
+    @classmethod
+    def _module(cls) -> Any:
+        return getattr(torch, cls.kind, None)
+
+    @classmethod
+    def _count(cls) -> int:
+        module = cls._module()
+        return module.device_count() if module is not None and module.is_available() else 0
+
+    @classmethod
+    def _default_index(cls) -> int:
+        if "LOCAL_RANK" not in os.environ:
+            return cls._module().current_device()
+        rank, count = int(os.environ["LOCAL_RANK"]), cls._count()
+        if count == 1 and cls.visibility_variable in os.environ:
+            return 0  # The launcher shows each rank only its own card.
+        if rank >= count:
+            raise UsageError(
+                f"Local rank {rank} has no card: this node has {count} of kind {cls.kind!r}. "
+                f"Start at most {count} ranks on it, or use device=cpu."
+            )
+        return rank
+
+    def activate(self) -> AbstractContextManager[object]:
+        return self._module().device(self.torch.index)
+
+    def stream(self) -> Stream:
+        return CardStream(self)
+
+    def event(self) -> Event:
+        return CardEvent(self)
+
+    def synchronize(self) -> None:
+        self._module().synchronize(self.torch)
+
+    def _current_stream(self) -> Any:
+        return self._module().current_stream(self.torch)
+
+    def _generator(self) -> Generator:
+        self._module().init()
+        return self._module().default_generators[self.torch.index]
+
+
+class CardStream(Stream):
+    def __init__(self, card: Card) -> None:
+        self._card = card
+        self._stream = card._module().Stream(card.torch)
+        self._entered: list[ExitStack] = []
+
+    def __enter__(self) -> Self:
+        stack = ExitStack()
+        stack.enter_context(self._card._module().stream(self._stream))
+        self._entered.append(stack)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._entered.pop().close()
+
+    def synchronize(self) -> None:
+        self._stream.synchronize()
+
+
+class CardEvent(Event):
+    def __init__(self, card: Card) -> None:
+        self._card = card
+        self._event = card._module().Event()
+
+    def record(self) -> None:
+        self._event.record(self._card._current_stream())
+
+    def query(self) -> bool:
+        return self._event.query()
+
+    def synchronize(self) -> None:
+        self._event.synchronize()
+
+    def wait(self) -> None:
+        self._event.wait(self._card._current_stream())

@@ -1,0 +1,52 @@
+"""Apple's GPU. It has one queue, and all ranks of a machine share it."""
+
+from __future__ import annotations
+
+import torch
+from torch import Generator
+
+from torchrl_ext.devices.base import Device, Event, Stream
+
+
+class Mps(Device):
+    kind = "mps"
+    supports_float64 = False
+
+    @classmethod
+    def _count(cls) -> int:
+        return int(torch.backends.mps.is_available())
+
+    @classmethod
+    def _why_absent(cls) -> str:
+        return "It needs macOS on Apple silicon and a native arm64 Python."
+
+    def stream(self) -> Stream:
+        return MpsStream()
+
+    def event(self) -> Event:
+        return MpsEvent()
+
+    def synchronize(self) -> None:
+        torch.mps.synchronize()
+
+    def _generator(self) -> Generator:
+        return torch.mps._get_default_mps_generator()
+
+
+class MpsStream(Stream):
+    def synchronize(self) -> None:
+        torch.mps.synchronize()
+
+
+class MpsEvent(Event):
+    def __init__(self) -> None:
+        self._event = torch.mps.Event()
+
+    def record(self) -> None:
+        self._event.record()
+
+    def query(self) -> bool:
+        return self._event.query()
+
+    def synchronize(self) -> None:
+        self._event.synchronize()

@@ -1,0 +1,66 @@
+"""From what the user typed to a device handle."""
+
+from __future__ import annotations
+
+import re
+
+import torch
+
+from torchrl_ext.devices.base import Device
+from torchrl_ext.devices.cpu import Cpu
+from torchrl_ext.devices.cuda import Cuda
+from torchrl_ext.devices.mps import Mps
+from torchrl_ext.devices.npu import Npu
+from torchrl_ext.errors import UsageError, nearest
+
+# "auto" takes the first that is present.
+BACKENDS: dict[str, type[Device]] = {backend.kind: backend for backend in (Cuda, Npu, Mps, Cpu)}
+
+HOST = Cpu()
+
+
+def resolve_device(device: str | torch.device | Device = "auto") -> Device:
+    """Turn "auto", "cpu", "cuda[:i]", "mps", "npu[:i]" or a `torch.device` into a handle.
+
+    Without an index, a rank gets the card of its `LOCAL_RANK`, and a lone process the current
+    card. Only "auto" ever falls back to the CPU.
+
+    Raises:
+        ValueError: The device is unknown, absent or out of range.
+    """
+    if isinstance(device, Device):
+        return device
+    if not isinstance(device, str | torch.device):
+        raise _refusal(f"A device is a string or a torch.device, not {device!r}.")
+    # Parsed here, because torch.device("npu:0") raises where torch_npu is missing.
+    text = str(device).strip().lower()
+    if text == "auto":
+        text = next(kind for kind, backend in BACKENDS.items() if backend._count())
+    match = re.fullmatch(r"([a-z]+)(?:\s*:\s*([0-9]{1,9}))?", text)
+    if match is None or match[1] not in BACKENDS:
+        raise _refusal(f"Unknown device {str(device)!r}.{nearest(text, ['auto', *BACKENDS])}")
+    backend = BACKENDS[match[1]]
+    if not backend._count():
+        raise _refusal(f"Device {text!r} is not available. {backend._why_absent()}")
+    index = backend._default_index() if match[2] is None else int(match[2])
+    if index >= backend._count():
+        raise _refusal(f"Device {text!r} is out of range.")
+    return backend(index)
+
+
+def available_devices() -> list[Device]:
+    return [backend(i) for backend in BACKENDS.values() for i in range(backend._count())]
+
+
+def _refusal(cause: str) -> UsageError:
+    return UsageError(f"{cause} Available: {', '.join(map(str, available_devices()))}.")
+
+
+def autocast_settings() -> tuple[torch.dtype | None, ...]:
+    """The dtype that autocast is set to on the host and on the accelerator, or None where off."""
+    accelerator = torch.accelerator.current_accelerator()
+    kinds = [HOST.kind] if accelerator is None else [HOST.kind, accelerator.type]
+    return tuple(
+        torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        for kind in kinds
+    )

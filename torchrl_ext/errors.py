@@ -1,0 +1,26 @@
+"""The error for a mistake that the user can mend."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from difflib import get_close_matches
+from typing import Any
+
+
+class UsageError(ValueError):
+    """Bad input. The message names the cause and the remedy, and needs no traceback."""
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the closest known word, or nothing if none is close."""
+    matches = get_close_matches(word, list(known), n=1)
+    return f" Did you mean {matches[0]!r}?" if matches else ""
+
+
+def check_call(label: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+    """Refuse arguments that a function does not take, before calling it."""
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except TypeError as error:
+        raise UsageError(
+            f"{label}{inspect.signature(function)} cannot be called: {error}."
+        ) from None
