@@ -1,0 +1,22 @@
+"""Runs a function of tensors as a fused loop."""
+
+import torch
+from tensordict import TensorDict
+
+from torchrl_ext.fusion.loop import FusedLoop
+from torchrl_ext.fusion.table import Table
+
+
+def fused_rows(function, inputs, steps=4, compile=True):
+    """The loop, and `function(*inputs)` as each step computed it. The last steps are replays."""
+
+    def step(carry):
+        results = function(*(tensor.clone() for tensor in inputs))
+        return TensorDict({f"{i:03}": result for i, result in enumerate(results)}), carry
+
+    loop, table = FusedLoop(step, {"inputs": inputs, "function": function}), Table(steps)
+    loop.compile = compile
+    with torch.no_grad():
+        loop.run(TensorDict(), table)
+    assert loop.refusal is None, loop.refusal
+    return loop, [[column[step] for column in table.columns] for step in range(steps)]

@@ -1,0 +1,93 @@
+"""A TensorDict as a hashable form and a flat list of tensors. Uses tensordict's private names."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+
+from torchrl_ext.fusion.ir import Buffer, Unfusable, View
+
+Key = tuple[str, ...]
+
+
+class Leaf(NamedTuple):
+    dtype: torch.dtype
+    size: torch.Size
+    device: torch.device
+
+
+@dataclass(frozen=True)
+class Form:
+    """All of a TensorDict but its values. Entries are sorted by name."""
+
+    batch_size: torch.Size
+    device: torch.device | None
+    names: tuple[str | None, ...] | None
+    entries: tuple[tuple[str, Leaf | Form], ...]
+
+    @cached_property
+    def leaves(self) -> dict[Key, Leaf]:
+        leaves: dict[Key, Leaf] = {}
+        for name, entry in self.entries:
+            inner = entry.leaves if isinstance(entry, Form) else {(): entry}
+            leaves.update({(name, *key): leaf for key, leaf in inner.items()})
+        return leaves
+
+    @cached_property
+    def carried(self) -> list[View]:
+        """Where a TensorDict of this form lies between two steps."""
+        return [
+            View.dense(Buffer("carry", (key, dtype, size), device), dtype, tuple(size))
+            for key, (dtype, size, device) in self.leaves.items()
+        ]
+
+
+def flatten(data: TensorDictBase) -> tuple[Form, list[Tensor]]:
+    tensors: list[Tensor] = []
+    return _flatten(data, tensors, ()), tensors
+
+
+def _flatten(data: TensorDictBase, tensors: list[Tensor], key: Key) -> Form:
+    if type(data) is not TensorDict:
+        what = f"entry {'.'.join(key)!r}" if key else "the data"
+        raise Unfusable(f"{what} is a {type(data).__name__}, not a plain tensor or TensorDict")
+    entries: list[tuple[str, Leaf | Form]] = []
+    source = data._tensordict
+    for name in sorted(source):
+        value = source[name]
+        if is_plain(value):
+            entries.append((name, Leaf(value.dtype, value.shape, value.device)))
+            tensors.append(value)
+        else:
+            entries.append((name, _flatten(value, tensors, (*key, name))))
+    names = data._td_dim_names
+    return Form(data.batch_size, data.device, None if not names else tuple(names), tuple(entries))
+
+
+def unflatten(form: Form, tensors: Iterable[Tensor]) -> TensorDict:
+    remaining = iter(tensors)
+    source = {
+        name: unflatten(entry, remaining) if isinstance(entry, Form) else next(remaining)
+        for name, entry in form.entries
+    }
+    names = None if form.names is None else list(form.names)
+    return TensorDict._new_unsafe(source, form.batch_size, form.device, names, nested=False)
+
+
+def is_plain(value: object) -> bool:
+    """Whether a value is a tensor that a `View` describes in full."""
+    return (
+        (type(value) is Tensor or type(value) is torch.nn.Parameter)
+        and value.layout is torch.strided
+        and not (value.is_nested or value.is_quantized or value.is_meta)
+    )
+
+
+def fresh(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone(memory_format=torch.contiguous_format)

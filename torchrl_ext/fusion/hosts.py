@@ -1,0 +1,54 @@
+"""Plain calls inside a fused step, such as the call to a simulator.
+
+A call cannot be taken back. So when a step has to be run again, the journal answers in its place.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from torchrl_ext.fusion.forms import Key
+
+Shortcut = Callable[[], TensorDictBase | None]
+
+
+class Host(Protocol):
+    """A function over TensorDicts that Python runs at every step."""
+
+    def __call__(self, data: TensorDictBase) -> TensorDictBase: ...
+
+    def fake(self, data: TensorDictBase) -> TensorDictBase:
+        """A result of the right form, without any effect."""
+
+    def shortcut(self, inputs: dict[Key, Tensor], outputs: dict[Key, Tensor]) -> Shortcut | None:
+        """A quicker way to make the call, if there is one.
+
+        The function returned reads `inputs` and fills `outputs`, which both keep their memory.
+        Where it cannot fill them, it returns the result of the call instead.
+        """
+
+
+class Answer(NamedTuple):
+    """What a call returned, and what else it changed that going back a step undoes."""
+
+    host: Host
+    result: TensorDictBase
+    generators: list[tuple[torch.Generator, Tensor]]
+    redo: Callable[[], None] | None = None
+
+    def repeat(self, host: Host | None, data: TensorDictBase) -> TensorDictBase:
+        if host is not self.host:
+            raise RuntimeError(
+                f"A step called {self.host} at first and {host} when it was run again. "
+                "It depends on something that fusion cannot see: pass fuse=False."
+            )
+        for generator, state in self.generators:
+            generator.set_state(state)
+        if self.redo is not None:
+            self.redo()
+        return self.result.clone()

@@ -1,0 +1,283 @@
+"""Repeats a step: by replay where a trace holds, and in plain Python where none does yet."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections import Counter, deque
+from collections.abc import Callable, Hashable
+from functools import partial
+
+from tensordict import TensorDictBase
+
+from torchrl_ext.fusion.actions import Miscompiled
+from torchrl_ext.fusion.forms import flatten
+from torchrl_ext.fusion.hosts import Answer, Host
+from torchrl_ext.fusion.ir import Layout, Trace, Unfusable
+from torchrl_ext.fusion.native.compiler import CompileError
+from torchrl_ext.fusion.native.lowering import Lowering
+from torchrl_ext.fusion.places import Fixed
+from torchrl_ext.fusion.program import Program
+from torchrl_ext.fusion.recorder import Recorder, Step, slot_views
+from torchrl_ext.fusion.settings import torch_settings
+from torchrl_ext.fusion.snapshot import Root, Snapshot
+from torchrl_ext.fusion.table import Table
+from torchrl_ext.fusion.tree import Tree
+from torchrl_ext.fusion.verify import verify
+
+# A cache is filled once. What a step changes this often is state.
+MUTATIONS = 3
+# Traces may be thrown away this many times in a row, and once more for each STEPS_PER_RETRACE.
+RETRACES = 8
+STEPS_PER_RETRACE = 512
+# The second trace shows whether something unseen feeds the first.
+TRACES_BEFORE_TRUST = 2
+
+_told_about_compiler = False
+
+
+class FusedLoop:
+    """Runs `step(carry) -> (row, next carry)` many times over.
+
+    Every trace is taken from a real step, whose results count. So a step that cannot be fused
+    costs nothing but time, and `refusal` says why.
+
+    Args:
+        step: The function. It makes its plain calls through `call`.
+        roots: The objects whose state it may use, by the names that messages give them.
+        sealed: Says which objects lie beyond the plain calls.
+
+    Attributes:
+        compile: Whether to run the graph as native code. It may be switched on at any time.
+        may_trace: Asked before each trace. If it says no, that is a refusal.
+        mode: Anything else that the step depends on. A change throws the traces away.
+        refusal: Why this step will never be fused; None while it is.
+        restless: Whether the refusal came from tracing again and again.
+    """
+
+    def __init__(
+        self,
+        step: Step,
+        roots: dict[str, object],
+        sealed: Callable[[object], bool] = lambda _: False,
+    ) -> None:
+        self.compile = False
+        self.may_trace: Callable[[], bool] = lambda: True
+        self.mode: Hashable = None
+        self.refusal: str | None = None
+        self.restless = False
+        self._step = step
+        self._roots = [Root(name, Fixed(value)) for name, value in roots.items()]
+        self._sealed = sealed
+        self._snapshot: Snapshot | None = None
+        self._settings: Hashable = None
+        self._layout: Layout | None = None
+        self._tree = Tree()
+        self._program: tuple[Hashable, Program] | None = None
+        self._recorder: Recorder | None = None
+        self._rehearsing = False
+        self._answers: deque[Answer] = deque()
+        self._mutations: Counter[str] = Counter()
+        self._credit = float(RETRACES)
+        self._idle_traces = 0
+        self._native: list[bool] = [True, False]  # The values of `Lowering.draws` left to try.
+
+    @property
+    def compiled(self) -> bool:
+        return self.compile and bool(self._native)
+
+    def call(self, host: Host, data: TensorDictBase) -> TensorDictBase:
+        """Make a plain call from inside the step."""
+        answer: Callable[[TensorDictBase], TensorDictBase] = host
+        if self._answers:
+            answer = partial(self._answers.popleft().repeat, host)
+        elif self._rehearsing:
+            answer = host.fake
+        return answer(data) if self._recorder is None else self._recorder.call(host, data, answer)
+
+    def run(
+        self, carry: TensorDictBase, table: Table, start: int = 0
+    ) -> tuple[TensorDictBase, int]:
+        """Fill the table from row `start`. Returns the carry, and the first row left unfilled.
+
+        Rows are left only after a refusal.
+        """
+        self._carry, self._at = carry, start
+        try:
+            self._notice_changes()
+            while self._at < table.steps:
+                if not self._replay(table):
+                    self._run_in_python(table)
+        except Unfusable as refusal:
+            self.refusal = str(refusal)
+            self._tree, self._program, self._snapshot = Tree(), None, None
+            if self._answers:
+                self._advance(table, *self._step(self._carry))
+        carry, self._carry = self._carry, None
+        return carry, self._at
+
+    def refuse(self, reason: str) -> None:
+        """Tell the trace under way, if there is one, that its step cannot be replayed."""
+        if self._recorder is not None:
+            self._recorder.refuse_unless_paused(reason)
+
+    def rehearse(self, carry: TensorDictBase, steps: list[Step]) -> None:
+        """Find the refusals that a few steps show, and leave everything as it was."""
+        recorders: list[Recorder] = []
+        self._rehearsing = True
+        try:
+            snapshot = Snapshot(self._roots, self._sealed)
+            for step in steps if not snapshot.unready else ():
+                recorders.append(recorder := Recorder(snapshot, rehearsal=True))
+                row, carry = self._record(recorder, step, carry)
+                snapshot = snapshot.again()
+                self._conclude(recorder, snapshot, row, carry)
+        except Unfusable as refusal:
+            self.refusal = str(refusal)
+        except Exception:  # Made-up data may be at fault. The real steps will tell.
+            pass
+        finally:
+            self._rehearsing = False
+            self._mutations.clear()
+            for recorder in reversed(recorders):
+                recorder.undo()
+
+    def _notice_changes(self) -> None:
+        """Throw the traces away if anything that they depend on has changed."""
+        settings = (self.mode, torch_settings())
+        if settings != self._settings:
+            self._settings = settings
+            self._discard("a setting of torch or of the collector")
+        old = self._snapshot
+        if old is None or not old.untouched():
+            new = Snapshot(self._roots, self._sealed) if old is None else old.again()
+            self._adopt(new)
+            if old is not None and (changed := old.differences(new)):
+                self._discard(changed[0])
+
+    def _adopt(self, snapshot: Snapshot) -> None:
+        self._snapshot, self._layout = snapshot, None
+        snapshot.mark()
+
+    def _discard(self, cause: str) -> None:
+        if self._tree.traces:
+            self._tree, self._program = Tree(), None
+            self._credit -= 1
+            if self._credit < 0:
+                self.restless = True
+                raise Unfusable(f"{cause} keeps changing, and each change needs a new trace")
+
+    def _replay(self, table: Table) -> bool:
+        """Run the program for as long as it holds. Says whether that filled the table."""
+        snapshot, tree = self._snapshot, self._tree
+        assert snapshot is not None
+        if tree.traces < TRACES_BEFORE_TRUST or self._answers or not table.takes(tree.row_form):
+            return False
+        form, tensors = flatten(self._carry)
+        if self._layout is None or self._layout.carry != form:
+            self._layout = Layout(form, *slot_views(snapshot.tensors))
+        if self._layout not in tree.roots:
+            return False
+        stop = self._build(table).run(self._layout, tensors, snapshot, table, self._at)
+        snapshot.mark()
+        self._credit = min(RETRACES, self._credit + (stop.step - self._at) / STEPS_PER_RETRACE)
+        self._idle_traces = max(0, self._idle_traces - (stop.step - self._at) // 32)
+        self._carry, self._at, self._layout = stop.carry, stop.step, stop.layout
+        if stop.error is not None and not isinstance(stop.error, Miscompiled):
+            raise stop.error
+        self._answers.extend(stop.answers)
+        if stop.error is not None:
+            self._native.pop(0)
+            if not self._native:
+                warnings.warn(f"torchrl_ext: {stop.error}; it runs uncompiled.", stacklevel=2)
+        return stop.step == table.steps
+
+    def _build(self, table: Table) -> Program:
+        global _told_about_compiler
+        assert self._snapshot is not None
+        alone = threading.current_thread() is threading.main_thread()
+        key = (self._tree.version, self.compiled and self._native[0], self.compiled, alone)
+        if self._program is None or self._program[0] != key:
+            # Weights that something else may write during a run have to be read at every step.
+            shared = any(t.is_cpu and t.is_shared() for t in self._snapshot.tensors)
+            steady = alone and not shared and not self._tree.calls_hosts
+            lowering = Lowering(self._native[0] and alone) if self.compiled else None
+            self._program = None
+            try:
+                self._program = (key, Program(self._tree, lowering, steady, table.device))
+            except CompileError as error:
+                self._native.clear()
+                if not _told_about_compiler:
+                    _told_about_compiler = True
+                    warnings.warn(
+                        f"torchrl_ext: {error}. Graphs run uncompiled, which is slower; "
+                        "install g++ or clang++, or name one in CXX.",
+                        stacklevel=2,
+                    )
+                return self._build(table)
+            except Exception as error:
+                raise Unfusable(f"its graph cannot be built ({error!r})") from error
+        return self._program[1]
+
+    def _run_in_python(self, table: Table) -> None:
+        assert self._snapshot is not None
+        if not self.may_trace():
+            raise Unfusable("the run is too short to repay more tracing")
+        flatten(self._carry)
+        known = len(self._snapshot.slots)
+        recorder = Recorder(self._snapshot.again())
+        try:
+            row, carry = self._record(recorder, self._step, self._carry)
+        except (Exception, Unfusable) as error:
+            # Either the step is at fault, and raises again when run plainly, or tracing is.
+            if recorder.in_host:
+                raise
+            recorder.undo()
+            self._answers.extendleft(reversed(recorder.answers))
+            self._advance(table, *self._step(self._carry))
+            reason = str(error) if isinstance(error, Unfusable) else f"tracing failed ({error!r})"
+            raise Unfusable(reason) from error
+        self._advance(table, row, carry)
+        after = recorder.snapshot.again()
+        self._adopt(after)
+        trace = self._conclude(recorder, after, row, carry)
+        if trace is None:
+            self._tree, self._program = Tree(), None
+            return
+        if len(after.slots) != known or self._tree.row_form not in (None, trace.ending.row_form):
+            self._discard("the form of the data")
+        self._idle_traces += not self._tree.add(trace)
+        if self._idle_traces > 4 * RETRACES:
+            self.restless = True
+            raise Unfusable("its graph keeps handing steps back to Python")
+
+    def _record(
+        self, recorder: Recorder, step: Step, carry: TensorDictBase
+    ) -> tuple[TensorDictBase, TensorDictBase]:
+        self._recorder = recorder
+        try:
+            return recorder.run(step, carry)
+        finally:
+            self._recorder = None
+
+    def _conclude(
+        self, recorder: Recorder, after: Snapshot, row: TensorDictBase, carry: TensorDictBase
+    ) -> Trace | None:
+        """The verified trace of a step, or None if the step changed a Python object."""
+        if recorder.refusal:
+            raise Unfusable(recorder.refusal)
+        if changed := recorder.snapshot.differences(after):
+            self._mutations.update(changed)
+            worst = max(changed, key=self._mutations.__getitem__)
+            if self._mutations[worst] >= MUTATIONS or self._mutations.total() > 10_000:
+                raise Unfusable(f"the step changes {worst}, which is Python state")
+            return None
+        trace = recorder.finish(after, row, carry)
+        verify(trace, recorder, after, row, carry)
+        return trace
+
+    def _advance(self, table: Table, row: TensorDictBase, carry: TensorDictBase) -> None:
+        if self._answers:
+            self._answers.pop().repeat(None, carry)  # Raises: the step left a call out.
+        table.write(self._at, row)
+        self._carry, self._at = carry, self._at + 1

@@ -1,0 +1,26 @@
+"""The global switches of torch, tensordict and TorchRL that change what a step computes."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+import torch
+from tensordict.nn import composite_lp_aggregate, skip_existing
+from tensordict.nn.probabilistic import interaction_type
+from torchrl.modules import recurrent_mode
+
+from torchrl_ext.devices.resolve import autocast_settings
+
+
+def torch_settings() -> Hashable:
+    return (
+        torch.get_default_dtype(),
+        torch.get_num_threads(),
+        torch.is_inference_mode_enabled(),
+        torch.distributions.Distribution._validate_args,
+        autocast_settings(),
+        interaction_type(),
+        composite_lp_aggregate(nowarn=True),
+        skip_existing(),
+        recurrent_mode(),
+    )

@@ -1,0 +1,369 @@
+"""The Python state that a step can reach: finding it, noticing changes, and putting it back.
+
+Tensors found on the way are *slots*, which a graph reads and writes. Everything else is
+described by *tokens*. A trace holds for as long as the tokens stay the same.
+"""
+
+from __future__ import annotations
+
+import dis
+import enum
+import functools
+import logging
+import os
+import random
+import re
+import sys
+import types
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchrl.data import TensorSpec
+
+from torchrl_ext.fusion.forms import is_plain
+from torchrl_ext.fusion.ir import Unfusable
+from torchrl_ext.fusion.ledger import Ledger
+from torchrl_ext.fusion.places import Attribute, Fixed, Item, Member, Place
+
+MAX_OBJECTS = 200_000
+MAX_DEPTH = 100
+MAX_ARRAY_BYTES = 1 << 20
+
+# The globals and classes of these packages are taken to be constant. Their instances are not.
+LIBRARIES = (sys.stdlib_module_names - {"__main__"}) | {
+    *("numpy", "packaging", "pyvers", "typing_extensions"),
+    *("torch", "tensordict", "torchrl", "torchrl_ext"),
+}
+
+_VALUES = (
+    *(bool, int, str, bytes, type(None), type(...), range, enum.Enum, re.Pattern),
+    *(torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format, np.dtype),
+)
+_NUMBERS = (float, complex, np.generic, slice, torch.finfo, torch.iinfo, np.finfo, np.iinfo)
+_CONTAINERS = (dict, list, deque, set, bytearray)
+_PARTS: dict[type, tuple[str, ...]] = {
+    types.MethodType: ("__func__", "__self__"),
+    functools.partial: ("func", "args", "keywords"),
+    property: ("fget", "fset"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    type(functools.cache(len)): ("__wrapped__",),
+}
+
+
+def is_library(module: str | None) -> bool:
+    return (module or "").partition(".")[0] in LIBRARIES
+
+
+def generator_id(generator: Any) -> int:
+    """The same for all Python objects that wrap one generator."""
+    return generator._cdata
+
+
+class Root(NamedTuple):
+    path: str
+    place: Place
+
+
+class Slot(NamedTuple):
+    path: str
+    place: Place
+
+
+class _Identity:
+    """Equal only for the same object, which it keeps alive."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and self.value is other.value
+
+
+class Snapshot:
+    """The state reachable from some roots, at one moment.
+
+    Args:
+        roots: Where to start.
+        sealed: Says which objects are not to be entered.
+    """
+
+    def __init__(self, roots: Iterable[Root], sealed: Callable[[object], bool]) -> None:
+        self.roots: list[Root] = []
+        self.tokens: list[tuple[str, object]] = []
+        self.slots: list[Slot] = []
+        self.tensors: list[Tensor] = []
+        self.generators: dict[int, torch.Generator] = {}
+        self.samplers: dict[str, Any] = {}  # Generators of NumPy and of Python.
+        self.opaque: dict[str, str] = {}  # Objects whose state cannot be read, by attribute name.
+        self.unready = False  # Whether some tensor is waiting for its shape or its values.
+        self._sealed = sealed
+        self._seen: dict[int, tuple[str, object]] = {}
+        self._modules: list[types.ModuleType] = []
+        self._rooted: set[tuple[int, object]] = set()
+        self.addresses: list[int] = []  # Of the tensors, at `mark`.
+        self.user_objects = Ledger()  # What a simulator might share with the rest of the step.
+        self._library_objects = Ledger()
+        self._ledger = self.user_objects
+        self._geometry: object = None
+        for root in roots:
+            self._add(root)
+
+    def again(self) -> Snapshot:
+        return Snapshot(self.roots, self._sealed)
+
+    def include(self, code: types.CodeType, scope: dict[str, Any], names: set[str]) -> None:
+        """Add the globals that some code is about to use.
+
+        Args:
+            code: The code.
+            scope: Its globals.
+            names: The attribute names that any user code of the step mentions. They choose what
+                is added from the user's modules.
+        """
+        for name in _operands(code, "_GLOBAL"):
+            self._add(Root(f"{scope.get('__name__')}.{name}", Item(scope, name)))
+        for name in _operands(code, "IMPORT_NAME"):
+            if not is_library(name):
+                self._add(Root(name, Item(sys.modules, name)))
+        if names & {"environ", "getenv"}:
+            self._add(Root("os.environ", Item(vars(os.environ), "_data")))
+        for module in self._modules:  # Grows as it is read.
+            for name in sorted(names & vars(module).keys()):
+                self._add(Root(f"{module.__name__}.{name}", Item(vars(module), name)))
+
+    def differences(self, later: Snapshot) -> list[str]:
+        """The paths at which another snapshot of the same roots differs, outermost first."""
+        if self.tokens == later.tokens:
+            return []
+        old, new = dict(self.tokens), dict(later.tokens)
+        changed = [path for path in {**old, **new} if old.get(path, old) != new.get(path, new)]
+        pairs = zip(self.tokens, later.tokens, strict=False)
+        return changed or [next(a[0] for a, b in pairs if a != b)]
+
+    def rebind(self, index: int, tensor: Tensor) -> None:
+        self.slots[index].place.set(tensor)
+        self.tensors[index] = tensor
+
+    def mark(self) -> None:
+        """Take the objects in each place, and the memory of each tensor, as the ones to keep."""
+        self.user_objects.mark()
+        self._library_objects.mark()
+        self.addresses, self._geometry = self._measure()
+
+    def untouched(self) -> bool:
+        """Whether all is as at `mark`. Far quicker than `again`, but it also minds equal copies."""
+        return (
+            self.user_objects.untouched()
+            and self._library_objects.untouched()
+            and self._measure() == (self.addresses, self._geometry)
+        )
+
+    def restore(self) -> None:
+        """Put every object back where it was found. What tensors hold is left as it is."""
+        for edit in (*self.user_objects.edits(), *self._library_objects.edits()):
+            edit.undo()
+
+    def _measure(self) -> tuple[list[int], object]:
+        tensors = self.tensors
+        geometry = list(map(Tensor.size, tensors)), list(map(Tensor.stride, tensors))
+        return list(map(Tensor.data_ptr, tensors)), geometry
+
+    def _add(self, root: Root) -> None:
+        place = root.place
+        identity = (id(place.container), place.key) if isinstance(place, Item) else (0, root.path)
+        if identity not in self._rooted:
+            self._rooted.add(identity)
+            self.roots.append(root)
+            self._watch(root.place, root.path, 0)
+
+    def _watch(self, place: Place, path: str, depth: int) -> None:
+        """Visit a place that lies in no container."""
+        value = place.get()
+        if not isinstance(place, Fixed):
+            self._ledger.add_place(place)
+        self._visit(value, place, path, depth)
+
+    def _visit(self, value: Any, place: Place, path: str, depth: int) -> None:
+        if isinstance(value, _VALUES):
+            self.tokens.append((path, (type(value), value)))
+            return
+        if depth > MAX_DEPTH or len(self.tokens) > MAX_OBJECTS:
+            raise Unfusable(
+                f"{path[:200]} leads to more than {MAX_OBJECTS:,} objects or {MAX_DEPTH} levels"
+            )
+        index = len(self.tokens)
+        self.tokens.append((path, None))
+        self.tokens[index] = (path, self._describe(value, place, path, depth + 1))
+
+    def _describe(self, value: Any, place: Place, path: str, depth: int) -> object:
+        """Visit what a value holds, and return its token."""
+        kind = type(value)
+        if isinstance(value, _NUMBERS):
+            return kind, repr(value)
+        if isinstance(value, Tensor):
+            if not is_plain(value):
+                self.unready |= torch.nn.parameter.is_lazy(value) or value.is_meta
+                return _Identity(value)
+            self.slots.append(Slot(path, place))
+            self.tensors.append(value)
+            return kind
+        if isinstance(value, tuple | frozenset):
+            for i, item in enumerate(value):
+                member = Member(place, i) if isinstance(value, tuple) else Fixed(item)
+                self._visit(item, member, f"{path}[{i}]", depth)
+            return kind, len(value)
+        if kind in _PARTS:
+            for name in _PARTS[kind]:
+                self._watch(Fixed(getattr(value, name)), f"{path}.{name}", depth)
+            return kind
+        if self._sealed(value):
+            return _Identity(value)
+        if isinstance(value, weakref.ref):
+            self._watch(Fixed(value()), f"{path}()", depth)
+            return kind
+        if id(value) in self._seen:
+            return "the same as", self._seen[id(value)][0]
+        self._seen[id(value)] = (path, value)
+        return self._enter(value, path, depth)
+
+    def _enter(self, value: Any, path: str, depth: int) -> object:
+        if isinstance(value, torch.Generator):
+            self.generators[generator_id(value)] = value
+            return generator_id(value)
+        if isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
+            self.samplers[path] = value
+        elif isinstance(value, np.ndarray):
+            return self._enter_array(value, path)
+        elif isinstance(value, types.ModuleType):
+            if not is_library(value.__name__):
+                self._modules.append(value)
+        elif isinstance(value, type):
+            self._enter_class(value, depth)
+        elif isinstance(value, types.FunctionType):
+            return self._enter_function(value, path, depth)
+        elif isinstance(value, types.BuiltinMethodType | types.MethodWrapperType):
+            self._watch(Fixed(value.__self__), path + ".__self__", depth)
+            return value.__name__
+        elif not _is_inert(value):
+            outer = self._ledger
+            if not is_library(type(value).__module__):
+                self._ledger = self.user_objects
+            elif isinstance(value, torch.nn.Module | TensorSpec):
+                self._ledger = self._library_objects
+            token = self._enter_instance(value, path, depth)
+            self._ledger = outer
+            return token
+        return _Identity(value)
+
+    def _enter_array(self, array: np.ndarray, path: str) -> object:
+        if array.nbytes > MAX_ARRAY_BYTES or array.dtype.hasobject:
+            return self._give_up_on(array, path)
+        self._ledger.add(array)
+        return array.dtype, array.shape, array.tobytes()
+
+    def _enter_class(self, cls: type, depth: int) -> None:
+        if is_library(cls.__module__) or _is_extension(cls):
+            return
+        self._ledger.add(cls)
+        for name, value in list(vars(cls).items()):
+            if name == "__call__" or not name.startswith(("__", "_abc_")):
+                self._visit(value, Attribute(cls, name), f"{cls.__qualname__}.{name}", depth)
+        for base in cls.__bases__:
+            self._watch(Fixed(base), f"{cls.__qualname__}({base.__qualname__})", depth)
+
+    def _enter_function(self, function: types.FunctionType, path: str, depth: int) -> object:
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        for name, cell in cells:
+            self._watch(Attribute(cell, "cell_contents"), f"{path}.{name}", depth)
+        if not is_library(function.__globals__.get("__name__")):
+            self._enter_attributes(vars(function), path, depth)
+            for name in ("__defaults__", "__kwdefaults__"):
+                if getattr(function, name):
+                    self._watch(Attribute(function, name), f"{path}[{name}]", depth)
+        return _Identity(function.__code__)
+
+    def _enter_instance(self, value: Any, path: str, depth: int) -> object:
+        kind: Any = type(value)
+        hidden, members = _anatomy(kind)
+        if isinstance(value, dict):
+            self._ledger.add(value, keys=True)
+            for i, (key, item) in enumerate(list(dict.items(value))):
+                if isinstance(key, str):
+                    self._visit(item, Item(value, key), f"{path}[{key!r}]", depth)
+                else:
+                    self._visit(key, Fixed(key), f"{path}[key {i}]", depth)
+                    self._visit(item, Item(value, key), f"{path}[value {i}]", depth)
+        elif isinstance(value, _CONTAINERS):
+            self._ledger.add(value)
+            for i, item in enumerate(list(value)):
+                place = Fixed(item) if isinstance(value, set) else Item(value, i)
+                self._visit(item, place, f"{path}[{i}]", depth)
+        elif hidden:
+            return self._give_up_on(value, path)
+        if kind.__dictoffset__ and kind.__module__ != "collections":
+            self._enter_attributes(object.__getattribute__(value, "__dict__"), path, depth)
+        for name in members:
+            self._watch(Attribute(value, name), f"{path}.{name}", depth)
+        if not is_library(kind.__module__):
+            self._watch(Fixed(kind), f"type({path})", depth)
+        return (kind, len(value)) if isinstance(value, _CONTAINERS) else kind
+
+    def _enter_attributes(self, attributes: dict[str, Any], path: str, depth: int) -> None:
+        self._ledger.add(attributes)
+        for name, value in list(attributes.items()):
+            if name in ("_modules", "_buffers", "_parameters") and isinstance(value, dict):
+                self._enter_attributes(value, path, depth)  # Named as the user reads them.
+            else:
+                self._visit(value, Item(attributes, name), f"{path}.{name}", depth)
+
+    def _give_up_on(self, value: object, path: str) -> object:
+        if name := re.search(r"\.(\w+)(?:\[[^.]*\]|\(\))*$", path.removesuffix(".__self__")):
+            self.opaque.setdefault(name[1], f"{path} (a {type(value).__name__})")
+        return _Identity(value)
+
+
+@functools.lru_cache(maxsize=4096)
+def _operands(code: types.CodeType, opname: str) -> tuple[str, ...]:
+    used = (i.argval for i in dis.get_instructions(code) if i.opname.endswith(opname))
+    return tuple(dict.fromkeys(used))
+
+
+def _is_extension(cls: type) -> bool:
+    """Whether a class is written in C, and so may keep state where Python cannot see it."""
+    heap_type = 1 << 9
+    return not cls.__flags__ & heap_type or type(vars(cls).get("__new__")) is type(len)
+
+
+@functools.lru_cache(maxsize=1024)
+def _anatomy(kind: type) -> tuple[bool, tuple[str, ...]]:
+    """Whether instances have hidden state, and the names of their `__slots__`."""
+    bases = [cls for cls in kind.__mro__ if cls not in (object, types.SimpleNamespace)]
+    members = tuple(
+        name
+        for cls in bases
+        if "__slots__" in vars(cls)
+        for name, member in vars(cls).items()
+        if isinstance(member, types.MemberDescriptorType)
+    )
+    return any(map(_is_extension, bases)), members
+
+
+def _is_inert(value: object) -> bool:
+    """Whether a value is machinery of a library, which holds nothing that a step depends on."""
+    module = type(value).__module__
+    return (
+        isinstance(value, logging.Logger | types.CodeType)
+        or (
+            hasattr(type(value), "__get__")
+            and module in ("builtins", "collections", "_collections")
+        )
+        or module.startswith(("_thread", "threading", "multiprocessing.synchronize", "typing"))
+        or module.startswith("torch._ops")
+        or (module.startswith("numpy") and callable(value))
+    )

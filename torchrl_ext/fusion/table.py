@@ -1,0 +1,86 @@
+"""Where the rows of a run go."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+
+from torchrl_ext.fusion.forms import Form, flatten, unflatten
+from torchrl_ext.fusion.ir import Unfusable
+
+
+class Table:
+    """One contiguous column per key, with the step as the last batch dimension.
+
+    Args:
+        steps: How many rows it will hold.
+        device: Where the columns lie; by default each where its values come from.
+
+    Attributes:
+        misfits: Rows that do not have the form of the first, by step.
+    """
+
+    def __init__(self, steps: int, device: torch.device | None = None) -> None:
+        self.steps = steps
+        self.device = device
+        self.form: Form | None = None
+        self.columns: list[Tensor] = []
+        self.misfits: dict[int, TensorDictBase] = {}
+
+    @property
+    def dim(self) -> int:
+        assert self.form is not None
+        return len(self.form.batch_size)
+
+    def takes(self, form: Form) -> bool:
+        """Whether rows of this form fit. The first form offered always does."""
+        if self.form is None:
+            self.form = form
+            dim, steps = self.dim, self.steps
+            self.columns = [
+                torch.empty(
+                    (*size[:dim], steps, *size[dim:]), dtype=dtype, device=self.device or at
+                )
+                for dtype, size, at in form.leaves.values()
+            ]
+        return form is self.form or form == self.form
+
+    def write(self, step: int, row: TensorDictBase) -> None:
+        try:
+            form, tensors = flatten(row)
+        except Unfusable:
+            form = None
+        if form is not None and self.takes(form):
+            self.write_tensors(step, tensors)
+        else:
+            self.misfits[step] = row.clone()
+
+    def write_tensors(self, step: int, tensors: list[Tensor]) -> None:
+        dim = self.dim
+        for column, tensor in zip(self.columns, tensors, strict=True):
+            column.select(dim, step).copy_(tensor.detach())
+
+    def stacked(self) -> TensorDict:
+        """All rows as one TensorDict. The steps of misfits hold nothing."""
+        assert self.form is not None
+        return unflatten(_stacked(self.form, self.dim, self.steps, self.device), self.columns)
+
+    def rows(self) -> list[TensorDictBase]:
+        if self.form is None:
+            return [self.misfits[step] for step in range(self.steps)]
+        fitting = self.stacked().unbind(self.dim)
+        return [self.misfits.get(step, row) for step, row in enumerate(fitting)]
+
+
+@functools.lru_cache(maxsize=64)
+def _stacked(form: Form, dim: int, steps: int, device: torch.device | None) -> Form:
+    entries = tuple(
+        (name, _stacked(entry, dim, steps, device) if isinstance(entry, Form) else entry)
+        for name, entry in form.entries
+    )
+    size, names = form.batch_size, form.names or (None,) * len(form.batch_size)
+    size = torch.Size((*size[:dim], steps, *size[dim:]))
+    return Form(size, device, (*names[:dim], "time", *names[dim:]), entries)

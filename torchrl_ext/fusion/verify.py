@@ -1,0 +1,56 @@
+"""Replays a new trace from the state that its step started in, and compares the two."""
+
+from __future__ import annotations
+
+import torch
+from tensordict import TensorDictBase
+
+from torchrl_ext.fusion.eager import Scratch, agree, bind, bind_guard
+from torchrl_ext.fusion.forms import flatten
+from torchrl_ext.fusion.ir import Guard, Op, Trace, Unfusable
+from torchrl_ext.fusion.recorder import Recorder
+from torchrl_ext.fusion.snapshot import Snapshot
+
+TOLERANCE = 1e-4  # The same kernels run, but some are not deterministic on accelerators.
+
+
+@torch.no_grad()
+def verify(
+    trace: Trace, recorder: Recorder, after: Snapshot, row: TensorDictBase, carry: TensorDictBase
+) -> None:
+    """Raise `Unfusable` unless the replay gives the step's row, carry and state."""
+    ops = [node for node in trace.nodes if isinstance(node, Op)]
+    scratch = Scratch(ops, recorder.inputs.__getitem__)
+    _replay(trace, recorder, scratch)
+
+    ending = trace.ending
+    written = {view.buffer for op in ops for view in op.writes}
+    pairs = [
+        (slot.path, view._replace(buffer=source), tensor)
+        for i, (slot, view, source, tensor) in enumerate(
+            zip(after.slots, ending.layout.slots, ending.sources, after.tensors, strict=True)
+        )
+        if i in trace.rebound or source in written
+    ]
+    for data, views in ((row, ending.row), (carry, ending.carry)):
+        form, tensors = flatten(data)
+        names = (repr(".".join(key)) for key in form.leaves)
+        pairs += zip(names, views, tensors, strict=True)
+    for name, view, expected in pairs:
+        if not agree(scratch(view), expected, TOLERANCE):
+            raise Unfusable(f"a replay of the step gives another value for {name}")
+
+
+def _replay(trace: Trace, recorder: Recorder, scratch: Scratch) -> None:
+    for node in trace.nodes:
+        op = node.op if isinstance(node, Guard) else node
+        try:
+            if op.rng is not None:  # Drawing again would disturb any thread that shares it.
+                for view, drawn in zip(op.outputs, recorder.drawn[op], strict=True):
+                    scratch(view).copy_(drawn)
+            elif isinstance(node, Op):
+                bind(op, scratch)()
+            elif node.kind != "host" and bind_guard(node, op, scratch)() != node.outcome:
+                raise Unfusable(f"a replay of the step takes another branch at {op.where}")
+        except Exception as error:
+            raise Unfusable(f"{op.target} at {op.where} cannot be replayed: {error}") from error
