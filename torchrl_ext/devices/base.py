@@ -53,7 +53,7 @@ class Device:
     supports_float64: ClassVar[bool] = True
 
     def __init__(self, index: int | None = None) -> None:
-        self.torch = TorchDevice(self.kind, index)
+        self.torch = TorchDevice(self.kind if index is None else f"{self.kind}:{index}")
 
     @classmethod
     def _count(cls) -> int:

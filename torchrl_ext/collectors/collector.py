@@ -1,0 +1,232 @@
+"""`SyncDataCollector`. Uses the private names of TorchRL's `Collector`."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any, Literal
+
+import torch
+from tensordict import TensorDictBase
+from torchrl.collectors import Collector
+from torchrl.collectors.utils import _maybe_normalize_replay_buffer_tensordict_device
+from torchrl.envs import set_exploration_type
+
+from torchrl_ext.collectors.batch import BatchBuilder, find_non_finite
+from torchrl_ext.collectors.plan import Plan, Planner
+from torchrl_ext.collectors.seeding import TransformMemory
+from torchrl_ext.collectors.step import TRAJ_IDS, CollectorStep
+from torchrl_ext.devices import Device, resolve_device
+from torchrl_ext.errors import UsageError
+from torchrl_ext.fusion.table import Table
+
+_DEVICE_ARGUMENTS = ("device", "env_device", "policy_device", "storing_device")
+
+
+class SyncDataCollector(Collector):
+    """TorchRL's `Collector`, with the step traced once and replayed.
+
+    It takes every argument of `Collector` with the same meaning, and gives the same batches.
+    The device arguments also take "auto" and whatever else `resolve_device` does.
+
+    Args:
+        create_env_fn: An env, or a function that makes one.
+        policy: As for `Collector`.
+        fuse: True takes the fastest correct path at once, and warns if that is "stock". False
+            takes "stock". "auto" traces and compiles only where the run is long enough to repay it.
+    """
+
+    _carrier: TensorDictBase
+    _final_rollout: TensorDictBase
+    no_cuda_sync: bool
+
+    def __init__(
+        self,
+        create_env_fn: Any,
+        policy: Any = None,
+        *,
+        fuse: bool | Literal["auto"] = "auto",
+        **kwargs: Any,
+    ) -> None:
+        if not isinstance(fuse, bool) and fuse != "auto":
+            raise UsageError(f"fuse must be True, False or 'auto', not {fuse!r}.")
+        chosen = {
+            n: resolve_device(kwargs[n]) for n in _DEVICE_ARGUMENTS if kwargs.get(n) is not None
+        }
+        kwargs.update({name: device.torch for name, device in chosen.items()})
+        # Where a kind of card is named twice, the env's becomes the current one.
+        order = ("storing_device", "policy_device", "device", "env_device")
+        self._devices: list[Device] = [chosen[name] for name in order if name in chosen]
+        self._warned_non_finite = False
+        self._unseeded: TransformMemory | None = None
+        with self._activated():
+            super().__init__(create_env_fn, policy, **kwargs)
+            total_steps = self.total_frames / max(1, self.n_env)
+            self._planner = Planner(self._make_step(), fuse, total_steps, self._obstacle())
+            self._builder = BatchBuilder(self._final_rollout if self._use_buffers else None)
+            self._buffer_is_real = True
+            if not self._planner.on_stock and self._use_buffers and not self.return_same_td:
+                self._shrink_buffer()
+        if fuse is True:
+            _ = self.plan
+
+    @property
+    def plan(self) -> Plan:
+        """The `path` in use, the `reason` why it is no faster one, and whether it is `compiled`."""
+        if self.closed:
+            return self._last_plan
+        with self._activated(), torch.no_grad(), set_exploration_type(self.exploration_type):
+            return self._planner.plan(self._carrier)
+
+    def iterator(self) -> Iterator[TensorDictBase | None]:
+        while self._frames < self.total_frames:
+            self._iter += 1
+            batch = self.rollout()
+            if batch is None:  # Its steps went straight to the replay buffer.
+                yield None
+                continue
+            reused = self._use_buffers and batch is self._final_rollout
+            self._increment_frames(batch.numel())
+            with self._weight_update_lock:
+                batch = self._postproc(batch)
+            stored = self.replay_buffer is not None and not self._ignore_rb
+            if self.return_same_td:
+                for device in self._devices:  # Another process may read it next.
+                    device.synchronize()
+            elif not stored and (reused or self.postproc is not None or self._planner.on_stock):
+                batch = batch.clone()
+            if self.post_collect_hook is not None:
+                self.post_collect_hook(batch)
+            if stored and not self.return_same_td:
+                batch = _maybe_normalize_replay_buffer_tensordict_device(batch, self.replay_buffer)
+                self.replay_buffer.extend(batch)
+                self._record_replay_write(batch.numel())
+                batch = None
+            yield batch
+
+    @torch.no_grad()
+    def rollout(self) -> TensorDictBase | None:
+        self._unseeded = None
+        with self._activated():
+            batch = self._stock_rollout() if self._planner.on_stock else self._fused_rollout()
+        if batch is not None and (problem := find_non_finite(batch, self.env.ndim)):
+            self._report_non_finite(problem)
+        return batch
+
+    def set_seed(self, seed: int, static_seed: bool = False) -> int:
+        """Seed the env and torch. Before the first batch, the first observation is drawn again."""
+        torch.manual_seed(seed)
+        following = super().set_seed(seed, static_seed=static_seed)
+        if self._unseeded is not None:
+            self._unseeded.restore()
+            with self._activated(), torch.no_grad():
+                self._carrier.update(self.env.reset())
+            self._unseeded.seal()
+        return following
+
+    def reset(self, index: Any = None, **kwargs: Any) -> None:
+        self._unseeded = None
+        with self._activated():
+            super().reset(index, **kwargs)
+
+    def shutdown(
+        self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True
+    ) -> None:
+        planned = not self.closed and hasattr(self, "_planner")
+        super().shutdown(timeout=timeout, close_env=close_env, raise_on_error=raise_on_error)
+        if planned:
+            self._last_plan = self._planner.plan(None)
+            del self._planner, self._builder
+
+    def _report_non_finite(self, problem: str) -> None:
+        if not self._warned_non_finite:
+            self._warned_non_finite = True
+            warnings.warn(f"torchrl_ext: in batch {self._iter}, {problem}.", RuntimeWarning, 2)
+
+    def _activated(self) -> ExitStack:
+        stack = ExitStack()
+        for device in self._devices:
+            stack.enter_context(device.activate())
+        return stack
+
+    def _make_carrier(self) -> None:
+        self._unseeded = TransformMemory(self.env)
+        super()._make_carrier()
+        self._unseeded.seal()
+
+    def _make_step(self) -> CollectorStep:
+        ids = self._carrier.get(TRAJ_IDS) if self.track_traj_ids else None
+        return CollectorStep(
+            env=self.env,
+            policy=self._wrapped_policy_uncompiled,
+            policy_keys=list(self._policy_output_keys),
+            policy_device=self.policy_device if self._cast_to_policy_device else None,
+            env_device=self.env_device if self._cast_to_env_device else None,
+            deviceless=self._carrier_has_no_device,
+            dropped=self._compact_next_keys,
+            next_id=None if ids is None else ids.new_zeros(()),
+        )
+
+    def _obstacle(self) -> str | None:
+        if self.interruptor is not None:
+            return "an interruptor is asked after every step"
+        if self.replay_buffer is not None and not self._ignore_rb and not self.extend_buffer:
+            return "extend_buffer=False writes to the replay buffer after every step"
+        if self.env._has_dynamic_specs:
+            return "the env has dynamic specs"
+        return None
+
+    def _shrink_buffer(self) -> None:
+        """Keep only the form of TorchRL's buffer, as each batch is built in memory of its own."""
+
+        def shrunk(value: Any) -> Any:
+            return value.new_zeros(()).expand(value.shape) if torch.is_tensor(value) else value
+
+        self._final_rollout = self._final_rollout.apply(shrunk, filter_empty=False)
+        self._builder = BatchBuilder(self._final_rollout)
+        self._buffer_is_real = False
+
+    def _stock_rollout(self) -> TensorDictBase | None:
+        if not self._buffer_is_real:
+            self._final_rollout, self._buffer_is_real = self._final_rollout.clone(), True
+        # TorchRL follows a non-blocking copy by synchronising the current card, which need not be
+        # the source. With this switch its copies block instead.
+        asked, self.no_cuda_sync = self.no_cuda_sync, True
+        try:
+            return super().rollout()
+        finally:
+            self.no_cuda_sync = asked
+
+    def _fused_rollout(self) -> TensorDictBase:
+        if self.pre_collect_hook is not None:
+            self.pre_collect_hook()
+        if self.reset_at_each_iter:
+            self._carrier.update(self.env.reset())
+            self._start_new_trajectories()
+        step = self._planner.step
+        if step.env is not self.env:
+            self._planner = self._planner.renewed(step := self._make_step())
+        step.policy, step.random = self._wrapped_policy_uncompiled, self._should_use_random_frames()
+        first_id = 0
+        if step.next_id is not None:
+            step.next_id.fill_(first_id := int(self._traj_pool._traj_id))
+        table = Table(self.frames_per_batch, self.storing_device)
+        with set_exploration_type(self.exploration_type), self._weight_update_lock:
+            self._carrier = self._planner.fill(self._carrier, table)
+        self._record_stepped_frames(self.requested_frames_per_batch)
+        batch = self._builder.build(table)
+        if step.next_id is not None and (begun := int(step.next_id) - first_id):
+            self._claim_ids(batch, first_id, begun)
+        if self.replay_buffer is not None and not self._ignore_rb:
+            batch.names = None  # TorchRL names no dimension of what it stores.
+        if self._use_buffers and self.return_same_td:
+            batch = self._final_rollout.update_(batch)
+        return self._maybe_set_truncated(batch)
+
+    def _claim_ids(self, batch: TensorDictBase, first_id: int, count: int) -> None:
+        """Take the ids that the step gave out from the pool, which other workers may share."""
+        shift = int(self._traj_pool.get_traj_and_increment(count)[0]) - first_id
+        for data in (batch, self._carrier) if shift else ():
+            ids = data.get(TRAJ_IDS)
+            data.set(TRAJ_IDS, torch.where(ids >= first_id, ids + shift, ids))

@@ -1,0 +1,179 @@
+"""Which path a collector takes, and when it moves to a slower one."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from tensordict import TensorDictBase
+from torchrl.collectors import BaseCollector
+from torchrl.envs import EnvBase
+from torchrl.envs.batched_envs import BatchedEnvBase
+from torchrl.envs.common import _EnvWrapper
+
+from torchrl_ext.collectors.simulator import Boundary, Simulator, WholeEnv, innermost
+from torchrl_ext.collectors.step import CollectorStep
+from torchrl_ext.envs.arrays import ArrayEnv
+from torchrl_ext.fusion.loop import FusedLoop
+from torchrl_ext.fusion.recorder import Step
+from torchrl_ext.fusion.table import Table
+
+Path = Literal["fused", "split", "stock"]
+
+# What fuse="auto" goes by. All are counts of steps, never times, so that runs reproduce.
+MIN_STEPS = 32  # A shorter run does not repay tracing.
+COMPILE_STEPS = 6000  # A run of one env with this many steps left repays compiling.
+ENVS_PER_STEP = 256  # With this many envs, a step counts double.
+ENDLESS_STEPS = 1024  # An endless run compiles after this many.
+FREE_TRACES = 16
+STEPS_PER_TRACE = 64
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a collector runs at present.
+
+    Attributes:
+        path: "fused" (one graph), "split" (graphs around plain calls to the env) or "stock".
+        reason: What keeps it from a faster path.
+        compiled: Whether the graph runs as native code.
+    """
+
+    path: Path
+    reason: str
+    compiled: bool = False
+
+
+class Planner:
+    """Runs steps on the fastest path that has not been ruled out.
+
+    Args:
+        step: The step.
+        fuse: The collector's argument.
+        total_steps: Of each env, over the whole run; may be infinite.
+        obstacle: An option of the collector that leaves only the stock path.
+    """
+
+    def __init__(
+        self, step: CollectorStep, fuse: bool | str, total_steps: float, obstacle: str | None
+    ) -> None:
+        self.step = step
+        self._fuse = fuse
+        self._total_steps = total_steps
+        self._steps = self._traces = 0
+        self._reasons: list[str] = []
+        self._warned = self._examined = False
+        self._loop: FusedLoop | None = None
+        self._boundary: Boundary | None = None
+        if fuse is False:
+            obstacle = "fuse=False"
+        elif fuse == "auto" and total_steps < MIN_STEPS:
+            obstacle = obstacle or "the run is too short to repay tracing"
+        self._remaining = [] if obstacle else self._cuts(step.env)
+        self._descend(obstacle)
+
+    @property
+    def on_stock(self) -> bool:
+        return self._loop is None
+
+    def renewed(self, step: CollectorStep) -> Planner:
+        """A planner for another env."""
+        return Planner(step, self._fuse, self._total_steps - self._steps, None)
+
+    def plan(self, carry: TensorDictBase | None) -> Plan:
+        """The plan. Before the first step, a few steps are rehearsed to find it."""
+        if not self._examined and carry is not None:
+            self._rehearse(carry)
+        reason = "; ".join(self._reasons) or "the whole step runs as one graph"
+        if self._loop is None:
+            return Plan("stock", reason)
+        return Plan("fused" if self._boundary is None else "split", reason, self._loop.compiled)
+
+    def fill(self, carry: TensorDictBase, table: Table) -> TensorDictBase:
+        self._examined, at = True, 0
+        while self._loop is not None:
+            self._loop.compile |= self._repays_compiling()
+            self._loop.mode = self._boundary and self._boundary.fingerprint()
+            carry, at = self._loop.run(carry, table, at)
+            if self._loop.refusal is None:
+                break
+            self._descend(self._loop.refusal, self._loop.restless)
+        for index in range(at, table.steps):
+            row, carry = self.step(carry)
+            table.write(index, row)
+        self._steps += table.steps
+        return carry
+
+    def _cuts(self, env: EnvBase) -> list[Callable[[EnvBase], Boundary] | None]:
+        """The ways to run the env, fastest first."""
+        base, _ = innermost(env)
+        if type(env).step_and_maybe_reset is not EnvBase.step_and_maybe_reset:
+            self._reasons.append(f"{type(env).__name__} has a step_and_maybe_reset of its own")
+            return [WholeEnv]
+        splits: list[Callable[[EnvBase], Boundary] | None] = [Simulator, WholeEnv]
+        if isinstance(base, ArrayEnv | BatchedEnvBase | _EnvWrapper):
+            self._reasons.append(f"{type(base).__name__} calls a simulator")
+            return splits
+        return [None, *splits]
+
+    def _descend(self, reason: str | None, restless: bool = False) -> None:
+        if reason is not None and reason not in self._reasons:
+            self._reasons.append(reason)
+        self._loop = self._boundary = None
+        if self._remaining:
+            cut = self._remaining.pop(0)
+            self._boundary = None if cut is None else cut(self.step.env)
+            self._loop = self._make_loop(self._boundary)
+        if not self._warned and (restless or (self._fuse is True and self._loop is None)):
+            self._warned = True
+            path = "the stock path" if self._loop is None else "a slower path"
+            warnings.warn(
+                f"torchrl_ext: collecting on {path}: {'; '.join(self._reasons)}.", stacklevel=2
+            )
+
+    def _make_loop(self, boundary: Boundary | None) -> FusedLoop:
+        step = self.step
+        roots = {"env": step.env, "policy": step.policy, "collector": step}
+        if boundary is None:
+            loop = FusedLoop(step, roots, lambda value: isinstance(value, BaseCollector))
+        else:
+            roots["specs"] = (boundary.env.input_spec, boundary.env.output_spec)
+            loop = FusedLoop(
+                boundary.around(step),
+                roots,
+                lambda value: isinstance(value, BaseCollector) or boundary.seals(value),
+            )
+            boundary.attach(loop)
+        loop.may_trace = self._may_trace
+        loop.compile = self._repays_compiling()
+        return loop
+
+    def _rehearse(self, carry: TensorDictBase) -> None:
+        self._examined = True
+        while self._loop is not None:
+            steps: list[Step] = [self.step, *[self.step.then_reset] * 3]
+            if isinstance(self._boundary, WholeEnv):
+                steps = [self.step] * 3
+            if self._boundary is not None:
+                steps = list(map(self._boundary.around, steps))
+            self._loop.rehearse(carry, steps)
+            if self._loop.refusal is None:
+                return
+            self._descend(self._loop.refusal)
+
+    def _may_trace(self) -> bool:
+        self._traces += 1
+        return (
+            self._fuse is True or self._traces <= FREE_TRACES + self._total_steps / STEPS_PER_TRACE
+        )
+
+    def _repays_compiling(self) -> bool:
+        if self._fuse is True:
+            return True
+        if math.isinf(self._total_steps):
+            return self._steps >= ENDLESS_STEPS
+        weight = 1 + self.step.env.batch_size.numel() / ENVS_PER_STEP
+        return (self._total_steps - self._steps) * weight >= COMPILE_STEPS

@@ -1,0 +1,135 @@
+"""Steps simulators that speak NumPy without building a TensorDict. Uses GymWrapper's private names.
+
+Each shortcut takes only the usual step. Anything else goes through the env's own code.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+from torchrl.data import Categorical, OneHot
+from torchrl.envs import EnvBase, GymEnv, GymWrapper, Transform
+from torchrl.envs.libs.gym import terminal_obs_reader
+
+from torchrl_ext.envs.arrays import ArrayEnv
+from torchrl_ext.fusion.forms import Key
+from torchrl_ext.fusion.hosts import Shortcut
+
+Plain = Callable[[TensorDictBase], TensorDictBase]
+
+_FLAGS = ("done", "terminated", "truncated")
+_GYM_METHODS = ("_step", "read_action", "read_obs", "read_reward", "read_done", "_output_transform")
+
+
+def fingerprint(env: EnvBase) -> Hashable:
+    """Changes when a shortcut for the env has to be made again."""
+    if not isinstance(env, GymWrapper):
+        return "_step" in vars(env)
+    own = vars(env)
+    overrides = tuple(name in own for name in _GYM_METHODS)
+    return id(env._env), env.wrapper_frame_skip, len(env.info_dict_reader), overrides
+
+
+def step_shortcut(
+    env: EnvBase,
+    helper: Transform | None,
+    inputs: dict[Key, Tensor],
+    outputs: dict[Key, Tensor],
+    plain: Plain,
+) -> Shortcut | None:
+    action = inputs.get(("action",))
+    if action is None or not all(tensor.is_cpu for tensor in (action, *outputs.values())):
+        return None
+    if isinstance(env, ArrayEnv) and type(env)._step is ArrayEnv._step and "_step" not in vars(env):
+        actions, arrays = action.numpy(), {key: tensor.numpy() for key, tensor in outputs.items()}
+        return lambda: env.step_into(actions.copy(), arrays)
+    if _is_stock_gym(env, helper, outputs):
+        return _GymShortcut(env, helper, action, outputs, plain)
+    return None
+
+
+def _is_stock_gym(env: EnvBase, helper: Transform | None, outputs: dict[Key, Tensor]) -> bool:
+    if type(env) not in (GymEnv, GymWrapper) or any(name in vars(env) for name in _GYM_METHODS):
+        return False
+    readers = [type(reader) for reader in env.info_dict_reader]
+    return (
+        env.get_library_name(env._env) == "gymnasium"
+        and env.wrapper_frame_skip == 1
+        and env._convert_actions_to_numpy
+        and env.action_keys == ["action"]
+        and type(env._env.observation_space).__name__ == "Box"
+        and all(len(key) == 1 for key in outputs)
+        and all((name,) in outputs for name in ("observation", "reward", *_FLAGS))
+        and readers == ([] if helper is None else [terminal_obs_reader])
+        and (helper is None or not helper.native_autoreset)
+    )
+
+
+class _GymShortcut:
+    """`GymLikeEnv._step` and, for a vector env that resets itself, `VecGymEnvTransform._step`."""
+
+    def __init__(
+        self,
+        env: GymWrapper,
+        helper: Transform | None,
+        action: Tensor,
+        outputs: dict[Key, Tensor],
+        plain: Plain,
+    ) -> None:
+        self._env, self._helper, self._action, self._plain = env, helper, action, plain
+        self._simulator = env._env
+        arrays = {key[0]: tensor.numpy() for key, tensor in outputs.items()}
+        self._observation = arrays.pop("observation")
+        self._reward, self._done, self._terminated, self._truncated = (
+            arrays.pop(name).reshape(-1) for name in ("reward", *_FLAGS)
+        )
+        self._infos = arrays
+        self._none_done = torch.zeros_like(outputs["done",])
+        spec = env.action_spec
+        self._encode: Callable[[], Any] = lambda: spec.to_numpy(action.clone(), safe=False)
+        if action.is_floating_point() and not isinstance(spec, OneHot | Categorical):
+            self._encode = action.numpy().copy
+        elif isinstance(spec, OneHot | Categorical) and not env._is_batched:
+            self._encode = lambda: env.read_action(action.clone())
+
+    def __call__(self) -> TensorDictBase | None:
+        result = self._simulator.step(self._encode())
+        observation, reward, terminated, truncated, info = result
+        if np.shape(observation) != self._observation.shape or reward is None:
+            return self._finish_plainly(result)
+        self._terminated[:], self._truncated[:] = terminated, truncated
+        np.logical_or(self._terminated, self._truncated, out=self._done)
+        if self._helper is not None:
+            if self._done.any() or not self._copy_infos(info):
+                return self._finish_plainly(result)
+            self._helper._memo.update(done=self._none_done, saved_next=None)
+        self._observation[...], self._reward[:] = observation, reward
+        return None
+
+    def _copy_infos(self, info: dict[str, Any]) -> bool:
+        for name, array in self._infos.items():
+            value = info.get(name)
+            if type(value) is not np.ndarray or (value.dtype, value.shape) != (
+                array.dtype,
+                array.shape,
+            ):
+                return False
+            array[...] = value
+        return len(self._infos) == len(self._env.info_dict_reader[0].keys)
+
+    def _finish_plainly(self, result: Any) -> TensorDictBase:
+        """Let the wrapper's own code read the result of a step that has already been taken."""
+        own = vars(self._simulator)
+        earlier = own.get("step")
+        own["step"] = lambda _: result
+        try:
+            return self._plain(TensorDict({"action": self._action.clone()}, self._env.batch_size))
+        finally:
+            del own["step"]
+            if earlier is not None:
+                own["step"] = earlier

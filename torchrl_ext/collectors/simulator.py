@@ -1,0 +1,244 @@
+"""Cuts a simulator out of the step, so that Python calls it and a graph runs all the rest."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any, cast
+
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+from torchrl.envs import EnvBase, Transform, TransformedEnv, VecGymEnvTransform
+from torchrl.envs.transforms import Compose
+
+from torchrl_ext.collectors.shortcuts import fingerprint, step_shortcut
+from torchrl_ext.fusion.forms import Key
+from torchrl_ext.fusion.hosts import Host, Shortcut
+from torchrl_ext.fusion.loop import FusedLoop
+from torchrl_ext.fusion.recorder import Step
+from torchrl_ext.fusion.snapshot import is_library
+from torchrl_ext.fusion.watch import locate
+
+CHANGED = "_changed_inputs"  # Where a result holds what the call wrote into its argument.
+
+
+def innermost(env: EnvBase) -> tuple[EnvBase, Transform | None]:
+    """The env under all transforms, and the transform nearest to it."""
+    nearest = None
+    while isinstance(env, TransformedEnv):
+        nearest = next(iter(leaf_transforms(env.transform)), nearest)
+        env = env.base_env
+    return env, nearest
+
+
+def leaf_transforms(transform: Transform) -> list[Transform]:
+    if not isinstance(transform, Compose):
+        return [transform]
+    return [leaf for part in transform.transforms for leaf in leaf_transforms(part)]
+
+
+class Boundary:
+    """An env whose state stays in Python, and the methods through which a step may use it.
+
+    While Python runs a step, the env is of a subclass that turns those methods into host calls,
+    and that reports any other use of its state, which a graph would freeze.
+    """
+
+    def __init__(self, env: EnvBase, helper: Transform | None = None) -> None:
+        self.env = env
+        self.helper = helper  # A transform that belongs to the simulator.
+        self._hooks: dict[str, Callable[..., Any]] = {}
+        self._loop: FusedLoop
+        self._interface = _interface()
+        self._plain = cast(Any, type(env))
+        self._watched = _watched(self._plain)  # Made here, where no trace is watching.
+
+    def attach(self, loop: FusedLoop) -> None:
+        self._loop = loop
+
+    def seals(self, value: object) -> bool:
+        if self.helper is not None and (value is self.helper or value is self.helper._memo):
+            return True  # Copies of the helper, in other transforms' parents, share its memo.
+        return value is self.env
+
+    def fingerprint(self) -> Hashable:
+        """Changes when the user changes what traces assume about the env."""
+        return id(self.env.input_spec), id(self.env.output_spec), fingerprint(self.env)
+
+    def around(self, step: Step) -> Step:
+        """The step, with the env's methods turned into host calls."""
+
+        def hooked(carry: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
+            self._hook()
+            try:
+                return step(carry)
+            finally:
+                self._unhook()
+
+        return hooked
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        """Lift the hooks, if they are on, while the simulator itself runs."""
+        hooked = "_boundary" in vars(self.env)
+        if hooked:
+            self._unhook()
+        try:
+            yield
+        finally:
+            if hooked:
+                self._hook()
+
+    def _hook(self) -> None:
+        vars(self.env)["_boundary"] = self
+        object.__setattr__(self.env, "__class__", self._watched)
+        if self.helper is not None:
+            vars(self.helper).update(_step=_second, _reset=_second)
+
+    def _unhook(self) -> None:
+        object.__setattr__(self.env, "__class__", self._plain)
+        del vars(self.env)["_boundary"]
+        if self.helper is not None:
+            del vars(self.helper)["_step"], vars(self.helper)["_reset"]
+
+    def look_up(self, name: str) -> Any:
+        """What the step gets when it asks the env for an attribute."""
+        if name in self._hooks:
+            return self._hooks[name]
+        caller, member = sys._getframe(2), getattr(self._plain, name, None)
+        if name == "__dict__":
+            foreign = not is_library(caller.f_globals.get("__name__"))
+        elif name not in self._interface:
+            own = vars(self.env)
+            stores = (own, own["_buffers"], own["_parameters"], own["_modules"])
+            foreign = member is not None or any(name in store for store in stores)
+        elif isinstance(member, property) and is_library(member.fget.__module__):
+            with self.opened():  # Such as a spec, which may be kept in a private attribute.
+                return getattr(self.env, name)
+        else:
+            foreign = False
+        if foreign:
+            self._loop.refuse(f"{locate(caller)} uses {name!r} of an env that Python steps")
+        return self._plain.__getattribute__(self.env, name)
+
+
+class Simulator(Boundary):
+    """The env under the transforms, reached through `_step` and `_reset`."""
+
+    def __init__(self, env: EnvBase) -> None:
+        base, nearest = innermost(env)
+        super().__init__(base, nearest if type(nearest) is VecGymEnvTransform else None)
+        self._hooks = {name: _Method(self, name).hook for name in ("_step", "_reset")}
+
+
+class WholeEnv(Boundary):
+    """The env with its transforms, reached through `step_and_maybe_reset`."""
+
+    def __init__(self, env: EnvBase) -> None:
+        super().__init__(env)
+        self._hooks = {"step_and_maybe_reset": _Transition(self).hook}
+
+
+class _Method(Host):
+    def __init__(self, boundary: Boundary, name: str) -> None:
+        self._boundary = boundary
+        self._name = name
+
+    def __str__(self) -> str:
+        return f"{type(self._boundary.env).__name__}.{self._name}"
+
+    def hook(self, data: TensorDictBase | None = None, **options: Any) -> TensorDictBase:
+        if data is None or options:
+            self._boundary._loop.refuse(f"a transform calls {self} in an unusual way")
+            return self._invoke(data, **options)
+        result = self._boundary._loop.call(self, data)
+        data.update(result.pop(CHANGED, {}))
+        return result
+
+    def __call__(self, data: TensorDictBase) -> TensorDictBase:
+        given = {key: (value, _version(value)) for key, value in data.items(True, True)}
+        result = self._invoke(data)
+        changed = [
+            key
+            for key, value in data.items(True, True)
+            if key not in given or given[key][0] is not value or given[key][1] != _version(value)
+        ]
+        return result.copy().set(CHANGED, data.select(*changed)) if changed else result
+
+    def _invoke(self, data: TensorDictBase | None, **options: Any) -> TensorDictBase:
+        env, helper = self._boundary.env, self._boundary.helper
+        with self._boundary.opened():
+            result = getattr(env, self._name)(data, **options)
+            if helper is None:
+                return result
+            env._complete_done(env.full_done_spec, result)
+            return getattr(helper, self._name)(result.empty() if data is None else data, result)
+
+    def fake(self, data: TensorDictBase) -> TensorDictBase:
+        with self._boundary.opened():
+            return _zeros(self._boundary.env, with_reward=self._name == "_step")
+
+    def shortcut(self, inputs: dict[Key, Tensor], outputs: dict[Key, Tensor]) -> Shortcut | None:
+        if self._name != "_step":
+            return None
+        return step_shortcut(self._boundary.env, self._boundary.helper, inputs, outputs, self)
+
+
+class _Transition(Host):
+    def __init__(self, boundary: Boundary) -> None:
+        self._boundary = boundary
+
+    def __str__(self) -> str:
+        return f"{type(self._boundary.env).__name__}.step_and_maybe_reset"
+
+    def hook(self, data: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
+        result = self._boundary._loop.call(self, data)
+        stepped = result["stepped"]
+        return data.update(stepped) if "in place" in result else stepped, result["following"]
+
+    def __call__(self, data: TensorDictBase) -> TensorDictBase:
+        with self._boundary.opened():
+            stepped, following = self._boundary.env.step_and_maybe_reset(data)
+        result = TensorDict({"stepped": stepped, "following": following}, data.batch_size)
+        return result.set("in place", data.empty()) if stepped is data else result
+
+    def fake(self, data: TensorDictBase) -> TensorDictBase:
+        with self._boundary.opened():
+            stepped = data.copy().set("next", _zeros(self._boundary.env, with_reward=True))
+        return TensorDict({"stepped": stepped, "following": data}, data.batch_size)
+
+    def shortcut(self, inputs: dict[Key, Tensor], outputs: dict[Key, Tensor]) -> None:
+        return None
+
+
+def _zeros(env: EnvBase, with_reward: bool) -> TensorDictBase:
+    data = env.full_observation_spec.zero().update(env.full_done_spec.zero())
+    return data.update(env.full_reward_spec.zero()) if with_reward else data
+
+
+def _version(value: object) -> int | None:
+    return value._version if isinstance(value, Tensor) and not value.is_inference() else None
+
+
+def _second(_: TensorDictBase, result: TensorDictBase) -> TensorDictBase:
+    return result
+
+
+@functools.cache
+def _watched(plain: Any) -> type:
+    def __getattribute__(env: EnvBase, name: str) -> Any:
+        boundary = object.__getattribute__(env, "__dict__").get("_boundary")
+        return boundary.look_up(name) if boundary else plain.__getattribute__(env, name)
+
+    members = {"__getattribute__": __getattribute__, "__module__": plain.__module__}
+    return type(plain)(plain.__name__, (plain,), members)
+
+
+@functools.cache
+def _interface() -> frozenset[str]:
+    """The attributes that every env has. They describe it, and hold none of its state."""
+    methods = dict.fromkeys(("_step", "_reset", "_set_seed"), _second)
+    bare = type(EnvBase)("Bare", (EnvBase,), methods)()
+    return frozenset({*dir(bare), *vars(bare), "_boundary", "_inplace_update", "__getattr__"})

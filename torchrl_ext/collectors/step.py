@@ -1,0 +1,87 @@
+"""One step of collection, as TorchRL's `Collector.rollout` takes it, in a form that traces."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.envs import EnvBase
+
+TRAJ_IDS = ("collector", "traj_ids")
+
+
+@dataclass(eq=False)
+class CollectorStep:
+    """Acts, steps the env, resets what has ended and numbers new trajectories.
+
+    Attributes:
+        policy_device: Where the policy's input has to be moved, if anywhere.
+        env_device: Where the env's input has to be moved, if anywhere.
+        deviceless: Whether the carry mixes devices, and so has none of its own.
+        dropped: Keys to leave out of the row.
+        next_id: The id for the next trajectory that begins; None if they are not numbered.
+        random: Draw actions from the spec instead of asking the policy.
+    """
+
+    env: EnvBase
+    policy: Callable[[TensorDictBase], TensorDictBase]
+    policy_keys: list[Any]
+    policy_device: torch.device | None
+    env_device: torch.device | None
+    deviceless: bool
+    dropped: tuple[Any, ...]
+    next_id: Tensor | None
+    random: bool = False
+    done_keys: list[Any] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.done_keys = list(self.env.done_keys)
+
+    def __call__(self, carry: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
+        if self.random:
+            self.env.rand_action(carry)
+        else:
+            output = self.policy(_moved(carry, self.policy_device))
+            if output is not carry:
+                carry.update(output, keys_to_update=self.policy_keys)
+        stepped, following = self.env.step_and_maybe_reset(_moved(carry, self.env_device))
+        outcome = stepped.get("next")
+        if stepped is not carry:
+            carry.set("next", outcome.clear_device_() if self.deviceless else outcome)
+        if self.deviceless:
+            following.clear_device_()
+        if self.next_id is not None:
+            following.set("collector", carry.get("collector").copy())
+            following.set(TRAJ_IDS, self._renumber(carry.get(TRAJ_IDS), outcome))
+        return (carry.exclude(*self.dropped) if self.dropped else carry), following
+
+    def then_reset(self, carry: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
+        """A step after which the first env is reset, whether or not it has ended."""
+        row, following = self(carry)
+        data = _moved(following, self.env_device)
+        for key, group in zip(self.env.reset_keys, self.env.done_keys_groups, strict=True):
+            mask = torch.zeros_like(data.get(group[0]))
+            mask[(0,) * len(self.env.batch_size)] = True
+            data.set(key, mask)
+        following = self.env.reset(data, select_reset_only=True)
+        return row, following.clear_device_() if self.deviceless else following
+
+    def _renumber(self, ids: Tensor, outcome: TensorDictBase) -> Tensor:
+        assert self.next_id is not None
+        flags = [outcome.get(key).reshape(ids.numel(), -1).any(-1) for key in self.done_keys]
+        ended = flags[0]
+        for flag in flags[1:]:
+            ended = ended | flag
+        ended = ended.to(ids.device)
+        counts = ended.cumsum(0)
+        fresh = counts + (self.next_id - 1)
+        self.next_id += counts[-1]
+        return torch.where(ended, fresh, ids.reshape(-1)).view(ids.shape)
+
+
+def _moved(data: TensorDictBase, device: torch.device | None) -> TensorDictBase:
+    return data if device is None else data.to(device, non_blocking=False)
