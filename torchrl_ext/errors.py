@@ -1,4 +1,4 @@
-"""The error for a mistake that the user can mend."""
+"""Errors that speak to the user."""
 
 import inspect
 from collections.abc import Callable, Iterable
@@ -24,3 +24,7 @@ def check_call(label: str, function: Callable[..., Any], /, *args: Any, **kwargs
         raise UsageError(
             f"{label}{inspect.signature(function)} cannot be called: {error}."
         ) from None
+
+
+class RunError(RuntimeError):
+    """A run cannot go on. The message says why, and needs no traceback."""

@@ -56,6 +56,7 @@ OPTIONS = {
     "compact_obs": {"compact_obs": True},
     "track_traj_ids": {"track_traj_ids": False},
     "device": {"device": "cpu"},
+    "policy_device": {"policy_device": "cpu", "steps": 50},
     "storing_device": {"storing_device": "cpu", "env_device": "cpu"},
 }
 

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase, is_tensor_collection
+from tensordict.utils import is_non_tensor
+from torch import Tensor
 
-from torchrl_ext.fusion.forms import Form, flatten, unflatten
+from torchrl_ext.fusion.forms import Form, Key, flatten, unflatten
 from torchrl_ext.fusion.ir import Unfusable
 from torchrl_ext.fusion.table import Table
 
@@ -48,27 +51,43 @@ class BatchBuilder:
 
 def find_non_finite(batch: TensorDictBase, dims: int) -> str | None:
     """Describe the earliest NaN or infinity in a batch whose first `dims` dimensions index envs."""
-    floats = [(key, value) for key, value in batch.items(True, True) if _is_float(value)]
-    sums: dict[torch.device, list[torch.Tensor]] = {}
-    for _, value in floats:
+    floats = list(_floats(batch, (), {}))
+    sums: dict[torch.device, list[Tensor]] = {}
+    for _, value, _ in floats:
         sums.setdefault(value.device, []).append(value.sum())
     if all(math.isfinite(torch.stack(parts).sum()) for parts in sums.values()):
         return None
     found = []
-    for key, value in floats:
+    for key, value, fixed in floats:
+        for dim in sorted(fixed):
+            value = value.unsqueeze(dim)
         # The logit of an action that is masked out is rightly minus infinity.
-        bad = ~value.isfinite() & ~(value.isneginf() & ("logits" in key))
+        bad = ~value.isfinite() & ~(value.isneginf() & ("logits" in key[-1]))
         if bad.any():
             step, *index = bad.movedim(dims, 0).nonzero()[0].tolist()
-            first = value.movedim(dims, 0)[(step, *index)].item()
-            rank = 2 if key[0] == "next" else int("observation" not in key)
-            found.append((step, rank, str(key), key, index[:dims], first))
+            number = value.movedim(dims, 0)[(step, *index)].item()
+            env = tuple(fixed.get(dim, i) for dim, i in enumerate(index[:dims]))
+            order = 2 if key[0] == "next" else int("observation" not in key)
+            found.append((fixed.get(dims, step), order, key, env, number))
     if not found:
         return None
-    step, _, _, key, env, first = min(found)
-    where = f"env {env[0] if dims == 1 else tuple(env)}, " if dims else ""
-    return f"{key!r} is {first} at {where}step {step} of the batch"
+    step, _, key, env, number = min(found)
+    where = f"env {env[0] if dims == 1 else env}, " if dims else ""
+    return f"{key if key[1:] else key[0]!r} is {number} at {where}step {step} of the batch"
 
 
-def _is_float(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_floating_point() and not value.is_nested
+def _floats(
+    data: TensorDictBase, prefix: Key, fixed: dict[int, int]
+) -> Iterator[tuple[Key, Tensor, dict[int, int]]]:
+    """Each float entry. Lazy stacks may be ragged, so their parts come with their positions."""
+    if isinstance(data, LazyStackedTensorDict):
+        dim = [d for d in range(data.ndim + len(fixed)) if d not in fixed][data.stack_dim]
+        for i, part in enumerate(data.tensordicts):
+            yield from _floats(part, prefix, {**fixed, dim: i})
+        return
+    for name, value in data.items():
+        if isinstance(value, Tensor):
+            if value.is_floating_point() and not value.is_nested:
+                yield (*prefix, name), value, fixed
+        elif is_tensor_collection(value) and not is_non_tensor(value):
+            yield from _floats(value, (*prefix, name), fixed)

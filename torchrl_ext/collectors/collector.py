@@ -5,10 +5,12 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partialmethod
 from typing import Any, Literal
 
 import torch
 from tensordict import TensorDictBase
+from torchrl._comm.backends import _get_service_backend
 from torchrl.collectors import Collector
 from torchrl.collectors.utils import _maybe_normalize_replay_buffer_tensordict_device
 from torchrl.envs import set_exploration_type
@@ -24,7 +26,30 @@ from torchrl_ext.fusion.table import Table
 _DEVICE_ARGUMENTS = ("device", "env_device", "policy_device", "storing_device")
 
 
-class SyncDataCollector(Collector):
+class _Dispatch(type(Collector)):  # type: ignore[misc]
+    """`Collector` can hand its work to other processes, but refuses to for a subclass."""
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        backend = kwargs.get("backend") or _get_service_backend()
+        if backend is None and kwargs.get("num_collectors") is not None:
+            backend = "process"
+        if backend not in (None, "direct"):
+            workers = {True: _AlwaysFused, False: _NeverFused}.get(kwargs.pop("fuse", None), cls)
+            if "collector_class" not in (kwargs.get("backend_options") or {}):
+                kwargs.setdefault("collector_class", workers)
+            return Collector(*args, **kwargs)
+        kwargs.pop("backend", None)
+        count, sync = kwargs.pop("num_collectors", None), kwargs.pop("sync", None)
+        if kwargs.pop("backend_options", None) or count not in (None, 1) or sync is not None:
+            raise UsageError(
+                "backend='direct' runs one collector in this process. It takes no backend_options "
+                "or sync, and at most one for num_collectors."
+            )
+        args, kwargs = cls._normalize_direct_env_fn(args, kwargs)
+        return super().__call__(*args, **kwargs)
+
+
+class SyncDataCollector(Collector, metaclass=_Dispatch):
     """TorchRL's `Collector`, with the step traced once and replayed.
 
     It takes every argument of `Collector` with the same meaning, and gives the same batches.
@@ -110,8 +135,8 @@ class SyncDataCollector(Collector):
         self._unseeded = None
         with self._activated():
             batch = self._stock_rollout() if self._planner.on_stock else self._fused_rollout()
-        if batch is not None and (problem := find_non_finite(batch, self.env.ndim)):
-            self._report_non_finite(problem)
+        if batch is not None:
+            self._check_finite(batch)
         return batch
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
@@ -139,8 +164,8 @@ class SyncDataCollector(Collector):
             self._last_plan = self._planner.plan(None)
             del self._planner, self._builder
 
-    def _report_non_finite(self, problem: str) -> None:
-        if not self._warned_non_finite:
+    def _check_finite(self, batch: TensorDictBase) -> None:
+        if not self._warned_non_finite and (problem := find_non_finite(batch, self.env.ndim)):
             self._warned_non_finite = True
             warnings.warn(f"torchrl_ext: in batch {self._iter}, {problem}.", RuntimeWarning, 2)
 
@@ -230,3 +255,12 @@ class SyncDataCollector(Collector):
         for data in (batch, self._carrier) if shift else ():
             ids = data.get(TRAJ_IDS)
             data.set(TRAJ_IDS, torch.where(ids >= first_id, ids + shift, ids))
+
+
+# TorchRL sets attributes on a worker's class, so a partial cannot carry `fuse` there.
+class _AlwaysFused(SyncDataCollector):
+    __init__ = partialmethod(SyncDataCollector.__init__, fuse=True)  # type: ignore[assignment]
+
+
+class _NeverFused(SyncDataCollector):
+    __init__ = partialmethod(SyncDataCollector.__init__, fuse=False)  # type: ignore[assignment]

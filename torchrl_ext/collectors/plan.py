@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+import torch
 from tensordict import TensorDictBase
 from torchrl.collectors import BaseCollector
 from torchrl.envs import EnvBase
@@ -19,6 +20,7 @@ from torchrl_ext.collectors.step import CollectorStep
 from torchrl_ext.envs.arrays import ArrayEnv
 from torchrl_ext.fusion.loop import FusedLoop
 from torchrl_ext.fusion.recorder import Step
+from torchrl_ext.fusion.snapshot import Snapshot
 from torchrl_ext.fusion.table import Table
 
 Path = Literal["fused", "split", "stock"]
@@ -106,6 +108,16 @@ class Planner:
             table.write(index, row)
         self._steps += table.steps
         return carry
+
+    def make_exact(self, carry: TensorDictBase) -> None:
+        """Make each step's rounding independent of where the run began. It steps the env."""
+        assert self._loop is not None
+        self._loop.exact = True
+        with torch.no_grad():
+            self.step.then_reset(carry.clone())  # Steps that fill caches cannot be replayed.
+
+    def fused_state(self) -> tuple[Snapshot, set[str]] | None:
+        return self._loop.state() if self._loop is not None and self._boundary is None else None
 
     def _cuts(self, env: EnvBase) -> list[Callable[[EnvBase], Boundary] | None]:
         """The ways to run the env, fastest first."""

@@ -30,9 +30,12 @@ def fingerprint(env: EnvBase) -> Hashable:
     """Changes when a shortcut for the env has to be made again."""
     if not isinstance(env, GymWrapper):
         return "_step" in vars(env)
-    own = vars(env)
-    overrides = tuple(name in own for name in _GYM_METHODS)
-    return id(env._env), env.wrapper_frame_skip, len(env.info_dict_reader), overrides
+    return id(env._env), env.wrapper_frame_skip, len(env.info_dict_reader), _is_patched(env)
+
+
+def _is_patched(env: GymWrapper) -> bool:
+    methods = (vars(env)[name] for name in _GYM_METHODS if name in vars(env))
+    return not all(getattr(method, "__module__", "").startswith("torchrl.") for method in methods)
 
 
 def step_shortcut(
@@ -54,7 +57,7 @@ def step_shortcut(
 
 
 def _is_stock_gym(env: EnvBase, helper: Transform | None, outputs: dict[Key, Tensor]) -> bool:
-    if type(env) not in (GymEnv, GymWrapper) or any(name in vars(env) for name in _GYM_METHODS):
+    if type(env) not in (GymEnv, GymWrapper) or _is_patched(env):
         return False
     readers = [type(reader) for reader in env.info_dict_reader]
     return (

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import ClassVar, Self
+from functools import partial
+from typing import Any, ClassVar, Self
 
-from torch import Generator
+from torch import Generator, autocast, bfloat16
 from torch import device as TorchDevice
+
+from torchrl_ext.errors import UsageError
 
 
 class Event:
@@ -42,6 +47,8 @@ class Stream:
 class Device:
     """A handle on one device, the same for every backend. Get one from `resolve_device`.
 
+    Methods with a leading underscore are for the rest of this package, and may change.
+
     Attributes:
         torch: The `torch.device`.
         collective_backend: The `torch.distributed` backend through which its ranks talk.
@@ -66,7 +73,7 @@ class Device:
         return ""
 
     @classmethod
-    def _default_index(cls) -> int:
+    def _default_index(cls, share_cards: bool) -> int:
         return 0
 
     def activate(self) -> AbstractContextManager[object]:
@@ -87,6 +94,28 @@ class Device:
     def _generator(self) -> Generator:
         """The generator that random ops on this device use by default."""
         raise NotImplementedError
+
+    def _total_memory(self) -> int:
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+    def _supports_bfloat16(self) -> bool:
+        return True
+
+    def _autocast(self, precision: str) -> Callable[[], AbstractContextManager[Any]]:
+        """What makes the context in which networks run at this precision."""
+        if precision == "float32":
+            return nullcontext
+        if not self._supports_bfloat16():
+            raise UsageError(f"{self} has no bfloat16. Use precision=float32.")
+        return partial(autocast, self.kind, bfloat16, cache_enabled=False)
+
+    def _identity(self) -> str:
+        """The same in two processes of a machine only if they mean the same card."""
+        return str(self)
+
+    def _collective_remedy(self, neighbours: list[str]) -> dict[str, str]:
+        """Environment variables that collectives with the cards of these identities need."""
+        return {}
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Device) and self.torch == other.torch

@@ -31,18 +31,18 @@ class Card(Device):
         return module.device_count() if module is not None and module.is_available() else 0
 
     @classmethod
-    def _default_index(cls) -> int:
+    def _default_index(cls, share_cards: bool) -> int:
         if "LOCAL_RANK" not in os.environ:
             return cls._module().current_device()
         rank, count = int(os.environ["LOCAL_RANK"]), cls._count()
         if count == 1 and cls.visibility_variable in os.environ:
             return 0  # The launcher shows each rank only its own card.
-        if rank >= count:
+        if rank >= count and not share_cards:
             raise UsageError(
                 f"Local rank {rank} has no card: this node has {count} of kind {cls.kind!r}. "
-                f"Start at most {count} ranks on it, or use device=cpu."
+                f"Start at most {count} ranks on it, or set distributed.share_cards=true."
             )
-        return rank
+        return rank % count
 
     def activate(self) -> AbstractContextManager[object]:
         return self._module().device(self.torch.index)
@@ -58,6 +58,17 @@ class Card(Device):
 
     def _current_stream(self) -> Any:
         return self._module().current_stream(self.torch)
+
+    def _total_memory(self) -> int:
+        return self._module().get_device_properties(self.torch.index).total_memory
+
+    def _supports_bfloat16(self) -> bool:
+        with self.activate():
+            return self._module().is_bf16_supported()
+
+    def _identity(self) -> str:
+        visible = os.environ.get(self.visibility_variable)
+        return visible.split(",")[self.torch.index].strip() if visible else str(self.torch.index)
 
     def _generator(self) -> Generator:
         self._module().init()

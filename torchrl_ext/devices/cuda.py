@@ -17,3 +17,20 @@ class Cuda(Card):
         if not torch.backends.cuda.is_built():
             return f"torch {torch.__version__} was built without CUDA; install a CUDA build."
         return f"Check the driver (nvidia-smi) and {cls.visibility_variable}."
+
+    def _supports_bfloat16(self) -> bool:
+        with self.activate():
+            return self._module().is_bf16_supported(including_emulation=False)
+
+    def _identity(self) -> str:
+        # Under cgroups each rank's only card has index 0, so indices cannot tell cards apart.
+        return str(self._module().get_device_properties(self.torch.index).uuid)
+
+    def _collective_remedy(self, neighbours: list[str]) -> dict[str, str]:
+        peers = (
+            index
+            for index in range(self._count())
+            if index != self.torch.index and type(self)(index)._identity() in neighbours
+        )
+        linked = all(self._module().can_device_access_peer(self.torch.index, i) for i in peers)
+        return {} if linked else {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1"}

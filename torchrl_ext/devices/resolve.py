@@ -28,6 +28,10 @@ def resolve_device(device: str | torch.device | Device = "auto") -> Device:
     Raises:
         ValueError: The device is unknown, absent or out of range.
     """
+    return resolve_for_rank(device, share_cards=False)
+
+
+def resolve_for_rank(device: str | torch.device | Device, share_cards: bool) -> Device:
     if isinstance(device, Device):
         return device
     if not isinstance(device, str | torch.device):
@@ -42,7 +46,7 @@ def resolve_device(device: str | torch.device | Device = "auto") -> Device:
     backend = BACKENDS[match[1]]
     if not backend._count():
         raise _refusal(f"Device {text!r} is not available. {backend._why_absent()}")
-    index = backend._default_index() if match[2] is None else int(match[2])
+    index = backend._default_index(share_cards) if match[2] is None else int(match[2])
     if index >= backend._count():
         raise _refusal(f"Device {text!r} is out of range.")
     return backend(index)

@@ -29,13 +29,13 @@ class GymnasiumEnv(ArrayEnv):
         self.action_spec = specs.action_spec(self._action_space, count, at)
         self.reward_spec = Unbounded((count, 1), device=at)
         self.done_spec = specs.flag_specs(count, at)
-        self._first_action = specs.first_value(self._action_space)
+        self.first_action = specs.first_value(self._action_space)
         self._seeds: list[int | None] = [None] * count
         self.is_closed = False
 
     def step_into(self, action: np.ndarray, out: Arrays) -> None:
-        if np.any(self._first_action):
-            action = action + self._first_action
+        if np.any(self.first_action):
+            action = action + self.first_action
         action = action.astype(self._action_space.dtype, copy=False)
         results = [env.step(each) for env, each in zip(self.envs, action, strict=True)]
         observations, rewards, terminated, truncated, _ = zip(*results, strict=True)

@@ -9,10 +9,12 @@ import torch
 from torchrl.envs import EnvBase
 
 from torchrl_ext.devices import Device, resolve_device
+from torchrl_ext.devices.resolve import HOST
 from torchrl_ext.errors import UsageError, nearest
 
 # Each module has `make(name, num_envs, device, **kwargs)`, and is imported only when asked for.
 ADAPTERS = {"gym": "gym", "torch": "tasks", "py": "factory"}
+ON_HOST = {"gym"}  # These simulate on the CPU, whatever device their tensors are put on.
 
 
 def make_env(
@@ -35,10 +37,22 @@ def make_env(
     Raises:
         ValueError: The name, the count or the device is wrong.
     """
+    return _make(name, num_envs, resolve_device(device), seed, kwargs)
+
+
+def env_for_policy_on(
+    name: str, num_envs: int, device: Device, seed: int, kwargs: dict[str, Any]
+) -> EnvBase:
+    """An env that lies on the policy's device if it can simulate there, or else on the host."""
+    return _make(name, num_envs, HOST if split_name(name)[0] in ON_HOST else device, seed, kwargs)
+
+
+def _make(
+    name: str, num_envs: int, handle: Device, seed: int | None, kwargs: dict[str, Any]
+) -> EnvBase:
     if isinstance(num_envs, bool) or not isinstance(num_envs, int) or num_envs < 1:
         raise UsageError(f"num_envs must be a whole number of at least 1, not {num_envs!r}.")
     family, rest = split_name(name)
-    handle = resolve_device(device)
     adapter = import_module(f"{__package__}.{ADAPTERS[family]}")
     with handle.activate():
         env = adapter.make(rest, num_envs, handle, **kwargs)

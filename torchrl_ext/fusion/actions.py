@@ -90,7 +90,7 @@ class Actions:
 
             return action
 
-        return self._by_sizes(for_sizes) if block.follows_sizes else for_sizes(())
+        return self._by_sizes(for_sizes) if block.sized else for_sizes(())
 
     def check(
         self, run: Run, at: int, end: int, passed: Callable[[], None]

@@ -50,10 +50,16 @@ class Form:
 
 def flatten(data: TensorDictBase) -> tuple[Form, list[Tensor]]:
     tensors: list[Tensor] = []
-    return _flatten(data, tensors, ()), tensors
+    return _flatten(data, tensors, (), True), tensors
 
 
-def _flatten(data: TensorDictBase, tensors: list[Tensor], key: Key) -> Form:
+def flatten_row(data: TensorDictBase) -> tuple[Form, list[Tensor]]:
+    """The same without the device of each TensorDict, which a table does not keep."""
+    tensors: list[Tensor] = []
+    return _flatten(data, tensors, (), False), tensors
+
+
+def _flatten(data: TensorDictBase, tensors: list[Tensor], key: Key, placed: bool) -> Form:
     if type(data) is not TensorDict:
         what = f"entry {'.'.join(key)!r}" if key else "the data"
         raise Unfusable(f"{what} is a {type(data).__name__}, not a plain tensor or TensorDict")
@@ -65,9 +71,9 @@ def _flatten(data: TensorDictBase, tensors: list[Tensor], key: Key) -> Form:
             entries.append((name, Leaf(value.dtype, value.shape, value.device)))
             tensors.append(value)
         else:
-            entries.append((name, _flatten(value, tensors, (*key, name))))
-    names = data._td_dim_names
-    return Form(data.batch_size, data.device, None if not names else tuple(names), tuple(entries))
+            entries.append((name, _flatten(value, tensors, (*key, name), placed)))
+    names, device = data._td_dim_names, data.device if placed else None
+    return Form(data.batch_size, device, None if not names else tuple(names), tuple(entries))
 
 
 def unflatten(form: Form, tensors: Iterable[Tensor]) -> TensorDict:

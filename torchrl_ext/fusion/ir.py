@@ -154,12 +154,20 @@ class Guard:
         return self.kind in ("count", "shape")
 
 
-class Layout(NamedTuple):
+@dataclass(frozen=True)
+class Layout:
     """How the state lies in memory between two steps. A trace holds only for its own."""
 
     carry: Any  # A Form.
     slots: tuple[View, ...]
     nbytes: tuple[int, ...]  # Of each slot's storage.
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.carry, self.slots, self.nbytes))
+
+    def __hash__(self) -> int:
+        return self._hash
 
 
 class Ending(NamedTuple):

@@ -50,6 +50,8 @@ class FusedLoop:
     Attributes:
         compile: Whether to run the graph as native code. It may be switched on at any time.
         may_trace: Asked before each trace. If it says no, that is a refusal.
+        exact: Run a traced step again as the graph, so that how a step rounds does not depend on
+            which steps were traced before it.
         mode: Anything else that the step depends on. A change throws the traces away.
         refusal: Why this step will never be fused; None while it is.
         restless: Whether the refusal came from tracing again and again.
@@ -61,7 +63,7 @@ class FusedLoop:
         roots: dict[str, object],
         sealed: Callable[[object], bool] = lambda _: False,
     ) -> None:
-        self.compile = False
+        self.compile = self.exact = False
         self.may_trace: Callable[[], bool] = lambda: True
         self.mode: Hashable = None
         self.refusal: str | None = None
@@ -80,6 +82,7 @@ class FusedLoop:
         self._mutations: Counter[str] = Counter()
         self._credit = float(RETRACES)
         self._idle_traces = 0
+        self._rebound: set[str] = set()
         self._native: list[bool] = [True, False]  # The values of `Lowering.draws` left to try.
 
     @property
@@ -106,7 +109,10 @@ class FusedLoop:
         try:
             self._notice_changes()
             while self._at < table.steps:
-                if not self._replay(table):
+                if self._tree.traces and not table.takes(self._tree.row_form):
+                    self._advance(table, *self._step(self._carry))  # Its first row was unusual.
+                    self._notice_changes()
+                elif not self._replay(table):
                     self._run_in_python(table)
         except Unfusable as refusal:
             self.refusal = str(refusal)
@@ -115,6 +121,11 @@ class FusedLoop:
                 self._advance(table, *self._step(self._carry))
         carry, self._carry = self._carry, None
         return carry, self._at
+
+    def state(self) -> tuple[Snapshot, set[str]]:
+        """The state as it is now, and the paths that steps give new tensors."""
+        roots = self._roots if self._snapshot is None else self._snapshot.roots
+        return Snapshot(roots, self._sealed), self._rebound
 
     def refuse(self, reason: str) -> None:
         """Tell the trace under way, if there is one, that its step cannot be replayed."""
@@ -132,6 +143,7 @@ class FusedLoop:
                 row, carry = self._record(recorder, step, carry)
                 snapshot = snapshot.again()
                 self._conclude(recorder, snapshot, row, carry)
+                self._roots = snapshot.roots
         except Unfusable as refusal:
             self.refusal = str(refusal)
         except Exception:  # Made-up data may be at fault. The real steps will tell.
@@ -171,7 +183,7 @@ class FusedLoop:
         """Run the program for as long as it holds. Says whether that filled the table."""
         snapshot, tree = self._snapshot, self._tree
         assert snapshot is not None
-        if tree.traces < TRACES_BEFORE_TRUST or self._answers or not table.takes(tree.row_form):
+        if tree.traces < TRACES_BEFORE_TRUST or self._answers:
             return False
         form, tensors = flatten(self._carry)
         if self._layout is None or self._layout.carry != form:
@@ -179,7 +191,8 @@ class FusedLoop:
         if self._layout not in tree.roots:
             return False
         stop = self._build(table).run(self._layout, tensors, snapshot, table, self._at)
-        snapshot.mark()
+        if tree.rebound:
+            snapshot.mark()
         self._credit = min(RETRACES, self._credit + (stop.step - self._at) / STEPS_PER_RETRACE)
         self._idle_traces = max(0, self._idle_traces - (stop.step - self._at) // 32)
         self._carry, self._at, self._layout = stop.carry, stop.step, stop.layout
@@ -201,7 +214,9 @@ class FusedLoop:
             # Weights that something else may write during a run have to be read at every step.
             shared = any(t.is_cpu and t.is_shared() for t in self._snapshot.tensors)
             steady = alone and not shared and not self._tree.calls_hosts
-            lowering = Lowering(self._native[0] and alone) if self.compiled else None
+            lowering = (
+                Lowering(self._native[0] and alone, not self.exact) if self.compiled else None
+            )
             self._program = None
             try:
                 self._program = (key, Program(self._tree, lowering, steady, table.device))
@@ -237,6 +252,7 @@ class FusedLoop:
             self._advance(table, *self._step(self._carry))
             reason = str(error) if isinstance(error, Unfusable) else f"tracing failed ({error!r})"
             raise Unfusable(reason) from error
+        before = self._carry
         self._advance(table, row, carry)
         after = recorder.snapshot.again()
         self._adopt(after)
@@ -246,10 +262,17 @@ class FusedLoop:
             return
         if len(after.slots) != known or self._tree.row_form not in (None, trace.ending.row_form):
             self._discard("the form of the data")
-        self._idle_traces += not self._tree.add(trace)
+        trusted = self._tree.traces >= TRACES_BEFORE_TRUST
+        novel = self._tree.add(trace)
+        if self.exact and self.compiled and not recorder.answers and (novel or not trusted):
+            recorder.undo()
+            self._carry, self._at = before, self._at - 1
+            self._adopt(after.again())
+        self._idle_traces += not novel
         if self._idle_traces > 4 * RETRACES:
             self.restless = True
-            raise Unfusable("its graph keeps handing steps back to Python")
+            failure = self._program and self._program[1].last_failure
+            raise Unfusable(f"its graph keeps failing with {failure or 'values out of range'}")
 
     def _record(
         self, recorder: Recorder, step: Step, carry: TensorDictBase
@@ -274,6 +297,7 @@ class FusedLoop:
             return None
         trace = recorder.finish(after, row, carry)
         verify(trace, recorder, after, row, carry)
+        self._rebound.update(after.slots[i].path for i in trace.rebound)
         return trace
 
     def _advance(self, table: Table, row: TensorDictBase, carry: TensorDictBase) -> None:

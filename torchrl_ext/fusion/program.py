@@ -89,6 +89,7 @@ class Program:
         self._layouts: dict[int, Layout] = {}  # After the step that ends at each position.
         self._anchors: list[int] | None = None
         self._loose_states: list[Tensor] = []
+        self.last_failure: str | None = None
         self._assemble()
 
     def run(
@@ -108,8 +109,9 @@ class Program:
             error = caught.__cause__
         except (Miscompiled, KeyboardInterrupt, SystemExit) as caught:
             error = caught
-        except Exception:  # Running the step plainly raises it again, with the user's traceback.
-            pass
+        except Exception as caught:
+            # If the step is at fault, running it plainly raises again, with the user's traceback.
+            self.last_failure = repr(caught)
         answers = self._maker.answers()
         if machine.step < machine.stop and (error is None or isinstance(error, Miscompiled)):
             self._take_back()

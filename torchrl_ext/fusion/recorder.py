@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchrl_ext.devices import resolve_device
 from torchrl_ext.fusion import schemas
-from torchrl_ext.fusion.forms import flatten, fresh, is_plain, unflatten
+from torchrl_ext.fusion.forms import flatten, flatten_row, fresh, is_plain, unflatten
 from torchrl_ext.fusion.hosts import Answer, Host
 from torchrl_ext.fusion.ir import (
     Buffer,
@@ -130,7 +130,7 @@ class Recorder:
     def finish(self, after: Snapshot, row: TensorDictBase, carry: TensorDictBase) -> Trace:
         """The trace of a step that left the tokens of the snapshot as they were."""
         self._note_state()
-        row_form, row_tensors = flatten(row)
+        row_form, row_tensors = flatten_row(row)
         carry_form, carry_tensors = flatten(carry)
         layout = Layout(self._carry_form, *slot_views(self._before))
         now = [self._view(tensor) for tensor in after.tensors]

@@ -186,12 +186,14 @@ class Schedule:
     ) -> list[Run]:
         """Group the ops that matter by who runs them. `live` becomes what is needed before them."""
         groups: list[tuple[list[Op], list[Primitive] | None, set[Buffer]]] = []
+        lowering = self._lowering
         for op in reversed(ops):
             lasting = (v.buffer in live or v.buffer.kind != "temp" for v in op.outputs)
             if op.outputs and op.rng is None and not any(lasting):
                 continue
-            native = self._lowering is not None and op not in block.variants
-            primitives = self._lowering.lower(op, steady) if self._lowering and native else None
+            primitives = None
+            if lowering and op not in block.variants and (lowering.after_sizes or not block.sized):
+                primitives = lowering.lower(op, steady)
             if not groups or (primitives is None) != (groups[-1][1] is None):
                 groups.append(([], None if primitives is None else [], set(live)))
             groups[-1][0].insert(0, op)

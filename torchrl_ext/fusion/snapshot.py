@@ -98,7 +98,7 @@ class Snapshot:
         self.tokens: list[tuple[str, object]] = []
         self.slots: list[Slot] = []
         self.tensors: list[Tensor] = []
-        self.generators: dict[int, torch.Generator] = {}
+        self.generators: dict[str, torch.Generator] = {}
         self.samplers: dict[str, Any] = {}  # Generators of NumPy and of Python.
         self.opaque: dict[str, str] = {}  # Objects whose state cannot be read, by attribute name.
         self.unready = False  # Whether some tensor is waiting for its shape or its values.
@@ -234,7 +234,7 @@ class Snapshot:
 
     def _enter(self, value: Any, path: str, depth: int) -> object:
         if isinstance(value, torch.Generator):
-            self.generators[generator_id(value)] = value
+            self.generators[path] = value
             return generator_id(value)
         if isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
             self.samplers[path] = value

@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from torchrl_ext.fusion.forms import Form, flatten, unflatten
+from torchrl_ext.fusion.forms import Form, flatten_row, unflatten
 from torchrl_ext.fusion.ir import Unfusable
 
 
@@ -50,7 +50,7 @@ class Table:
 
     def write(self, step: int, row: TensorDictBase) -> None:
         try:
-            form, tensors = flatten(row)
+            form, tensors = flatten_row(row)
         except Unfusable:
             form = None
         if form is not None and self.takes(form):

@@ -29,6 +29,7 @@ class Block:
     end: Guard | Ending
     children: dict[tuple[Sizes, Hashable], Block] = field(default_factory=dict)
     variants: dict[Op, dict[Sizes, Op]] = field(default_factory=dict)
+    sized: bool = False  # Whether a size guard comes before it.
 
     @property
     def steps(self) -> list[Op]:
@@ -39,14 +40,9 @@ class Block:
         return list(dict.fromkeys(self.children.values()))
 
     @property
-    def follows_sizes(self) -> bool:
-        """Whether a size guard comes before this block's own guard."""
-        return any(sizes for sizes, _ in self.children)
-
-    @property
     def flag(self) -> View | None:
         """The one boolean that decides where to go from here, if that is all there is to it."""
-        if isinstance(self.end, Guard) and self.end.kind == "value" and not self.follows_sizes:
+        if isinstance(self.end, Guard) and self.end.kind == "value" and not self.sized:
             op = self.end.op
             if op.target is torch.ops.aten._local_scalar_dense.default:
                 return op.reads[0] if op.reads[0].dtype is torch.bool else None
@@ -129,6 +125,7 @@ class Tree:
                         sibling.variants.setdefault(old, {})[sizes] = new
                 return sibling
         self.version += 1
+        piece.sized = bool(sizes)
         return piece
 
     def _reserve(self, block: Block) -> None:

@@ -58,7 +58,7 @@ class Driver:
 
     def set_kernel(self, at: int, kernel: Kernel, memory: Sequence[object]) -> None:
         self._scalars.append(np.array(kernel.scalars, dtype=np.float64))
-        operands = [(piece, 0) for piece in memory]
+        operands = list(zip(memory, kernel.offsets, strict=True))
         function, scalars = self._functions[kernel.source], self._scalars[-1].ctypes.data
         self.set(at, Opcode.KERNEL, operands, function, scalars)
 

@@ -26,11 +26,13 @@ MAX_MAPS = 48  # In one loop. Longer ones run out of registers and compile slowl
 class Kernel:
     """A function body over the buffers `b0`, `b1`, ... and the floats `s[0]`, `s[1]`, ...
 
-    Floats are arguments, so that a new learning rate or curriculum value needs no compiling.
+    Floats and offsets are arguments, so that a new curriculum value needs no compiling, and the
+    steps of an unrolled loop share their code.
     """
 
     body: str = ""
     buffers: list[Buffer] = field(default_factory=list)
+    offsets: list[int] = field(default_factory=list)  # In bytes: where each `b` points.
     views: list[View] = field(default_factory=list)
     scalars: list[float] = field(default_factory=list)
     once: bool = False
@@ -50,10 +52,13 @@ class Kernel:
     def pointer(self, view: View) -> str:
         if view.buffer not in self.buffers:
             self.buffers.append(view.buffer)
+            self.offsets.append(view.offset * view.dtype.itemsize)
         self.views.append(view)
+        index = self.buffers.index(view.buffer)
+        shift = view.offset * view.dtype.itemsize - self.offsets[index]
         # Compilers vectorise bytes more readily than bools.
         kind = C_TYPES[view.dtype].replace("bool", "u8")
-        return f"(({kind} *)b{self.buffers.index(view.buffer)} + {view.offset})"
+        return f"(({kind} *)(b{index} + {shift}))"
 
 
 def fuse(primitives: list[Primitive], needed: set[Buffer]) -> list[Kernel]:

@@ -30,10 +30,12 @@ class Lowering:
 
     Args:
         draws: Whether random ops are lowered too.
+        after_sizes: Whether ops that follow a size guard are. Each may go to torch later, once
+            its sizes are seen to vary, and would then round differently.
     """
 
-    def __init__(self, draws: bool) -> None:
-        self.draws = draws
+    def __init__(self, draws: bool, after_sizes: bool) -> None:
+        self.draws, self.after_sizes = draws, after_sizes
         self._serial = itertools.count()
 
     def lower(self, op: Op, steady: set[Buffer]) -> list[Primitive] | None:

@@ -174,20 +174,49 @@ CONTRACTED static void tile(float *c, const float *a, const float *b, i64 depth,
   for (int i = 0; i < R * V; ++i) ((Vector *)(c + i / V * N))[i % V] = sum[i / V][i % V];
 }
 
-template <int R, i64 N, i64 AM, i64 AK, i64 BK>
+constexpr i64 PANEL = 64, DEPTH = 96;  // A panel of b this size stays in the first-level cache.
+
+// R rows of a panel. Rows of a whose elements lie far apart are first copied together.
+template <int R, i64 WIDTH, i64 N, i64 AM, i64 AK, i64 BK>
 INLINE void strip(float *c, const float *a, const float *b, i64 depth, bool add) {
-  constexpr int V = R <= 2 && N % (4 * W) == 0 ? 4 : N % (2 * W) == 0 ? 2 : 1;
-  for (i64 j = 0; j < N; j += V * W) tile<R, V, N, AM, AK, BK>(c + j, a, b + j, depth, add);
+  constexpr int V = R <= 2 && WIDTH % (4 * W) == 0 ? 4 : WIDTH % (2 * W) == 0 ? 2 : 1;
+  if constexpr (AK > PANEL) {
+    float near[DEPTH * R];
+    for (i64 k = 0; k < depth; ++k)
+      for (i64 i = 0; i < R; ++i) near[k * R + i] = a[k * AK + i * AM];
+    strip<R, WIDTH, N, 1, R, BK>(c, near, b, depth, add);
+  } else {
+    for (i64 j = 0; j < WIDTH; j += V * W) tile<R, V, N, AM, AK, BK>(c + j, a, b + j, depth, add);
+  }
+}
+
+template <i64 M, i64 WIDTH, i64 N, i64 AM, i64 AK, i64 BK>
+INLINE void panel(float *c, const float *a, const float *b, i64 depth, bool add) {
+  if constexpr (BK > PANEL && M > 6) {  // Rows that far apart would evict each other.
+    alignas(64) float near[DEPTH * WIDTH];
+    for (i64 k = 0; k < depth; ++k) __builtin_memcpy(near + k * WIDTH, b + k * BK, 4 * WIDTH);
+    panel<M, WIDTH, N, AM, AK, WIDTH>(c, a, near, depth, add);
+  } else {
+    i64 i = 0;
+    for (; i + 6 <= M; i += 6) strip<6, WIDTH, N, AM, AK, BK>(c + i * N, a + i * AM, b, depth, add);
+    if constexpr (M % 6) strip<M % 6, WIDTH, N, AM, AK, BK>(c + i * N, a + i * AM, b, depth, add);
+  }
 }
 
 // c[M][N] = a[M][K] b[K][N], where N is a multiple of 16 and the rows of b and c are contiguous.
 template <i64 M, i64 N, i64 K, i64 AM, i64 AK, i64 BK>
-INLINE void gemm(float *c, const float *a, const float *b) {
-  constexpr i64 DEPTH = 64;  // Keeps a slab of b in the first-level cache.
-  for (i64 k = 0; k < K; k += DEPTH, a += DEPTH * AK, b += DEPTH * BK) {
-    i64 depth = K - k < DEPTH ? K - k : DEPTH, i = 0;
-    for (; i + 6 <= M; i += 6) strip<6, N, AM, AK, BK>(c + i * N, a + i * AM, b, depth, k);
-    if constexpr (M % 6) strip<M % 6, N, AM, AK, BK>(c + i * N, a + i * AM, b, depth, k);
+static void gemm(float *c, const float *a, const float *b) {
+  constexpr i64 BAND = 192;  // So many rows of a and c stay in the second-level cache.
+  if constexpr (M > BAND) {
+    i64 i = 0;
+    for (; i + BAND <= M; i += BAND) gemm<BAND, N, K, AM, AK, BK>(c + i * N, a + i * AM, b);
+    if constexpr (M % BAND) gemm<M % BAND, N, K, AM, AK, BK>(c + i * N, a + i * AM, b);
+  } else {
+    for (i64 k = 0; k < K; k += DEPTH, a += DEPTH * AK, b += DEPTH * BK) {
+      i64 depth = K - k < DEPTH ? K - k : DEPTH, j = 0;
+      for (; j + PANEL <= N; j += PANEL) panel<M, PANEL, N, AM, AK, BK>(c + j, a, b + j, depth, k);
+      if constexpr (N % PANEL) panel<M, N % PANEL, N, AM, AK, BK>(c + j, a, b + j, depth, k);
+    }
   }
 }
 

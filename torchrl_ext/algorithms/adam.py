@@ -1,0 +1,47 @@
+"""Adam over one flat tensor, written so that it traces: every changing number is a tensor."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+BETAS = (0.9, 0.999)
+EPSILON = 1e-5
+
+
+class FlatAdam:
+    """Makes the parameters views of `weights`, so that one all-reduce and a few ops serve all."""
+
+    def __init__(self, parameters: Iterable[nn.Parameter], lr: float, max_grad_norm: float | None):
+        self.parameters = [parameter for parameter in parameters if parameter.requires_grad]
+        self.weights = torch.cat([parameter.detach().flatten() for parameter in self.parameters])
+        parts = self.weights.split([parameter.numel() for parameter in self.parameters])
+        for parameter, part in zip(self.parameters, parts, strict=True):
+            parameter.data = part.view_as(parameter)
+        self.max_grad_norm = max_grad_norm
+        self.lr, self.steps = self.weights.new_tensor(lr), self.weights.new_zeros(())
+        self.mean, self.square = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
+
+    def gradients(self, loss: Tensor) -> list[Tensor]:
+        """Flat pieces that join to the gradient of `weights`."""
+        grads = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
+        return [grad.reshape(-1) for grad in grads]
+
+    def step(self, gradient: Tensor) -> Tensor:
+        """Clip, update, and return the norm from before clipping."""
+        norm = torch.linalg.vector_norm(gradient)
+        if self.max_grad_norm is not None:
+            gradient = gradient * (self.max_grad_norm / (norm + 1e-6)).clamp_max(1)
+        self.steps += 1
+        self.mean.lerp_(gradient, 1 - BETAS[0])
+        self.square.lerp_(gradient.square(), 1 - BETAS[1])
+        mean_bias, square_bias = (-(self.steps * math.log(beta)).expm1() for beta in BETAS)
+        deviation = (self.square / square_bias).sqrt() + EPSILON
+        self.weights -= self.lr / mean_bias * self.mean / deviation
+        return norm
+
+    def state(self) -> dict[str, Tensor]:
+        return {"lr": self.lr, "steps": self.steps, "mean": self.mean, "square": self.square}

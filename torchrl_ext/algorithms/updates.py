@@ -1,0 +1,94 @@
+"""Repeats an algorithm's update through fusion, with gradients averaged over the ranks."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterable
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+
+from torchrl_ext.distributed.ranks import Ranks
+from torchrl_ext.fusion.forms import Key
+from torchrl_ext.fusion.hosts import Host, Shortcut
+from torchrl_ext.fusion.loop import TRACES_BEFORE_TRUST, FusedLoop
+from torchrl_ext.fusion.table import Table
+
+
+class Updates:
+    """Runs `update() -> metrics` many times. The update keeps all its state in tensors.
+
+    Args:
+        update: One step of the optimiser. It averages gradients by calling `average`.
+        state: What it reads and writes, by name.
+        ranks: The ranks to average over.
+        fuse: Whether to trace and compile it.
+    """
+
+    def __init__(
+        self, update: Callable[[], Tensor], state: dict[str, object], ranks: Ranks, fuse: bool
+    ) -> None:
+        self._update = update
+        self._average = _Average(ranks) if ranks.world_size > 1 else None
+        self._loop = FusedLoop(self._step, state, lambda value: value is ranks or value is self)
+        self._loop.compile = True
+        self._loop.refusal = None if fuse else "fusion is off"
+
+    @property
+    def fused(self) -> bool:
+        return self._loop.refusal is None
+
+    def average(self, flat: Tensor) -> Tensor:
+        if self._average is None:
+            return flat
+        return self._loop.call(self._average, TensorDict({"flat": flat})).get("flat")
+
+    def run(self, count: int) -> Tensor:
+        """The metrics of each of `count` updates, stacked."""
+        table, done = Table(count), 0
+        with torch.no_grad():
+            if self.fused:
+                _, done = self._loop.run(TensorDict(), table)
+                if not self.fused:
+                    reason = self._loop.refusal
+                    warnings.warn(f"torchrl_ext: the update runs unfused: {reason}.", stacklevel=2)
+            for index in range(done, count):
+                table.write(index, self._step(TensorDict())[0])
+        return table.columns[0]
+
+    def warm_up(self, written: Iterable[Tensor], before_each: Callable[[], object]) -> None:
+        """Trace and compile on updates that are then undone.
+
+        A traced update rounds differently from a compiled one. This way every update that counts
+        is compiled, wherever a run was resumed.
+        """
+        saved = [(tensor, tensor.clone()) for tensor in written]
+        for _ in range(TRACES_BEFORE_TRUST + 2):
+            before_each()
+            self.run(1)
+        for tensor, value in saved:
+            tensor.copy_(value)
+
+    def _step(self, carry: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
+        return TensorDict({"metrics": self._update()}), carry
+
+
+class _Average(Host):
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+
+    def __str__(self) -> str:
+        return "the all-reduce"
+
+    def __call__(self, data: TensorDictBase) -> TensorDictBase:
+        return TensorDict({"flat": self._ranks.average_(data.get("flat").clone())})
+
+    def fake(self, data: TensorDictBase) -> TensorDictBase:
+        return data
+
+    def shortcut(self, inputs: dict[Key, Tensor], outputs: dict[Key, Tensor]) -> Shortcut:
+        def average() -> None:
+            self._ranks.average_(outputs["flat",].copy_(inputs["flat",]))
+
+        return average

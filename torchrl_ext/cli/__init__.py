@@ -1,0 +1,55 @@
+"""The `torchrl-ext` command. Each subcommand is a module with `configure` and `run`."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from torchrl_ext.cli import doctor, evaluate, export, train
+from torchrl_ext.errors import RunError, UsageError
+from torchrl_ext.training.signals import Interrupted
+
+COMMANDS: dict[str, Any] = {"train": train, "eval": evaluate, "export": export, "doctor": doctor}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command. The status is 2 for a mistake of the user's, and 1 for a run that failed."""
+    launcher = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    launcher.add_argument("--local-rank", "--local_rank")  # Older launchers add it.
+    launched, rest = launcher.parse_known_args(arguments)
+    if launched.local_rank is not None:
+        os.environ.setdefault("LOCAL_RANK", launched.local_rank)
+
+    parser = argparse.ArgumentParser(prog="torchrl-ext", description="Fast RL on top of TorchRL.")
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    for name, module in COMMANDS.items():
+        layout = argparse.RawDescriptionHelpFormatter
+        summary = module.__doc__
+        module.configure(
+            subparsers.add_parser(name, help=summary, description=summary, formatter_class=layout)
+        )
+    if rest and rest[0] in COMMANDS:  # Intermixed, so that flags may stand between overrides.
+        command, options = rest[0], subparsers.choices[rest[0]].parse_intermixed_args(rest[1:])
+    else:
+        command = (options := parser.parse_args(rest)).command
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            return COMMANDS[command].run(options) or 0
+    except (UsageError, RunError) as error:
+        print(f"torchrl-ext: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    except Interrupted as stop:
+        if os.environ.get("RANK", "0") == "0":
+            print(stop, file=sys.stderr)
+        return 128 + stop.number
+    except KeyboardInterrupt:
+        return 130
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"warning: {str(message).removeprefix('torchrl_ext: ')}", file=sys.stderr)

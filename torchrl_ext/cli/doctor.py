@@ -1,0 +1,5 @@
+"""x"""
+
+
+def configure(p):
+    pass

@@ -1,0 +1,122 @@
+"""Joins the ranks that torchrun, or any launcher that sets the same variables, has started."""
+
+from __future__ import annotations
+
+import logging
+import os
+import socket
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from torchrl_ext.devices import Device
+from torchrl_ext.devices.resolve import resolve_for_rank
+from torchrl_ext.distributed.meeting import Meeting
+from torchrl_ext.distributed.ranks import PeerLost, Ranks
+from torchrl_ext.errors import RunError, UsageError
+
+logger = logging.getLogger("torchrl_ext")
+
+
+@contextmanager
+def join_ranks(
+    device: str | torch.device | Device = "auto",
+    *,
+    timeout: float = 300.0,
+    share_cards: bool = False,
+    same: Mapping[str, Any] | None = None,
+) -> Iterator[Ranks]:
+    """Activate this rank's device and set up the default process group, for a `with` block.
+
+    Without a launcher it gives a world of one, so the same script runs under `python`.
+
+    Args:
+        device: As for `resolve_device`.
+        timeout: Seconds to wait for the other ranks, at the start and in each collective.
+        share_cards: Allow several ranks on one card. They then talk through gloo.
+        same: Settings that every rank must have been given, as JSON values.
+
+    Raises:
+        ValueError: The ranks differ in `same`, or outnumber the cards.
+        RuntimeError: Another rank failed or fell silent. The message says which.
+    """
+    handle = resolve_for_rank(device, share_cards)
+    world_size = int(os.environ.get("WORLD_SIZE", "1"))
+    with handle.activate():
+        if world_size == 1:
+            yield Ranks(handle)
+            return
+        if missing := [
+            name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ
+        ]:
+            raise UsageError(
+                f"WORLD_SIZE is {world_size} but {missing[0]} is not set. Start with torchrun."
+            )
+        if dist.is_initialized():
+            raise UsageError(
+                "A process group already exists. Leave init_process_group to this call."
+            )
+        rank = int(os.environ["RANK"])
+        meeting = Meeting(rank, world_size, timeout)
+        try:
+            _check_same(meeting.exchange("same", {**(same or {}), "device": handle.kind}))
+            backend = _choose_backend(meeting, handle, share_cards, rank)
+            _divide_threads()
+            limit = timedelta(seconds=timeout)
+            dist.init_process_group(backend, None, limit, world_size, rank, meeting.store)
+            host_group = (
+                None if backend == "gloo" else dist.new_group(backend="gloo", timeout=limit)
+            )
+            yield Ranks(handle, rank, world_size, host_group)
+        except (PeerLost, dist.DistError) as error:
+            raise RunError(f"Rank {rank} stops. {meeting.diagnose()}") from error
+        except Exception as error:
+            meeting.confess(error)
+            raise
+        finally:
+            if dist.is_initialized():
+                dist.destroy_process_group()
+
+
+def _check_same(settings: list[dict[str, Any]]) -> None:
+    first = settings[0]
+    for rank, other in enumerate(settings):
+        for name in {**first, **other}:
+            if other.get(name) != first.get(name):
+                raise UsageError(
+                    f"Rank {rank} was started with {name}={other.get(name)} and rank 0 with "
+                    f"{name}={first.get(name)}. Give every node the same command and files."
+                )
+
+
+def _choose_backend(meeting: Meeting, device: Device, share_cards: bool, rank: int) -> str:
+    if device.collective_backend == "gloo":
+        return "gloo"
+    cards = meeting.exchange("card", [socket.gethostname(), device._identity()])
+    for later, card in enumerate(cards):
+        if (earlier := cards.index(card)) != later:
+            if share_cards:
+                return "gloo"
+            raise UsageError(
+                f"Ranks {earlier} and {later} are on the same card of {card[0]}. Start one rank "
+                "per card, or set distributed.share_cards=true."
+            )
+    neighbours = [identity for host, identity in cards if host == cards[rank][0]]
+    remedies = meeting.exchange("remedy", device._collective_remedy(neighbours))
+    remedy = {name: value for each in remedies for name, value in each.items()}
+    remedy = {name: value for name, value in remedy.items() if name not in os.environ}
+    os.environ.update(remedy)
+    if remedy and rank == 0:
+        settings = " ".join(f"{name}={value}" for name, value in remedy.items())
+        logger.warning("torchrl_ext: some cards lack peer-to-peer access, so %s is set.", settings)
+    return device.collective_backend
+
+
+def _divide_threads() -> None:
+    if "OMP_NUM_THREADS" not in os.environ:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        torch.set_num_threads(max(1, (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))))

@@ -1,0 +1,111 @@
+"""What ranks exchange. With one rank, every method does nothing."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from torchrl_ext.devices import Device
+from torchrl_ext.errors import RunError, UsageError
+
+
+class PeerLost(RunError):
+    """A collective failed, or ran out of time."""
+
+
+class Ranks:
+    """This process's place among the ranks.
+
+    Gradients go through the device's own backend. Everything else goes through gloo on the host,
+    so no float64 ever reaches a card.
+
+    Attributes:
+        rank: From 0 to `world_size - 1`, over all nodes.
+        world_size: How many ranks there are.
+        device: This rank's device.
+    """
+
+    def __init__(
+        self, device: Device, rank: int = 0, world_size: int = 1, host_group: Any = None
+    ) -> None:
+        self.device, self.rank, self.world_size = device, rank, world_size
+        self._host_group = host_group  # None where the default group is gloo itself.
+        self._collectives = self._bytes = 0
+
+    def average_(self, tensor: Tensor) -> Tensor:
+        """Replace a tensor by its mean over the ranks. Send one flat tensor, not many small ones."""
+        return self._in_place(dist.all_reduce, tensor).div_(self.world_size)
+
+    def broadcast_(self, tensor: Tensor) -> Tensor:
+        """Replace a tensor by rank 0's."""
+        return self._in_place(lambda value, group: dist.broadcast(value, 0, group), tensor)
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """The sum over the ranks, as float64 on the host."""
+        return self._in_place(dist.all_reduce, tensor.detach().cpu().to(torch.float64, copy=True))
+
+    def _in_place(self, collective: Callable[..., object], tensor: Tensor) -> Tensor:
+        if self.world_size == 1:
+            return tensor
+        direct = self._host_group is not None and not tensor.is_cpu
+        sent = (tensor if direct else tensor.cpu()).contiguous()
+        self._collectives, self._bytes = self._collectives + 1, self._bytes + sent.nbytes
+        try:
+            collective(sent, group=None if direct else self._host_group)
+        except RuntimeError as error:
+            raise PeerLost(str(error)) from error
+        return tensor if sent is tensor else tensor.copy_(sent)
+
+    def _send_bytes(self, content: bytes, source: int = 0) -> bytes:
+        """Every rank gets the bytes of `source`."""
+        if self.world_size == 1:
+            return content
+        size = int(self.sum(torch.tensor(len(content) * (self.rank == source))))
+        buffer = bytearray(content if self.rank == source else size)
+        if size:
+            tensor = torch.frombuffer(buffer, dtype=torch.uint8)
+            self._in_place(lambda value, group: dist.broadcast(value, source, group), tensor)
+        return bytes(buffer)
+
+    def _gather_bytes(self, content: bytes) -> list[bytes]:
+        """Rank 0 gets the bytes of every rank; the others get nothing."""
+        if self.world_size == 1:
+            return [content]
+        sizes = self.sum(torch.eye(self.world_size, dtype=torch.int64)[self.rank] * len(content))
+        mine = torch.frombuffer(bytearray(content.ljust(int(sizes.max()) + 1)), dtype=torch.uint8)
+        parts = [torch.empty_like(mine) for _ in sizes] if self.rank == 0 else None
+        self._in_place(lambda value, group: dist.gather(value, parts, 0, group), mine)
+        pairs = zip(parts or (), sizes, strict=False)
+        return [part[: int(size)].numpy().tobytes() for part, size in pairs]
+
+    def _ask_first(self, function: Callable[[], bytes]) -> bytes:
+        """Call a function on rank 0 alone. All get its result, or the mistake that it found."""
+        reply = b""
+        if self.rank == 0:
+            try:
+                reply = b"+" + function()
+            except UsageError as error:
+                reply = b"-" + str(error).encode(errors="replace")
+        reply = self._send_bytes(reply)
+        if reply.startswith(b"-"):
+            raise UsageError(reply[1:].decode())
+        return reply[1:]
+
+    def _check_equal(self, tensors: list[Tensor], what: str) -> str:
+        """Stop unless every rank holds the same bits. Returns their digest."""
+        digest = hashlib.sha256()
+        for tensor in tensors:
+            digest.update(
+                tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
+            )
+        marks = torch.zeros(self.world_size, dtype=torch.int64)
+        marks[self.rank] = int.from_bytes(digest.digest()[:6])
+        marks = self.sum(marks)
+        if odd := (marks != marks[0]).nonzero().flatten().tolist():
+            raise RunError(f"The {what} of ranks {odd} have drifted from those of rank 0.")
+        return digest.hexdigest()

@@ -1,0 +1,28 @@
+"""The `model` keys."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from torchrl_ext.errors import UsageError
+from torchrl_ext.schema import key
+
+
+@dataclass(kw_only=True)
+class ModelConfig:
+    hidden: list[int] = key([64, 64], "Widths of the hidden layers", low=1, high=16_384)
+    activation: Literal["tanh", "relu", "elu", "silu"] = key("tanh", "tanh, relu, elu or silu")
+    recurrent: Literal["gru", "lstm"] | None = key(None, "A gru or lstm before the hidden layers")
+    recurrent_size: int = key(64, "The width of its state", low=1, high=16_384)
+    actor_keys: list[str] | None = key(None, "Observations that the actor sees; null is all")
+    critic_keys: list[str] | None = key(None, "Observations that the critic sees; null is all")
+    normalize_observations: bool = key(True, "Scale by the running mean and deviation")
+    log_std_init: float = key(0.0, "The first log deviation of continuous actions", low=-20, high=5)
+    factory: str | None = key(None, "FILE:FUNCTION that builds your own networks")
+
+    def check(self) -> None:
+        if self.factory is not None and self.recurrent is not None:
+            raise UsageError("model.factory builds whole networks; leave model.recurrent out.")
+        if [] in (self.actor_keys, self.critic_keys):
+            raise UsageError("model.actor_keys and model.critic_keys cannot be empty; null is all.")

@@ -1,0 +1,174 @@
+"""Config keys: declaring them, checking what people type for them, and listing them.
+
+Nothing here imports torch, so that mistakes are reported at once.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import math
+import types
+from collections.abc import Iterator, Mapping
+from decimal import Decimal, InvalidOperation
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+
+from torchrl_ext.errors import UsageError, nearest
+
+_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+
+
+def key(
+    default: Any,
+    meaning: str,
+    *,
+    low: float | None = None,
+    above: float | None = None,
+    high: float | None = None,
+) -> Any:
+    """A field of a config dataclass. The bounds also apply to each item of a list."""
+    metadata = {"meaning": meaning, "low": low, "above": above, "high": high}
+    return dataclasses.field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
+
+
+def leaves(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, str]]:
+    """The dotted name, the value and the meaning of every key."""
+    for field in dataclasses.fields(section):
+        value = getattr(section, field.name)
+        if dataclasses.is_dataclass(value):
+            yield from leaves(value, f"{prefix}{field.name}.")
+        else:
+            yield prefix + field.name, value, field.metadata["meaning"]
+
+
+def assign(config: Any, name: str, value: Any) -> None:
+    """Set one dotted key, or a whole section from a mapping."""
+    section, (head, *rest) = config, name.split(".")
+    while True:
+        fields = {field.name: field for field in dataclasses.fields(section)}
+        if head not in fields:
+            raise _unknown(config, name)
+        current = getattr(section, head)
+        if not (rest and dataclasses.is_dataclass(current)):
+            break
+        section, head, rest = current, rest[0], rest[1:]
+    if dataclasses.is_dataclass(current):
+        if not isinstance(value, Mapping | None):
+            example = next(leaves(current, name + "."))[0]
+            raise UsageError(f"{name} is a section, not a value. Set its keys, such as {example}.")
+        for inner, item in (value or {}).items():
+            assign(config, f"{name}.{inner}", item)
+    elif rest and isinstance(current, dict):
+        for part in rest[:-1]:
+            if not isinstance(current := current.setdefault(part, {}), dict):
+                raise UsageError(f"{name} cannot be set, because {part} is not a mapping.")
+        current[rest[-1]] = _free(name, value)
+    elif rest:
+        raise _unknown(config, name)
+    else:
+        kind = get_type_hints(type(section))[head]
+        setattr(section, head, _convert(name, value, kind, fields[head].metadata))
+
+
+class Typed(str):
+    """A scalar as it was typed, without quotes. The key that it is for decides what it means."""
+
+    def parsed(self) -> Any:
+        word = self.lower()
+        if word in ("", "~", "null"):
+            return None
+        if word in ("true", "false"):
+            return word == "true"
+        for kind in (int, float):
+            try:
+                return kind(word.replace(".inf", "inf"))
+            except ValueError:
+                continue
+        return str(self)
+
+
+def _unknown(config: Any, name: str) -> UsageError:
+    known = [dotted for dotted, _, _ in leaves(config)]
+    same_end = [dotted for dotted in known if dotted.endswith("." + name.rpartition(".")[2])]
+    hint = f" Did you mean {same_end[0]!r}?" if same_end else nearest(name, known)
+    return UsageError(f"Unknown key {name!r}.{hint} --print-config lists every key.")
+
+
+def _convert(name: str, value: Any, kind: Any, bounds: Mapping[str, Any]) -> Any:
+    options = get_args(kind) if get_origin(kind) in (Union, types.UnionType) else (kind,)
+    if isinstance(value, Typed) and type(None) in options and value.lower() == "none":
+        return None
+    if value is None or (isinstance(value, Typed) and value.parsed() is None):
+        if type(None) in options:
+            return None
+        if get_origin(kind) is dict:
+            return {}
+        raise UsageError(f"{name} has no value. It must be {_describe(options)}.")
+    for option in options:
+        if get_origin(option) is list and isinstance(value, list | tuple):
+            return [_convert(name, item, get_args(option)[0], bounds) for item in value]
+        if get_origin(option) is dict and isinstance(value, Mapping):
+            return _free(name, value)
+        if (converted := _scalar(value, option)) is not None:
+            return _bounded(name, converted, bounds)
+    words = [
+        word for option in options if get_origin(option) is Literal for word in get_args(option)
+    ]
+    hint = nearest(str(value).lower(), words)
+    raise UsageError(f"{name} must be {_describe(options)}, not {value!r}.{hint}")
+
+
+def _scalar(value: Any, kind: Any) -> Any:
+    word = value.strip().lower() if isinstance(value, str) else None
+    if get_origin(kind) is Literal:
+        return word if word in get_args(kind) else None
+    if kind is bool:
+        return value if isinstance(value, bool) else _TRUTH.get(word or "")
+    if kind is str:
+        return str(value) if isinstance(value, str) or hasattr(value, "__fspath__") else None
+    if kind not in (int, float) or isinstance(value, bool):
+        return None
+    try:
+        number = Decimal(str(value))
+    except InvalidOperation:
+        return None
+    if not number.is_finite() or not math.isfinite(float(number)):
+        return None
+    return kind(number) if kind is float or number == number.to_integral_value() else None
+
+
+def _bounded(name: str, value: Any, bounds: Mapping[str, Any]) -> Any:
+    if isinstance(value, int | float):
+        low, above, high = bounds["low"], bounds["above"], bounds["high"]
+        if low is not None and value < low:
+            raise UsageError(f"{name} must be at least {low}, not {value}.")
+        if above is not None and value <= above:
+            raise UsageError(f"{name} must be above {above}, not {value}.")
+        if value > (high := 2**63 - 1 if high is None else high):
+            raise UsageError(f"{name} must be at most {high}, not {value}.")
+    return value
+
+
+def _free(name: str, value: Any) -> Any:
+    """A value that no type is declared for. It has to survive being saved as YAML."""
+    if isinstance(value, Typed):
+        return value.parsed()
+    if isinstance(value, Mapping):
+        return {str(inner): _free(f"{name}.{inner}", item) for inner, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_free(name, item) for item in value]
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    raise UsageError(f"{name} must hold numbers, text, lists and mappings, not {value!r}.")
+
+
+def _describe(options: tuple[Any, ...]) -> str:
+    def one(kind: Any) -> str:
+        if get_origin(kind) is Literal:
+            return ", ".join(get_args(kind))
+        if get_origin(kind) is list:
+            return f"a list such as [a, b], each item {one(get_args(kind)[0])}"
+        return "a mapping" if get_origin(kind) is dict else _NAMES.get(kind, "null")
+
+    return " or ".join(map(one, options))

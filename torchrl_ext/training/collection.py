@@ -1,0 +1,94 @@
+"""The collector as training uses it: strict about NaN, and able to save a fused env."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.envs import EnvBase, InitTracker, TransformedEnv
+
+from torchrl_ext.collectors import SyncDataCollector
+from torchrl_ext.collectors.batch import find_non_finite
+from torchrl_ext.devices import Device
+from torchrl_ext.envs.registry import env_for_policy_on
+from torchrl_ext.errors import RunError
+from torchrl_ext.fusion import saving
+from torchrl_ext.training.config import Config
+
+
+def build_env(config: Config, num_envs: int, device: Device, seed: int, **kwargs: Any) -> EnvBase:
+    env = env_for_policy_on(
+        config.env.name, num_envs, device, seed, {**config.env.kwargs, **kwargs}
+    )
+    if config.model.recurrent and "is_init" not in env.observation_spec:
+        env = TransformedEnv(env, InitTracker(), auto_unwrap=True)
+    return env
+
+
+class TrainingCollector(SyncDataCollector):
+    """Every step of a fused env runs as the compiled graph, wherever a run was resumed."""
+
+    def __init__(
+        self,
+        env: EnvBase,
+        policy: Any,
+        device: Device,
+        steps: int,
+        fuse: Any,
+        total_frames: int = -1,
+    ) -> None:
+        super().__init__(
+            env,
+            policy,
+            frames_per_batch=steps * env.batch_size.numel(),
+            total_frames=total_frames,
+            policy_device=device,
+            env_device=env.device or device,
+            storing_device=device,
+            track_traj_ids=False,
+            auto_register_policy_transforms=False,
+            fuse=fuse,
+        )
+
+    def restart(self, seed: int) -> None:
+        """Begin new episodes in every env."""
+        if self.plan.path == "fused":
+            self._planner.make_exact(self._carrier)
+        self.set_seed(seed)
+
+    def save(self) -> dict[str, Any] | None:
+        """The state of the envs, if it lies in tensors."""
+        if (snapshot := self._planner.fused_state()) is None:
+            return None
+        carrier = {"/".join(_parts(key)): value for key, value in self._carrier.items(True, True)}
+        return {"carrier": carrier, **saving.save(*snapshot, skip="policy.agent.")}
+
+    def restore(self, state: dict[str, Any] | None) -> bool:
+        """Go on from what `save` gave. Says whether that was possible."""
+        snapshot = self._planner.fused_state()
+        if state is None or snapshot is None or not saving.fits(snapshot[0], state):
+            return False
+        saving.restore(snapshot[0], state)
+        for name, value in state["carrier"].items():
+            key = tuple(name.split("/"))
+            self._carrier.set(key, value.to(self._carrier.get(key, value).device))
+        return True
+
+    def _check_finite(self, batch: TensorDictBase) -> None:
+        if find_non_finite(batch, 1) is None:
+            return
+        # NaN in place of a final observation is how TorchRL says that there is none.
+        checked, done = batch.copy(), batch.get(("next", "done")).reshape(batch.shape)
+        for key in self.env.observation_spec.keys(True, True):
+            value: Tensor = checked.get(("next", key))
+            if torch.is_tensor(value) and value.is_floating_point():
+                ended = done.reshape(*done.shape, *[1] * (value.ndim - 2))
+                checked.set(("next", key), value.masked_fill(ended & value.isnan(), 0))
+        if problem := find_non_finite(checked, 1):
+            raise RunError(f"The env or the policy gave a value that is not finite: {problem}.")
+
+
+def _parts(key: str | tuple[str, ...]) -> tuple[str, ...]:
+    return (key,) if isinstance(key, str) else key

@@ -1,0 +1,54 @@
+"""The keys of a run. Those of `algo` are declared beside each algorithm."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from torchrl_ext.distributed.config import DistributedConfig
+from torchrl_ext.modules.config import ModelConfig
+from torchrl_ext.schema import key
+
+
+@dataclass(kw_only=True)
+class EnvConfig:
+    name: str = key("gym:CartPole-v1", "gym:ID, torch:CartPole, torch:Pendulum or py:FILE:FACTORY")
+    kwargs: dict[str, Any] = key({}, "Arguments for the simulator or the factory")
+    num_envs: int = key(16, "Envs on each rank", low=1)
+
+
+@dataclass(kw_only=True)
+class CheckpointConfig:
+    every_frames: int = key(250_000, "Frames between checkpoints; 0 saves only at the end", low=0)
+    keep: int = key(3, "How many checkpoints to keep", low=2)
+
+
+@dataclass(kw_only=True)
+class EvalConfig:
+    episodes: int = key(20, "Episodes of the deterministic policy at the end", low=1, high=10_000)
+    max_steps: int = key(10_000, "Cuts off an episode that has not ended by then", low=1)
+
+
+@dataclass(kw_only=True)
+class Config:
+    env: EnvConfig = field(default_factory=EnvConfig)
+    rollout_steps: int = key(128, "Steps of each env per iteration", low=1)
+    total_frames: int = key(1_000_000, "Over all ranks, rounded up to whole iterations", low=1)
+    device: str = key("auto", "auto, cpu, cuda[:i], mps, npu[:i] or xpu[:i]")
+    precision: Literal["float32", "bfloat16"] = key("float32", "bfloat16 autocasts the networks")
+    seed: int = key(0, "Every rank and env derives its own seed from it", low=0)
+    fuse: bool | Literal["auto"] = key("auto", "Trace and compile: true, false, or if it pays")
+    run_dir: str | None = key(None, "Where to write or resume; null makes a folder in runs/")
+    logger: Literal["tensorboard", "wandb"] | None = key(None, "Logs there too, besides the CSV")
+    algo: Any
+    model: ModelConfig = field(default_factory=ModelConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    distributed: DistributedConfig = field(default_factory=DistributedConfig)
+
+
+# These may differ when a run is resumed, because they leave what it learns as it is.
+FREE_ON_RESUME = (
+    *("total_frames", "device", "precision", "fuse", "run_dir", "logger"),
+    *("checkpoint.", "eval.", "distributed."),
+)

@@ -1,0 +1,170 @@
+"""What one rank owns: its envs, its copy of the algorithm, and its collector."""
+
+from __future__ import annotations
+
+import math
+import random
+import time
+from typing import Any
+
+import numpy as np
+import torch
+from torchrl.envs import EnvBase
+
+from torchrl_ext.algorithms import ALGORITHMS, Algorithm
+from torchrl_ext.distributed.ranks import Ranks
+from torchrl_ext.errors import RunError, UsageError
+from torchrl_ext.training import checkpoints, limits
+from torchrl_ext.training.collection import TrainingCollector, build_env
+from torchrl_ext.training.config import Config
+from torchrl_ext.training.episodes import Episodes
+from torchrl_ext.training.signals import StopRequest
+
+WEIGHTS, ENVS, EVALUATION = range(3)
+
+
+def derive_seed(seed: int, purpose: int, rank: int = 0, iteration: int = 0) -> int:
+    """Hashed, so that no two ranks, purposes or neighbouring seeds share a stream."""
+    sequence = np.random.SeedSequence(seed, spawn_key=(purpose, rank, iteration))
+    return int(sequence.generate_state(1)[0]) >> 1
+
+
+def seed_everything(seed: int) -> None:
+    torch.manual_seed(seed)
+    np.random.seed(seed)
+    random.seed(seed)
+
+
+class Learner:
+    """One rank's share of a run, fresh or from a checkpoint."""
+
+    def __init__(self, config: Config, ranks: Ranks, checkpoint: dict[str, Any] | None) -> None:
+        self.config, self.ranks = config, ranks
+        self.frames = checkpoint["frames"] if checkpoint else 0
+        self.iteration = checkpoint["iteration"] if checkpoint else 0
+        if checkpoint and config.total_frames <= self.frames - checkpoint["batch_frames"]:
+            raise UsageError(
+                f"This run already has {self.frames:,} frames; total_frames can be raised, not lowered."
+            )
+        rank_frames = config.env.num_envs * config.rollout_steps
+        self.batch_frames = rank_frames * ranks.world_size
+        left = max(0, -(-(config.total_frames - self.frames) // self.batch_frames))
+        self.last_frame = self.frames + left * self.batch_frames
+
+        limits.check_memory(config, ranks.device, None)
+        seed = derive_seed(config.seed, ENVS, ranks.rank, self.iteration)
+        seed_everything(derive_seed(config.seed, ENVS, ranks.rank))  # What an env draws when built.
+        self.env: EnvBase = build_env(config, config.env.num_envs, ranks.device, seed)
+        limits.check_memory(config, ranks.device, self.env)
+        torch.manual_seed(derive_seed(config.seed, WEIGHTS))
+        iterations = self.iteration + left
+        self.algorithm: Algorithm = ALGORITHMS[config.algo.name].load()(
+            self.env,
+            config.algo,
+            config.model,
+            ranks,
+            iterations=iterations,
+            fuse=config.fuse,
+            autocast=ranks.device._autocast(config.precision),
+        )
+        self.collector = TrainingCollector(
+            self.env,
+            self.algorithm.policy,
+            ranks.device,
+            config.rollout_steps,
+            config.fuse,
+            total_frames=iterations * rank_frames,
+        )
+        self._episodes = Episodes(config.env.num_envs, ranks.device.torch)
+        seed_everything(seed)
+        self.collector.restart(seed)
+        if checkpoint:
+            self._restore(checkpoint)
+
+    def iterate(self, request: StopRequest) -> tuple[dict[str, Any], int]:
+        """Collect and learn once.
+
+        Args:
+            request: Holds the signal that asks this rank to stop, if one has come.
+
+        Returns:
+            A row of metrics over all ranks, and the signal on which all ranks must now stop.
+        """
+        started = time.perf_counter()
+        batch = self.collector.rollout()
+        collected = time.perf_counter()
+        metrics = self.algorithm.update(batch, self.frames / self.last_frame)
+        if odd := [name for name, value in metrics.items() if not math.isfinite(value)]:
+            raise RunError(
+                f"Training diverged at {self.frames:,} frames: {odd[0]} is {metrics[odd[0]]}. "
+                "Earlier checkpoints are intact. Try a lower algo.lr."
+            )
+        stop = request.number
+        local = torch.cat([self._episodes.totals(batch).cpu(), torch.tensor([bool(stop), stop])])
+        returns, lengths, count, stoppers, signals = self.ranks.sum(local).tolist()
+        self.frames, self.iteration = self.frames + self.batch_frames, self.iteration + 1
+        if self.ranks.world_size > 1 and self.iteration % self.config.distributed.check_every == 0:
+            self.check_agreement()
+        ended = time.perf_counter()
+        row = {
+            "frames": self.frames,
+            "iteration": self.iteration,
+            "episodes": int(count),
+            "episode_return": returns / count if count else None,
+            "episode_length": lengths / count if count else None,
+            **metrics,
+            "frames_per_second": self.batch_frames / (ended - started),
+            "collect_seconds": collected - started,
+            "learn_seconds": ended - collected,
+        }
+        return row, round(signals / stoppers) if stoppers else 0
+
+    def check_agreement(self) -> str:
+        """Stop unless all ranks hold the same weights and statistics. Returns their digest."""
+        return self.ranks._check_equal(list(self.algorithm.agent.state_dict().values()), "weights")
+
+    def checkpoint(self) -> dict[str, Any]:
+        """The state of the run. Every rank has to call it; only rank 0 gets all ranks' parts."""
+        if not all(weights.isfinite().all() for weights in self.algorithm.agent.parameters()):
+            raise RunError("The weights are not finite. Earlier checkpoints are intact.")
+        device = self.ranks.device
+        own = {
+            "envs": self.collector.save(),
+            "carried": self._carried(),
+            "generators": {
+                "cpu": torch.get_rng_state(),
+                device.kind: device._generator().get_state(),
+            },
+        }
+        parts = self.ranks._gather_bytes(checkpoints.encode(own))
+        return {
+            "frames": self.frames,
+            "iteration": self.iteration,
+            "batch_frames": self.batch_frames,
+            "algorithm": self.algorithm.state_dict(),
+            "ranks": [checkpoints.decode(part) for part in parts],
+        }
+
+    def close(self) -> None:
+        self.collector.shutdown()
+
+    def _carried(self) -> dict[str, torch.Tensor]:
+        return {**self.algorithm.rank_state(), "episodes": self._episodes.carried}
+
+    def _restore(self, checkpoint: dict[str, Any]) -> None:
+        self.algorithm.load_state_dict(checkpoint["algorithm"])
+        ranks, device = self.ranks, self.ranks.device
+        own = (
+            checkpoint["ranks"][ranks.rank]
+            if len(checkpoint["ranks"]) == ranks.world_size
+            else None
+        )
+        if (
+            own is not None
+            and device.kind in own["generators"]
+            and self.collector.restore(own["envs"])
+        ):
+            for name, tensor in self._carried().items():
+                tensor.copy_(own["carried"][name])
+            torch.set_rng_state(own["generators"]["cpu"])
+            device._generator().set_state(own["generators"][device.kind])

@@ -1,0 +1,128 @@
+"""The run directory. Only rank 0 touches it."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+import os
+import re
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from torchrl_ext.errors import UsageError
+from torchrl_ext.schema import leaves
+from torchrl_ext.training import yaml_text
+from torchrl_ext.training.checkpoints import Checkpoints
+from torchrl_ext.training.config import FREE_ON_RESUME, Config
+from torchrl_ext.training.files import cannot_write, write_atomically
+from torchrl_ext.training.sources import load_config
+
+
+class RunDir:
+    """Holds a run directory for one run, from `open` to `close`."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self.path = Path(config.run_dir).expanduser() if config.run_dir else _fresh_path(config)
+        self.checkpoints = Checkpoints(self.path)
+        self._metrics = self.path / "metrics.csv"
+        self._lock: filelock.BaseFileLock | None = None
+
+    def open(self) -> bytes:
+        """Lock the folder and check that it is this run's. Returns its newest checkpoint, if any."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock = filelock.FileLock(self.path / ".lock", blocking=False)
+            self._lock.acquire()
+        except filelock.Timeout:
+            raise UsageError(
+                f"Another run is writing to {self.path}. Stop it, or choose another run_dir."
+            ) from None
+        except OSError as error:
+            raise UsageError(f"run_dir {self.path} cannot be used: {error.strerror}.") from None
+        if (saved := self.path / "config.yaml").exists():
+            self._check_same_run(load_config(saved))
+        elif self._metrics.exists() or self.checkpoints.paths():
+            raise UsageError(
+                f"{self.path} holds results but no config.yaml. Choose another run_dir."
+            )
+        return self.checkpoints.newest() or b""
+
+    def begin(self, frames: int) -> float:
+        """Write the config, and drop the metrics of iterations that will be run again.
+
+        Returns the seconds that the iterations before them took.
+        """
+        write_atomically(self.path / "config.yaml", yaml_text.dump(self._config).encode())
+        (self.path / "summary.json").unlink(missing_ok=True)
+        kept = [row for row in self.rows() if int(row["frames"]) <= frames]
+        write_atomically(self._metrics, _as_csv(kept, header=True))
+        return float(kept[-1]["seconds"]) if kept else 0.0
+
+    def append(self, row: dict[str, Any]) -> None:
+        try:
+            with self._metrics.open("ab") as file:
+                file.write(_as_csv([row], header=not file.tell()))
+        except OSError as error:
+            raise cannot_write(self._metrics, error) from None
+
+    def rows(self) -> list[dict[str, str]]:
+        """The whole rows of the metrics. A last line that was cut short is left out."""
+        text = self._metrics.read_text(errors="replace") if self._metrics.exists() else ""
+        rows = csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1]))
+        return [
+            r for r in rows if None not in (*r, *r.values()) and r.get("frames", "").isdecimal()
+        ]
+
+    def save_checkpoint(self, state: dict[str, Any]) -> None:
+        with self._metrics.open("ab") as file:
+            os.fsync(file.fileno())
+        config = yaml_text.dump(self._config)
+        self.checkpoints.save({"config": config, **state}, self._config.checkpoint.keep)
+
+    def finish(self, summary: dict[str, Any]) -> None:
+        write_atomically(
+            self.path / "summary.json", (json.dumps(summary, indent=2) + "\n").encode()
+        )
+
+    def close(self) -> None:
+        if self._lock is not None and self._lock.is_locked:
+            unused = [path.name for path in self.path.iterdir()] == [".lock"]
+            self._lock.release()
+            if unused:
+                with suppress(OSError):
+                    (self.path / ".lock").unlink(missing_ok=True)
+                    self.path.rmdir()
+
+    def _check_same_run(self, saved: Config) -> None:
+        before = {name: value for name, value, _ in leaves(saved)}
+        for name, value, _ in leaves(self._config):
+            if not name.startswith(FREE_ON_RESUME) and value != before.get(name):
+                raise UsageError(
+                    f"{self.path} holds a run with {name}={before.get(name)}, not {value}. "
+                    "Resume it with the same settings, or choose another run_dir."
+                )
+
+
+def _fresh_path(config: Config) -> Path:
+    name = re.sub(r"[^\w-]+", "-", f"{config.algo.name}-{config.env.name.rpartition(':')[2]}")
+    launch = os.environ.get("TORCHELASTIC_RUN_ID", "none")
+    if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0":  # A restart has to find it again.
+        return Path("runs", name + "-" + re.sub(r"[^\w-]+", "-", launch))
+    return Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
+
+
+def _as_csv(rows: list[dict[str, Any]], header: bool) -> bytes:
+    if not rows:
+        return b""
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
+    if header:
+        writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue().encode()

@@ -1,0 +1,90 @@
+"""Builds a config from a preset or a file, and overrides."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from torchrl_ext.algorithms import ALGORITHMS
+from torchrl_ext.errors import UsageError, nearest
+from torchrl_ext.functions import name_function
+from torchrl_ext.schema import Typed, assign
+from torchrl_ext.training import yaml_text
+from torchrl_ext.training.config import Config
+
+PRESETS = Path(__file__).parents[1] / "presets"
+
+
+def preset_names() -> list[str]:
+    tasks = (f"{path.parent.name}/{path.stem}" for path in PRESETS.glob("*/*.yaml"))
+    return sorted([*ALGORITHMS, *tasks])
+
+
+def load_config(
+    source: str | os.PathLike[str], overrides: Iterable[tuple[str, Any]] = ()
+) -> Config:
+    layers = [*_layers(os.fspath(source)), _flat(overrides, "the overrides")]
+    names = [layer["algo.name"] for layer in layers if "algo.name" in layer]
+    name = str(names[-1]).strip().lower() if names else "ppo"
+    if name not in ALGORITHMS:
+        raise UsageError(f"algo.name must be one of {', '.join(ALGORITHMS)}, not {name!r}.")
+    config = Config(algo=ALGORITHMS[name].config())
+    for layer in layers:
+        for key, value in layer.items():
+            function = key == "model.factory" and callable(value)
+            assign(config, key, name_function(value) if function else value)
+    config.model.check()
+    config.algo.check(config.env.num_envs, config.rollout_steps, config.model)
+    return config
+
+
+def parse_override(argument: str) -> tuple[str, Any]:
+    """Split `key=value`. A value is text unless it opens a list, a mapping or a quote."""
+    key, equals, text = argument.partition("=")
+    if not equals or not key.strip():
+        raise UsageError(f"{argument!r} is not key=value. Leave no space around the '='.")
+    key, text = key.strip(), text.strip()
+    structured = text.startswith(("[", "{", '"', "'")) and text.endswith(("]", "}", '"', "'"))
+    return key, yaml_text.parse(text, key) if structured and key != "run_dir" else Typed(text)
+
+
+def _layers(source: str) -> Iterator[dict[str, Any]]:
+    """What a preset or a file sets, after what the preset named by its `base` key does."""
+    preset = source.strip().lower()
+    if preset in preset_names():
+        yield {"algo.name": preset.partition("/")[0]}
+        if preset not in ALGORITHMS:
+            yield _flat(yaml_text.read_file(PRESETS / f"{preset}.yaml").items(), preset)
+    elif preset.endswith((".yaml", ".yml")) or os.path.isfile(source):
+        layer = _flat(yaml_text.read_file(Path(source).expanduser()).items(), source)
+        if "base" in layer:
+            if str(base := layer.pop("base")).strip().lower() not in preset_names():
+                raise _unknown_preset(str(base))
+            yield from _layers(base)
+        yield layer
+    else:
+        raise _unknown_preset(source)
+
+
+def _unknown_preset(name: str) -> UsageError:
+    known = preset_names()
+    return UsageError(
+        f"Unknown preset {name!r}.{nearest(name, known)} There are {', '.join(known)}."
+    )
+
+
+def _flat(items: Iterable[tuple[str, Any]], origin: str) -> dict[str, Any]:
+    """Sections spelt out as dotted keys. A key that is given twice is refused."""
+    pairs = []
+    for key, value in items:
+        if isinstance(value, Mapping) and value and "." not in str(key):
+            pairs += [(f"{key}.{inner}", item) for inner, item in value.items()]
+        else:
+            pairs.append((str(key), value))
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise UsageError(f"Duplicate key {key!r} in {origin}. Keep one of them.")
+    return dict(pairs)
