@@ -1,0 +1,68 @@
+"""Stable-Baselines3."""
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3 import PPO
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecEnv
+from tasks import EPOCHS, MINIBATCHES, STEPS, Bare
+
+
+def collect(name, num_envs, steps, device):
+    model = PPO("MlpPolicy", make_vec_env(name, num_envs), n_steps=steps, device=device)
+    _, callback = model._setup_learn(1 << 60)
+
+    def run():
+        model.collect_rollouts(model.env, callback, model.rollout_buffer, steps)
+        return steps * num_envs
+
+    return run
+
+
+class TaskEnv(VecEnv):
+    def __init__(self, task, num_envs):
+        self.bare = Bare(task, num_envs, "cpu")
+        observations = spaces.Box(-np.inf, np.inf, (task.observations,))
+        super().__init__(num_envs, observations, spaces.Box(-1, 1, (task.actions,)))
+
+    def reset(self):
+        return self.bare.env.observe().numpy()
+
+    def step_async(self, actions):
+        self.actions = torch.from_numpy(actions)
+
+    def step_wait(self):
+        observation, reward, done = self.bare.step(self.actions)
+        return (
+            observation.numpy(),
+            reward.numpy(),
+            np.full(self.num_envs, done),
+            [{}] * self.num_envs,
+        )
+
+    def get_attr(self, name, indices=None):
+        return [None] * self.num_envs
+
+    close = set_attr = env_method = env_is_wrapped = lambda *args, **kwargs: None
+
+
+def ppo(task, num_envs, device):
+    frames = num_envs * STEPS
+    model = PPO(
+        "MlpPolicy",
+        TaskEnv(task, num_envs),
+        n_steps=STEPS,
+        n_epochs=EPOCHS,
+        batch_size=frames // MINIBATCHES,
+        policy_kwargs={"net_arch": {"pi": task.hidden, "vf": task.hidden}},
+        device=device,
+    )
+    _, callback = model._setup_learn(1 << 60)
+
+    def run():
+        model.collect_rollouts(model.env, callback, model.rollout_buffer, STEPS)
+        model.train()
+        return frames
+
+    return run

@@ -1,0 +1,55 @@
+"""TorchRL as it ships."""
+
+import torch
+import wide
+from tasks import EPOCHS, MINIBATCHES, STEPS
+from torchrl.collectors import Collector
+from torchrl.modules import MLP, ValueOperator
+from torchrl.objectives import ClipPPOLoss
+from torchrl.objectives.value import GAE
+
+
+def collect(env, policy, steps, device, cls=Collector, **options):
+    frames = steps * env.batch_size.numel()
+    collector = cls(
+        env,
+        policy.to(device),
+        frames_per_batch=frames,
+        policy_device=device,
+        auto_register_policy_transforms=False,
+        **options,
+    )
+    batches = iter(collector)
+    return lambda: next(batches).numel()
+
+
+def collect_compiled(env, policy, steps, device):
+    torch.compiler.reset()
+    return collect(env.compile(), policy, steps, device, compile_policy=True)
+
+
+def ppo(task, num_envs, device):
+    actor = wide.policy(task.observations, task.actions, task.hidden).to(device)
+    network = MLP(task.observations, 1, num_cells=task.hidden, activation_class=torch.nn.Tanh)
+    critic = ValueOperator(network, ["observation"]).to(device)
+    env, frames = task.factory(num_envs, device), num_envs * STEPS
+    batches = iter(
+        Collector(env, actor, frames_per_batch=frames, auto_register_policy_transforms=False)
+    )
+    gae = GAE(gamma=0.99, lmbda=0.95, value_network=critic, device=device)
+    loss = ClipPPOLoss(actor, critic, entropy_bonus=False, functional=False)
+    optimizer = torch.optim.Adam(loss.parameters(), 3e-4)
+
+    def run():
+        with torch.no_grad():
+            batch = gae(next(batches)).reshape(-1)
+        for _ in range(EPOCHS):
+            for rows in torch.randperm(frames, device=device).chunk(MINIBATCHES):
+                losses = loss(batch[rows])
+                optimizer.zero_grad()
+                (losses["loss_objective"] + losses["loss_critic"]).backward()
+                torch.nn.utils.clip_grad_norm_(loss.parameters(), 0.5)
+                optimizer.step()
+        return frames
+
+    return run
