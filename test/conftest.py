@@ -14,6 +14,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    # It changes torch for good, so these tests then need a process of their own.
+    parser.addoption("--simulated-npu", action="store_true", help="for test/accelerators")
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _isolated(tmp_path_factory):
     """One thread, loopback only, and a kernel cache that starts empty and that workers share."""

@@ -15,7 +15,7 @@ def fused_rows(function, inputs, steps=4, compile=True):
         return TensorDict({f"{i:03}": result for i, result in enumerate(results)}), carry
 
     loop, table = FusedLoop(step, {"inputs": inputs, "function": function}), Table(steps)
-    loop.compile = compile
+    loop.builder.compile = compile
     with torch.no_grad():
         loop.run(TensorDict(), table)
     assert loop.refusal is None, loop.refusal

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def scan(values: Tensor, decay: Tensor) -> Tensor:
-    """`out[t] = values[t] + decay[t] * out[t - 1]` along the last dimension, in log(steps) passes."""
+    """`out[t] = values[t] + decay[t] * out[t - 1]` along the last dim, in log(steps) passes."""
     values = values.movedim(-1, 0).clone(memory_format=torch.contiguous_format)
     decay, reach = decay.movedim(-1, 0).contiguous(), 1
     while reach < len(values):

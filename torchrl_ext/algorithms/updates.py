@@ -30,9 +30,10 @@ class Updates:
         self, update: Callable[[], Tensor], state: dict[str, object], ranks: Ranks, fuse: bool
     ) -> None:
         self._update = update
+        self._told: set[str] = set()
         self._average = _Average(ranks) if ranks.world_size > 1 else None
         self._loop = FusedLoop(self._step, state, lambda value: value is ranks or value is self)
-        self._loop.compile = True
+        self._loop.builder.compile = True
         self._loop.refusal = None if fuse else "fusion is off"
 
     @property
@@ -53,6 +54,9 @@ class Updates:
                 if not self.fused:
                     reason = self._loop.refusal
                     warnings.warn(f"torchrl_ext: the update runs unfused: {reason}.", stacklevel=2)
+                for remark in self._loop.builder.remarks.keys() - self._told:
+                    self._told.add(remark)
+                    warnings.warn(f"torchrl_ext: in the update, {remark}.", stacklevel=2)
             for index in range(done, count):
                 table.write(index, self._step(TensorDict())[0])
         return table.columns[0]

@@ -1,5 +1,104 @@
-"""x"""
+"""List what is installed and test each device. Under torchrun, test the collectives."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import platform
+import threading
+from collections.abc import Callable
+from functools import partial
+
+PACKAGES = ("torchrl-ext", "torch", "torchrl", "tensordict", "gymnasium", "numpy", "torch-npu")
 
 
-def configure(p):
-    pass
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="test only this one")
+    parser.add_argument("--timeout", type=float, default=60, help="seconds for the collectives")
+
+
+def run(options: argparse.Namespace) -> int:
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        return _examine_ranks(options.device or "auto", options.timeout)
+    from torchrl_ext.devices import traps
+
+    print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}")
+    print(", ".join(f"{name} {found}" for name in PACKAGES if (found := traps.installed(name))))
+    failure = None
+    try:
+        import torch  # noqa: F401
+    except Exception as error:
+        failure = error
+        print(f"`import torch` fails: {error}")
+    for advice in traps.explain(failure):
+        print(advice)
+    return 1 if failure else _examine_devices(options.device)
+
+
+def _examine_devices(chosen: str | None) -> int:
+    from torchrl_ext.devices import selftest
+    from torchrl_ext.devices.resolve import BACKENDS, available_devices, resolve_device
+    from torchrl_ext.fusion.native import compiler
+    from torchrl_ext.training.selftest import check_update
+
+    try:
+        print(
+            f"compiler: {compiler.find_compiler().command[0]}, cache in {compiler.cache_directory()}"
+        )
+    except compiler.CompileError as error:
+        print(f"compiler: {error}, so graphs on the CPU run uncompiled")
+    for kind, backend in BACKENDS.items():
+        print(f"{kind}: {backend._count() or 'none. ' + backend._why_absent()}")
+    checks = {
+        "streams": selftest.check_streams,
+        "transfers": selftest.check_transfers,
+        "capture against eager": selftest.check_capture,
+        "PPO update against the CPU": check_update,
+    }
+    devices = [resolve_device(chosen)] if chosen else available_devices()
+    results = [
+        _report(f"{device}: {name}", partial(check, device))
+        for device in devices
+        for name, check in checks.items()
+        if device.can_capture or check is not selftest.check_capture
+    ]
+    return int(not all(results))
+
+
+def _examine_ranks(device: str, timeout: float) -> int:
+    from torchrl_ext.devices.resolve import resolve_for_rank
+    from torchrl_ext.distributed.launch import join_ranks
+    from torchrl_ext.training.selftest import check_collectives
+
+    handle = resolve_for_rank(device, share_cards=False)
+    label = (
+        f"rank {os.environ.get('RANK')} on {handle}: collectives over {handle.collective_backend}"
+    )
+
+    def check() -> None:
+        with join_ranks(handle, timeout=timeout) as ranks:
+            check_collectives(ranks)
+
+    def give_up() -> None:  # A card's collective can hang where no time limit of torch's reaches.
+        print(f"{label}: FAILED: no answer. {handle.collective_advice}", flush=True)
+        os._exit(1)
+
+    alarm = threading.Timer(2 * timeout + 10, give_up)
+    alarm.start()
+    try:
+        passed = _report(label, check)
+    finally:
+        alarm.cancel()
+    if not passed:
+        print(handle.collective_advice)
+    return int(not passed)
+
+
+def _report(name: str, check: Callable[[], None]) -> bool:
+    try:
+        check()
+    except Exception as error:
+        print(f"{name}: FAILED: {error}", flush=True)
+        return False
+    print(f"{name}: ok", flush=True)
+    return True

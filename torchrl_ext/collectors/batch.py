@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase, is_tensor_collection
@@ -16,9 +17,18 @@ from torchrl_ext.fusion.table import Table
 
 
 class BatchBuilder:
-    """Gives batches the keys, shapes and dtypes of TorchRL's buffer, where it keeps one."""
+    """Gives batches the keys, shapes and dtypes of TorchRL's buffer, where it keeps one.
 
-    def __init__(self, template: TensorDictBase | None) -> None:
+    Args:
+        template: That buffer.
+        device: The storing device.
+        homes: Without either, the device of each key that does not stay where the env is.
+    """
+
+    def __init__(
+        self, template: TensorDictBase | None, device: torch.device | None, homes: dict[Any, Any]
+    ) -> None:
+        self._device, self._homes = device, {key: at for key, at in homes.items() if at}
         self._template = template
         self._form: Form | None = None
         if template is not None:
@@ -30,12 +40,12 @@ class BatchBuilder:
     def build(self, table: Table) -> TensorDictBase:
         template = self._template
         if table.misfits or (template is not None and self._form is None):
-            rows = [row if table.device is None else row.to(table.device) for row in table.rows()]
+            rows = [self._placed(row) for row in table.rows()]
             if template is None:
                 return TensorDict.maybe_dense_stack(rows, dim=-1).refine_names(..., "time")
             return torch.stack(rows, template.ndim - 1, out=template.clone())
         if self._form is None:
-            return table.stacked()
+            return self._placed(table.stacked())
         assert table.form is not None
         columns = dict(zip(table.form.leaves, table.columns, strict=True))
         tensors = []
@@ -47,6 +57,14 @@ class BatchBuilder:
                 column = column.to(device, dtype)
             tensors.append(column)
         return unflatten(self._form, tensors)
+
+    def _placed(self, data: TensorDictBase) -> TensorDictBase:
+        if self._device is not None:
+            return data.to(self._device, non_blocking=False)
+        for key, device in self._homes.items():
+            if torch.is_tensor(value := data.get(key, None)):
+                data.set(key, value.to(device))
+        return data
 
 
 def find_non_finite(batch: TensorDictBase, dims: int) -> str | None:

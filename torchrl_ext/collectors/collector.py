@@ -13,13 +13,14 @@ from tensordict import TensorDictBase
 from torchrl._comm.backends import _get_service_backend
 from torchrl.collectors import Collector
 from torchrl.collectors.utils import _maybe_normalize_replay_buffer_tensordict_device
-from torchrl.envs import set_exploration_type
+from torchrl.envs import DoubleToFloat, EnvBase, TransformedEnv, set_exploration_type
 
 from torchrl_ext.collectors.batch import BatchBuilder, find_non_finite
 from torchrl_ext.collectors.plan import Plan, Planner
 from torchrl_ext.collectors.seeding import TransformMemory
 from torchrl_ext.collectors.step import TRAJ_IDS, CollectorStep
 from torchrl_ext.devices import Device, resolve_device
+from torchrl_ext.devices.resolve import HOST
 from torchrl_ext.errors import UsageError
 from torchrl_ext.fusion.table import Table
 
@@ -89,7 +90,11 @@ class SyncDataCollector(Collector, metaclass=_Dispatch):
             super().__init__(create_env_fn, policy, **kwargs)
             total_steps = self.total_frames / max(1, self.n_env)
             self._planner = Planner(self._make_step(), fuse, total_steps, self._obstacle())
-            self._builder = BatchBuilder(self._final_rollout if self._use_buffers else None)
+            for device in self._devices:  # TorchRL fills its buffer with non-blocking copies.
+                device.synchronize()
+            if self._use_buffers and self._devices:
+                self._final_rollout.zero_()
+            self._builder = self._make_builder()
             self._buffer_is_real = True
             if not self._planner.on_stock and self._use_buffers and not self.return_same_td:
                 self._shrink_buffer()
@@ -134,7 +139,11 @@ class SyncDataCollector(Collector, metaclass=_Dispatch):
     def rollout(self) -> TensorDictBase | None:
         self._unseeded = None
         with self._activated():
-            batch = self._stock_rollout() if self._planner.on_stock else self._fused_rollout()
+            try:
+                batch = self._stock_rollout() if self._planner.on_stock else self._fused_rollout()
+            except torch.OutOfMemoryError as error:
+                error.add_note("Lower frames_per_batch or the envs, or set storing_device='cpu'.")
+                raise
         if batch is not None:
             self._check_finite(batch)
         return batch
@@ -169,6 +178,13 @@ class SyncDataCollector(Collector, metaclass=_Dispatch):
             self._warned_non_finite = True
             warnings.warn(f"torchrl_ext: in batch {self._iter}, {problem}.", RuntimeWarning, 2)
 
+    def _should_use_random_frames(self) -> bool:
+        random = super()._should_use_random_frames()
+        # TorchRL moves random actions to the policy's device without waiting. They need not go.
+        if self.policy_device == HOST.torch and self.env_device not in (None, HOST.torch):
+            self._policy_output_keys = [] if random else self._planner.step.policy_keys
+        return random
+
     def _activated(self) -> ExitStack:
         stack = ExitStack()
         for device in self._devices:
@@ -190,8 +206,21 @@ class SyncDataCollector(Collector, metaclass=_Dispatch):
             env_device=self.env_device if self._cast_to_env_device else None,
             deviceless=self._carrier_has_no_device,
             dropped=self._compact_next_keys,
-            next_id=None if ids is None else ids.new_zeros(()),
+            next_id=None if ids is None else ids.new_zeros((), device=self.env_device),
         )
+
+    def _make_builder(self) -> BatchBuilder:
+        homes = dict.fromkeys(self._policy_output_keys, self.policy_device)
+        return BatchBuilder(
+            self._final_rollout if self._use_buffers else None, self.storing_device, homes
+        )
+
+    def _maybe_setup_policy_env_transforms(self, env: EnvBase, policy: Any) -> EnvBase:
+        if not all(device.supports_float64 for device in self._devices):
+            leaves = (*env.input_spec.values(True, True), *env.output_spec.values(True, True))
+            if any(spec is not None and spec.dtype is torch.float64 for spec in leaves):
+                env = TransformedEnv(env, DoubleToFloat(), auto_unwrap=False)
+        return super()._maybe_setup_policy_env_transforms(env, policy)
 
     def _obstacle(self) -> str | None:
         if self.interruptor is not None:
@@ -209,7 +238,7 @@ class SyncDataCollector(Collector, metaclass=_Dispatch):
             return value.new_zeros(()).expand(value.shape) if torch.is_tensor(value) else value
 
         self._final_rollout = self._final_rollout.apply(shrunk, filter_empty=False)
-        self._builder = BatchBuilder(self._final_rollout)
+        self._builder = self._make_builder()
         self._buffer_is_real = False
 
     def _stock_rollout(self) -> TensorDictBase | None:
@@ -236,7 +265,12 @@ class SyncDataCollector(Collector, metaclass=_Dispatch):
         first_id = 0
         if step.next_id is not None:
             step.next_id.fill_(first_id := int(self._traj_pool._traj_id))
-        table = Table(self.frames_per_batch, self.storing_device)
+        if self._cast_to_env_device and self.env_device is not None and self._devices:
+            self._carrier = self._carrier.apply(self._to_env_device, filter_empty=False)
+        # Rows go where the env is or to the host, and reach any other device once a batch.
+        table = Table(
+            self.frames_per_batch, HOST.torch if self.storing_device == HOST.torch else None
+        )
         with set_exploration_type(self.exploration_type), self._weight_update_lock:
             self._carrier = self._planner.fill(self._carrier, table)
         self._record_stepped_frames(self.requested_frames_per_batch)
@@ -248,6 +282,9 @@ class SyncDataCollector(Collector, metaclass=_Dispatch):
         if self._use_buffers and self.return_same_td:
             batch = self._final_rollout.update_(batch)
         return self._maybe_set_truncated(batch)
+
+    def _to_env_device(self, value: Any) -> Any:
+        return value.to(self.env_device) if torch.is_tensor(value) else value
 
     def _claim_ids(self, batch: TensorDictBase, first_id: int, count: int) -> None:
         """Take the ids that the step gave out from the pool, which other workers may share."""

@@ -89,15 +89,18 @@ class Planner:
         """The plan. Before the first step, a few steps are rehearsed to find it."""
         if not self._examined and carry is not None:
             self._rehearse(carry)
-        reason = "; ".join(self._reasons) or "the whole step runs as one graph"
+        remarks = () if self._loop is None else self._loop.builder.remarks
+        reason = "; ".join([*self._reasons, *remarks]) or "the whole step runs as one graph"
         if self._loop is None:
             return Plan("stock", reason)
-        return Plan("fused" if self._boundary is None else "split", reason, self._loop.compiled)
+        return Plan(
+            "fused" if self._boundary is None else "split", reason, self._loop.builder.compiled
+        )
 
     def fill(self, carry: TensorDictBase, table: Table) -> TensorDictBase:
         self._examined, at = True, 0
         while self._loop is not None:
-            self._loop.compile |= self._repays_compiling()
+            self._loop.builder.compile |= self._repays_compiling()
             self._loop.mode = self._boundary and self._boundary.fingerprint()
             carry, at = self._loop.run(carry, table, at)
             if self._loop.refusal is None:
@@ -112,7 +115,7 @@ class Planner:
     def make_exact(self, carry: TensorDictBase) -> None:
         """Make each step's rounding independent of where the run began. It steps the env."""
         assert self._loop is not None
-        self._loop.exact = True
+        self._loop.builder.exact = True
         with torch.no_grad():
             self.step.then_reset(carry.clone())  # Steps that fill caches cannot be replayed.
 
@@ -160,7 +163,7 @@ class Planner:
             )
             boundary.attach(loop)
         loop.may_trace = self._may_trace
-        loop.compile = self._repays_compiling()
+        loop.builder.compile = self._repays_compiling()
         return loop
 
     def _rehearse(self, carry: TensorDictBase) -> None:

@@ -48,16 +48,18 @@ class CollectorStep:
             output = self.policy(_moved(carry, self.policy_device))
             if output is not carry:
                 carry.update(output, keys_to_update=self.policy_keys)
-        stepped, following = self.env.step_and_maybe_reset(_moved(carry, self.env_device))
-        outcome = stepped.get("next")
-        if stepped is not carry:
-            carry.set("next", outcome.clear_device_() if self.deviceless else outcome)
+        given = _moved(carry, self.env_device)
+        # The env's copy of the policy's outputs is stored, so a step downloads them only once.
+        row = carry if given is carry else given.copy().clear_device_()
+        stepped, following = self.env.step_and_maybe_reset(given)
+        if stepped is not row:
+            row.set("next", stepped.get("next"))
+        if self.next_id is not None:
+            following.set("collector", row.get("collector").copy())
+            following.set(TRAJ_IDS, self._renumber(row.get(TRAJ_IDS), row.get("next")))
         if self.deviceless:
             following.clear_device_()
-        if self.next_id is not None:
-            following.set("collector", carry.get("collector").copy())
-            following.set(TRAJ_IDS, self._renumber(carry.get(TRAJ_IDS), outcome))
-        return (carry.exclude(*self.dropped) if self.dropped else carry), following
+        return (row.exclude(*self.dropped) if self.dropped else row), following
 
     def then_reset(self, carry: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
         """A step after which the first env is reset, whether or not it has ended."""

@@ -1,6 +1,13 @@
 """One handle per device. No other package names a backend."""
 
-from torchrl_ext.devices.base import Device
-from torchrl_ext.devices.resolve import resolve_device
+from typing import TYPE_CHECKING
+
+from torchrl_ext.lazy import exports
+
+if TYPE_CHECKING:
+    from torchrl_ext.devices.base import Device
+    from torchrl_ext.devices.resolve import resolve_device
 
 __all__ = ["Device", "resolve_device"]
+
+__getattr__ = exports(__name__, {"Device": "base", "resolve_device": "resolve"})

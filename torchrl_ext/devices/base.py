@@ -57,7 +57,12 @@ class Device:
 
     kind: ClassVar[str]
     collective_backend: ClassVar[str] = "gloo"
+    collective_advice: ClassVar[str] = (
+        "Check that the nodes reach each other, and name their interface in GLOO_SOCKET_IFNAME."
+    )
     supports_float64: ClassVar[bool] = True
+    can_pin: ClassVar[bool] = False
+    can_capture: ClassVar[bool] = False
 
     def __init__(self, index: int | None = None) -> None:
         self.torch = TorchDevice(self.kind if index is None else f"{self.kind}:{index}")
@@ -93,6 +98,12 @@ class Device:
 
     def _generator(self) -> Generator:
         """The generator that random ops on this device use by default."""
+        raise NotImplementedError
+
+    def _capture(
+        self, work: Callable[[], None], stream: Any, generators: list[Generator]
+    ) -> Callable[[], None]:
+        """Record work on a stream without running it, and return what replays it."""
         raise NotImplementedError
 
     def _total_memory(self) -> int:

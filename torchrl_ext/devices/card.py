@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import warnings
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, ClassVar, Self
 
@@ -12,6 +14,9 @@ from torch import Generator
 from torchrl_ext.devices.base import Device, Event, Stream
 from torchrl_ext.errors import UsageError
 
+# Other threads, such as the watchdog of collectives, may use the card during a capture.
+THIS_THREAD_ONLY = {"capture_error_mode": "thread_local"}
+
 
 class Card(Device):
     """A backend whose `torch.<kind>` module has the shape of `torch.cuda`.
@@ -19,7 +24,10 @@ class Card(Device):
     Every call names its card, because most of them otherwise act on the current one.
     """
 
+    can_pin = can_capture = True
     visibility_variable: ClassVar[str]
+    graph_class: ClassVar[str]
+    capture_options: ClassVar[dict[str, str]] = {}
 
     @classmethod
     def _module(cls) -> Any:
@@ -29,6 +37,10 @@ class Card(Device):
     def _count(cls) -> int:
         module = cls._module()
         return module.device_count() if module is not None and module.is_available() else 0
+
+    @classmethod
+    def _why_absent(cls) -> str:
+        return f"Check that torch was built for it, the driver, and {cls.visibility_variable}."
 
     @classmethod
     def _default_index(cls, share_cards: bool) -> int:
@@ -58,6 +70,24 @@ class Card(Device):
 
     def _current_stream(self) -> Any:
         return self._module().current_stream(self.torch)
+
+    def _capture(
+        self, work: Callable[[], None], stream: Any, generators: list[Generator]
+    ) -> Callable[[], None]:
+        graph = getattr(self._module(), self.graph_class)()
+        with warnings.catch_warnings(action="ignore"):  # Newer versions find them by themselves.
+            for generator in generators:
+                if generator is not self._generator():
+                    graph.register_generator_state(generator)
+        # Not the `graph` context, which synchronises the current card and, if the capture fails,
+        # leaves its stream current.
+        with stream:
+            graph.capture_begin(**self.capture_options)
+            try:
+                work()
+            finally:
+                graph.capture_end()
+        return graph.replay
 
     def _total_memory(self) -> int:
         return self._module().get_device_properties(self.torch.index).total_memory

@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import torch
 
-from torchrl_ext.devices.card import Card
+from torchrl_ext.devices.card import THIS_THREAD_ONLY, Card
 
 
 class Cuda(Card):
     kind = "cuda"
     collective_backend = "nccl"
+    collective_advice = (
+        "Try NCCL_P2P_DISABLE=1 NCCL_SHM_DISABLE=1, then also NCCL_IB_DISABLE=1 NCCL_ALGO=Ring. "
+        "Across nodes, name the interface in NCCL_SOCKET_IFNAME. NCCL_DEBUG=INFO shows more."
+    )
     visibility_variable = "CUDA_VISIBLE_DEVICES"
+    graph_class = "CUDAGraph"
+    capture_options = THIS_THREAD_ONLY
 
     @classmethod
     def _why_absent(cls) -> str:

@@ -29,6 +29,12 @@ class Mps(Device):
     def synchronize(self) -> None:
         torch.mps.synchronize()
 
+    def _total_memory(self) -> int:
+        return torch.mps.recommended_max_memory()
+
+    def _supports_bfloat16(self) -> bool:
+        return torch.backends.mps.is_macos_or_newer(14, 0)
+
     def _generator(self) -> Generator:
         return torch.mps._get_default_mps_generator()
 

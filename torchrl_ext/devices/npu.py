@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from torchrl_ext.devices.card import Card
+from torchrl_ext.devices.card import THIS_THREAD_ONLY, Card
 
 
 class Npu(Card):
     kind = "npu"
     collective_backend = "hccl"
+    collective_advice = "Check the cards with npu-smi info, and set HCCL_IF_IP across nodes."
     supports_float64 = False
     visibility_variable = "ASCEND_RT_VISIBLE_DEVICES"
+    graph_class = "NPUGraph"
+    capture_options = THIS_THREAD_ONLY
 
     @classmethod
     def _why_absent(cls) -> str:

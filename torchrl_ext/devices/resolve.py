@@ -11,16 +11,19 @@ from torchrl_ext.devices.cpu import Cpu
 from torchrl_ext.devices.cuda import Cuda
 from torchrl_ext.devices.mps import Mps
 from torchrl_ext.devices.npu import Npu
+from torchrl_ext.devices.xpu import Xpu
 from torchrl_ext.errors import UsageError, nearest
 
 # "auto" takes the first that is present.
-BACKENDS: dict[str, type[Device]] = {backend.kind: backend for backend in (Cuda, Npu, Mps, Cpu)}
+BACKENDS: dict[str, type[Device]] = {
+    backend.kind: backend for backend in (Cuda, Npu, Xpu, Mps, Cpu)
+}
 
 HOST = Cpu()
 
 
 def resolve_device(device: str | torch.device | Device = "auto") -> Device:
-    """Turn "auto", "cpu", "cuda[:i]", "mps", "npu[:i]" or a `torch.device` into a handle.
+    """Turn "auto", "cpu", "cuda[:i]", "mps", "npu[:i]", "xpu[:i]" or a device into a handle.
 
     Without an index, a rank gets the card of its `LOCAL_RANK`, and a lone process the current
     card. Only "auto" ever falls back to the CPU.

@@ -1,6 +1,8 @@
 """One process per device: joining the other ranks, and exchanging with them."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from torchrl_ext.lazy import exports
 
 if TYPE_CHECKING:
     from torchrl_ext.distributed.launch import join_ranks
@@ -8,10 +10,4 @@ if TYPE_CHECKING:
 
 __all__ = ["Ranks", "join_ranks"]
 
-
-def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from torchrl_ext.distributed import launch  # Only now, because torch is slow to import.
-
-    return getattr(launch, name)
+__getattr__ = exports(__name__, {"Ranks": "ranks", "join_ranks": "launch"})

@@ -38,7 +38,7 @@ class Ranks:
         self._collectives = self._bytes = 0
 
     def average_(self, tensor: Tensor) -> Tensor:
-        """Replace a tensor by its mean over the ranks. Send one flat tensor, not many small ones."""
+        """Replace a tensor by its mean over the ranks. One flat tensor is quickest."""
         return self._in_place(dist.all_reduce, tensor).div_(self.world_size)
 
     def broadcast_(self, tensor: Tensor) -> Tensor:

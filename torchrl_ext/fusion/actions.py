@@ -9,14 +9,17 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from torchrl_ext.fusion.eager import Scratch, agree, bind, bind_guard
+from torchrl_ext.devices.capture import Captured
+from torchrl_ext.devices.resolve import HOST, resolve_device
+from torchrl_ext.devices.transfer import Transfer
+from torchrl_ext.fusion.eager import Resolver, Scratch, agree, bind, bind_guard
 from torchrl_ext.fusion.forms import Form, flatten, unflatten
 from torchrl_ext.fusion.hosts import Answer
 from torchrl_ext.fusion.ir import Op, Unfusable
 from torchrl_ext.fusion.ledger import Ledger
 from torchrl_ext.fusion.memory import Memory
 from torchrl_ext.fusion.native.driver import Machine
-from torchrl_ext.fusion.schedule import Branch, Cells, Run
+from torchrl_ext.fusion.schedule import Branch, Cells, Run, crosses, route
 from torchrl_ext.fusion.tree import Block, Sizes
 
 Action = Callable[[], int]  # Returns the position of the next instruction.
@@ -38,7 +41,10 @@ class HostError(Exception):
 class Actions:
     """Makes the actions of one program, and holds what they share within a step."""
 
-    def __init__(self, memory: Memory, machine: Machine) -> None:
+    def __init__(
+        self, memory: Memory, machine: Machine, on_failure: Callable[[str], None] | None
+    ) -> None:
+        self._on_failure = on_failure
         self.positions: dict[Block, int] = {}
         self.cells: dict[Block, Cells] = {}
         self.shared = Ledger()
@@ -59,7 +65,7 @@ class Actions:
         draws = any(op.rng in memory.held for op in run.ops)
 
         def for_sizes(sizes: Sizes) -> Action:
-            calls = [bind(run.block.variant(op, sizes), tensor) for op in run.ops]
+            calls = self._bind_all([run.block.variant(op, sizes) for op in run.ops], tensor, varies)
             calls = [memory.push, *calls, memory.pull] if draws else calls
 
             def action() -> int:
@@ -133,6 +139,30 @@ class Actions:
             return end + 1
 
         return before, after
+
+    def _bind_all(
+        self, ops: list[Op], tensor: Resolver, varies: bool
+    ) -> list[Callable[[], object]]:
+        """Ops that all take one route: as one transfer, as one device graph, or one by one."""
+        devices = {device for side in route(ops[0]) for device in side}
+        cards = [resolve_device(device) for device in devices - {HOST.torch}]
+        if all(map(crosses, ops)):
+            targets, sources = (
+                [tensor(o.outputs[0]) for o in ops],
+                [tensor(o.reads[0]) for o in ops],
+            )
+            return [Transfer(cards[0], targets, sources)]
+        calls = [bind(op, tensor) for op in ops]
+        if self._on_failure is None or varies or len(devices) != 1 or not cards or len(ops) < 3:
+            return calls
+
+        def work() -> None:
+            for call in calls:
+                call()
+
+        used = {op.rng for op in ops}
+        generators = [g for buffer, g in self._memory.generators.items() if buffer in used]
+        return [Captured(cards[0], work, generators, self._on_failure)]
 
     def _by_sizes(self, make: Callable[[Sizes], Action]) -> Action:
         made: dict[Sizes, Action] = {}

@@ -70,6 +70,11 @@ class View(NamedTuple):
         dense = View.dense(self.buffer, self.dtype, self.size).stride
         return all(n == 1 or a == b for n, a, b in zip(self.size, self.stride, dense, strict=True))
 
+    def whole(self, nbytes: int) -> View:
+        """All of the buffer, flat."""
+        dtype = self.dtype if nbytes % self.dtype.itemsize == 0 else torch.uint8
+        return View.dense(self.buffer, dtype, (nbytes // dtype.itemsize,))
+
     def over(self, storage: torch.UntypedStorage) -> Tensor:
         empty = torch.empty(0, dtype=self.dtype, device=self.buffer.device)
         return empty.set_(storage, self.offset, self.size, self.stride)
@@ -199,11 +204,11 @@ def views_in(value: Any) -> Iterator[View]:
             yield from views_in(item)
 
 
-def map_views(function: Callable[[View], Any], value: Any) -> Any:
+def map_views(function: Callable[[View], Any], value: Any, sequence: type = list) -> Any:
     if isinstance(value, View):
         return function(value)
     if isinstance(value, tuple):
-        return [map_views(function, item) for item in value]
+        return sequence(map_views(function, item, sequence) for item in value)
     return value
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import threading
-import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Hashable
 from functools import partial
@@ -11,13 +9,11 @@ from functools import partial
 from tensordict import TensorDictBase
 
 from torchrl_ext.fusion.actions import Miscompiled
+from torchrl_ext.fusion.building import Builder
 from torchrl_ext.fusion.forms import flatten
 from torchrl_ext.fusion.hosts import Answer, Host
 from torchrl_ext.fusion.ir import Layout, Trace, Unfusable
-from torchrl_ext.fusion.native.compiler import CompileError
-from torchrl_ext.fusion.native.lowering import Lowering
 from torchrl_ext.fusion.places import Fixed
-from torchrl_ext.fusion.program import Program
 from torchrl_ext.fusion.recorder import Recorder, Step, slot_views
 from torchrl_ext.fusion.settings import torch_settings
 from torchrl_ext.fusion.snapshot import Root, Snapshot
@@ -33,8 +29,6 @@ STEPS_PER_RETRACE = 512
 # The second trace shows whether something unseen feeds the first.
 TRACES_BEFORE_TRUST = 2
 
-_told_about_compiler = False
-
 
 class FusedLoop:
     """Runs `step(carry) -> (row, next carry)` many times over.
@@ -48,10 +42,8 @@ class FusedLoop:
         sealed: Says which objects lie beyond the plain calls.
 
     Attributes:
-        compile: Whether to run the graph as native code. It may be switched on at any time.
+        builder: Makes the programs. Its `compile` may be switched on at any time.
         may_trace: Asked before each trace. If it says no, that is a refusal.
-        exact: Run a traced step again as the graph, so that how a step rounds does not depend on
-            which steps were traced before it.
         mode: Anything else that the step depends on. A change throws the traces away.
         refusal: Why this step will never be fused; None while it is.
         restless: Whether the refusal came from tracing again and again.
@@ -63,7 +55,7 @@ class FusedLoop:
         roots: dict[str, object],
         sealed: Callable[[object], bool] = lambda _: False,
     ) -> None:
-        self.compile = self.exact = False
+        self.builder = Builder()
         self.may_trace: Callable[[], bool] = lambda: True
         self.mode: Hashable = None
         self.refusal: str | None = None
@@ -75,7 +67,6 @@ class FusedLoop:
         self._settings: Hashable = None
         self._layout: Layout | None = None
         self._tree = Tree()
-        self._program: tuple[Hashable, Program] | None = None
         self._recorder: Recorder | None = None
         self._rehearsing = False
         self._answers: deque[Answer] = deque()
@@ -83,11 +74,6 @@ class FusedLoop:
         self._credit = float(RETRACES)
         self._idle_traces = 0
         self._rebound: set[str] = set()
-        self._native: list[bool] = [True, False]  # The values of `Lowering.draws` left to try.
-
-    @property
-    def compiled(self) -> bool:
-        return self.compile and bool(self._native)
 
     def call(self, host: Host, data: TensorDictBase) -> TensorDictBase:
         """Make a plain call from inside the step."""
@@ -116,7 +102,7 @@ class FusedLoop:
                     self._run_in_python(table)
         except Unfusable as refusal:
             self.refusal = str(refusal)
-            self._tree, self._program, self._snapshot = Tree(), None, None
+            self._tree, self._snapshot = Tree(), None
             if self._answers:
                 self._advance(table, *self._step(self._carry))
         carry, self._carry = self._carry, None
@@ -173,14 +159,14 @@ class FusedLoop:
 
     def _discard(self, cause: str) -> None:
         if self._tree.traces:
-            self._tree, self._program = Tree(), None
+            self._tree = Tree()
             self._credit -= 1
             if self._credit < 0:
                 self.restless = True
                 raise Unfusable(f"{cause} keeps changing, and each change needs a new trace")
 
     def _replay(self, table: Table) -> bool:
-        """Run the program for as long as it holds. Says whether that filled the table."""
+        """Run the program for as long as it holds. Says whether Python can be spared this step."""
         snapshot, tree = self._snapshot, self._tree
         assert snapshot is not None
         if tree.traces < TRACES_BEFORE_TRUST or self._answers:
@@ -190,7 +176,9 @@ class FusedLoop:
             self._layout = Layout(form, *slot_views(snapshot.tensors))
         if self._layout not in tree.roots:
             return False
-        stop = self._build(table).run(self._layout, tensors, snapshot, table, self._at)
+        layout, start = self._layout, self._at
+        program = self.builder.program(tree, self._layout, snapshot, table.device)
+        stop = program.run(self._layout, tensors, snapshot, table, self._at)
         if tree.rebound:
             snapshot.mark()
         self._credit = min(RETRACES, self._credit + (stop.step - self._at) / STEPS_PER_RETRACE)
@@ -200,39 +188,8 @@ class FusedLoop:
             raise stop.error
         self._answers.extend(stop.answers)
         if stop.error is not None:
-            self._native.pop(0)
-            if not self._native:
-                warnings.warn(f"torchrl_ext: {stop.error}; it runs uncompiled.", stacklevel=2)
-        return stop.step == table.steps
-
-    def _build(self, table: Table) -> Program:
-        global _told_about_compiler
-        assert self._snapshot is not None
-        alone = threading.current_thread() is threading.main_thread()
-        key = (self._tree.version, self.compiled and self._native[0], self.compiled, alone)
-        if self._program is None or self._program[0] != key:
-            # Weights that something else may write during a run have to be read at every step.
-            shared = any(t.is_cpu and t.is_shared() for t in self._snapshot.tensors)
-            steady = alone and not shared and not self._tree.calls_hosts
-            lowering = (
-                Lowering(self._native[0] and alone, not self.exact) if self.compiled else None
-            )
-            self._program = None
-            try:
-                self._program = (key, Program(self._tree, lowering, steady, table.device))
-            except CompileError as error:
-                self._native.clear()
-                if not _told_about_compiler:
-                    _told_about_compiler = True
-                    warnings.warn(
-                        f"torchrl_ext: {error}. Graphs run uncompiled, which is slower; "
-                        "install g++ or clang++, or name one in CXX.",
-                        stacklevel=2,
-                    )
-                return self._build(table)
-            except Exception as error:
-                raise Unfusable(f"its graph cannot be built ({error!r})") from error
-        return self._program[1]
+            self.builder.distrust(stop.error)
+        return stop.step == table.steps or (stop.step > start and stop.layout != layout)
 
     def _run_in_python(self, table: Table) -> None:
         assert self._snapshot is not None
@@ -258,20 +215,25 @@ class FusedLoop:
         self._adopt(after)
         trace = self._conclude(recorder, after, row, carry)
         if trace is None:
-            self._tree, self._program = Tree(), None
+            self._tree = Tree()
             return
         if len(after.slots) != known or self._tree.row_form not in (None, trace.ending.row_form):
             self._discard("the form of the data")
         trusted = self._tree.traces >= TRACES_BEFORE_TRUST
         novel = self._tree.add(trace)
-        if self.exact and self.compiled and not recorder.answers and (novel or not trusted):
+        if (
+            self.builder.exact
+            and self.builder.compiled
+            and not recorder.answers
+            and (novel or not trusted)
+        ):
             recorder.undo()
             self._carry, self._at = before, self._at - 1
             self._adopt(after.again())
         self._idle_traces += not novel
         if self._idle_traces > 4 * RETRACES:
             self.restless = True
-            failure = self._program and self._program[1].last_failure
+            failure = self.builder.last_failure
             raise Unfusable(f"its graph keeps failing with {failure or 'values out of range'}")
 
     def _record(

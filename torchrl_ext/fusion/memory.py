@@ -33,7 +33,7 @@ class Memory:
 
     def __init__(self, schedule: Schedule, hold: bool) -> None:
         self._schedule = schedule
-        generators = schedule.tree.generators
+        self.generators = generators = schedule.tree.generators
         self.held = {b: (g, g.get_state()) for b, g in generators.items() if hold and is_host(b)}
         self.loose = [g for buffer, g in generators.items() if buffer not in self.held]
         self.generator_backups: list[Backup] = []
@@ -44,6 +44,7 @@ class Memory:
             self.storages[cell] = state.untyped_storage()
             self.storages[spare] = allocate(state.nbytes, buffer.device)
             self.generator_backups.append(Backup(cell, spare, state.nbytes))
+        self._anchors: list[int] | None = None
         self._doors: dict[Layout, _Door] = {}
 
     def storage(self, cell: Cell) -> torch.UntypedStorage:
@@ -70,10 +71,15 @@ class Memory:
 
         return tensor
 
-    def anchor(self, tensors: list[Tensor]) -> None:
-        """Use the storages that the slots have now."""
-        for i, tensor in enumerate(tensors):
+    def anchor(self, snapshot: Snapshot) -> bool:
+        """Use the storages that the slots have now. Says whether any has moved."""
+        addresses = list(snapshot.addresses)
+        for i in self._schedule.tree.rebound:
+            addresses[i] = 0
+        moved, self._anchors = addresses != self._anchors, addresses
+        for i, tensor in enumerate(snapshot.tensors if moved else ()):
             self.storages[Cell("anchor", i, tensor.device)] = tensor.untyped_storage()
+        return moved
 
     def door(self, layout: Layout) -> _Door:
         if layout not in self._doors:

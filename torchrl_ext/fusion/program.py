@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -57,6 +57,8 @@ class Program:
         lowering: Makes native code; None runs every op with torch.
         steady: See `Schedule`.
         storing_device: That of the tables which it will fill.
+        on_failure: Told why a device's ops could not be captured; None captures nothing.
+        leave_at: Layouts at which to stop, because another program takes them.
     """
 
     def __init__(
@@ -65,11 +67,14 @@ class Program:
         lowering: Lowering | None,
         steady: bool,
         storing_device: torch.device | None,
+        on_failure: Callable[[str], None] | None,
+        leave_at: Collection[Layout] = (),
     ) -> None:
         self._schedule = schedule = Schedule(tree, lowering, steady)
         self._memory = Memory(schedule, hold=lowering is not None and lowering.draws)
         self._machine = Machine()
-        self._maker = Actions(self._memory, self._machine)
+        self._maker = Actions(self._memory, self._machine, on_failure)
+        self._leave_at = leave_at
         self._maker.cells = schedule.block_cells
         self._driver: Driver | None = None
         if lowering is not None:
@@ -87,7 +92,6 @@ class Program:
         self._entries: dict[Layout, int] = {}
         self._backups: dict[int, list[Backup]] = {}
         self._layouts: dict[int, Layout] = {}  # After the step that ends at each position.
-        self._anchors: list[int] | None = None
         self._loose_states: list[Tensor] = []
         self.last_failure: str | None = None
         self._assemble()
@@ -141,12 +145,8 @@ class Program:
 
     def _prepare(self, snapshot: Snapshot, table: Table) -> None:
         self._table = table
-        anchors = list(snapshot.addresses)
-        for i in self._schedule.tree.rebound:
-            anchors[i] = 0
-        if anchors != self._anchors:
-            self._anchors, self._actions = anchors, {}
-            self._memory.anchor(snapshot.tensors)
+        if self._memory.anchor(snapshot):
+            self._actions = {}
             if self._driver is not None:
                 self._driver.link(len(self._binders), self._memory.address)
         if self._driver is not None:
@@ -233,7 +233,7 @@ class Program:
             return cells[view.buffer], view.offset * view.dtype.itemsize
 
         if isinstance(instruction, Finish):
-            driver.set(at, Opcode.FINISH, [], self._entries.get(instruction.layout, MISS))
+            driver.set(at, Opcode.FINISH, [], self._after(instruction.layout))
         elif isinstance(instruction, Store) and self._stores_natively:
             driver.set(at, Opcode.STORE, [operand(v, instruction.cells) for v in instruction.row])
         elif isinstance(instruction, Branch) and (flag := instruction.block.flag) is not None:
@@ -243,6 +243,9 @@ class Program:
             ]
             if is_host(flag.buffer):
                 driver.set(at, Opcode.BRANCH, [operand(flag, instruction.cells)], *targets)
+
+    def _after(self, layout: Layout) -> int:
+        return MISS if layout in self._leave_at else self._entries.get(layout, MISS)
 
     def _bind_begin(self, backups: list[Backup], following: int) -> Action:
         copies = [self._memory.copier(spare, cell, nbytes) for cell, spare, nbytes in backups]
@@ -266,7 +269,7 @@ class Program:
         return action
 
     def _bind_finish(self, layout: Layout, at: int) -> Action:
-        machine, entry = self._machine, self._entries.get(layout, MISS)
+        machine, entry = self._machine, self._after(layout)
 
         def action() -> int:
             machine.step += 1

@@ -14,7 +14,7 @@ from torchrl_ext.fusion import schemas
 from torchrl_ext.fusion.ir import Buffer, Ending, Guard, Layout, Op, Unfusable, View
 from torchrl_ext.fusion.native.kernels import Kernel, fuse
 from torchrl_ext.fusion.native.lowering import Lowering
-from torchrl_ext.fusion.native.primitives import Primitive
+from torchrl_ext.fusion.native.primitives import Primitive, is_host
 from torchrl_ext.fusion.tree import Block, Tree
 
 aten = torch.ops.aten
@@ -84,6 +84,21 @@ class Finish:
 
 
 Instruction = Begin | Run | Branch | Store | Finish
+
+
+def crosses(op: Op) -> bool:
+    """Whether an op only copies between the host and a device."""
+    return (
+        op.target is aten._to_copy.default
+        and is_host(op.reads[0].buffer) != is_host(op.outputs[0].buffer)
+        and op.reads[0].numel > 0
+    )
+
+
+def route(op: Op) -> tuple[frozenset[torch.device], ...]:
+    """The devices that an op uses; for a crossing, where it comes from and where it goes."""
+    sides = (op.reads, op.outputs) if crosses(op) else ((*op.reads, *op.outputs),)
+    return tuple(frozenset(view.buffer.device for view in side) for side in sides)
 
 
 class Schedule:
@@ -194,7 +209,11 @@ class Schedule:
             primitives = None
             if lowering and op not in block.variants and (lowering.after_sizes or not block.sized):
                 primitives = lowering.lower(op, steady)
-            if not groups or (primitives is None) != (groups[-1][1] is None):
+            if (
+                not groups
+                or (primitives is None) != (groups[-1][1] is None)
+                or (primitives is None and route(op) != route(groups[-1][0][0]))
+            ):
                 groups.append(([], None if primitives is None else [], set(live)))
             groups[-1][0].insert(0, op)
             if groups[-1][1] is not None and primitives is not None:
@@ -230,8 +249,7 @@ class Schedule:
         moves = dict(zip(layout.carry.carried, ending.carry, strict=True))
         for view, buffer, nbytes in zip(layout.slots, ending.sources, layout.nbytes, strict=True):
             if following[view.buffer].kind == "own":
-                dtype = view.dtype if nbytes % view.dtype.itemsize == 0 else torch.uint8
-                whole = View.dense(view.buffer, dtype, (nbytes // dtype.itemsize,))
+                whole = view.whole(nbytes)
                 moves[whole] = whole._replace(buffer=buffer)
                 self._capacity[buffer] = max(self._capacity.get(buffer, 0), nbytes)
         commits = []
@@ -280,8 +298,9 @@ class Schedule:
         elif isinstance(instruction, Store):
             yield self._extents(instruction.row)
         elif isinstance(instruction, Run) and instruction.kernels is None:
-            for op in instruction.ops:
-                yield self._extents((*op.reads, *op.outputs))
+            parts = [(*op.reads, *op.outputs) for op in instruction.ops]
+            together = crosses(instruction.ops[0])  # They are packed into one copy.
+            yield from map(self._extents, [itertools.chain(*parts)] if together else parts)
         elif isinstance(instruction, Run) and instruction.kernels is not None:
             # The check reads the inputs before the kernels run, and the outputs after.
             made = {view.buffer for op in instruction.ops for view in op.results if view}

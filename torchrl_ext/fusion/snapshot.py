@@ -25,6 +25,7 @@ import torch
 from torch import Tensor
 from torchrl.data import TensorSpec
 
+from torchrl_ext.devices.resolve import BACKENDS
 from torchrl_ext.fusion.forms import is_plain
 from torchrl_ext.fusion.ir import Unfusable
 from torchrl_ext.fusion.ledger import Ledger
@@ -38,6 +39,7 @@ MAX_ARRAY_BYTES = 1 << 20
 LIBRARIES = (sys.stdlib_module_names - {"__main__"}) | {
     *("numpy", "packaging", "pyvers", "typing_extensions"),
     *("torch", "tensordict", "torchrl", "torchrl_ext"),
+    *(f"torch_{kind}" for kind in BACKENDS),
 }
 
 _VALUES = (

@@ -63,6 +63,11 @@ class Table:
         for column, tensor in zip(self.columns, tensors, strict=True):
             column.select(dim, step).copy_(tensor.detach())
 
+    def write_steps(self, first: int, tensors: list[Tensor]) -> None:
+        """Several rows, stacked along a first dimension."""
+        for column, tensor in zip(self.columns, tensors, strict=True):
+            column.narrow(self.dim, first, len(tensor)).copy_(tensor.movedim(0, self.dim))
+
     def stacked(self) -> TensorDict:
         """All rows as one TensorDict. The steps of misfits hold nothing."""
         assert self.form is not None

@@ -55,12 +55,12 @@ def test_a_cache_that_cannot_be_written_is_done_without(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("TORCHRL_EXT_CACHE", str(tmp_path / "file" / "cache"))
     loop, rows = fused_rows(lambda x: [x * 987654], [torch.ones(13)])
-    assert loop.compiled and rows[-1][0].tolist() == [987654] * 13
+    assert loop.builder.compiled and rows[-1][0].tolist() == [987654] * 13
 
 
 def test_wrong_native_code_is_caught_before_it_gives_any_data(monkeypatch):
     monkeypatch.setitem(RULES, "mul", lambda call: pointwise._apply("{0} + {1}", False, call))
     with pytest.warns(UserWarning, match="disagrees with torch"):
         loop, rows = fused_rows(lambda x: [x * x], [torch.full((3,), 3.0)], steps=12)
-    assert not loop.compiled
+    assert not loop.builder.compiled
     assert all(row[0].tolist() == [9, 9, 9] for row in rows)

@@ -51,7 +51,7 @@ def check(function, *inputs, rtol=2e-6, atol=2e-6):
     state = torch.get_rng_state()
     torch.manual_seed(1)
     loop, rows = fused_rows(function, inputs)
-    assert loop.compiled and loop._tree.traces == 2, "the last steps were not replayed"
+    assert loop.builder.compiled and loop._tree.traces == 2, "the last steps were not replayed"
     torch.testing.assert_close(
         rows, [list(row) for row in expected], rtol=rtol, atol=atol, equal_nan=True
     )

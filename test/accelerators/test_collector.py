@@ -1,0 +1,231 @@
+"""The collector on cards: values, placement, and how often the host is involved."""
+
+import itertools
+
+import pytest
+import torch
+import workloads
+from support import npu
+from support.compare import assert_same, collect
+from support.envs import Drift, gaussian_policy, linear_policy
+from tensordict import TensorDict
+from torchrl.collectors import Collector
+from torchrl.envs import DoubleToFloat, GymEnv, StepCounter, TransformedEnv
+
+from torchrl_ext import SyncDataCollector, make_env, resolve_device
+from torchrl_ext.devices import card as cards
+
+pytestmark = [pytest.mark.accelerator, pytest.mark.filterwarnings("error:torchrl_ext")]
+
+
+class Steady(Drift):
+    """No random numbers, as each device draws its own. It also writes in place when it resets."""
+
+    def restart(self, mask):
+        self.state.mul_(~mask[:, None]).add_(0.25)
+
+
+class Ticking(Steady):
+    ticks = 0
+
+    def reward(self):
+        self.ticks += 1
+        return super().reward() + self.ticks
+
+
+class LateBranch(Steady):
+    def setup(self):
+        self.clock = torch.zeros(1, dtype=torch.int64, device=self.device)
+        self.table = torch.arange(30.0, device=self.device)
+
+    def reward(self):
+        self.clock += 1
+        return super().reward() + (self.table[self.clock] if self.clock < 30 else -1)
+
+
+class Counted(Steady):
+    def restart(self, mask):
+        self.state[mask] = torch.ones(int(mask.sum()), 3, device=self.device)
+
+
+def builder(cls, device="cpu"):
+    return lambda: (TransformedEnv(cls(5, device), StepCounter()), linear_policy())
+
+
+def compare(cls, env_device, batches=3, steps=8, between=None, **options):
+    _, expected = collect(Collector, builder(cls), batches, steps, between, device="cpu")
+    build = builder(cls, env_device)
+    ours, actual = collect(
+        SyncDataCollector, build, batches, steps, between, env_device=env_device, **options
+    )
+    for mine, theirs in zip(actual, expected, strict=True):
+        assert_same(mine.to("cpu", non_blocking=False), theirs)
+    return ours, actual
+
+
+@pytest.mark.parametrize("path", ["fused", "split", "stock"])
+@pytest.mark.parametrize("mix", ["hhc", "hch", "hcc", "chh", "chc", "cch", "ccc"])
+def test_every_mix_of_env_policy_and_storing_device(card, mix, path):
+    env, policy, storing = (card.torch if place == "c" else torch.device("cpu") for place in mix)
+    cls = Ticking if path == "split" else Steady
+    ours, batches = compare(
+        cls, env, policy_device=policy, storing_device=storing, fuse=path != "stock"
+    )
+    assert ours.plan.path == path
+    assert {value.device for value in batches[-1].values(True, True)} == {storing}
+
+
+@pytest.mark.simulated
+def test_two_cards():
+    compare(Steady, "npu:0", policy_device="npu:1", storing_device="cpu", fuse=True)
+
+
+@pytest.mark.parametrize(
+    ("cls", "remark"), [(LateBranch, "whole step"), (Counted, "needs the host")]
+)
+def test_branches_and_sizes_that_depend_on_values(card, cls, remark):
+    ours, _ = compare(cls, card.torch, steps=20, device=card, fuse=True)
+    assert ours.plan.path == "fused" and remark in ours.plan.reason
+
+
+@pytest.mark.parametrize("env_on_card", [True, False])
+def test_new_weights_reach_the_copy_and_its_graph(card, env_on_card):
+    def between(collector, index):
+        weights = TensorDict.from_module(linear_policy()).data.apply(lambda x: x * 0 + index / 4)
+        collector.update_policy_weights_(weights)
+
+    options = {"policy_device": card, "storing_device": "cpu", "fuse": True}
+    compare(Steady, card.torch if env_on_card else "cpu", between=between, **options)
+
+
+@pytest.mark.parametrize("fuse", [True, False])
+def test_random_frames_with_the_policy_elsewhere(card, fuse):
+    options = {"env_device": card, "policy_device": "cpu", "storing_device": "cpu", "fuse": fuse}
+    _, batches = collect(
+        SyncDataCollector, builder(Steady, card.torch), 3, 6, init_random_frames=60, **options
+    )
+    assert all(batch["action"].abs().max() <= 1 for batch in batches)
+
+
+def gym_env(name):
+    env = GymEnv(name)
+    env.set_seed(0)
+    return env
+
+
+@pytest.mark.parametrize("fuse", [True, False])
+def test_a_float64_simulator_with_the_policy_on_a_card(card, fuse):
+    def build(cast):
+        env = gym_env("HalfCheetah-v5")
+        return TransformedEnv(env, DoubleToFloat()) if cast else env, linear_policy(17, 6)
+
+    _, expected = collect(Collector, lambda: build(True), 2, 6, device="cpu")
+    options = {"policy_device": card, "env_device": "cpu", "storing_device": "cpu", "fuse": fuse}
+    _, actual = collect(SyncDataCollector, lambda: build(card.supports_float64), 2, 6, **options)
+    assert_same(actual[-1], expected[-1], 1e-3)
+
+
+def test_a_replayed_graph_draws_new_numbers_that_a_seed_reproduces(card):
+    def run():
+        policy = gaussian_policy(3, 1)
+        (
+            torch.nn.init.zeros_(policy[0].module[0].weight),
+            torch.nn.init.zeros_(policy[0].module[0].bias),
+        )
+        env = make_env("torch:Pendulum", 3, card, max_episode_steps=4)
+        collector = SyncDataCollector(env, policy, frames_per_batch=36, device=card, fuse=True)
+        collector.set_seed(1)
+        batch = torch.cat(list(itertools.islice(collector, 3)), -1).to("cpu", non_blocking=False)
+        assert collector.plan.reason == "the whole step runs as one graph"
+        return batch["action"], batch["observation"][:, ::4, 2]
+
+    for first, second in zip(run(), run(), strict=True):
+        assert first.unique().numel() == first.numel()
+        assert torch.equal(first, second)
+
+
+def steady_counts(collector, warm=3):
+    batches = iter(collector)
+    for _ in range(warm):
+        next(batches)
+    npu.counts.clear()
+    next(batches)
+    return dict(npu.counts)
+
+
+@pytest.mark.simulated
+def test_a_fused_rollout_is_replays_and_nothing_else(card):
+    def count(steps):
+        env, policy = workloads.cartpole(8, card.torch), workloads.discrete_policy()
+        collector = SyncDataCollector(
+            env, policy, frames_per_batch=8 * steps, device=card, fuse=True
+        )
+        return steady_counts(collector, 2)
+
+    short, long = count(16), count(32)
+    assert (short.pop("replays"), long.pop("replays")) == (16, 32)
+    assert long.pop("ops") == short.pop("ops")
+    assert short == long == {"host reads": 3}  # The steps taken, the next id, the NaN check.
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("storing", ["cpu", "npu:1"])
+def test_a_split_step_is_one_upload_one_replay_and_one_download(card, storing):
+    def count(steps):
+        env, policy = make_env("Pendulum-v1", 4), workloads.continuous_policy()
+        options = {
+            "policy_device": card,
+            "env_device": "cpu",
+            "storing_device": storing,
+            "fuse": True,
+        }
+        return steady_counts(SyncDataCollector(env, policy, frames_per_batch=4 * steps, **options))
+
+    short, long = count(5), count(15)
+    per_step = {name: (long[name] - short[name]) / 10 for name in long if long[name] != short[name]}
+    assert per_step == {"uploads": 1, "replays": 1, "downloads": 1, "event syncs": 1}
+    assert "device syncs" not in long and "stream syncs" not in long
+
+
+@pytest.mark.simulated
+def test_the_data_go_wrong_when_the_wait_is_taken_out(card, monkeypatch):
+    monkeypatch.setattr(cards.CardEvent, "synchronize", lambda self: None)
+    with pytest.raises((AssertionError, RuntimeWarning, RuntimeError)):
+        compare(Ticking, "cpu", policy_device=card, storing_device="cpu", fuse=True)
+    for stream in npu._streams:
+        stream.late.clear()
+
+
+@pytest.mark.simulated
+def test_card_memory_does_not_grow_with_a_batch_stored_on_the_host(card):
+    def peak(steps):
+        options = {"device": card, "storing_device": "cpu", "fuse": True}
+        collector = SyncDataCollector(
+            *builder(Steady, card.torch)(), frames_per_batch=5 * steps, **options
+        )
+        collector.rollout()
+        npu.backend.forget_peak(1)
+        before = npu.backend.used_bytes(1)
+        collector.rollout()
+        return npu.backend.peak_bytes(1) - before
+
+    assert peak(96) <= peak(16)
+
+
+@pytest.mark.simulated
+def test_a_failed_capture_runs_uncaptured_and_says_why(card, monkeypatch):
+    def refuse(*args, **kwargs):
+        raise RuntimeError("this driver has no graphs")
+
+    monkeypatch.setattr(npu.NPUGraph, "capture_begin", refuse)
+    ours, _ = compare(Steady, card.torch, device=card, fuse=True)
+    assert "capture failed (this driver has no graphs)" in ours.plan.reason
+
+
+@pytest.mark.simulated
+def test_a_device_without_graphs_or_pinned_memory_as_mps_is(card, monkeypatch, counts):
+    monkeypatch.setattr(type(resolve_device(card)), "can_capture", False)
+    monkeypatch.setattr(type(card), "can_pin", False)
+    compare(Steady, card.torch, device=card, fuse=True)
+    compare(Ticking, "cpu", policy_device=card, storing_device="cpu", fuse=True)
+    assert not counts["replays"] and not counts["downloads"]

@@ -1,0 +1,96 @@
+"""Training on cards."""
+
+import json
+
+import pytest
+import torch
+from support import npu
+from support.launch import finish, torchrun
+
+from torchrl_ext import train
+from torchrl_ext.training.trained import TrainedRun
+
+pytestmark = [pytest.mark.accelerator, pytest.mark.filterwarnings("error:torchrl_ext")]
+
+SMALL = {
+    "env.num_envs": 4,
+    "rollout_steps": 8,
+    "total_frames": 96,
+    "algo.epochs": 1,
+    "algo.minibatches": 2,
+    "model.hidden": [8],
+    "eval.episodes": 2,
+    "eval.max_steps": 5,
+    "fuse": True,
+}
+
+
+@pytest.mark.parametrize(
+    ("env", "path", "more"),
+    [
+        ("torch:Pendulum", "fused", {"algo.lr_schedule": "adaptive"}),
+        ("gym:CartPole-v1", "split", {"precision": "bfloat16"}),
+    ],
+)
+def test_a_run_moves_between_a_card_and_the_cpu(card, tmp_path, env, path, more):
+    settings = {**SMALL, **more, "env.name": env, "run_dir": tmp_path}
+    summary = train("ppo", {**settings, "device": str(card)})
+    assert (summary["device"], summary["collector_path"]) == (str(card), path)
+    on_cpu = TrainedRun(tmp_path, [("device", "cpu")]).evaluate()
+    assert on_cpu["eval_length"] == 5
+    assert train("ppo", {**settings, "device": "cpu", "total_frames": 128})["frames"] == 128
+    assert train("ppo", {**settings, "device": str(card), "total_frames": 160})["frames"] == 160
+
+
+@pytest.mark.simulated
+def test_updates_are_replayed_and_nothing_touches_the_other_card(card, tmp_path, counts):
+    npu.backend.forget_peak(0)
+    before = npu.backend.peak_bytes(0)
+    settings = {**SMALL, "env.name": "torch:CartPole", "algo.epochs": 10, "device": str(card)}
+    train("ppo", {**settings, "run_dir": tmp_path})
+    assert npu.backend.peak_bytes(0) == before
+    assert counts["replays"] >= 3 * 20
+
+
+@pytest.mark.simulated
+def test_out_of_memory_says_what_to_lower(card, tmp_path):
+    npu.backend.limit_bytes(npu.backend.used_bytes(1) + 200_000)
+    settings = {
+        **SMALL,
+        "env.name": "torch:Pendulum",
+        "rollout_steps": 5000,
+        "total_frames": 20_000,
+    }
+    try:
+        with pytest.raises(RuntimeError, match="npu:1 ran out of memory. Lower env.num_envs"):
+            train("ppo", {**settings, "device": str(card), "run_dir": tmp_path})
+    finally:
+        npu.backend.limit_bytes(1 << 40)
+
+
+@pytest.mark.simulated
+def test_two_ranks_over_hccl_and_sharing_a_card(tmp_path):
+    script = tmp_path / "ranks.py"
+    script.write_text(f"""
+import json, os
+from support import npu
+npu.install()
+from torchrl_ext import train
+settings = {{**{SMALL}, "env.name": "torch:Pendulum", "distributed.check_every": 1}}
+own = train("ppo", {{**settings, "device": "npu", "run_dir": "own"}})
+calls, other = npu.counts.pop("hccl"), npu.backend.peak_bytes(1 - int(os.environ["RANK"]))
+try:
+    train("ppo", {{**settings, "device": "npu:1", "run_dir": "refused"}})
+except ValueError as error:
+    refusal = str(error)
+shared = train("ppo", {{**settings, "device": "npu:1", "run_dir": "shared", "distributed.share_cards": True}})
+json.dump([own, calls, other, refusal, shared, npu.counts["hccl"]], open(os.environ["RANK"], "w"))
+""")
+    finish(torchrun(tmp_path, script))
+    reports = [json.loads((tmp_path / rank).read_text()) for rank in "01"]
+    for rank, (own, calls, other, refusal, shared, shared_calls) in enumerate(reports):
+        assert own["device"] == f"npu:{rank}" and calls >= 6 and other == 0
+        assert own["weights_sha256"] == reports[0][0]["weights_sha256"]
+        assert "Ranks 0 and 1 are on the same card" in refusal
+        assert shared["world_size"] == 2 and shared_calls == 0
+    assert torch.load(next((tmp_path / "own/checkpoints").iterdir()), "cpu")["frames"] == 128

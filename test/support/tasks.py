@@ -1,0 +1,67 @@
+"""Gymnasium tasks that only some kind of policy can solve. Importing this registers them."""
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+
+class Cue(gymnasium.Env):
+    """Shows a cue, and after `delay` more steps pays 1 for naming it."""
+
+    observation_space = spaces.Box(-1, 1, (2,))
+    action_space = spaces.Discrete(2)
+    delay = 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue, self.age = int(self.np_random.integers(2)), 0
+        return self.observe(), {}
+
+    def observe(self):
+        return np.array([(2 * self.cue - 1) * (self.age == 0), self.age == self.delay], np.float32)
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        ended, self.age = self.age == self.delay, self.age + 1
+        return self.observe(), float(ended and self.names_cue(action)), ended, False, {}
+
+    def names_cue(self, action):
+        return action == self.cue
+
+
+class Recall(Cue):
+    delay = 3
+
+
+class Picture(Cue):
+    observation_space = spaces.Box(0, 255, (12, 12, 3), np.uint8)
+
+    def observe(self):
+        image = np.zeros((12, 12, 3), np.uint8)
+        image[6 * self.cue : 6 * self.cue + 6] = 255
+        return image
+
+
+class Groups(Cue):
+    """Dict observations, and two choices that do not count from 0."""
+
+    observation_space = spaces.Dict(
+        policy=spaces.Dict(cue=spaces.Discrete(2), noise=spaces.Box(0, 1, (3,))),
+        privileged=spaces.Box(0, 1, (1,)),
+    )
+    action_space = spaces.MultiDiscrete([2, 3], start=[5, -1])
+
+    def observe(self):
+        policy = {"cue": self.cue, "noise": self.np_random.random(3, np.float32)}
+        return {"policy": policy, "privileged": np.array([self.cue], np.float32)}
+
+    def names_cue(self, action):
+        return action.tolist() == [5 + self.cue, 1 - self.cue]
+
+
+class Words(Cue):
+    observation_space = spaces.Text(5)
+
+
+for task in (Cue, Recall, Picture, Groups, Words):
+    gymnasium.register(f"{task.__name__}-v0", task)

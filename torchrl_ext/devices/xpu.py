@@ -1,0 +1,11 @@
+"""Intel cards."""
+
+from torchrl_ext.devices.card import Card
+
+
+class Xpu(Card):
+    kind = "xpu"
+    collective_backend = "xccl"
+    supports_float64 = False  # Only data-centre cards have it.
+    visibility_variable = "ZE_AFFINITY_MASK"
+    graph_class = "XPUGraph"
