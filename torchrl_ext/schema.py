@@ -80,9 +80,11 @@ class Typed(str):
             return None
         if word in ("true", "false"):
             return word == "true"
-        for kind in (int, float):
+        if word.lstrip("+-") in (".inf", ".nan"):
+            return float(word.replace(".", ""))
+        for kind in (int, float) if any(map(str.isdigit, word)) else ():
             try:
-                return kind(word.replace(".inf", "inf"))
+                return kind(word)
             except ValueError:
                 continue
         return str(self)

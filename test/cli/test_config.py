@@ -1,0 +1,141 @@
+"""Config as people type it."""
+
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.launch import finish, start
+
+from torchrl_ext.cli import main
+from torchrl_ext.schema import leaves
+from torchrl_ext.training import reporting, yaml_text
+from torchrl_ext.training.sources import load_config, parse_override, preset_names
+
+
+@pytest.fixture(autouse=True)
+def _in_tmp(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_from_windows(tmp_path, encoding):
+    text = "# réglages\r\nbase: ppo/pendulum\r\ntotal_frames: 1e6\r\nseed: 010\r\nalgo:\r\n  lr: 3e-4\r\n"
+    text += "checkpoint.every_frames: 1_000_000\r\nrun_dir: mes essais/été ${x}\r\nenv: {kwargs: {g: 1e1}}\r\n"
+    (path := tmp_path / "mon essai.yaml").write_bytes(text.encode(encoding))
+    config = load_config(path)
+    assert (config.total_frames, config.checkpoint.every_frames, config.seed) == (10**6, 10**6, 10)
+    assert (config.algo.lr, config.run_dir) == (3e-4, "mes essais/été ${x}")
+    assert (config.env.name, config.env.kwargs) == ("gym:Pendulum-v1", {"g": 10.0})
+
+
+def test_overrides():
+    typed = [
+        "model.hidden=[32, 1_6]",
+        "fuse=False",
+        "run_dir=2026",
+        "algo.stop_kl=null",
+        "env.kwargs.a.b=x: y",
+    ]
+    config = load_config("PPO", map(parse_override, typed))
+    assert (config.model.hidden, config.fuse, config.run_dir) == ([32, 16], False, "2026")
+    assert (config.algo.stop_kl, config.env.kwargs) == (None, {"a": {"b": "x: y"}})
+
+
+VALUES = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text()
+
+
+@given(
+    st.text(),
+    st.dictionaries(st.text(max_size=20), VALUES | st.lists(VALUES)),
+    st.floats(1e-30, 1e9),
+)
+def test_a_saved_config_reads_back_the_same(tmp_path, run_dir, kwargs, lr):
+    config = load_config("ppo", {"run_dir": run_dir, "env.kwargs": kwargs, "algo.lr": lr}.items())
+    (tmp_path / "saved.yaml").write_text(yaml_text.dump(config), "utf-8")
+    assert load_config(tmp_path / "saved.yaml") == config
+
+
+MISTAKES = {
+    "ppo/cartpol": "Did you mean 'ppo/cartpole'",
+    "algo.lrr=1": "Did you mean 'algo.lr'",
+    "num_envs=4": "Did you mean 'env.num_envs'",
+    "seed=1 seed=2": "Duplicate key 'seed'",
+    "ppo seed": "not key=value",
+    "total_frames=many": "must be a whole number",
+    "total_frames=1,000": "must be a whole number",
+    "env.num_envs=2.5": "must be a whole number",
+    "algo.lr=nan": "must be a number",
+    "algo.lr=0": "must be above 0",
+    "algo.gamma=1.5": "must be at most 1",
+    "model.hidden=64": "must be a list",
+    "model.activation=rellu": "Did you mean 'relu'",
+    "algo=ppo": "is a section",
+    "algo.name=dqm": "must be one of ppo",
+    "algo.minibatches=1e6": "frames of a batch",
+    "device=gpu": "Available:",
+    "env.name=CartPol-v1": "CartPole",
+    "env.name=torch:Cartpole": "Did you mean 'CartPole'",
+    "env.name=mujoco:Ant": "Unknown kind of env",
+    "env.name=py:none.py:make": "There is no file",
+    "env.kwargs.gravty=1": "gravty",
+    "env.name=gym:support.tasks:Words-v0": "Text",
+    "model.actor_keys=[obs]": "does not observe",
+    "env.num_envs=1e10": "GiB",
+    "missing.yaml": "Cannot read missing.yaml",
+}
+
+
+@pytest.mark.parametrize("typed", MISTAKES)
+def test_a_mistake_exits_with_2_and_leaves_nothing(typed, capsys, tmp_path):
+    assert main(["train", *typed.split()]) == 2
+    assert MISTAKES[typed] in capsys.readouterr().err
+    assert not list(tmp_path.glob("runs/*"))
+
+
+FILES = {
+    "duplicate key 'lr'": "algo:\n  lr: 1\n  lr: 2",
+    "Duplicate key 'algo.lr'": "algo:\n  lr: 1\nalgo.lr: 2",
+    "line 2, is not valid YAML": "algo:\n\tlr: 1",
+    "nested deeper": "seed: " + "[" * 5000 + "]" * 5000,
+    "over 10,000 values": "seed: &a [*a]",
+    "larger than": "#" * 2_000_000,
+    "tags are not supported": "seed: !!python/object/apply:os.getpid []",
+    "should hold lines": "",
+}
+
+
+@pytest.mark.parametrize("message", FILES)
+def test_a_bad_file_exits_with_2(message, capsys, tmp_path):
+    (tmp_path / "bad.yaml").write_text(FILES[message])
+    assert main(["train", "bad.yaml"]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_missing_extra_comes_with_its_install_command(monkeypatch, capsys):
+    monkeypatch.setattr(reporting, "find_spec", lambda name: None)
+    assert main(["train", "logger=wandb"]) == 2
+    assert "pip install 'torchrl-ext[wandb]'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("command", ["eval", "export"])
+def test_a_folder_that_is_no_run(command, capsys):
+    assert main([command, "."]) == 2
+    assert "not a run directory" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flag", ["--help", "--print-config"])
+def test_every_key_and_preset_is_shown_without_importing_torch(flag, tmp_path):
+    shown = finish(start(tmp_path, "-X", "importtime", "-m", "torchrl_ext", "train", flag))
+    assert all(meaning in shown for _, _, meaning in leaves(load_config("ppo")))
+    assert all(load_config(name) and name in shown for name in preset_names())
+    assert " torch\n" not in shown
+
+
+def test_the_flag_of_older_launchers_is_taken_and_argv_is_kept(monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    monkeypatch.setattr(
+        sys, "argv", argv := ["torchrl-ext", "--local-rank=0", "train", "--print-config"]
+    )
+    assert main() == 0
+    assert sys.argv == argv and len(argv) == 4

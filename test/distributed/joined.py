@@ -1,0 +1,45 @@
+"""Run by test_torchrun.py on two ranks."""
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from torchrl_ext import make_env
+from torchrl_ext.algorithms.ppo import PPO
+from torchrl_ext.algorithms.ppo_config import PPOConfig
+from torchrl_ext.distributed import Ranks, join_ranks
+from torchrl_ext.modules.config import ModelConfig
+from torchrl_ext.training.collection import TrainingCollector
+
+
+def learner(num_envs, ranks, fuse):
+    torch.manual_seed(ranks.rank)
+    env = make_env("torch:Pendulum", num_envs, seed=ranks.rank, max_episode_steps=7)
+    config = PPOConfig(epochs=3, minibatches=1, lr_schedule="adaptive")
+    return env, PPO(env, config, ModelConfig(hidden=[16]), ranks, iterations=1, fuse=fuse)
+
+
+with join_ranks("cpu") as ranks:
+    env, ppo = learner(4, ranks, fuse=True)
+    _, alone = learner(8, Ranks(ranks.device), fuse=False)
+    collector = TrainingCollector(env, ppo.policy, ranks.device, 10, fuse=False)
+    for _ in range(3):
+        batches = [None, None]
+        torch.distributed.all_gather_object(batches, batch := collector.rollout())
+        ppo.update(batch, 0)
+        alone.update(torch.cat(batches), 0)
+
+    seen, network = batch["observation"], DistributedDataParallel(torch.nn.Linear(3, 2))
+    with network.no_sync():
+        network(seen).square().mean().backward()
+    averaged = ranks.average_(torch.cat([p.grad.flatten() for p in network.parameters()]))
+    network.zero_grad()
+    network(seen).square().mean().backward()
+    ddp = torch.cat([p.grad.flatten() for p in network.parameters()])
+
+    try:
+        ranks._check_equal([ppo.optimizer.weights + 1e-7 * ranks.rank], "weights")
+    except RuntimeError as error:
+        drift = str(error)
+    states = {"state": ppo.state_dict(), "alone": alone.state_dict()}
+    report = {**states, "averaged": averaged, "ddp": ddp, "observation": seen, "drift": drift}
+    torch.save(report, f"rank{ranks.rank}.pt")
