@@ -1,4 +1,4 @@
-"""PPO from TorchRL's own modules and loss, with torchrl_ext for devices, envs, ranks and collection.
+"""PPO from TorchRL's modules and loss, with torchrl_ext's devices, envs, ranks and collector.
 
 python ppo.py
 torchrun --nproc_per_node 2 ppo.py

@@ -83,7 +83,8 @@ try:
     train("ppo", {{**settings, "device": "npu:1", "run_dir": "refused"}})
 except ValueError as error:
     refusal = str(error)
-shared = train("ppo", {{**settings, "device": "npu:1", "run_dir": "shared", "distributed.share_cards": True}})
+settings["distributed.share_cards"] = True
+shared = train("ppo", {{**settings, "device": "npu:1", "run_dir": "shared"}})
 json.dump([own, calls, other, refusal, shared, npu.counts["hccl"]], open(os.environ["RANK"], "w"))
 """)
     finish(torchrun(tmp_path, script))

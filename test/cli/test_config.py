@@ -20,8 +20,9 @@ def _in_tmp(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_from_windows(tmp_path, encoding):
-    text = "# réglages\r\nbase: ppo/pendulum\r\ntotal_frames: 1e6\r\nseed: 010\r\nalgo:\r\n  lr: 3e-4\r\n"
-    text += "checkpoint.every_frames: 1_000_000\r\nrun_dir: mes essais/été ${x}\r\nenv: {kwargs: {g: 1e1}}\r\n"
+    lines = ["# réglages", "base: ppo/pendulum", "total_frames: 1e6", "seed: 010", "algo:"]
+    lines += ["  lr: 3e-4", "checkpoint.every_frames: 1_000_000", "run_dir: mes essais/été ${x}"]
+    text = "\r\n".join([*lines, "env: {kwargs: {g: 1e1}}"])
     (path := tmp_path / "mon essai.yaml").write_bytes(text.encode(encoding))
     config = load_config(path)
     assert (config.total_frames, config.checkpoint.every_frames, config.seed) == (10**6, 10**6, 10)

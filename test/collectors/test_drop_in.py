@@ -304,6 +304,38 @@ def test_workers_of_a_multi_process_collector_share_one_pool_of_ids():
     assert ids.unique().numel() == 8 + done[:, :-1].sum()
 
 
+def test_a_backend_hands_the_work_to_fused_workers():
+    collector = SyncDataCollector(
+        partial(make_env, "torch:CartPole", 4),
+        frames_per_batch=80,
+        num_collectors=1,
+        sync=True,
+        fuse=True,
+    )
+    try:
+        assert isinstance(collector, MultiSyncCollector)
+        assert next(iter(collector)).numel() == 80
+        assert collector.get_distant_attr("plan")[0].compiled
+    finally:
+        collector.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("total_steps", "path", "compiled"),
+    [
+        (100, "stock", [False, False]),
+        (1500, "fused", [False, False]),
+        (9000, "fused", [True, True]),
+        (None, "fused", [False, True]),
+    ],
+)
+def test_auto_decides_from_counts(total_steps, path, compiled):
+    frames = -1 if total_steps is None else 5 * total_steps
+    collector = SyncDataCollector(*drift(), frames_per_batch=500, total_frames=frames)
+    seen = [collector.plan.compiled for _ in itertools.islice(collector, 12)]
+    assert (collector.plan.path, [seen[0], seen[-1]]) == (path, compiled)
+
+
 def test_batches_are_contiguous_and_never_overwritten():
     collector = SyncDataCollector(*drift(), frames_per_batch=50, fuse=True)
     kept = [(batch, batch.clone()) for batch in itertools.islice(collector, 4)]

@@ -155,11 +155,12 @@ def test_what_cannot_be_resumed_is_refused_and_left_alone():
         train("ppo", QUICK)
 
 
+@pytest.mark.filterwarnings("error:torchrl_ext")
 def test_a_run_directory_of_format_1_still_opens(capsys):
     shutil.copytree(Path(__file__).with_name("format_1"), "old")
     assert main(["eval", "old"]) == main(["export", "old"]) == 0
     policy = torch.export.load("old/policy.pt2").module()
     actions = policy(torch.tensor([[1.0, 0.0, 0.0], [0.0, 1.0, -2.0]]))
-    assert actions.flatten().tolist() == pytest.approx(ACTIONS, abs=1e-5)
+    assert actions.flatten().tolist() == pytest.approx([-0.135767, -0.393612], abs=1e-5)
     assert train("old/config.yaml", {"run_dir": "old", "total_frames": 160})["frames"] == 160
     assert [row["frames"] for row in metrics("old")] == ["40", "80", "120", "160"]

@@ -43,7 +43,8 @@ def _examine_devices(chosen: str | None) -> int:
 
     try:
         print(
-            f"compiler: {compiler.find_compiler().command[0]}, cache in {compiler.cache_directory()}"
+            f"compiler: {compiler.find_compiler().command[0]}, "
+            f"cache in {compiler.cache_directory()}"
         )
     except compiler.CompileError as error:
         print(f"compiler: {error}, so graphs on the CPU run uncompiled")

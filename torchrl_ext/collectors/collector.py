@@ -10,12 +10,12 @@ from typing import Any, Literal
 
 import torch
 from tensordict import TensorDictBase
-from torchrl._comm.backends import _get_service_backend
 from torchrl.collectors import Collector
 from torchrl.collectors.utils import _maybe_normalize_replay_buffer_tensordict_device
 from torchrl.envs import DoubleToFloat, EnvBase, TransformedEnv, set_exploration_type
 
 from torchrl_ext.collectors.batch import BatchBuilder, find_non_finite
+from torchrl_ext.collectors.dispatch import Dispatch
 from torchrl_ext.collectors.plan import Plan, Planner
 from torchrl_ext.collectors.seeding import TransformMemory
 from torchrl_ext.collectors.step import TRAJ_IDS, CollectorStep
@@ -27,30 +27,7 @@ from torchrl_ext.fusion.table import Table
 _DEVICE_ARGUMENTS = ("device", "env_device", "policy_device", "storing_device")
 
 
-class _Dispatch(type(Collector)):  # type: ignore[misc]
-    """`Collector` can hand its work to other processes, but refuses to for a subclass."""
-
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        backend = kwargs.get("backend") or _get_service_backend()
-        if backend is None and kwargs.get("num_collectors") is not None:
-            backend = "process"
-        if backend not in (None, "direct"):
-            workers = {True: _AlwaysFused, False: _NeverFused}.get(kwargs.pop("fuse", None), cls)
-            if "collector_class" not in (kwargs.get("backend_options") or {}):
-                kwargs.setdefault("collector_class", workers)
-            return Collector(*args, **kwargs)
-        kwargs.pop("backend", None)
-        count, sync = kwargs.pop("num_collectors", None), kwargs.pop("sync", None)
-        if kwargs.pop("backend_options", None) or count not in (None, 1) or sync is not None:
-            raise UsageError(
-                "backend='direct' runs one collector in this process. It takes no backend_options "
-                "or sync, and at most one for num_collectors."
-            )
-        args, kwargs = cls._normalize_direct_env_fn(args, kwargs)
-        return super().__call__(*args, **kwargs)
-
-
-class SyncDataCollector(Collector, metaclass=_Dispatch):
+class SyncDataCollector(Collector, metaclass=Dispatch):
     """TorchRL's `Collector`, with the step traced once and replayed.
 
     It takes every argument of `Collector` with the same meaning, and gives the same batches.
@@ -66,6 +43,7 @@ class SyncDataCollector(Collector, metaclass=_Dispatch):
     _carrier: TensorDictBase
     _final_rollout: TensorDictBase
     no_cuda_sync: bool
+    _always_traces = False
 
     def __init__(
         self,
@@ -75,8 +53,7 @@ class SyncDataCollector(Collector, metaclass=_Dispatch):
         fuse: bool | Literal["auto"] = "auto",
         **kwargs: Any,
     ) -> None:
-        if not isinstance(fuse, bool) and fuse != "auto":
-            raise UsageError(f"fuse must be True, False or 'auto', not {fuse!r}.")
+        self._fuse: Any = _checked(fuse)
         chosen = {
             n: resolve_device(kwargs[n]) for n in _DEVICE_ARGUMENTS if kwargs.get(n) is not None
         }
@@ -88,8 +65,7 @@ class SyncDataCollector(Collector, metaclass=_Dispatch):
         self._unseeded: TransformMemory | None = None
         with self._activated():
             super().__init__(create_env_fn, policy, **kwargs)
-            total_steps = self.total_frames / max(1, self.n_env)
-            self._planner = Planner(self._make_step(), fuse, total_steps, self._obstacle())
+            self._planner = self._make_planner()
             for device in self._devices:  # TorchRL fills its buffer with non-blocking copies.
                 device.synchronize()
             if self._use_buffers and self._devices:
@@ -173,6 +149,10 @@ class SyncDataCollector(Collector, metaclass=_Dispatch):
             self._last_plan = self._planner.plan(None)
             del self._planner, self._builder
 
+    @classmethod
+    def _worker_class(cls, fuse: object) -> type:
+        return cls if fuse == "auto" else _AlwaysFused if _checked(fuse) else _NeverFused
+
     def _check_finite(self, batch: TensorDictBase) -> None:
         if not self._warned_non_finite and (problem := find_non_finite(batch, self.env.ndim)):
             self._warned_non_finite = True
@@ -208,6 +188,10 @@ class SyncDataCollector(Collector, metaclass=_Dispatch):
             dropped=self._compact_next_keys,
             next_id=None if ids is None else ids.new_zeros((), device=self.env_device),
         )
+
+    def _make_planner(self) -> Planner:
+        steps = self.total_frames / max(1, self.n_env)
+        return Planner(self._make_step(), self._fuse, steps, self._obstacle(), self._always_traces)
 
     def _make_builder(self) -> BatchBuilder:
         homes = dict.fromkeys(self._policy_output_keys, self.policy_device)
@@ -260,7 +244,8 @@ class SyncDataCollector(Collector, metaclass=_Dispatch):
             self._start_new_trajectories()
         step = self._planner.step
         if step.env is not self.env:
-            self._planner = self._planner.renewed(step := self._make_step())
+            self._planner = self._make_planner()
+            step = self._planner.step
         step.policy, step.random = self._wrapped_policy_uncompiled, self._should_use_random_frames()
         first_id = 0
         if step.next_id is not None:
@@ -294,10 +279,16 @@ class SyncDataCollector(Collector, metaclass=_Dispatch):
             data.set(TRAJ_IDS, torch.where(ids >= first_id, ids + shift, ids))
 
 
+def _checked(fuse: object) -> object:
+    if not isinstance(fuse, bool) and fuse != "auto":
+        raise UsageError(f"fuse must be True, False or 'auto', not {fuse!r}.")
+    return fuse
+
+
 # TorchRL sets attributes on a worker's class, so a partial cannot carry `fuse` there.
 class _AlwaysFused(SyncDataCollector):
-    __init__ = partialmethod(SyncDataCollector.__init__, fuse=True)  # type: ignore[assignment]
+    __init__ = partialmethod(SyncDataCollector.__init__, fuse=True)
 
 
 class _NeverFused(SyncDataCollector):
-    __init__ = partialmethod(SyncDataCollector.__init__, fuse=False)  # type: ignore[assignment]
+    __init__ = partialmethod(SyncDataCollector.__init__, fuse=False)

@@ -26,7 +26,7 @@ from torchrl_ext.fusion.table import Table
 Path = Literal["fused", "split", "stock"]
 
 # What fuse="auto" goes by. All are counts of steps, never times, so that runs reproduce.
-MIN_STEPS = 32  # A shorter run does not repay tracing.
+MIN_STEPS = 256  # A shorter run does not repay tracing.
 COMPILE_STEPS = 6000  # A run of one env with this many steps left repays compiling.
 ENVS_PER_STEP = 256  # With this many envs, a step counts double.
 ENDLESS_STEPS = 1024  # An endless run compiles after this many.
@@ -57,13 +57,20 @@ class Planner:
         fuse: The collector's argument.
         total_steps: Of each env, over the whole run; may be infinite.
         obstacle: An option of the collector that leaves only the stock path.
+        always_trace: With "auto", weigh only whether to compile.
     """
 
     def __init__(
-        self, step: CollectorStep, fuse: bool | str, total_steps: float, obstacle: str | None
+        self,
+        step: CollectorStep,
+        fuse: bool | str,
+        total_steps: float,
+        obstacle: str | None,
+        always_trace: bool,
     ) -> None:
         self.step = step
         self._fuse = fuse
+        self._always_trace = always_trace or fuse is True
         self._total_steps = total_steps
         self._steps = self._traces = 0
         self._reasons: list[str] = []
@@ -72,7 +79,7 @@ class Planner:
         self._boundary: Boundary | None = None
         if fuse is False:
             obstacle = "fuse=False"
-        elif fuse == "auto" and total_steps < MIN_STEPS:
+        elif not self._always_trace and total_steps < MIN_STEPS:
             obstacle = obstacle or "the run is too short to repay tracing"
         self._remaining = [] if obstacle else self._cuts(step.env)
         self._descend(obstacle)
@@ -80,10 +87,6 @@ class Planner:
     @property
     def on_stock(self) -> bool:
         return self._loop is None
-
-    def renewed(self, step: CollectorStep) -> Planner:
-        """A planner for another env."""
-        return Planner(step, self._fuse, self._total_steps - self._steps, None)
 
     def plan(self, carry: TensorDictBase | None) -> Plan:
         """The plan. Before the first step, a few steps are rehearsed to find it."""
@@ -182,7 +185,7 @@ class Planner:
     def _may_trace(self) -> bool:
         self._traces += 1
         return (
-            self._fuse is True or self._traces <= FREE_TRACES + self._total_steps / STEPS_PER_TRACE
+            self._always_trace or self._traces <= FREE_TRACES + self._total_steps / STEPS_PER_TRACE
         )
 
     def _repays_compiling(self) -> bool:

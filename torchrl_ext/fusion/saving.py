@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import torch
@@ -10,10 +11,10 @@ from torchrl_ext.fusion.snapshot import Snapshot
 
 
 def save(snapshot: Snapshot, rebound: set[str], skip: str) -> dict[str, Any]:
-    """`rebound` are the paths that steps give new tensors. Paths under `skip` are left out."""
+    """`rebound` are the paths that steps give new tensors. Those that match `skip` are left out."""
     pairs = zip(snapshot.slots, snapshot.tensors, strict=True)
     return {
-        "tensors": {s.path: tensor.detach() for s, tensor in pairs if not s.path.startswith(skip)},
+        "tensors": {s.path: tensor.detach() for s, tensor in pairs if not re.search(skip, s.path)},
         "rebound": sorted(rebound),
         "generators": {
             path: (generator.device.type, generator.get_state())

@@ -109,6 +109,6 @@ def make_head(env: EnvBase, log_std: float) -> Head:
     if isinstance(spec, Bounded | Unbounded) and spec.dtype.is_floating_point:
         return GaussianHead(spec, log_std)
     raise UsageError(
-        f"Training does not support {type(spec).__name__} actions of {spec.dtype}. Use a Bounded or "
-        "Unbounded float spec, or Categorical, MultiCategorical or OneHot."
+        f"Training does not support {type(spec).__name__} actions of {spec.dtype}. Use a Bounded "
+        "or Unbounded float spec, or Categorical, MultiCategorical or OneHot."
     )

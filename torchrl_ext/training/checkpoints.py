@@ -71,6 +71,7 @@ class Checkpoints:
             return content
         if paths:
             raise UsageError(
-                f"Every checkpoint in {self.folder} is damaged. Restore one, or choose another run_dir."
+                f"Every checkpoint in {self.folder} is damaged. "
+                "Restore one, or choose another run_dir."
             )
         return None

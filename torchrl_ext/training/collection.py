@@ -17,6 +17,8 @@ from torchrl_ext.errors import RunError
 from torchrl_ext.fusion import saving
 from torchrl_ext.training.config import Config
 
+NOT_STATE = r"^policy\.agent\.|\._specs\["  # The weights are saved apart, and specs are constant.
+
 
 def build_env(config: Config, num_envs: int, device: Device, seed: int, **kwargs: Any) -> EnvBase:
     env = env_for_policy_on(
@@ -29,6 +31,8 @@ def build_env(config: Config, num_envs: int, device: Device, seed: int, **kwargs
 
 class TrainingCollector(SyncDataCollector):
     """Every step of a fused env runs as the compiled graph, wherever a run was resumed."""
+
+    _always_traces = True  # However short the run, because only a traced env can be saved.
 
     def __init__(
         self,
@@ -63,7 +67,7 @@ class TrainingCollector(SyncDataCollector):
         if (snapshot := self._planner.fused_state()) is None:
             return None
         carrier = {"/".join(_parts(key)): value for key, value in self._carrier.items(True, True)}
-        return {"carrier": carrier, **saving.save(*snapshot, skip="policy.agent.")}
+        return {"carrier": carrier, **saving.save(*snapshot, skip=NOT_STATE)}
 
     def restore(self, state: dict[str, Any] | None) -> bool:
         """Go on from what `save` gave. Says whether that was possible."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import random
 import time
+import warnings
 from typing import Any
 
 import numpy as np
@@ -44,7 +45,8 @@ class Learner:
         self.iteration = checkpoint["iteration"] if checkpoint else 0
         if checkpoint and config.total_frames <= self.frames - checkpoint["batch_frames"]:
             raise UsageError(
-                f"This run already has {self.frames:,} frames; total_frames can be raised, not lowered."
+                f"This run already has {self.frames:,} frames; "
+                "total_frames can be raised, not lowered."
             )
         rank_frames = config.env.num_envs * config.rollout_steps
         self.batch_frames = rank_frames * ranks.world_size
@@ -152,19 +154,20 @@ class Learner:
         return {**self.algorithm.rank_state(), "episodes": self._episodes.carried}
 
     def _restore(self, checkpoint: dict[str, Any]) -> None:
+        """Envs go on where they were if they are fused, and the ranks and devices are as before."""
         self.algorithm.load_state_dict(checkpoint["algorithm"])
         ranks, device = self.ranks, self.ranks.device
-        own = (
-            checkpoint["ranks"][ranks.rank]
-            if len(checkpoint["ranks"]) == ranks.world_size
-            else None
-        )
-        if (
-            own is not None
-            and device.kind in own["generators"]
-            and self.collector.restore(own["envs"])
-        ):
-            for name, tensor in self._carried().items():
-                tensor.copy_(own["carried"][name])
-            torch.set_rng_state(own["generators"]["cpu"])
-            device._generator().set_state(own["generators"][device.kind])
+        if len(checkpoint["ranks"]) != ranks.world_size:
+            return
+        own = checkpoint["ranks"][ranks.rank]
+        if own["envs"] is None or own["generators"].keys() != {"cpu", device.kind}:
+            return
+        if not self.collector.restore(own["envs"]):
+            warnings.warn(
+                "torchrl_ext: the envs' saved state no longer fits, so they reset.", stacklevel=2
+            )
+            return
+        for name, tensor in self._carried().items():
+            tensor.copy_(own["carried"][name])
+        torch.set_rng_state(own["generators"]["cpu"])
+        device._generator().set_state(own["generators"][device.kind])

@@ -34,7 +34,7 @@ class RunDir:
         self._lock: filelock.BaseFileLock | None = None
 
     def open(self) -> bytes:
-        """Lock the folder and check that it is this run's. Returns its newest checkpoint, if any."""
+        """Lock the folder, check that it is this run's, and return any newest checkpoint."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock = filelock.FileLock(self.path / ".lock", blocking=False)

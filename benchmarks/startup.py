@@ -1,0 +1,87 @@
+"""What tracing and compiling cost at the start, each case in a fresh process."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+
+from speed import confine
+
+LENGTHS = [(16, 64), (16, 256), (16, 1024), (16, 5696), (4096, 384)]
+
+
+def collect(library, num_envs, steps, seed):
+    """Seconds from the end of the imports to the last batch."""
+    import torch
+    import workloads
+    from torchrl.collectors import Collector
+
+    from torchrl_ext import SyncDataCollector
+
+    start = time.perf_counter()
+    torch.manual_seed(seed)
+    options = {"frames_per_batch": 64 * num_envs, "total_frames": steps * num_envs}
+    options |= {"fuse": True} if library == "fused" else {}
+    cls = Collector if library == "stock" else SyncDataCollector
+    env, policy = workloads.cartpole(num_envs), workloads.discrete_policy()
+    for _ in cls(env, policy, auto_register_policy_transforms=False, **options):
+        pass
+    return time.perf_counter() - start
+
+
+def learn(seed):
+    """The same for the first iteration of PPO."""
+    import launching
+    import tasks
+
+    from torchrl_ext import resolve_device
+    from torchrl_ext.distributed import Ranks
+    from torchrl_ext.training.learner import Learner
+    from torchrl_ext.training.signals import StopRequest
+    from torchrl_ext.training.sources import load_config
+
+    start = time.perf_counter()
+    settings = {
+        **launching.task_settings(tasks.PENDULUM, 64),
+        "seed": seed,
+        "algo.lr": 1e-4 * (1 + seed),
+    }
+    Learner(load_config("ppo", settings.items()), Ranks(resolve_device("cpu")), None).iterate(
+        StopRequest()
+    )
+    return time.perf_counter() - start
+
+
+def fresh(call, cache):
+    command = [sys.executable, "-c", f"import startup; print(startup.{call})"]
+    environment = {**os.environ, "TORCHRL_EXT_CACHE": cache}
+    options = {"cwd": os.path.dirname(__file__), "env": environment, "stderr": subprocess.DEVNULL}
+    return float(subprocess.check_output(command, **options))
+
+
+def main():
+    confine(1)
+    for title, call in (
+        ("First batch", "collect('fused', 16, 64, {})"),
+        ("First PPO iteration", "learn({})"),
+    ):
+        with tempfile.TemporaryDirectory() as cache:
+            cold, warm = (fresh(call.format(seed), cache) for seed in (0, 1))
+        print(
+            f"{title}: {cold:.1f} s cold, {warm:.1f} s from the cache with another seed", flush=True
+        )
+    for num_envs, steps in LENGTHS:
+        with tempfile.TemporaryDirectory() as cache:
+            ours, stock = (
+                fresh(f"collect({name!r}, {num_envs}, {steps}, 0)", cache)
+                for name in ("auto", "stock")
+            )
+        print(
+            f"{num_envs} envs, {steps} steps, cold: auto {ours:.2f} s, stock {stock:.2f} s",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()
