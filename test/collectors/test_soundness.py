@@ -1,12 +1,15 @@
 """Whatever an env or a policy does, the data are stock's, on the fastest path that is right."""
 
+import copy
 import itertools
 import random
 import sys
+import threading
 import time
 import types
 from collections import deque, namedtuple
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -17,7 +20,7 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 from torch import nn
 from torchrl.collectors import Collector
-from torchrl.envs import Transform, TransformedEnv
+from torchrl.envs import RewardScaling, Transform, TransformedEnv
 
 from torchrl_ext import SyncDataCollector
 
@@ -264,6 +267,23 @@ class OtherThread(Drift):
             self.state = pool.submit(torch.sin, action).result()
 
 
+class CatchesErrors(Drift):
+    def reward(self):
+        try:
+            return super().reward() + torch.linalg.cholesky(torch.eye(2) * self.age[0] - 1).sum()
+        except torch.linalg.LinAlgError:
+            return super().reward()
+
+
+class AliasedIterator(Drift):
+    def setup(self):
+        self.options = {"goals": itertools.cycle([0.0] * 9 + [1.0])}
+        self.upcoming = self.options["goals"]
+
+    def reward(self):
+        return super().reward() + next(self.upcoming)
+
+
 class Reseeds(Drift):
     def restart(self, mask):
         torch.manual_seed(1)
@@ -288,6 +308,8 @@ class Reseeds(Drift):
         (Clock, "time.time"),
         (OtherThread, "test_soundness.py:"),
         (Reseeds, "manual_seed"),
+        (CatchesErrors, "catches an error"),
+        (AliasedIterator, "env.upcoming"),
     ],
 )
 @pytest.mark.parametrize("fuse", [True, "auto"], ids=["rehearsed", "unrehearsed"])
@@ -330,10 +352,10 @@ def test_python_state_on_a_late_branch_changes_path_within_a_batch():
 class Tunable(Drift):
     def setup(self):
         self.level, self.table, self.weights = 1.0, {"k": [1.0]}, np.ones(1)
-        self.bias = torch.zeros(1)
+        self.bias, self.flag = torch.zeros(1), threading.Event()
 
     def reward(self):
-        factor = self.level * self.table["k"][0] * float(self.weights[0])
+        factor = self.level * self.table["k"][0] * float(self.weights[0]) + self.flag.is_set()
         return super().reward() * (factor * SCALE * settings.gain * self.gain) + self.bias
 
 
@@ -350,6 +372,7 @@ CHANGES = {
     "attribute": lambda c: setattr(c.env, "level", 2.0),
     "container": lambda c: c.env.table["k"].__setitem__(0, 2.0),
     "array": lambda c: c.env.weights.fill(2.0),
+    "event": lambda c: c.env.flag.set(),
     "global": lambda c: setattr(sys.modules[__name__], "SCALE", 2.0),
     "module": lambda c: setattr(settings, "gain", 2.0),
     "class": lambda c: setattr(Tunable, "gain", 2.0),
@@ -508,4 +531,70 @@ def test_a_state_that_the_user_kept_is_not_overwritten():
     kept = [
         (collector.env.state, collector.env.state.clone()) for _ in itertools.islice(collector, 3)
     ]
-    assert all(torch.equal(held, copy) for held, copy in kept)
+    assert all(torch.equal(held, value) for held, value in kept)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize(
+    "wrap", [torch.jit.script, partial(torch.compile, backend="eager", fullgraph=True)]
+)
+def test_scripted_and_compiled_policies(wrap):
+    def policy():
+        network = nn.Sequential(nn.Linear(3, 3), nn.Dropout(0.5))
+        return TensorDictModule(wrap(network), ["observation"], ["action"])
+
+    def between(collector, index):
+        collector.policy.train(index != 1)
+
+    check_against_stock(builder(Drift, policy), "fused", between=between)
+
+
+def test_collecting_under_autocast():
+    with torch.autocast("cpu"):
+        check_against_stock(builder(Drift, linear_policy), "fused", tolerance=0.02)
+
+
+def test_caches_that_the_user_empties_are_not_state():
+    def between(collector, index):
+        collector.env.action_spec = collector.env.action_spec.clone()
+
+    check_against_stock(builder(Drift), "fused", batches=5, between=between)
+
+
+@pytest.mark.parametrize("share", ["changes a transform", "writes a tensor", "reads a tensor"])
+@pytest.mark.parametrize("when", [28, 29, 30])
+def test_a_simulator_that_comes_late_to_state_that_it_shares(share, when):
+    def build():
+        scaling, box = RewardScaling(0.0, 1.0), {"offset": torch.zeros(3), "total": torch.zeros(())}
+
+        class Meddles(PythonCounter):
+            def reward(self):
+                if self.ticks == when and share == "changes a transform":
+                    scaling.scale = torch.tensor(2.0)
+                if self.ticks == when and share == "writes a tensor":
+                    box["offset"] += 1
+                    self.age += 100  # Ends every episode at once, which no trace has seen.
+                return super().reward() + (box["total"] if self.ticks > when else 0)
+
+            def _step(self, tensordict):
+                return super()._step(tensordict).update({"done": (self.age >= self.limit)[:, None]})
+
+        def act(observation):
+            if share == "reads a tensor":
+                box["total"] = box["total"] + 1
+            return observation.sin() + box["offset"]
+
+        return TransformedEnv(Meddles(), scaling), TensorDictModule(
+            act, ["observation"], ["action"]
+        )
+
+    check_against_stock(build, fuse="auto")
+
+
+def test_a_deep_copy_goes_on_from_the_same_place():
+    collector = SyncDataCollector(Drift(), gaussian_policy(), frames_per_batch=60, fuse=True)
+    collector.rollout()
+    twin, state = copy.deepcopy(collector), torch.get_rng_state()
+    expected = collector.rollout()
+    torch.set_rng_state(state)
+    assert_same(twin.rollout(), expected)

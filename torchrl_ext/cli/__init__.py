@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import os
 import sys
 import warnings
@@ -18,6 +19,8 @@ COMMANDS: dict[str, Any] = {"train": train, "eval": evaluate, "export": export, 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command. The status is 2 for a mistake of the user's, and 1 for a run that failed."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A path may not fit the locale.
     launcher = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     launcher.add_argument("--local-rank", "--local_rank")  # Older launchers add it.
     launched, rest = launcher.parse_known_args(arguments)

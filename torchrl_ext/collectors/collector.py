@@ -149,6 +149,15 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
             self._last_plan = self._planner.plan(None)
             del self._planner, self._builder
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy traces for itself."""
+        return {**vars(self), "_planner": None, "_unseeded": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if not self.closed:
+            self._planner = self._make_planner()
+
     @classmethod
     def _worker_class(cls, fuse: object) -> type:
         return cls if fuse == "auto" else _AlwaysFused if _checked(fuse) else _NeverFused

@@ -6,19 +6,23 @@ import functools
 import sys
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from types import FunctionType
 from typing import Any, cast
 
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
+from torchrl.collectors import BaseCollector
 from torchrl.envs import EnvBase, Transform, TransformedEnv, VecGymEnvTransform
 from torchrl.envs.transforms import Compose
 
 from torchrl_ext.collectors.shortcuts import fingerprint, step_shortcut
 from torchrl_ext.fusion.forms import Key
 from torchrl_ext.fusion.hosts import Host, Shortcut
+from torchrl_ext.fusion.ir import Unfusable
 from torchrl_ext.fusion.loop import FusedLoop
+from torchrl_ext.fusion.places import Fixed
 from torchrl_ext.fusion.recorder import Step
-from torchrl_ext.fusion.snapshot import is_library
+from torchrl_ext.fusion.snapshot import Root, Snapshot, is_library
 from torchrl_ext.fusion.watch import locate
 
 CHANGED = "_changed_inputs"  # Where a result holds what the call wrote into its argument.
@@ -57,6 +61,24 @@ class Boundary:
 
     def attach(self, loop: FusedLoop) -> None:
         self._loop = loop
+        loop.hosts_reach = self._reaches
+
+    def _reaches(self, tensor: Tensor) -> bool:
+        """Whether the env's attributes, or the globals that its methods name, lead to a tensor."""
+        methods = [
+            member
+            for cls in type(innermost(self.env)[0]).__mro__
+            for member in vars(cls).values()
+            if isinstance(member, FunctionType) and not is_library(cls.__module__)
+        ]
+        names = {name for method in methods for name in method.__code__.co_names}
+        try:
+            found = Snapshot([Root("env", Fixed(self.env))], lambda v: isinstance(v, BaseCollector))
+            for method in methods:
+                found.include(method.__code__, method.__globals__, names)
+        except Unfusable:
+            return True
+        return any(tensor is other for other in found.tensors)
 
     def seals(self, value: object) -> bool:
         if self.helper is not None and (value is self.helper or value is self.helper._memo):

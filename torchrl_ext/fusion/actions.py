@@ -215,7 +215,7 @@ class Actions:
 
             def answer() -> Answer:
                 kept = result if way is None else unflatten(outcome, way[0])
-                return Answer(host, kept.clone(), states, redo)
+                return Answer(host, unflatten(form, inputs).clone(), kept.clone(), states, redo)
 
             if self._calls_step != self._machine.step:
                 self._calls_step, self._calls = self._machine.step, []

@@ -12,6 +12,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from torchrl_ext.fusion.eager import agree
 from torchrl_ext.fusion.forms import Key
 
 Shortcut = Callable[[], TensorDictBase | None]
@@ -34,9 +35,10 @@ class Host(Protocol):
 
 
 class Answer(NamedTuple):
-    """What a call returned, and what else it changed that going back a step undoes."""
+    """What a call got and returned, and what else it changed that going back a step undoes."""
 
     host: Host
+    given: TensorDictBase
     result: TensorDictBase
     generators: list[tuple[torch.Generator, Tensor]]
     redo: Callable[[], None] | None = None
@@ -47,6 +49,11 @@ class Answer(NamedTuple):
                 f"A step called {self.host} at first and {host} when it was run again. "
                 "It depends on something that fusion cannot see: pass fuse=False."
             )
+        # The call may have changed a tensor that the policy reads. Its real input is what counts.
+        for key, value in data.items(True, True):
+            first = self.given.get(key, value)
+            if isinstance(value, Tensor) and not agree(value, first, 1e-4):
+                value.copy_(first)
         for generator, state in self.generators:
             generator.set_state(state)
         if self.redo is not None:

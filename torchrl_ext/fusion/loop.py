@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections import Counter, deque
 from collections.abc import Callable, Hashable
-from functools import partial
 
 from tensordict import TensorDictBase
+from torch import Tensor
 
 from torchrl_ext.fusion.actions import Miscompiled
 from torchrl_ext.fusion.building import Builder
@@ -44,6 +44,7 @@ class FusedLoop:
     Attributes:
         builder: Makes the programs. Its `compile` may be switched on at any time.
         may_trace: Asked before each trace. If it says no, that is a refusal.
+        hosts_reach: Says whether the plain calls could get at a tensor.
         mode: Anything else that the step depends on. A change throws the traces away.
         refusal: Why this step will never be fused; None while it is.
         restless: Whether the refusal came from tracing again and again.
@@ -57,6 +58,7 @@ class FusedLoop:
     ) -> None:
         self.builder = Builder()
         self.may_trace: Callable[[], bool] = lambda: True
+        self.hosts_reach: Callable[[Tensor], bool] = lambda _: False
         self.mode: Hashable = None
         self.refusal: str | None = None
         self.restless = False
@@ -68,7 +70,6 @@ class FusedLoop:
         self._layout: Layout | None = None
         self._tree = Tree()
         self._recorder: Recorder | None = None
-        self._rehearsing = False
         self._answers: deque[Answer] = deque()
         self._mutations: Counter[str] = Counter()
         self._credit = float(RETRACES)
@@ -77,12 +78,10 @@ class FusedLoop:
 
     def call(self, host: Host, data: TensorDictBase) -> TensorDictBase:
         """Make a plain call from inside the step."""
-        answer: Callable[[TensorDictBase], TensorDictBase] = host
-        if self._answers:
-            answer = partial(self._answers.popleft().repeat, host)
-        elif self._rehearsing:
-            answer = host.fake
-        return answer(data) if self._recorder is None else self._recorder.call(host, data, answer)
+        known = self._answers.popleft() if self._answers else None
+        if self._recorder is not None:
+            return self._recorder.call(host, data, known)
+        return host(data) if known is None else known.repeat(host, data)
 
     def run(
         self, carry: TensorDictBase, table: Table, start: int = 0
@@ -121,7 +120,6 @@ class FusedLoop:
     def rehearse(self, carry: TensorDictBase, steps: list[Step]) -> None:
         """Find the refusals that a few steps show, and leave everything as it was."""
         recorders: list[Recorder] = []
-        self._rehearsing = True
         try:
             snapshot = Snapshot(self._roots, self._sealed)
             for step in steps if not snapshot.unready else ():
@@ -135,7 +133,6 @@ class FusedLoop:
         except Exception:  # Made-up data may be at fault. The real steps will tell.
             pass
         finally:
-            self._rehearsing = False
             self._mutations.clear()
             for recorder in reversed(recorders):
                 recorder.undo()
@@ -151,6 +148,7 @@ class FusedLoop:
             new = Snapshot(self._roots, self._sealed) if old is None else old.again()
             self._adopt(new)
             if old is not None and (changed := old.differences(new)):
+                self._mutations.clear()  # The user may have emptied caches, which fill again.
                 self._discard(changed[0])
 
     def _adopt(self, snapshot: Snapshot) -> None:
@@ -259,7 +257,12 @@ class FusedLoop:
             return None
         trace = recorder.finish(after, row, carry)
         verify(trace, recorder, after, row, carry)
-        self._rebound.update(after.slots[i].path for i in trace.rebound)
+        for i in sorted(trace.rebound):
+            if (path := after.slots[i].path) not in self._rebound:
+                # Its new values stay inside the graph until the end of a run.
+                if self.hosts_reach(after.tensors[i]):
+                    raise Unfusable(f"the simulator can reach {path}, which the step replaces")
+                self._rebound.add(path)
         return trace
 
     def _advance(self, table: Table, row: TensorDictBase, carry: TensorDictBase) -> None:

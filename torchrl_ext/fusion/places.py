@@ -55,6 +55,19 @@ class Attribute(NamedTuple):
                 base.__delattr__(self.owner, self.name)
 
 
+class ScriptAttribute(NamedTuple):
+    """An attribute that a TorchScript module keeps in C++."""
+
+    module: Any
+    name: str
+
+    def get(self) -> Any:
+        return self.module.getattr(self.name)
+
+    def set(self, value: Any) -> None:
+        self.module.setattr(self.name, value)
+
+
 class Member(NamedTuple):
     """An element of a tuple, which is set by replacing the tuple."""
 

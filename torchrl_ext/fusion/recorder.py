@@ -30,12 +30,12 @@ from torchrl_ext.fusion.ir import (
     outcome_of,
 )
 from torchrl_ext.fusion.places import Fixed
+from torchrl_ext.fusion.settings import visible_ops
 from torchrl_ext.fusion.snapshot import Snapshot, generator_id
 from torchrl_ext.fusion.watch import Watch, locate
 
 aten = torch.ops.aten
 Step = Callable[[TensorDictBase], tuple[TensorDictBase, TensorDictBase]]
-Call = Callable[[TensorDictBase], TensorDictBase]
 
 MAX_OPS = 20_000
 
@@ -92,7 +92,7 @@ class Recorder:
     def refuse(self, reason: str) -> None:
         self.refusal = self.refusal or reason
         if self._rehearsal:
-            raise Unfusable(reason)
+            raise Unfusable(self.refusal)
 
     def refuse_unless_paused(self, reason: str) -> None:
         if not self._watch.paused:
@@ -108,7 +108,7 @@ class Recorder:
             self._note_generator(resolve_device(tensor.device)._generator())
         self._note_generator(torch.default_generator)
         with ExitStack() as stack:
-            for context in (_Functions(self), _Ops(self), self._watch):
+            for context in (visible_ops(), _Functions(self), _Ops(self), self._watch):
                 stack.enter_context(context)
             result = step(unflatten(self._carry_form, tensors))
         self._watch.check_samplers()
@@ -156,25 +156,33 @@ class Recorder:
         generators = {key: value for key, value in self.generators.items() if key in used}
         return Trace(layout, self.nodes, ending, rebound, generators)
 
-    def call(self, host: Host, data: TensorDictBase, answer: Call) -> TensorDictBase:
-        """Record a host call. `answer` makes it, or stands in for it."""
+    def call(self, host: Host, data: TensorDictBase, known: Answer | None) -> TensorDictBase:
+        """Record a host call. It is made, unless its answer is known or this is a rehearsal."""
         with self._paused():
             self._watch.check_samplers()
-            own = data.clone()
-            self.in_host = True
-            with _pop_mode_temporarily():
-                result = answer(own)
-            self.in_host = False
+            if known is not None:
+                result = known.repeat(host, data)
+            else:
+                own = data.clone()
+                self.in_host = True
+                with _pop_mode_temporarily():
+                    result = host.fake(own) if self._rehearsal else host(own)
+                self.in_host = False
             self._watch.resample()
             states = [(g, g.get_state()) for g in self.generators.values()]
-            self.answers.append(Answer(host, result.clone(), states))
+            self.answers.append(Answer(host, data.clone(), result.clone(), states))
             try:
                 form, tensors = flatten(data)
                 result_form, results = flatten(self.answers[-1].result)
             except Unfusable as refusal:
                 self.refuse(str(refusal))
                 return result
-            op = Op(host, tuple(map(self._view, tensors)), {"form": form}, where=str(host))
+            # Both sides get buffers of their own, which the journal reads later in the step.
+            given = []
+            for tensor in tensors:
+                given.append(kept := self._create(fresh(tensor), "host"))
+                self.nodes.append(Op(aten.clone.default, (self._view(tensor),), results=(kept,)))
+            op = Op(host, tuple(given), {"form": form}, where=str(host))
             self.nodes.append(Guard("host", op, result_form))
             views = tuple(self._create(tensor, "host") for tensor in results)
             self.nodes.append(Op(schemas.RECEIVE, (), results=views))
@@ -192,7 +200,9 @@ class Recorder:
         if self._watch.paused:
             return function(*args, **kwargs)
         name, recorded = getattr(function, "__name__", ""), len(self.nodes)
-        if name in _ESCAPES:
+        if name == "__get__" and getattr(function.__self__, "__name__", "") == "grad":
+            self.refuse(f"{locate(sys._getframe())} reads a tensor's grad")
+        elif name in _ESCAPES:
             self.refuse(f"{locate(sys._getframe())} takes values out of torch with {name}()")
         elif (name in _FROM_LISTS and _lists_tensors((*args, *kwargs.values()))) or (
             name in _INDEXING and _lists_tensors(args[1] if type(args[1]) is tuple else args[1:2])
@@ -234,7 +244,11 @@ class Recorder:
         op = Op(target, self._abstract(args, where), where=where)
         if torch.Tag.nondeterministic_seeded in target.tags:
             op.rng = self._find_generator(op, args, kwargs)
-        result = target(*args, **kwargs)
+        try:
+            result = target(*args, **kwargs)
+        except Exception:  # If the step catches it, no guard would cover that branch.
+            self.refusal = self.refusal or f"{where} catches an error of {target}"
+            raise
         if not self.refusal and not schemas.only_reshapes(target):
             # Only now, because the op may have resized an `out=` tensor.
             op.kwargs = {name: self._abstract(value, where) for name, value in kwargs.items()}

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 
 import torch
 from tensordict.nn import composite_lp_aggregate, skip_existing
@@ -24,3 +25,16 @@ def torch_settings() -> Hashable:
         skip_existing(),
         recurrent_mode(),
     )
+
+
+@contextmanager
+def visible_ops() -> Iterator[None]:
+    """Inside, neither `torch.compile` nor autocast's cache hides an op from a trace."""
+    cached = torch.is_autocast_cache_enabled()
+    torch.clear_autocast_cache()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        with torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        torch.set_autocast_cache_enabled(cached)

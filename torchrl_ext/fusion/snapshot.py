@@ -24,12 +24,13 @@ import numpy as np
 import torch
 from torch import Tensor
 from torchrl.data import TensorSpec
+from torchrl.envs import Transform
 
 from torchrl_ext.devices.resolve import BACKENDS
 from torchrl_ext.fusion.forms import is_plain
 from torchrl_ext.fusion.ir import Unfusable
 from torchrl_ext.fusion.ledger import Ledger
-from torchrl_ext.fusion.places import Attribute, Fixed, Item, Member, Place
+from torchrl_ext.fusion.places import Attribute, Fixed, Item, Member, Place, ScriptAttribute
 
 MAX_OBJECTS = 200_000
 MAX_DEPTH = 100
@@ -41,9 +42,10 @@ LIBRARIES = (sys.stdlib_module_names - {"__main__"}) | {
     *("torch", "tensordict", "torchrl", "torchrl_ext"),
     *(f"torch_{kind}" for kind in BACKENDS),
 }
+_HELPERS = sys.stdlib_module_names - {"__main__", "builtins", "collections", "types"}
 
 _VALUES = (
-    *(bool, int, str, bytes, type(None), type(...), range, enum.Enum, re.Pattern),
+    *(bool, int, str, bytes, type(None), type(...), range, re.Pattern),
     *(torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format, np.dtype),
 )
 _NUMBERS = (float, complex, np.generic, slice, torch.finfo, torch.iinfo, np.finfo, np.iinfo)
@@ -106,6 +108,7 @@ class Snapshot:
         self.unready = False  # Whether some tensor is waiting for its shape or its values.
         self._sealed = sealed
         self._seen: dict[int, tuple[str, object]] = {}
+        self._hidden: list[tuple[str, object]] = []
         self._modules: list[types.ModuleType] = []
         self._rooted: set[tuple[int, object]] = set()
         self.addresses: list[int] = []  # Of the tensors, at `mark`.
@@ -214,12 +217,18 @@ class Snapshot:
                 return _Identity(value)
             self.slots.append(Slot(path, place))
             self.tensors.append(value)
+            if vars(value) and id(value) not in self._seen:
+                self._seen[id(value)] = (path, value)
+                self._enter_attributes(vars(value), path, depth)
             return kind
         if isinstance(value, tuple | frozenset):
             for i, item in enumerate(value):
                 member = Member(place, i) if isinstance(value, tuple) else Fixed(item)
                 self._visit(item, member, f"{path}[{i}]", depth)
             return kind, len(value)
+        if isinstance(value, enum.Enum):
+            self._watch(Fixed(value.value), path + ".value", depth)
+            return _Identity(value)
         if kind in _PARTS:
             for name in _PARTS[kind]:
                 self._watch(Fixed(getattr(value, name)), f"{path}.{name}", depth)
@@ -230,7 +239,11 @@ class Snapshot:
             self._watch(Fixed(value()), f"{path}()", depth)
             return kind
         if id(value) in self._seen:
-            return "the same as", self._seen[id(value)][0]
+            first = self._seen[id(value)][0]
+            for hidden, what in list(self._hidden):  # They can be used by this name as well.
+                if hidden.startswith(first) and not re.match(r"\w|.*\.", hidden[len(first) :]):
+                    self._give_up_on(what, path + hidden[len(first) :])
+            return "the same as", first
         self._seen[id(value)] = (path, value)
         return self._enter(value, path, depth)
 
@@ -252,14 +265,20 @@ class Snapshot:
         elif isinstance(value, types.BuiltinMethodType | types.MethodWrapperType):
             self._watch(Fixed(value.__self__), path + ".__self__", depth)
             return value.__name__
+        elif isinstance(value, torch._C.ScriptModule):
+            for name, item in torch._C._jit_debug_module_iterators(value)["named_attributes"]:  # type: ignore[attr-defined]
+                if not isinstance(item, torch._C.ScriptModule):  # Those are among the `_modules`.
+                    self._watch(ScriptAttribute(value, name), f"{path}.{name}", depth)
         elif not _is_inert(value):
-            outer = self._ledger
-            if not is_library(type(value).__module__):
+            outer, hidden, module = self._ledger, len(self._hidden), type(value).__module__
+            if not is_library(module) or isinstance(value, Transform):
                 self._ledger = self.user_objects
             elif isinstance(value, torch.nn.Module | TensorSpec):
                 self._ledger = self._library_objects
             token = self._enter_instance(value, path, depth)
             self._ledger = outer
+            if len(self._hidden) > hidden and module.partition(".")[0] in _HELPERS:
+                self._give_up_on(value, path)  # Its methods use what is hidden in it.
             return token
         return _Identity(value)
 
@@ -325,6 +344,7 @@ class Snapshot:
                 self._visit(value, Item(attributes, name), f"{path}.{name}", depth)
 
     def _give_up_on(self, value: object, path: str) -> object:
+        self._hidden.append((path, value))
         if name := re.search(r"\.(\w+)(?:\[[^.]*\]|\(\))*$", path.removesuffix(".__self__")):
             self.opaque.setdefault(name[1], f"{path} (a {type(value).__name__})")
         return _Identity(value)
@@ -360,12 +380,15 @@ def _is_inert(value: object) -> bool:
     """Whether a value is machinery of a library, which holds nothing that a step depends on."""
     module = type(value).__module__
     return (
-        isinstance(value, logging.Logger | types.CodeType)
+        isinstance(value, logging.Logger | types.CodeType | torch._C.ScriptFunction)
         or (
             hasattr(type(value), "__get__")
             and module in ("builtins", "collections", "_collections")
         )
-        or module.startswith(("_thread", "threading", "multiprocessing.synchronize", "typing"))
-        or module.startswith("torch._ops")
+        or (
+            module in ("_thread", "multiprocessing.synchronize")
+            and "lock" in type(value).__name__.lower()
+        )
+        or module.startswith(("torch._ops", "typing"))
         or (module.startswith("numpy") and callable(value))
     )
