@@ -1,7 +1,13 @@
-"""Weak scaling: two ranks on two cores against one rank on one core, with the same work each."""
+"""Weak scaling: two ranks on two cores against one rank on one core, with the same work each.
+
+With --traffic, under torchrun, it counts the collectives and bytes of one iteration instead.
+"""
 
 import os
+import sys
+from collections import Counter
 from functools import partial
+from unittest import mock
 
 import launching
 import tasks
@@ -23,7 +29,27 @@ def rate(preset, settings, frames, ranks):
     )["frames_per_second"]
 
 
-if __name__ == "__main__":
+def traffic():
+    import torch.distributed as dist
+
+    from torchrl_ext.distributed import join_ranks
+    from torchrl_ext.training.learner import Learner
+    from torchrl_ext.training.signals import StopRequest
+    from torchrl_ext.training.sources import load_config
+
+    with join_ranks("cpu") as ranks:
+        for title, (preset, settings, _) in WORK.items():
+            learner = Learner(load_config(preset, settings.items()), ranks, None)
+            learner.iterate(StopRequest())
+            with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as spy:
+                learner.iterate(StopRequest())
+            if ranks.rank == 0:
+                print(title, "{bytes: count}:", Counter(c.args[0].nbytes for c in spy.call_args_list))
+
+
+if __name__ == "__main__" and "--traffic" in sys.argv:
+    traffic()
+elif __name__ == "__main__":
     for title, work in WORK.items():
         one, two = rate(*work, 1), rate(*work, 2)
         print(

@@ -27,7 +27,10 @@ class Meeting:
 
     def __init__(self, rank: int, world_size: int, timeout: float) -> None:
         self._rank, self._everyone, self._timeout = rank, range(world_size), timeout
-        shared, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))
+        try:
+            shared, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))
+        except dist.DistError as error:
+            raise self._late(f"Some ranks ({str(error).strip().splitlines()[0]})") from None
         lobby, word = dist.PrefixStore("torchrl_ext", shared), uuid.uuid4().hex
         lobby.set(f"word/{rank}", word)
         deadline = time.monotonic() + timeout
@@ -36,12 +39,15 @@ class Meeting:
         ) is None:
             if time.monotonic() > deadline:
                 absent = [r for r in self._everyone[1:] if not lobby.check([f"{word}/here/{r}"])]
-                raise RunError(
-                    f"Ranks {absent if rank == 0 else [0]} did not start within {timeout:g} s. "
-                    "Check that every node runs the same command, or raise distributed.timeout."
-                )
+                raise self._late(f"Ranks {absent if rank == 0 else [0]}")
             time.sleep(POLL_SECONDS)
         self.store = dist.PrefixStore(prefix, lobby)
+
+    def _late(self, who: str) -> RunError:
+        return RunError(
+            f"{who} did not start within {self._timeout:g} s. Check that every node runs the same "
+            "command and reaches MASTER_ADDR, or raise distributed.timeout."
+        )
 
     def _offer(self, lobby: dist.Store, word: str) -> str | None:
         posted = [r for r in self._everyone if lobby.check([f"word/{r}"])]

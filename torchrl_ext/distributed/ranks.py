@@ -35,7 +35,6 @@ class Ranks:
     ) -> None:
         self.device, self.rank, self.world_size = device, rank, world_size
         self._host_group = host_group  # None where the default group is gloo itself.
-        self._collectives = self._bytes = 0
 
     def average_(self, tensor: Tensor) -> Tensor:
         """Replace a tensor by its mean over the ranks. One flat tensor is quickest."""
@@ -54,7 +53,6 @@ class Ranks:
             return tensor
         direct = self._host_group is not None and not tensor.is_cpu
         sent = (tensor if direct else tensor.cpu()).contiguous()
-        self._collectives, self._bytes = self._collectives + 1, self._bytes + sent.nbytes
         try:
             collective(sent, group=None if direct else self._host_group)
         except RuntimeError as error:
