@@ -44,7 +44,9 @@ def traffic():
             with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as spy:
                 learner.iterate(StopRequest())
             if ranks.rank == 0:
-                print(title, "{bytes: count}:", Counter(c.args[0].nbytes for c in spy.call_args_list))
+                print(
+                    title, "{bytes: count}:", Counter(c.args[0].nbytes for c in spy.call_args_list)
+                )
 
 
 if __name__ == "__main__" and "--traffic" in sys.argv:
