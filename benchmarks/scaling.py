@@ -30,8 +30,6 @@ def rate(preset, settings, frames, ranks):
 
 
 def traffic():
-    import torch.distributed as dist
-
     from torchrl_ext.distributed import join_ranks
     from torchrl_ext.training.learner import Learner
     from torchrl_ext.training.signals import StopRequest
@@ -41,7 +39,7 @@ def traffic():
         for title, (preset, settings, _) in WORK.items():
             learner = Learner(load_config(preset, settings.items()), ranks, None)
             learner.iterate(StopRequest())
-            with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as spy:
+            with mock.patch.object(ranks, "_all_reduce", wraps=ranks._all_reduce) as spy:
                 learner.iterate(StopRequest())
             if ranks.rank == 0:
                 print(

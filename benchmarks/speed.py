@@ -12,7 +12,7 @@ import warnings
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
-ROUNDS, SECONDS = 5, 0.4
+ROUNDS, SECONDS = 15, 0.15
 PACKAGES = ("torch", "torchrl", "gymnasium", "stable-baselines3", "rsl-rl-lib", "jax")
 
 

@@ -17,6 +17,15 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     # It changes torch for good, so these tests then need a process of their own.
     parser.addoption("--simulated-npu", action="store_true", help="for test/accelerators")
+    parser.addoption("--extras", default="", help="run only the tests of these, as in newton,ray")
+
+
+def pytest_collection_modifyitems(config, items):
+    """The tests of a heavy extra run only when it is named. Then its absence is a failure."""
+    named = set(config.getoption("--extras").split(",")) - {""} or {None}
+    needs = {item: getattr(item.get_closest_marker("extra"), "args", [None])[0] for item in items}
+    config.hook.pytest_deselected(items=[item for item in items if needs[item] not in named])
+    items[:] = [item for item in items if needs[item] in named]
 
 
 @pytest.fixture(autouse=True, scope="session")

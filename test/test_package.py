@@ -13,6 +13,7 @@ import torchrl_ext
 PACKAGE = Path(torchrl_ext.__file__).parent
 LAYERS = [
     {"cli"},
+    {"cluster"},
     {"training"},
     {"algorithms", "collectors"},
     {"modules", "envs"},

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 from torchrl_ext.lazy import exports
 
 if TYPE_CHECKING:
+    from torchrl_ext.cluster import train, tune
     from torchrl_ext.collectors import SyncDataCollector
     from torchrl_ext.devices import Device, resolve_device
-    from torchrl_ext.envs import make_env
-    from torchrl_ext.training import train
+    from torchrl_ext.envs import make_env, wrap_env
 
-__all__ = ["Device", "SyncDataCollector", "make_env", "resolve_device", "train"]
+__all__ = ["Device", "SyncDataCollector", "make_env", "resolve_device", "train", "tune", "wrap_env"]
 
 __getattr__ = exports(
     __name__,
@@ -19,7 +19,9 @@ __getattr__ = exports(
         "SyncDataCollector": "collectors",
         "make_env": "envs",
         "resolve_device": "devices",
-        "train": "training",
+        "train": "cluster",
+        "tune": "cluster",
+        "wrap_env": "envs",
     },
 )
 

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable
 from difflib import get_close_matches
+from importlib.util import find_spec
 from typing import Any
 
 
@@ -26,5 +27,18 @@ def check_call(label: str, function: Callable[..., Any], /, *args: Any, **kwargs
         ) from None
 
 
+def require(module: str, extra: str, purpose: str) -> None:
+    if find_spec(module) is None:
+        raise UsageError(f"{purpose} needs {module}: pip install 'torchrl-ext[{extra}]'")
+
+
 class RunError(RuntimeError):
     """A run cannot go on. The message says why, and needs no traceback."""
+
+
+class Lost(RunError):
+    """Another process of the run has died or fallen silent. With a new one it could go on."""
+
+
+class TooLarge(UsageError):
+    """What is asked for cannot fit in memory."""

@@ -14,7 +14,7 @@ from typing import Any
 
 from torchrl_ext.errors import UsageError, nearest
 
-_given: dict[str, Callable[..., Any]] = {}
+GIVEN: dict[str, Callable[..., Any]] = {}
 
 
 def name_function(function: Callable[..., Any]) -> str:
@@ -23,14 +23,14 @@ def name_function(function: Callable[..., Any]) -> str:
     if source == "__main__":
         source = getattr(sys.modules[source], "__file__", source)
     name = f"{source}:{getattr(function, '__qualname__', type(function).__name__)}"
-    _given[name] = function
+    GIVEN[name] = function
     return name
 
 
 def load_function(name: str) -> Callable[..., Any]:
     """The function that "MODULE_OR_FILE:NAME" stands for."""
-    if name in _given:
-        return _given[name]
+    if name in GIVEN:
+        return GIVEN[name]
     source, _, attribute = name.rpartition(":")
     if not source or not attribute:
         raise UsageError(f"{name!r} should be MODULE_OR_FILE:FUNCTION, as in my_env.py:make.")

@@ -1,5 +1,7 @@
 """Gymnasium tasks that only some kind of policy can solve. Importing this registers them."""
 
+import os
+
 import gymnasium
 import numpy as np
 from gymnasium import spaces
@@ -63,5 +65,10 @@ class Words(Cue):
     observation_space = spaces.Text(5)
 
 
-for task in (Cue, Recall, Picture, Groups, Words):
+class Fatal(Cue):
+    def step(self, action):
+        os._exit(1)
+
+
+for task in (Cue, Recall, Picture, Groups, Words, Fatal):
     gymnasium.register(f"{task.__name__}-v0", task)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from torchrl_ext.algorithms.off_policy_config import DQNConfig, SACConfig, TD3Config
 from torchrl_ext.algorithms.ppo_config import PPOConfig
 
 if TYPE_CHECKING:
@@ -20,8 +21,12 @@ class Algorithm(Protocol):
     agent: Agent
     policy: nn.Module  # For the collector.
 
-    def update(self, batch: TensorDictBase, progress: float) -> dict[str, float]:
-        """Learn from a batch, and return metrics that are the same on every rank."""
+    @staticmethod
+    def make_agent(env: Any, config: Any, model: Any) -> Agent:
+        """An untrained agent, into which a checkpoint's "agent" fits."""
+
+    def update(self, batch: TensorDictBase, progress: float) -> dict[str, Any]:
+        """Learn from a batch. Returns metrics that are the same on every rank, or None."""
 
     def state_dict(self) -> dict[str, Any]:
         """What all ranks hold alike."""
@@ -30,6 +35,12 @@ class Algorithm(Protocol):
 
     def rank_state(self) -> dict[str, Any]:
         """The tensors that belong to this rank's envs. Loading writes into them."""
+
+    def experience(self) -> dict[str, Any]:
+        """The frames that this rank keeps to learn from again."""
+
+    def load_experience(self, parts: list[dict[str, Any]]) -> None:
+        """Take this rank's share of what the ranks of an earlier run kept."""
 
 
 class Entry(NamedTuple):
@@ -41,4 +52,9 @@ class Entry(NamedTuple):
         return getattr(import_module(f"{__name__}.{self.module}"), self.name)
 
 
-ALGORITHMS = {"ppo": Entry(PPOConfig, "ppo", "PPO")}
+ALGORITHMS = {
+    "ppo": Entry(PPOConfig, "ppo", "PPO"),
+    "sac": Entry(SACConfig, "sac", "SAC"),
+    "td3": Entry(TD3Config, "td3", "TD3"),
+    "dqn": Entry(DQNConfig, "dqn", "DQN"),
+}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -12,17 +12,25 @@ BETAS = (0.9, 0.999)
 EPSILON = 1e-5
 
 
+def flatten_(tensors: Sequence[Tensor]) -> Tensor:
+    """Make the tensors views of one flat tensor, and return that."""
+    flat = torch.cat([tensor.detach().flatten() for tensor in tensors])
+    for tensor, part in zip(tensors, flat.split([t.numel() for t in tensors]), strict=True):
+        tensor.data = part.view_as(tensor)
+    return flat
+
+
 class FlatAdam:
     """Makes the parameters views of `weights`, so that one all-reduce and a few ops serve all."""
 
     def __init__(self, parameters: Iterable[nn.Parameter], lr: float, max_grad_norm: float | None):
         self.parameters = [parameter for parameter in parameters if parameter.requires_grad]
-        self.weights = torch.cat([parameter.detach().flatten() for parameter in self.parameters])
-        parts = self.weights.split([parameter.numel() for parameter in self.parameters])
-        for parameter, part in zip(self.parameters, parts, strict=True):
-            parameter.data = part.view_as(parameter)
+        self.weights = flatten_(self.parameters)
         self.max_grad_norm = max_grad_norm
-        self.lr, self.steps = self.weights.new_tensor(lr), self.weights.new_zeros(())
+        self.lr, self.steps = (
+            self.weights.new_tensor(lr),
+            self.weights.new_zeros((), dtype=torch.int64),
+        )
         self.mean, self.square = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
 
     def gradients(self, loss: Tensor) -> list[Tensor]:

@@ -12,19 +12,17 @@ from torch import Tensor
 from torchrl.envs import EnvBase
 
 from torchrl_ext.algorithms.adam import FlatAdam
+from torchrl_ext.algorithms.minibatches import Data, Minibatches
 from torchrl_ext.algorithms.ppo_config import PPOConfig
 from torchrl_ext.algorithms.returns import advantages, running_sums
 from torchrl_ext.algorithms.updates import Updates
 from torchrl_ext.distributed.ranks import Ranks
-from torchrl_ext.modules.agent import Agent, Policy
+from torchrl_ext.modules.agent import ActorCritic, Policy
 from torchrl_ext.modules.config import ModelConfig
 from torchrl_ext.modules.normalizer import CLIP, EPSILON, Normalizer, pooled_moments
 
 METRICS = ("kl", "clip_fraction", "policy_loss", "value_loss", "entropy", "grad_norm")
 ADAPTIVE_LR_RANGE = (1e-5, 1e-2)
-COMPILE_UPDATES = 1000  # With fuse="auto", a run of fewer updates is not worth compiling.
-
-Data = dict[Any, Tensor]
 
 
 class PPO:
@@ -47,7 +45,7 @@ class PPO:
     ) -> None:
         self.config, self.ranks = config, ranks
         device, (num_envs,) = ranks.device.torch, env.batch_size
-        self.agent = agent = Agent(env, model).to(device)
+        self.agent = agent = self.make_agent(env, config, model).to(device)
         agent.autocast = autocast
         self.optimizer = FlatAdam(agent.parameters(), config.lr, config.max_grad_norm)
         for tensor in (*agent.parameters(), *agent.buffers()):
@@ -57,20 +55,24 @@ class PPO:
         self._carried = {"return": torch.zeros(num_envs, device=device)}
         self._carried |= agent.blank_memories(num_envs)  # As they were before the rollout.
         self._minibatches = Minibatches()
-        if fuse == "auto":
-            fuse = iterations * config.epochs * config.minibatches >= COMPILE_UPDATES
         state = {"agent": agent, "optimizer": self.optimizer, "data": self._minibatches}
-        self._updates = Updates(self._learn, state, ranks, bool(fuse))
+        self._updates = Updates(
+            self._learn, state, ranks, fuse, iterations * config.epochs * config.minibatches
+        )
+
+    @staticmethod
+    def make_agent(env: EnvBase, config: PPOConfig, model: ModelConfig) -> ActorCritic:
+        return ActorCritic(env, model)
 
     @torch.no_grad()
-    def update(self, batch: TensorDictBase, progress: float) -> dict[str, float]:
+    def update(self, batch: TensorDictBase, progress: float) -> dict[str, Any]:
         config, minibatches = self.config, self._minibatches
         if config.lr_schedule == "linear":
             self.optimizer.lr.fill_(config.lr * (1 - progress))
         data, explained_variance = self._prepare(batch)
-        if minibatches.load(data, config.epochs, config.minibatches) and self._updates.fused:
-            written = (self.optimizer.weights, *self.optimizer.state().values())
-            self._updates.warm_up(written, minibatches.rewind)
+        minibatches.shuffle(data, config.epochs, config.minibatches)
+        written = (self.optimizer.weights, *self.optimizer.state().values())
+        self._updates.warm_up(written, minibatches.rewind)
         minibatches.rewind()
         if config.stop_kl is None:
             rows = [self._updates.run(config.epochs * config.minibatches)]
@@ -99,6 +101,12 @@ class PPO:
 
     def rank_state(self) -> dict[str, Tensor]:
         return self._carried
+
+    def experience(self) -> dict[str, Any]:
+        return {}
+
+    def load_experience(self, parts: list[dict[str, Any]]) -> None:
+        pass
 
     def _prepare(self, batch: TensorDictBase) -> tuple[Data, float]:
         """What minibatches are cut from, and how much of the returns the critic explains."""
@@ -197,35 +205,3 @@ class PPO:
             factor = torch.where(kl > 2 * target, 1 / 1.5, torch.where(kl < target / 2, 1.5, 1.0))
             optimizer.lr.mul_(factor).clamp_(*ADAPTIVE_LR_RANGE)
         return torch.cat([metrics, optimizer.step(gradient)[None]])
-
-
-class Minibatches:
-    """A batch in memory that stays in place, and the order in which to read it."""
-
-    def __init__(self) -> None:
-        self._data: Data = {}
-
-    def load(self, data: Data, epochs: int, count: int) -> bool:
-        """Take a batch and shuffle it for each epoch. Says whether it was the first.
-
-        Rows that do not fill a last minibatch sit that epoch out.
-        """
-        first, some = not self._data, data["advantage"]
-        size = len(some) // count
-        order = torch.cat([torch.randperm(len(some))[: size * count] for _ in range(epochs)])
-        if first:
-            self._data = {key: value.new_empty(value.shape) for key, value in data.items()}
-            self._order = torch.empty(epochs * count, size, dtype=order.dtype, device=some.device)
-            self._cursor = self._order.new_zeros(1)
-        for key, value in data.items():
-            self._data[key].copy_(value)
-        self._order.copy_(order.view(-1, size))
-        return first
-
-    def rewind(self) -> None:
-        self._cursor.zero_()
-
-    def next(self) -> Data:
-        rows = self._order.index_select(0, self._cursor)[0]
-        self._cursor += 1
-        return {key: value.index_select(0, rows) for key, value in self._data.items()}

@@ -31,6 +31,9 @@ class PPOConfig:
     normalize_advantages: bool = key(True, "Scale them to mean 0 and deviation 1 over all ranks")
     normalize_rewards: bool = key(True, "Divide by the deviation of the discounted return")
 
+    def minibatch_frames(self, batch_frames: int) -> float:
+        return batch_frames / self.minibatches
+
     def check(self, num_envs: int, rollout_steps: int, model: ModelConfig) -> None:
         if model.recurrent and self.minibatches > num_envs:
             raise UsageError(

@@ -9,11 +9,14 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
+from torchrl_ext.devices.resolve import HOST
 from torchrl_ext.distributed.ranks import Ranks
 from torchrl_ext.fusion.forms import Key
 from torchrl_ext.fusion.hosts import Host, Shortcut
 from torchrl_ext.fusion.loop import TRACES_BEFORE_TRUST, FusedLoop
 from torchrl_ext.fusion.table import Table
+
+COMPILE_UPDATES = 1000  # With fuse="auto", a run of fewer updates is not worth compiling.
 
 
 class Updates:
@@ -23,13 +26,20 @@ class Updates:
         update: One step of the optimiser. It averages gradients by calling `average`.
         state: What it reads and writes, by name.
         ranks: The ranks to average over.
-        fuse: Whether to trace and compile it.
+        fuse: Whether to trace and compile it, or "auto".
+        total: How many updates the whole run has.
     """
 
     def __init__(
-        self, update: Callable[[], Tensor], state: dict[str, object], ranks: Ranks, fuse: bool
+        self,
+        update: Callable[[], Tensor],
+        state: dict[str, object],
+        ranks: Ranks,
+        fuse: bool | str,
+        total: int,
     ) -> None:
-        self._update = update
+        self._update, self._device, self._warm = update, ranks.device, False
+        fuse = total >= COMPILE_UPDATES if fuse == "auto" else fuse
         self._told: set[str] = set()
         self._average = _Average(ranks) if ranks.world_size > 1 else None
         self._loop = FusedLoop(self._step, state, lambda value: value is ranks or value is self)
@@ -62,17 +72,22 @@ class Updates:
         return table.columns[0]
 
     def warm_up(self, written: Iterable[Tensor], before_each: Callable[[], object]) -> None:
-        """Trace and compile on updates that are then undone.
+        """The first time, trace and compile on updates that are then undone.
 
         A traced update rounds differently from a compiled one. This way every update that counts
         is compiled, wherever a run was resumed.
         """
-        saved = [(tensor, tensor.clone()) for tensor in written]
+        if self._warm or not self.fused:
+            return
+        self._warm, saved = True, [(tensor, tensor.clone()) for tensor in written]
+        generators = {g: g.get_state() for g in (HOST._generator(), self._device._generator())}
         for _ in range(TRACES_BEFORE_TRUST + 2):
             before_each()
             self.run(1)
         for tensor, value in saved:
             tensor.copy_(value)
+        for generator, state in generators.items():
+            generator.set_state(state)
 
     def _step(self, carry: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
         return TensorDict({"metrics": self._update()}), carry

@@ -10,11 +10,18 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from torchrl_ext.cli import doctor, evaluate, export, train
+from torchrl_ext.cli import doctor, evaluate, export, size, train, tune
 from torchrl_ext.errors import RunError, UsageError
 from torchrl_ext.training.signals import Interrupted
 
-COMMANDS: dict[str, Any] = {"train": train, "eval": evaluate, "export": export, "doctor": doctor}
+COMMANDS: dict[str, Any] = {
+    "train": train,
+    "eval": evaluate,
+    "export": export,
+    "tune": tune,
+    "size": size,
+    "doctor": doctor,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

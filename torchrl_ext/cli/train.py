@@ -5,38 +5,49 @@ from __future__ import annotations
 import argparse
 import textwrap
 
+from torchrl_ext.algorithms import ALGORITHMS
+from torchrl_ext.cluster import launch
 from torchrl_ext.schema import leaves
 from torchrl_ext.training import yaml_text
+from torchrl_ext.training.config import Config
 from torchrl_ext.training.sources import load_config, parse_override, preset_names
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def add_words(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "words",
         nargs="*",
         metavar="[PRESET | FILE.yaml] key=value",
         help="the preset is ppo by default",
     )
+
+
+def read_words(words: list[str]) -> Config:
+    named = bool(words) and ("=" not in words[0] or words[0].lower().endswith((".yaml", ".yml")))
+    return load_config(words[0] if named else "ppo", map(parse_override, words[named:]))
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_words(parser)
     parser.add_argument("--print-config", action="store_true", help="show every key and stop")
-    keys = (
-        f"  {f'{name}={yaml_text.flow(value)}':<38} {meaning}"
-        for name, value, meaning in leaves(load_config("ppo"))
-    )
-    parser.epilog = "\n".join(
-        [textwrap.fill(_presets()), "", "keys, with the defaults of ppo:", *keys]
-    )
+    lines = [textwrap.fill(_presets())]
+    for algorithm in ALGORITHMS:
+        every = algorithm == "ppo"
+        lines += ["", f"{'keys, with the defaults' if every else 'algo keys'} of {algorithm}:"]
+        lines += [
+            f"  {f'{name}={yaml_text.flow(value)}':<38} {meaning}"
+            for name, value, meaning in leaves(load_config(algorithm))
+            if every or name.startswith("algo.")
+        ]
+    parser.epilog = "\n".join(lines)
 
 
 def run(options: argparse.Namespace) -> None:
-    words = list(options.words)
-    named = words and ("=" not in words[0] or words[0].lower().endswith((".yaml", ".yml")))
-    config = load_config(words.pop(0) if named else "ppo", map(parse_override, words))
+    config = read_words(options.words)
     if options.print_config:
         print(f"# {_presets()}\n{yaml_text.dump(config)}", end="")
-        return
-    from torchrl_ext.training import loop
-
-    loop.run(config)
+    else:
+        launch(config)
 
 
 def _presets() -> str:

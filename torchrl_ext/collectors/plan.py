@@ -17,7 +17,7 @@ from torchrl.envs.common import _EnvWrapper
 
 from torchrl_ext.collectors.simulator import Boundary, Simulator, WholeEnv, innermost
 from torchrl_ext.collectors.step import CollectorStep
-from torchrl_ext.envs.arrays import ArrayEnv
+from torchrl_ext.envs.adapter import Adapter
 from torchrl_ext.fusion.loop import FusedLoop
 from torchrl_ext.fusion.recorder import Step
 from torchrl_ext.fusion.snapshot import Snapshot
@@ -132,7 +132,7 @@ class Planner:
             self._reasons.append(f"{type(env).__name__} has a step_and_maybe_reset of its own")
             return [WholeEnv]
         splits: list[Callable[[EnvBase], Boundary] | None] = [Simulator, WholeEnv]
-        if isinstance(base, ArrayEnv | BatchedEnvBase | _EnvWrapper):
+        if isinstance(base, Adapter | BatchedEnvBase | _EnvWrapper):
             self._reasons.append(f"{type(base).__name__} calls a simulator")
             return splits
         return [None, *splits]

@@ -1,4 +1,4 @@
-"""Steps simulators that speak NumPy without building a TensorDict. Uses GymWrapper's private names.
+"""Calls simulators without building a TensorDict. Uses GymWrapper's private names.
 
 Each shortcut takes only the usual step. Anything else goes through the env's own code.
 """
@@ -6,6 +6,7 @@ Each shortcut takes only the usual step. Anything else goes through the env's ow
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,8 @@ from torchrl.data import Categorical, OneHot
 from torchrl.envs import EnvBase, GymEnv, GymWrapper, Transform
 from torchrl.envs.libs.gym import terminal_obs_reader
 
-from torchrl_ext.envs.arrays import ArrayEnv
+from torchrl_ext.devices.resolve import HOST
+from torchrl_ext.envs.adapter import Adapter
 from torchrl_ext.fusion.forms import Key
 from torchrl_ext.fusion.hosts import Shortcut
 
@@ -29,7 +31,7 @@ _GYM_METHODS = ("_step", "read_action", "read_obs", "read_reward", "read_done", 
 def fingerprint(env: EnvBase) -> Hashable:
     """Changes when a shortcut for the env has to be made again."""
     if not isinstance(env, GymWrapper):
-        return "_step" in vars(env)
+        return "_step" in vars(env), "_reset" in vars(env)
     return id(env._env), env.wrapper_frame_skip, len(env.info_dict_reader), _is_patched(env)
 
 
@@ -38,21 +40,33 @@ def _is_patched(env: GymWrapper) -> bool:
     return not all(getattr(method, "__module__", "").startswith("torchrl.") for method in methods)
 
 
-def step_shortcut(
+def find_shortcut(
     env: EnvBase,
+    method: str,
     helper: Transform | None,
     inputs: dict[Key, Tensor],
     outputs: dict[Key, Tensor],
     plain: Plain,
 ) -> Shortcut | None:
-    action = inputs.get(("action",))
-    if action is None or not all(tensor.is_cpu for tensor in (action, *outputs.values())):
+    """A quicker way to call the env's "_step" or "_reset", if there is one."""
+    given = inputs.get(("action",) if method == "_step" else ("_reset",))
+    if given is None:
         return None
-    if isinstance(env, ArrayEnv) and type(env)._step is ArrayEnv._step and "_step" not in vars(env):
-        actions, arrays = action.numpy(), {key: tensor.numpy() for key, tensor in outputs.items()}
-        return lambda: env.step_into(actions.copy(), arrays)
-    if _is_stock_gym(env, helper, outputs):
-        return _GymShortcut(env, helper, action, outputs, plain)
+    devices = {tensor.device for tensor in (given, *outputs.values())}
+    if isinstance(env, Adapter):
+        own = method in vars(env) or getattr(type(env), method) is not getattr(Adapter, method)
+        if own or devices != {env.home.torch}:
+            return None
+        columns = {key: env.view(tensor) for key, tensor in outputs.items()}
+        if method == "_step":
+            return partial(env.step_into, env.view(given), columns)
+        return (
+            partial(env.reset_into, env.view(given.view(-1)), columns)
+            if given.is_contiguous()
+            else None
+        )
+    if method == "_step" and devices == {HOST.torch} and _is_stock_gym(env, helper, outputs):
+        return _GymShortcut(env, helper, given, outputs, plain)
     return None
 
 

@@ -15,7 +15,7 @@ from torchrl.collectors import BaseCollector
 from torchrl.envs import EnvBase, Transform, TransformedEnv, VecGymEnvTransform
 from torchrl.envs.transforms import Compose
 
-from torchrl_ext.collectors.shortcuts import fingerprint, step_shortcut
+from torchrl_ext.collectors.shortcuts import find_shortcut, fingerprint
 from torchrl_ext.fusion.forms import Key
 from torchrl_ext.fusion.hosts import Host, Shortcut
 from torchrl_ext.fusion.ir import Unfusable
@@ -203,9 +203,8 @@ class _Method(Host):
             return _zeros(self._boundary.env, with_reward=self._name == "_step")
 
     def shortcut(self, inputs: dict[Key, Tensor], outputs: dict[Key, Tensor]) -> Shortcut | None:
-        if self._name != "_step":
-            return None
-        return step_shortcut(self._boundary.env, self._boundary.helper, inputs, outputs, self)
+        boundary = self._boundary
+        return find_shortcut(boundary.env, self._name, boundary.helper, inputs, outputs, self)
 
 
 class _Transition(Host):

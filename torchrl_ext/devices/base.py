@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import resource
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -63,6 +65,8 @@ class Device:
     supports_float64: ClassVar[bool] = True
     can_pin: ClassVar[bool] = False
     can_capture: ClassVar[bool] = False
+    ray_resource: ClassVar[str | None] = None  # What Ray calls a card of this kind.
+    hosts_guests: ClassVar[bool] = False  # Whether Warp and JAX can run on it.
 
     def __init__(self, index: int | None = None) -> None:
         self.torch = TorchDevice(self.kind if index is None else f"{self.kind}:{index}")
@@ -82,7 +86,7 @@ class Device:
         return 0
 
     def activate(self) -> AbstractContextManager[object]:
-        """Make this the current device of its kind inside a `with` block."""
+        """Make this the current device inside a `with` block, for Warp and JAX too."""
         return nullcontext()
 
     def stream(self) -> Stream:
@@ -108,6 +112,14 @@ class Device:
 
     def _total_memory(self) -> int:
         return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+    def _peak_memory(self) -> int:
+        """The most bytes that this process has held here. For the host, all of its memory."""
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return peak if sys.platform == "darwin" else 1024 * peak
+
+    def _limit_memory(self, share: float) -> None:
+        """Hold torch's allocator to a share of the device's memory, where it has such a limit."""
 
     def _supports_bfloat16(self) -> bool:
         return True

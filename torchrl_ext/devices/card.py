@@ -25,6 +25,7 @@ class Card(Device):
     """
 
     can_pin = can_capture = True
+    ray_resource = "GPU"
     visibility_variable: ClassVar[str]
     graph_class: ClassVar[str]
     capture_options: ClassVar[dict[str, str]] = {}
@@ -91,6 +92,12 @@ class Card(Device):
 
     def _total_memory(self) -> int:
         return self._module().get_device_properties(self.torch.index).total_memory
+
+    def _peak_memory(self) -> int:
+        return self._module().max_memory_reserved(self.torch.index)
+
+    def _limit_memory(self, share: float) -> None:
+        self._module().set_per_process_memory_fraction(float(share), self.torch.index)
 
     def _supports_bfloat16(self) -> bool:
         with self.activate():

@@ -9,6 +9,7 @@ from torchrl_ext.devices.base import Device
 
 class Cpu(Device):
     kind = "cpu"
+    hosts_guests = True
 
     def __init__(self, index: int | None = None) -> None:
         super().__init__(None)  # Tensors on the host never carry an index.
@@ -19,3 +20,6 @@ class Cpu(Device):
 
     def _generator(self) -> Generator:
         return default_generator
+
+
+HOST = Cpu()

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
+from torchrl_ext.devices import guests
 from torchrl_ext.devices.card import THIS_THREAD_ONLY, Card
 
 
@@ -17,6 +21,12 @@ class Cuda(Card):
     visibility_variable = "CUDA_VISIBLE_DEVICES"
     graph_class = "CUDAGraph"
     capture_options = THIS_THREAD_ONLY
+    hosts_guests = True
+
+    @contextmanager
+    def activate(self) -> Iterator[None]:
+        with super().activate(), guests.follow(self):
+            yield
 
     @classmethod
     def _why_absent(cls) -> str:

@@ -32,6 +32,9 @@ class Mps(Device):
     def _total_memory(self) -> int:
         return torch.mps.recommended_max_memory()
 
+    def _peak_memory(self) -> int:
+        return torch.mps.driver_allocated_memory()  # The allocator keeps what it has once held.
+
     def _supports_bfloat16(self) -> bool:
         return torch.backends.mps.is_macos_or_newer(14, 0)
 

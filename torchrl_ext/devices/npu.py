@@ -9,6 +9,7 @@ class Npu(Card):
     kind = "npu"
     collective_backend = "hccl"
     collective_advice = "Check the cards with npu-smi info, and set HCCL_IF_IP across nodes."
+    ray_resource = "NPU"
     supports_float64 = False
     visibility_variable = "ASCEND_RT_VISIBLE_DEVICES"
     graph_class = "NPUGraph"

@@ -7,7 +7,7 @@ import re
 import torch
 
 from torchrl_ext.devices.base import Device
-from torchrl_ext.devices.cpu import Cpu
+from torchrl_ext.devices.cpu import HOST, Cpu
 from torchrl_ext.devices.cuda import Cuda
 from torchrl_ext.devices.mps import Mps
 from torchrl_ext.devices.npu import Npu
@@ -18,8 +18,6 @@ from torchrl_ext.errors import UsageError, nearest
 BACKENDS: dict[str, type[Device]] = {
     backend.kind: backend for backend in (Cuda, Npu, Xpu, Mps, Cpu)
 }
-
-HOST = Cpu()
 
 
 def resolve_device(device: str | torch.device | Device = "auto") -> Device:
@@ -57,6 +55,12 @@ def resolve_for_rank(device: str | torch.device | Device, share_cards: bool) -> 
 
 def available_devices() -> list[Device]:
     return [backend(i) for backend in BACKENDS.values() for i in range(backend._count())]
+
+
+def hidden_cards() -> dict[str, str]:
+    """The environment variables under which a process sees no card."""
+    names = (getattr(backend, "visibility_variable", None) for backend in BACKENDS.values())
+    return dict.fromkeys(filter(None, names), "")
 
 
 def _refusal(cause: str) -> UsageError:

@@ -15,9 +15,10 @@ import torch.distributed as dist
 
 from torchrl_ext.devices import Device
 from torchrl_ext.devices.resolve import resolve_for_rank
+from torchrl_ext.distributed import shared
 from torchrl_ext.distributed.meeting import Meeting
 from torchrl_ext.distributed.ranks import PeerLost, Ranks
-from torchrl_ext.errors import RunError, UsageError
+from torchrl_ext.errors import Lost, UsageError
 
 logger = logging.getLogger("torchrl_ext")
 
@@ -61,7 +62,7 @@ def join_ranks(
                 "A process group already exists. Leave init_process_group to this call."
             )
         rank = int(os.environ["RANK"])
-        meeting = Meeting(rank, world_size, timeout)
+        meeting, summer = Meeting(rank, world_size, timeout), None
         try:
             _check_same(meeting.exchange("same", {**(same or {}), "device": handle.kind}))
             backend = _choose_backend(meeting, handle, share_cards, rank)
@@ -71,13 +72,16 @@ def join_ranks(
             host_group = (
                 None if backend == "gloo" else dist.new_group(backend="gloo", timeout=limit)
             )
-            yield Ranks(handle, rank, world_size, host_group)
+            summer = shared.connect(meeting, rank, world_size, timeout)
+            yield Ranks(handle, rank, world_size, host_group, summer)
         except (PeerLost, dist.DistError) as error:
-            raise RunError(f"Rank {rank} stops. {meeting.diagnose()}") from error
+            raise Lost(f"Rank {rank} stops. {meeting.diagnose()}") from error
         except Exception as error:
             meeting.confess(error)
             raise
         finally:
+            if summer is not None:
+                summer.close()
             if dist.is_initialized():
                 dist.destroy_process_group()
 

@@ -21,7 +21,7 @@ class PeerLost(RunError):
 class Ranks:
     """This process's place among the ranks.
 
-    Gradients go through the device's own backend. Everything else goes through gloo on the host,
+    Gradients go through the device's own backend. Everything else goes through the host,
     so no float64 ever reaches a card.
 
     Attributes:
@@ -31,14 +31,20 @@ class Ranks:
     """
 
     def __init__(
-        self, device: Device, rank: int = 0, world_size: int = 1, host_group: Any = None
+        self,
+        device: Device,
+        rank: int = 0,
+        world_size: int = 1,
+        host_group: Any = None,
+        shared_sum: Callable[[Tensor], None] | None = None,
     ) -> None:
         self.device, self.rank, self.world_size = device, rank, world_size
         self._host_group = host_group  # None where the default group is gloo itself.
+        self._shared_sum = shared_sum
 
     def average_(self, tensor: Tensor) -> Tensor:
         """Replace a tensor by its mean over the ranks. One flat tensor is quickest."""
-        return self._in_place(dist.all_reduce, tensor).div_(self.world_size)
+        return self._in_place(self._all_reduce, tensor).div_(self.world_size)
 
     def broadcast_(self, tensor: Tensor) -> Tensor:
         """Replace a tensor by rank 0's."""
@@ -46,7 +52,13 @@ class Ranks:
 
     def sum(self, tensor: Tensor) -> Tensor:
         """The sum over the ranks, as float64 on the host."""
-        return self._in_place(dist.all_reduce, tensor.detach().cpu().to(torch.float64, copy=True))
+        return self._in_place(self._all_reduce, tensor.detach().cpu().to(torch.float64, copy=True))
+
+    def _all_reduce(self, tensor: Tensor, group: Any) -> None:
+        if self._shared_sum is not None and tensor.is_cpu:
+            self._shared_sum(tensor.detach())
+        else:
+            dist.all_reduce(tensor, group=group)
 
     def _in_place(self, collective: Callable[..., object], tensor: Tensor) -> Tensor:
         if self.world_size == 1:
@@ -98,9 +110,8 @@ class Ranks:
         """Stop unless every rank holds the same bits. Returns their digest."""
         digest = hashlib.sha256()
         for tensor in tensors:
-            digest.update(
-                tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
-            )
+            flat = torch.empty(tensor.numel(), dtype=tensor.dtype).copy_(tensor.detach().flatten())
+            digest.update(flat.view(torch.uint8).numpy().data)
         marks = torch.zeros(self.world_size, dtype=torch.int64)
         marks[self.rank] = int.from_bytes(digest.digest()[:6])
         marks = self.sum(marks)

@@ -1,84 +1,91 @@
-"""`gym:` envs: Gymnasium."""
+"""`gym:` envs: single Gymnasium envs, batched here."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
-from torchrl.data import Unbounded
 from torchrl.envs import EnvBase
 
 from torchrl_ext.devices import Device
-from torchrl_ext.envs import spaces as specs
-from torchrl_ext.envs.arrays import ArrayEnv, Arrays
+from torchrl_ext.envs.adapter import ArrayAdapter, InfoKeys
 from torchrl_ext.errors import UsageError
+from torchrl_ext.functions import load_function
 
 
-class GymnasiumEnv(ArrayEnv):
+class GymnasiumEnv(ArrayAdapter):
     """Some Gymnasium envs, stepped one after the other. None of them ever resets itself."""
 
-    def __init__(self, envs: list[gymnasium.Env[Any, Any]], device: Device) -> None:
-        count, at = len(envs), device.torch
-        super().__init__(batch_size=[count], device=at)
-        self.envs = envs
-        self._observation_space = envs[0].observation_space
-        self._action_space = envs[0].action_space
-        self.observation_spec = specs.observation_spec(self._observation_space, count, at)
-        self.action_spec = specs.action_spec(self._action_space, count, at)
-        self.reward_spec = Unbounded((count, 1), device=at)
-        self.done_spec = specs.flag_specs(count, at)
-        self.first_action = specs.first_value(self._action_space)
-        self._seeds: list[int | None] = [None] * count
-        self.is_closed = False
+    def __init__(self, envs: Sequence[Any], device: Device, info_keys: InfoKeys = ()) -> None:
+        first = envs[0]
+        super().__init__(len(envs), device, first.observation_space, first.action_space, info_keys)
+        self.envs = list(envs)
 
-    def step_into(self, action: np.ndarray, out: Arrays) -> None:
-        if np.any(self.first_action):
-            action = action + self.first_action
-        action = action.astype(self._action_space.dtype, copy=False)
-        results = [env.step(each) for env, each in zip(self.envs, action, strict=True)]
-        observations, rewards, terminated, truncated, _ = zip(*results, strict=True)
-        _write(self._observation_space, observations, out, slice(None))
-        out["reward",][:, 0] = rewards
-        out["terminated",][:, 0], out["truncated",][:, 0] = terminated, truncated
-        np.logical_or(out["terminated",], out["truncated",], out=out["done",])
+    def advance(self, action: np.ndarray) -> tuple[Any, Any, Any]:
+        pairs = zip(self.envs, self.encode(action), strict=True)
+        results = [env.step(each) for env, each in pairs]
+        observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
+        self.see(gather(self.spaces[0], observations), infos)
+        return rewards, terminated, truncated
 
-    def reset_into(self, mask: np.ndarray, out: Arrays) -> None:
+    def restart(self, mask: np.ndarray, seeds: list[int | None]) -> None:
         observations = []
+        infos: list[Any] = [{}] * len(self.envs)
         for i in np.flatnonzero(mask):
-            observations.append(self.envs[i].reset(seed=self._seeds[i])[0])
-            self._seeds[i] = None
-        if observations:
-            _write(self._observation_space, observations, out, mask)
+            observation, infos[i] = self.envs[i].reset(seed=seeds[i])
+            observations.append(observation)
+        self.see(gather(self.spaces[0], observations), infos, mask)
 
-    def _set_seed(self, seed: int | None) -> None:
-        # Hashed, so that the envs of neighbouring seeds share no stream.
-        if seed is not None:
-            self._seeds = np.random.SeedSequence(seed).generate_state(len(self.envs)).tolist()
+    def look_up(self, info: Any, name: str) -> tuple[Any, Any] | None:
+        found = [ArrayAdapter.look_up(self, each, name) for each in info]
+        if (some := next(filter(None, found), None)) is None:
+            return None
+        values = [entry[0] if entry else np.zeros_like(some[0]) for entry in found]
+        return np.array(values), [entry is not None for entry in found]
 
-    def close(self, *, raise_if_closed: bool = True) -> None:
-        if not self.is_closed:
-            for env in self.envs:
-                env.close()
-        self.is_closed = True
+    def release(self) -> None:
+        for env in self.envs:
+            env.close()
 
 
-def _write(
-    space: spaces.Space, values: Any, out: Arrays, rows: Any, key: tuple[str, ...] = ()
-) -> None:
-    if isinstance(space, spaces.Dict):
-        for name, part in space.spaces.items():
-            _write(part, [value[name] for value in values], out, rows, (*key, name))
-    elif isinstance(space, spaces.Box):
-        out[key or ("observation",)][rows] = values
-    else:
-        out[key or ("observation",)][rows] = np.asarray(values) - specs.first_value(space)
+def gather(space: spaces.Space, observations: Sequence[Any]) -> Any:
+    """One observation that holds those of several envs."""
+    if not isinstance(space, spaces.Dict):
+        return observations
+    return {name: gather(part, [o[name] for o in observations]) for name, part in space.items()}
 
 
 def make(name: str, num_envs: int, device: Device, /, **kwargs: Any) -> EnvBase:
+    return portable(name, **kwargs)(num_envs, device)
+
+
+def portable(
+    name: str,
+    /,
+    info_keys: InfoKeys = (),
+    wrappers: Sequence[str | Callable[..., Any]] = (),
+    **kwargs: Any,
+) -> Callable[[int, Device], GymnasiumEnv]:
+    """What builds the envs in any process, also if they were registered only in this one."""
+    functions = [load_function(each) if isinstance(each, str) else each for each in wrappers]
+    return partial(_build, gymnasium.registry.get(name, name), name, functions, info_keys, kwargs)
+
+
+def _build(
+    spec: Any,
+    name: str,
+    wrappers: list[Callable[..., Any]],
+    info_keys: InfoKeys,
+    kwargs: dict[str, Any],
+    num_envs: int,
+    device: Device,
+) -> GymnasiumEnv:
     try:
-        first = gymnasium.make(name, **kwargs)
+        envs = [gymnasium.make(spec, **kwargs) for _ in range(num_envs)]
     except gymnasium.error.DependencyNotInstalled as error:
         raise UsageError(f"gym:{name} needs another package. {error}") from None
     except (gymnasium.error.Error, ImportError) as error:
@@ -89,6 +96,6 @@ def make(name: str, num_envs: int, device: Device, /, **kwargs: Any) -> EnvBase:
         raise UsageError(
             f"gym:{name} does not take {kwargs}: {str(error).split(' was raised')[0]}."
         ) from None
-    return GymnasiumEnv(
-        [first, *(gymnasium.make(name, **kwargs) for _ in range(num_envs - 1))], device
-    )
+    for wrapper in wrappers:
+        envs = list(map(wrapper, envs))
+    return GymnasiumEnv(envs, device, info_keys)

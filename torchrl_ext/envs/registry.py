@@ -2,19 +2,45 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from importlib import import_module
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torchrl.envs import EnvBase
 
-from torchrl_ext.devices import Device, resolve_device
+from torchrl_ext.devices import Device, guests, resolve_device
 from torchrl_ext.devices.resolve import HOST
-from torchrl_ext.errors import UsageError, nearest
+from torchrl_ext.envs import workers
+from torchrl_ext.envs.adapter import InfoKeys
+from torchrl_ext.errors import UsageError, nearest, require
 
-# Each module has `make(name, num_envs, device, **kwargs)`, and is imported only when asked for.
-ADAPTERS = {"gym": "gym", "torch": "tasks", "py": "factory"}
-ON_HOST = {"gym"}  # These simulate on the CPU, whatever device their tensors are put on.
+
+class Family(NamedTuple):
+    """A module with `make(name, num_envs, device, **kwargs)`, imported only when asked for.
+
+    Attributes:
+        runs: Where it simulates. One that does so on the host also has `portable`, for workers.
+        package: What it needs. The extra of the same name installs it.
+    """
+
+    module: str
+    runs: Literal["on the host", "as a guest", "in torch"]
+    package: str | None = None
+
+
+ADAPTERS = {
+    "gym": Family("gym", "on the host"),
+    "envpool": Family("envpool", "on the host", "envpool"),
+    "torch": Family("tasks", "in torch"),
+    "py": Family("factory", "in torch"),
+    "newton": Family("newton_tasks", "as a guest", "newton"),
+    "gymnax": Family("gymnax", "as a guest", "gymnax"),
+    "isaaclab": Family("isaaclab", "as a guest", "isaaclab"),
+    "mjlab": Family("mjlab", "as a guest", "mjlab"),
+}
+
+Hire = Callable[[int], list[workers.Worker]]
 
 
 def make_env(
@@ -22,43 +48,70 @@ def make_env(
     num_envs: int = 1,
     device: str | torch.device | Device = "cpu",
     seed: int | None = None,
+    *,
+    info_keys: InfoKeys = (),
+    num_workers: int = 0,
     **kwargs: Any,
 ) -> EnvBase:
     """Build a TorchRL env with the batch size `[num_envs]`.
 
     Args:
-        name: "gym:ID" or a bare ID, "gym:package:ID", "torch:CartPole", "torch:Pendulum", or
-            "py:MODULE_OR_FILE:FACTORY" for a `factory(num_envs, device, **kwargs)`.
+        name: "KIND:ID", where KIND is gym (the default), envpool, torch, newton, gymnax, isaaclab
+            or mjlab; or "py:MODULE_OR_FILE:FACTORY" for a `factory(num_envs, device, **kwargs)`.
         num_envs: How many envs step together.
         device: Where its tensors lie.
         seed: Passed to `set_seed`, unless None.
+        info_keys: Entries of the simulator's `info` to store under "info": their dotted names
+            if each is one number, or else their shapes by name.
+        num_workers: Processes that share the stepping of gym or envpool envs.
         **kwargs: For the simulator or the factory.
 
     Raises:
-        ValueError: The name, the count or the device is wrong.
+        ValueError: An argument is wrong, a space is not supported, or a package is missing.
     """
-    return _make(name, num_envs, resolve_device(device), seed, kwargs)
+    kwargs |= {"info_keys": info_keys} if info_keys else {}
+    return build(name, num_envs, resolve_device(device), seed, kwargs, num_workers)
 
 
-def env_for_policy_on(
-    name: str, num_envs: int, device: Device, seed: int, kwargs: dict[str, Any]
+def home_for(name: str, device: Device) -> Device:
+    """The device, if this env can simulate there, or else the host."""
+    runs = ADAPTERS[split_name(name)[0]].runs
+    return {"on the host": HOST, "as a guest": guests.home_of(device), "in torch": device}[runs]
+
+
+def build(
+    name: str,
+    num_envs: int,
+    device: Device,
+    seed: int | None,
+    kwargs: dict[str, Any],
+    num_workers: int = 0,
+    hire: Hire = workers.spawn,
 ) -> EnvBase:
-    """An env that lies on the policy's device if it can simulate there, or else on the host."""
-    return _make(name, num_envs, HOST if split_name(name)[0] in ON_HOST else device, seed, kwargs)
-
-
-def _make(
-    name: str, num_envs: int, handle: Device, seed: int | None, kwargs: dict[str, Any]
-) -> EnvBase:
-    if isinstance(num_envs, bool) or not isinstance(num_envs, int) or num_envs < 1:
-        raise UsageError(f"num_envs must be a whole number of at least 1, not {num_envs!r}.")
-    family, rest = split_name(name)
-    adapter = import_module(f"{__package__}.{ADAPTERS[family]}")
-    with handle.activate():
-        env = adapter.make(rest, num_envs, handle, **kwargs)
+    for label, count, least in (("num_envs", num_envs, 1), ("num_workers", num_workers, 0)):
+        if isinstance(count, bool) or not isinstance(count, int) or count < least:
+            raise UsageError(f"{label} must be a whole number of at least {least}, not {count!r}.")
+    check_workers(name, num_envs, num_workers)
+    kind, rest = split_name(name)
+    if package := ADAPTERS[kind].package:
+        require(package, package, f"{kind}:{rest}")
+    adapter = import_module(f"{__package__}.{ADAPTERS[kind].module}")
+    with device.activate():
+        if num_workers:
+            portable = adapter.portable(rest, **kwargs)
+            env = workers.DividedEnv(portable, num_envs, device, hire(num_workers))
+        else:
+            env = adapter.make(rest, num_envs, device, **kwargs)
         if seed is not None:
             env.set_seed(seed)
     return env
+
+
+def check_workers(name: str, num_envs: int, count: int) -> None:
+    if count and ADAPTERS[split_name(name)[0]].runs != "on the host":
+        raise UsageError(f"Only gym: and envpool: envs can be stepped by workers, not {name}.")
+    if count > num_envs:
+        raise UsageError(f"{count} workers cannot share {num_envs} envs. Ask for fewer workers.")
 
 
 def split_name(name: str) -> tuple[str, str]:

@@ -26,6 +26,8 @@ class Ledger:
         self._places: list[Place] = []
         self._occupants: list[Any] = []
         self._sized: list[Collection[Any]] = []
+        self._empty: list[Collection[Any]] = []  # Most are: the hooks of modules.
+        self._saved_at_mark = False
         self._views: list[Iterable[Any]] = []
         self._arrays: list[np.ndarray] = []
         self._marked: tuple[list[int], list[Any], list[bytes]] = ([], [], [])
@@ -39,7 +41,7 @@ class Ledger:
             self._arrays.append(container)
             return
         live: Any = vars(container) if isinstance(container, type) else container
-        self._sized.append(live)
+        (self._sized if live else self._empty).append(live)
         if keys and live:
             self._views.append(dict.keys(live))
         if live:
@@ -51,19 +53,24 @@ class Ledger:
         self._occupants.append(place.get())
 
     def mark(self) -> None:
+        self._saved_at_mark = False
         self._marked = (list(map(len, self._sized)), self._contents(), self._bytes())
 
     def untouched(self) -> bool:
         """Whether each place holds the same object as at `mark`."""
         lengths, contents, arrays = self._marked
         return (
-            list(map(len, self._sized)) == lengths
+            not any(self._empty)
+            and list(map(len, self._sized)) == lengths
             and all(map(is_, self._contents(), contents))
             and self._bytes() == arrays
         )
 
     def save(self) -> None:
-        """Make `edits` count from now."""
+        """Make `edits` count from now. Nothing may have changed since `mark`."""
+        if self._saved_at_mark:
+            return
+        self._saved_at_mark = True
         self._saved = [(container, _copy(container)) for container, _ in self._saved]
         self._occupants = [place.get() for place in self._places]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import hashlib
 import threading
 from collections.abc import Callable
@@ -90,7 +91,7 @@ class Memory:
         """Copy the state of the held generators into their cells."""
         self._pulled = [(generator, generator.get_state()) for generator, _ in self.held.values()]
         for (_, state), (_, value) in zip(self.held.values(), self._pulled, strict=True):
-            state.copy_(value)
+            ctypes.memmove(state.data_ptr(), value.data_ptr(), state.nbytes)
 
     def generator_states(self) -> list[tuple[torch.Generator, Tensor]]:
         """The state of every generator, just after `pull`."""

@@ -122,6 +122,7 @@ class Program:
         memory.push()
         if self._driver is not None:
             self._driver.run(ctypes.addressof(machine), -1)
+        del self._table  # A program that is replaced lives on in cycles, and must not hold a batch.
         layout = self._layouts.get(machine.finished, layout)
         return Stop(machine.step, memory.door(layout).leave(snapshot), layout, answers, error)
 

@@ -271,7 +271,8 @@ class Snapshot:
                     self._watch(ScriptAttribute(value, name), f"{path}.{name}", depth)
         elif not _is_inert(value):
             outer, hidden, module = self._ledger, len(self._hidden), type(value).__module__
-            if not is_library(module) or isinstance(value, Transform):
+            # A transform's parent holds TorchRL's own copies of those before it.
+            if not is_library(module) or (isinstance(value, Transform) and "._parent." not in path):
                 self._ledger = self.user_objects
             elif isinstance(value, torch.nn.Module | TensorSpec):
                 self._ledger = self._library_objects

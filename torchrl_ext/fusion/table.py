@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import functools
+import math
 
+import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
+from torchrl_ext.devices.resolve import HOST
 from torchrl_ext.fusion.forms import Form, flatten_row, unflatten
 from torchrl_ext.fusion.ir import Unfusable
+
+LARGE_BYTES = 1 << 17
+ALIGNMENT = 64
 
 
 class Table:
@@ -41,9 +47,7 @@ class Table:
             self.form = form
             dim, steps = self.dim, self.steps
             self.columns = [
-                torch.empty(
-                    (*size[:dim], steps, *size[dim:]), dtype=dtype, device=self.device or at
-                )
+                _allocate((*size[:dim], steps, *size[dim:]), dtype, self.device or at)
                 for dtype, size, at in form.leaves.values()
             ]
         return form is self.form or form == self.form
@@ -78,6 +82,20 @@ class Table:
             return [self.misfits[step] for step in range(self.steps)]
         fitting = self.stacked().unbind(self.dim)
         return [self.misfits.get(step, row) for step, row in enumerate(fitting)]
+
+
+def _allocate(size: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Large columns come from NumPy, which asks for huge pages.
+
+    glibc also reuses its freed blocks exactly. torch's aligned ones fit no longer, and pile up.
+    """
+    nbytes = math.prod(size) * dtype.itemsize
+    if device != HOST.torch or nbytes < LARGE_BYTES:
+        return torch.empty(size, dtype=dtype, device=device)
+    memory = np.empty(nbytes + ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % ALIGNMENT
+    storage = torch.from_numpy(memory[start : start + nbytes]).untyped_storage()
+    return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, size)
 
 
 @functools.lru_cache(maxsize=64)

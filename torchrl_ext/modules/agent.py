@@ -1,4 +1,4 @@
-"""An actor and a critic for an env, and the two forms in which the actor is used."""
+"""An actor and a critic for an env, and the forms in which the actor is used."""
 
 from __future__ import annotations
 
@@ -13,24 +13,23 @@ from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
 from torchrl_ext.modules.config import ModelConfig
-from torchrl_ext.modules.heads import make_head
+from torchrl_ext.modules.heads import Head, make_head
 from torchrl_ext.modules.networks import Network
 from torchrl_ext.modules.observations import Observations
 
 
 class Agent(nn.Module):
-    """Separate actor and critic networks over the same prepared observations.
+    """All that is needed to act: prepared observations, the actor, and its head.
 
     Attributes:
         autocast: Gives the context in which the networks run.
     """
 
-    def __init__(self, env: EnvBase, config: ModelConfig) -> None:
+    def __init__(self, env: EnvBase, config: ModelConfig, head: Head) -> None:
         super().__init__()
-        self.head = make_head(env, config.log_std_init)
+        self.head = head
         self.observations = Observations(env, config)
-        self.actor = Network("actor", self.observations, self.head.inputs, 0.01, config)
-        self.critic = Network("critic", self.observations, 1, 1.0, config)
+        self.actor = Network("actor", self.observations, head.inputs, 0.01, config)
         self.autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
 
     def blank_memories(self, count: int) -> dict[str, Tensor]:
@@ -39,6 +38,14 @@ class Agent(nn.Module):
         return {
             role: torch.zeros(count, size, device=device) for role in ("actor", "critic") if size
         }
+
+
+class ActorCritic(Agent):
+    """With a separate network for the value of a state."""
+
+    def __init__(self, env: EnvBase, config: ModelConfig) -> None:
+        super().__init__(env, config, make_head(env, config.log_std_init))
+        self.critic = Network("critic", self.observations, 1, 1.0, config)
 
 
 class Policy(TensorDictModuleBase):
@@ -76,6 +83,30 @@ class Policy(TensorDictModuleBase):
         if memory is not None:
             self.memories[role] = memory
         return outputs
+
+
+class Explorer(TensorDictModuleBase):
+    """The actor, for learning off-policy. It also writes the `sample` that the action came from.
+
+    Attributes:
+        chance: The probability of a uniformly random action instead.
+    """
+
+    def __init__(self, agent: Agent) -> None:
+        super().__init__()
+        self.agent = agent
+        self.chance = next(agent.parameters()).new_ones(())
+        self.in_keys = [agent.observations.keys[name] for name in agent.actor.names]
+        self.out_keys = ["action", "sample"]
+
+    def forward(self, data: TensorDictBase) -> TensorDictBase:
+        agent, head = self.agent, self.agent.head
+        seen = agent.observations(agent.observations.read(data, agent.actor.names))
+        with agent.autocast():
+            outputs, _ = agent.actor(seen, None)
+        random = torch.rand_like(outputs[:, :1]) < self.chance
+        sample = torch.where(random, head.uniform(outputs), head.sample(outputs))
+        return data.set("action", head.action(sample)).set("sample", sample)
 
 
 class DeployedPolicy(nn.Module):

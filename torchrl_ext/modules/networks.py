@@ -20,16 +20,26 @@ ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}
 class Network(nn.Module):
     """Maps prepared observations to `outputs` numbers, through an optional recurrent cell.
 
+    With an `action_size`, it takes an "action" as its last input.
+
     Attributes:
         memory_size: The width of the recurrent state; 0 without one.
     """
 
     def __init__(
-        self, role: str, observations: Observations, outputs: int, gain: float, config: ModelConfig
+        self,
+        role: str,
+        observations: Observations,
+        outputs: int,
+        gain: float,
+        config: ModelConfig,
+        action_size: int = 0,
     ) -> None:
         super().__init__()
-        self.names = observations.actor_names if role == "actor" else observations.critic_names
-        shapes = {name: observations.shapes[name] for name in self.names}
+        names = observations.actor_names if role == "actor" else observations.critic_names
+        shapes = {name: observations.shapes[name] for name in names}
+        shapes |= {"action": (action_size,)} if action_size else {}
+        self.names = list(shapes)
         self.cell: nn.Module | None = None
         self.encoders: nn.ModuleList | None = None
         self.memory_size = 0

@@ -57,8 +57,14 @@ class Observations(nn.Module):
             for key, spec in env.observation_spec.items(True, True)
             if not isinstance(spec, NonTensor)
         }
-        usual = [name for name in specs if name.rpartition(".")[2] not in BOOKKEEPING]
-        self.actor_names = _select(config.actor_keys or usual, list(specs), "model.actor_keys")
+        usual = [
+            name
+            for name in specs
+            if name.rpartition(".")[2] not in BOOKKEEPING
+            and not name.startswith(("info.", "has_info."))
+        ]
+        public = [name for name in usual if name.partition(".")[0] != "critic"] or usual
+        self.actor_names = _select(config.actor_keys or public, list(specs), "model.actor_keys")
         self.critic_names = _select(config.critic_keys or usual, list(specs), "model.critic_keys")
         self.names = list(dict.fromkeys([*self.actor_names, *self.critic_names]))
         self.keys = {name: specs[name][0] for name in self.names}

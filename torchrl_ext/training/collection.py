@@ -12,7 +12,8 @@ from torchrl.envs import EnvBase, InitTracker, TransformedEnv
 from torchrl_ext.collectors import SyncDataCollector
 from torchrl_ext.collectors.batch import find_non_finite
 from torchrl_ext.devices import Device
-from torchrl_ext.envs.registry import env_for_policy_on
+from torchrl_ext.envs import registry
+from torchrl_ext.envs.workers import spawn
 from torchrl_ext.errors import RunError
 from torchrl_ext.fusion import saving
 from torchrl_ext.training.config import Config
@@ -20,10 +21,20 @@ from torchrl_ext.training.config import Config
 NOT_STATE = r"^policy\.agent\.|\._specs\["  # The weights are saved apart, and specs are constant.
 
 
-def build_env(config: Config, num_envs: int, device: Device, seed: int, **kwargs: Any) -> EnvBase:
-    env = env_for_policy_on(
-        config.env.name, num_envs, device, seed, {**config.env.kwargs, **kwargs}
-    )
+def build_env(
+    config: Config,
+    num_envs: int,
+    device: Device,
+    seed: int,
+    num_workers: int = 0,
+    hire: registry.Hire = spawn,
+    **kwargs: Any,
+) -> EnvBase:
+    """An env that lies on the policy's device if it can simulate there, or else on the host."""
+    name, keys = config.env.name, config.env.info_keys
+    kwargs = {**config.env.kwargs, **kwargs, **({"info_keys": keys} if keys else {})}
+    home = registry.home_for(name, device)
+    env = registry.build(name, num_envs, home, seed, kwargs, num_workers, hire)
     if config.model.recurrent and "is_init" not in env.observation_spec:
         env = TransformedEnv(env, InitTracker(), auto_unwrap=True)
     return env

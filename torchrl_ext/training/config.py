@@ -12,9 +12,11 @@ from torchrl_ext.schema import key
 
 @dataclass(kw_only=True)
 class EnvConfig:
-    name: str = key("gym:CartPole-v1", "gym:ID, torch:CartPole, torch:Pendulum or py:FILE:FACTORY")
+    name: str = key("gym:CartPole-v1", "KIND:ID, such as envpool:Pong-v5, or py:FILE:FACTORY")
     kwargs: dict[str, Any] = key({}, "Arguments for the simulator or the factory")
     num_envs: int = key(16, "Envs on each rank", low=1)
+    num_workers: int = key(0, "Processes on each rank that step gym or envpool envs", low=0)
+    info_keys: list[str] = key([], "Numbers in the simulator's info to store and log")
 
 
 @dataclass(kw_only=True)
@@ -27,6 +29,23 @@ class CheckpointConfig:
 class EvalConfig:
     episodes: int = key(20, "Episodes of the deterministic policy at the end", low=1, high=10_000)
     max_steps: int = key(10_000, "Cuts off an episode that has not ended by then", low=1)
+
+
+@dataclass(kw_only=True)
+class RayResources:
+    cpu: float = key(1.0, "CPUs of each learner, apart from its helpers'", low=0.01, high=10_000)
+    gpu: float | None = key(None, "Its share of a GPU; null follows device", low=0, high=1)
+    npu: float | None = key(None, "Its share of an NPU; null follows device", low=0, high=1)
+
+
+@dataclass(kw_only=True)
+class RayConfig:
+    learners: int = key(0, "Ranks to start on Ray; 0 does without it", low=0, high=10_000)
+    helpers: int = key(0, "Actors, of one CPU each, that step a learner's envs", low=0, high=1000)
+    address: str | None = key(None, "The cluster to join; null starts one on this machine")
+    timeout: float | None = key(30.0, "Seconds to wait for room; null waits on", above=0, high=1e6)
+    max_restarts: int = key(3, "How often to resume after a learner, helper or node dies", low=0)
+    resources: RayResources = field(default_factory=RayResources)
 
 
 @dataclass(kw_only=True)
@@ -45,10 +64,11 @@ class Config:
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     distributed: DistributedConfig = field(default_factory=DistributedConfig)
+    ray: RayConfig = field(default_factory=RayConfig)
 
 
 # These may differ when a run is resumed, because they leave what it learns as it is.
 FREE_ON_RESUME = (
-    *("total_frames", "device", "precision", "fuse", "run_dir", "logger"),
-    *("checkpoint.", "eval.", "distributed."),
+    *("total_frames", "device", "precision", "fuse", "run_dir", "logger", "env.num_workers"),
+    *("checkpoint.", "eval.", "distributed.", "ray.", "algo.buffer_on_host"),
 )

@@ -1,4 +1,4 @@
-"""Writing a file so that a crash or a full disk leaves either the old one or the new."""
+"""Writing so that a crash, a full disk or a second run leaves every file whole."""
 
 from __future__ import annotations
 
@@ -6,7 +6,23 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from torchrl_ext.errors import RunError
+import filelock
+
+from torchrl_ext.errors import RunError, UsageError
+
+
+def lock_folder(path: Path) -> filelock.BaseFileLock:
+    """Make the folder, and hold it until the lock is released or this process ends."""
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        (lock := filelock.FileLock(path / ".lock", blocking=False)).acquire()
+    except filelock.Timeout:
+        raise UsageError(
+            f"Another run is writing to {path}. Stop it, or choose another run_dir."
+        ) from None
+    except OSError as error:
+        raise UsageError(f"run_dir {path} cannot be used: {error.strerror}.") from None
+    return lock
 
 
 def write_atomically(path: Path, content: bytes) -> None:

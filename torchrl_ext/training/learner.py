@@ -14,11 +14,13 @@ from torchrl.envs import EnvBase
 
 from torchrl_ext.algorithms import ALGORITHMS, Algorithm
 from torchrl_ext.distributed.ranks import Ranks
+from torchrl_ext.envs.registry import Hire
+from torchrl_ext.envs.workers import spawn
 from torchrl_ext.errors import RunError, UsageError
 from torchrl_ext.training import checkpoints, limits
 from torchrl_ext.training.collection import TrainingCollector, build_env
 from torchrl_ext.training.config import Config
-from torchrl_ext.training.episodes import Episodes
+from torchrl_ext.training.episodes import Episodes, info_totals
 from torchrl_ext.training.signals import StopRequest
 
 WEIGHTS, ENVS, EVALUATION = range(3)
@@ -39,7 +41,9 @@ def seed_everything(seed: int) -> None:
 class Learner:
     """One rank's share of a run, fresh or from a checkpoint."""
 
-    def __init__(self, config: Config, ranks: Ranks, checkpoint: dict[str, Any] | None) -> None:
+    def __init__(
+        self, config: Config, ranks: Ranks, checkpoint: dict[str, Any] | None, hire: Hire = spawn
+    ) -> None:
         self.config, self.ranks = config, ranks
         self.frames = checkpoint["frames"] if checkpoint else 0
         self.iteration = checkpoint["iteration"] if checkpoint else 0
@@ -56,7 +60,9 @@ class Learner:
         limits.check_memory(config, ranks.device, None)
         seed = derive_seed(config.seed, ENVS, ranks.rank, self.iteration)
         seed_everything(derive_seed(config.seed, ENVS, ranks.rank))  # What an env draws when built.
-        self.env: EnvBase = build_env(config, config.env.num_envs, ranks.device, seed)
+        self.env: EnvBase = build_env(
+            config, config.env.num_envs, ranks.device, seed, config.env.num_workers, hire
+        )
         limits.check_memory(config, ranks.device, self.env)
         torch.manual_seed(derive_seed(config.seed, WEIGHTS))
         iterations = self.iteration + left
@@ -96,14 +102,16 @@ class Learner:
         batch = self.collector.rollout()
         collected = time.perf_counter()
         metrics = self.algorithm.update(batch, self.frames / self.last_frame)
-        if odd := [name for name, value in metrics.items() if not math.isfinite(value)]:
+        if odd := [name for name, value in metrics.items() if not math.isfinite(value or 0)]:
             raise RunError(
                 f"Training diverged at {self.frames:,} frames: {odd[0]} is {metrics[odd[0]]}. "
                 "Earlier checkpoints are intact. Try a lower algo.lr."
             )
         stop = request.number
-        local = torch.cat([self._episodes.totals(batch).cpu(), torch.tensor([bool(stop), stop])])
-        returns, lengths, count, stoppers, signals = self.ranks.sum(local).tolist()
+        infos = info_totals(batch)
+        totals = torch.cat([self._episodes.totals(batch), *infos.values()]).cpu()
+        pooled = self.ranks.sum(torch.cat([torch.tensor([bool(stop), stop]), totals])).tolist()
+        stoppers, signals, returns, lengths, count, *rest = pooled
         self.frames, self.iteration = self.frames + self.batch_frames, self.iteration + 1
         if self.ranks.world_size > 1 and self.iteration % self.config.distributed.check_every == 0:
             self.check_agreement()
@@ -115,6 +123,10 @@ class Learner:
             "episode_return": returns / count if count else None,
             "episode_length": lengths / count if count else None,
             **metrics,
+            **{
+                f"info/{name}": total / given if given else None
+                for name, total, given in zip(infos, rest[::2], rest[1::2], strict=True)
+            },
             "frames_per_second": self.batch_frames / (ended - started),
             "collect_seconds": collected - started,
             "learn_seconds": ended - collected,
@@ -133,6 +145,7 @@ class Learner:
         own = {
             "envs": self.collector.save(),
             "carried": self._carried(),
+            "experience": self.algorithm.experience(),
             "generators": {
                 "cpu": torch.get_rng_state(),
                 device.kind: device._generator().get_state(),
@@ -156,6 +169,7 @@ class Learner:
     def _restore(self, checkpoint: dict[str, Any]) -> None:
         """Envs go on where they were if they are fused, and the ranks and devices are as before."""
         self.algorithm.load_state_dict(checkpoint["algorithm"])
+        self.algorithm.load_experience([own["experience"] for own in checkpoint["ranks"]])
         ranks, device = self.ranks, self.ranks.device
         if len(checkpoint["ranks"]) != ranks.world_size:
             return

@@ -8,13 +8,13 @@ from torchrl.envs import EnvBase
 
 from torchrl_ext.devices import Device
 from torchrl_ext.devices.resolve import HOST
-from torchrl_ext.envs.registry import ON_HOST, split_name
-from torchrl_ext.errors import UsageError
+from torchrl_ext.envs.registry import ADAPTERS, split_name
+from torchrl_ext.errors import TooLarge
 from torchrl_ext.training.config import Config
 
 LEAST_FRAME_BYTES = 64
 LEAST_SIMULATOR_BYTES = 4096  # Of one env that is a Python object.
-REMEDY = "Lower env.num_envs or rollout_steps, or raise algo.minibatches."
+REMEDY = "Lower env.num_envs or rollout_steps, or make the minibatches smaller."
 
 
 def check_memory(config: Config, device: Device, env: EnvBase | None) -> None:
@@ -25,14 +25,12 @@ def check_memory(config: Config, device: Device, env: EnvBase | None) -> None:
         specs = [*env.observation_spec.values(True, True), *env.full_action_spec.values(True, True)]
         sizes = (math.prod(s.shape[1:]) * s.dtype.itemsize for s in specs if s.dtype is not None)
         frame += 3 * sum(sizes)  # Before the step, after it, and the update's copy.
-    activations = 4 * (
-        2 * sum(config.model.hidden) / config.algo.minibatches + max(config.model.hidden, default=0)
-    )
-    need = frames * (frame + activations)
-    if split_name(config.env.name)[0] in ON_HOST and device == HOST:
+    need = frames * (frame + 4 * max(config.model.hidden, default=0))
+    need += config.algo.minibatch_frames(frames) * 8 * sum(config.model.hidden)
+    if ADAPTERS[split_name(config.env.name)[0]].runs == "on the host" and device == HOST:
         need += config.env.num_envs * LEAST_SIMULATOR_BYTES
     if need > (have := device._total_memory()):
-        raise UsageError(
+        raise TooLarge(
             f"A batch of {frames:,} frames needs at least {need / 2**30:,.1f} GiB of memory, and "
             f"{device} has {have / 2**30:,.1f} GiB. {REMEDY}"
         )

@@ -1,82 +1,89 @@
-"""All that a run writes or prints. On every rank but 0 it does nothing."""
+"""All that a run writes or prints. One process keeps it: rank 0, or the driver under Ray."""
 
 from __future__ import annotations
 
-import os
 import time
-from pathlib import Path
+import warnings
 from typing import Any
 
-from torchrl_ext.distributed.ranks import Ranks
+from torchrl_ext.errors import require
+from torchrl_ext.training import events
 from torchrl_ext.training.config import Config
 from torchrl_ext.training.reporting import Progress, draw_curves
 from torchrl_ext.training.run_dir import RunDir
+from torchrl_ext.training.signals import Interrupted
 
 
 class Record:
-    def __init__(self, config: Config, ranks: Ranks) -> None:
-        self._config, self._ranks = config, ranks
-        self._dir = RunDir(config) if ranks.rank == 0 else None
+    """Attributes: `summary`, what `summary.json` holds once the run has ended."""
+
+    def __init__(self, config: Config) -> None:
+        self._config, self.dir = config, RunDir(config)
         self._progress: Progress | None = None
         self._started = 0.0
-        self.path = Path(
-            os.fsdecode(ranks._send_bytes(bytes(self._dir.path) if self._dir else b""))
-        )
+        self.summary: dict[str, Any] = {}
 
     def open(self) -> bytes:
-        """The checkpoint to resume from, if any. Rank 0 sends it, so nodes need share no files."""
-        return self._ranks._ask_first(self._dir.open if self._dir else bytes)
+        """Take the run directory. Returns the checkpoint to resume from, if any."""
+        if (logger := self._config.logger) is not None:
+            require(logger, logger, f"logger={logger}")
+        return self.dir.open()
 
-    def begin(self, frames: int, last_frame: int, path: str) -> None:
-        if self._dir is not None:
-            config, ranks = self._config, self._ranks
-            self._started = time.perf_counter() - self._dir.begin(frames)
-            start = f"Resuming at {frames:,} frames:" if frames else "Training"
-            print(
-                f"{start} {config.algo.name} on {config.env.name}, {ranks.world_size} x "
-                f"{ranks.device}, {path} collector, in {self.path}",
-                flush=True,
-            )
-            self._progress = Progress(frames, last_frame, config.logger, self.path)
-
-    def add(self, row: dict[str, Any]) -> None:
-        if self._dir is not None and self._progress is not None:
-            row = {**row, "seconds": time.perf_counter() - self._started}
-            self._dir.append(row)
-            self._progress.show(row)
-
-    def save(self, checkpoint: dict[str, Any]) -> None:
-        if self._dir is not None:
-            self._dir.save_checkpoint(checkpoint)
-
-    def rate(self) -> float:
-        """Frames per second over the whole run, without the iteration that traced and compiled."""
-        rows = self._dir.rows() if self._dir else []
-        seconds = [float(row["seconds"]) for row in rows]
-        frames = [int(row["frames"]) for row in rows]
-        rate = 0.0
-        if len(rows) > 1:
-            rate = (frames[-1] - frames[0]) / (seconds[-1] - seconds[0])
-        elif rows:
-            rate = frames[0] / seconds[0]
-        return float(self._ranks._send_bytes(repr(rate).encode()))
-
-    def finish(self, summary: dict[str, Any]) -> None:
-        if self._dir is not None:
-            self._stop_progress()
-            draw_curves(self._dir.rows(), self.path / "curves.png")
-            self._dir.finish(summary)
-            print(f"{describe(summary)}. Results are in {self.path}", flush=True)
+    def take(self, event: events.Event) -> None:
+        match event:
+            case events.Began():
+                self._begin(event)
+            case events.Iterated(row):
+                assert self._progress is not None
+                row = {**row, "seconds": time.perf_counter() - self._started}
+                self.dir.append(row)
+                self._progress.show(row)
+            case events.Saved(state):
+                self.dir.save_checkpoint(state)
+            case events.Stopped(frames, signal):
+                message = f"Saved at {frames:,} frames. To resume, add run_dir={self.dir.path}"
+                raise Interrupted(signal, message)
+            case events.Ended(summary):
+                self._finish(summary)
 
     def close(self) -> None:
         self._stop_progress()
-        if self._dir is not None:
-            self._dir.close()
+        self.dir.close()
+
+    def _begin(self, event: events.Began) -> None:
+        config, path = self._config, self.dir.path
+        self._stop_progress()
+        self._started = time.perf_counter() - self.dir.begin(event.frames)
+        start = f"Resuming at {event.frames:,} frames:" if event.frames else "Training"
+        print(
+            f"{start} {config.algo.name} on {config.env.name}, {event.setting}, in {path}",
+            flush=True,
+        )
+        self._progress = Progress(event.frames, event.last_frame, config.logger, path)
+
+    def _finish(self, summary: dict[str, Any]) -> None:
+        self._stop_progress()
+        rows, path = self.dir.rows(), self.dir.path
+        self.summary = {**summary, "frames_per_second": _rate(rows), "run_dir": str(path)}
+        for name in self._config.env.info_keys:
+            if rows and not any(row.get(f"info/{name}") for row in rows):
+                warnings.warn(f"torchrl_ext: the env never gave the info {name!r}.", stacklevel=2)
+        draw_curves(rows, path / "curves.png")
+        self.dir.finish(self.summary)
+        print(f"{describe(summary)}. Results are in {path}", flush=True)
 
     def _stop_progress(self) -> None:
         if self._progress is not None:
             self._progress.close()
             self._progress = None
+
+
+def _rate(rows: list[dict[str, str]]) -> float:
+    """Frames per second from the end of the first iteration that learnt, which also compiled."""
+    learning = [row for row in rows if row["updates"] != "0"] or rows
+    points = [(0, 0.0), *((int(row["frames"]), float(row["seconds"])) for row in learning)]
+    (first, start), (last, end) = points[len(points) > 2], points[-1]
+    return (last - first) / (end - start) if end > start else 0.0
 
 
 def describe(result: dict[str, Any]) -> str:

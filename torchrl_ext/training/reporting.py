@@ -5,22 +5,20 @@ from __future__ import annotations
 import io
 import sys
 import time
-from importlib.util import find_spec
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from torchrl_ext.errors import UsageError
 from torchrl_ext.training.files import write_atomically
 
 SECONDS_BETWEEN_LINES = 5.0
-CURVES = ("episode_return", "episode_length", "frames_per_second", "kl", "value_loss", "entropy")
-
-
-def require(module: str, extra: str, purpose: str) -> None:
-    if find_spec(module) is None:
-        raise UsageError(f"{purpose} needs {module}: pip install 'torchrl-ext[{extra}]'")
+CURVES = (  # The first six of these that the algorithm has.
+    *("episode_return", "episode_length", "frames_per_second", "kl", "value_loss", "entropy"),
+    *("q_value", "policy_loss", "epsilon"),
+)
 
 
 class Progress:
@@ -67,18 +65,24 @@ class Progress:
             (experiment.finish if hasattr(experiment, "finish") else experiment.close)()
 
 
-def draw_curves(rows: list[dict[str, str]], path: Path) -> None:
+@contextmanager
+def plot(path: Path, rows: int, columns: int, size: tuple[int, int] = (10, 4)) -> Iterator[Any]:
+    """A row-major list of axes to draw on. They are then saved as a PNG."""
     from matplotlib.figure import Figure  # Not pyplot, which has global state.
 
-    figure = Figure(figsize=(12, 6), layout="constrained")
-    for axes, name in zip(
-        figure.subplots(2, 3, sharex=True, squeeze=False).flat, CURVES, strict=True
-    ):
-        points = [(int(row["frames"]), float(row[name])) for row in rows if row.get(name)]
-        axes.plot(*zip(*points, strict=True), marker="." if len(points) < 30 else None)
-        axes.set_title(name.replace("_", " "))
+    figure = Figure(figsize=size, layout="constrained")
+    yield (grid := list(figure.subplots(rows, columns, squeeze=False).flat))
+    for axes in grid:
         axes.grid(alpha=0.3)
-    figure.supxlabel("frames")
     image = io.BytesIO()
     figure.savefig(image, format="png", dpi=90)
     write_atomically(path, image.getvalue())
+
+
+def draw_curves(rows: list[dict[str, str]], path: Path) -> None:
+    names = (name for name in CURVES if rows and name in rows[0])
+    with plot(path, 2, 3, (12, 6)) as grid:
+        for axes, name in zip(grid, names, strict=False):
+            points = [(int(row["frames"]), float(row[name])) for row in rows if row[name]]
+            axes.plot(*zip(*points, strict=True), marker="." if len(points) < 30 else None)
+            axes.set(title=name.replace("_", " "), xlabel="frames")

@@ -1,4 +1,4 @@
-"""The run directory. Only rank 0 touches it."""
+"""The run directory. Only the process that keeps the record touches it."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from torchrl_ext.schema import leaves
 from torchrl_ext.training import yaml_text
 from torchrl_ext.training.checkpoints import Checkpoints
 from torchrl_ext.training.config import FREE_ON_RESUME, Config
-from torchrl_ext.training.files import cannot_write, write_atomically
+from torchrl_ext.training.files import cannot_write, lock_folder, write_atomically
 from torchrl_ext.training.sources import load_config
 
 
@@ -35,18 +35,9 @@ class RunDir:
 
     def open(self) -> bytes:
         """Lock the folder, check that it is this run's, and return any newest checkpoint."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            self._lock = filelock.FileLock(self.path / ".lock", blocking=False)
-            self._lock.acquire()
-        except filelock.Timeout:
-            raise UsageError(
-                f"Another run is writing to {self.path}. Stop it, or choose another run_dir."
-            ) from None
-        except OSError as error:
-            raise UsageError(f"run_dir {self.path} cannot be used: {error.strerror}.") from None
-        if (saved := self.path / "config.yaml").exists():
-            self._check_same_run(load_config(saved))
+        self._lock = lock_folder(self.path)
+        if (self.path / "config.yaml").exists():
+            check_same_run(self.path, self._config)
         elif self._metrics.exists() or self.checkpoints.paths():
             raise UsageError(
                 f"{self.path} holds results but no config.yaml. Choose another run_dir."
@@ -72,12 +63,7 @@ class RunDir:
             raise cannot_write(self._metrics, error) from None
 
     def rows(self) -> list[dict[str, str]]:
-        """The whole rows of the metrics. A last line that was cut short is left out."""
-        text = self._metrics.read_text(errors="replace") if self._metrics.exists() else ""
-        rows = csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1]))
-        return [
-            r for r in rows if None not in (*r, *r.values()) and r.get("frames", "").isdecimal()
-        ]
+        return read_rows(self._metrics)
 
     def save_checkpoint(self, state: dict[str, Any]) -> None:
         with self._metrics.open("ab") as file:
@@ -99,14 +85,22 @@ class RunDir:
                     (self.path / ".lock").unlink(missing_ok=True)
                     self.path.rmdir()
 
-    def _check_same_run(self, saved: Config) -> None:
-        before = {name: value for name, value, _ in leaves(saved)}
-        for name, value, _ in leaves(self._config):
-            if not name.startswith(FREE_ON_RESUME) and value != before.get(name):
-                raise UsageError(
-                    f"{self.path} holds a run with {name}={before.get(name)}, not {value}. "
-                    "Resume it with the same settings, or choose another run_dir."
-                )
+
+def check_same_run(path: Path, config: Config) -> None:
+    before = {name: value for name, value, _ in leaves(load_config(path / "config.yaml"))}
+    for name, value, _ in leaves(config):
+        if not name.startswith(FREE_ON_RESUME) and value != before.get(name):
+            raise UsageError(
+                f"{path} holds a run with {name}={before.get(name)}, not {value}. "
+                "Resume it with the same settings, or choose another run_dir."
+            )
+
+
+def read_rows(metrics: Path) -> list[dict[str, str]]:
+    """The whole rows of a file of metrics. A last line that was cut short is left out."""
+    text = metrics.read_text("utf-8", "replace") if metrics.exists() else ""
+    rows = csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1]))
+    return [r for r in rows if None not in (*r, *r.values()) and r.get("frames", "").isdecimal()]
 
 
 def _fresh_path(config: Config) -> Path:

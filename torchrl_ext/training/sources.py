@@ -26,12 +26,14 @@ def preset_names() -> list[str]:
 def load_config(
     source: str | os.PathLike[str], overrides: Iterable[tuple[str, Any]] = ()
 ) -> Config:
-    layers = [*_layers(os.fspath(source)), _flat(overrides, "the overrides")]
+    layers = [*_layers(os.fspath(source)), flat(overrides, "the overrides")]
     names = [layer["algo.name"] for layer in layers if "algo.name" in layer]
     name = str(names[-1]).strip().lower() if names else "ppo"
     if name not in ALGORITHMS:
         raise UsageError(f"algo.name must be one of {', '.join(ALGORITHMS)}, not {name!r}.")
     config = Config(algo=ALGORITHMS[name].config())
+    if (defaults := PRESETS / f"{name}.yaml").exists():
+        layers.insert(0, flat(yaml_text.read_file(defaults).items(), name))
     for layer in layers:
         for key, value in layer.items():
             function = key == "model.factory" and callable(value)
@@ -57,9 +59,9 @@ def _layers(source: str) -> Iterator[dict[str, Any]]:
     if preset in preset_names():
         yield {"algo.name": preset.partition("/")[0]}
         if preset not in ALGORITHMS:
-            yield _flat(yaml_text.read_file(PRESETS / f"{preset}.yaml").items(), preset)
+            yield flat(yaml_text.read_file(PRESETS / f"{preset}.yaml").items(), preset)
     elif preset.endswith((".yaml", ".yml")) or os.path.isfile(source):
-        layer = _flat(yaml_text.read_file(Path(source).expanduser()).items(), source)
+        layer = flat(yaml_text.read_file(Path(source).expanduser()).items(), source)
         if "base" in layer:
             if str(base := layer.pop("base")).strip().lower() not in preset_names():
                 raise _unknown_preset(str(base))
@@ -76,7 +78,7 @@ def _unknown_preset(name: str) -> UsageError:
     )
 
 
-def _flat(items: Iterable[tuple[str, Any]], origin: str) -> dict[str, Any]:
+def flat(items: Iterable[tuple[str, Any]], origin: str) -> dict[str, Any]:
     """Sections spelt out as dotted keys. A key that is given twice is refused."""
     pairs = []
     for key, value in items:

@@ -14,18 +14,18 @@ from typing import Any
 import torch
 from torchrl.envs import EnvBase
 
+from torchrl_ext.algorithms import ALGORITHMS
 from torchrl_ext.devices import Device, resolve_device
 from torchrl_ext.devices.resolve import HOST
-from torchrl_ext.envs.gym import GymnasiumEnv
+from torchrl_ext.envs.adapter import Adapter
 from torchrl_ext.envs.registry import split_name
-from torchrl_ext.errors import UsageError
+from torchrl_ext.errors import UsageError, require
 from torchrl_ext.modules.agent import Agent, DeployedPolicy
 from torchrl_ext.training import checkpoints
 from torchrl_ext.training.collection import build_env
 from torchrl_ext.training.evaluation import evaluate
 from torchrl_ext.training.files import write_atomically
 from torchrl_ext.training.learner import EVALUATION, derive_seed, seed_everything
-from torchrl_ext.training.reporting import require
 from torchrl_ext.training.sources import load_config
 
 
@@ -42,7 +42,11 @@ class TrainedRun:
         self._weights = checkpoints.decode(content)["algorithm"]["agent"]
 
     def agent(self, env: EnvBase, device: Device) -> Agent:
-        agent = Agent(env, self.config.model)
+        agent = (
+            ALGORITHMS[self.config.algo.name]
+            .load()
+            .make_agent(env, self.config.algo, self.config.model)
+        )
         try:
             agent.load_state_dict(self._weights)
         except RuntimeError as error:
@@ -92,7 +96,7 @@ class TrainedRun:
             require("onnxscript", "onnx", "--onnx")
         with closing(build_env(self.config, 1, HOST, 0)) as env:
             agent, base = self.agent(env, HOST), getattr(env, "base_env", env)
-        first = base.first_action if isinstance(base, GymnasiumEnv) else 0
+        first = base.first_action if isinstance(base, Adapter) else 0
         policy = DeployedPolicy(agent, torch.tensor(first) if torch.tensor(first).any() else None)
         policy = copy.deepcopy(policy).eval().requires_grad_(False)
 

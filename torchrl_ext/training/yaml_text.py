@@ -84,13 +84,14 @@ def _too_large(origin: str) -> UsageError:
 
 def dump(config: Any) -> str:
     """Every key with its value, and its meaning as a comment."""
-    lines, section = [], ""
+    lines: list[str] = []
+    section: list[str] = []
     for name, value, meaning in leaves(config):
-        parent, _, last = name.rpartition(".")
-        if parent and parent != section:
-            lines.append(f"{parent}:")
-        section = parent
-        lines.append(f"{'  ' * bool(parent) + f'{last}: {flow(value)}':<34}  # {meaning}")
+        *parents, last = name.split(".")
+        if parents and parents != section[: len(parents)]:
+            lines.append(f"{'  ' * (len(parents) - 1)}{parents[-1]}:")
+        section = parents
+        lines.append(f"{'  ' * len(parents) + f'{last}: {flow(value)}':<34}  # {meaning}")
     return "\n".join(lines) + "\n"
 
 

@@ -1,0 +1,88 @@
+"""Sweeps on real Ray Tune."""
+
+import csv
+import json
+import signal
+from contextlib import suppress
+
+import pytest
+from support import witness
+from support.launch import finish, start, wait_for
+
+from torchrl_ext import train, tune
+from torchrl_ext.training.run_dir import read_rows
+
+pytestmark = pytest.mark.extra("ray")
+
+
+@pytest.fixture
+def one_gpu():
+    import ray
+
+    ray.init("local", num_cpus=6, num_gpus=1, include_dashboard=False, log_to_driver=False)
+    yield
+    ray.shutdown()
+
+
+def test_two_trials_of_two_learners_share_a_card_and_learn_apart(one_gpu, tmp_path):
+    more = {"total_frames": 64 * 20, "ray.learners": 2, "algo.lr_schedule": "constant"}
+    sweep = {
+        "overrides": witness.settings(tmp_path, **more, **{"env.kwargs.pause": 0.02}),
+        "space": {"algo.lr": {"grid": [0.001, 0.004]}},
+        "resources": {"cpu": 1, "gpu": 0.25},
+        "run_dir": tmp_path / "sweep",
+    }
+    ranked = tune(sweep)
+    spans, digests = [], set()
+    for trial in ranked:
+        folder = tmp_path / "sweep" / trial["trial"]
+        rows = read_rows(folder / "metrics.csv")
+        assert [float(row["lr"]) for row in rows] == pytest.approx(
+            [trial["settings"]["algo.lr"]] * 20
+        )
+        end = (folder / "metrics.csv").stat().st_mtime
+        spans.append((end - float(rows[-1]["seconds"]), end))
+        digests.add(json.loads((folder / "summary.json").read_text())["weights_sha256"])
+    assert len(digests) == 2 and max(s for s, _ in spans) < min(e for _, e in spans)
+    notes = witness.notes(tmp_path)
+    assert [(note["held"]["GPU"], note["cards"][0]) for note in notes] == [(0.25, "0")] * 4
+    assert len({note["port"] for note in notes}) == 2
+
+
+def test_an_embedded_sweep_outlives_a_failure_and_an_interruption(tmp_path):
+    import psutil
+
+    (tmp_path / "sweep.yaml").write_text(
+        """
+base: ppo/cartpole
+overrides: {total_frames: 12288, eval.episodes: 5, algo.epochs: 4, fuse: false}
+space:
+  env.name: {grid: [CartPole-v1, "=Nothing-v0"]}
+  algo.lr: {grid: [3e-3, 1e-9]}
+resources: {cpu: 2}
+scheduler: asha
+run_dir: my sweep
+""".replace("cpu: 2", f"cpu: {psutil.cpu_count()}")
+    )
+    folder, command = tmp_path / "my sweep", ["-m", "torchrl_ext", "tune", "sweep.yaml"]
+    process = start(tmp_path, *command)
+    wait_for(lambda: len(read_rows(folder / "trial_0000" / "metrics.csv")) > 3, process)
+    children, listening = psutil.Process(process.pid).children(recursive=True), set()
+    for child in children:
+        with suppress(psutil.NoSuchProcess):
+            listening |= {c.laddr.ip for c in child.net_connections() if c.status == "LISTEN"}
+    process.send_signal(signal.SIGINT)
+    assert "The sweep is unfinished" in finish(process, status=130)
+    assert listening and listening <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    assert not psutil.wait_procs(children, 20)[1]
+    assert list((folder / "trial_0000" / "checkpoints").iterdir())
+
+    output = finish(start(tmp_path, *command))
+    table = list(csv.DictReader((folder / "results.csv").open()))
+    assert [row["status"] for row in table] == ["finished", "stopped", "failed", "failed"], output
+    assert table[0]["trial"] == "trial_0000" and int(table[1]["frames"]) < 12288
+    assert table[2]["env.name"] == "'=Nothing-v0" and "cannot make" in table[2]["error"]
+    assert (folder / "sweep.png").stat().st_size and "Traceback" not in output
+    best = {"total_frames": 512, "run_dir": tmp_path / "best"}
+    assert train(folder / "best.yaml", best)["world_size"] == 1
+    assert "lr: 0.003" in (tmp_path / "best" / "config.yaml").read_text()

@@ -1,0 +1,53 @@
+from contextlib import closing
+
+import pytest
+import torch
+from support.contract import Contract, classic
+
+from torchrl_ext import make_env, train, wrap_env
+
+pytestmark = [pytest.mark.extra("envpool"), pytest.mark.filterwarnings("error:torchrl_ext")]
+
+
+def pool(count, **options):
+    import envpool
+
+    return envpool.make("CartPole-v1", "gymnasium", num_envs=count, max_episode_steps=12, **options)
+
+
+class TestEnvPool(Contract):
+    @pytest.fixture(params=["make_env", "wrap_env"])
+    def case(self, request):
+        if request.param == "wrap_env":
+            return classic(lambda n, seed: wrap_env(pool(n), seed=seed))
+        return classic(
+            lambda n, seed: make_env("envpool:CartPole-v1", n, seed=seed, max_episode_steps=12)
+        )
+
+
+def test_mujoco_with_info_is_the_same_in_workers():
+    rollouts = []
+    for workers in (0, 2):
+        options = {"info_keys": ["x_velocity"], "max_episode_steps": 4, "num_workers": workers}
+        with closing(make_env("envpool:HalfCheetah-v5", 3, seed=0, **options)) as env:
+            torch.manual_seed(0)
+            rollouts.append(data := env.rollout(10, break_when_any_done=False))
+    cost = 0.1 * data["action"].square().sum(-1, keepdim=True)
+    torch.testing.assert_close(data["next", "info", "x_velocity"] - cost, data["next", "reward"])
+    assert data["observation"].dtype is torch.float32 and (rollouts[0] == data).all()
+
+
+def test_the_atari_preset_trains_on_images(tmp_path):
+    small = {"env.num_envs": 2, "rollout_steps": 16, "total_frames": 64, "run_dir": tmp_path}
+    summary = train("ppo/atari", {**small, "eval": {"episodes": 2, "max_steps": 20}})
+    assert (summary["collector_path"], summary["eval_length"]) == ("split", 20)
+    assert make_env("envpool:Breakout-v5").reset()["observation"].dtype is torch.uint8
+
+
+def test_mistakes_are_named():
+    with pytest.raises(ValueError, match="Did you mean 'Pong-v5'"):
+        make_env("envpool:Pongg-v5")
+    with pytest.raises(ValueError, match="gravity"):
+        make_env("envpool:CartPole-v1", gravity=1)
+    with pytest.raises(ValueError, match="batch_size equal"):
+        wrap_env(pool(4, batch_size=2))

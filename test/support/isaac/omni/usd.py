@@ -1,0 +1,5 @@
+from types import SimpleNamespace
+
+
+def get_context():
+    return SimpleNamespace(new_stage=lambda: None)

@@ -1,0 +1,42 @@
+"""Data for a row of updates, in memory that stays in place so that a graph can read it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Data = dict[Any, Tensor]
+
+
+class Minibatches:
+    """Attributes: `data`, the frames, of which each call of `next` gives some."""
+
+    def __init__(self) -> None:
+        self.data: Data = {}
+
+    def allocate(self, like: Data, order: Tensor, device: torch.device) -> None:
+        """Make room for frames like these, to be read in the [minibatches, size] order."""
+        self.data = {k: torch.zeros(v.shape, dtype=v.dtype, device=device) for k, v in like.items()}
+        self._order = order.to(device)
+        self._cursor = self._order.new_zeros(1)
+
+    def shuffle(self, data: Data, epochs: int, count: int) -> None:
+        """Take a batch, and order it anew for each epoch. Rows that are left over sit it out."""
+        some = next(iter(data.values()))
+        size = len(some) // count
+        order = torch.cat([torch.randperm(len(some))[: size * count] for _ in range(epochs)])
+        if not self.data:
+            self.allocate(data, order.view(-1, size), some.device)
+        for key, value in data.items():
+            self.data[key].copy_(value)
+        self._order.copy_(order.view(-1, size))
+
+    def rewind(self) -> None:
+        self._cursor.zero_()
+
+    def next(self) -> Data:
+        rows = self._order.index_select(0, self._cursor)[0]
+        self._cursor += 1
+        return {key: value.index_select(0, rows) for key, value in self.data.items()}

@@ -1,0 +1,244 @@
+"""What algorithms that learn from a replay buffer with one of TorchRL's losses share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, ClassVar
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import TensorDictModule
+from torch import Tensor, nn
+from torchrl.envs import EnvBase
+from torchrl.objectives import SoftUpdate
+
+from torchrl_ext.algorithms.adam import FlatAdam, flatten_
+from torchrl_ext.algorithms.minibatches import Data
+from torchrl_ext.algorithms.replay import Replay
+from torchrl_ext.algorithms.updates import Updates
+from torchrl_ext.distributed.ranks import Ranks
+from torchrl_ext.modules.agent import Agent, Explorer
+from torchrl_ext.modules.config import ModelConfig
+from torchrl_ext.modules.networks import Network
+
+FLAGS = ("reward", "done", "terminated")
+
+
+class OffPolicy:
+    """One rank of such an algorithm. The buffer holds raw observations and the policy's samples.
+
+    A subclass has `make_agent`, `make_loss` and `learn`.
+
+    Attributes:
+        metrics: The names of what `learn` returns.
+        parts: For each optimiser, the names of the loss's parameters that it trains.
+    """
+
+    metrics: ClassVar[tuple[str, ...]]
+    parts: ClassVar[dict[str, tuple[str, ...]]]
+
+    def __init__(
+        self,
+        env: EnvBase,
+        config: Any,
+        model: ModelConfig,
+        ranks: Ranks,
+        *,
+        iterations: int,
+        fuse: bool | str = "auto",
+        autocast: Callable[[], AbstractContextManager[Any]] = nullcontext,
+    ) -> None:
+        self.config, self.ranks = config, ranks
+        self.agent = agent = self.make_agent(env, config, model).to(ranks.device.torch)
+        agent.autocast = autocast
+        self.loss = loss = self.make_loss(model)
+        loss.make_value_estimator(gamma=config.gamma)
+        self.optimizers = {
+            name: FlatAdam(self._tensors(part), config.lr, config.max_grad_norm)
+            for name, part in self.parts.items()
+        }
+        for tensor in (*(o.weights for o in self.optimizers.values()), *agent.buffers()):
+            ranks.broadcast_(tensor)
+        SoftUpdate(loss, tau=config.tau)  # Sets the targets. `move_targets` is its flat form.
+        self._targets = self._flat_targets()
+        self.policy = Explorer(agent)
+        self._frames, self._owed = 0, 0.0
+        self._explore()
+        self.replay = Replay(self._frame(), config, ranks, self.group)
+        self.minibatches = self.replay.minibatches
+        state = {
+            **{"agent": agent, "loss": loss, "optimizers": self.optimizers},
+            **{"targets": self._targets, "data": self.minibatches},
+        }
+        at_least = int(iterations * env.batch_size.numel() * config.updates_per_frame)
+        self._updates = Updates(self.learn, state, ranks, fuse, at_least)
+
+    @staticmethod
+    def make_agent(env: EnvBase, config: Any, model: ModelConfig) -> Agent:
+        raise NotImplementedError
+
+    def make_loss(self, model: ModelConfig) -> Any:
+        """A loss on the agent's device, over the keys of `draw`."""
+        raise NotImplementedError
+
+    def learn(self) -> Tensor:
+        """One update, from `group` minibatches."""
+        raise NotImplementedError
+
+    @property
+    def group(self) -> int:
+        return 1
+
+    def chance(self, frames: int) -> float:
+        """That of a random action, once `random_frames` are over."""
+        return 0.0
+
+    def keyed(self, network: Network, out_keys: list[str], then: Any = None) -> TensorDictModule:
+        """A network as the loss calls it. `then` turns its outputs into those of `out_keys`."""
+        keys = [name if name == "action" else ("seen", name) for name in network.names]
+        return TensorDictModule(_Positional(network, self.agent.autocast, then), keys, out_keys)
+
+    def critics(self, model: ModelConfig) -> list[TensorDictModule]:
+        agent, size = self.agent, math.prod(self.agent.head.shape)
+        networks = [Network("critic", agent.observations, 1, 1.0, model, size) for _ in range(2)]
+        return [self.keyed(n.to(self.ranks.device.torch), ["state_action_value"]) for n in networks]
+
+    def draw(self) -> TensorDictBase:
+        """The next minibatch, with observations scaled by the statistics of now."""
+        data, observations = self.minibatches.next(), self.agent.observations
+        now, following = (
+            observations({name: data[prefix + name] for name in observations.names})
+            for prefix in ("now.", "next.")
+        )
+        after = {"seen": following, **{name: data[name] for name in FLAGS}}
+        return TensorDict(
+            {"seen": now, "action": data["sample"], "next": after}, [self.config.batch_size]
+        )
+
+    def descend(self, part: str, loss: Tensor, measured: Sequence[Tensor]) -> Tensor:
+        """Step an optimiser on the mean gradient of the ranks. Returns their mean metrics."""
+        optimizer = self.optimizers[part]
+        gradients = optimizer.gradients(loss)
+        with torch.no_grad():
+            flat = self._updates.average(torch.cat([*gradients, torch.stack(list(measured))]))
+            gradient, metrics = flat.split([len(optimizer.weights), len(measured)])
+            optimizer.step(gradient)
+        return metrics
+
+    def move_targets(self, weight: float | Tensor) -> None:
+        for part, target in self._targets.items():
+            target.lerp_(self.optimizers[part].weights[: len(target)], weight)
+
+    @torch.no_grad()
+    def update(self, batch: TensorDictBase, progress: float) -> dict[str, Any]:
+        config, observations = self.config, self.agent.observations
+        self.replay.add(self._frames_of(batch))
+        observations.update(observations.read(batch), self.ranks)
+        self._frames += batch.numel() * self.ranks.world_size
+        self._explore()
+        for optimizer in self.optimizers.values() if config.lr_schedule == "linear" else ():
+            optimizer.lr.fill_(config.lr * (1 - progress))
+        if self._frames >= config.random_frames:
+            self._owed += batch.numel() * config.updates_per_frame / self.group
+        count, self._owed = divmod(self._owed, 1)
+        rows = []
+        for loaded in self.replay.loads(int(count)) if count else ():
+            self._updates.warm_up(self._written().values(), self.minibatches.rewind)
+            self.minibatches.rewind()
+            rows.append(self._updates.run(loaded))
+        means = torch.cat(rows).mean(0).tolist() if rows else [None] * len(self.metrics)
+        extra = {
+            "lr": float(next(iter(self.optimizers.values())).lr),
+            "updates": int(count) * self.group,
+        }
+        return {**dict(zip(self.metrics, means, strict=True)), **extra}
+
+    def state_dict(self) -> dict[str, Any]:
+        counters = {"frames": self._frames, "owed": self._owed}
+        return {"agent": self.agent.state_dict(), "tensors": self._written(), **counters}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.agent.load_state_dict(state["agent"])
+        for name, tensor in self._written().items():
+            tensor.copy_(state["tensors"][name])
+        self._frames, self._owed = state["frames"], state["owed"]
+        self._explore()
+
+    def rank_state(self) -> dict[str, Tensor]:
+        return {}
+
+    def experience(self) -> dict[str, Any]:
+        return self.replay.state()
+
+    def load_experience(self, parts: list[dict[str, Any]]) -> None:
+        self.replay.load(parts)
+
+    def _explore(self) -> None:
+        random = self._frames < self.config.random_frames
+        self.policy.chance.fill_(1.0 if random else self.chance(self._frames))
+
+    def _tensors(self, names: Sequence[str]) -> list[Any]:
+        """The trained parameters under these attributes of the loss, in a fixed order."""
+        found = []
+        for name in names:
+            source = getattr(self.loss, name.removeprefix("target_"))
+            if isinstance(source, Tensor):
+                found.append(source)
+                continue
+            keys = sorted((k for k, v in source.items(True, True) if v.requires_grad), key=str)
+            found += [getattr(self.loss, name).get(key) for key in keys]
+        return found
+
+    def _flat_targets(self) -> dict[str, Tensor]:
+        """An optimiser's first parameters may have a target, which lies flat as they do."""
+        children = dict(self.loss.named_children())
+        return {
+            part: flatten_(self._tensors([f"target_{names[0]}"]))
+            for part, names in self.parts.items()
+            if f"target_{names[0]}" in children
+        }
+
+    def _written(self) -> dict[str, Tensor]:
+        tensors = {f"{part}.target": target for part, target in self._targets.items()}
+        for part, optimizer in self.optimizers.items():
+            named = {"weights": optimizer.weights, **optimizer.state()}
+            tensors |= {f"{part}.{name}": tensor for name, tensor in named.items()}
+        return tensors
+
+    def _frame(self) -> Data:
+        """Zeros like one frame of the buffer."""
+        head, raw = self.agent.head, self.agent.observations.raw
+        frame = {
+            prefix + name: value.float() if value.is_floating_point() else value
+            for prefix in ("now.", "next.")
+            for name, value in raw.items()
+        }
+        flags = {name: torch.zeros(1, dtype=torch.bool) for name in FLAGS}
+        sample = head.mode(torch.zeros(1, head.inputs))[0]
+        return {**frame, **flags, "reward": torch.zeros(1), "sample": sample}
+
+    def _frames_of(self, batch: TensorDictBase) -> Data:
+        observations, after = self.agent.observations, batch.get("next")
+        data = {name: after.get(name).reshape(*batch.shape, 1) for name in FLAGS}
+        data["sample"], now = batch.get("sample"), observations.read(batch)
+        for name, final in observations.read(after).items():
+            # An env that has no final observation gives NaN. The last one before it stands in.
+            data[f"now.{name}"], data[f"next.{name}"] = (
+                now[name],
+                now[name].where(final.isnan(), final),
+            )
+        like = self.minibatches.data
+        return {name: value.flatten(0, 1).to(like[name].dtype) for name, value in data.items()}
+
+
+class _Positional(nn.Module):
+    def __init__(self, network: Network, autocast: Callable[[], Any], then: Any) -> None:
+        super().__init__()
+        self.network, self._autocast, self._then = network, autocast, then
+
+    def forward(self, *inputs: Tensor) -> Any:
+        with self._autocast():
+            outputs, _ = self.network(dict(zip(self.network.names, inputs, strict=True)), None)
+        return outputs if self._then is None else self._then(outputs)

@@ -1,0 +1,67 @@
+"""The `algo` keys of the algorithms that learn from a replay buffer."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from torchrl_ext.errors import UsageError
+from torchrl_ext.modules.config import ModelConfig
+from torchrl_ext.schema import key
+
+
+@dataclass(kw_only=True)
+class OffPolicyConfig:
+    name: str = key("", "The algorithm")
+    lr: float = key(3e-4, "Adam's learning rate at the start", above=0)
+    lr_schedule: Literal["constant", "linear"] = key("constant", "constant, or linear down to 0")
+    gamma: float = key(0.99, "The discount", low=0, high=1)
+    batch_size: int = key(256, "Frames in each rank's minibatch", low=1)
+    updates_per_frame: float = key(
+        1.0, "Updates for each frame that a rank collects", above=0, high=1000
+    )
+    random_frames: int = key(
+        5000, "Random actions and no updates until then, over all ranks", low=0
+    )
+    buffer_frames: int = key(1_000_000, "The size of each rank's replay buffer", low=1)
+    buffer_on_host: bool = key(False, "Keep the buffer in host memory, not on the device")
+    tau: float = key(0.005, "How far the target networks move at a time", above=0, high=1)
+    max_grad_norm: float | None = key(None, "Clips the gradient's norm; null does not", above=0)
+
+    def minibatch_frames(self, batch_frames: int) -> float:
+        return self.batch_size
+
+    def check(self, num_envs: int, rollout_steps: int, model: ModelConfig) -> None:
+        if model.recurrent:
+            raise UsageError(f"{self.name} replays single steps, so model.recurrent needs ppo.")
+        if self.buffer_frames < num_envs * rollout_steps:
+            raise UsageError(
+                f"algo.buffer_frames={self.buffer_frames} cannot hold the "
+                f"{num_envs * rollout_steps} frames of one batch. Raise it."
+            )
+
+
+@dataclass(kw_only=True)
+class SACConfig(OffPolicyConfig):
+    name: Literal["sac"] = key("sac", "The algorithm")
+    alpha_init: float = key(1.0, "The first weight of the entropy, which is then learnt", above=0)
+    target_entropy: float | None = key(None, "What it aims at; null is minus the action's size")
+
+
+@dataclass(kw_only=True)
+class TD3Config(OffPolicyConfig):
+    name: Literal["td3"] = key("td3", "The algorithm")
+    policy_delay: int = key(2, "Updates of the critics for each of the actor", low=1, high=8)
+    exploration_noise: float = key(0.1, "On actions, whose range counts as -1 to 1", low=0)
+    target_noise: float = key(0.2, "On the target's actions", low=0)
+    target_noise_clip: float = key(0.5, "The limit of that noise", low=0)
+
+
+@dataclass(kw_only=True)
+class DQNConfig(OffPolicyConfig):
+    name: Literal["dqn"] = key("dqn", "The algorithm")
+    target_every: int = key(1, "Updates between moves of the target network", low=1, high=1_000_000)
+    epsilon_end: float = key(
+        0.05, "The last chance of a random action; the first is 1", low=0, high=1
+    )
+    epsilon_frames: int = key(100_000, "Frames over which that chance falls, over all ranks", low=1)

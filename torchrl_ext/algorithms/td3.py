@@ -1,0 +1,52 @@
+"""Twin delayed deep deterministic policy gradient (Fujimoto et al., 2018)."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torchrl.envs import EnvBase
+from torchrl.objectives import TD3Loss
+
+from torchrl_ext.algorithms.off_policy import OffPolicy
+from torchrl_ext.algorithms.off_policy_config import TD3Config
+from torchrl_ext.modules.agent import Agent
+from torchrl_ext.modules.config import ModelConfig
+from torchrl_ext.modules.heads import TanhHead, bounded_spec
+
+
+class TD3(OffPolicy):
+    """One graph holds the critics' `policy_delay` steps and the actor's step after them."""
+
+    metrics = ("value_loss", "q_value", "policy_loss")
+    parts: ClassVar = {"critic": ("qvalue_network_params",), "actor": ("actor_network_params",)}
+
+    @staticmethod
+    def make_agent(env: EnvBase, config: TD3Config, model: ModelConfig) -> Agent:
+        return Agent(env, model, TanhHead(bounded_spec(env, "td3"), config.exploration_noise))
+
+    def make_loss(self, model: ModelConfig) -> Any:
+        return TD3Loss(
+            self.keyed(self.agent.actor, ["action"], torch.tanh),
+            self.critics(model),
+            bounds=(-1.0, 1.0),
+            policy_noise=self.config.target_noise,
+            noise_clip=self.config.target_noise_clip,
+            loss_function="l2",
+            deactivate_vmap=True,
+        )
+
+    @property
+    def group(self) -> int:
+        return self.config.policy_delay
+
+    def learn(self) -> Tensor:
+        with torch.enable_grad():
+            for _ in range(self.group):
+                loss, more = self.loss.value_loss(data := self.draw())
+                critic = self.descend("critic", loss, [loss, more["pred_value"].mean()])
+            loss, _ = self.loss.actor_loss(data)
+            actor = self.descend("actor", loss, [loss])
+        self.move_targets(self.config.tau)
+        return torch.cat([critic, actor])

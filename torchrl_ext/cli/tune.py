@@ -1,0 +1,16 @@
+"""Run a sweep on Ray Tune, or resume one."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from torchrl_ext.cluster import tune
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("sweep", type=Path, metavar="SWEEP.yaml")
+
+
+def run(options: argparse.Namespace) -> None:
+    tune(options.sweep)

@@ -1,0 +1,137 @@
+"""The actors of a run, from their start to their end or their loss."""
+
+from __future__ import annotations
+
+import copy
+import pickle
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import ray
+from ray.exceptions import GetTimeoutError, OutOfMemoryError, RayActorError, RayError, RayTaskError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from torchrl_ext.cluster import actors, placement
+from torchrl_ext.devices.resolve import hidden_cards
+from torchrl_ext.errors import Lost, RunError, UsageError
+from torchrl_ext.training.config import Config
+from torchrl_ext.training.events import Event
+from torchrl_ext.training.signals import StopRequest
+
+SECONDS_FOR_A_CAUSE = 2  # A rank's own error may come just after its peers have missed it.
+
+
+class Room(NamedTuple):
+    """The learners' bundles in a placement group: `first` and those after it."""
+
+    group: Any
+    first: int
+    bundle: placement.Bundle
+
+
+class Group:
+    """A learner in each bundle, and its helpers beside it."""
+
+    def __init__(self, config: Config, room: Room, origin: actors.Origin) -> None:
+        self._config, self._room = copy.deepcopy(config), room
+        cards = {name: share for name, share in room.bundle.items() if name != "CPU"}
+        self._share = min(cards.values(), default=1.0)
+        self._config.distributed.share_cards |= self._share < 1
+        self._config.env.num_workers = config.ray.helpers or config.env.num_workers
+        own = {"num_cpus": config.ray.resources.cpu, "num_gpus": cards.pop("GPU", 0)}
+        self._learners, self._helpers = [], []
+        for rank in range(config.ray.learners):
+            place = PlacementGroupSchedulingStrategy(room.group, room.first + rank)
+            learner = ray.remote(actors.Learner).options(
+                **own, resources=cards, scheduling_strategy=place
+            )
+            helper = ray.remote(actors.Helper).options(num_cpus=1, scheduling_strategy=place)
+            self._learners.append(learner.remote(origin))
+            self._helpers.append(
+                [helper.remote(origin, hidden_cards()) for _ in range(config.ray.helpers)]
+            )
+
+    def events(self, saved: bytes, request: StopRequest) -> Iterator[Event]:
+        """Those of rank 0, until every rank is done. Raises `Lost` if another try may succeed."""
+        queues: dict[int, deque[Any]] = {}
+        try:
+            self._start(saved, request)
+            # Two calls are always under way, so that no learner waits for the driver.
+            for rank, learner in enumerate(self._learners):
+                queues[rank] = deque(learner.advance.remote(request.number) for _ in range(2))
+            while queues:
+                heads = {queue[0]: rank for rank, queue in queues.items()}
+                (ready,), _ = ray.wait(list(heads))
+                rank, report = heads[ready], pickle.loads(ray.get(ready))
+                queues[rank].popleft()
+                if report[-1] is None:
+                    del queues[rank]
+                else:
+                    queues[rank].append(self._learners[rank].advance.remote(request.number))
+                yield from (event for event in report if rank == 0 and event is not None)
+        except RayError as error:
+            raise _cause(error, [queue[0] for queue in queues.values()]) from None
+
+    def close(self) -> None:
+        for actor in (*self._learners, *(each for own in self._helpers for each in own)):
+            ray.kill(actor)
+
+    def _start(self, saved: bytes, request: StopRequest) -> None:
+        config = self._config
+        self._await_room(request)
+        addresses = [[helper.address.remote() for helper in own] for own in self._helpers]
+        self._serving = [helper.serve.remote() for own in self._helpers for helper in own]
+        nodes, hosts = zip(*ray.get([each.locate.remote() for each in self._learners]), strict=True)
+        port = ray.get(self._learners[0].host_store.remote()) if len(nodes) > 1 else 0
+        started = []
+        for rank, (learner, node) in enumerate(zip(self._learners, nodes, strict=True)):
+            variables = {
+                "RANK": rank,
+                "WORLD_SIZE": len(nodes),
+                "LOCAL_RANK": nodes[:rank].count(node),
+                "LOCAL_WORLD_SIZE": nodes.count(node),
+                "MASTER_ADDR": hosts[0],
+                "MASTER_PORT": port,
+                "OMP_NUM_THREADS": max(1, int(config.ray.resources.cpu)),
+            }
+            texts = {name: str(value) for name, value in variables.items()}
+            helpers, own = ray.get(addresses[rank]), saved if rank == 0 else b""
+            started.append(learner.start.remote(config, texts, self._share, helpers, own))
+        ray.get(started)
+
+    def _await_room(self, request: StopRequest) -> None:
+        """After the loss of a node, Ray looks for another place for its bundles."""
+        timeout, waited = self._config.ray.timeout, 0
+        places = [learner.locate.remote() for learner in self._learners]
+        while not request.number:
+            with suppress(GetTimeoutError):
+                ray.get(places, timeout=1)
+                return
+            placed = ray.util.placement_group_table(self._room.group)["state"] == "CREATED"
+            if timeout is not None and (waited := waited + (not placed)) > timeout:
+                raise placement.shortage([self._room.bundle] * len(places), timeout)
+        raise KeyboardInterrupt
+
+
+def _cause(first: RayError, pending: list[Any]) -> BaseException:
+    """The error to stop with, if a rank has one of its own, or else the loss."""
+    errors = [first]
+    for done in (
+        ray.wait(pending, num_returns=len(pending), timeout=SECONDS_FOR_A_CAUSE)[0]
+        if pending
+        else ()
+    ):
+        try:
+            ray.get(done)
+        except RayError as later:
+            errors.append(later)
+    raised = [error for error in errors if isinstance(error, RayTaskError)]
+    for error in raised:
+        if not isinstance(error.cause, Lost | RayError):
+            return error.cause if isinstance(error.cause, UsageError | RunError) else error
+    if any(isinstance(error, OutOfMemoryError) for error in errors):
+        return Lost("Ray ended a learner, as its node ran out of memory.")
+    died = any(isinstance(error, RayActorError) for error in errors) or not raised
+    return Lost("A learner or its node has died." if died else str(raised[0].cause))

@@ -1,0 +1,67 @@
+"""What a learner needs of the cluster, and reserving it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import ray
+
+from torchrl_ext.devices.resolve import BACKENDS
+from torchrl_ext.errors import RunError, UsageError
+from torchrl_ext.training.config import Config
+
+Bundle = dict[str, float]
+
+
+def learner_bundle(config: Config) -> Bundle:
+    """A learner's CPUs, those of its helpers, and its share of a card."""
+    resources, kind = config.ray.resources, config.device.strip().lower()
+    if kind != "auto" and kind not in BACKENDS:
+        raise UsageError(
+            f"Ray picks each learner's card, so device must be auto or one of {', '.join(BACKENDS)}"
+            f", not {config.device!r}."
+        )
+    cards = {"GPU": resources.gpu, "NPU": resources.npu}
+    if all(share is None for share in cards.values()):
+        present = [name for name in cards if name in ray.cluster_resources()]
+        wanted = present[:1] if kind == "auto" else [BACKENDS[kind].ray_resource]
+        cards = {name: 1.0 for name in wanted if name}
+    return {"CPU": resources.cpu + config.ray.helpers} | {n: s for n, s in cards.items() if s}
+
+
+@contextmanager
+def reserved(bundles: list[Bundle], timeout: float | None, embedded: bool) -> Iterator[Any]:
+    """A placement group of these bundles. An embedded cluster never grows, so is not waited for."""
+    need: Counter[str] = Counter()
+    for bundle in bundles:
+        need.update(bundle)
+    supply = ray.cluster_resources()
+    if embedded and any(amount > supply.get(name, 0) + 1e-9 for name, amount in need.items()):
+        raise shortage(bundles, None)
+    group = ray.util.placement_group(bundles)
+    try:
+        if not ray.wait([group.ready()], timeout=timeout)[0]:
+            raise shortage(bundles, timeout)
+        yield group
+    finally:
+        ray.util.remove_placement_group(group)
+
+
+def shortage(bundles: list[Bundle], waited: float | None) -> RunError:
+    nodes = [_amounts(node["Resources"]) for node in ray.nodes() if node["Alive"]]
+    remedy = "Ask for less with ray.learners, ray.helpers or ray.resources"
+    return RunError(
+        f"The cluster cannot hold the learners{f' (waited {waited:g} s)' if waited else ''}. "
+        f"Need: {len(bundles)} x {_amounts(bundles[-1])}, each on one node. "
+        f"Supply: {', '.join(f'{count} x {node}' for node, count in Counter(nodes).items())}, "
+        f"of which {_amounts(ray.available_resources())} is free. "
+        f"{remedy}{', or set ray.timeout=null to wait for an autoscaler' if waited else ''}."
+    )
+
+
+def _amounts(resources: Mapping[str, float]) -> str:
+    named = (f"{name}: {resources[name]:g}" for name in ("CPU", "GPU", "NPU") if name in resources)
+    return f"{{{', '.join(named)}}}"

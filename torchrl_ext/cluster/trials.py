@@ -1,0 +1,135 @@
+"""A sweep's trials on Ray Tune. Each is a driver, with its learners in its placement group."""
+
+from __future__ import annotations
+
+import logging
+import os
+import signal
+import tempfile
+from contextlib import ExitStack, closing, redirect_stdout, suppress
+from types import SimpleNamespace
+from typing import Any
+
+import ray
+from ray import tune
+
+from torchrl_ext.cluster import driver, placement
+from torchrl_ext.cluster.actors import Origin
+from torchrl_ext.cluster.connection import variables
+from torchrl_ext.cluster.group import Room
+from torchrl_ext.cluster.sweep import Sweep, Trial
+from torchrl_ext.cluster.sweep_dir import Reports, SweepDir
+from torchrl_ext.training.events import Iterated
+from torchrl_ext.training.recording import Record
+from torchrl_ext.training.signals import Interrupted, StopRequest
+
+FIRST_RUNG_PERCENT = 20
+_QUIET = {"TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1", "TUNE_WARN_THRESHOLD_S": "1000"}
+
+
+class Run(tune.Trainable):
+    """A step lasts until the run's next report. A trial that is stopped saves first."""
+
+    def setup(self, config: dict[str, Any]) -> None:
+        self._settings, bundle, origin = ray.get(config["plans"])[config["trial"]]
+        origin.adopt()
+        self._stack, self._request = ExitStack(), StopRequest()
+        self._stack.enter_context(redirect_stdout(self._stack.enter_context(open(os.devnull, "w"))))  # noqa: SIM115
+        self._record = record = self._stack.enter_context(closing(Record(self._settings)))
+        room = Room(ray.util.get_current_placement_group(), 1, bundle)
+        self._events = driver.supervise(
+            self._settings, record, record.open(), room, origin, self._request
+        )
+        self._reports = Reports(self._settings.total_frames)
+
+    def step(self) -> dict[str, Any]:
+        for event in self._events:
+            report = self._reports.add(event.row) if isinstance(event, Iterated) else None
+            if report and report["percent"] < 100:
+                return report
+        return {"done": True}
+
+    def cleanup(self) -> None:
+        self._request.number = signal.SIGTERM
+        with self._stack, suppress(Interrupted):
+            for _ in self._events if self.iteration else ():
+                pass
+
+
+class Notes(tune.Callback):
+    """Writes down and prints what becomes of each trial."""
+
+    def __init__(self, folder: SweepDir, due: list[Trial]) -> None:
+        self._folder, self._due = folder, {trial.name: trial for trial in due}
+
+    def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+        ours = self._due[trial.config["trial"]]
+        if self._folder.outcome(ours)["status"] != "finished":
+            self._folder.mark(ours, "stopped")
+        self._tell(ours)
+
+    def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+        ours, lines = (
+            self._due[trial.config["trial"]],
+            (trial.get_error() and str(trial.get_error())) or "",
+        )
+        self._folder.mark(ours, "failed", (lines.strip().splitlines() or ["It died."])[-1])
+        self._tell(ours)
+
+    def _tell(self, trial: Trial) -> None:
+        outcome = self._folder.outcome(trial)
+        value = outcome["eval_return" if outcome["status"] == "finished" else "episode_return"]
+        detail = outcome["error"] or ("no episode" if value is None else f"return {value:.1f}")
+        print(
+            f"{trial.name} {outcome['status']} at {outcome['frames']:,} frames: {detail}",
+            flush=True,
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}  # Tune pickles its callbacks, and a lock cannot be.
+
+
+def run(sweep: Sweep, due: list[Trial], folder: SweepDir, embedded: bool) -> None:
+    origin = Origin.here(embedded)
+    plans = {t.name: (t.config, placement.learner_bundle(t.config), origin) for t in due}
+    needs = {name: [bundle] * config.ray.learners for name, (config, bundle, _) in plans.items()}
+    for bundles in {repr(bundles): bundles for bundles in needs.values()}.values():
+        with placement.reserved(bundles, due[0].config.ray.timeout, embedded):
+            pass  # Tune itself would wait for ever for a trial that cannot fit.
+    for trial in due:
+        folder.mark(trial, "unfinished")
+    # A trial's driver runs on this node, which has the folder.
+    here = {f"node:{ray.util.get_node_ip_address()}": 0.001}
+    trainable = tune.with_resources(
+        Run, lambda config: tune.PlacementGroupFactory([here, *needs[config["trial"]]])
+    )
+    logger = logging.getLogger("ray.tune")
+    with tempfile.TemporaryDirectory() as storage, variables(_QUIET), ExitStack() as stack:
+        stack.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.CRITICAL)
+        tune.Tuner(
+            trainable,
+            param_space={"trial": tune.grid_search(list(plans)), "plans": ray.put(plans)},
+            tune_config=tune.TuneConfig(scheduler=_scheduler(sweep, folder)),
+            run_config=tune.RunConfig(
+                storage_path=storage,
+                verbose=0,
+                callbacks=[Notes(folder, due)],
+                checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+            ),
+        ).fit()
+
+
+def _scheduler(sweep: Sweep, folder: SweepDir) -> Any:
+    """ASHA, which has been told how the trials that are over did."""
+    if sweep.options.scheduler is None:
+        return None
+    asha = tune.schedulers.ASHAScheduler(
+        "percent", "episode_return", "max", 100, FIRST_RUNG_PERCENT, reduction_factor=2
+    )
+    for trial in sweep.trials:
+        if folder.outcome(trial)["status"] in ("finished", "stopped"):
+            asha.on_trial_add(None, past := SimpleNamespace(trial_id=trial.name))
+            for report in Reports(trial.config.total_frames).add_all(folder.rows(trial)):
+                asha.on_trial_result(None, past, report)
+    return asha

@@ -1,0 +1,75 @@
+"""`envpool:` envs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import envpool
+import numpy as np
+from torchrl.envs import EnvBase
+
+from torchrl_ext.devices import Device
+from torchrl_ext.envs.adapter import ArrayAdapter, InfoKeys
+from torchrl_ext.errors import UsageError, nearest
+
+
+class EnvPoolEnv(ArrayAdapter):
+    """A pool. It would spend a step on each reset, so ended envs are reset before that."""
+
+    def __init__(self, pool: Any, device: Device, info_keys: InfoKeys = ()) -> None:
+        if not hasattr(pool, "single_action_space"):
+            raise UsageError("Make the pool with env_type='gymnasium'.")
+        if pool.is_async or pool.config["max_num_players"] != 1:
+            raise UsageError("A pool needs one player, and a batch_size equal to its num_envs.")
+        super().__init__(len(pool), device, pool.observation_space, pool.action_space, info_keys)
+        self.pool = pool
+
+    def advance(self, action: np.ndarray) -> tuple[Any, Any, Any]:
+        observation, reward, terminated, truncated, info = self.pool.step(self.encode(action))
+        self.see(observation, info)
+        return reward, terminated, truncated
+
+    def restart(self, mask: np.ndarray, seeds: list[int | None]) -> None:
+        if seeds.count(None) < len(seeds):
+            self._reseed(seeds)
+        observation, info = self.pool.reset(np.flatnonzero(mask).astype(np.int32))
+        self.see(observation, _spread(info, mask) if self.info_shapes else {}, mask)
+
+    def release(self) -> None:
+        self.pool.close()
+        self.pool = None  # Its threads end with it.
+
+    def _reseed(self, seeds: list[int | None]) -> None:
+        """EnvPool takes seeds only when a pool is built."""
+        if None in seeds:
+            raise UsageError("After set_seed, all envs of a pool have to be reset together.")
+        old, spec = self.pool, self.pool.spec
+        self.pool = type(old)(type(spec)(spec.gen_config(**{**old.config, "env_seed": seeds})))
+        vars(self.pool).update({n: v for n, v in vars(old).items() if n.startswith("_render")})
+
+
+def _spread(info: Any, mask: np.ndarray) -> Any:
+    """From the info of the envs in the mask to one with a row for every env."""
+    if isinstance(info, dict):
+        return {name: _spread(value, mask) for name, value in info.items()}
+    whole = np.zeros_like(info, shape=(len(mask), *info.shape[1:]))
+    whole[mask] = info
+    return whole
+
+
+def make(
+    name: str, num_envs: int, device: Device, /, info_keys: InfoKeys = (), **kwargs: Any
+) -> EnvBase:
+    if name not in (known := envpool.list_all_envs()):
+        raise UsageError(f"EnvPool has no {name!r}.{nearest(name, known)}")
+    try:
+        pool = envpool.make(name, "gymnasium", num_envs=num_envs, **kwargs)
+    except (TypeError, AssertionError) as error:
+        raise UsageError(f"envpool:{name} does not take {kwargs}: {error}") from None
+    return EnvPoolEnv(pool, device, info_keys)
+
+
+def portable(name: str, /, **kwargs: Any) -> Callable[[int, Device], EnvBase]:
+    return partial(make, name, **kwargs)

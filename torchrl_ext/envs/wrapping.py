@@ -1,0 +1,78 @@
+"""From an env that the user has made to its adapter."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import gymnasium
+import torch
+from torchrl.envs import EnvBase
+
+from torchrl_ext.devices import Device, resolve_device
+from torchrl_ext.devices.resolve import HOST
+from torchrl_ext.envs.adapter import InfoKeys
+from torchrl_ext.envs.gym import GymnasiumEnv
+from torchrl_ext.envs.gym_vector import GymnasiumVectorEnv
+from torchrl_ext.envs.lab import LabEnv
+from torchrl_ext.errors import UsageError
+
+
+def wrap_env(
+    env: Any,
+    num_envs: int | None = None,
+    device: str | torch.device | Device | None = None,
+    seed: int | None = None,
+    *,
+    info_keys: InfoKeys = (),
+) -> EnvBase:
+    """Make a batched TorchRL env of a simulator's own, as `make_env` would. Closing it closes both.
+
+    Args:
+        env: A Gymnasium env, a list of them or a vector env; an EnvPool; an Isaac Lab or mjlab
+            env; or the `(env, params)` of gymnax. A TorchRL env is given back as it is.
+        num_envs: The batch size for gymnax. For the others it is only checked.
+        device: Where the tensors lie. By default that of an Isaac Lab env, or else the CPU.
+        seed: Passed to `set_seed`, unless None.
+        info_keys: As for `make_env`.
+
+    Raises:
+        ValueError: The env or one of its spaces is not supported.
+    """
+    wrapped = _adapt(env, num_envs, None if device is None else resolve_device(device), info_keys)
+    if num_envs is not None and tuple(wrapped.batch_size) != (num_envs,):
+        raise UsageError(
+            f"The env has the batch size {list(wrapped.batch_size)}. "
+            f"It must batch the num_envs that is asked for: [{num_envs}]."
+        )
+    if seed is not None:
+        wrapped.set_seed(seed)
+    return wrapped
+
+
+def _adapt(env: Any, num_envs: int | None, device: Device | None, info_keys: InfoKeys) -> EnvBase:
+    if isinstance(env, EnvBase):
+        if info_keys:
+            raise UsageError("A TorchRL env chooses its own entries. Leave info_keys out.")
+        return env
+    if all(hasattr(getattr(env, "unwrapped", None), name) for name in ("cfg", "scene", "device")):
+        return LabEnv(env, device, info_keys)
+    device = device or HOST
+    if hasattr(env, "all_env_ids"):
+        from torchrl_ext.envs.envpool import EnvPoolEnv
+
+        return EnvPoolEnv(env, device, info_keys)
+    if isinstance(env, gymnasium.vector.VectorEnv):
+        return GymnasiumVectorEnv(env, device, info_keys)
+    parts = list(env) if isinstance(env, list | tuple) else [env]
+    if parts and all(isinstance(part, gymnasium.Env) for part in parts):
+        if len({id(part.unwrapped) for part in parts}) < len(parts):
+            raise UsageError("The list holds the same env twice. Make one env for each place.")
+        return GymnasiumEnv(parts, device, info_keys)
+    if len(parts) == 2 and callable(getattr(parts[0], "action_space", None)):
+        from torchrl_ext.envs.gymnax import GymnaxEnv
+
+        return GymnaxEnv(parts[0], parts[1], num_envs or 1, device, info_keys)
+    raise UsageError(
+        f"A {type(env).__name__} is not an env of TorchRL, Gymnasium, EnvPool, Isaac Lab or mjlab, "
+        "nor the (env, params) of gymnax."
+    )
