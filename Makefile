@@ -3,8 +3,9 @@ VENV ?= .venv
 DEVICE ?= cpu
 TORCH = torch==2.13.0
 BIN = $(VENV)/bin
+COMMA = ,
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-extras wheel lint bench
 
 demo: $(VENV)/.with-base
 	$(BIN)/torchrl-ext train ppo/cartpole
@@ -13,6 +14,16 @@ demo: $(VENV)/.with-base
 test: $(VENV)/.with-dev
 	$(BIN)/pytest -q -n 2
 	$(BIN)/pytest -q -n 2 --simulated-npu test/accelerators
+
+# Two environments, because Newton and mjlab need different versions of MuJoCo.
+test-extras: extras/envpool,newton,ray extras/gymnax,mjlab
+
+extras/%:
+	$(MAKE) VENV=$(VENV)-$(lastword $(subst $(COMMA), ,$*)) EXTRAS=$* tested-extras
+
+tested-extras: $(VENV)/.with-base
+	$(BIN)/pip install -q $(TORCH) -e ".[mujoco,$(EXTRAS)]" hypothesis psutil pytest
+	$(BIN)/pytest -q --extras $(EXTRAS) test/envs test/cluster
 
 lint: $(VENV)/.with-dev
 	$(BIN)/ruff check .

@@ -93,6 +93,26 @@ def ppo(task, num_envs, iterations, device):
     return {**row, "JAX": peer("scan.ppo_pendulum", num_envs)} if task is tasks.PENDULUM else row
 
 
+def off_policy(task, width, iterations, device):
+    settings = {
+        "env.name": task.env,
+        "env.num_envs": tasks.OFF_POLICY_ENVS,
+        "rollout_steps": tasks.OFF_POLICY_STEPS,
+        "total_frames": iterations * tasks.OFF_POLICY_ENVS * tasks.OFF_POLICY_STEPS,
+        "algo.batch_size": tasks.BATCH_SIZE,
+        "algo.updates_per_frame": task.updates_per_frame,
+        "algo.random_frames": 512,
+        "model.hidden": [width] * 2,
+        "device": device,
+        "fuse": True,
+    }
+    return {
+        "ours": lambda: launching.train(task.algorithm, settings)["frames_per_second"],
+        "TorchRL": peer("stock_off_policy.learn", task, width, device),
+        "SB3": peer("sb3.learn", task, width, device),
+    }
+
+
 ROWS = {
     "Collect cartpole, 16 envs": partial(cartpole, 16),
     "Collect cartpole, 256 envs": partial(cartpole, 256),
@@ -104,4 +124,8 @@ ROWS = {
     "PPO pendulum, 64 envs": partial(ppo, tasks.PENDULUM, 64, 400),
     "PPO pendulum, 1024 envs": partial(ppo, tasks.PENDULUM, 1024, 30),
     "PPO wide, 256 envs": partial(ppo, tasks.WIDE, 256, 6),
+    "SAC Pendulum, 64x64": partial(off_policy, tasks.SAC, 64, 100),
+    "SAC Pendulum, 256x256": partial(off_policy, tasks.SAC, 256, 20),
+    "DQN CartPole, 64x64": partial(off_policy, tasks.DQN, 64, 400),
+    "DQN CartPole, 256x256": partial(off_policy, tasks.DQN, 256, 80),
 }

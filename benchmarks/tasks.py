@@ -1,4 +1,4 @@
-"""What the PPO rows train on, for every contender."""
+"""What the training rows train on, for every contender."""
 
 from typing import NamedTuple
 
@@ -20,6 +20,18 @@ class Task(NamedTuple):
 
 PENDULUM = Task(workloads.pendulum, workloads.Pendulum, 3, 1, [64, 64])
 WIDE = Task(wide.wide, wide.Wide, 48, 12, wide.HIDDEN)
+
+BATCH_SIZE, OFF_POLICY_ENVS, OFF_POLICY_STEPS = 256, 4, 16
+
+
+class OffPolicyTask(NamedTuple):
+    algorithm: str
+    env: str
+    updates_per_frame: float
+
+
+SAC = OffPolicyTask("sac", "Pendulum-v1", 1.0)
+DQN = OffPolicyTask("dqn", "CartPole-v1", 0.5)
 
 
 class Bare:

@@ -3,10 +3,10 @@
 import numpy as np
 import torch
 from gymnasium import spaces
-from stable_baselines3 import PPO
+from stable_baselines3 import DQN, PPO, SAC
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecEnv
-from tasks import EPOCHS, MINIBATCHES, STEPS, Bare
+from tasks import BATCH_SIZE, EPOCHS, MINIBATCHES, OFF_POLICY_ENVS, OFF_POLICY_STEPS, STEPS, Bare
 
 
 def collect(name, num_envs, steps, device):
@@ -63,6 +63,29 @@ def ppo(task, num_envs, device):
     def run():
         model.collect_rollouts(model.env, callback, model.rollout_buffer, STEPS)
         model.train()
+        return frames
+
+    return run
+
+
+def learn(task, width, device):
+    frames = OFF_POLICY_ENVS * OFF_POLICY_STEPS
+    model = {"sac": SAC, "dqn": DQN}[task.algorithm](
+        "MlpPolicy",
+        make_vec_env(task.env, OFF_POLICY_ENVS),
+        buffer_size=100_000,
+        learning_starts=0,
+        batch_size=BATCH_SIZE,
+        train_freq=OFF_POLICY_STEPS,
+        policy_kwargs={"net_arch": [width] * 2},
+        device=device,
+    )
+    _, callback = model._setup_learn(1 << 60)
+    model.exploration_schedule = lambda _: 0.1
+
+    def run():
+        model.collect_rollouts(model.env, callback, model.train_freq, model.replay_buffer)
+        model.train(round(frames * task.updates_per_frame), BATCH_SIZE)
         return frames
 
     return run

@@ -9,6 +9,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
+from torchrl_ext import upstream
 from torchrl_ext.devices.resolve import HOST
 from torchrl_ext.distributed.ranks import Ranks
 from torchrl_ext.fusion.forms import Key
@@ -44,7 +45,9 @@ class Updates:
         self._average = _Average(ranks) if ranks.world_size > 1 else None
         self._loop = FusedLoop(self._step, state, lambda value: value is ranks or value is self)
         self._loop.builder.compile = True
-        self._loop.refusal = None if fuse else "fusion is off"
+        self._loop.refusal = upstream.obstacle() if fuse else "fusion is off"
+        if fuse and not self.fused:
+            self._warn()
 
     @property
     def fused(self) -> bool:
@@ -62,8 +65,7 @@ class Updates:
             if self.fused:
                 _, done = self._loop.run(TensorDict(), table)
                 if not self.fused:
-                    reason = self._loop.refusal
-                    warnings.warn(f"torchrl_ext: the update runs unfused: {reason}.", stacklevel=2)
+                    self._warn()
                 for remark in self._loop.builder.remarks.keys() - self._told:
                     self._told.add(remark)
                     warnings.warn(f"torchrl_ext: in the update, {remark}.", stacklevel=2)
@@ -88,6 +90,9 @@ class Updates:
             tensor.copy_(value)
         for generator, state in generators.items():
             generator.set_state(state)
+
+    def _warn(self) -> None:
+        warnings.warn(f"torchrl_ext: the update runs unfused: {self._loop.refusal}.", stacklevel=3)
 
     def _step(self, carry: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
         return TensorDict({"metrics": self._update()}), carry

@@ -11,9 +11,9 @@ from typing import Any, Literal
 import torch
 from tensordict import TensorDictBase
 from torchrl.collectors import Collector
-from torchrl.collectors.utils import _maybe_normalize_replay_buffer_tensordict_device
 from torchrl.envs import DoubleToFloat, EnvBase, TransformedEnv, set_exploration_type
 
+from torchrl_ext import upstream
 from torchrl_ext.collectors.batch import BatchBuilder, find_non_finite
 from torchrl_ext.collectors.dispatch import Dispatch
 from torchrl_ext.collectors.plan import Plan, Planner
@@ -25,6 +25,9 @@ from torchrl_ext.errors import UsageError
 from torchrl_ext.fusion.table import Table
 
 _DEVICE_ARGUMENTS = ("device", "env_device", "policy_device", "storing_device")
+_for_buffer = upstream.find(
+    "torchrl.collectors.utils:_maybe_normalize_replay_buffer_tensordict_device"
+)
 
 
 class SyncDataCollector(Collector, metaclass=Dispatch):
@@ -44,6 +47,8 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
     _final_rollout: TensorDictBase
     no_cuda_sync: bool
     _always_traces = False
+    _buffer_is_real = True
+    _fixed_plan: Plan | None = None  # Once there is no planner, and TorchRL's own code runs.
 
     def __init__(
         self,
@@ -65,13 +70,19 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
         self._unseeded: TransformMemory | None = None
         with self._activated():
             super().__init__(create_env_fn, policy, **kwargs)
+            if missing := upstream.obstacle(self):
+                warnings.warn(
+                    f"torchrl_ext: collecting on the stock path: {missing}.", stacklevel=3
+                )
+                self._fixed_plan, self._unseeded = Plan("stock", missing), None
+                self.no_cuda_sync = True  # See `_stock_rollout`.
+                return
             self._planner = self._make_planner()
             for device in self._devices:  # TorchRL fills its buffer with non-blocking copies.
                 device.synchronize()
             if self._use_buffers and self._devices:
                 self._final_rollout.zero_()
             self._builder = self._make_builder()
-            self._buffer_is_real = True
             if not self._planner.on_stock and self._use_buffers and not self.return_same_td:
                 self._shrink_buffer()
         if fuse is True:
@@ -80,12 +91,15 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
     @property
     def plan(self) -> Plan:
         """The `path` in use, the `reason` why it is no faster one, and whether it is `compiled`."""
-        if self.closed:
-            return self._last_plan
+        if self._fixed_plan is not None:
+            return self._fixed_plan
         with self._activated(), torch.no_grad(), set_exploration_type(self.exploration_type):
             return self._planner.plan(self._carrier)
 
     def iterator(self) -> Iterator[TensorDictBase | None]:
+        if self._fixed_plan is not None:
+            yield from super().iterator()
+            return
         while self._frames < self.total_frames:
             self._iter += 1
             batch = self.rollout()
@@ -105,7 +119,7 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
             if self.post_collect_hook is not None:
                 self.post_collect_hook(batch)
             if stored and not self.return_same_td:
-                batch = _maybe_normalize_replay_buffer_tensordict_device(batch, self.replay_buffer)
+                batch = _for_buffer(batch, self.replay_buffer)
                 self.replay_buffer.extend(batch)
                 self._record_replay_write(batch.numel())
                 batch = None
@@ -116,7 +130,8 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
         self._unseeded = None
         with self._activated():
             try:
-                batch = self._stock_rollout() if self._planner.on_stock else self._fused_rollout()
+                stock = self._fixed_plan is not None or self._planner.on_stock
+                batch = self._stock_rollout() if stock else self._fused_rollout()
             except torch.OutOfMemoryError as error:
                 error.add_note("Lower frames_per_batch or the envs, or set storing_device='cpu'.")
                 raise
@@ -143,10 +158,10 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
     def shutdown(
         self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True
     ) -> None:
-        planned = not self.closed and hasattr(self, "_planner")
+        planned = getattr(self, "_planner", None) is not None
         super().shutdown(timeout=timeout, close_env=close_env, raise_on_error=raise_on_error)
         if planned:
-            self._last_plan = self._planner.plan(None)
+            self._fixed_plan = self._planner.plan(None)
             del self._planner, self._builder
 
     def __getstate__(self) -> dict[str, Any]:
@@ -155,7 +170,7 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        if not self.closed:
+        if self._fixed_plan is None:
             self._planner = self._make_planner()
 
     @classmethod
@@ -165,12 +180,17 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
     def _check_finite(self, batch: TensorDictBase) -> None:
         if not self._warned_non_finite and (problem := find_non_finite(batch, self.env.ndim)):
             self._warned_non_finite = True
-            warnings.warn(f"torchrl_ext: in batch {self._iter}, {problem}.", RuntimeWarning, 2)
+            warnings.warn(
+                f"torchrl_ext: in batch {getattr(self, '_iter', '?')}, {problem}.",
+                RuntimeWarning,
+                2,
+            )
 
     def _should_use_random_frames(self) -> bool:
         random = super()._should_use_random_frames()
         # TorchRL moves random actions to the policy's device without waiting. They need not go.
-        if self.policy_device == HOST.torch and self.env_device not in (None, HOST.torch):
+        crossing = self.policy_device == HOST.torch and self.env_device not in (None, HOST.torch)
+        if crossing and self._fixed_plan is None:
             self._policy_output_keys = [] if random else self._planner.step.policy_keys
         return random
 

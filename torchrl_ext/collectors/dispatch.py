@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from torchrl._comm.backends import _get_service_backend
 from torchrl.collectors import Collector
 
+from torchrl_ext import upstream
 from torchrl_ext.errors import UsageError
+
+_get_service_backend = upstream.find("torchrl._comm.backends:_get_service_backend", lambda: None)
 
 
 class Dispatch(type(Collector)):  # type: ignore[misc]
@@ -29,5 +31,6 @@ class Dispatch(type(Collector)):  # type: ignore[misc]
                 "backend='direct' runs one collector in this process. It takes no backend_options "
                 "or sync, and at most one for num_collectors."
             )
-        args, kwargs = cls._normalize_direct_env_fn(args, kwargs)
+        if hasattr(cls, "_normalize_direct_env_fn"):
+            args, kwargs = cls._normalize_direct_env_fn(args, kwargs)
         return super().__call__(*args, **kwargs)

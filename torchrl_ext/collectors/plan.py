@@ -13,8 +13,8 @@ from tensordict import TensorDictBase
 from torchrl.collectors import BaseCollector
 from torchrl.envs import EnvBase
 from torchrl.envs.batched_envs import BatchedEnvBase
-from torchrl.envs.common import _EnvWrapper
 
+from torchrl_ext import upstream
 from torchrl_ext.collectors.simulator import Boundary, Simulator, WholeEnv, innermost
 from torchrl_ext.collectors.step import CollectorStep
 from torchrl_ext.envs.adapter import Adapter
@@ -22,6 +22,8 @@ from torchrl_ext.fusion.loop import FusedLoop
 from torchrl_ext.fusion.recorder import Step
 from torchrl_ext.fusion.snapshot import Snapshot
 from torchrl_ext.fusion.table import Table
+
+_EnvWrapper = upstream.find("torchrl.envs.common:_EnvWrapper")
 
 Path = Literal["fused", "split", "stock"]
 

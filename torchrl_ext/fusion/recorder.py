@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
-from torch.overrides import TorchFunctionMode, _pop_mode_temporarily
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.overrides import TorchFunctionMode
 
+from torchrl_ext import upstream
 from torchrl_ext.devices import resolve_device
 from torchrl_ext.fusion import schemas
 from torchrl_ext.fusion.forms import flatten, flatten_row, fresh, is_plain, unflatten
@@ -33,6 +33,9 @@ from torchrl_ext.fusion.places import Fixed
 from torchrl_ext.fusion.settings import visible_ops
 from torchrl_ext.fusion.snapshot import Snapshot, generator_id
 from torchrl_ext.fusion.watch import Watch, locate
+
+_pop_mode_temporarily = upstream.find("torch.overrides:_pop_mode_temporarily")
+TorchDispatchMode: Any = upstream.find("torch.utils._python_dispatch:TorchDispatchMode", object)
 
 aten = torch.ops.aten
 Step = Callable[[TensorDictBase], tuple[TensorDictBase, TensorDictBase]]

@@ -16,6 +16,7 @@ from torchrl_ext.envs import registry
 from torchrl_ext.envs.workers import spawn
 from torchrl_ext.errors import RunError
 from torchrl_ext.fusion import saving
+from torchrl_ext.fusion.snapshot import Snapshot
 from torchrl_ext.training.config import Config
 
 NOT_STATE = r"^policy\.agent\.|\._specs\["  # The weights are saved apart, and specs are constant.
@@ -75,14 +76,14 @@ class TrainingCollector(SyncDataCollector):
 
     def save(self) -> dict[str, Any] | None:
         """The state of the envs, if it lies in tensors."""
-        if (snapshot := self._planner.fused_state()) is None:
+        if (snapshot := self._fused_state()) is None:
             return None
         carrier = {"/".join(_parts(key)): value for key, value in self._carrier.items(True, True)}
         return {"carrier": carrier, **saving.save(*snapshot, skip=NOT_STATE)}
 
     def restore(self, state: dict[str, Any] | None) -> bool:
         """Go on from what `save` gave. Says whether that was possible."""
-        snapshot = self._planner.fused_state()
+        snapshot = self._fused_state()
         if state is None or snapshot is None or not saving.fits(snapshot[0], state):
             return False
         saving.restore(snapshot[0], state)
@@ -90,6 +91,9 @@ class TrainingCollector(SyncDataCollector):
             key = tuple(name.split("/"))
             self._carrier.set(key, value.to(self._carrier.get(key, value).device))
         return True
+
+    def _fused_state(self) -> tuple[Snapshot, set[str]] | None:
+        return self._planner.fused_state() if self.plan.path == "fused" else None
 
     def _check_finite(self, batch: TensorDictBase) -> None:
         if find_non_finite(batch, 1) is None:

@@ -1,0 +1,96 @@
+"""Collection beside the simulator stepped alone, and with one Ray helper beside two.
+
+Name the parts to run: envpool, newton, helpers. Each needs its extra, and helpers needs ray.
+"""
+
+import os
+import statistics
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+import workloads
+from peers import stock
+from speed import measure
+
+from torchrl_ext import SyncDataCollector, make_env, train
+
+
+def ours(name, num_envs, steps):
+    env = make_env(name, num_envs, seed=0)
+    sizes = env.observation_spec["observation"].shape[-1], env.action_spec.shape[-1]
+    policy = workloads.continuous_policy(*sizes)
+    return stock.collect(env, policy, steps, "cpu", cls=SyncDataCollector, fuse=True)
+
+
+def compare(name, num_envs, steps, alone):
+    rates = measure({"ours": partial(ours, name, num_envs, steps), "alone": alone}, int)
+    print(f"{name}, {num_envs} envs: {rates}, {rates['ours'] / rates['alone']:.0%}", flush=True)
+
+
+def envpool():
+    import envpool
+
+    def alone():
+        pool = envpool.make("HalfCheetah-v5", "gymnasium", num_envs=16)
+        pool.reset()
+        actions = np.random.uniform(-1, 1, (64, 16, 6))
+        return lambda: sum(len(pool.step(action)[1]) for action in actions)
+
+    compare("envpool:HalfCheetah-v5", 16, 64, alone)
+
+
+def newton():
+    import warp
+
+    def alone(name, num_envs):
+        """The graph under random forces, from states that a random policy has reached."""
+        env = make_env(name, num_envs, seed=0)
+        env.rollout(40, break_when_any_done=False)
+        start = env.joint_q.clone(), env.joint_qd.clone()
+        forces = [env.act(env.action_spec.rand()) or env.joint_f.clone() for _ in range(8)]
+
+        def run():
+            env.joint_q[:], env.joint_qd[:] = start
+            for force in forces:
+                env.joint_f[:] = force
+                warp.capture_launch(env._graph)
+            return len(forces) * num_envs
+
+        return run
+
+    for name, num_envs in (("newton:CartPole", 256), ("newton:Ant", 64)):
+        compare(name, num_envs, 16, partial(alone, name, num_envs))
+
+
+def helpers():
+    from torchrl_ext.training.run_dir import read_rows
+
+    # The learner waits while its helpers step, so two cores serve it and two helpers.
+    os.environ["RAY_OVERRIDE_RESOURCES"] = '{"CPU": 3}'
+    settings = {
+        "env.num_envs": 64,
+        "rollout_steps": 64,
+        "total_frames": 4096 * 20,
+        "algo.epochs": 1,
+    }
+    settings |= {"eval": {"episodes": 1, "max_steps": 1}, "fuse": True, "ray.learners": 1}
+    rates = []
+    for count in (1, 2):
+        with tempfile.TemporaryDirectory() as folder:
+            train("ppo/halfcheetah", {**settings, "ray.helpers": count, "run_dir": folder})
+            rows = read_rows(Path(folder, "metrics.csv"))
+        rates.append(4096 / statistics.median(float(row["collect_seconds"]) for row in rows))
+    one, two = rates
+    print(
+        f"HalfCheetah, 64 envs: {one:,.0f} frames/s with one helper, {two:,.0f} with two, {two / one:.2f}x"
+    )
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    for part in sys.argv[1:] or sys.exit(__doc__):
+        {"envpool": envpool, "newton": newton, "helpers": helpers}[part]()

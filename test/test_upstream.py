@@ -1,0 +1,39 @@
+"""The private names of torch and TorchRL that the package uses."""
+
+import pytest
+import workloads
+from support.compare import check_against_stock
+from support.launch import finish, start
+from support.troubles import SMALL
+from torchrl.collectors import Collector
+
+from torchrl_ext import upstream
+
+
+def build():
+    return workloads.cartpole(3), workloads.discrete_policy()
+
+
+def test_every_name_is_still_there():
+    collector = Collector(*build(), frames_per_batch=3, auto_register_policy_transforms=False)
+    assert upstream.obstacle(collector) is None
+
+
+def test_without_an_attribute_the_collector_is_stock_and_says_so(monkeypatch):
+    monkeypatch.setattr(upstream, "COLLECTOR_ATTRIBUTES", ("_renamed",))
+    with pytest.warns(UserWarning, match="stock path.*lacks Collector._renamed"):
+        ours, _ = check_against_stock(build, "stock")
+    ours.shutdown()
+    assert "_renamed" in ours.plan.reason
+
+
+def test_without_a_name_the_package_imports_and_trains(tmp_path):
+    script = f"""
+import torch.overrides, torchrl.collectors
+del torch.overrides._pop_mode_temporarily
+from torchrl_ext import train
+settings = {{**{SMALL}, "env.name": "torch:CartPole", "total_frames": 80, "fuse": True}}
+print(train("ppo", settings)["collector_path"])
+"""
+    output = finish(start(tmp_path, "-c", script))
+    assert output.endswith("stock\n") and "the update runs unfused" in output

@@ -1,0 +1,58 @@
+"""The private names of torch, tensordict and TorchRL that fusion and the collector rely on.
+
+If a release lacks one, both run the plain way. Other failures in a trace have the same effect.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from operator import attrgetter
+from typing import Any
+
+NAMES = (
+    "torch.overrides:_pop_mode_temporarily",
+    "torch.utils._python_dispatch:TorchDispatchMode",
+    "torch:_foreach_copy_",
+    "torch:_C.DisableTorchFunction",
+    "torch:_C._jit_debug_module_iterators",
+    "torch:UntypedStorage._cdata",
+    "torch:ops.aten.add.Tensor._schema",
+    "torch.distributions:Distribution._validate_args",
+    "tensordict:TensorDict._new_unsafe",
+    "tensordict:TensorDict._td_dim_names",
+    "torchrl._comm.backends:_get_service_backend",
+    "torchrl.envs.common:_EnvWrapper",
+    "torchrl.envs:EnvBase._complete_done",
+    "torchrl.envs:EnvBase._has_dynamic_specs",
+    "torchrl.collectors.utils:_maybe_normalize_replay_buffer_tensordict_device",
+    "torchrl.collectors:Collector._make_carrier",
+    "torchrl.collectors:Collector._maybe_setup_policy_env_transforms",
+    "torchrl.collectors:Collector._should_use_random_frames",
+)
+COLLECTOR_ATTRIBUTES = (
+    *("_carrier", "_carrier_has_no_device", "_cast_to_env_device", "_frames", "_iter"),
+    *("_cast_to_policy_device", "_compact_next_keys", "_ignore_rb", "_increment_frames"),
+    *("_maybe_set_truncated", "_policy_output_keys", "_postproc", "_record_replay_write"),
+    *("_record_stepped_frames", "_start_new_trajectories", "_traj_pool._traj_id", "_use_buffers"),
+    *("_weight_update_lock", "_wrapped_policy_uncompiled"),
+)
+
+
+def find(name: str, default: Any = None) -> Any:
+    """What "MODULE:ATTRIBUTE" names, or the default."""
+    module, _, path = name.partition(":")
+    try:
+        return attrgetter(path)(import_module(module))
+    except (ImportError, AttributeError):
+        return default
+
+
+def obstacle(collector: object = None) -> str | None:
+    """Which name is missing, if any: of the libraries, or of a `Collector` that is built."""
+    absent = [name for name in NAMES if find(name, NAMES) is NAMES]
+    for path in COLLECTOR_ATTRIBUTES if collector is not None else ():
+        try:
+            attrgetter(path)(collector)
+        except AttributeError:
+            absent.append(f"Collector.{path}")
+    return f"this version of torch or TorchRL lacks {absent[0]}" if absent else None
