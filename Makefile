@@ -1,11 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 DEVICE ?= cpu
-TORCH = torch==2.13.0
+TORCH ?= torch==2.13.0
 BIN = $(VENV)/bin
-COMMA = ,
 
-.PHONY: demo test test-extras wheel lint bench
+.PHONY: demo test test-extras test-ray test-mjlab test-wheel extras lint bench
 
 demo: $(VENV)/.with-base
 	$(BIN)/torchrl-ext train ppo/cartpole
@@ -16,14 +15,21 @@ test: $(VENV)/.with-dev
 	$(BIN)/pytest -q -n 2 --simulated-npu test/accelerators
 
 # Two environments, because Newton and mjlab need different versions of MuJoCo.
-test-extras: extras/envpool,newton,ray extras/gymnax,mjlab
+test-extras:
+	$(MAKE) -j2 --output-sync test-ray test-mjlab
 
-extras/%:
-	$(MAKE) VENV=$(VENV)-$(lastword $(subst $(COMMA), ,$*)) EXTRAS=$* tested-extras
+test-ray:
+	$(MAKE) extras VENV=$(VENV)-ray EXTRAS=envpool,newton,ray
 
-tested-extras: $(VENV)/.with-base
+test-mjlab:
+	$(MAKE) extras VENV=$(VENV)-mjlab EXTRAS=gymnax,mjlab
+
+extras: $(VENV)/.with-base
 	$(BIN)/pip install -q $(TORCH) -e ".[mujoco,$(EXTRAS)]" hypothesis psutil pytest
 	$(BIN)/pytest -q --extras $(EXTRAS) test/envs test/cluster
+
+test-wheel:
+	PYTHON=$(PYTHON) TORCH=$(TORCH) .ci/wheel
 
 lint: $(VENV)/.with-dev
 	$(BIN)/ruff check .

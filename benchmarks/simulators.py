@@ -84,10 +84,8 @@ def helpers():
             train("ppo/halfcheetah", {**settings, "ray.helpers": count, "run_dir": folder})
             rows = read_rows(Path(folder, "metrics.csv"))
         rates.append(4096 / statistics.median(float(row["collect_seconds"]) for row in rows))
-    one, two = rates
-    print(
-        f"HalfCheetah, 64 envs: {one:,.0f} frames/s with one helper, {two:,.0f} with two, {two / one:.2f}x"
-    )
+        print(f"HalfCheetah, 64 envs, {count} helpers: {rates[-1]:,.0f} frames/s", flush=True)
+    print(f"Two helpers give {rates[1] / rates[0]:.2f}x the rate of one.")
 
 
 if __name__ == "__main__":

@@ -8,6 +8,10 @@ from support import npu
 from support.launch import finish, torchrun
 
 from torchrl_ext import train
+from torchrl_ext.algorithms.off_policy_config import SACConfig
+from torchrl_ext.algorithms.replay import Replay
+from torchrl_ext.distributed import Ranks
+from torchrl_ext.training.run_dir import read_rows
 from torchrl_ext.training.trained import TrainedRun
 
 pytestmark = [pytest.mark.accelerator, pytest.mark.filterwarnings("error:torchrl_ext")]
@@ -40,6 +44,34 @@ def test_a_run_moves_between_a_card_and_the_cpu(card, tmp_path, env, path, more)
     assert on_cpu["eval_length"] == 5
     assert train("ppo", {**settings, "device": "cpu", "total_frames": 128})["frames"] == 128
     assert train("ppo", {**settings, "device": str(card), "total_frames": 160})["frames"] == 160
+
+
+@pytest.mark.parametrize(
+    ("name", "env", "on_host"),
+    [("sac", "torch:Pendulum", False), ("td3", "Pendulum-v1", True), ("dqn", "CartPole-v1", False)],
+)
+def test_off_policy_runs_learn_on_a_card_and_resume_on_the_cpu(card, tmp_path, name, env, on_host):
+    algo = {"random_frames": 32, "batch_size": 8, "buffer_frames": 200, "updates_per_frame": 0.25}
+    settings = {key: value for key, value in SMALL.items() if not key.startswith("algo.")}
+    settings |= {"algo": {**algo, "buffer_on_host": on_host}, "env.name": env, "run_dir": tmp_path}
+    assert train(name, {**settings, "device": str(card)})["device"] == str(card)
+    assert [row["updates"] for row in read_rows(tmp_path / "metrics.csv")] == ["8"] * 3
+    train(name, {**settings, "device": "cpu", "total_frames": 128})
+    (own,) = torch.load(max((tmp_path / "checkpoints").iterdir()))["ranks"]
+    assert own["experience"]["frames"]["now.observation"].isfinite().all(1).sum() == 128
+
+
+@pytest.mark.parametrize("on_host", [False, True])
+def test_minibatches_reach_the_card_as_they_were_drawn(card, on_host):
+    config = SACConfig(buffer_frames=1000, batch_size=4, buffer_on_host=on_host)
+    with card.activate():
+        replay = Replay({"n": torch.tensor(0)}, config, Ranks(card), 1)
+        replay.add({"n": torch.arange(1000, device=card.torch)})
+        torch.manual_seed(0)
+        loads = [replay.minibatches.data["n"][: 4 * count].clone() for count in replay.loads(100)]
+    torch.manual_seed(0)
+    assert torch.equal(torch.cat(loads).cpu(), torch.randint(1000, (400,)))
+    assert replay.buffer[:]["n"].is_cpu == on_host and loads[0].device == card.torch
 
 
 @pytest.mark.simulated

@@ -14,8 +14,10 @@ from torchrl_ext.algorithms.adam import EPSILON
 from torchrl_ext.algorithms.off_policy_config import SACConfig
 from torchrl_ext.algorithms.replay import Replay
 from torchrl_ext.distributed import Ranks
+from torchrl_ext.modules.agent import Policy
 from torchrl_ext.modules.config import ModelConfig
 from torchrl_ext.training.collection import TrainingCollector
+from torchrl_ext.training.trained import TrainedRun
 
 pytestmark = pytest.mark.filterwarnings("error:torchrl_ext")
 CPU = resolve_device("cpu")
@@ -123,7 +125,7 @@ def test_a_buffer_keeps_the_newest_and_is_dealt_to_any_number_of_ranks(capacity,
 
 
 @pytest.mark.parametrize("name", TASKS)
-def test_a_resumed_run_equals_an_unbroken_one(name, tmp_path):
+def test_a_resumed_run_equals_an_unbroken_one_and_exports(name, tmp_path):
     settings = {
         "env": {"name": f"torch:{TASKS[name]}", "num_envs": 4},
         "algo": {
@@ -138,6 +140,12 @@ def test_a_resumed_run_equals_an_unbroken_one(name, tmp_path):
     for frames in (256, 512):
         parts = train(name, {**settings, "total_frames": frames, "run_dir": tmp_path / "parts"})
     assert parts["weights_sha256"] == whole["weights_sha256"]
+
+    trained, env = TrainedRun(tmp_path / "parts"), make_env(settings["env"]["name"], 9)
+    data = Policy(trained.agent(env, CPU), 9, deterministic=True)(env.reset())
+    exported = torch.export.load(trained.export(onnx=False)[0]).module()
+    torch.testing.assert_close(exported(data["observation"]), data["action"])
+    assert trained.evaluate()["eval_return"] == pytest.approx(whole["eval_return"])
 
 
 @pytest.mark.parametrize(

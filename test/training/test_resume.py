@@ -2,6 +2,7 @@
 
 import csv
 import errno
+import json
 import os
 import shutil
 import signal
@@ -15,6 +16,7 @@ from support.troubles import SMALL, TROUBLED
 
 from torchrl_ext import train
 from torchrl_ext.cli import main
+from torchrl_ext.training.trained import TrainedRun
 
 AWKWARD = {**SMALL, "env.name": "py:support.troubles:awkward", "total_frames": 4000, "fuse": True}
 QUICK = {**SMALL, "env.name": "torch:CartPole", "total_frames": 200, "fuse": False}
@@ -156,11 +158,17 @@ def test_what_cannot_be_resumed_is_refused_and_left_alone():
 
 
 @pytest.mark.filterwarnings("error:torchrl_ext")
-def test_a_run_directory_of_format_1_still_opens(capsys):
-    shutil.copytree(Path(__file__).with_name("format_1"), "old")
-    assert main(["eval", "old"]) == main(["export", "old"]) == 0
-    policy = torch.export.load("old/policy.pt2").module()
-    actions = policy(torch.tensor([[1.0, 0.0, 0.0], [0.0, 1.0, -2.0]]))
-    assert actions.flatten().tolist() == pytest.approx([-0.135767, -0.393612], abs=1e-5)
+@pytest.mark.parametrize("name", ["ppo", "sac", "td3", "dqn"])
+def test_a_run_directory_of_format_1_still_opens(name):
+    shutil.copytree(Path(__file__).with_name("format_1") / name, "old")
+    before = json.loads(Path("old/summary.json").read_text())
+    assert main(["export", "old"]) == 0
+    assert TrainedRun(Path("old")).evaluate()["eval_return"] == pytest.approx(
+        before["eval_return"], rel=1e-3
+    )
+    again = train("old/config.yaml", {"run_dir": "old"})
+    assert again["weights_sha256"] == before["weights_sha256"]
     assert train("old/config.yaml", {"run_dir": "old", "total_frames": 160})["frames"] == 160
     assert [row["frames"] for row in metrics("old")] == ["40", "80", "120", "160"]
+    (own,) = torch.load("old/checkpoints/000000000160.pt")["ranks"]
+    assert name == "ppo" or len(own["experience"]["frames"]["reward"]) == 160

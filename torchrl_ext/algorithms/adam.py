@@ -27,10 +27,8 @@ class FlatAdam:
         self.parameters = [parameter for parameter in parameters if parameter.requires_grad]
         self.weights = flatten_(self.parameters)
         self.max_grad_norm = max_grad_norm
-        self.lr, self.steps = (
-            self.weights.new_tensor(lr),
-            self.weights.new_zeros((), dtype=torch.int64),
-        )
+        self.lr = self.weights.new_tensor(lr)
+        self.steps = self.weights.new_zeros((), dtype=torch.int64)
         self.mean, self.square = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
 
     def gradients(self, loss: Tensor) -> list[Tensor]:

@@ -38,7 +38,7 @@ class DQN(OffPolicy):
         values = self.keyed(self.agent.actor, ["action_value"])
         return DQNLoss(
             QValueActor(values, in_keys=values.in_keys, action_space="categorical"),
-            loss_function="smooth_l1",
+            loss_function="smooth_l1" if self.config.value_loss == "huber" else "l2",
             double_dqn=True,
             action_space="categorical",
         )

@@ -60,6 +60,7 @@ class TD3Config(OffPolicyConfig):
 @dataclass(kw_only=True)
 class DQNConfig(OffPolicyConfig):
     name: Literal["dqn"] = key("dqn", "The algorithm")
+    value_loss: Literal["squared", "huber"] = key("squared", "huber takes large errors lightly")
     target_every: int = key(1, "Updates between moves of the target network", low=1, high=1_000_000)
     epsilon_end: float = key(
         0.05, "The last chance of a random action; the first is 1", low=0, high=1

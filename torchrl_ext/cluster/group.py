@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import pickle
+import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
@@ -21,6 +22,7 @@ from torchrl_ext.training.events import Event
 from torchrl_ext.training.signals import StopRequest
 
 SECONDS_FOR_A_CAUSE = 2  # A rank's own error may come just after its peers have missed it.
+TRIES_TO_START, SECONDS_BETWEEN_TRIES = 8, 2
 
 
 class Room(NamedTuple):
@@ -40,18 +42,14 @@ class Group:
         self._share = min(cards.values(), default=1.0)
         self._config.distributed.share_cards |= self._share < 1
         self._config.env.num_workers = config.ray.helpers or config.env.num_workers
-        own = {"num_cpus": config.ray.resources.cpu, "num_gpus": cards.pop("GPU", 0)}
-        self._learners, self._helpers = [], []
-        for rank in range(config.ray.learners):
-            place = PlacementGroupSchedulingStrategy(room.group, room.first + rank)
-            learner = ray.remote(actors.Learner).options(
-                **own, resources=cards, scheduling_strategy=place
-            )
-            helper = ray.remote(actors.Helper).options(num_cpus=1, scheduling_strategy=place)
-            self._learners.append(learner.remote(origin))
-            self._helpers.append(
-                [helper.remote(origin, hidden_cards()) for _ in range(config.ray.helpers)]
-            )
+        self._options = {
+            "num_cpus": config.ray.resources.cpu,
+            "num_gpus": cards.pop("GPU", 0),
+            "resources": cards,
+        }
+        self._origin = origin
+        self._learners: list[Any] = []
+        self._helpers: list[list[Any]] = []
 
     def events(self, saved: bytes, request: StopRequest) -> Iterator[Event]:
         """Those of rank 0, until every rank is done. Raises `Lost` if another try may succeed."""
@@ -80,7 +78,7 @@ class Group:
 
     def _start(self, saved: bytes, request: StopRequest) -> None:
         config = self._config
-        self._await_room(request)
+        self._gather(request)
         addresses = [[helper.address.remote() for helper in own] for own in self._helpers]
         self._serving = [helper.serve.remote() for own in self._helpers for helper in own]
         nodes, hosts = zip(*ray.get([each.locate.remote() for each in self._learners]), strict=True)
@@ -101,6 +99,32 @@ class Group:
             started.append(learner.start.remote(config, texts, self._share, helpers, own))
         ray.get(started)
 
+    def _gather(self, request: StopRequest) -> None:
+        """For a while after a node's loss, Ray still sends actors there. They are made again."""
+        for tries_left in reversed(range(TRIES_TO_START)):
+            self._create_actors()
+            try:
+                return self._await_room(request)
+            except RayActorError as error:
+                if error.actor_init_failed:
+                    raise RunError(f"A learner cannot start on its node. {error}") from None
+                if not tries_left:
+                    raise
+                self.close()
+                time.sleep(SECONDS_BETWEEN_TRIES)
+
+    def _create_actors(self) -> None:
+        self._learners, self._helpers = [], []
+        for rank in range(self._config.ray.learners):
+            place = PlacementGroupSchedulingStrategy(self._room.group, self._room.first + rank)
+            learner = ray.remote(actors.Learner).options(**self._options, scheduling_strategy=place)
+            helper = ray.remote(actors.Helper).options(num_cpus=1, scheduling_strategy=place)
+            self._learners.append(learner.remote(self._origin))
+            count = self._config.ray.helpers
+            self._helpers.append(
+                [helper.remote(self._origin, hidden_cards()) for _ in range(count)]
+            )
+
     def _await_room(self, request: StopRequest) -> None:
         """After the loss of a node, Ray looks for another place for its bundles."""
         timeout, waited = self._config.ray.timeout, 0
@@ -117,12 +141,10 @@ class Group:
 
 def _cause(first: RayError, pending: list[Any]) -> BaseException:
     """The error to stop with, if a rank has one of its own, or else the loss."""
-    errors = [first]
-    for done in (
-        ray.wait(pending, num_returns=len(pending), timeout=SECONDS_FOR_A_CAUSE)[0]
-        if pending
-        else ()
-    ):
+    errors, ended = [first], []
+    if pending:
+        ended, _ = ray.wait(pending, num_returns=len(pending), timeout=SECONDS_FOR_A_CAUSE)
+    for done in ended:
         try:
             ray.get(done)
         except RayError as later:

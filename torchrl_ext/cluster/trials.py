@@ -69,11 +69,8 @@ class Notes(tune.Callback):
         self._tell(ours)
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        ours, lines = (
-            self._due[trial.config["trial"]],
-            (trial.get_error() and str(trial.get_error())) or "",
-        )
-        self._folder.mark(ours, "failed", (lines.strip().splitlines() or ["It died."])[-1])
+        ours, lines = self._due[trial.config["trial"]], str(trial.get_error() or "").strip()
+        self._folder.mark(ours, "failed", lines.splitlines()[-1] if lines else "It died.")
         self._tell(ours)
 
     def _tell(self, trial: Trial) -> None:

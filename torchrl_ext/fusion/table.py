@@ -95,7 +95,8 @@ def _allocate(size: tuple[int, ...], dtype: torch.dtype, device: torch.device) -
     memory = np.empty(nbytes + ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % ALIGNMENT
     storage = torch.from_numpy(memory[start : start + nbytes]).untyped_storage()
-    return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, size)
+    strides = torch.empty(size, device="meta").stride()
+    return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, size, strides)
 
 
 @functools.lru_cache(maxsize=64)
