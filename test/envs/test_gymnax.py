@@ -30,7 +30,7 @@ class TestGymnax(Contract):
 def test_other_spaces_and_info(name):
     env = make_env(f"gymnax:{name}", 2, seed=0, info_keys=["discount"])
     data = env.rollout(40, break_when_any_done=False)
-    assert env.observation_spec.is_in(data["next"].select(*env.observation_spec.keys()))
+    assert env.observation_spec.is_in(data["next"][:, -1].select(*env.observation_spec.keys()))
     assert torch.equal(data["next", "info", "discount"] == 0, data["next", "terminated"])
 
 
