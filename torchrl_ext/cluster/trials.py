@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import tempfile
+import time
 from contextlib import ExitStack, closing, redirect_stdout, suppress
 from types import SimpleNamespace
 from typing import Any
@@ -24,11 +25,16 @@ from torchrl_ext.training.recording import Record
 from torchrl_ext.training.signals import Interrupted, StopRequest
 
 FIRST_RUNG_PERCENT = 20
-_QUIET = {"TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1", "TUNE_WARN_THRESHOLD_S": "1000"}
+SECONDS_PER_STEP = 1  # Tune can stop a trial only between steps, and kills it after ten seconds.
+_SETTINGS = {
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",  # A step need not bring a report.
+    "TUNE_WARN_THRESHOLD_S": "1000",
+}
 
 
 class Run(tune.Trainable):
-    """A step lasts until the run's next report. A trial that is stopped saves first."""
+    """A step lasts until the run's next report, if that is soon. A trial that is stopped saves first."""
 
     def setup(self, config: dict[str, Any]) -> None:
         self._settings, bundle, origin = ray.get(config["plans"])[config["trial"]]
@@ -43,10 +49,13 @@ class Run(tune.Trainable):
         self._reports = Reports(self._settings.total_frames)
 
     def step(self) -> dict[str, Any]:
+        deadline = time.monotonic() + SECONDS_PER_STEP
         for event in self._events:
             report = self._reports.add(event.row) if isinstance(event, Iterated) else None
             if report and report["percent"] < 100:
                 return report
+            if time.monotonic() > deadline:
+                return {}
         return {"done": True}
 
     def cleanup(self) -> None:
@@ -101,7 +110,7 @@ def run(sweep: Sweep, due: list[Trial], folder: SweepDir, embedded: bool) -> Non
         Run, lambda config: tune.PlacementGroupFactory([here, *needs[config["trial"]]])
     )
     logger = logging.getLogger("ray.tune")
-    with tempfile.TemporaryDirectory() as storage, variables(_QUIET), ExitStack() as stack:
+    with tempfile.TemporaryDirectory() as storage, variables(_SETTINGS), ExitStack() as stack:
         stack.callback(logger.setLevel, logger.level)
         logger.setLevel(logging.CRITICAL)
         tune.Tuner(
