@@ -17,6 +17,8 @@ from torchrl_ext.distributed import Ranks
 from torchrl_ext.modules.agent import Policy
 from torchrl_ext.modules.config import ModelConfig
 from torchrl_ext.training.collection import TrainingCollector
+from torchrl_ext.training.learner import Learner
+from torchrl_ext.training.sources import load_config
 from torchrl_ext.training.trained import TrainedRun
 
 pytestmark = pytest.mark.filterwarnings("error:torchrl_ext")
@@ -30,7 +32,7 @@ def set_up(name, fuse, **config):
     entry = ALGORITHMS[name]
     config = entry.config(batch_size=32, buffer_frames=500, lr=3e-3, tau=0.1, **config)
     algorithm = entry.load()(
-        env, config, ModelConfig(hidden=[16]), Ranks(CPU), iterations=1, fuse=fuse
+        env, config, ModelConfig(hidden=[16]), Ranks(CPU), total_updates=1, fuse=fuse
     )
     return algorithm, TrainingCollector(env, algorithm.policy, CPU, 20, fuse=False).rollout()
 
@@ -162,3 +164,10 @@ def test_what_cannot_work_is_refused(name, settings, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         train(name, {**settings, "run_dir": tmp_path / "run", "device": "cpu"})
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(("frames", "fused"), [(3000, False), (5000, True)])
+def test_auto_fuses_the_update_of_a_run_that_has_many(frames, fused):
+    settings = {"total_frames": frames, "algo.updates_per_frame": 0.25}
+    learner = Learner(load_config("dqn", settings.items()), Ranks(CPU), None)
+    assert learner.algorithm._updates.fused == fused

@@ -31,7 +31,7 @@ CPU = resolve_device("cpu")
 def set_up(env, fuse=False, model=None, steps=20, **config):
     torch.manual_seed(0)
     model = ModelConfig(hidden=[16], **(model or {}))
-    ppo = PPO(env, PPOConfig(**config), model, Ranks(CPU), iterations=1, fuse=fuse)
+    ppo = PPO(env, PPOConfig(**config), model, Ranks(CPU), total_updates=1, fuse=fuse)
     return ppo, TrainingCollector(env, ppo.policy, CPU, steps, fuse=False)
 
 

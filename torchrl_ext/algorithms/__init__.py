@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Algorithm(Protocol):
-    """Built as `cls(env, config, model, ranks, iterations=, fuse=, autocast=)`."""
+    """Built as `cls(env, config, model, ranks, total_updates=, fuse=, autocast=)`."""
 
     agent: Agent
     policy: nn.Module  # For the collector.

@@ -46,7 +46,7 @@ class OffPolicy:
         model: ModelConfig,
         ranks: Ranks,
         *,
-        iterations: int,
+        total_updates: int,
         fuse: bool | str = "auto",
         autocast: Callable[[], AbstractContextManager[Any]] = nullcontext,
     ) -> None:
@@ -61,7 +61,7 @@ class OffPolicy:
         }
         for tensor in (*(o.weights for o in self.optimizers.values()), *agent.buffers()):
             ranks.broadcast_(tensor)
-        SoftUpdate(loss, tau=config.tau)  # Sets the targets. `move_targets` is its flat form.
+        SoftUpdate(loss, eps=0.99)  # It only sets the targets up. `move_targets` moves them.
         self._targets = self._flat_targets()
         self.policy = Explorer(agent)
         self._frames, self._owed = 0, 0.0
@@ -72,8 +72,7 @@ class OffPolicy:
             **{"agent": agent, "loss": loss, "optimizers": self.optimizers},
             **{"targets": self._targets, "data": self.minibatches},
         }
-        at_least = int(iterations * env.batch_size.numel() * config.updates_per_frame)
-        self._updates = Updates(self.learn, state, ranks, fuse, at_least)
+        self._updates = Updates(self.learn, state, ranks, fuse, total_updates)
 
     @staticmethod
     def make_agent(env: EnvBase, config: Any, model: ModelConfig) -> Agent:

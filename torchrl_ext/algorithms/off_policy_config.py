@@ -28,6 +28,9 @@ class OffPolicyConfig:
     tau: float = key(0.005, "How far the target networks move at a time", above=0, high=1)
     max_grad_norm: float | None = key(None, "Clips the gradient's norm; null does not", above=0)
 
+    def updates_per_batch(self, batch_frames: int) -> float:
+        return batch_frames * self.updates_per_frame
+
     def minibatch_frames(self, batch_frames: int) -> float:
         return self.batch_size
 

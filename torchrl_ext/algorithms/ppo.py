@@ -39,7 +39,7 @@ class PPO:
         model: ModelConfig,
         ranks: Ranks,
         *,
-        iterations: int,
+        total_updates: int,
         fuse: bool | str = "auto",
         autocast: Callable[[], AbstractContextManager[Any]] = nullcontext,
     ) -> None:
@@ -56,9 +56,7 @@ class PPO:
         self._carried |= agent.blank_memories(num_envs)  # As they were before the rollout.
         self._minibatches = Minibatches()
         state = {"agent": agent, "optimizer": self.optimizer, "data": self._minibatches}
-        self._updates = Updates(
-            self._learn, state, ranks, fuse, iterations * config.epochs * config.minibatches
-        )
+        self._updates = Updates(self._learn, state, ranks, fuse, total_updates)
 
     @staticmethod
     def make_agent(env: EnvBase, config: PPOConfig, model: ModelConfig) -> ActorCritic:

@@ -31,6 +31,9 @@ class PPOConfig:
     normalize_advantages: bool = key(True, "Scale them to mean 0 and deviation 1 over all ranks")
     normalize_rewards: bool = key(True, "Divide by the deviation of the discounted return")
 
+    def updates_per_batch(self, batch_frames: int) -> float:
+        return self.epochs * self.minibatches
+
     def minibatch_frames(self, batch_frames: int) -> float:
         return batch_frames / self.minibatches
 

@@ -26,6 +26,7 @@ from torchrl_ext.fusion.snapshot import Root, Snapshot, is_library
 from torchrl_ext.fusion.watch import locate
 
 CHANGED = "_changed_inputs"  # Where a result holds what the call wrote into its argument.
+ENGINES = frozenset({"jax", "jaxlib", "mujoco", "mujoco_warp", "newton", "warp"})
 
 
 def innermost(env: EnvBase) -> tuple[EnvBase, Transform | None]:
@@ -73,7 +74,7 @@ class Boundary:
         ]
         names = {name for method in methods for name in method.__code__.co_names}
         try:
-            found = Snapshot([Root("env", Fixed(self.env))], lambda v: isinstance(v, BaseCollector))
+            found = Snapshot([Root("env", Fixed(self.env))], _leads_nowhere)
             for method in methods:
                 found.include(method.__code__, method.__globals__, names)
         except Unfusable:
@@ -232,6 +233,12 @@ class _Transition(Host):
 
     def shortcut(self, inputs: dict[Key, Tensor], outputs: dict[Key, Tensor]) -> None:
         return None
+
+
+def _leads_nowhere(value: object) -> bool:
+    """An engine's objects lead to all of its code, and to none of the step's."""
+    module = (value if isinstance(value, type | FunctionType) else type(value)).__module__
+    return isinstance(value, BaseCollector) or str(module).partition(".")[0] in ENGINES
 
 
 def _zeros(env: EnvBase, with_reward: bool) -> TensorDictBase:

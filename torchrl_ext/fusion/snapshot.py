@@ -109,6 +109,7 @@ class Snapshot:
         self._sealed = sealed
         self._seen: dict[int, tuple[str, object]] = {}
         self._hidden: list[tuple[str, object]] = []
+        self._hidden_in: dict[int, slice] = {}  # The part of that list found inside each object.
         self._modules: list[types.ModuleType] = []
         self._rooted: set[tuple[int, object]] = set()
         self.addresses: list[int] = []  # Of the tensors, at `mark`.
@@ -198,7 +199,7 @@ class Snapshot:
         if isinstance(value, _VALUES):
             self.tokens.append((path, (type(value), value)))
             return
-        if depth > MAX_DEPTH or len(self.tokens) > MAX_OBJECTS:
+        if depth > MAX_DEPTH or len(self.tokens) + len(self._hidden) > MAX_OBJECTS:
             raise Unfusable(
                 f"{path[:200]} leads to more than {MAX_OBJECTS:,} objects or {MAX_DEPTH} levels"
             )
@@ -240,12 +241,16 @@ class Snapshot:
             return kind
         if id(value) in self._seen:
             first = self._seen[id(value)][0]
-            for hidden, what in list(self._hidden):  # They can be used by this name as well.
+            inside = self._hidden[self._hidden_in.get(id(value), slice(0))]
+            for hidden, what in inside:  # They can be used by this name as well.
                 if hidden.startswith(first) and not re.match(r"\w|.*\.", hidden[len(first) :]):
                     self._give_up_on(what, path + hidden[len(first) :])
             return "the same as", first
         self._seen[id(value)] = (path, value)
-        return self._enter(value, path, depth)
+        self._hidden_in[id(value)] = slice(start := len(self._hidden), None)
+        token = self._enter(value, path, depth)
+        self._hidden_in[id(value)] = slice(start, len(self._hidden))
+        return token
 
     def _enter(self, value: Any, path: str, depth: int) -> object:
         if isinstance(value, torch.Generator):

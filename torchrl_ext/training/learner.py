@@ -71,7 +71,7 @@ class Learner:
             config.algo,
             config.model,
             ranks,
-            iterations=iterations,
+            total_updates=int(iterations * config.algo.updates_per_batch(rank_frames)),
             fuse=config.fuse,
             autocast=ranks.device._autocast(config.precision),
         )

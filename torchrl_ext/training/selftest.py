@@ -22,7 +22,9 @@ def check_update(device: Device) -> None:
     for place, fuse in ((HOST, False), (device, True)):
         torch.manual_seed(0)
         with place.activate():
-            ppo = PPO(env, config, ModelConfig(hidden=[16]), Ranks(place), iterations=1, fuse=fuse)
+            ppo = PPO(
+                env, config, ModelConfig(hidden=[16]), Ranks(place), total_updates=1, fuse=fuse
+            )
             if batch is None:
                 batch = TrainingCollector(env, ppo.policy, HOST, 16, fuse=False).rollout()
             assert batch is not None
