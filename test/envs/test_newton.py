@@ -1,10 +1,11 @@
 import json
 import math
+import re
 
 import pytest
 import torch
 from support.contract import Case, Contract
-from support.launch import finish, torchrun
+from support.launch import ROOT, finish, torchrun
 
 from torchrl_ext import make_env, train
 
@@ -46,6 +47,15 @@ def test_a_users_task_is_a_factory(tmp_path):
     data = env.rollout(3)["next"]
     assert torch.equal(data["info", "x_position"], data["policy"][..., :1])
     assert torch.equal(data["critic"][:, -1], env.joint_qd) and env.joint_qd.abs().max() > 0.05
+
+
+def test_the_task_in_the_docs_swings(tmp_path):
+    page = (ROOT / "docs" / "envs.md").read_text()
+    (path := tmp_path / "task.py").write_text(re.search(r"```py\n(.*?)```", page, re.DOTALL)[1])
+    env = make_env(f"py:{path}:Swing", 2)
+    data = env.rollout(40, lambda _: torch.tensor([[0.0], [1.0]]))
+    resting, pushed = data["next", "reward"].amax((1, 2))
+    assert resting == pytest.approx(-1) and -0.95 < pushed < 0.5
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

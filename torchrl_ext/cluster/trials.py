@@ -34,7 +34,7 @@ _SETTINGS = {
 
 
 class Run(tune.Trainable):
-    """A step lasts until the run's next report, if that is soon. A trial that is stopped saves first."""
+    """A step ends at the run's next report, or sooner. A trial that is stopped saves first."""
 
     def setup(self, config: dict[str, Any]) -> None:
         self._settings, bundle, origin = ray.get(config["plans"])[config["trial"]]
