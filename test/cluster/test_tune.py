@@ -59,13 +59,14 @@ overrides: {total_frames: 12288, eval.episodes: 5, algo.epochs: 4, fuse: false}
 space:
   env.name: {grid: [CartPole-v1, "=Nothing-v0"]}
   algo.lr: {grid: [3e-3, 1e-9]}
-resources: {cpu: 2}
+resources: {cpu: 1.5}
 scheduler: asha
 run_dir: my sweep
-""".replace("cpu: 2", f"cpu: {psutil.cpu_count()}")
+"""
     )
     folder, command = tmp_path / "my sweep", ["-m", "torchrl_ext", "tune", "sweep.yaml"]
-    process = start(tmp_path, *command)
+    two_cpus = {"RAY_OVERRIDE_RESOURCES": '{"CPU": 2}'}  # One trial at a time, on any machine.
+    process = start(tmp_path, *command, **two_cpus)
     wait_for(lambda: len(read_rows(folder / "trial_0000" / "metrics.csv")) > 3, process)
     children, listening = psutil.Process(process.pid).children(recursive=True), set()
     for child in children:
@@ -77,7 +78,7 @@ run_dir: my sweep
     assert not psutil.wait_procs(children, 20)[1]
     assert list((folder / "trial_0000" / "checkpoints").iterdir())
 
-    output = finish(start(tmp_path, *command))
+    output = finish(start(tmp_path, *command, **two_cpus))
     table = list(csv.DictReader((folder / "results.csv").open()))
     assert [row["status"] for row in table] == ["finished", "stopped", "failed", "failed"], output
     assert table[0]["trial"] == "trial_0000" and int(table[1]["frames"]) < 12288

@@ -6,8 +6,8 @@ import logging
 import os
 import signal
 import tempfile
-import time
 from contextlib import ExitStack, closing, redirect_stdout, suppress
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -25,16 +25,16 @@ from torchrl_ext.training.recording import Record
 from torchrl_ext.training.signals import Interrupted, StopRequest
 
 FIRST_RUNG_PERCENT = 20
-SECONDS_PER_STEP = 1  # Tune can stop a trial only between steps, and kills it after ten seconds.
 _SETTINGS = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
-    "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",  # A step need not bring a report.
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",  # The last step brings no report.
     "TUNE_WARN_THRESHOLD_S": "1000",
 }
 
 
 class Run(tune.Trainable):
-    """A step ends at the run's next report, or sooner. A trial that is stopped saves first."""
+    """A step lasts until the run's next report. A trial that is stopped saves first."""
 
     def setup(self, config: dict[str, Any]) -> None:
         self._settings, bundle, origin = ray.get(config["plans"])[config["trial"]]
@@ -46,16 +46,18 @@ class Run(tune.Trainable):
         self._events = driver.supervise(
             self._settings, record, record.open(), room, origin, self._request
         )
-        self._reports = Reports(self._settings.total_frames)
+        self._reports, self._halt = Reports(self._settings.total_frames), Path(config["halt"])
 
     def step(self) -> dict[str, Any]:
-        deadline = time.monotonic() + SECONDS_PER_STEP
-        for event in self._events:
-            report = self._reports.add(event.row) if isinstance(event, Iterated) else None
-            if report and report["percent"] < 100:
-                return report
-            if time.monotonic() > deadline:
-                return {}
+        try:
+            for event in self._events:
+                if self._halt.exists():
+                    self._request.number = signal.SIGTERM
+                report = self._reports.add(event.row) if isinstance(event, Iterated) else None
+                if report and report["percent"] < 100:
+                    return report
+        except Interrupted:
+            return {"done": True, "halted": True}
         return {"done": True}
 
     def cleanup(self) -> None:
@@ -73,12 +75,14 @@ class Notes(tune.Callback):
 
     def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         ours = self._due[trial.config["trial"]]
-        if self._folder.outcome(ours)["status"] != "finished":
+        halted = trial.last_result.get("halted")
+        if self._folder.outcome(ours)["status"] != "finished" and not halted:
             self._folder.mark(ours, "stopped")
         self._tell(ours)
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        ours, lines = self._due[trial.config["trial"]], str(trial.get_error() or "").strip()
+        ours, file = self._due[trial.config["trial"]], trial.error_file
+        lines = Path(file).read_text(errors="replace").strip() if file else ""
         self._folder.mark(ours, "failed", lines.splitlines()[-1] if lines else "It died.")
         self._tell(ours)
 
@@ -95,7 +99,32 @@ class Notes(tune.Callback):
         return {}  # Tune pickles its callbacks, and a lock cannot be.
 
 
-def run(sweep: Sweep, due: list[Trial], folder: SweepDir, embedded: bool) -> None:
+class Halted(Exception):
+    """Ends Tune's loop."""
+
+
+class Halting(tune.Callback):
+    """After a signal, waits for the running trials to save. Tune would allow them ten seconds."""
+
+    def __init__(self, request: StopRequest, flag: Path) -> None:
+        self._request, self._flag = request, flag
+        self._awaited: list[Any] = []
+
+    def on_step_begin(self, iteration: int, trials: Any, **info: Any) -> None:
+        if not self._request.number:
+            return
+        if not self._flag.exists():
+            self._flag.touch()
+            self._awaited = [trial for trial in trials if trial.status == trial.RUNNING]
+        if all(trial.is_finished() for trial in self._awaited):
+            raise Halted
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}
+
+
+def run(sweep: Sweep, due: list[Trial], folder: SweepDir, embedded: bool) -> int:
+    """Returns the signal that ended the sweep early, or 0."""
     origin = Origin.here(embedded)
     plans = {t.name: (t.config, placement.learner_bundle(t.config), origin) for t in due}
     needs = {name: [bundle] * config.ray.learners for name, (config, bundle, _) in plans.items()}
@@ -113,17 +142,21 @@ def run(sweep: Sweep, due: list[Trial], folder: SweepDir, embedded: bool) -> Non
     with tempfile.TemporaryDirectory() as storage, variables(_SETTINGS), ExitStack() as stack:
         stack.callback(logger.setLevel, logger.level)
         logger.setLevel(logging.CRITICAL)
+        request, halt = stack.enter_context(StopRequest()), Path(storage, "halt")
+        stack.enter_context(suppress(Halted))
+        shared = {"plans": ray.put(plans), "halt": str(halt)}
         tune.Tuner(
             trainable,
-            param_space={"trial": tune.grid_search(list(plans)), "plans": ray.put(plans)},
+            param_space={"trial": tune.grid_search(list(plans)), **shared},
             tune_config=tune.TuneConfig(scheduler=_scheduler(sweep, folder)),
             run_config=tune.RunConfig(
                 storage_path=storage,
                 verbose=0,
-                callbacks=[Notes(folder, due)],
+                callbacks=[Notes(folder, due), Halting(request, halt)],
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
             ),
         ).fit()
+    return request.number
 
 
 def _scheduler(sweep: Sweep, folder: SweepDir) -> Any:

@@ -20,15 +20,16 @@ def run(sweep: Sweep) -> list[dict[str, Any]]:
     with closing(SweepDir(sweep)) as folder:
         due = [t for t in sweep.trials if folder.outcome(t)["status"] in ("unfinished", "failed")]
         print(f"Running {len(due)} of {len(sweep.trials)} trials, in {folder.path}", flush=True)
+        stop = 0
         if due:
             with connected(due[0].config.ray.address) as embedded:
                 from torchrl_ext.cluster import trials  # It imports Ray.
 
-                trials.run(sweep, due, folder, embedded)
+                stop = trials.run(sweep, due, folder, embedded)
         ranked = folder.conclude()
     if any(outcome["status"] == "unfinished" for outcome in ranked):
         message = f"The sweep is unfinished. To resume, run it with run_dir: {folder.path}"
-        raise Interrupted(signal.SIGINT, message)
+        raise Interrupted(stop or signal.SIGINT, message)
     if ranked[0]["status"] == "failed":
         raise RunError(f"Every trial failed. The first: {ranked[0]['error']}")
     return ranked
