@@ -31,7 +31,6 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True, scope="session")
 def _isolated(tmp_path_factory):
     """One thread, loopback only, and a kernel cache that starts empty and that workers share."""
-    torch.set_num_threads(1)
     base = tmp_path_factory.getbasetemp()
     shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     with pytest.MonkeyPatch.context() as patch:
@@ -45,4 +44,5 @@ def _isolated(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _seeded():
+    torch.set_num_threads(1)  # Each time, because TorchRL's worker pools raise it as they close.
     torch.manual_seed(0)

@@ -9,7 +9,7 @@ from support.launch import finish, start
 
 from torchrl_ext.cli import main
 from torchrl_ext.schema import leaves
-from torchrl_ext.training import reporting, yaml_text
+from torchrl_ext.training import yaml_text
 from torchrl_ext.training.sources import load_config, parse_override, preset_names
 
 
@@ -114,7 +114,7 @@ def test_a_bad_file_exits_with_2(message, capsys, tmp_path):
 
 
 def test_a_missing_extra_comes_with_its_install_command(monkeypatch, capsys):
-    monkeypatch.setattr(reporting, "find_spec", lambda name: None)
+    monkeypatch.setattr("torchrl_ext.errors.find_spec", lambda name: None)
     assert main(["train", "logger=wandb"]) == 2
     assert "pip install 'torchrl-ext[wandb]'" in capsys.readouterr().err
 

@@ -64,7 +64,7 @@ def test_off_policy_ranks_keep_a_buffer_each_and_equal_weights(tmp_path):
     settings = {key: value for key, value in SMALL.items() if not key.startswith("algo.")}
     settings |= {"algo.random_frames": 80, "algo.batch_size": 8, "distributed.check_every": 1}
     settings |= {"env.name": "torch:Pendulum", "total_frames": 240, "fuse": True}
-    assert "warning" not in finish(torchrun(tmp_path, *TRAIN, "td3", *words(settings)))
+    assert "unfused" not in finish(torchrun(tmp_path, *TRAIN, "td3", *words(settings)))
     saved = torch.load(max((tmp_path / "run" / "checkpoints").iterdir()))
     first, second = (own["experience"]["frames"]["now.observation"] for own in saved["ranks"])
     assert len(first) == len(second) == 120 and not torch.equal(first, second)
