@@ -110,20 +110,21 @@ npu.install()
 from torchrl_ext import train
 settings = {{**{SMALL}, "env.name": "torch:Pendulum", "distributed.check_every": 1}}
 own = train("ppo", {{**settings, "device": "npu", "run_dir": "own"}})
-calls, other = npu.counts.pop("hccl"), npu.backend.peak_bytes(1 - int(os.environ["RANK"]))
+calls, rank = npu.counts.pop("hccl"), int(os.environ["RANK"])
+peaks = npu.backend.peak_bytes(rank), npu.backend.peak_bytes(1 - rank)
 try:
     train("ppo", {{**settings, "device": "npu:1", "run_dir": "refused"}})
 except ValueError as error:
     refusal = str(error)
 settings["distributed.share_cards"] = True
 shared = train("ppo", {{**settings, "device": "npu:1", "run_dir": "shared"}})
-json.dump([own, calls, other, refusal, shared, npu.counts["hccl"]], open(os.environ["RANK"], "w"))
+json.dump([own, calls, peaks, refusal, shared, npu.counts["hccl"]], open(os.environ["RANK"], "w"))
 """)
     finish(torchrun(tmp_path, script))
     reports = [json.loads((tmp_path / rank).read_text()) for rank in "01"]
-    for rank, (own, calls, other, refusal, shared, shared_calls) in enumerate(reports):
-        assert own["device"] == f"npu:{rank}" and calls >= 6 and other == 0
-        assert own["weights_sha256"] == reports[0][0]["weights_sha256"]
+    for own, calls, (used, other), refusal, shared, shared_calls in reports:
+        assert calls >= 6 and used > 0 and other == 0
+        assert own == reports[0][0]
         assert "Ranks 0 and 1 are on the same card" in refusal
         assert shared["world_size"] == 2 and shared_calls == 0
     assert torch.load(next((tmp_path / "own/checkpoints").iterdir()), "cpu")["frames"] == 128
