@@ -1,11 +1,13 @@
 """Weak scaling: two ranks on two cores against one rank on one core, with the same work each.
 
+Two runs that exchange nothing show what the machine allows: its cores may slow each other.
 With --traffic, under torchrun, it counts the collectives and bytes of one iteration instead.
 """
 
 import os
 import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from unittest import mock
 
@@ -18,8 +20,8 @@ WORK = {
 }
 
 
-def rate(preset, settings, frames, ranks):
-    cores = sorted(os.sched_getaffinity(0))[:ranks]
+def rate(preset, settings, frames, ranks, first_core=0):
+    cores = sorted(os.sched_getaffinity(0))[first_core : first_core + ranks]
     return launching.train(
         preset,
         {**settings, "total_frames": frames * ranks, "device": "cpu", "fuse": True},
@@ -52,7 +54,10 @@ if __name__ == "__main__" and "--traffic" in sys.argv:
 elif __name__ == "__main__":
     for title, work in WORK.items():
         one, two = rate(*work, 1), rate(*work, 2)
+        with ThreadPoolExecutor(2) as pool:
+            apart = sum(pool.map(partial(rate, *work, 1), (0, 1)))
         print(
-            f"{title}: {one:,.0f} frames/s alone, {two:,.0f} on two ranks, {two / one:.2f}x",
+            f"{title}: {one:,.0f} frames/s alone, {two / one:.2f}x on two ranks, "
+            f"{apart / one:.2f}x in two separate runs",
             flush=True,
         )

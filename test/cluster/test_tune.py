@@ -87,3 +87,14 @@ run_dir: my sweep
     best = {"total_frames": 512, "run_dir": tmp_path / "best"}
     assert train(folder / "best.yaml", best)["world_size"] == 1
     assert "lr: 0.003" in (tmp_path / "best" / "config.yaml").read_text()
+
+
+def test_one_process_starts_an_embedded_cluster_twice(tmp_path):
+    script = """
+from torchrl_ext.cluster.connection import connected
+for _ in range(2):
+    with connected(None):
+        import ray
+        print("answer", ray.get(ray.remote(lambda: 42).remote()))
+"""
+    assert finish(start(tmp_path, "-c", script)).count("answer 42") == 2

@@ -2,6 +2,7 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
+from support.launch import finish, start
 from torchrl.envs.utils import check_env_specs
 
 from torchrl_ext import make_env
@@ -71,3 +72,9 @@ def test_a_factory_in_a_file_gets_its_arguments(tmp_path):
         make_env(f"py:{path}:make", 2, extra=1)
     with pytest.raises(ValueError, match="extr"):
         make_env(f"py:{path}:make", 2, extr=1)
+
+
+def test_building_a_mujoco_task_prints_and_writes_nothing(tmp_path):
+    script = "import torchrl_ext; torchrl_ext.make_env('HalfCheetah-v5', 2)"
+    assert "WARNING" not in finish(start(tmp_path, "-c", script))
+    assert not list(tmp_path.iterdir())

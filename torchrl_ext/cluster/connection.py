@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import logging
 import os
+import shutil
 import site
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from torchrl_ext.errors import RunError, require
@@ -43,11 +44,22 @@ def connected(address: str | None) -> Iterator[bool]:
             # Without this file in its home, Ray asks the clouds' metadata servers where it runs.
             home = stack.enter_context(tempfile.TemporaryDirectory())
             Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+            # A process keeps its first token, so each of its clusters has to find the same one.
+            usual, ours = (Path(folder, ".ray", "auth_token") for folder in (Path.home(), home))
+            _offer(usual, ours)
             stack.enter_context(_on_loopback())
             with variables({"HOME": home, "PYTHONUSERBASE": site.getuserbase()}):
                 ray.init("local", include_dashboard=False, logging_level=logging.ERROR)
+            _offer(ours, usual)
         stack.callback(ray.shutdown)
         yield not address
+
+
+def _offer(source: Path, target: Path) -> None:
+    with suppress(OSError):
+        if source.exists() and not target.exists():
+            target.parent.mkdir(mode=0o700, exist_ok=True)
+            shutil.copy(source, target)
 
 
 @contextmanager

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import gymnasium
@@ -75,6 +78,28 @@ def portable(
     return partial(_build, gymnasium.registry.get(name, name), name, functions, info_keys, kwargs)
 
 
+@contextmanager
+def _quiet_mujoco(spec: Any) -> Iterator[None]:
+    """For each env, MuJoCo would print and log to a file what is deprecated in Gymnasium's XML."""
+    if "gymnasium.envs.mujoco" not in str(getattr(spec, "entry_point", "")) or not find_spec(
+        "mujoco"
+    ):
+        yield
+        return
+    import mujoco
+
+    said: list[str] = []
+    before = mujoco.get_mju_user_warning()
+    mujoco.set_mju_user_warning(before or said.append)
+    try:
+        yield
+    finally:
+        mujoco.set_mju_user_warning(before)
+    for message in dict.fromkeys(said):
+        if "deprecated" not in message:
+            warnings.warn(f"MuJoCo: {message}", stacklevel=2)
+
+
 def _build(
     spec: Any,
     name: str,
@@ -85,7 +110,8 @@ def _build(
     device: Device,
 ) -> GymnasiumEnv:
     try:
-        envs = [gymnasium.make(spec, **kwargs) for _ in range(num_envs)]
+        with _quiet_mujoco(spec):
+            envs = [gymnasium.make(spec, **kwargs) for _ in range(num_envs)]
     except gymnasium.error.DependencyNotInstalled as error:
         raise UsageError(f"gym:{name} needs another package. {error}") from None
     except (gymnasium.error.Error, ImportError) as error:

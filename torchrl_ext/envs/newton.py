@@ -125,16 +125,17 @@ class NewtonEnv(Adapter):
         self.generator.seed()
         self._pose()
         self._simulate()  # Loads the kernels and allocates, which a capture cannot.
-        self._reset_worlds(torch.ones_like(self._due))
-        self._graph, self._pose_graph = (
-            guests.warp_capture(home, work) for work in (self._simulate, self._pose)
+        self._clear()
+        self._graph, self._pose_graph, self._clear_graph = (
+            guests.warp_capture(home, work) for work in (self._simulate, self._pose, self._clear)
         )
+        self._reset_worlds(torch.ones_like(self._due))
 
     def _reset_worlds(self, mask: Tensor) -> None:
         self._due.copy_(mask)
-        self.solver.reset(self.state, world_mask=self._mask)
+        warp.capture_launch(self._clear_graph)
         for now, initial in zip((self.joint_q, self.joint_qd), self._initial, strict=True):
-            now.copy_(torch.where(mask[:, None], initial, now))
+            torch.where(mask[:, None], initial, now, out=now)
         self._steps.masked_fill_(mask, 0)
 
     def _simulate(self) -> None:
@@ -145,6 +146,9 @@ class NewtonEnv(Adapter):
             now, following = following, now
         if now is not self.state:
             self.state.assign(now)
+
+    def _clear(self) -> None:
+        self.solver.reset(self.state, world_mask=self._mask)
 
     def _pose(self) -> None:
         newton.eval_fk(self.model, self.state.joint_q, self.state.joint_qd, self.state)
