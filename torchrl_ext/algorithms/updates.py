@@ -13,7 +13,7 @@ from torchrl_ext import upstream
 from torchrl_ext.devices.resolve import HOST
 from torchrl_ext.distributed.ranks import Ranks
 from torchrl_ext.fusion.forms import Key
-from torchrl_ext.fusion.hosts import Host, Shortcut
+from torchrl_ext.fusion.hosts import Host, Inert, Shortcut
 from torchrl_ext.fusion.loop import TRACES_BEFORE_TRUST, FusedLoop
 from torchrl_ext.fusion.table import Table
 
@@ -115,4 +115,4 @@ class _Average(Host):
         def average() -> None:
             self._ranks.average_(outputs["flat",].copy_(inputs["flat",]))
 
-        return average
+        return Inert(average)

@@ -6,6 +6,7 @@ milliseconds, which is more than a small network's whole update.
 
 from __future__ import annotations
 
+import functools
 import mmap
 import os
 import socket
@@ -34,11 +35,13 @@ class SharedSum:
         memory = torch.frombuffer(mmap.mmap(file, 0), dtype=torch.uint8)
         # Two sets of slots take turns, so that none is written while a slower rank reads it.
         self._slots = memory.view(2, world_size, SLOT_BYTES)
+        self._views = functools.lru_cache(maxsize=32)(self._make_views)
 
     def __call__(self, tensor: Tensor) -> None:
-        for part in tensor.view(-1).split(SLOT_BYTES // tensor.itemsize):
+        flat = tensor.view(-1)
+        for part in flat.split(SLOT_BYTES // flat.itemsize) if flat.nbytes > SLOT_BYTES else [flat]:
             self._turn = 1 - self._turn
-            slots = self._slots[self._turn, :, : part.nbytes].view(part.dtype).unbind()
+            slots = self._views(self._turn, part.nbytes, part.dtype)
             slots[self._rank].copy_(part)
             self._meet()
             torch.add(slots[0], slots[1], out=part)
@@ -48,6 +51,9 @@ class SharedSum:
     def close(self) -> None:
         for line in self._lines:
             line.close()
+
+    def _make_views(self, turn: int, nbytes: int, dtype: torch.dtype) -> tuple[Tensor, ...]:
+        return self._slots[turn, :, :nbytes].view(dtype).unbind()
 
     def _meet(self) -> None:
         try:

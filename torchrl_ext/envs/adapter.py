@@ -38,7 +38,12 @@ class Adapter(EnvBase):
         action_space: Of one env.
         info_keys: Dotted names of entries of `info` to store, or their shapes by name.
         home: Where the simulator runs, if not on `device`.
+
+    Attributes:
+        inert: Whether a step is sure to run no user code and to draw nothing from torch.
     """
+
+    inert = False
 
     def __init__(
         self,

@@ -25,6 +25,7 @@ class EnvPoolEnv(ArrayAdapter):
             raise UsageError("A pool needs one player, and a batch_size equal to its num_envs.")
         super().__init__(len(pool), device, pool.observation_space, pool.action_space, info_keys)
         self.pool = pool
+        self.inert = getattr(pool.step, "__module__", "").startswith("envpool.")
 
     def advance(self, action: np.ndarray) -> tuple[Any, Any, Any]:
         observation, reward, terminated, truncated, info = self.pool.step(self.encode(action))

@@ -14,7 +14,7 @@ from torchrl_ext.devices.resolve import HOST, resolve_device
 from torchrl_ext.devices.transfer import Transfer
 from torchrl_ext.fusion.eager import Resolver, Scratch, agree, bind, bind_guard
 from torchrl_ext.fusion.forms import Form, flatten, unflatten
-from torchrl_ext.fusion.hosts import Answer
+from torchrl_ext.fusion.hosts import Answer, Inert
 from torchrl_ext.fusion.ir import Op, Unfusable
 from torchrl_ext.fusion.ledger import Ledger
 from torchrl_ext.fusion.memory import Memory
@@ -192,17 +192,19 @@ class Actions:
             outputs = dict(zip(usual.leaves, exits[usual][0], strict=True))
             shortcut = host.shortcut(dict(zip(form.leaves, inputs, strict=True)), outputs)
         call = shortcut or (lambda: host(unflatten(form, map(torch.clone, inputs))))
-        usual_exit = exits.get(usual)
+        usual_exit, watched = exits.get(usual), not isinstance(shortcut, Inert)
 
         def action() -> int:
-            memory.push()
+            if watched:
+                memory.push()
             try:
                 result = call()
             except Exception as error:
                 raise HostError from error
             finally:
-                memory.pull()
-            states = memory.generator_states()
+                if watched:
+                    memory.pull()
+            states = memory.generator_states() if watched else []
             if result is None:
                 outcome, way = usual, usual_exit
             else:
@@ -210,7 +212,7 @@ class Actions:
                 if (way := exits.get(outcome)) and tensors:
                     torch._foreach_copy_(way[0], tensors)
             redo = None
-            if self.shared and not self.shared.untouched():
+            if watched and self.shared and not self.shared.untouched():
                 redo = self._undo_shared()
 
             def answer() -> Answer:

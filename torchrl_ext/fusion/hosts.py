@@ -6,6 +6,7 @@ A call cannot be taken back. So when a step has to be run again, the journal ans
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import torch
@@ -16,6 +17,10 @@ from torchrl_ext.fusion.eager import agree
 from torchrl_ext.fusion.forms import Key
 
 Shortcut = Callable[[], TensorDictBase | None]
+
+
+class Inert(partial[None]):
+    """A shortcut that runs no user code and draws nothing from torch, so needs no watching."""
 
 
 class Host(Protocol):
