@@ -20,13 +20,14 @@ test-extras:
 
 test-ray:
 	$(MAKE) extras VENV=$(VENV)-ray EXTRAS=envpool,newton,ray
+	$(VENV)-ray/bin/pytest -q --extras ray test/cluster
 
 test-mjlab:
 	$(MAKE) extras VENV=$(VENV)-mjlab EXTRAS=gymnax,mjlab
 
 extras: $(VENV)/.with-base
 	$(BIN)/pip install -q $(TORCH) -e ".[mujoco,$(EXTRAS)]" hypothesis psutil pytest
-	$(BIN)/pytest -q --extras $(EXTRAS) test/envs test/cluster
+	$(BIN)/pytest -q --extras $(EXTRAS) test/envs
 
 test-wheel:
 	PYTHON=$(PYTHON) TORCH=$(TORCH) .ci/wheel

@@ -4,7 +4,7 @@ import pytest
 
 
 @pytest.fixture(autouse=True, scope="module")
-def _loopback(tmp_path_factory):
+def _loopback(tmp_path_factory, pytestconfig):
     home = tmp_path_factory.mktemp("home")
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     with pytest.MonkeyPatch.context() as patch:
@@ -13,6 +13,8 @@ def _loopback(tmp_path_factory):
         patch.setenv("RAY_USAGE_STATS_REPORT_URL", "http://127.0.0.1:9/")
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
         patch.delenv("RAY_ADDRESS", raising=False)
+        if "ray" in pytestconfig.getoption("--extras"):  # It may have read the variable already.
+            patch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
         yield
 
 
