@@ -17,10 +17,10 @@ import launching
 import tasks
 import torch.distributed as dist
 
+from torchrl_ext.config.loading import load_config
 from torchrl_ext.distributed import Ranks, join_ranks
 from torchrl_ext.training.learner import Learner
 from torchrl_ext.training.signals import StopRequest
-from torchrl_ext.training.sources import load_config
 
 ROUNDS, ITERATIONS = 40, 3
 WORK = {

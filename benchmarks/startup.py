@@ -36,10 +36,10 @@ def learn(seed):
     import tasks
 
     from torchrl_ext import resolve_device
+    from torchrl_ext.config.loading import load_config
     from torchrl_ext.distributed import Ranks
     from torchrl_ext.training.learner import Learner
     from torchrl_ext.training.signals import StopRequest
-    from torchrl_ext.training.sources import load_config
 
     start = time.perf_counter()
     settings = {

@@ -2,25 +2,38 @@
 
 from typing import TYPE_CHECKING
 
+from torchrl_ext.errors import RunError, UsageError
 from torchrl_ext.lazy import exports
 
 if TYPE_CHECKING:
-    from torchrl_ext.cluster import train, tune
-    from torchrl_ext.collectors import SyncDataCollector
+    from torchrl_ext.api import train, tune
+    from torchrl_ext.collectors import Plan, SyncDataCollector
     from torchrl_ext.devices import Device, resolve_device
     from torchrl_ext.envs import make_env, wrap_env
 
-__all__ = ["Device", "SyncDataCollector", "make_env", "resolve_device", "train", "tune", "wrap_env"]
+__all__ = [
+    "Device",
+    "Plan",
+    "RunError",
+    "SyncDataCollector",
+    "UsageError",
+    "make_env",
+    "resolve_device",
+    "train",
+    "tune",
+    "wrap_env",
+]
 
 __getattr__ = exports(
     __name__,
     {
         "Device": "devices",
+        "Plan": "collectors",
         "SyncDataCollector": "collectors",
         "make_env": "envs",
         "resolve_device": "devices",
-        "train": "cluster",
-        "tune": "cluster",
+        "train": "api",
+        "tune": "api",
         "wrap_env": "envs",
     },
 )

@@ -2,13 +2,14 @@ import pytest
 from support import npu
 
 from torchrl_ext import resolve_device
-from torchrl_ext.devices.resolve import HOST, available_devices
+from torchrl_ext.devices import CPU
+from torchrl_ext.devices.resolve import available_devices
 
 
 def pytest_generate_tests(metafunc):
     if "card" in metafunc.fixturenames:
         # The last card of each kind, because card 0 hides mistakes.
-        real = {device.kind: str(device) for device in available_devices() if device != HOST}
+        real = {device.kind: str(device) for device in available_devices() if device != CPU}
         names = ["npu:1"] if metafunc.config.getoption("--simulated-npu") else list(real.values())
         metafunc.parametrize("card", names, indirect=True)
 

@@ -13,7 +13,7 @@ from torchrl.collectors import Collector
 from torchrl.envs import DoubleToFloat, GymEnv, StepCounter, TransformedEnv
 
 from torchrl_ext import SyncDataCollector, make_env, resolve_device
-from torchrl_ext.devices import card as cards
+from torchrl_ext.devices import accelerator
 
 pytestmark = [pytest.mark.accelerator, pytest.mark.filterwarnings("error:torchrl_ext")]
 
@@ -189,7 +189,7 @@ def test_a_split_step_is_one_upload_one_replay_and_one_download(card, storing):
 
 @pytest.mark.simulated
 def test_the_data_go_wrong_when_the_wait_is_taken_out(card, monkeypatch):
-    monkeypatch.setattr(cards.CardEvent, "synchronize", lambda self: None)
+    monkeypatch.setattr(accelerator.AcceleratorEvent, "synchronize", lambda self: None)
     with pytest.raises((AssertionError, RuntimeWarning, RuntimeError)):
         compare(Ticking, "cpu", policy_device=card, storing_device="cpu", fuse=True)
     for stream in npu._streams:

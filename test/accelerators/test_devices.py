@@ -6,7 +6,7 @@ from support import npu
 
 from torchrl_ext import resolve_device
 from torchrl_ext.cli import main
-from torchrl_ext.devices import card as cards
+from torchrl_ext.devices import accelerator
 from torchrl_ext.devices.selftest import check_capture, check_streams, check_transfers
 
 pytestmark = pytest.mark.accelerator
@@ -28,7 +28,7 @@ def test_self_test_passes(card, check):
     ],
 )
 def test_self_test_fails_when_a_wait_is_taken_out(card, monkeypatch, wait, check):
-    monkeypatch.setattr(cards.CardEvent, wait, lambda self: True)
+    monkeypatch.setattr(accelerator.AcceleratorEvent, wait, lambda self: True)
     try:
         with pytest.raises(RuntimeError, match="differs|refilled"):
             check(card)

@@ -9,9 +9,10 @@ from support import npu
 from support.launch import finish, torchrun
 
 from torchrl_ext import train
-from torchrl_ext.algorithms.off_policy_config import SACConfig
 from torchrl_ext.algorithms.replay import Replay
+from torchrl_ext.config.off_policy import SACConfig
 from torchrl_ext.distributed import Ranks
+from torchrl_ext.training.evaluation import evaluate_run
 from torchrl_ext.training.run_dir import read_rows
 from torchrl_ext.training.trained import TrainedRun
 
@@ -42,7 +43,7 @@ def test_a_run_moves_between_a_card_and_the_cpu(card, tmp_path, env, path, more)
     settings = {**SMALL, **more, "env.name": env, "run_dir": tmp_path}
     summary = train("ppo", {**settings, "device": str(card)})
     assert (summary["device"], summary["collector_path"]) == (str(card), path)
-    on_cpu = TrainedRun(tmp_path, [("device", "cpu")]).evaluate()
+    on_cpu = evaluate_run(TrainedRun(tmp_path, [("device", "cpu")]))
     assert on_cpu["eval_length"] == 5
     assert train("ppo", {**settings, "device": "cpu", "total_frames": 128})["frames"] == 128
     assert train("ppo", {**settings, "device": str(card), "total_frames": 160})["frames"] == 160

@@ -11,14 +11,17 @@ from torchrl.objectives import SoftUpdate
 from torchrl_ext import make_env, resolve_device, train
 from torchrl_ext.algorithms import ALGORITHMS
 from torchrl_ext.algorithms.adam import EPSILON
-from torchrl_ext.algorithms.off_policy_config import SACConfig
 from torchrl_ext.algorithms.replay import Replay
+from torchrl_ext.collectors.resumable import ResumableCollector
+from torchrl_ext.config.loading import load_config
+from torchrl_ext.config.model import ModelConfig
+from torchrl_ext.config.off_policy import SACConfig
+from torchrl_ext.config.run import ALGORITHM_CONFIGS
 from torchrl_ext.distributed import Ranks
 from torchrl_ext.modules.agent import Policy
-from torchrl_ext.modules.config import ModelConfig
-from torchrl_ext.training.collection import TrainingCollector
+from torchrl_ext.training.evaluation import evaluate_run
+from torchrl_ext.training.export import export_policy
 from torchrl_ext.training.learner import Learner
-from torchrl_ext.training.sources import load_config
 from torchrl_ext.training.trained import TrainedRun
 
 pytestmark = pytest.mark.filterwarnings("error:torchrl_ext")
@@ -29,12 +32,11 @@ TASKS = {"sac": "Pendulum", "td3": "Pendulum", "dqn": "CartPole"}
 def set_up(name, fuse, **config):
     torch.manual_seed(0)
     env = make_env(f"torch:{TASKS[name]}", 4, seed=0, max_episode_steps=13 if name == "dqn" else 3)
-    entry = ALGORITHMS[name]
-    config = entry.config(batch_size=32, buffer_frames=500, lr=3e-3, tau=0.1, **config)
-    algorithm = entry.load()(
+    config = ALGORITHM_CONFIGS[name](batch_size=32, buffer_frames=500, lr=3e-3, tau=0.1, **config)
+    algorithm = ALGORITHMS[name](
         env, config, ModelConfig(hidden=[16]), Ranks(CPU), total_updates=1, fuse=fuse
     )
-    return algorithm, TrainingCollector(env, algorithm.policy, CPU, 20, fuse=False).rollout()
+    return algorithm, ResumableCollector(env, algorithm.policy, CPU, 20, fuse=False).rollout()
 
 
 def eager_update(name, algorithm, optimizers, targets):
@@ -145,9 +147,9 @@ def test_a_resumed_run_equals_an_unbroken_one_and_exports(name, tmp_path):
 
     trained, env = TrainedRun(tmp_path / "parts"), make_env(settings["env"]["name"], 9)
     data = Policy(trained.agent(env, CPU), 9, deterministic=True)(env.reset())
-    exported = torch.export.load(trained.export(onnx=False)[0]).module()
+    exported = torch.export.load(export_policy(trained, onnx=False)[0]).module()
     torch.testing.assert_close(exported(data["observation"]), data["action"])
-    assert trained.evaluate()["eval_return"] == pytest.approx(whole["eval_return"])
+    assert evaluate_run(trained)["eval_return"] == pytest.approx(whole["eval_return"])
 
 
 @pytest.mark.parametrize(

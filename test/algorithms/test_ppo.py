@@ -18,12 +18,12 @@ from torchrl.objectives.value import GAE
 from torchrl_ext import make_env, resolve_device, wrap_env
 from torchrl_ext.algorithms.adam import EPSILON, FlatAdam
 from torchrl_ext.algorithms.ppo import PPO
-from torchrl_ext.algorithms.ppo_config import PPOConfig
 from torchrl_ext.algorithms.returns import advantages, running_sums
+from torchrl_ext.collectors.resumable import ResumableCollector
+from torchrl_ext.config.model import ModelConfig
+from torchrl_ext.config.ppo import PPOConfig
 from torchrl_ext.distributed import Ranks
-from torchrl_ext.modules.config import ModelConfig
 from torchrl_ext.modules.normalizer import Normalizer
-from torchrl_ext.training.collection import TrainingCollector
 
 pytestmark = pytest.mark.filterwarnings("error:torchrl_ext")
 CPU = resolve_device("cpu")
@@ -33,7 +33,7 @@ def set_up(env, fuse=False, model=None, steps=20, **config):
     torch.manual_seed(0)
     model = ModelConfig(hidden=[16], **(model or {}))
     ppo = PPO(env, PPOConfig(**config), model, Ranks(CPU), total_updates=1, fuse=fuse)
-    return ppo, TrainingCollector(env, ppo.policy, CPU, steps, fuse=False)
+    return ppo, ResumableCollector(env, ppo.policy, CPU, steps, fuse=False)
 
 
 def short(name):

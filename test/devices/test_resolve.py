@@ -28,7 +28,7 @@ def test_a_wrong_device_says_what_is_available(name):
 
 @pytest.mark.parametrize("kind", BACKENDS)
 def test_an_absent_device_never_becomes_the_cpu(kind, monkeypatch):
-    monkeypatch.setattr(BACKENDS[kind], "_count", lambda: 0)
+    monkeypatch.setattr(BACKENDS[kind], "device_count", lambda: 0)
     with pytest.raises(ValueError, match="is not available"):
         resolve_device(kind)
 
@@ -42,12 +42,12 @@ def test_cards_without_peer_access_ask_for_the_remedy(monkeypatch, neighbours, n
         can_device_access_peer=lambda one, other: other != 2,
     )
     monkeypatch.setattr(Cuda, "_module", classmethod(lambda cls: stand_in))
-    assert ("NCCL_P2P_DISABLE" in Cuda(0)._collective_remedy(neighbours)) == needed
+    assert ("NCCL_P2P_DISABLE" in Cuda(0).collective_remedy(neighbours)) == needed
 
 
 @pytest.mark.parametrize("native", [False, True])
 def test_a_cpu_that_emulates_bfloat16_says_so(monkeypatch, recwarn, native):
     monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: native, False)
-    with resolve_device("cpu")._autocast("bfloat16")():
+    with resolve_device("cpu").autocast("bfloat16")():
         assert (torch.eye(2) @ torch.eye(2)).dtype is torch.bfloat16
     assert sum("emulates bfloat16" in str(each.message) for each in recwarn) == (not native)

@@ -5,10 +5,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from torchrl_ext import make_env
 from torchrl_ext.algorithms.ppo import PPO
-from torchrl_ext.algorithms.ppo_config import PPOConfig
+from torchrl_ext.collectors.resumable import ResumableCollector
+from torchrl_ext.config.model import ModelConfig
+from torchrl_ext.config.ppo import PPOConfig
 from torchrl_ext.distributed import Ranks, join_ranks
-from torchrl_ext.modules.config import ModelConfig
-from torchrl_ext.training.collection import TrainingCollector
+from torchrl_ext.distributed.collectives import check_equal
 
 
 def learner(num_envs, ranks, fuse):
@@ -21,7 +22,7 @@ def learner(num_envs, ranks, fuse):
 with join_ranks("cpu") as ranks:
     env, ppo = learner(4, ranks, fuse=True)
     _, alone = learner(8, Ranks(ranks.device), fuse=False)
-    collector = TrainingCollector(env, ppo.policy, ranks.device, 10, fuse=False)
+    collector = ResumableCollector(env, ppo.policy, ranks.device, 10, fuse=False)
     for _ in range(3):
         batches = [None, None]
         torch.distributed.all_gather_object(batches, batch := collector.rollout())
@@ -37,7 +38,7 @@ with join_ranks("cpu") as ranks:
     ddp = torch.cat([p.grad.flatten() for p in network.parameters()])
 
     try:
-        ranks._check_equal([ppo.optimizer.weights + 1e-7 * ranks.rank], "weights")
+        check_equal(ranks, [ppo.optimizer.weights + 1e-7 * ranks.rank], "weights")
     except RuntimeError as error:
         drift = str(error)
     states = {"state": ppo.state_dict(), "alone": alone.state_dict()}

@@ -32,10 +32,10 @@ def test_every_rank_gets_the_same_bits_of_each_sum(count, sizes, dtype, in_place
     tensors = [[torch.randn(size, dtype=dtype) for size in sizes] for _ in range(count)]
     expected = [sum(parts) for parts in zip(*tensors, strict=True)]
 
-    def add_up(summer, own):
+    def add_up(shared_sum, own):
         totals = own if in_place else [torch.empty_like(tensor) for tensor in own]
         for source, target in zip(own, totals, strict=True):
-            summer.bind(source, target)()
+            shared_sum.bind(source, target)()
         return totals
 
     with ThreadPoolExecutor(count) as pool:
@@ -51,6 +51,6 @@ def test_a_lost_rank_is_an_error_on_all_others(fault, rank):
     if fault == "died":
         lost.close()
     with ThreadPoolExecutor(2) as pool:
-        for result in [pool.submit(summer.bind(*torch.ones(2, 3))) for summer in others]:
+        for result in [pool.submit(shared_sum.bind(*torch.ones(2, 3))) for shared_sum in others]:
             with pytest.raises(RuntimeError, match="fell silent"):
                 result.result()

@@ -12,8 +12,9 @@ from torch import nn
 
 from torchrl_ext import make_env, train
 from torchrl_ext.cli import main
-from torchrl_ext.devices.resolve import HOST
+from torchrl_ext.devices import CPU
 from torchrl_ext.modules.agent import Policy
+from torchrl_ext.training.export import export_policy
 from torchrl_ext.training.trained import TrainedRun
 
 pytestmark = pytest.mark.filterwarnings("error:torchrl_ext")
@@ -66,7 +67,7 @@ def test_pendulum_is_solved_and_its_export_gives_the_trainers_actions(tmp_path):
     assert summary["eval_return"] > -220 and summary["collector_path"] == "fused"
     assert main(["export", str(tmp_path), "--onnx"]) == 0
     env = make_env("torch:Pendulum", 50, seed=1)
-    data = Policy(TrainedRun(tmp_path).agent(env, HOST), 50, deterministic=True)(env.reset())
+    data = Policy(TrainedRun(tmp_path).agent(env, CPU), 50, deterministic=True)(env.reset())
     seen, expected = data["observation"], data["action"].detach()
     assert expected.abs().max() == 2
     torch.save([seen, seen[:1]], tmp_path / "inputs.pt")
@@ -83,7 +84,7 @@ def test_only_a_recurrent_policy_recalls(cell, tmp_path):
     result = toy("Recall", tmp_path, **settings)["eval_return"]
     assert result == 1 if cell else result < 0.7
     if cell:
-        policy = torch.export.load(TrainedRun(tmp_path).export(onnx=False)[0]).module()
+        policy = torch.export.load(export_policy(TrainedRun(tmp_path), onnx=False)[0]).module()
         memory = torch.zeros(2, 32 if cell == "lstm" else 16)
         for seen in ([[-1, 0], [1, 0]], [[0, 0]] * 2, [[0, 0]] * 2, [[0, 1]] * 2):
             action, memory = policy(torch.tensor(seen).float(), memory)
@@ -99,14 +100,14 @@ def test_images(shared, tmp_path):
     assert sum(tensor.ndim == 4 for tensor in weights) == (2 if shared else 4)
     pictures = torch.zeros(2, 12, 12, 3, dtype=torch.uint8)
     pictures[0, :6] = pictures[1, 6:] = 255
-    policy = torch.export.load(TrainedRun(tmp_path).export(onnx=False)[0]).module()
+    policy = torch.export.load(export_policy(TrainedRun(tmp_path), onnx=False)[0]).module()
     assert policy(pictures).tolist() == [0, 1]
 
 
 def test_groups_of_observations_and_multi_discrete_actions(tmp_path):
     groups = {"model.actor_keys": ["policy"], "model.critic_keys": ["privileged"]}
     assert toy("Groups", tmp_path, **groups)["eval_return"] == 1
-    policy = torch.export.load(TrainedRun(tmp_path).export(onnx=False)[0]).module()
+    policy = torch.export.load(export_policy(TrainedRun(tmp_path), onnx=False)[0]).module()
     actions = policy({"policy.cue": torch.tensor([0, 1, 1]), "policy.noise": torch.rand(3, 3)})
     assert actions.tolist() == [[5, 1], [6, 0], [6, 0]]
 

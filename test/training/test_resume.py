@@ -16,6 +16,7 @@ from support.troubles import SMALL, TROUBLED
 
 from torchrl_ext import train
 from torchrl_ext.cli import main
+from torchrl_ext.training.evaluation import evaluate_run
 from torchrl_ext.training.trained import TrainedRun
 
 AWKWARD = {**SMALL, "env.name": "py:support.troubles:awkward", "total_frames": 4000, "fuse": True}
@@ -163,7 +164,7 @@ def test_a_run_directory_of_format_1_still_opens(name):
     shutil.copytree(Path(__file__).with_name("format_1") / name, "old")
     before = json.loads(Path("old/summary.json").read_text())
     assert main(["export", "old"]) == 0
-    assert TrainedRun(Path("old")).evaluate()["eval_return"] == pytest.approx(
+    assert evaluate_run(TrainedRun(Path("old")))["eval_return"] == pytest.approx(
         before["eval_return"], rel=1e-3
     )
     again = train("old/config.yaml", {"run_dir": "old"})

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
-from torchrl_ext.algorithms.off_policy_config import DQNConfig, SACConfig, TD3Config
-from torchrl_ext.algorithms.ppo_config import PPOConfig
+from tensordict import TensorDictBase
+from torch import nn
 
-if TYPE_CHECKING:
-    from tensordict import TensorDictBase
-    from torch import nn
-
-    from torchrl_ext.modules.agent import Agent
+from torchrl_ext.algorithms.dqn import DQN
+from torchrl_ext.algorithms.ppo import PPO
+from torchrl_ext.algorithms.sac import SAC
+from torchrl_ext.algorithms.td3 import TD3
+from torchrl_ext.modules.agent import Agent
 
 
 class Algorithm(Protocol):
@@ -43,18 +42,5 @@ class Algorithm(Protocol):
         """Take this rank's share of what the ranks of an earlier run kept."""
 
 
-class Entry(NamedTuple):
-    config: type
-    module: str  # Imported only when a run starts, because torch is slow to import.
-    name: str
-
-    def load(self) -> Any:
-        return getattr(import_module(f"{__name__}.{self.module}"), self.name)
-
-
-ALGORITHMS = {
-    "ppo": Entry(PPOConfig, "ppo", "PPO"),
-    "sac": Entry(SACConfig, "sac", "SAC"),
-    "td3": Entry(TD3Config, "td3", "TD3"),
-    "dqn": Entry(DQNConfig, "dqn", "DQN"),
-}
+# The class for each value of `algo.name`.
+ALGORITHMS: dict[str, Any] = {"ppo": PPO, "sac": SAC, "td3": TD3, "dqn": DQN}

@@ -12,10 +12,10 @@ from torchrl.modules import QValueActor
 from torchrl.objectives import DQNLoss
 
 from torchrl_ext.algorithms.off_policy import OffPolicy
-from torchrl_ext.algorithms.off_policy_config import DQNConfig
+from torchrl_ext.config.model import ModelConfig
+from torchrl_ext.config.off_policy import DQNConfig
 from torchrl_ext.errors import UsageError
 from torchrl_ext.modules.agent import Agent
-from torchrl_ext.modules.config import ModelConfig
 from torchrl_ext.modules.heads import GreedyHead, action_spec, choices
 
 
@@ -43,11 +43,11 @@ class DQN(OffPolicy):
             action_space="categorical",
         )
 
-    def chance(self, frames: int) -> float:
+    def epsilon(self, frames: int) -> float:
         return 1 - (1 - self.config.epsilon_end) * min(1, frames / self.config.epsilon_frames)
 
     def update(self, batch: TensorDictBase, progress: float) -> dict[str, Any]:
-        return {**super().update(batch, progress), "epsilon": float(self.policy.chance)}
+        return {**super().update(batch, progress), "epsilon": float(self.policy.epsilon)}
 
     def learn(self) -> Tensor:
         with torch.enable_grad():

@@ -18,9 +18,9 @@ from torchrl_ext.algorithms.adam import FlatAdam, flatten_
 from torchrl_ext.algorithms.minibatches import Data
 from torchrl_ext.algorithms.replay import Replay
 from torchrl_ext.algorithms.updates import Updates
+from torchrl_ext.config.model import ModelConfig
 from torchrl_ext.distributed.ranks import Ranks
 from torchrl_ext.modules.agent import Agent, Explorer
-from torchrl_ext.modules.config import ModelConfig
 from torchrl_ext.modules.networks import Network
 
 FLAGS = ("reward", "done", "terminated")
@@ -90,13 +90,13 @@ class OffPolicy:
     def group(self) -> int:
         return 1
 
-    def chance(self, frames: int) -> float:
-        """That of a random action, once `random_frames` are over."""
+    def epsilon(self, frames: int) -> float:
+        """The probability of a random action, once `random_frames` are over."""
         return 0.0
 
     def keyed(self, network: Network, out_keys: list[str], then: Any = None) -> TensorDictModule:
         """A network as the loss calls it. `then` turns its outputs into those of `out_keys`."""
-        keys = [name if name == "action" else ("seen", name) for name in network.names]
+        keys = [name if name == "action" else ("inputs", name) for name in network.names]
         return TensorDictModule(_Positional(network, self.agent.autocast, then), keys, out_keys)
 
     def critics(self, model: ModelConfig) -> list[TensorDictModule]:
@@ -111,9 +111,9 @@ class OffPolicy:
             observations({name: data[prefix + name] for name in observations.names})
             for prefix in ("now.", "next.")
         )
-        after = {"seen": following, **{name: data[name] for name in FLAGS}}
+        after = {"inputs": following, **{name: data[name] for name in FLAGS}}
         return TensorDict(
-            {"seen": now, "action": data["sample"], "next": after}, [self.config.batch_size]
+            {"inputs": now, "action": data["sample"], "next": after}, [self.config.batch_size]
         )
 
     def descend(self, part: str, loss: Tensor, measured: Sequence[Tensor]) -> Tensor:
@@ -176,7 +176,7 @@ class OffPolicy:
 
     def _explore(self) -> None:
         random = self._frames < self.config.random_frames
-        self.policy.chance.fill_(1.0 if random else self.chance(self._frames))
+        self.policy.epsilon.fill_(1.0 if random else self.epsilon(self._frames))
 
     def _tensors(self, names: Sequence[str]) -> list[Any]:
         """The trained parameters under these attributes of the loss, in a fixed order."""

@@ -13,12 +13,12 @@ from torchrl.envs import EnvBase
 
 from torchrl_ext.algorithms.adam import FlatAdam
 from torchrl_ext.algorithms.minibatches import Data, Minibatches
-from torchrl_ext.algorithms.ppo_config import PPOConfig
 from torchrl_ext.algorithms.returns import advantages, running_sums
 from torchrl_ext.algorithms.updates import Updates
+from torchrl_ext.config.model import ModelConfig
+from torchrl_ext.config.ppo import PPOConfig
 from torchrl_ext.distributed.ranks import Ranks
 from torchrl_ext.modules.agent import ActorCritic, Policy
-from torchrl_ext.modules.config import ModelConfig
 from torchrl_ext.modules.normalizer import CLIP, EPSILON, Normalizer, pooled_moments
 
 METRICS = ("kl", "clip_fraction", "policy_loss", "value_loss", "entropy", "grad_norm")
@@ -53,7 +53,7 @@ class PPO:
         self.policy = Policy(agent, num_envs)
         self._return_scale = Normalizer(()).to(device)
         self._carried = {"return": torch.zeros(num_envs, device=device)}
-        self._carried |= agent.blank_memories(num_envs)  # As they were before the rollout.
+        self._carried |= agent.initial_hidden_states(num_envs)  # As they were before the rollout.
         self._minibatches = Minibatches()
         state = {"agent": agent, "optimizer": self.optimizer, "data": self._minibatches}
         self._updates = Updates(self._learn, state, ranks, fuse, total_updates)
@@ -108,7 +108,7 @@ class PPO:
 
     def _prepare(self, batch: TensorDictBase) -> tuple[Data, float]:
         """What minibatches are cut from, and how much of the returns the critic explains."""
-        config, recurrent = self.config, bool(self.policy.memories)
+        config, recurrent = self.config, bool(self.policy.hidden_states)
         reward, done, terminated = (
             batch.get(("next", name)).reshape(batch.shape)
             for name in ("reward", "done", "terminated")
@@ -118,13 +118,13 @@ class PPO:
             discounted = running_sums(reward, done, self._carried["return"], config.gamma)
             self._return_scale.update(discounted, self.ranks)
             reward = (reward * self._return_scale.scale).clamp(-CLIP, CLIP)
-        data: Data = {("seen", k): v for k, v in self.agent.observations.read(batch).items()}
+        data: Data = {("observation", k): v for k, v in self.agent.observations.read(batch).items()}
         data |= {name: batch.get(name) for name in ("sample", "log_prob", "value")}
         if recurrent:
             data["starts"] = batch.get("is_init").reshape(batch.shape)
-            for role, memory in self.policy.memories.items():
+            for role, hidden_state in self.policy.hidden_states.items():
                 data[role] = self._carried[role].clone()
-                self._carried[role].copy_(memory)
+                self._carried[role].copy_(hidden_state)
         value, next_value = batch.get("value"), self._next_values(batch, done & ~terminated)
         gae = advantages(
             reward, value, next_value, terminated, done, config.gamma, config.gae_lambda
@@ -152,18 +152,18 @@ class PPO:
             final[name] = torch.where(
                 (following := pick(following)).isnan(), pick(now[name]), following
             )
-        memory = pick(batch.get("critic_memory")) if self.policy.memories else None
+        hidden_state = pick(batch.get("critic_hidden_state")) if self.policy.hidden_states else None
         with agent.autocast():
-            last, _ = agent.critic(agent.see(final), memory)
+            last, _ = agent.critic(agent.preprocess(final), hidden_state)
         shifted = batch.get("value").roll(-1, 1).flatten()
         return shifted.index_copy_(0, rows, last.flatten()).view(batch.shape)
 
-    def _evaluate(self, role: str, seen: dict[str, Tensor], data: Data) -> Tensor:
+    def _evaluate(self, role: str, inputs: dict[str, Tensor], data: Data) -> Tensor:
         network = getattr(self.agent, role)
         with self.agent.autocast():
-            if network.memory_size:
-                return network.unroll(seen, data[role], data["starts"])
-            return network(seen, None)[0]
+            if network.hidden_state_size:
+                return network.unroll(inputs, data[role], data["starts"])
+            return network(inputs, None)[0]
 
     def _loss(self, data: Data) -> tuple[Tensor, list[Tensor]]:
         """The loss of a minibatch, and the first five of METRICS."""
@@ -172,14 +172,16 @@ class PPO:
         def flat(key: Any) -> Tensor:
             return data[key].flatten(0, 1) if "starts" in data else data[key]
 
-        seen = agent.see({name: flat(("seen", name)) for name in agent.observations.names})
-        outputs = self._evaluate("actor", seen, data)
+        inputs = agent.preprocess(
+            {name: flat(("observation", name)) for name in agent.observations.names}
+        )
+        outputs = self._evaluate("actor", inputs, data)
         log_ratio = agent.head.log_prob(outputs, flat("sample")) - flat("log_prob")
         ratio, advantage = log_ratio.exp(), flat("advantage")
         clipped = ratio.clamp(1 - config.clip, 1 + config.clip)
         policy_loss = -torch.minimum(ratio * advantage, clipped * advantage).mean()
 
-        value = self._evaluate("critic", seen, data).squeeze(-1)
+        value = self._evaluate("critic", inputs, data).squeeze(-1)
         errors = (value - flat("target")).square()
         if (limit := config.value_clip) is not None:
             near = flat("value") + (value - flat("value")).clamp(-limit, limit)

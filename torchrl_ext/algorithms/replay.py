@@ -13,8 +13,8 @@ from torch import Tensor
 from torchrl.data import ReplayBuffer, TensorStorage
 
 from torchrl_ext.algorithms.minibatches import Data, Minibatches
-from torchrl_ext.algorithms.off_policy_config import OffPolicyConfig
-from torchrl_ext.devices.resolve import HOST
+from torchrl_ext.config.off_policy import OffPolicyConfig
+from torchrl_ext.devices import CPU
 from torchrl_ext.devices.transfer import Transfer
 from torchrl_ext.distributed.ranks import Ranks
 from torchrl_ext.errors import TooLarge
@@ -35,14 +35,14 @@ class Replay:
 
     def __init__(self, frame: Data, config: OffPolicyConfig, ranks: Ranks, group: int) -> None:
         self._ranks, self._capacity = ranks, config.buffer_frames
-        self._home = home = HOST if config.buffer_on_host else ranks.device
+        self._home = home = CPU if config.buffer_on_host else ranks.device
         size = sum(value.nbytes for value in frame.values())
-        sharers = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) if home == HOST else 1
-        if (need := sharers * size * self._capacity) > (have := home._total_memory()):
+        sharers = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) if home == CPU else 1
+        if (need := sharers * size * self._capacity) > (have := home.total_memory()):
             raise TooLarge(
                 f"{sharers * self._capacity:,} frames of replay buffer need {need / 2**30:,.1f} "
                 f"GiB, and {home} has {have / 2**30:,.1f} GiB. Lower algo.buffer_frames"
-                f"{'' if home == HOST else ', or set algo.buffer_on_host=true'}."
+                f"{'' if home == CPU else ', or set algo.buffer_on_host=true'}."
             )
         room = {
             name: value.new_empty((self._capacity, *value.shape), device=home.torch)
@@ -93,7 +93,7 @@ class Replay:
     def state(self) -> dict[str, Any]:
         frames = self.buffer[: len(self.buffer)].items() if len(self.buffer) else ()
         # Copies, because a view would be saved with all of the buffer.
-        kept = {name: value.to(HOST.torch, copy=True) for name, value in frames}
+        kept = {name: value.to(CPU.torch, copy=True) for name, value in frames}
         return {"frames": kept, "cursor": self._cursor}
 
     def load(self, parts: list[dict[str, Any]]) -> None:

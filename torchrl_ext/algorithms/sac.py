@@ -11,9 +11,9 @@ from torchrl.modules import ProbabilisticActor, TanhNormal
 from torchrl.objectives import SACLoss
 
 from torchrl_ext.algorithms.off_policy import OffPolicy
-from torchrl_ext.algorithms.off_policy_config import SACConfig
+from torchrl_ext.config.model import ModelConfig
+from torchrl_ext.config.off_policy import SACConfig
 from torchrl_ext.modules.agent import Agent
-from torchrl_ext.modules.config import ModelConfig
 from torchrl_ext.modules.heads import SquashedHead, bounded_spec
 
 

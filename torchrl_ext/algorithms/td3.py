@@ -10,9 +10,9 @@ from torchrl.envs import EnvBase
 from torchrl.objectives import TD3Loss
 
 from torchrl_ext.algorithms.off_policy import OffPolicy
-from torchrl_ext.algorithms.off_policy_config import TD3Config
+from torchrl_ext.config.model import ModelConfig
+from torchrl_ext.config.off_policy import TD3Config
 from torchrl_ext.modules.agent import Agent
-from torchrl_ext.modules.config import ModelConfig
 from torchrl_ext.modules.heads import TanhHead, bounded_spec
 
 

@@ -10,7 +10,8 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from torchrl_ext import upstream
-from torchrl_ext.devices.resolve import HOST
+from torchrl_ext.devices import CPU
+from torchrl_ext.distributed.collectives import bind_sum
 from torchrl_ext.distributed.ranks import Ranks
 from torchrl_ext.fusion.forms import Key
 from torchrl_ext.fusion.hosts import Host, Inert, Shortcut
@@ -82,7 +83,9 @@ class Updates:
         if self._warm or not self.fused:
             return
         self._warm, saved = True, [(tensor, tensor.clone()) for tensor in written]
-        generators = {g: g.get_state() for g in (HOST._generator(), self._device._generator())}
+        generators = {
+            g: g.get_state() for g in (CPU.default_generator(), self._device.default_generator())
+        }
         for _ in range(TRACES_BEFORE_TRUST + 2):
             before_each()
             self.run(1)
@@ -107,11 +110,11 @@ class _Sum(Host):
 
     def __call__(self, data: TensorDictBase) -> TensorDictBase:
         total = torch.empty_like(flat := data.get("flat"))
-        self._ranks._bind_sum(flat, total)()
+        bind_sum(self._ranks, flat, total)()
         return TensorDict({"flat": total})
 
     def fake(self, data: TensorDictBase) -> TensorDictBase:
         return data
 
     def shortcut(self, inputs: dict[Key, Tensor], outputs: dict[Key, Tensor]) -> Shortcut:
-        return Inert(self._ranks._bind_sum(inputs["flat",], outputs["flat",]))
+        return Inert(bind_sum(self._ranks, inputs["flat",], outputs["flat",]))

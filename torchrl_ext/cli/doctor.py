@@ -49,7 +49,7 @@ def _examine_devices(chosen: str | None) -> int:
     except compiler.CompileError as error:
         print(f"compiler: {error}, so graphs on the CPU run uncompiled")
     for kind, backend in BACKENDS.items():
-        print(f"{kind}: {backend._count() or 'none. ' + backend._why_absent()}")
+        print(f"{kind}: {backend.device_count() or 'none. ' + backend.why_absent()}")
     checks = {
         "streams": selftest.check_streams,
         "transfers": selftest.check_transfers,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from torchrl_ext.training.sources import parse_override
+from torchrl_ext.config.loading import parse_override
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -19,13 +19,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from torchrl_ext.training.recording import describe
+    from torchrl_ext.training.evaluation import evaluate_run
     from torchrl_ext.training.trained import TrainedRun
+    from torchrl_ext.training.video import record_video
+    from torchrl_ext.training.writer import describe
 
     # The run may have been trained on a device that this machine lacks.
     overrides = {"device": "auto", **dict(map(parse_override, options.overrides))}
     trained = TrainedRun(options.run_dir, overrides.items())
     if options.video is not None:
-        trained.film(options.video)
+        record_video(trained, options.video)
         print(f"Wrote {options.video}")
-    print(describe(trained.evaluate()))
+    print(describe(evaluate_run(trained)))

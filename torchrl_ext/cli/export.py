@@ -12,7 +12,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    from torchrl_ext.training.export import export_policy
     from torchrl_ext.training.trained import TrainedRun
 
-    for path in TrainedRun(options.run_dir).export(options.onnx):
+    for path in export_policy(TrainedRun(options.run_dir), options.onnx):
         print(f"Wrote {path}")

@@ -5,12 +5,11 @@ from __future__ import annotations
 import argparse
 import textwrap
 
-from torchrl_ext.algorithms import ALGORITHMS
-from torchrl_ext.cluster import launch
-from torchrl_ext.schema import leaves
-from torchrl_ext.training import yaml_text
-from torchrl_ext.training.config import Config
-from torchrl_ext.training.sources import load_config, parse_override, preset_names
+from torchrl_ext.api import launch
+from torchrl_ext.config import yaml_text
+from torchrl_ext.config.loading import load_config, parse_override, preset_names
+from torchrl_ext.config.run import ALGORITHM_CONFIGS, Config
+from torchrl_ext.config.schema import leaves
 
 
 def add_words(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_words(parser)
     parser.add_argument("--print-config", action="store_true", help="show every key and stop")
     lines = [textwrap.fill(_presets())]
-    for algorithm in ALGORITHMS:
+    for algorithm in ALGORITHM_CONFIGS:
         every = algorithm == "ppo"
         lines += ["", f"{'keys, with the defaults' if every else 'algo keys'} of {algorithm}:"]
         lines += [

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from torchrl_ext.cluster import tune
+from torchrl_ext.api import tune
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 import ray
 
 from torchrl_ext import functions
-from torchrl_ext.training.config import Config
+from torchrl_ext.config.run import Config
+from torchrl_ext.distributed.collectives import broadcast_bytes
 from torchrl_ext.training.events import Event, Iterated
 from torchrl_ext.training.signals import StopRequest
 
@@ -120,15 +121,17 @@ class Learner:
         from torchrl_ext.envs.workers import Worker, spawn
         from torchrl_ext.training import events, loop
 
-        def hire(count: int) -> list[Worker]:
+        def start_workers(count: int) -> list[Worker]:
             return [Worker(Client(path, authkey=key), int) for path, key in helpers] or spawn(count)
 
         warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
         torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
         with loop.join(config) as ranks:
             if share < 1:
-                ranks.device._limit_memory(share)
-            happenings = loop.learn(config, ranks, ranks._send_bytes(saved), self._request, hire)
+                ranks.device.limit_memory(share)
+            happenings = loop.learn(
+                config, ranks, broadcast_bytes(ranks, saved), self._request, start_workers
+            )
             for event in happenings:
                 if ranks.rank == 0 or not isinstance(event, events.Saved):
                     yield event

@@ -8,16 +8,17 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import ray
 from ray.exceptions import GetTimeoutError, OutOfMemoryError, RayActorError, RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from torchrl_ext.cluster import actors, placement
+from torchrl_ext.cluster import actors
+from torchrl_ext.cluster.placement import Placement, shortage
+from torchrl_ext.config.run import Config
 from torchrl_ext.devices.resolve import hidden_cards
 from torchrl_ext.errors import Lost, RunError, UsageError
-from torchrl_ext.training.config import Config
 from torchrl_ext.training.events import Event
 from torchrl_ext.training.signals import StopRequest
 
@@ -25,20 +26,12 @@ SECONDS_FOR_A_CAUSE = 2  # A rank's own error may come just after its peers have
 TRIES_TO_START, SECONDS_BETWEEN_TRIES = 8, 2
 
 
-class Room(NamedTuple):
-    """The learners' bundles in a placement group: `first` and those after it."""
-
-    group: Any
-    first: int
-    bundle: placement.Bundle
-
-
 class Group:
     """A learner in each bundle, and its helpers beside it."""
 
-    def __init__(self, config: Config, room: Room, origin: actors.Origin) -> None:
-        self._config, self._room = copy.deepcopy(config), room
-        cards = {name: share for name, share in room.bundle.items() if name != "CPU"}
+    def __init__(self, config: Config, placement: Placement, origin: actors.Origin) -> None:
+        self._config, self._placement = copy.deepcopy(config), placement
+        cards = {name: share for name, share in placement.bundle.items() if name != "CPU"}
         self._share = min(cards.values(), default=1.0)
         self._config.distributed.share_cards |= self._share < 1
         self._config.env.num_workers = config.ray.helpers or config.env.num_workers
@@ -104,7 +97,7 @@ class Group:
         for tries_left in reversed(range(TRIES_TO_START)):
             self._create_actors()
             try:
-                return self._await_room(request)
+                return self._await_placement(request)
             except RayActorError as error:
                 if error.actor_init_failed:
                     raise RunError(f"A learner cannot start on its node. {error}") from None
@@ -116,7 +109,9 @@ class Group:
     def _create_actors(self) -> None:
         self._learners, self._helpers = [], []
         for rank in range(self._config.ray.learners):
-            place = PlacementGroupSchedulingStrategy(self._room.group, self._room.first + rank)
+            place = PlacementGroupSchedulingStrategy(
+                self._placement.group, self._placement.first + rank
+            )
             learner = ray.remote(actors.Learner).options(**self._options, scheduling_strategy=place)
             helper = ray.remote(actors.Helper).options(num_cpus=1, scheduling_strategy=place)
             self._learners.append(learner.remote(self._origin))
@@ -125,7 +120,7 @@ class Group:
                 [helper.remote(self._origin, hidden_cards()) for _ in range(count)]
             )
 
-    def _await_room(self, request: StopRequest) -> None:
+    def _await_placement(self, request: StopRequest) -> None:
         """After the loss of a node, Ray looks for another place for its bundles."""
         timeout, waited = self._config.ray.timeout, 0
         places = [learner.locate.remote() for learner in self._learners]
@@ -133,9 +128,9 @@ class Group:
             with suppress(GetTimeoutError):
                 ray.get(places, timeout=1)
                 return
-            placed = ray.util.placement_group_table(self._room.group)["state"] == "CREATED"
+            placed = ray.util.placement_group_table(self._placement.group)["state"] == "CREATED"
             if timeout is not None and (waited := waited + (not placed)) > timeout:
-                raise placement.shortage([self._room.bundle] * len(places), timeout)
+                raise shortage([self._placement.bundle] * len(places), timeout)
         raise KeyboardInterrupt
 
 

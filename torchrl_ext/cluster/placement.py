@@ -5,15 +5,29 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 
+from torchrl_ext.config.run import Config
 from torchrl_ext.devices.resolve import BACKENDS
 from torchrl_ext.errors import RunError, UsageError
-from torchrl_ext.training.config import Config
 
 Bundle = dict[str, float]
+
+
+class Placement(NamedTuple):
+    """Where the learners of a run go.
+
+    Attributes:
+        group: A Ray placement group.
+        first: The index of rank 0's bundle in it. Those of the other ranks follow.
+        bundle: The resources of each learner and its helpers.
+    """
+
+    group: Any
+    first: int
+    bundle: Bundle
 
 
 def learner_bundle(config: Config) -> Bundle:

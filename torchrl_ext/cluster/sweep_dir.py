@@ -10,13 +10,13 @@ import time
 from pathlib import Path
 from typing import Any
 
-from torchrl_ext.cluster.sweep import Sweep, Trial
+from torchrl_ext.config import yaml_text
+from torchrl_ext.config.loading import load_config
+from torchrl_ext.config.sweep import Sweep, Trial
 from torchrl_ext.errors import UsageError
-from torchrl_ext.training import yaml_text
 from torchrl_ext.training.files import lock_folder, write_atomically
 from torchrl_ext.training.reporting import plot
 from torchrl_ext.training.run_dir import check_same_run, read_rows
-from torchrl_ext.training.sources import load_config
 
 STATUSES = ("finished", "stopped", "unfinished", "failed")  # In the order of the ranking.
 SHOWN = 20

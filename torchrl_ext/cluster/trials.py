@@ -17,12 +17,11 @@ from ray import tune
 from torchrl_ext.cluster import driver, placement
 from torchrl_ext.cluster.actors import Origin
 from torchrl_ext.cluster.connection import variables
-from torchrl_ext.cluster.group import Room
-from torchrl_ext.cluster.sweep import Sweep, Trial
 from torchrl_ext.cluster.sweep_dir import Reports, SweepDir
+from torchrl_ext.config.sweep import Sweep, Trial
 from torchrl_ext.training.events import Iterated
-from torchrl_ext.training.recording import Record
 from torchrl_ext.training.signals import Interrupted, StopRequest
+from torchrl_ext.training.writer import RunWriter
 
 FIRST_RUNG_PERCENT = 20
 _SETTINGS = {
@@ -42,10 +41,10 @@ class Run(tune.Trainable):
         origin.adopt()
         self._stack, self._request = ExitStack(), StopRequest()
         self._stack.enter_context(redirect_stdout(self._stack.enter_context(open(os.devnull, "w"))))  # noqa: SIM115
-        record = self._stack.enter_context(closing(Record(self._settings)))
-        room = Room(ray.util.get_current_placement_group(), 1, bundle)
+        writer = self._stack.enter_context(closing(RunWriter(self._settings)))
+        where = placement.Placement(ray.util.get_current_placement_group(), 1, bundle)
         self._events = driver.supervise(
-            self._settings, record, record.open(), room, origin, self._request
+            self._settings, writer, writer.open(), where, origin, self._request
         )
         self._reports, self._halt = Reports(self._settings.total_frames), Path(config["halt"])
 

@@ -7,8 +7,8 @@ from contextlib import closing
 from typing import Any
 
 from torchrl_ext.cluster.connection import connected
-from torchrl_ext.cluster.sweep import Sweep
 from torchrl_ext.cluster.sweep_dir import SweepDir
+from torchrl_ext.config.sweep import Sweep
 from torchrl_ext.envs.registry import check_workers
 from torchrl_ext.errors import RunError
 from torchrl_ext.training.signals import Interrupted

@@ -1,5 +1,6 @@
 """A drop-in for TorchRL's `Collector`."""
 
 from torchrl_ext.collectors.collector import SyncDataCollector
+from torchrl_ext.collectors.plan import Plan
 
-__all__ = ["SyncDataCollector"]
+__all__ = ["Plan", "SyncDataCollector"]

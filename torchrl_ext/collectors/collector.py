@@ -19,8 +19,7 @@ from torchrl_ext.collectors.dispatch import Dispatch
 from torchrl_ext.collectors.plan import Plan, Planner
 from torchrl_ext.collectors.seeding import TransformMemory
 from torchrl_ext.collectors.step import TRAJ_IDS, CollectorStep
-from torchrl_ext.devices import Device, resolve_device
-from torchrl_ext.devices.resolve import HOST
+from torchrl_ext.devices import CPU, Device, resolve_device
 from torchrl_ext.errors import UsageError
 from torchrl_ext.fusion.table import Table
 
@@ -48,7 +47,9 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
     no_cuda_sync: bool
     _always_traces = False
     _buffer_is_real = True
-    _fixed_plan: Plan | None = None  # Once there is no planner, and TorchRL's own code runs.
+    # There is no planner in these two cases.
+    _incompatibility: str | None = None  # A private name is missing, so TorchRL's own code runs.
+    _final_plan: Plan | None = None  # The collector was shut down, and this was its plan.
 
     def __init__(
         self,
@@ -74,7 +75,7 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
                 warnings.warn(
                     f"torchrl_ext: collecting on the stock path: {missing}.", stacklevel=3
                 )
-                self._fixed_plan, self._unseeded = Plan("stock", missing), None
+                self._incompatibility, self._unseeded = missing, None
                 self.no_cuda_sync = True  # See `_stock_rollout`.
                 return
             self._planner = self._make_planner()
@@ -91,13 +92,15 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
     @property
     def plan(self) -> Plan:
         """The `path` in use, the `reason` why it is no faster one, and whether it is `compiled`."""
-        if self._fixed_plan is not None:
-            return self._fixed_plan
+        if self._incompatibility is not None:
+            return Plan("stock", self._incompatibility)
+        if self._final_plan is not None:
+            return self._final_plan
         with self._activated(), torch.no_grad(), set_exploration_type(self.exploration_type):
             return self._planner.plan(self._carrier)
 
     def iterator(self) -> Iterator[TensorDictBase | None]:
-        if self._fixed_plan is not None:
+        if not self._has_planner:
             yield from super().iterator()
             return
         while self._frames < self.total_frames:
@@ -130,7 +133,7 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
         self._unseeded = None
         with self._activated():
             try:
-                stock = self._fixed_plan is not None or self._planner.on_stock
+                stock = not self._has_planner or self._planner.on_stock
                 batch = self._stock_rollout() if stock else self._fused_rollout()
             except torch.OutOfMemoryError as error:
                 error.add_note("Lower frames_per_batch or the envs, or set storing_device='cpu'.")
@@ -161,7 +164,7 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
         planned = getattr(self, "_planner", None) is not None
         super().shutdown(timeout=timeout, close_env=close_env, raise_on_error=raise_on_error)
         if planned:
-            self._fixed_plan = self._planner.plan(None)
+            self._final_plan = self._planner.plan(None)
             del self._planner, self._builder
 
     def __getstate__(self) -> dict[str, Any]:
@@ -170,12 +173,16 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        if self._fixed_plan is None:
+        if self._has_planner:
             self._planner = self._make_planner()
 
     @classmethod
     def _worker_class(cls, fuse: object) -> type:
         return cls if fuse == "auto" else _AlwaysFused if _checked(fuse) else _NeverFused
+
+    @property
+    def _has_planner(self) -> bool:
+        return self._incompatibility is None and self._final_plan is None
 
     def _check_finite(self, batch: TensorDictBase) -> None:
         if not self._warned_non_finite and (problem := find_non_finite(batch, self.env.ndim)):
@@ -189,8 +196,8 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
     def _should_use_random_frames(self) -> bool:
         random = super()._should_use_random_frames()
         # TorchRL moves random actions to the policy's device without waiting. They need not go.
-        crossing = self.policy_device == HOST.torch and self.env_device not in (None, HOST.torch)
-        if crossing and self._fixed_plan is None:
+        crossing = self.policy_device == CPU.torch and self.env_device not in (None, CPU.torch)
+        if crossing and self._has_planner:
             self._policy_output_keys = [] if random else self._planner.step.policy_keys
         return random
 
@@ -283,7 +290,7 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
             self._carrier = self._carrier.apply(self._to_env_device, filter_empty=False)
         # Rows go where the env is or to the host, and reach any other device once a batch.
         table = Table(
-            self.frames_per_batch, HOST.torch if self.storing_device == HOST.torch else None
+            self.frames_per_batch, CPU.torch if self.storing_device == CPU.torch else None
         )
         with set_exploration_type(self.exploration_type), self._weight_update_lock:
             self._carrier = self._planner.fill(self._carrier, table)

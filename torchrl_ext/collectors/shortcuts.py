@@ -17,7 +17,7 @@ from torchrl.data import Categorical, OneHot
 from torchrl.envs import EnvBase, GymEnv, GymWrapper, Transform
 from torchrl.envs.libs.gym import terminal_obs_reader
 
-from torchrl_ext.devices.resolve import HOST
+from torchrl_ext.devices import CPU
 from torchrl_ext.envs.adapter import Adapter
 from torchrl_ext.fusion.forms import Key
 from torchrl_ext.fusion.hosts import Inert, Shortcut
@@ -59,13 +59,13 @@ def find_shortcut(
             return None
         columns = {key: env.view(tensor) for key, tensor in outputs.items()}
         if method == "_step":
-            return (Inert if env.inert else partial)(env.step_into, env.view(given), columns)
+            return (Inert if env.unguarded else partial)(env.step_into, env.view(given), columns)
         return (
             partial(env.reset_into, env.view(given.view(-1)), columns)
             if given.is_contiguous()
             else None
         )
-    if method == "_step" and devices == {HOST.torch} and _is_stock_gym(env, helper, outputs):
+    if method == "_step" and devices == {CPU.torch} and _is_stock_gym(env, helper, outputs):
         return _GymShortcut(env, helper, given, outputs, plain)
     return None
 

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, ClassVar, Self
 
-from torch import Generator, autocast, bfloat16
+from torch import Generator, amp, bfloat16
 from torch import device as TorchDevice
 
 from torchrl_ext.errors import UsageError
@@ -49,8 +49,8 @@ class Stream:
 class Device:
     """A handle on one device, the same for every backend. Get one from `resolve_device`.
 
-    Its methods without a leading underscore and the attributes below are public. The rest is for
-    this package, and may change.
+    Public are the methods `activate`, `stream`, `event` and `synchronize`, and the attributes
+    below. All else is the interface that a backend implements for this package, and may change.
 
     Attributes:
         torch: The `torch.device`.
@@ -67,23 +67,24 @@ class Device:
     can_pin: ClassVar[bool] = False
     can_capture: ClassVar[bool] = False
     ray_resource: ClassVar[str | None] = None  # What Ray calls a card of this kind.
-    hosts_guests: ClassVar[bool] = False  # Whether Warp and JAX can run on it.
+    runs_warp_and_jax: ClassVar[bool] = False  # Whether Warp and JAX can run on it.
 
     def __init__(self, index: int | None = None) -> None:
         self.torch = TorchDevice(self.kind if index is None else f"{self.kind}:{index}")
 
     @classmethod
-    def _count(cls) -> int:
+    def device_count(cls) -> int:
         """How many of this kind the process can use."""
         raise NotImplementedError
 
     @classmethod
-    def _why_absent(cls) -> str:
+    def why_absent(cls) -> str:
         """What to check when there is none of this kind."""
         return ""
 
     @classmethod
-    def _default_index(cls, share_cards: bool) -> int:
+    def default_index(cls, share_cards: bool) -> int:
+        """The index meant by a name that has none, such as "cuda"."""
         return 0
 
     def activate(self) -> AbstractContextManager[object]:
@@ -101,43 +102,44 @@ class Device:
     def synchronize(self) -> None:
         """Block the host until all work on this device has finished."""
 
-    def _generator(self) -> Generator:
+    def default_generator(self) -> Generator:
         """The generator that random ops on this device use by default."""
         raise NotImplementedError
 
-    def _capture(
+    def capture(
         self, work: Callable[[], None], stream: Any, generators: list[Generator]
     ) -> Callable[[], None]:
         """Record work on a stream without running it, and return what replays it."""
         raise NotImplementedError
 
-    def _total_memory(self) -> int:
+    def total_memory(self) -> int:
+        """The bytes of memory that the device has."""
         return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
-    def _peak_memory(self) -> int:
+    def peak_memory(self) -> int:
         """The most bytes that this process has held here. For the host, all of its memory."""
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         return peak if sys.platform == "darwin" else 1024 * peak
 
-    def _limit_memory(self, share: float) -> None:
+    def limit_memory(self, share: float) -> None:
         """Hold torch's allocator to a share of the device's memory, where it has such a limit."""
 
-    def _supports_bfloat16(self) -> bool:
+    def supports_bfloat16(self) -> bool:
         return True
 
-    def _autocast(self, precision: str) -> Callable[[], AbstractContextManager[Any]]:
-        """What makes the context in which networks run at this precision."""
+    def autocast(self, precision: str) -> Callable[[], AbstractContextManager[Any]]:
+        """A function that returns a context manager, in which networks run at this precision."""
         if precision == "float32":
             return nullcontext
-        if not self._supports_bfloat16():
+        if not self.supports_bfloat16():
             raise UsageError(f"{self} has no bfloat16. Use precision=float32.")
-        return partial(autocast, self.kind, bfloat16, cache_enabled=False)
+        return partial(amp.autocast, self.kind, bfloat16, cache_enabled=False)
 
-    def _identity(self) -> str:
-        """The same in two processes of a machine only if they mean the same card."""
+    def identity(self) -> str:
+        """A name for the physical card. Unlike its index, it is the same in every process."""
         return str(self)
 
-    def _collective_remedy(self, neighbours: list[str]) -> dict[str, str]:
+    def collective_remedy(self, neighbours: list[str]) -> dict[str, str]:
         """Environment variables that collectives with the cards of these identities need."""
         return {}
 

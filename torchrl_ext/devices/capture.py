@@ -61,7 +61,7 @@ class Captured:
     def _capture(self) -> Callable[[], None]:
         states = [generator.get_state() for generator in self._generators]
         try:
-            return self._device._capture(self._work, self._stream, self._generators)
+            return self._device.capture(self._work, self._stream, self._generators)
         except Exception as error:
             cause = error.__context__ or error  # Ending a broken capture raises as well.
             self._on_failure(f"capture failed ({str(cause).strip().splitlines()[0]})")

@@ -4,26 +4,27 @@ from __future__ import annotations
 
 import warnings
 
-from torch import Generator, default_generator, ops
+import torch
+from torch import Generator, ops
 
 from torchrl_ext.devices.base import Device
 
 
 class Cpu(Device):
     kind = "cpu"
-    hosts_guests = True
+    runs_warp_and_jax = True
 
     def __init__(self, index: int | None = None) -> None:
         super().__init__(None)  # Tensors on the host never carry an index.
 
     @classmethod
-    def _count(cls) -> int:
+    def device_count(cls) -> int:
         return 1
 
-    def _generator(self) -> Generator:
-        return default_generator
+    def default_generator(self) -> Generator:
+        return torch.default_generator
 
-    def _supports_bfloat16(self) -> bool:
+    def supports_bfloat16(self) -> bool:
         # A build without oneDNN has neither the op nor the fast kernels.
         if not getattr(ops.mkldnn, "_is_mkldnn_bf16_supported", bool)():
             warnings.warn(
@@ -34,4 +35,4 @@ class Cpu(Device):
         return True
 
 
-HOST = Cpu()
+CPU = Cpu()

@@ -13,11 +13,11 @@ class Mps(Device):
     supports_float64 = False
 
     @classmethod
-    def _count(cls) -> int:
+    def device_count(cls) -> int:
         return int(torch.backends.mps.is_available())
 
     @classmethod
-    def _why_absent(cls) -> str:
+    def why_absent(cls) -> str:
         return "It needs macOS on Apple silicon and a native arm64 Python."
 
     def stream(self) -> Stream:
@@ -29,16 +29,16 @@ class Mps(Device):
     def synchronize(self) -> None:
         torch.mps.synchronize()
 
-    def _total_memory(self) -> int:
+    def total_memory(self) -> int:
         return torch.mps.recommended_max_memory()
 
-    def _peak_memory(self) -> int:
+    def peak_memory(self) -> int:
         return torch.mps.driver_allocated_memory()  # The allocator keeps what it has once held.
 
-    def _supports_bfloat16(self) -> bool:
+    def supports_bfloat16(self) -> bool:
         return torch.backends.mps.is_macos_or_newer(14, 0)
 
-    def _generator(self) -> Generator:
+    def default_generator(self) -> Generator:
         return torch.mps._get_default_mps_generator()
 
 

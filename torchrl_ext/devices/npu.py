@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from torchrl_ext.devices.card import THIS_THREAD_ONLY, Card
+from torchrl_ext.devices.accelerator import THIS_THREAD_ONLY, Accelerator
 
 
-class Npu(Card):
+class Npu(Accelerator):
     kind = "npu"
     collective_backend = "hccl"
     collective_advice = "Check the cards with npu-smi info, and set HCCL_IF_IP across nodes."
@@ -16,7 +16,7 @@ class Npu(Card):
     capture_options = THIS_THREAD_ONLY
 
     @classmethod
-    def _why_absent(cls) -> str:
+    def why_absent(cls) -> str:
         if cls._module() is None:
             return "torch_npu is not loaded; install Ascend's CANN toolkit, then the npu extra."
         return f"Check the driver (npu-smi info) and {cls.visibility_variable}."

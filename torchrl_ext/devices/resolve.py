@@ -7,7 +7,7 @@ import re
 import torch
 
 from torchrl_ext.devices.base import Device
-from torchrl_ext.devices.cpu import HOST, Cpu
+from torchrl_ext.devices.cpu import CPU, Cpu
 from torchrl_ext.devices.cuda import Cuda
 from torchrl_ext.devices.mps import Mps
 from torchrl_ext.devices.npu import Npu
@@ -27,7 +27,7 @@ def resolve_device(device: str | torch.device | Device = "auto") -> Device:
     card. Only "auto" ever falls back to the CPU.
 
     Raises:
-        ValueError: The device is unknown, absent or out of range.
+        UsageError: The device is unknown, absent or out of range.
     """
     return resolve_for_rank(device, share_cards=False)
 
@@ -40,21 +40,21 @@ def resolve_for_rank(device: str | torch.device | Device, share_cards: bool) -> 
     # Parsed here, because torch.device("npu:0") raises where torch_npu is missing.
     text = str(device).strip().lower()
     if text == "auto":
-        text = next(kind for kind, backend in BACKENDS.items() if backend._count())
+        text = next(kind for kind, backend in BACKENDS.items() if backend.device_count())
     match = re.fullmatch(r"([a-z]+)(?:\s*:\s*([0-9]{1,9}))?", text)
     if match is None or match[1] not in BACKENDS:
         raise _refusal(f"Unknown device {str(device)!r}.{nearest(text, ['auto', *BACKENDS])}")
     backend = BACKENDS[match[1]]
-    if not backend._count():
-        raise _refusal(f"Device {text!r} is not available. {backend._why_absent()}")
-    index = backend._default_index(share_cards) if match[2] is None else int(match[2])
-    if index >= backend._count():
+    if not backend.device_count():
+        raise _refusal(f"Device {text!r} is not available. {backend.why_absent()}")
+    index = backend.default_index(share_cards) if match[2] is None else int(match[2])
+    if index >= backend.device_count():
         raise _refusal(f"Device {text!r} is out of range.")
     return backend(index)
 
 
 def available_devices() -> list[Device]:
-    return [backend(i) for backend in BACKENDS.values() for i in range(backend._count())]
+    return [backend(i) for backend in BACKENDS.values() for i in range(backend.device_count())]
 
 
 def hidden_cards() -> dict[str, str]:
@@ -70,7 +70,7 @@ def _refusal(cause: str) -> UsageError:
 def autocast_settings() -> tuple[torch.dtype | None, ...]:
     """The dtype that autocast is set to on the host and on the accelerator, or None where off."""
     accelerator = torch.accelerator.current_accelerator()
-    kinds = [HOST.kind] if accelerator is None else [HOST.kind, accelerator.type]
+    kinds = [CPU.kind] if accelerator is None else [CPU.kind, accelerator.type]
     return tuple(
         torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         for kind in kinds

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchrl_ext.devices.base import Device
 from torchrl_ext.devices.capture import Captured
-from torchrl_ext.devices.resolve import HOST
+from torchrl_ext.devices.cpu import CPU
 from torchrl_ext.devices.transfer import Transfer
 
 
@@ -28,7 +28,7 @@ def check_streams(device: Device) -> None:
 
 
 def check_transfers(device: Device) -> None:
-    if device == HOST:
+    if device == CPU:
         return
     sent = [
         torch.zeros(100, 3),
@@ -56,7 +56,7 @@ def check_capture(device: Device) -> None:
         noise.normal_()
 
     step, expected = (
-        Captured(device, work, [device._generator()], failures.append),
+        Captured(device, work, [device.default_generator()], failures.append),
         torch.ones(8, 8),
     )
     draws = set()

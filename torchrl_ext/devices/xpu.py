@@ -1,9 +1,9 @@
 """Intel cards."""
 
-from torchrl_ext.devices.card import Card
+from torchrl_ext.devices.accelerator import Accelerator
 
 
-class Xpu(Card):
+class Xpu(Accelerator):
     kind = "xpu"
     collective_backend = "xccl"
     supports_float64 = False  # Only data-centre cards have it.

@@ -16,8 +16,8 @@ import torch.distributed as dist
 from torchrl_ext.devices import Device
 from torchrl_ext.devices.resolve import resolve_for_rank
 from torchrl_ext.distributed import shared
-from torchrl_ext.distributed.meeting import Meeting
 from torchrl_ext.distributed.ranks import Ranks
+from torchrl_ext.distributed.rendezvous import Rendezvous
 from torchrl_ext.distributed.watchdog import watchdog
 from torchrl_ext.errors import Lost, PeerLost, UsageError
 
@@ -44,8 +44,8 @@ def join_ranks(
         same: Settings that every rank must have been given, as JSON values.
 
     Raises:
-        ValueError: The ranks differ in `same`, or outnumber the cards.
-        RuntimeError: Another rank failed or fell silent. The message says which.
+        UsageError: The ranks differ in `same`, or outnumber the cards.
+        RunError: Another rank failed or fell silent. The message says which.
     """
     handle = resolve_for_rank(device, share_cards)
     world_size = int(os.environ.get("WORLD_SIZE", "1"))
@@ -64,27 +64,27 @@ def join_ranks(
                 "A process group already exists. Leave init_process_group to this call."
             )
         rank = int(os.environ["RANK"])
-        meeting, summer = Meeting(rank, world_size, timeout), None
+        rendezvous, shared_sum = Rendezvous(rank, world_size, timeout), None
         try:
-            _check_same(meeting.exchange("same", {**(same or {}), "device": handle.kind}))
-            backend = _choose_backend(meeting, handle, share_cards, rank)
+            _check_same(rendezvous.exchange("same", {**(same or {}), "device": handle.kind}))
+            backend = _choose_backend(rendezvous, handle, share_cards, rank)
             _divide_threads()
             limit = timedelta(seconds=timeout)
-            dist.init_process_group(backend, None, limit, world_size, rank, meeting.store)
+            dist.init_process_group(backend, None, limit, world_size, rank, rendezvous.store)
             host_group = (
                 None if backend == "gloo" else dist.new_group(backend="gloo", timeout=limit)
             )
-            summer = shared.connect(meeting, rank, world_size, timeout)
-            with watchdog(meeting.abandoned, rank, timeout):
-                yield Ranks(handle, rank, world_size, host_group, summer)
+            shared_sum = shared.connect(rendezvous, rank, world_size, timeout)
+            with watchdog(rendezvous.abandoned, rank, timeout):
+                yield Ranks(handle, rank, world_size, host_group, shared_sum)
         except (PeerLost, dist.DistError) as error:
-            raise Lost(f"Rank {rank} stops. {meeting.diagnose()}") from error
+            raise Lost(f"Rank {rank} stops. {rendezvous.diagnose()}") from error
         except Exception as error:
-            meeting.confess(error)
+            rendezvous.report_failure(error)
             raise
         finally:
-            if summer is not None:
-                summer.close()
+            if shared_sum is not None:
+                shared_sum.close()
             if dist.is_initialized():
                 dist.destroy_process_group()
 
@@ -100,10 +100,10 @@ def _check_same(settings: list[dict[str, Any]]) -> None:
                 )
 
 
-def _choose_backend(meeting: Meeting, device: Device, share_cards: bool, rank: int) -> str:
+def _choose_backend(rendezvous: Rendezvous, device: Device, share_cards: bool, rank: int) -> str:
     if device.collective_backend == "gloo":
         return "gloo"
-    cards = meeting.exchange("card", [socket.gethostname(), device._identity()])
+    cards = rendezvous.exchange("card", [socket.gethostname(), device.identity()])
     for later, card in enumerate(cards):
         if (earlier := cards.index(card)) != later:
             if share_cards:
@@ -113,7 +113,7 @@ def _choose_backend(meeting: Meeting, device: Device, share_cards: bool, rank: i
                 "per card, or set distributed.share_cards=true."
             )
     neighbours = [identity for host, identity in cards if host == cards[rank][0]]
-    remedies = meeting.exchange("remedy", device._collective_remedy(neighbours))
+    remedies = rendezvous.exchange("remedy", device.collective_remedy(neighbours))
     remedy = {name: value for each in remedies for name, value in each.items()}
     remedy = {name: value for name, value in remedy.items() if name not in os.environ}
     os.environ.update(remedy)

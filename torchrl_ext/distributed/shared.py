@@ -17,7 +17,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from torchrl_ext.distributed.meeting import Meeting
+from torchrl_ext.distributed.rendezvous import Rendezvous
 from torchrl_ext.errors import PeerLost
 
 SLOT_BYTES = 1 << 20
@@ -50,7 +50,7 @@ class SharedSum:
                 self._turn = 1 - self._turn
                 slots = turns[self._turn]
                 slots[self._rank].copy_(mine)
-                self._meet()
+                self._barrier()
                 torch.add(slots[0], slots[1], out=total)
                 for slot in slots[2:]:
                     total.add_(slot)
@@ -61,7 +61,7 @@ class SharedSum:
         for line in self._lines:
             line.close()
 
-    def _meet(self) -> None:
+    def _barrier(self) -> None:
         *others, last = self._lines
         try:
             for line in others:
@@ -90,10 +90,10 @@ def _hear(line: socket.socket) -> None:
         raise ConnectionResetError("its line has closed")
 
 
-def connect(meeting: Meeting, rank: int, world_size: int, timeout: float) -> SharedSum | None:
+def connect(rendezvous: Rendezvous, rank: int, world_size: int, timeout: float) -> SharedSum | None:
     """Every rank calls it. All get None unless all are on one machine and can reach each other."""
     local = os.environ.get("LOCAL_WORLD_SIZE") == str(world_size) and world_size <= MAX_RANKS
-    if not all(meeting.exchange("local", local)):
+    if not all(rendezvous.exchange("local", local)):
         return None
     with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as end:
         path = os.path.join(folder, "ranks")
@@ -101,14 +101,14 @@ def connect(meeting: Meeting, rank: int, world_size: int, timeout: float) -> Sha
             if rank == 0:
                 end.bind(path)
                 end.listen(world_size)
-        path = meeting.exchange("socket", path)[0]
+        path = rendezvous.exchange("socket", path)[0]
         reached = True
         try:
             if rank:
                 end.connect(path)
         except OSError:
             reached = False
-        if not all(meeting.exchange("reached", reached)):
+        if not all(rendezvous.exchange("reached", reached)):
             return None
         lines = [end.dup()] if rank else [end.accept()[0] for _ in range(world_size - 1)]
     for line in lines:

@@ -13,8 +13,7 @@ from torch import Tensor
 from torchrl.data import Composite, Unbounded
 from torchrl.envs import EnvBase
 
-from torchrl_ext.devices import Device
-from torchrl_ext.devices.resolve import HOST
+from torchrl_ext.devices import CPU, Device
 from torchrl_ext.envs import spaces as specs
 from torchrl_ext.errors import UsageError
 
@@ -28,7 +27,7 @@ ALL = slice(None)
 class Adapter(EnvBase):
     """An env that copies a simulator's results into given memory, such as the collector's.
 
-    A subclass has `advance` and `restart`, and both report what they observe through `see`. All
+    A subclass has `advance` and `restart`, and both report what they observe through `store`. All
     that it reports is copied at once, so the simulator may reuse its buffers.
 
     Args:
@@ -40,10 +39,10 @@ class Adapter(EnvBase):
         home: Where the simulator runs, if not on `device`.
 
     Attributes:
-        inert: Whether a step is sure to run no user code and to draw nothing from torch.
+        unguarded: Whether a step is sure to run no user code and to draw nothing from torch.
     """
 
-    inert = False
+    unguarded = False
 
     def __init__(
         self,
@@ -67,7 +66,7 @@ class Adapter(EnvBase):
         self.done_spec = specs.flag_specs(num_envs, at)
         self.first_action = specs.first_value(action_space)
         self._parts = specs.observation_parts(observation_space)
-        self._seen = self._views(self._zeros(self.full_observation_spec))
+        self._observed = self._views(self._zeros(self.full_observation_spec))
         # Where the simulator has already begun the next episode, and what it showed of it.
         self._ahead = self.view(torch.zeros(num_envs, dtype=torch.bool, device=self.home.torch))
         self._starts: Columns = {}
@@ -75,11 +74,11 @@ class Adapter(EnvBase):
         self.is_closed = False
 
     def advance(self, action: Any) -> tuple[Any, Any, Any]:
-        """Step every env and `see` the result. Returns reward, terminated and truncated."""
+        """Step every env and `store` the result. Returns reward, terminated and truncated."""
         raise NotImplementedError
 
     def restart(self, mask: Any, seeds: list[int | None]) -> None:
-        """Reset the envs in the mask and `see` them. Those with a seed start that stream."""
+        """Reset the envs in the mask and `store` them. Those with a seed start that stream."""
         raise NotImplementedError
 
     def release(self) -> None:
@@ -92,18 +91,18 @@ class Adapter(EnvBase):
     def put(self, column: Any, rows: Any, values: Any) -> None:
         column[rows] = torch.as_tensor(values, dtype=column.dtype, device=column.device)
 
-    def see(self, observation: Any, info: Any, rows: Any = ALL) -> None:
+    def store(self, observation: Any, info: Any, rows: Any = ALL) -> None:
         """Take the observations of just the envs in `rows`, and the `info` of all."""
-        self._write(self._seen, observation, info, rows)
+        self._write(self._observed, observation, info, rows)
 
-    def see_restarted(self, observation: Any, info: Any, ended: Any) -> None:
+    def store_autoreset(self, observation: Any, info: Any, ended: Any) -> None:
         """Take a step of a simulator that has already reset the envs that `ended`.
 
-        Their final observations are for a call of `see` that follows.
+        Their final observations are for a call of `store` that follows.
         """
         self.keep_starts(observation, info, ended)
         going_on = ~ended
-        for key, column in self._seen.items():
+        for key, column in self._observed.items():
             column[going_on] = self._starts[key][going_on]
 
     def keep_starts(self, observation: Any, info: Any, ended: Any) -> None:
@@ -129,7 +128,7 @@ class Adapter(EnvBase):
         for name, values in zip(("reward", "terminated", "truncated"), results, strict=True):
             self.put(out[name,], (ALL, 0), values)
         out["done",][:] = out["terminated",] | out["truncated",]
-        for key, column in self._seen.items():
+        for key, column in self._observed.items():
             out[key][:] = column
 
     def reset_into(self, mask: Any, out: Columns) -> None:
@@ -137,7 +136,7 @@ class Adapter(EnvBase):
         if self._starts:
             begun, mask = mask & self._ahead, mask & ~self._ahead
             self._ahead[begun] = False
-            for key, column in self._seen.items():
+            for key, column in self._observed.items():
                 column[begun] = self._starts[key][begun]
         if mask.any():
             seeds = self._seeds
@@ -147,7 +146,7 @@ class Adapter(EnvBase):
                 self._seeds = [None if due else seed for seed, due in pairs]
             self.restart(mask, seeds)
         for key, column in out.items():
-            column[:] = self._seen.get(key, False)
+            column[:] = self._observed.get(key, False)
 
     def seed_each(self, seeds: list[int | None]) -> None:
         """Give each env the seed for its next reset."""
@@ -235,7 +234,7 @@ class ArrayAdapter(Adapter):
         action_space: spaces.Space,
         info_keys: InfoKeys = (),
     ) -> None:
-        super().__init__(num_envs, device, observation_space, action_space, info_keys, HOST)
+        super().__init__(num_envs, device, observation_space, action_space, info_keys, CPU)
         self._shifted = bool(np.any(self.first_action))
 
     def view(self, tensor: Tensor) -> np.ndarray:

@@ -32,7 +32,7 @@ class GymnasiumEnv(ArrayAdapter):
         pairs = zip(self.envs, self.encode(action), strict=True)
         results = [env.step(each) for env, each in pairs]
         observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
-        self.see(gather(self.spaces[0], observations), infos)
+        self.store(gather(self.spaces[0], observations), infos)
         return rewards, terminated, truncated
 
     def restart(self, mask: np.ndarray, seeds: list[int | None]) -> None:
@@ -41,7 +41,7 @@ class GymnasiumEnv(ArrayAdapter):
         for i in np.flatnonzero(mask):
             observation, infos[i] = self.envs[i].reset(seed=seeds[i])
             observations.append(observation)
-        self.see(gather(self.spaces[0], observations), infos, mask)
+        self.store(gather(self.spaces[0], observations), infos, mask)
 
     def look_up(self, info: Any, name: str) -> tuple[Any, Any] | None:
         found = [ArrayAdapter.look_up(self, each, name) for each in info]

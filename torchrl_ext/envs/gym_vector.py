@@ -53,15 +53,15 @@ class GymnasiumVectorEnv(ArrayAdapter):
         if self._same_step and (ended := terminated | truncated).any():
             if "final_obs" not in info:
                 raise UsageError(f"{self.env} resets in the same step, but gives no 'final_obs'.")
-            self.see_restarted(observation, info, ended)
+            self.store_autoreset(observation, info, ended)
             final = take(info["final_obs"], ended)
             if getattr(final, "dtype", None) == np.object_:
                 final = gather(self.spaces[0], list(final))
             # What vector wrappers add to the step lies beside the envs' own final info.
             own = {name: info[name] for name in ("episode", "_episode") if name in info}
-            self.see(final, {**own, **info.get("final_info", {})}, ended)
+            self.store(final, {**own, **info.get("final_info", {})}, ended)
         else:
-            self.see(observation, info)
+            self.store(observation, info)
         return reward, terminated, truncated
 
     def restart(self, mask: np.ndarray, seeds: list[int | None]) -> None:
@@ -76,7 +76,7 @@ class GymnasiumVectorEnv(ArrayAdapter):
                 elif isinstance(layer, wrappers.NormalizeObservation):
                     stack.enter_context(_frozen(layer))
             observation, info = self.env.reset(seed=seed, options=options)
-        self.see(take(observation, mask), info, mask)
+        self.store(take(observation, mask), info, mask)
 
     def release(self) -> None:
         if self._broken:  # A plain close would wait for the worker that died.

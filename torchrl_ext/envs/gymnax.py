@@ -11,7 +11,7 @@ from gymnasium import spaces
 from torch import Tensor
 from torchrl.envs import EnvBase
 
-from torchrl_ext.devices import Device, guests
+from torchrl_ext.devices import Device, interop
 from torchrl_ext.envs.adapter import Adapter, InfoKeys, take
 from torchrl_ext.envs.spaces import box_like
 from torchrl_ext.errors import UsageError, nearest
@@ -23,8 +23,8 @@ class GymnaxEnv(Adapter):
     def __init__(
         self, env: Any, params: Any, num_envs: int, device: Device, info_keys: InfoKeys = ()
     ) -> None:
-        home = guests.home_of(device)
-        theirs = guests.jax_device(home)
+        home = interop.simulation_device(device)
+        theirs = interop.jax_device(home)
         with jax.default_device(theirs):
             single = _space(env.observation_space(params)), _space(env.action_space(params))
         super().__init__(num_envs, device, *single, info_keys, home)
@@ -62,7 +62,7 @@ class GymnaxEnv(Adapter):
         terminated, truncated = (flag.bool().reshape(-1) for flag in flags)
         if (ended := terminated | truncated).any():
             self.keep_starts(start, {}, ended)
-        self.see(final, info)
+        self.store(final, info)
         return reward.reshape(-1), terminated, truncated
 
     def restart(self, mask: Tensor, seeds: list[int | None]) -> None:
@@ -71,7 +71,7 @@ class GymnaxEnv(Adapter):
             self._keys = jax.numpy.where(np.array(given)[:, None], fresh, self._keys)
         due = self._to_jax(mask)
         self._keys, self._state, observation = self._reset_some(self._keys, self._state, due)
-        self.see(take(jax.tree.map(torch.from_dlpack, observation), mask), {}, mask)
+        self.store(take(jax.tree.map(torch.from_dlpack, observation), mask), {}, mask)
 
     def _make_keys(self, seeds: Any) -> Any:
         return jax.vmap(jax.random.PRNGKey)(jax.device_put(np.uint32(seeds), self._jax_device))
@@ -105,13 +105,13 @@ def make(
     params: dict[str, Any] | None = None,
     **kwargs: Any,
 ) -> EnvBase:
-    guests.confine_jax(home := guests.home_of(device))
+    interop.confine_jax(home := interop.simulation_device(device))
     import gymnax  # It makes arrays when it is imported.
 
     if name not in gymnax.registered_envs:
         raise UsageError(f"gymnax has no {name!r}.{nearest(name, gymnax.registered_envs)}")
     try:
-        with jax.default_device(guests.jax_device(home)):
+        with jax.default_device(interop.jax_device(home)):
             env, defaults = gymnax.make(name, **kwargs)
         chosen = defaults.replace(**(params or {}))
     except TypeError as error:

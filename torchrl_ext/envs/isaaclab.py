@@ -9,7 +9,7 @@ from typing import Any
 import gymnasium
 from torchrl.envs import EnvBase
 
-from torchrl_ext.devices import Device, guests
+from torchrl_ext.devices import Device, interop
 from torchrl_ext.envs.adapter import InfoKeys
 from torchrl_ext.envs.lab import LabEnv, configure
 from torchrl_ext.errors import UsageError, nearest
@@ -26,7 +26,7 @@ def make(
     app: dict[str, Any] | None = None,
     **settings: Any,
 ) -> EnvBase:
-    _launch(home := guests.home_of(device), app or {})
+    _launch(home := interop.simulation_device(device), app or {})
     package, _, task = name.rpartition(":")
     for module in filter(None, ["isaaclab_tasks", package]):  # Importing registers the tasks.
         import_module(module)

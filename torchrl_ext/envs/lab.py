@@ -59,17 +59,17 @@ class LabEnv(Adapter):
             reward, terminated, truncated = (value.clone() for value in outcome)
             ended, info = terminated | truncated, {**extras, "log": {}}
             if not ended.any():
-                self.see(observation, info)
+                self.store(observation, info)
             elif self._manual:
-                self.see(observation, info)
+                self.store(observation, info)
                 logs = dict(extras.get("log", {}))
                 starts, extras = self.env.unwrapped.reset(env_ids=ended.nonzero()[:, 0])
                 self.keep_starts(starts, {}, ended)
-                self._see_logs({**logs, **extras.get("log", {})}, ended)
+                self._store_logs({**logs, **extras.get("log", {})}, ended)
             else:
-                self.see_restarted(observation, info, ended)
+                self.store_autoreset(observation, info, ended)
                 final = extras["final_obs"] if self._has_final else self._unknown()
-                self.see(take(final, ended), extras, ended)
+                self.store(take(final, ended), extras, ended)
         return reward, terminated, truncated
 
     def restart(self, mask: Tensor, seeds: list[int | None]) -> None:
@@ -84,7 +84,7 @@ class LabEnv(Adapter):
                     f"{type(base).__name__} cannot reset some envs alone. Set the time limit in "
                     "its config, and not with a transform or max_frames_per_traj."
                 )
-        self.see(take(observation, mask), {**extras, "log": {}}, mask)
+        self.store(take(observation, mask), {**extras, "log": {}}, mask)
 
     def look_up(self, info: Any, name: str) -> tuple[Any, Any] | None:
         if not name.startswith("log."):
@@ -94,16 +94,16 @@ class LabEnv(Adapter):
     def release(self) -> None:
         self.env.close()
 
-    def _see_logs(self, logs: dict[str, Any], ended: Tensor) -> None:
+    def _store_logs(self, logs: dict[str, Any], ended: Tensor) -> None:
         for name in _log_names({"log": logs}) & self.info_shapes.keys():
-            self.put(self._seen["info", name], ended, logs[name.removeprefix("log.")])
-            self._seen["has_info", name][ended] = True
+            self.put(self._observed["info", name], ended, logs[name.removeprefix("log.")])
+            self._observed["has_info", name][ended] = True
 
     def _unknown(self) -> Any:
         """NaN for a final observation, or the one before where the dtype has no NaN."""
         final: dict[str, Any] = {}
         for key, path, _ in self._parts:
-            group, last = final, self._seen[key]
+            group, last = final, self._observed[key]
             for name in path[:-1]:
                 group = group.setdefault(name, {})
             group[path[-1]] = last * torch.nan if last.is_floating_point() else last

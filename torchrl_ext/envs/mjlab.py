@@ -10,7 +10,7 @@ from mjlab.envs import ManagerBasedRlEnv
 from mjlab.tasks import registry
 from torchrl.envs import EnvBase
 
-from torchrl_ext.devices import Device, guests
+from torchrl_ext.devices import Device, interop
 from torchrl_ext.envs.adapter import InfoKeys
 from torchrl_ext.envs.lab import LabEnv, configure
 from torchrl_ext.errors import UsageError, nearest
@@ -24,6 +24,6 @@ def make(
     config = registry.load_env_cfg(name)
     configure(config, settings)
     config.scene.num_envs = num_envs
-    with guests.compiling_warp(), redirect_stdout(StringIO()):  # It prints pages of tables.
-        env = ManagerBasedRlEnv(config, str(guests.home_of(device)))
+    with interop.compiling_warp(), redirect_stdout(StringIO()):  # It prints pages of tables.
+        env = ManagerBasedRlEnv(config, str(interop.simulation_device(device)))
         return LabEnv(env, device, info_keys)

@@ -12,7 +12,7 @@ from gymnasium import spaces
 from torch import Tensor
 from torchrl.envs import EnvBase
 
-from torchrl_ext.devices import Device, guests, resolve_device
+from torchrl_ext.devices import Device, interop, resolve_device
 from torchrl_ext.envs.adapter import Adapter, InfoKeys
 from torchrl_ext.envs.spaces import space_of
 
@@ -73,9 +73,9 @@ class NewtonEnv(Adapter):
         info_keys: InfoKeys = (),
         max_episode_steps: int | None = None,
     ) -> None:
-        home = guests.home_of(handle := resolve_device(device))
+        home = interop.simulation_device(handle := resolve_device(device))
         EnvBase.__init__(self, batch_size=[num_envs])  # So that the task can keep tensors.
-        with home.activate(), guests.compiling_warp(), guests.warp_scope(home):
+        with home.activate(), interop.compiling_warp(), interop.warp_scope(home):
             self._make_worlds(num_envs, home)
             observations = space_of(self.observe())
         actions = spaces.Box(-1, 1, (self.action_size,))
@@ -110,23 +110,23 @@ class NewtonEnv(Adapter):
         return {}
 
     def advance(self, action: Tensor) -> tuple[Any, Any, Any]:
-        with self.home.activate(), guests.warp_scope(self.home):
+        with self.home.activate(), interop.warp_scope(self.home):
             self.act(action)
             warp.capture_launch(self._graph)
             self._steps.add_(1)
             reward, terminated = self.score(action)
-            self.see(self.observe(), self.info() if self.info_shapes else {})
+            self.store(self.observe(), self.info() if self.info_shapes else {})
         return reward, terminated, self._steps >= self.max_episode_steps
 
     def restart(self, mask: Tensor, seeds: list[int | None]) -> None:
         if (seed := next((seed for seed in seeds if seed is not None), None)) is not None:
             self.generator.manual_seed(seed)
-        with self.home.activate(), guests.warp_scope(self.home):
+        with self.home.activate(), interop.warp_scope(self.home):
             self._reset_worlds(mask)
             self.randomize(mask)
             warp.capture_launch(self._pose_graph)
             # Picking the rows would make a card wait for the host. TorchRL takes only those.
-            self.see(self.observe(), self.info() if self.info_shapes else {})
+            self.store(self.observe(), self.info() if self.info_shapes else {})
 
     def _make_worlds(self, count: int, home: Device) -> None:
         builder = newton.ModelBuilder()
@@ -148,7 +148,7 @@ class NewtonEnv(Adapter):
         self._simulate()  # Loads the kernels and allocates, which a capture cannot.
         self._clear()
         self._graph, self._pose_graph, self._clear_graph = (
-            guests.warp_capture(home, work) for work in (self._simulate, self._pose, self._clear)
+            interop.warp_capture(home, work) for work in (self._simulate, self._pose, self._clear)
         )
         self._reset_worlds(torch.ones_like(self._due))
 

@@ -9,8 +9,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torchrl.envs import EnvBase
 
-from torchrl_ext.devices import Device, guests, resolve_device
-from torchrl_ext.devices.resolve import HOST
+from torchrl_ext.devices import CPU, Device, interop, resolve_device
 from torchrl_ext.envs import workers
 from torchrl_ext.envs.adapter import InfoKeys
 from torchrl_ext.errors import UsageError, nearest, require
@@ -25,7 +24,7 @@ class Family(NamedTuple):
     """
 
     module: str
-    runs: Literal["on the host", "as a guest", "in torch"]
+    runs: Literal["on the host", "in Warp or JAX", "in torch"]
     package: str | None = None
 
 
@@ -34,13 +33,13 @@ ADAPTERS = {
     "envpool": Family("envpool", "on the host", "envpool"),
     "torch": Family("tasks", "in torch"),
     "py": Family("factory", "in torch"),
-    "newton": Family("newton_tasks", "as a guest", "newton"),
-    "gymnax": Family("gymnax", "as a guest", "gymnax"),
-    "isaaclab": Family("isaaclab", "as a guest", "isaaclab"),
-    "mjlab": Family("mjlab", "as a guest", "mjlab"),
+    "newton": Family("newton_tasks", "in Warp or JAX", "newton"),
+    "gymnax": Family("gymnax", "in Warp or JAX", "gymnax"),
+    "isaaclab": Family("isaaclab", "in Warp or JAX", "isaaclab"),
+    "mjlab": Family("mjlab", "in Warp or JAX", "mjlab"),
 }
 
-Hire = Callable[[int], list[workers.Worker]]
+WorkerFactory = Callable[[int], list[workers.Worker]]  # Starts so many env workers.
 
 
 def make_env(
@@ -67,7 +66,7 @@ def make_env(
         **kwargs: For the simulator or the factory.
 
     Raises:
-        ValueError: An argument is wrong, a space is not supported, or a package is missing.
+        UsageError: An argument is wrong, a space is not supported, or a package is missing.
     """
     kwargs |= {"info_keys": info_keys} if info_keys else {}
     return build(name, num_envs, resolve_device(device), seed, kwargs, num_workers)
@@ -76,7 +75,11 @@ def make_env(
 def home_for(name: str, device: Device) -> Device:
     """The device, if this env can simulate there, or else the host."""
     runs = ADAPTERS[split_name(name)[0]].runs
-    return {"on the host": HOST, "as a guest": guests.home_of(device), "in torch": device}[runs]
+    return {
+        "on the host": CPU,
+        "in Warp or JAX": interop.simulation_device(device),
+        "in torch": device,
+    }[runs]
 
 
 def build(
@@ -86,7 +89,7 @@ def build(
     seed: int | None,
     kwargs: dict[str, Any],
     num_workers: int = 0,
-    hire: Hire = workers.spawn,
+    start_workers: WorkerFactory = workers.spawn,
 ) -> EnvBase:
     for label, count, least in (("num_envs", num_envs, 1), ("num_workers", num_workers, 0)):
         if isinstance(count, bool) or not isinstance(count, int) or count < least:
@@ -99,7 +102,7 @@ def build(
     with device.activate():
         if num_workers:
             portable = adapter.portable(rest, **kwargs)
-            env = workers.DividedEnv(portable, num_envs, device, hire(num_workers))
+            env = workers.DividedEnv(portable, num_envs, device, start_workers(num_workers))
         else:
             env = adapter.make(rest, num_envs, device, **kwargs)
         if seed is not None:

@@ -18,8 +18,8 @@ import cloudpickle
 import numpy as np
 import torch
 
-from torchrl_ext.devices import Device
-from torchrl_ext.devices.resolve import HOST, hidden_cards
+from torchrl_ext.devices import CPU, Device
+from torchrl_ext.devices.resolve import hidden_cards
 from torchrl_ext.envs.adapter import ArrayAdapter, Columns
 from torchrl_ext.errors import Lost, RunError, UsageError
 
@@ -100,7 +100,7 @@ def serve(line: Connection) -> None:
         paths, build, count = pickle.loads(line.recv_bytes())
         sys.path += [path for path in paths if path not in sys.path]
         try:
-            with closing(pickle.loads(build)(count, HOST)) as env:
+            with closing(pickle.loads(build)(count, CPU)) as env:
                 _answer(line, env)
         except UsageError as error:
             line.send_bytes(pickle.dumps(error))

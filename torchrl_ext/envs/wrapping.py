@@ -8,8 +8,7 @@ import gymnasium
 import torch
 from torchrl.envs import EnvBase
 
-from torchrl_ext.devices import Device, resolve_device
-from torchrl_ext.devices.resolve import HOST
+from torchrl_ext.devices import CPU, Device, resolve_device
 from torchrl_ext.envs.adapter import InfoKeys
 from torchrl_ext.envs.gym import GymnasiumEnv
 from torchrl_ext.envs.gym_vector import GymnasiumVectorEnv
@@ -36,7 +35,7 @@ def wrap_env(
         info_keys: As for `make_env`.
 
     Raises:
-        ValueError: The env or one of its spaces is not supported.
+        UsageError: The env or one of its spaces is not supported.
     """
     wrapped = _adapt(env, num_envs, None if device is None else resolve_device(device), info_keys)
     if num_envs is not None and tuple(wrapped.batch_size) != (num_envs,):
@@ -56,7 +55,7 @@ def _adapt(env: Any, num_envs: int | None, device: Device | None, info_keys: Inf
         return env
     if all(hasattr(getattr(env, "unwrapped", None), name) for name in ("cfg", "scene", "device")):
         return LabEnv(env, device, info_keys)
-    device = device or HOST
+    device = device or CPU
     if hasattr(env, "all_env_ids"):
         from torchrl_ext.envs.envpool import EnvPoolEnv
 

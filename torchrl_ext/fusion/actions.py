@@ -9,8 +9,9 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from torchrl_ext.devices import CPU
 from torchrl_ext.devices.capture import Captured
-from torchrl_ext.devices.resolve import HOST, resolve_device
+from torchrl_ext.devices.resolve import resolve_device
 from torchrl_ext.devices.transfer import Transfer
 from torchrl_ext.fusion.eager import Resolver, Scratch, agree, bind, bind_guard
 from torchrl_ext.fusion.forms import Form, flatten, unflatten
@@ -145,7 +146,7 @@ class Actions:
     ) -> list[Callable[[], object]]:
         """Ops that all take one route: as one transfer, as one device graph, or one by one."""
         devices = {device for side in route(ops[0]) for device in side}
-        cards = [resolve_device(device) for device in devices - {HOST.torch}]
+        cards = [resolve_device(device) for device in devices - {CPU.torch}]
         if all(map(crosses, ops)):
             targets, sources = (
                 [tensor(o.outputs[0]) for o in ops],

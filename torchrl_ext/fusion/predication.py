@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from torchrl_ext.devices.resolve import HOST
+from torchrl_ext.devices import CPU
 from torchrl_ext.fusion import schemas
 from torchrl_ext.fusion.ir import Buffer, Ending, Guard, Layout, Op, View, map_views
 from torchrl_ext.fusion.native.primitives import is_host
@@ -212,7 +212,7 @@ def _check(root: Block, layout: Layout, device: torch.device) -> None:
 def defer_checks(tree: Tree) -> Tree:
     """A tree in which a device's flags that have always had one value are read with its results."""
     deferred = copy.copy(tree)
-    writer = _Writer(HOST.torch)
+    writer = _Writer(CPU.torch)
     deferred.roots = {layout: _defer(root, writer) for layout, root in tree.roots.items()}
     return deferred
 
@@ -238,7 +238,7 @@ def _defer(block: Block, writer: _Writer) -> Block:
         while cut < len(ops) and crosses(ops[cut]):
             cut += 1
         writer.ops, ops = ops[:cut], ops[cut:]
-        seen = writer.emit(aten._to_copy.default, fine, fine, device=HOST.torch)
+        seen = writer.emit(aten._to_copy.default, fine, fine, device=CPU.torch)
         head = Block(
             writer.ops, Guard("value", Op(aten._local_scalar_dense.default, (seen,)), True)
         )

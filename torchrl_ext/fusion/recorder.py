@@ -108,7 +108,7 @@ class Recorder:
             self._name(tensor, view.buffer, given=True)
         self._note_state()
         for tensor in tensors:
-            self._note_generator(resolve_device(tensor.device)._generator())
+            self._note_generator(resolve_device(tensor.device).default_generator())
         self._note_generator(torch.default_generator)
         with ExitStack() as stack:
             for context in (visible_ops(), _Functions(self), _Ops(self), self._watch):
@@ -361,7 +361,7 @@ class Recorder:
         if not given:
             first = next(schemas.tensors_in(args), None)
             device = kwargs.get("device") or ("cpu" if first is None else first.device)
-            return self._note_generator(resolve_device(device)._generator())
+            return self._note_generator(resolve_device(device).default_generator())
         self._note_state()
         if _rng_buffer(given[0]) not in self.generators:
             self.refuse(f"{op.where} draws from a generator whose origin cannot be traced")

@@ -10,7 +10,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from torchrl_ext.devices.resolve import HOST
+from torchrl_ext.devices import CPU
 from torchrl_ext.fusion.forms import Form, flatten_row, unflatten
 from torchrl_ext.fusion.ir import Unfusable
 
@@ -90,7 +90,7 @@ def _allocate(size: tuple[int, ...], dtype: torch.dtype, device: torch.device) -
     glibc also reuses its freed blocks exactly. torch's aligned ones fit no longer, and pile up.
     """
     nbytes = math.prod(size) * dtype.itemsize
-    if device != HOST.torch or nbytes < LARGE_BYTES:
+    if device != CPU.torch or nbytes < LARGE_BYTES:
         return torch.empty(size, dtype=dtype, device=device)
     memory = np.empty(nbytes + ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % ALIGNMENT

@@ -8,9 +8,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from torchrl_ext.config.model import ModelConfig
 from torchrl_ext.errors import UsageError, check_call
 from torchrl_ext.functions import load_function
-from torchrl_ext.modules.config import ModelConfig
 from torchrl_ext.modules.layers import cnn, initialised
 from torchrl_ext.modules.observations import Observations
 
@@ -18,12 +18,13 @@ ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}
 
 
 class Network(nn.Module):
-    """Maps prepared observations to `outputs` numbers, through an optional recurrent cell.
+    """Maps preprocessed observations to `outputs` numbers, through an optional recurrent cell.
 
     With an `action_size`, it takes an "action" as its last input.
 
     Attributes:
-        memory_size: The width of the recurrent state; 0 without one.
+        hidden_state_size: The width of the cell's state, which for an LSTM is h and c joined;
+            0 without one.
     """
 
     def __init__(
@@ -42,7 +43,7 @@ class Network(nn.Module):
         self.names = list(shapes)
         self.cell: nn.Module | None = None
         self.encoders: nn.ModuleList | None = None
-        self.memory_size = 0
+        self.hidden_state_size = 0
         if config.factory is not None:
             self.body = _users_network(config.factory, role, shapes, outputs)
             return
@@ -54,46 +55,51 @@ class Network(nn.Module):
         if config.recurrent is not None:
             lstm = config.recurrent == "lstm"
             self.cell = (nn.LSTMCell if lstm else nn.GRUCell)(width, config.recurrent_size)
-            self.memory_size, width = config.recurrent_size * (1 + lstm), config.recurrent_size
+            self.hidden_state_size, width = (
+                config.recurrent_size * (1 + lstm),
+                config.recurrent_size,
+            )
         layers: list[nn.Module] = []
-        for inputs, size in pairwise([width, *config.hidden]):
-            layers += [initialised(nn.Linear(inputs, size)), ACTIVATIONS[config.activation]()]
+        for fan_in, size in pairwise([width, *config.hidden]):
+            layers += [initialised(nn.Linear(fan_in, size)), ACTIVATIONS[config.activation]()]
         last = nn.Linear([width, *config.hidden][-1], outputs)
         self.body = nn.Sequential(*layers, initialised(last, gain))
 
     def forward(
-        self, seen: Mapping[str, Tensor], memory: Tensor | None
+        self, inputs: Mapping[str, Tensor], hidden_state: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        """One step for a batch. Returns the outputs and the next memory."""
+        """One step for a batch. Returns the outputs and the next hidden state."""
         if self.encoders is None:
-            return self.body(*(seen[name] for name in self.names)).float(), None
-        features = self._encode(seen)
-        if memory is not None:
-            features, memory = self._remember(features, memory)
-        return self.body(features).float(), memory
+            return self.body(*(inputs[name] for name in self.names)).float(), None
+        features = self._encode(inputs)
+        if hidden_state is not None:
+            features, hidden_state = self._recur(features, hidden_state)
+        return self.body(features).float(), hidden_state
 
-    def unroll(self, seen: Mapping[str, Tensor], memory: Tensor, starts: Tensor) -> Tensor:
+    def unroll(self, inputs: Mapping[str, Tensor], hidden_state: Tensor, starts: Tensor) -> Tensor:
         """The outputs for whole sequences, flat as [envs * steps]. `starts` is [envs, steps]."""
         hidden = []
-        features = self._encode(seen).unflatten(0, starts.shape)
+        features = self._encode(inputs).unflatten(0, starts.shape)
         for step, start in zip(features.unbind(1), starts.unbind(1), strict=True):
-            output, memory = self._remember(step, memory.masked_fill(start.unsqueeze(-1), 0))
+            output, hidden_state = self._recur(
+                step, hidden_state.masked_fill(start.unsqueeze(-1), 0)
+            )
             hidden.append(output)
         return self.body(torch.stack(hidden, 1).flatten(0, 1)).float()
 
-    def _encode(self, seen: Mapping[str, Tensor]) -> Tensor:
+    def _encode(self, inputs: Mapping[str, Tensor]) -> Tensor:
         assert self.encoders is not None
         parts = [
-            encoder(seen[name]) for name, encoder in zip(self.names, self.encoders, strict=True)
+            encoder(inputs[name]) for name, encoder in zip(self.names, self.encoders, strict=True)
         ]
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
-    def _remember(self, features: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
+    def _recur(self, features: Tensor, hidden_state: Tensor) -> tuple[Tensor, Tensor]:
         assert self.cell is not None
         if isinstance(self.cell, nn.GRUCell):
-            hidden = self.cell(features, memory).float()
+            hidden = self.cell(features, hidden_state).float()
             return hidden, hidden
-        hidden, state = self.cell(features, memory.chunk(2, -1))
+        hidden, state = self.cell(features, hidden_state.chunk(2, -1))
         return hidden, torch.cat([hidden, state], -1).float()
 
 

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torchrl.data import Categorical, MultiCategorical, NonTensor
 from torchrl.envs import EnvBase
 
+from torchrl_ext.config.model import ModelConfig
 from torchrl_ext.distributed.ranks import Ranks
 from torchrl_ext.errors import UsageError, nearest
-from torchrl_ext.modules.config import ModelConfig
 from torchrl_ext.modules.layers import cnn
 from torchrl_ext.modules.normalizer import Normalizer
 
@@ -43,11 +43,11 @@ class OneHot(nn.Module):
 
 
 class Observations(nn.Module):
-    """Prepares each observation that the actor or the critic sees. Nested keys are dotted.
+    """Preprocesses each observation that the actor or the critic sees. Nested keys are dotted.
 
     Attributes:
         raw: One zero observation for each name, without a batch dimension.
-        shapes: Those of the prepared observations.
+        shapes: Those of the preprocessed observations.
         images: The names of those that are still images, and need a CNN in each network.
     """
 
@@ -73,9 +73,9 @@ class Observations(nn.Module):
             name: torch.zeros(specs[name][1].shape[1:], dtype=specs[name][1].dtype)
             for name in self.names
         }
-        self.parts = nn.ModuleList(_preparation(specs[name][1], config) for name in self.names)
-        prepared = self({name: value.unsqueeze(0) for name, value in self.raw.items()})
-        self.shapes = {name: tuple(value.shape[1:]) for name, value in prepared.items()}
+        self.parts = nn.ModuleList(_preprocessor(specs[name][1], config) for name in self.names)
+        preprocessed = self({name: value.unsqueeze(0) for name, value in self.raw.items()})
+        self.shapes = {name: tuple(value.shape[1:]) for name, value in preprocessed.items()}
         self.images = {
             n for n, part in zip(self.names, self.parts, strict=True) if isinstance(part, Image)
         }
@@ -92,7 +92,7 @@ class Observations(nn.Module):
                 part.update(raw[name], ranks)
 
 
-def _preparation(spec: Any, config: ModelConfig) -> nn.Module:
+def _preprocessor(spec: Any, config: ModelConfig) -> nn.Module:
     shape = tuple(spec.shape[1:])
     if spec.dtype is torch.uint8 and len(shape) in (2, 3):
         image = Image(shape)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import re
 import warnings
 import zipfile
 from pathlib import Path
@@ -15,6 +16,34 @@ from torchrl_ext.training.files import write_atomically
 
 FORMAT = 1
 _KEYS = {"format", "config", "frames", "iteration", "batch_frames", "algorithm", "ranks"}
+
+# A fused env and its policy are saved by attribute path, and the collector's data by key. Where
+# the code's name for one differs from that in format 1, the two are listed here.
+STORED_NAMES = {
+    "policy.epsilon": "policy.chance",
+    "policy.hidden_states": "policy.memories",
+    "critic_hidden_state": "critic_memory",
+}
+
+
+def to_stored_names(envs: dict[str, Any] | None) -> dict[str, Any] | None:
+    """What `ResumableCollector.save` returns, under the names that checkpoints use."""
+    return None if envs is None else _renamed(envs, STORED_NAMES)
+
+
+def from_stored_names(envs: dict[str, Any]) -> dict[str, Any]:
+    """The reverse of `to_stored_names`."""
+    return _renamed(envs, {stored: name for name, stored in STORED_NAMES.items()})
+
+
+def _renamed(envs: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
+    prefix = re.compile(rf"^({'|'.join(map(re.escape, names))})\b")
+
+    def rename(path: str) -> str:
+        return prefix.sub(lambda match: names[match[1]], path)
+
+    parts = {part: {rename(p): v for p, v in envs[part].items()} for part in ("tensors", "carrier")}
+    return {**envs, **parts, "rebound": sorted(map(rename, envs["rebound"]))}
 
 
 def encode(state: dict[str, Any]) -> bytes:

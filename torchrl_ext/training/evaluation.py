@@ -9,13 +9,32 @@ from typing import Any
 import torch
 from torchrl.envs import EnvBase
 
-from torchrl_ext.devices import Device
+from torchrl_ext.collectors.resumable import ResumableCollector
+from torchrl_ext.config.run import Config
+from torchrl_ext.devices import Device, resolve_device
 from torchrl_ext.modules.agent import Agent, Policy
-from torchrl_ext.training.collection import TrainingCollector
-from torchrl_ext.training.config import Config
+from torchrl_ext.training.envs import build_env
 from torchrl_ext.training.episodes import Episodes
+from torchrl_ext.training.seeds import EVALUATION, derive_seed, seed_everything
+from torchrl_ext.training.trained import TrainedRun
 
 STEPS_PER_BATCH = 50
+
+
+def evaluate_run(run: TrainedRun) -> dict[str, Any]:
+    """Evaluate a run's newest checkpoint, on the device that its config names."""
+    device = resolve_device(run.config.device)
+    with device.activate():
+        return evaluate_fresh(lambda env: run.agent(env, device), run.config, device)
+
+
+def evaluate_fresh(
+    agent_for: Callable[[EnvBase], Agent], config: Config, device: Device
+) -> dict[str, Any]:
+    """Evaluate on `eval.episodes` new envs, which the run's seed determines."""
+    seed_everything(seed := derive_seed(config.seed, EVALUATION))
+    env = build_env(config, config.eval.episodes, device, seed)
+    return evaluate(agent_for(env), env, config, device, seed)
 
 
 def evaluate(
@@ -30,7 +49,7 @@ def evaluate(
     (count,) = env.batch_size
     steps = STEPS_PER_BATCH if after_step is None else 1
     policy = Policy(agent, count, deterministic=True)
-    collector = TrainingCollector(env, policy, device, steps, fuse=config.fuse and "auto")
+    collector = ResumableCollector(env, policy, device, steps, fuse=config.fuse and "auto")
     episodes, finished = Episodes(count, device.torch), torch.zeros(count, dtype=torch.bool)
     results = torch.zeros(2, count)
     with closing(env):

@@ -1,4 +1,4 @@
-"""What a run tells whoever keeps its record. They cross processes, so they hold plain data."""
+"""What a run tells its `RunWriter`. They cross processes, so they hold plain data."""
 
 from __future__ import annotations
 

@@ -3,46 +3,37 @@
 from __future__ import annotations
 
 import math
-import random
 import time
 import warnings
 from typing import Any
 
-import numpy as np
 import torch
 from torchrl.envs import EnvBase
 
 from torchrl_ext.algorithms import ALGORITHMS, Algorithm
+from torchrl_ext.collectors.resumable import ResumableCollector
+from torchrl_ext.config.run import Config
+from torchrl_ext.distributed.collectives import check_equal, gather_bytes
 from torchrl_ext.distributed.ranks import Ranks
-from torchrl_ext.envs.registry import Hire
+from torchrl_ext.envs.registry import WorkerFactory
 from torchrl_ext.envs.workers import spawn
 from torchrl_ext.errors import RunError, UsageError
 from torchrl_ext.training import checkpoints, limits
-from torchrl_ext.training.collection import TrainingCollector, build_env
-from torchrl_ext.training.config import Config
+from torchrl_ext.training.envs import build_env
 from torchrl_ext.training.episodes import Episodes, info_totals
+from torchrl_ext.training.seeds import ENVS, WEIGHTS, derive_seed, seed_everything
 from torchrl_ext.training.signals import StopRequest
-
-WEIGHTS, ENVS, EVALUATION = range(3)
-
-
-def derive_seed(seed: int, purpose: int, rank: int = 0, iteration: int = 0) -> int:
-    """Hashed, so that no two ranks, purposes or neighbouring seeds share a stream."""
-    sequence = np.random.SeedSequence(seed, spawn_key=(purpose, rank, iteration))
-    return int(sequence.generate_state(1)[0]) >> 1
-
-
-def seed_everything(seed: int) -> None:
-    torch.manual_seed(seed)
-    np.random.seed(seed)
-    random.seed(seed)
 
 
 class Learner:
     """One rank's share of a run, fresh or from a checkpoint."""
 
     def __init__(
-        self, config: Config, ranks: Ranks, checkpoint: dict[str, Any] | None, hire: Hire = spawn
+        self,
+        config: Config,
+        ranks: Ranks,
+        checkpoint: dict[str, Any] | None,
+        start_workers: WorkerFactory = spawn,
     ) -> None:
         self.config, self.ranks = config, ranks
         self.frames = checkpoint["frames"] if checkpoint else 0
@@ -61,21 +52,21 @@ class Learner:
         seed = derive_seed(config.seed, ENVS, ranks.rank, self.iteration)
         seed_everything(derive_seed(config.seed, ENVS, ranks.rank))  # What an env draws when built.
         self.env: EnvBase = build_env(
-            config, config.env.num_envs, ranks.device, seed, config.env.num_workers, hire
+            config, config.env.num_envs, ranks.device, seed, config.env.num_workers, start_workers
         )
         limits.check_memory(config, ranks.device, self.env)
         torch.manual_seed(derive_seed(config.seed, WEIGHTS))
         iterations = self.iteration + left
-        self.algorithm: Algorithm = ALGORITHMS[config.algo.name].load()(
+        self.algorithm: Algorithm = ALGORITHMS[config.algo.name](
             self.env,
             config.algo,
             config.model,
             ranks,
             total_updates=int(iterations * config.algo.updates_per_batch(rank_frames)),
             fuse=config.fuse,
-            autocast=ranks.device._autocast(config.precision),
+            autocast=ranks.device.autocast(config.precision),
         )
-        self.collector = TrainingCollector(
+        self.collector = ResumableCollector(
             self.env,
             self.algorithm.policy,
             ranks.device,
@@ -135,7 +126,7 @@ class Learner:
 
     def check_agreement(self) -> str:
         """Stop unless all ranks hold the same weights and statistics. Returns their digest."""
-        return self.ranks._check_equal(list(self.algorithm.agent.state_dict().values()), "weights")
+        return check_equal(self.ranks, list(self.algorithm.agent.state_dict().values()), "weights")
 
     def checkpoint(self) -> dict[str, Any]:
         """The state of the run. Every rank has to call it; only rank 0 gets all ranks' parts."""
@@ -143,15 +134,15 @@ class Learner:
             raise RunError("The weights are not finite. Earlier checkpoints are intact.")
         device = self.ranks.device
         own = {
-            "envs": self.collector.save(),
+            "envs": checkpoints.to_stored_names(self.collector.save()),
             "carried": self._carried(),
             "experience": self.algorithm.experience(),
             "generators": {
                 "cpu": torch.get_rng_state(),
-                device.kind: device._generator().get_state(),
+                device.kind: device.default_generator().get_state(),
             },
         }
-        parts = self.ranks._gather_bytes(checkpoints.encode(own))
+        parts = gather_bytes(self.ranks, checkpoints.encode(own))
         return {
             "frames": self.frames,
             "iteration": self.iteration,
@@ -176,7 +167,7 @@ class Learner:
         own = checkpoint["ranks"][ranks.rank]
         if own["envs"] is None or own["generators"].keys() != {"cpu", device.kind}:
             return
-        if not self.collector.restore(own["envs"]):
+        if not self.collector.restore(checkpoints.from_stored_names(own["envs"])):
             warnings.warn(
                 "torchrl_ext: the envs' saved state no longer fits, so they reset.", stacklevel=2
             )
@@ -184,4 +175,4 @@ class Learner:
         for name, tensor in self._carried().items():
             tensor.copy_(own["carried"][name])
         torch.set_rng_state(own["generators"]["cpu"])
-        device._generator().set_state(own["generators"][device.kind])
+        device.default_generator().set_state(own["generators"][device.kind])

@@ -6,11 +6,10 @@ import math
 
 from torchrl.envs import EnvBase
 
-from torchrl_ext.devices import Device
-from torchrl_ext.devices.resolve import HOST
+from torchrl_ext.config.run import Config
+from torchrl_ext.devices import CPU, Device
 from torchrl_ext.envs.registry import ADAPTERS, split_name
 from torchrl_ext.errors import TooLarge
-from torchrl_ext.training.config import Config
 
 LEAST_FRAME_BYTES = 64
 LEAST_SIMULATOR_BYTES = 4096  # Of one env that is a Python object.
@@ -27,9 +26,9 @@ def check_memory(config: Config, device: Device, env: EnvBase | None) -> None:
         frame += 3 * sum(sizes)  # Before the step, after it, and the update's copy.
     need = frames * (frame + 4 * max(config.model.hidden, default=0))
     need += config.algo.minibatch_frames(frames) * 8 * sum(config.model.hidden)
-    if ADAPTERS[split_name(config.env.name)[0]].runs == "on the host" and device == HOST:
+    if ADAPTERS[split_name(config.env.name)[0]].runs == "on the host" and device == CPU:
         need += config.env.num_envs * LEAST_SIMULATOR_BYTES
-    if need > (have := device._total_memory()):
+    if need > (have := device.total_memory()):
         raise TooLarge(
             f"A batch of {frames:,} frames needs at least {need / 2**30:,.1f} GiB of memory, and "
             f"{device} has {have / 2**30:,.1f} GiB. {REMEDY}"

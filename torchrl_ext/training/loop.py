@@ -9,32 +9,32 @@ from typing import Any
 
 import torch
 
+from torchrl_ext.config.run import Config
+from torchrl_ext.config.schema import leaves
+from torchrl_ext.distributed.collectives import broadcast_bytes, call_on_rank_zero
 from torchrl_ext.distributed.launch import join_ranks
 from torchrl_ext.distributed.ranks import Ranks
-from torchrl_ext.envs.registry import Hire
+from torchrl_ext.envs.registry import WorkerFactory
 from torchrl_ext.envs.workers import spawn
 from torchrl_ext.errors import RunError
-from torchrl_ext.schema import leaves
 from torchrl_ext.training import checkpoints, events, limits
-from torchrl_ext.training.collection import build_env
-from torchrl_ext.training.config import Config
-from torchrl_ext.training.evaluation import evaluate
-from torchrl_ext.training.learner import EVALUATION, Learner, derive_seed, seed_everything
-from torchrl_ext.training.recording import Record
+from torchrl_ext.training.evaluation import evaluate_fresh
+from torchrl_ext.training.learner import Learner
 from torchrl_ext.training.signals import Interrupted, StopRequest
+from torchrl_ext.training.writer import RunWriter
 
 
 def run(config: Config) -> dict[str, Any]:
-    """Be one rank of a run. Rank 0 keeps the record, so nodes need share no files."""
-    with join(config) as ranks, closing(Record(config)) as record:
-        saved = ranks._ask_first(record.open)
+    """Be one rank of a run. Rank 0 writes the run directory, so nodes need share no files."""
+    with join(config) as ranks, closing(RunWriter(config)) as writer:
+        saved = call_on_rank_zero(ranks, writer.open)
         with closing(learn(config, ranks, saved, StopRequest())) as happenings:
             for event in happenings:
                 if ranks.rank == 0:
-                    record.take(event)
+                    writer.write(event)
                 elif isinstance(event, events.Stopped):
                     raise Interrupted(event.signal, "Rank 0 has saved the run.")
-        return json.loads(ranks._send_bytes(json.dumps(record.summary).encode()))
+        return json.loads(broadcast_bytes(ranks, json.dumps(writer.summary).encode()))
 
 
 def join(config: Config) -> AbstractContextManager[Ranks]:
@@ -46,11 +46,17 @@ def join(config: Config) -> AbstractContextManager[Ranks]:
 
 
 def learn(
-    config: Config, ranks: Ranks, saved: bytes, request: StopRequest, hire: Hire = spawn
+    config: Config,
+    ranks: Ranks,
+    saved: bytes,
+    request: StopRequest,
+    start_workers: WorkerFactory = spawn,
 ) -> Generator[events.Event, None, None]:
     """Train from a checkpoint, if one is `saved`, and then evaluate."""
     try:
-        learner = Learner(config, ranks, checkpoints.decode(saved) if saved else None, hire)
+        learner = Learner(
+            config, ranks, checkpoints.decode(saved) if saved else None, start_workers
+        )
         del saved
         with closing(learner), request:
             for event in _iterate(learner, request):
@@ -58,7 +64,9 @@ def learn(
                 if isinstance(event, events.Stopped):
                     return
             summary = _describe(learner)
-        yield events.Ended(summary | _evaluate(learner))
+        # Every rank evaluates alike, so that none waits for another.
+        agent = learner.algorithm.agent
+        yield events.Ended(summary | evaluate_fresh(lambda _: agent, config, ranks.device))
     except torch.OutOfMemoryError as error:
         raise RunError(f"{ranks.device} ran out of memory. {limits.REMEDY}") from error
 
@@ -87,11 +95,3 @@ def _describe(learner: Learner) -> dict[str, Any]:
         "collector_reason": plan.reason,
         "weights_sha256": learner.check_agreement(),
     }
-
-
-def _evaluate(learner: Learner) -> dict[str, Any]:
-    """Every rank evaluates alike, so that none waits for another."""
-    config, device = learner.config, learner.ranks.device
-    seed_everything(seed := derive_seed(config.seed, EVALUATION))
-    env = build_env(config, config.eval.episodes, device, seed)
-    return evaluate(learner.algorithm.agent, env, config, device, seed)

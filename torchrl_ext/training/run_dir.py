@@ -1,4 +1,4 @@
-"""The run directory. Only the process that keeps the record touches it."""
+"""The run directory. Only the process that has the `RunWriter` touches it."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ from typing import Any
 
 import filelock
 
+from torchrl_ext.config import yaml_text
+from torchrl_ext.config.loading import load_config
+from torchrl_ext.config.run import FREE_ON_RESUME, Config
+from torchrl_ext.config.schema import leaves
 from torchrl_ext.errors import UsageError
-from torchrl_ext.schema import leaves
-from torchrl_ext.training import yaml_text
 from torchrl_ext.training.checkpoints import Checkpoints
-from torchrl_ext.training.config import FREE_ON_RESUME, Config
 from torchrl_ext.training.files import cannot_write, lock_folder, write_atomically
-from torchrl_ext.training.sources import load_config
 
 
 class RunDir:

@@ -5,28 +5,27 @@ from __future__ import annotations
 import torch
 
 from torchrl_ext.algorithms.ppo import PPO
-from torchrl_ext.algorithms.ppo_config import PPOConfig
-from torchrl_ext.devices import Device
-from torchrl_ext.devices.resolve import HOST
+from torchrl_ext.collectors.resumable import ResumableCollector
+from torchrl_ext.config.model import ModelConfig
+from torchrl_ext.config.ppo import PPOConfig
+from torchrl_ext.devices import CPU, Device
 from torchrl_ext.devices.selftest import expect
 from torchrl_ext.distributed.ranks import Ranks
 from torchrl_ext.envs import make_env
-from torchrl_ext.modules.config import ModelConfig
-from torchrl_ext.training.collection import TrainingCollector
 
 
 def check_update(device: Device) -> None:
     """One fused update on the device must move the weights as a plain one on the CPU does."""
     env, config = make_env("torch:Pendulum", 4, seed=0), PPOConfig(epochs=2, minibatches=2, lr=1e-2)
     batch, weights = None, []
-    for place, fuse in ((HOST, False), (device, True)):
+    for place, fuse in ((CPU, False), (device, True)):
         torch.manual_seed(0)
         with place.activate():
             ppo = PPO(
                 env, config, ModelConfig(hidden=[16]), Ranks(place), total_updates=1, fuse=fuse
             )
             if batch is None:
-                batch = TrainingCollector(env, ppo.policy, HOST, 16, fuse=False).rollout()
+                batch = ResumableCollector(env, ppo.policy, CPU, 16, fuse=False).rollout()
             assert batch is not None
             torch.manual_seed(0)
             ppo.update(batch.to(place.torch, non_blocking=False), 0)

@@ -15,8 +15,8 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from torchrl_ext.config.run import Config
 from torchrl_ext.errors import RunError, TooLarge, UsageError
-from torchrl_ext.training.config import Config
 
 TOLERANCE = 0.05
 PATIENCE = 3  # Counts in a row that gain less than the tolerance end the search.
@@ -95,7 +95,7 @@ def _measure(config: Config, seconds: float) -> dict[str, Any]:
             while time.perf_counter() - start < seconds:
                 learner.iterate(StopRequest())
             rate = (learner.frames - frames) / (time.perf_counter() - start)
-            return {"frames_per_second": rate, "peak_bytes": ranks.device._peak_memory()}
+            return {"frames_per_second": rate, "peak_bytes": ranks.device.peak_memory()}
     except (torch.OutOfMemoryError, MemoryError, TooLarge):
         return {"failure": "out of memory"}
     except UsageError as error:

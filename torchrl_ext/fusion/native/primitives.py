@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torchrl_ext.devices.resolve import HOST
+from torchrl_ext.devices import CPU
 from torchrl_ext.fusion.ir import View
 
 C_TYPES = {
@@ -133,4 +133,4 @@ def collapse(
 
 def is_host(memory: Any) -> bool:
     """Whether a buffer or a cell lies where native code can reach it."""
-    return memory.device == HOST.torch
+    return memory.device == CPU.torch

@@ -1,4 +1,4 @@
-"""All that a run writes or prints. One process keeps it: rank 0, or the driver under Ray."""
+"""All that a run writes or prints. One process does so: rank 0, or the driver under Ray."""
 
 from __future__ import annotations
 
@@ -6,16 +6,20 @@ import time
 import warnings
 from typing import Any
 
+from torchrl_ext.config.run import Config
 from torchrl_ext.errors import require
 from torchrl_ext.training import events
-from torchrl_ext.training.config import Config
 from torchrl_ext.training.reporting import Progress, draw_curves
 from torchrl_ext.training.run_dir import RunDir
 from torchrl_ext.training.signals import Interrupted
 
 
-class Record:
-    """Attributes: `summary`, what `summary.json` holds once the run has ended."""
+class RunWriter:
+    """Turns the events of a run into its directory, its progress display and its logger's data.
+
+    Attributes:
+        summary: What `summary.json` holds, once the run has ended.
+    """
 
     def __init__(self, config: Config) -> None:
         self._config, self.dir = config, RunDir(config)
@@ -29,7 +33,8 @@ class Record:
             require(logger, logger, f"logger={logger}")
         return self.dir.open()
 
-    def take(self, event: events.Event) -> None:
+    def write(self, event: events.Event) -> None:
+        """Save and show one event. A `Stopped` event raises `Interrupted`."""
         match event:
             case events.Began():
                 self._begin(event)

@@ -18,7 +18,7 @@ from torchrl_ext.errors import UsageError
 THIS_THREAD_ONLY = {"capture_error_mode": "thread_local"}
 
 
-class Card(Device):
+class Accelerator(Device):
     """A backend whose `torch.<kind>` module has the shape of `torch.cuda`.
 
     Every call names its card, because most of them otherwise act on the current one.
@@ -35,19 +35,19 @@ class Card(Device):
         return getattr(torch, cls.kind, None)
 
     @classmethod
-    def _count(cls) -> int:
+    def device_count(cls) -> int:
         module = cls._module()
         return module.device_count() if module is not None and module.is_available() else 0
 
     @classmethod
-    def _why_absent(cls) -> str:
+    def why_absent(cls) -> str:
         return f"Check that torch was built for it, the driver, and {cls.visibility_variable}."
 
     @classmethod
-    def _default_index(cls, share_cards: bool) -> int:
+    def default_index(cls, share_cards: bool) -> int:
         if "LOCAL_RANK" not in os.environ:
             return cls._module().current_device()
-        rank, count = int(os.environ["LOCAL_RANK"]), cls._count()
+        rank, count = int(os.environ["LOCAL_RANK"]), cls.device_count()
         if count == 1 and cls.visibility_variable in os.environ:
             return 0  # The launcher shows each rank only its own card.
         if rank >= count and not share_cards:
@@ -61,10 +61,10 @@ class Card(Device):
         return self._module().device(self.torch.index)
 
     def stream(self) -> Stream:
-        return CardStream(self)
+        return AcceleratorStream(self)
 
     def event(self) -> Event:
-        return CardEvent(self)
+        return AcceleratorEvent(self)
 
     def synchronize(self) -> None:
         self._module().synchronize(self.torch)
@@ -72,13 +72,13 @@ class Card(Device):
     def _current_stream(self) -> Any:
         return self._module().current_stream(self.torch)
 
-    def _capture(
+    def capture(
         self, work: Callable[[], None], stream: Any, generators: list[Generator]
     ) -> Callable[[], None]:
         graph = getattr(self._module(), self.graph_class)()
         with warnings.catch_warnings(action="ignore"):  # Newer versions find them by themselves.
             for generator in generators:
-                if generator is not self._generator():
+                if generator is not self.default_generator():
                     graph.register_generator_state(generator)
         # Not the `graph` context, which synchronises the current card and, if the capture fails,
         # leaves its stream current.
@@ -90,37 +90,37 @@ class Card(Device):
                 graph.capture_end()
         return graph.replay
 
-    def _total_memory(self) -> int:
+    def total_memory(self) -> int:
         return self._module().get_device_properties(self.torch.index).total_memory
 
-    def _peak_memory(self) -> int:
+    def peak_memory(self) -> int:
         return self._module().max_memory_reserved(self.torch.index)
 
-    def _limit_memory(self, share: float) -> None:
+    def limit_memory(self, share: float) -> None:
         self._module().set_per_process_memory_fraction(float(share), self.torch.index)
 
-    def _supports_bfloat16(self) -> bool:
+    def supports_bfloat16(self) -> bool:
         with self.activate():
             return self._module().is_bf16_supported()
 
-    def _identity(self) -> str:
+    def identity(self) -> str:
         visible = os.environ.get(self.visibility_variable)
         return visible.split(",")[self.torch.index].strip() if visible else str(self.torch.index)
 
-    def _generator(self) -> Generator:
+    def default_generator(self) -> Generator:
         self._module().init()
         return self._module().default_generators[self.torch.index]
 
 
-class CardStream(Stream):
-    def __init__(self, card: Card) -> None:
-        self._card = card
-        self._stream = card._module().Stream(card.torch)
+class AcceleratorStream(Stream):
+    def __init__(self, device: Accelerator) -> None:
+        self._device = device
+        self._stream = device._module().Stream(device.torch)
         self._entered: list[ExitStack] = []
 
     def __enter__(self) -> Self:
         stack = ExitStack()
-        stack.enter_context(self._card._module().stream(self._stream))
+        stack.enter_context(self._device._module().stream(self._stream))
         self._entered.append(stack)
         return self
 
@@ -131,13 +131,13 @@ class CardStream(Stream):
         self._stream.synchronize()
 
 
-class CardEvent(Event):
-    def __init__(self, card: Card) -> None:
-        self._card = card
-        self._event = card._module().Event()
+class AcceleratorEvent(Event):
+    def __init__(self, device: Accelerator) -> None:
+        self._device = device
+        self._event = device._module().Event()
 
     def record(self) -> None:
-        self._event.record(self._card._current_stream())
+        self._event.record(self._device._current_stream())
 
     def query(self) -> bool:
         return self._event.query()
@@ -146,4 +146,4 @@ class CardEvent(Event):
         self._event.synchronize()
 
     def wait(self) -> None:
-        self._event.wait(self._card._current_stream())
+        self._event.wait(self._device._current_stream())

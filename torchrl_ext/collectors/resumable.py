@@ -1,4 +1,4 @@
-"""The collector as training uses it: strict about NaN, and able to save a fused env."""
+"""A collector whose envs can be saved, for a run that has to resume exactly where it stopped."""
 
 from __future__ import annotations
 
@@ -7,42 +7,32 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
-from torchrl.envs import EnvBase, InitTracker, TransformedEnv
+from torchrl.envs import EnvBase
 
-from torchrl_ext.collectors import SyncDataCollector
 from torchrl_ext.collectors.batch import find_non_finite
+from torchrl_ext.collectors.collector import SyncDataCollector
 from torchrl_ext.devices import Device
-from torchrl_ext.envs import registry
-from torchrl_ext.envs.workers import spawn
 from torchrl_ext.errors import RunError
 from torchrl_ext.fusion import saving
 from torchrl_ext.fusion.snapshot import Snapshot
-from torchrl_ext.training.config import Config
 
 NOT_STATE = r"^policy\.agent\.|\._specs\["  # The weights are saved apart, and specs are constant.
 
 
-def build_env(
-    config: Config,
-    num_envs: int,
-    device: Device,
-    seed: int,
-    num_workers: int = 0,
-    hire: registry.Hire = spawn,
-    **kwargs: Any,
-) -> EnvBase:
-    """An env that lies on the policy's device if it can simulate there, or else on the host."""
-    name, keys = config.env.name, config.env.info_keys
-    kwargs = {**config.env.kwargs, **kwargs, **({"info_keys": keys} if keys else {})}
-    home = registry.home_for(name, device)
-    env = registry.build(name, num_envs, home, seed, kwargs, num_workers, hire)
-    if config.model.recurrent and "is_init" not in env.observation_spec:
-        env = TransformedEnv(env, InitTracker(), auto_unwrap=True)
-    return env
+class ResumableCollector(SyncDataCollector):
+    """The collector of the trainer. It can save a fused env, and raises on NaN instead of warning.
 
+    A traced step rounds differently from a compiled one. So after `restart`, every step that counts
+    runs as the compiled graph, and a resumed run is bit-equal to an unbroken one.
 
-class TrainingCollector(SyncDataCollector):
-    """Every step of a fused env runs as the compiled graph, wherever a run was resumed."""
+    Args:
+        env: The envs.
+        policy: The policy.
+        device: Where the policy runs and batches are stored.
+        steps: The steps of each env in a batch.
+        fuse: As for `SyncDataCollector`.
+        total_frames: Of the whole run, by which "auto" decides whether to compile.
+    """
 
     _always_traces = True  # However short the run, because only a traced env can be saved.
 

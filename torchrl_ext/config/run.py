@@ -1,13 +1,22 @@
-"""The keys of a run. Those of `algo` are declared beside each algorithm."""
+"""The keys of a run. Those of `algo` depend on the algorithm, and are in modules of their own."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from torchrl_ext.distributed.config import DistributedConfig
-from torchrl_ext.modules.config import ModelConfig
-from torchrl_ext.schema import key
+from torchrl_ext.config.model import ModelConfig
+from torchrl_ext.config.off_policy import DQNConfig, SACConfig, TD3Config
+from torchrl_ext.config.ppo import PPOConfig
+from torchrl_ext.config.schema import key
+
+# The `algo` section for each value of `algo.name`.
+ALGORITHM_CONFIGS: dict[str, Any] = {
+    "ppo": PPOConfig,
+    "sac": SACConfig,
+    "td3": TD3Config,
+    "dqn": DQNConfig,
+}
 
 
 @dataclass(kw_only=True)
@@ -29,6 +38,13 @@ class CheckpointConfig:
 class EvalConfig:
     episodes: int = key(20, "Episodes of the deterministic policy at the end", low=1, high=10_000)
     max_steps: int = key(10_000, "Cuts off an episode that has not ended by then", low=1)
+
+
+@dataclass(kw_only=True)
+class DistributedConfig:
+    timeout: float = key(300.0, "Seconds that a rank waits for the others", above=0, high=1e6)
+    share_cards: bool = key(False, "Let several ranks use one card; they then talk through gloo")
+    check_every: int = key(10, "Iterations between checks that all ranks' weights agree", low=1)
 
 
 @dataclass(kw_only=True)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from torchrl_ext.config.model import ModelConfig
+from torchrl_ext.config.schema import key
 from torchrl_ext.errors import UsageError
-from torchrl_ext.modules.config import ModelConfig
-from torchrl_ext.schema import key
 
 
 @dataclass(kw_only=True)

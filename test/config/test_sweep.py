@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support.launch import ROOT
 
 from torchrl_ext import train, tune
-from torchrl_ext.cluster.sweep import load_sweep
+from torchrl_ext.config.sweep import load_sweep
 
 
 @settings(max_examples=10)

@@ -1,4 +1,4 @@
-"""Holds Warp and JAX, which each have a current device of their own, to ours."""
+"""Keeps Warp and JAX on the same device as torch. Each has a current device of its own."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 from torchrl_ext.devices.base import Device
-from torchrl_ext.devices.cpu import HOST
+from torchrl_ext.devices.cpu import CPU
 from torchrl_ext.errors import UsageError
 
 SECONDS_BEFORE_NOTICE = 15
@@ -19,16 +19,16 @@ SECONDS_BEFORE_NOTICE = 15
 _jax_devices: dict[Device, Any] = {}
 
 
-def home_of(device: Device) -> Device:
-    """Where a simulator on Warp or JAX runs for this device."""
-    return device if device.hosts_guests else HOST
+def simulation_device(device: Device) -> Device:
+    """Where a Warp or JAX simulator runs: on this device if it can, or else on the CPU."""
+    return device if device.runs_warp_and_jax else CPU
 
 
 def warp_scope(device: Device) -> AbstractContextManager[object]:
     """Inside, Warp allocates on this device, and works on torch's current stream."""
     warp = sys.modules["warp"]
     scope = warp.ScopedDevice(str(device))
-    if device == HOST:
+    if device == CPU:
         return scope
     with ExitStack() as stack:
         stack.enter_context(scope)
@@ -75,7 +75,7 @@ def confine_jax(device: Device) -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     import jax
 
-    if device == HOST:
+    if device == CPU:
         if not jax.config.jax_platforms:
             jax.config.update("jax_platforms", "cpu")
     elif "JAX_CUDA_VISIBLE_DEVICES" not in os.environ:
@@ -98,4 +98,4 @@ def jax_device(device: Device) -> Any:
 
 
 def _is(theirs: Any, ours: Device) -> bool:
-    return ours == HOST or theirs.local_hardware_id == ours.torch.index
+    return ours == CPU or theirs.local_hardware_id == ours.torch.index

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from support.launch import finish, start
 
 from torchrl_ext.cli import main
-from torchrl_ext.schema import leaves
-from torchrl_ext.training import yaml_text
-from torchrl_ext.training.sources import load_config, parse_override, preset_names
+from torchrl_ext.config import yaml_text
+from torchrl_ext.config.loading import load_config, parse_override, preset_names
+from torchrl_ext.config.schema import leaves
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from torchrl_ext.devices import guests
+from torchrl_ext.devices import interop
 from torchrl_ext.devices.cuda import Cuda
 
 
@@ -43,29 +43,29 @@ def current(monkeypatch):
         default_device=scope("jax", lambda card: card.local_hardware_id),
     )
     monkeypatch.setattr(Cuda, "_module", classmethod(lambda cls: cuda))
-    monkeypatch.setattr(guests, "_jax_devices", {})
+    monkeypatch.setattr(interop, "_jax_devices", {})
     monkeypatch.setitem(sys.modules, "warp", warp)
     monkeypatch.setitem(sys.modules, "jax", jax)
     return state
 
 
 def test_activating_a_card_takes_both_along(current):
-    guests.jax_device(Cuda(1))
+    interop.jax_device(Cuda(1))
     with Cuda(1).activate():
         assert (current["torch"], current["warp"], current["jax"]) == (1, "cuda:1", 1)
     assert (current["torch"], current["warp"], current["jax"]) == (0, "cuda:0", None)
 
 
 def test_warp_captures_on_the_card_and_on_a_stream_that_torch_shares(current):
-    during = guests.warp_capture(Cuda(1), lambda: None)
+    during = interop.warp_capture(Cuda(1), lambda: None)
     assert during["capture"] == during["warp"] == "cuda:1"
     assert during["warp stream"] == ("cuda:1", "side of cuda:1")
 
 
 def test_jax_sees_one_card_and_takes_memory_as_needed(current, monkeypatch):
-    monkeypatch.setattr(guests.os, "environ", {})
-    guests.confine_jax(Cuda(1))
+    monkeypatch.setattr(interop.os, "environ", {})
+    interop.confine_jax(Cuda(1))
     assert current["jax_cuda_visible_devices"] == "1"
-    assert guests.os.environ == {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    assert interop.os.environ == {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     with pytest.raises(ValueError, match="JAX cannot use cuda:2"):
-        guests.jax_device(Cuda(2))
+        interop.jax_device(Cuda(2))

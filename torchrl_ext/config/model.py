@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from torchrl_ext.config.schema import key
 from torchrl_ext.errors import UsageError
-from torchrl_ext.schema import key
 
 
 @dataclass(kw_only=True)

@@ -11,11 +11,11 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from torchrl_ext.config import yaml_text
+from torchrl_ext.config.loading import flat, load_config
+from torchrl_ext.config.run import Config
+from torchrl_ext.config.schema import Typed, assign, key, leaves
 from torchrl_ext.errors import UsageError, nearest
-from torchrl_ext.schema import Typed, assign, key, leaves
-from torchrl_ext.training import yaml_text
-from torchrl_ext.training.config import Config
-from torchrl_ext.training.sources import flat, load_config
 
 MAX_TRIALS = 10_000
 KINDS = ("uniform", "loguniform", "choice", "grid")

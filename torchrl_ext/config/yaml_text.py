@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,8 +9,8 @@ from typing import Any
 
 import yaml
 
+from torchrl_ext.config.schema import Typed, leaves
 from torchrl_ext.errors import UsageError
-from torchrl_ext.schema import Typed, leaves
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 16
@@ -19,6 +18,7 @@ MAX_VALUES = 10_000
 
 
 def read_file(path: Path) -> dict[str, Any]:
+    """The mapping that a config or sweep file holds, as `parse` gives it."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -26,19 +26,13 @@ def read_file(path: Path) -> dict[str, Any]:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
     if len(content) > MAX_BYTES:
         raise UsageError(f"{path} is larger than the {MAX_BYTES:,} bytes that a config may have.")
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = content[: error.start].count(b"\n") + 1
-        raise UsageError(f"{path}, line {line}, is not UTF-8. Save the file as UTF-8.") from None
-    value = parse(text, str(path))
+    value = parse(content, str(path))
     if not isinstance(value, dict):
         raise UsageError(f"{path} should hold lines of 'key: value', such as 'total_frames: 1e6'.")
     return value
 
 
-def parse(text: str, origin: str) -> Any:
+def parse(text: str | bytes, origin: str) -> Any:
     """Lists, dicts, strings, and `Typed` for scalars without quotes. No tag is ever acted on."""
     try:
         depth = 0
@@ -48,6 +42,11 @@ def parse(text: str, origin: str) -> Any:
             if depth > MAX_DEPTH:
                 raise _too_large(origin)
         node = yaml.compose(text, yaml.BaseLoader)
+    except yaml.reader.ReaderError as error:
+        raise UsageError(
+            f"{origin} is not plain text in UTF-8, at position {error.position} ({error.reason}). "
+            "Save it as UTF-8, without control characters."
+        ) from None
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         place = f", line {mark.line + 1}," if mark else ""
@@ -96,6 +95,7 @@ def dump(config: Any) -> str:
 
 
 def flow(value: Any) -> str:
+    """A value as one line of YAML, which `parse` reads back as the same value."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{flow(k)}: {flow(v)}" for k, v in value.items()) + "}"
     if isinstance(value, list):

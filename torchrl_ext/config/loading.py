@@ -8,30 +8,38 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from torchrl_ext.algorithms import ALGORITHMS
+from torchrl_ext.config import yaml_text
+from torchrl_ext.config.run import ALGORITHM_CONFIGS, Config
+from torchrl_ext.config.schema import Typed, assign
 from torchrl_ext.errors import UsageError, nearest
 from torchrl_ext.functions import name_function
-from torchrl_ext.schema import Typed, assign
-from torchrl_ext.training import yaml_text
-from torchrl_ext.training.config import Config
 
-PRESETS = Path(__file__).parents[1] / "presets"
+PRESETS = Path(__file__).with_name("presets")
 
 
 def preset_names() -> list[str]:
     tasks = (f"{path.parent.name}/{path.stem}" for path in PRESETS.glob("*/*.yaml"))
-    return sorted([*ALGORITHMS, *tasks])
+    return sorted([*ALGORITHM_CONFIGS, *tasks])
 
 
 def load_config(
     source: str | os.PathLike[str], overrides: Iterable[tuple[str, Any]] = ()
 ) -> Config:
+    """The checked config of a run.
+
+    Later layers win: the schema's defaults, the algorithm's, the preset or file, the overrides.
+
+    Args:
+        source: The name of a preset, or the path of a YAML file.
+        overrides: Pairs of a dotted key and its value, or of a section and a mapping.
+    """
     layers = [*_layers(os.fspath(source)), flat(overrides, "the overrides")]
     names = [layer["algo.name"] for layer in layers if "algo.name" in layer]
     name = str(names[-1]).strip().lower() if names else "ppo"
-    if name not in ALGORITHMS:
-        raise UsageError(f"algo.name must be one of {', '.join(ALGORITHMS)}, not {name!r}.")
-    config = Config(algo=ALGORITHMS[name].config())
+    if name not in ALGORITHM_CONFIGS:
+        known = ", ".join(ALGORITHM_CONFIGS)
+        raise UsageError(f"algo.name must be one of {known}, not {name!r}.")
+    config = Config(algo=ALGORITHM_CONFIGS[name]())
     if (defaults := PRESETS / f"{name}.yaml").exists():
         layers.insert(0, flat(yaml_text.read_file(defaults).items(), name))
     for layer in layers:
@@ -58,7 +66,7 @@ def _layers(source: str) -> Iterator[dict[str, Any]]:
     preset = source.strip().lower()
     if preset in preset_names():
         yield {"algo.name": preset.partition("/")[0]}
-        if preset not in ALGORITHMS:
+        if preset not in ALGORITHM_CONFIGS:
             yield flat(yaml_text.read_file(PRESETS / f"{preset}.yaml").items(), preset)
     elif preset.endswith((".yaml", ".yml")) or os.path.isfile(source):
         layer = flat(yaml_text.read_file(Path(source).expanduser()).items(), source)

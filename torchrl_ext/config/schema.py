@@ -1,7 +1,4 @@
-"""Config keys: declaring them, checking what people type for them, and listing them.
-
-Nothing here imports torch, so that mistakes are reported at once.
-"""
+"""Config keys: declaring them, checking what people type for them, and listing them."""
 
 from __future__ import annotations
 

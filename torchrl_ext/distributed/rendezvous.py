@@ -17,7 +17,7 @@ POLL_SECONDS = 0.02
 ROLL_CALL_SECONDS = 3.0
 
 
-class Meeting:
+class Rendezvous:
     """A part of the store that belongs to this start of the ranks alone.
 
     After `torchrun --max-restarts` the store still holds the keys of the dead ranks, and nodes
@@ -66,7 +66,7 @@ class Meeting:
         self.store.set(f"{topic}/{self._rank}", json.dumps(value))
         return [json.loads(self.store.get(f"{topic}/{rank}")) for rank in self._everyone]
 
-    def confess(self, error: BaseException) -> None:
+    def report_failure(self, error: BaseException) -> None:
         with suppress(RuntimeError):
             self.store.set(f"fate/{self._rank}", f"{type(error).__name__}: {error}"[:2000])
 
