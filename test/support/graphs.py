@@ -3,8 +3,7 @@
 import torch
 from tensordict import TensorDict
 
-from torchrl_ext.fusion.loop import FusedLoop
-from torchrl_ext.fusion.table import Table
+from torchrl_ext.fusion import FusedLoop, OutputBuffer
 
 
 def fused_rows(function, inputs, steps=4, compile=True):
@@ -14,9 +13,12 @@ def fused_rows(function, inputs, steps=4, compile=True):
         results = function(*(tensor.clone() for tensor in inputs))
         return TensorDict({f"{i:03}": result for i, result in enumerate(results)}), carry
 
-    loop, table = FusedLoop(step, {"inputs": inputs, "function": function}), Table(steps)
+    loop, output = (
+        FusedLoop("test", step, {"inputs": inputs, "function": function}),
+        OutputBuffer(steps),
+    )
     loop.builder.compile = compile
     with torch.no_grad():
-        loop.run(TensorDict(), table)
+        loop.run(TensorDict(), output)
     assert loop.refusal is None, loop.refusal
-    return loop, [[column[step] for column in table.columns] for step in range(steps)]
+    return loop, [[column[step] for column in output.columns] for step in range(steps)]

@@ -13,10 +13,15 @@ from torchrl_ext import upstream
 from torchrl_ext.devices import CPU
 from torchrl_ext.distributed.collectives import bind_sum
 from torchrl_ext.distributed.ranks import Ranks
-from torchrl_ext.fusion.forms import Key
-from torchrl_ext.fusion.hosts import Host, Inert, Shortcut
-from torchrl_ext.fusion.loop import TRACES_BEFORE_TRUST, FusedLoop
-from torchrl_ext.fusion.table import Table
+from torchrl_ext.fusion import (
+    TRACES_BEFORE_TRUST,
+    FusedLoop,
+    HostCallback,
+    Key,
+    OutputBuffer,
+    Shortcut,
+    UnguardedCall,
+)
 
 COMPILE_UPDATES = 1000  # With fuse="auto", a run of fewer updates is not worth compiling.
 
@@ -44,7 +49,9 @@ class Updates:
         fuse = total >= COMPILE_UPDATES if fuse == "auto" else fuse
         self._told: set[str] = set()
         self._sum, self._world_size = _Sum(ranks), ranks.world_size
-        self._loop = FusedLoop(self._step, state, lambda value: value is ranks or value is self)
+        self._loop = FusedLoop(
+            "update", self._step, state, lambda value: value is ranks or value is self
+        )
         self._loop.builder.compile = True
         self._loop.refusal = upstream.obstacle() if fuse else "fusion is off"
         if fuse and not self.fused:
@@ -61,18 +68,18 @@ class Updates:
 
     def run(self, count: int) -> Tensor:
         """The metrics of each of `count` updates, stacked."""
-        table, done = Table(count), 0
+        output, done = OutputBuffer(count), 0
         with torch.no_grad():
             if self.fused:
-                _, done = self._loop.run(TensorDict(), table)
+                _, done = self._loop.run(TensorDict(), output)
                 if not self.fused:
                     self._warn()
-                for remark in self._loop.builder.remarks.keys() - self._told:
-                    self._told.add(remark)
-                    warnings.warn(f"torchrl_ext: in the update, {remark}.", stacklevel=2)
+                for note in self._loop.builder.notes.keys() - self._told:
+                    self._told.add(note)
+                    warnings.warn(f"torchrl_ext: in the update, {note}.", stacklevel=2)
             for index in range(done, count):
-                table.write(index, self._step(TensorDict())[0])
-        return table.columns[0]
+                output.write(index, self._step(TensorDict())[0])
+        return output.columns[0]
 
     def warm_up(self, written: Iterable[Tensor], before_each: Callable[[], object]) -> None:
         """The first time, trace and compile on updates that are then undone.
@@ -101,7 +108,7 @@ class Updates:
         return TensorDict({"metrics": self._update()}), carry
 
 
-class _Sum(Host):
+class _Sum(HostCallback):
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
 
@@ -117,4 +124,4 @@ class _Sum(Host):
         return data
 
     def shortcut(self, inputs: dict[Key, Tensor], outputs: dict[Key, Tensor]) -> Shortcut:
-        return Inert(bind_sum(self._ranks, inputs["flat",], outputs["flat",]))
+        return UnguardedCall(bind_sum(self._ranks, inputs["flat",], outputs["flat",]))

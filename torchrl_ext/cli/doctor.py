@@ -38,16 +38,10 @@ def run(options: argparse.Namespace) -> int:
 def _examine_devices(chosen: str | None) -> int:
     from torchrl_ext.devices import selftest
     from torchrl_ext.devices.resolve import BACKENDS, available_devices, resolve_device
-    from torchrl_ext.fusion.native import compiler
+    from torchrl_ext.fusion import describe_compiler
     from torchrl_ext.training.selftest import check_update
 
-    try:
-        print(
-            f"compiler: {compiler.find_compiler().command[0]}, "
-            f"cache in {compiler.cache_directory()}"
-        )
-    except compiler.CompileError as error:
-        print(f"compiler: {error}, so graphs on the CPU run uncompiled")
+    print(f"compiler: {describe_compiler()}")
     for kind, backend in BACKENDS.items():
         print(f"{kind}: {backend.device_count() or 'none. ' + backend.why_absent()}")
     checks = {

@@ -11,9 +11,7 @@ from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase, is_ten
 from tensordict.utils import is_non_tensor
 from torch import Tensor
 
-from torchrl_ext.fusion.forms import Form, Key, flatten, unflatten
-from torchrl_ext.fusion.ir import Unfusable
-from torchrl_ext.fusion.table import Table
+from torchrl_ext.fusion import Key, OutputBuffer, TreeSpec, Unfusable, flatten, unflatten
 
 
 class BatchBuilder:
@@ -30,33 +28,33 @@ class BatchBuilder:
     ) -> None:
         self._device, self._homes = device, {key: at for key, at in homes.items() if at}
         self._template = template
-        self._form: Form | None = None
+        self._spec: TreeSpec | None = None
         if template is not None:
             try:
-                self._form = flatten(template)[0]
+                self._spec = flatten(template)[0]
             except Unfusable:
-                self._form = None
+                self._spec = None
 
-    def build(self, table: Table) -> TensorDictBase:
+    def build(self, output: OutputBuffer) -> TensorDictBase:
         template = self._template
-        if table.misfits or (template is not None and self._form is None):
-            rows = [self._placed(row) for row in table.rows()]
+        if output.irregular_rows or (template is not None and self._spec is None):
+            rows = [self._placed(row) for row in output.rows()]
             if template is None:
                 return TensorDict.maybe_dense_stack(rows, dim=-1).refine_names(..., "time")
             return torch.stack(rows, template.ndim - 1, out=template.clone())
-        if self._form is None:
-            return self._placed(table.stacked())
-        assert table.form is not None
-        columns = dict(zip(table.form.leaves, table.columns, strict=True))
+        if self._spec is None:
+            return self._placed(output.stacked())
+        assert output.spec is not None
+        columns = dict(zip(output.spec.leaves, output.columns, strict=True))
         tensors = []
-        for key, (dtype, size, device) in self._form.leaves.items():
+        for key, (dtype, size, device) in self._spec.leaves.items():
             column = columns.get(key)
             if column is None:  # The policy's own outputs, while actions are random.
                 column = torch.zeros(size, dtype=dtype, device=device)
             elif column.dtype is not dtype or column.device != device:
                 column = column.to(device, dtype)
             tensors.append(column)
-        return unflatten(self._form, tensors)
+        return unflatten(self._spec, tensors)
 
     def _placed(self, data: TensorDictBase) -> TensorDictBase:
         if self._device is not None:

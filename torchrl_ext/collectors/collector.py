@@ -21,7 +21,7 @@ from torchrl_ext.collectors.seeding import TransformMemory
 from torchrl_ext.collectors.step import TRAJ_IDS, CollectorStep
 from torchrl_ext.devices import CPU, Device, resolve_device
 from torchrl_ext.errors import UsageError
-from torchrl_ext.fusion.table import Table
+from torchrl_ext.fusion import OutputBuffer
 
 _DEVICE_ARGUMENTS = ("device", "env_device", "policy_device", "storing_device")
 _for_buffer = upstream.find(
@@ -289,13 +289,13 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
         if self._cast_to_env_device and self.env_device is not None and self._devices:
             self._carrier = self._carrier.apply(self._to_env_device, filter_empty=False)
         # Rows go where the env is or to the host, and reach any other device once a batch.
-        table = Table(
+        output = OutputBuffer(
             self.frames_per_batch, CPU.torch if self.storing_device == CPU.torch else None
         )
         with set_exploration_type(self.exploration_type), self._weight_update_lock:
-            self._carrier = self._planner.fill(self._carrier, table)
+            self._carrier = self._planner.fill(self._carrier, output)
         self._record_stepped_frames(self.requested_frames_per_batch)
-        batch = self._builder.build(table)
+        batch = self._builder.build(output)
         if step.next_id is not None and (begun := int(step.next_id) - first_id):
             self._claim_ids(batch, first_id, begun)
         if self.replay_buffer is not None and not self._ignore_rb:

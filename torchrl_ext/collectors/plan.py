@@ -18,10 +18,7 @@ from torchrl_ext import upstream
 from torchrl_ext.collectors.simulator import Boundary, Simulator, WholeEnv, innermost
 from torchrl_ext.collectors.step import CollectorStep
 from torchrl_ext.envs.adapter import Adapter
-from torchrl_ext.fusion.loop import FusedLoop
-from torchrl_ext.fusion.recorder import Step
-from torchrl_ext.fusion.snapshot import Snapshot
-from torchrl_ext.fusion.table import Table
+from torchrl_ext.fusion import FusedLoop, OutputBuffer, SavedState, Step
 
 _EnvWrapper = upstream.find("torchrl.envs.common:_EnvWrapper")
 
@@ -91,30 +88,30 @@ class Planner:
         return self._loop is None
 
     def plan(self, carry: TensorDictBase | None) -> Plan:
-        """The plan. Before the first step, a few steps are rehearsed to find it."""
+        """The plan. Before the first step, a few steps are tried in a dry run to find it."""
         if not self._examined and carry is not None:
-            self._rehearse(carry)
-        remarks = () if self._loop is None else self._loop.builder.remarks
-        reason = "; ".join([*self._reasons, *remarks]) or "the whole step runs as one graph"
+            self._dry_run(carry)
+        notes = () if self._loop is None else self._loop.builder.notes
+        reason = "; ".join([*self._reasons, *notes]) or "the whole step runs as one graph"
         if self._loop is None:
             return Plan("stock", reason)
         return Plan(
             "fused" if self._boundary is None else "split", reason, self._loop.builder.compiled
         )
 
-    def fill(self, carry: TensorDictBase, table: Table) -> TensorDictBase:
+    def fill(self, carry: TensorDictBase, output: OutputBuffer) -> TensorDictBase:
         self._examined, at = True, 0
         while self._loop is not None:
             self._loop.builder.compile |= self._repays_compiling()
             self._loop.mode = self._boundary and self._boundary.fingerprint()
-            carry, at = self._loop.run(carry, table, at)
+            carry, at = self._loop.run(carry, output, at)
             if self._loop.refusal is None:
                 break
-            self._descend(self._loop.refusal, self._loop.restless)
-        for index in range(at, table.steps):
+            self._descend(self._loop.refusal, self._loop.unstable)
+        for index in range(at, output.steps):
             row, carry = self.step(carry)
-            table.write(index, row)
-        self._steps += table.steps
+            output.write(index, row)
+        self._steps += output.steps
         return carry
 
     def make_exact(self, carry: TensorDictBase) -> None:
@@ -124,7 +121,7 @@ class Planner:
         with torch.no_grad():
             self.step.then_reset(carry.clone())  # Steps that fill caches cannot be replayed.
 
-    def fused_state(self) -> tuple[Snapshot, set[str]] | None:
+    def fused_state(self) -> SavedState | None:
         return self._loop.state() if self._loop is not None and self._boundary is None else None
 
     def _cuts(self, env: EnvBase) -> list[Callable[[EnvBase], Boundary] | None]:
@@ -139,7 +136,7 @@ class Planner:
             return splits
         return [None, *splits]
 
-    def _descend(self, reason: str | None, restless: bool = False) -> None:
+    def _descend(self, reason: str | None, unstable: bool = False) -> None:
         if reason is not None and reason not in self._reasons:
             self._reasons.append(reason)
         self._loop = self._boundary = None
@@ -147,7 +144,7 @@ class Planner:
             cut = self._remaining.pop(0)
             self._boundary = None if cut is None else cut(self.step.env)
             self._loop = self._make_loop(self._boundary)
-        if not self._warned and (restless or (self._fuse is True and self._loop is None)):
+        if not self._warned and (unstable or (self._fuse is True and self._loop is None)):
             self._warned = True
             path = "the stock path" if self._loop is None else "a slower path"
             warnings.warn(
@@ -158,10 +155,13 @@ class Planner:
         step = self.step
         roots = {"env": step.env, "policy": step.policy, "collector": step}
         if boundary is None:
-            loop = FusedLoop(step, roots, lambda value: isinstance(value, BaseCollector))
+            loop = FusedLoop(
+                "collector", step, roots, lambda value: isinstance(value, BaseCollector)
+            )
         else:
             roots["specs"] = (boundary.env.input_spec, boundary.env.output_spec)
             loop = FusedLoop(
+                "collector",
                 boundary.around(step),
                 roots,
                 lambda value: isinstance(value, BaseCollector) or boundary.seals(value),
@@ -171,7 +171,7 @@ class Planner:
         loop.builder.compile = self._repays_compiling()
         return loop
 
-    def _rehearse(self, carry: TensorDictBase) -> None:
+    def _dry_run(self, carry: TensorDictBase) -> None:
         self._examined = True
         while self._loop is not None:
             steps: list[Step] = [self.step, *[self.step.then_reset] * 3]
@@ -179,7 +179,7 @@ class Planner:
                 steps = [self.step] * 3
             if self._boundary is not None:
                 steps = list(map(self._boundary.around, steps))
-            self._loop.rehearse(carry, steps)
+            self._loop.dry_run(carry, steps)
             if self._loop.refusal is None:
                 return
             self._descend(self._loop.refusal)

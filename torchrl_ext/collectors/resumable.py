@@ -13,8 +13,7 @@ from torchrl_ext.collectors.batch import find_non_finite
 from torchrl_ext.collectors.collector import SyncDataCollector
 from torchrl_ext.devices import Device
 from torchrl_ext.errors import RunError
-from torchrl_ext.fusion import saving
-from torchrl_ext.fusion.snapshot import Snapshot
+from torchrl_ext.fusion import SavedState
 
 NOT_STATE = r"^policy\.agent\.|\._specs\["  # The weights are saved apart, and specs are constant.
 
@@ -66,23 +65,23 @@ class ResumableCollector(SyncDataCollector):
 
     def save(self) -> dict[str, Any] | None:
         """The state of the envs, if it lies in tensors."""
-        if (snapshot := self._fused_state()) is None:
+        if (fused := self._fused_state()) is None:
             return None
         carrier = {"/".join(_parts(key)): value for key, value in self._carrier.items(True, True)}
-        return {"carrier": carrier, **saving.save(*snapshot, skip=NOT_STATE)}
+        return {"carrier": carrier, **fused.save(skip=NOT_STATE)}
 
     def restore(self, state: dict[str, Any] | None) -> bool:
         """Go on from what `save` gave. Says whether that was possible."""
-        snapshot = self._fused_state()
-        if state is None or snapshot is None or not saving.fits(snapshot[0], state):
+        fused = self._fused_state()
+        if state is None or fused is None or not fused.fits(state):
             return False
-        saving.restore(snapshot[0], state)
+        fused.restore(state)
         for name, value in state["carrier"].items():
             key = tuple(name.split("/"))
             self._carrier.set(key, value.to(self._carrier.get(key, value).device))
         return True
 
-    def _fused_state(self) -> tuple[Snapshot, set[str]] | None:
+    def _fused_state(self) -> SavedState | None:
         return self._planner.fused_state() if self.plan.path == "fused" else None
 
     def _check_finite(self, batch: TensorDictBase) -> None:

@@ -6,9 +6,7 @@ import torch
 from torchrl.envs import EnvBase, Transform, TransformedEnv
 
 from torchrl_ext.collectors.simulator import leaf_transforms
-from torchrl_ext.fusion.ir import Unfusable
-from torchrl_ext.fusion.places import Fixed
-from torchrl_ext.fusion.snapshot import Root, Snapshot
+from torchrl_ext.fusion import Snapshot, Unfusable
 
 
 class TransformMemory:
@@ -42,7 +40,7 @@ class _Copy:
             return isinstance(value, EnvBase | Transform) and value is not transform
 
         self.transform = transform
-        self.snapshot = Snapshot([Root("transform", Fixed(transform))], foreign)
+        self.snapshot = Snapshot.of({"transform": transform}, foreign)
         # Weights do not change in a reset, and may be large. Shared memory is not ours to restore.
         self._values = [
             (tensor, tensor.clone())

@@ -19,8 +19,7 @@ from torchrl.envs.libs.gym import terminal_obs_reader
 
 from torchrl_ext.devices import CPU
 from torchrl_ext.envs.adapter import Adapter
-from torchrl_ext.fusion.forms import Key
-from torchrl_ext.fusion.hosts import Inert, Shortcut
+from torchrl_ext.fusion import Key, Shortcut, UnguardedCall
 
 Plain = Callable[[TensorDictBase], TensorDictBase]
 
@@ -59,7 +58,9 @@ def find_shortcut(
             return None
         columns = {key: env.view(tensor) for key, tensor in outputs.items()}
         if method == "_step":
-            return (Inert if env.unguarded else partial)(env.step_into, env.view(given), columns)
+            return (UnguardedCall if env.unguarded else partial)(
+                env.step_into, env.view(given), columns
+            )
         return (
             partial(env.reset_into, env.view(given.view(-1)), columns)
             if given.is_contiguous()

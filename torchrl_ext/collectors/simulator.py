@@ -16,14 +16,17 @@ from torchrl.envs import EnvBase, Transform, TransformedEnv, VecGymEnvTransform
 from torchrl.envs.transforms import Compose
 
 from torchrl_ext.collectors.shortcuts import find_shortcut, fingerprint
-from torchrl_ext.fusion.forms import Key
-from torchrl_ext.fusion.hosts import Host, Shortcut
-from torchrl_ext.fusion.ir import Unfusable
-from torchrl_ext.fusion.loop import FusedLoop
-from torchrl_ext.fusion.places import Fixed
-from torchrl_ext.fusion.recorder import Step
-from torchrl_ext.fusion.snapshot import Root, Snapshot, is_library
-from torchrl_ext.fusion.watch import locate
+from torchrl_ext.fusion import (
+    FusedLoop,
+    HostCallback,
+    Key,
+    Shortcut,
+    Snapshot,
+    Step,
+    Unfusable,
+    is_library,
+    locate,
+)
 
 CHANGED = "_changed_inputs"  # Where a result holds what the call wrote into its argument.
 ENGINES = frozenset({"jax", "jaxlib", "mujoco", "mujoco_warp", "newton", "warp"})
@@ -47,7 +50,7 @@ def leaf_transforms(transform: Transform) -> list[Transform]:
 class Boundary:
     """An env whose state stays in Python, and the methods through which a step may use it.
 
-    While Python runs a step, the env is of a subclass that turns those methods into host calls,
+    While Python runs a step, the env is of a subclass that turns those methods into callbacks,
     and that reports any other use of its state, which a graph would freeze.
     """
 
@@ -62,7 +65,7 @@ class Boundary:
 
     def attach(self, loop: FusedLoop) -> None:
         self._loop = loop
-        loop.hosts_reach = self._reaches
+        loop.callbacks_reach = self._reaches
 
     def _reaches(self, tensor: Tensor) -> bool:
         """Whether the env's attributes, or the globals that its methods name, lead to a tensor."""
@@ -74,7 +77,7 @@ class Boundary:
         ]
         names = {name for method in methods for name in method.__code__.co_names}
         try:
-            found = Snapshot([Root("env", Fixed(self.env))], _leads_nowhere)
+            found = Snapshot.of({"env": self.env}, _leads_nowhere)
             for method in methods:
                 found.include(method.__code__, method.__globals__, names)
         except Unfusable:
@@ -91,7 +94,7 @@ class Boundary:
         return id(self.env.input_spec), id(self.env.output_spec), fingerprint(self.env)
 
     def around(self, step: Step) -> Step:
-        """The step, with the env's methods turned into host calls."""
+        """The step, with the env's methods turned into callbacks."""
 
         def hooked(carry: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
             self._hook()
@@ -164,7 +167,7 @@ class WholeEnv(Boundary):
         self._hooks = {"step_and_maybe_reset": _Transition(self).hook}
 
 
-class _Method(Host):
+class _Method(HostCallback):
     def __init__(self, boundary: Boundary, name: str) -> None:
         self._boundary = boundary
         self._name = name
@@ -208,7 +211,7 @@ class _Method(Host):
         return find_shortcut(boundary.env, self._name, boundary.helper, inputs, outputs, self)
 
 
-class _Transition(Host):
+class _Transition(HostCallback):
     def __init__(self, boundary: Boundary) -> None:
         self._boundary = boundary
 

@@ -1,0 +1,316 @@
+"""Native code against torch, op by op."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.graphs import fused_rows
+
+from torchrl_ext.fusion.backends.cpp.backend import RULES, CppBackend
+from torchrl_ext.fusion.ir import schemas
+from torchrl_ext.fusion.runtime import checking
+
+aten = torch.ops.aten
+SPECIAL = [
+    0.0,
+    -0.0,
+    1.0,
+    -1.0,
+    0.5,
+    2.5,
+    1e-30,
+    1e-42,
+    88.0,
+    -110.0,
+    1e6,
+    torch.inf,
+    -torch.inf,
+    torch.nan,
+]
+
+
+@pytest.fixture(autouse=True)
+def lowered(monkeypatch):
+    """The ops that became native code. The program's own check is off, so that it mends nothing."""
+    names, lower = set(), CppBackend.lower
+
+    def spy(self, op, invariant):
+        primitives = lower(self, op, invariant)
+        if primitives is not None:
+            names.add(schemas.name_of(op.target).removesuffix("_"))
+        return primitives
+
+    monkeypatch.setattr(CppBackend, "lower", spy)
+    monkeypatch.setattr(checking, "agree", lambda *_: True)
+    return names
+
+
+def check(function, *inputs, rtol=2e-6, atol=2e-6):
+    torch.manual_seed(1)
+    expected = [function(*(tensor.clone() for tensor in inputs)) for _ in range(4)]
+    state = torch.get_rng_state()
+    torch.manual_seed(1)
+    loop, rows = fused_rows(function, inputs)
+    assert loop.builder.compiled and loop._tree.traces == 2, "the last steps were not replayed"
+    torch.testing.assert_close(
+        rows, [list(row) for row in expected], rtol=rtol, atol=atol, equal_nan=True
+    )
+    assert torch.equal(torch.get_rng_state()[:5016], state[:5016])
+
+
+def unary(x):
+    names = "exp expm1 log log1p sqrt sin cos tan tanh sigmoid asin acos atan atanh erf floor ceil"
+    names += " trunc round reciprocal rsqrt neg abs sign sgn relu isnan isinf logical_not"
+    activations = [F.silu(x), F.leaky_relu(x, 0.2), F.elu(x, 1.5), F.softplus(x, 2), F.hardtanh(x)]
+    powers = [x**p for p in (1, 2, 3, -1, -2, 1.7)]
+    return [
+        *(getattr(torch, name)(x) for name in names.split()),
+        *activations,
+        *powers,
+        x.abs() ** 0.5,
+    ]
+
+
+def binary(x, y):
+    names = "add sub mul maximum minimum eq ne lt le gt ge logical_and logical_or logical_xor"
+    results = [getattr(torch, name)(x, y) for name in names.split()]
+    results += [
+        x + 2,
+        x * 0.5,
+        x / 3,
+        2 - x,
+        x > 0.5,
+        x.clamp(0, 1),
+        x.clamp_min(1),
+        x.clamp_max(y),
+    ]
+    results += [torch.where(x > y, x, y), x.masked_fill(x > y, 3), x.float(), x.bool(), x / y]
+    return [
+        *results,
+        x % 3,
+        torch.add(x, y, alpha=2),
+        torch.stack([x, x]),
+        torch.cat([x, x * 2], -1),
+    ]
+
+
+def integers(x, y):
+    return [
+        x & y,
+        x | y,
+        x ^ y,
+        ~x,
+        ~(x > y),
+        x // (y.abs() + 1),
+        x // -3,
+        x % -3,
+        x**2,
+        (x > 0) & (y > 0),
+    ]
+
+
+def mixes(x, y):
+    results = [
+        torch.atan2(x, y),
+        torch.fmod(x, y),
+        x.lerp(y, 0.2),
+        x.lerp(y, 0.9),
+        x.addcmul(x, y, value=2),
+    ]
+    results += [x.addcdiv(x, y), aten.tanh_backward(x, y), aten.sigmoid_backward(x, y)]
+    results += [
+        aten.silu_backward(x, y),
+        aten.softplus_backward(x, y, 1, 20),
+        aten.threshold_backward(x, y, 0),
+    ]
+    return results + [aten.elu_backward(x, 1.5, 1, 1, result, y) for result in (False, True)]
+
+
+def fills(x):
+    results = [
+        torch.zeros(2),
+        torch.ones(2),
+        torch.full((2,), 2.5),
+        torch.scalar_tensor(3),
+        x.clone(),
+    ]
+    results += [
+        torch.zeros_like(x),
+        torch.ones_like(x),
+        torch.full_like(x, -4),
+        x.new_zeros(2),
+        x.new_ones(2),
+    ]
+    results += [
+        x.new_full((2,), 7),
+        x.clone().zero_(),
+        x.clone().fill_(2),
+        x.clone().copy_(x[0] > 0),
+    ]
+    return [*results, x.roll(2, -1), x.roll(-1, 0)]
+
+
+def reductions(x):
+    results = [
+        x.sum(),
+        x.mean(),
+        x.max(),
+        x.min(),
+        x.std(),
+        x.norm(),
+        (x > 2).any(),
+        (x > -2).all(),
+    ]
+    results += [
+        (x > 0).sum(),
+        aten._is_all_true(x > -9),
+        F.layer_norm(x, x.shape[-1:], x[0, 0], x[1, 1]),
+    ]
+    for dim in range(x.ndim):
+        results += [
+            x.sum(dim),
+            x.mean(dim, True),
+            x.amax(dim),
+            x.amin(dim),
+            x.var(dim),
+            x.cumsum(dim),
+        ]
+        results += [
+            x.softmax(dim),
+            x.log_softmax(dim),
+            x.logsumexp(dim),
+            x.argmax(dim),
+            x.argmin(dim),
+        ]
+        results += [(x > 1).any(dim), (x > -1).all(dim, True), (x > 0).cumsum(dim)]
+        results += [aten._softmax_backward_data(x, x.sin(), dim, x.dtype)]
+        results += [aten._log_softmax_backward_data(x, x.sin(), dim, x.dtype)]
+    return [*results, x.sum((0, 2))]
+
+
+def lookups(x, index):
+    rows, picks = index[:, 0] - 2, index.unsqueeze(-1).expand(-1, -1, 2)
+    masked = x.clone()
+    masked[x[:, :, 0] > 0] = torch.tensor([1.0, 2.0])
+    results = [x.gather(1, picks), x.index_select(0, index[0]), x[rows], x[:, index], masked]
+    results += [
+        x.scatter(1, picks, 5.0),
+        x.scatter_add(1, picks, x.cos()),
+        x.scatter(1, picks[:, :1], -x),
+    ]
+    return [
+        *results,
+        aten.select_backward(x, (4, 3, 5, 2), 1, -1),
+        aten.slice_backward(x, (4, 9, 2), 1, 2, 7, 1),
+    ]
+
+
+def draws(x):
+    weights, size = x.abs() + 0.1, x.shape
+    results = [torch.rand(size), torch.rand_like(x), x.clone().uniform_(-2, 3), torch.randn(size)]
+    results += [
+        torch.randn_like(x),
+        x.clone().normal_(1, 2),
+        torch.normal(x, weights),
+        torch.randn(3),
+    ]
+    results += [
+        torch.randint(-3, 50, size),
+        torch.randint_like(x.long(), 9),
+        x.clone().exponential_(2),
+    ]
+    return [
+        *results,
+        torch.bernoulli(x.sigmoid()),
+        torch.multinomial(weights, 1),
+        torch.multinomial(weights[0], 1),
+    ]
+
+
+def products(a, b):
+    return [
+        a @ b,
+        F.linear(a, b.t().contiguous(), b[0]),
+        a.t().contiguous().t() @ b,
+        (a * 2) @ (b * 2),
+    ]
+
+
+def test_each_rule_is_used_and_agrees_with_torch(lowered):
+    special = torch.tensor(SPECIAL)
+    check(unary, torch.cat([special, torch.randn(50) * 3]))
+    check(binary, special[:, None], special)
+    check(integers, torch.randint(-9, 9, (4, 9)), torch.randint(-9, 9, (9,)))
+    check(mixes, torch.randn(20), torch.randn(20))
+    check(fills, torch.randn(3, 5))
+    check(reductions, torch.randn(40, 2, 11), rtol=1e-5, atol=1e-5)
+    check(lookups, torch.randn(4, 5, 2), torch.randint(4, (4, 3)))
+    check(draws, torch.randn(70, 5), rtol=1e-5, atol=1e-5)
+    check(products, torch.randn(7, 20), torch.randn(20, 3), rtol=1e-5, atol=1e-5)
+    assert RULES.keys() - lowered == set()
+
+
+def test_elementary_functions_are_within_four_ulp():
+    x = torch.cat(
+        [
+            torch.linspace(-20, 20, 400_001),
+            torch.logspace(-20, 8, 100_000),
+            -torch.logspace(-20, 0, 50_000),
+        ]
+    )
+    functions = [torch.exp, torch.expm1, torch.log, torch.log1p, torch.sin, torch.cos, torch.atanh]
+    functions += [torch.sigmoid, torch.tanh]
+    _, rows = fused_rows(lambda x: [function(x) for function in functions], [x])
+    for function, actual in zip(functions, rows[-1], strict=True):
+        expected = function(x.double()).float()
+        torch.testing.assert_close(actual, expected, rtol=4 * 2**-23, atol=1e-37, equal_nan=True)
+
+
+def test_reductions_pass_nan_and_infinity_on():
+    x = torch.randn(12, 3, 10)
+    x[1, 1, 1], x[2, :, 3], x[3, 0] = torch.nan, torch.inf, -torch.inf
+    check(
+        lambda x: [f(x, d) for d in range(3) for f in (torch.amax, torch.argmax, torch.logsumexp)],
+        x,
+    )
+
+
+DTYPES = [torch.float32, torch.float64, torch.int64, torch.int32, torch.uint8]
+
+
+@st.composite
+def strided(draw, size):
+    """A recipe for a view of this size: some dimensions are broadcast, permuted or stepped."""
+    size = [n if draw(st.booleans()) or draw(st.booleans()) else 1 for n in size]
+    order, step = draw(st.permutations(range(len(size)))), draw(st.integers(1, 2))
+    base = (torch.rand([size[d] * step + 1 for d in order]) * 9 + 1).to(
+        draw(st.sampled_from(DTYPES))
+    )
+    inverse = [order.index(d) for d in range(len(size))]
+    return base, lambda x: x[(slice(1, None, step),) * len(size)].permute(inverse)
+
+
+@settings(max_examples=12)
+@given(st.data(), st.lists(st.integers(1, 9), min_size=1, max_size=3))
+def test_any_strides_and_dtypes(data, size):
+    (x, view_x), (y, view_y) = data.draw(strided(size)), data.draw(strided(size))
+
+    def function(x, y):
+        a, b = view_x(x), view_y(y)
+        results = [*binary(a, b), a.sum(0), a.amax(-1), a.argmax(0)]
+        a.add_(1).mul_(a)
+        return [*results, x]
+
+    check(function, x, y)
+
+
+@settings(max_examples=12)
+@given(*[st.sampled_from([1, 2, 3, 6, 16, 17, 32, 70, 150])] * 3)
+def test_products_of_any_size(rows, depth, columns):
+    check(products, torch.randn(rows, depth), torch.randn(depth, columns), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("size", [(1, 3), (4, 4), (3, 7), (300, 3)])
+def test_draws_of_any_size_take_torchs_numbers(size):
+    check(draws, torch.randn(size), rtol=1e-5, atol=1e-5)

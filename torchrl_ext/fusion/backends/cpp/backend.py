@@ -1,0 +1,98 @@
+"""The C++ back end, and the table of its lowering rules."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from torchrl_ext.fusion.backends.base import Backend
+from torchrl_ext.fusion.backends.cpp import (
+    compiler,
+    indexing,
+    matmul,
+    pointwise,
+    random,
+    reductions,
+)
+from torchrl_ext.fusion.backends.cpp.call import Call
+from torchrl_ext.fusion.backends.cpp.driver import CppDriver, driver_source
+from torchrl_ext.fusion.backends.cpp.kernels import CppKernel, fuse
+from torchrl_ext.fusion.backends.cpp.primitives import C_TYPES, Primitive, Unsupported
+from torchrl_ext.fusion.errors import KernelFault
+from torchrl_ext.fusion.ir import schemas
+from torchrl_ext.fusion.ir.interpreter import Resolver
+from torchrl_ext.fusion.ir.ops import Buffer, Op, View, on_cpu
+
+_KERNEL = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
+
+Rule = Callable[[Call], None]
+
+RULES: dict[str, Rule] = {
+    **pointwise.RULES,
+    **reductions.RULES,
+    **indexing.RULES,
+    **matmul.RULES,
+    **random.RULES,
+}
+
+
+class CppBackend(Backend):
+    """Takes the ops on the CPU that have a rule.
+
+    Args:
+        random: Whether it also takes random ops.
+    """
+
+    name, suffix = "cpp", ".cpp"
+
+    def __init__(self, random: bool = True) -> None:
+        self.mirrors_generators = random
+        self._serial = itertools.count()
+        self._functions: dict[str, int] = {}
+
+    def lower(self, op: Op, invariant: set[Buffer]) -> list[Primitive] | None:
+        views = (*op.reads, *op.outputs)
+        if not all(on_cpu(view.buffer) for view in views):
+            return None
+        if schemas.only_allocates(op.target):
+            return []
+        name = schemas.name_of(op.target)
+        rule = RULES.get(name) or RULES.get(name.removesuffix("_"))
+        if rule is None or not op.outputs or (op.rng is not None and not self.mirrors_generators):
+            return None
+        if not all(view.dtype in C_TYPES and view.numel for view in views):
+            return None
+        arguments: dict[str, Any] = schemas.arguments(op.target, op.args, op.kwargs)
+        call = Call(op, name.removesuffix("_"), arguments, invariant, self._temporary)
+        try:
+            rule(call)
+        except Unsupported:
+            return None
+        return call.primitives
+
+    def fuse(self, lowered: list[Primitive], live_out: set[Buffer]) -> list[CppKernel]:
+        return fuse(lowered, live_out)
+
+    def load(self, kernels: Sequence[CppKernel]) -> CppDriver:
+        self._functions = compiler.load([driver_source(), *(kernel.source for kernel in kernels)])
+        return CppDriver(self._functions)
+
+    def bind(self, kernel: CppKernel, tensor: Resolver) -> Callable[[], None]:
+        function = _KERNEL(self._functions[kernel.source])
+        pointers = [tensor(view).data_ptr() for view in kernel.operands]
+        buffers = (ctypes.c_void_p * len(pointers))(*pointers)
+        scalars = (ctypes.c_double * len(kernel.scalars))(*kernel.scalars)
+
+        def launch() -> None:
+            if function(buffers, scalars):
+                raise KernelFault
+
+        return launch
+
+    def _temporary(self, dtype: torch.dtype, size: tuple[int, ...], kind: str) -> View:
+        name = ("lowered", next(self._serial))
+        return View.dense(Buffer(kind, name, torch.device("cpu")), dtype, size)

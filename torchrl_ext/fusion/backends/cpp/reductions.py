@@ -1,0 +1,220 @@
+"""Rules for ops that combine the elements along some dimensions."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+
+import torch
+
+from torchrl_ext.fusion.backends.cpp.call import Call, require
+from torchrl_ext.fusion.backends.cpp.primitives import C_TYPES, collapse, loops, position, unsqueeze
+from torchrl_ext.fusion.ir.ops import View
+
+UNROLL = 8  # Up to this many elements are combined in one expression, which fuses with others.
+
+COMBINE = {
+    "sum": "({0} + {1})",
+    "amax": "rx::max({0}, {1})",
+    "amin": "rx::min({0}, {1})",
+    "any": "({0} | {1})",
+    "all": "({0} & {1})",
+}
+
+
+def _dims(call: Call, source: View) -> list[int]:
+    dims = call.arguments.get("dim")
+    rank = len(source.size)
+    if dims is None or (dims == () and call.name not in ("any", "all")) or not rank:
+        return list(range(rank))
+    return sorted(d % rank for d in ((dims,) if isinstance(dims, int) else dims))
+
+
+def _keeping(view: View, source: View, dims: list[int]) -> View:
+    """The result of a reduction, with the reduced dimensions kept."""
+    if len(view.size) < len(source.size):
+        for dim in dims:
+            view = unsqueeze(view, dim)
+    return view
+
+
+def _shrunk(call: Call, source: View, dims: list[int]) -> View:
+    size = tuple(1 if d in dims else n for d, n in enumerate(source.size))
+    return call.temporary(source.dtype, size)
+
+
+def reduce(call: Call, kind: str, out: View, source: View, dims: list[int]) -> View:
+    """Combine along `dims` into `out`, which has as many dimensions as `source`."""
+    count = source.numel // out.numel
+    if count <= UNROLL:
+        parts = []
+        for index in itertools.product(*(range(source.size[d]) for d in dims)):
+            shift = sum(i * source.stride[d] for i, d in zip(index, dims, strict=True))
+            parts.append(source._replace(size=out.size, offset=source.offset + shift))
+        expression = "{0}"
+        for i in range(1, count):
+            expression = COMBINE[kind].format(expression, f"{{{i}}}")
+        return call.map(out, expression, *parts, dtype=out.dtype)
+
+    kept, (kept_in, kept_out) = collapse(out.size, [source.stride, out.stride])
+    gone, (gone_in,) = collapse([source.size[d] for d in dims], [[source.stride[d] for d in dims]])
+    result = C_TYPES[out.dtype]
+    total = {"float": "double" if kind == "sum" and count > 256 else "float", "bool": "u8"}
+    accumulator = total.get(result, result)
+    element = f"({accumulator})({result})$1[{position(kept_in)} + {position(gone_in, 'r')}]"
+    first = f"({result})$1[{position(kept_in)}]"
+    start = {"sum": "0", "any": "0", "all": "1"}.get(kind, first)
+    target = f"$0[{position(kept_out)}]"
+    if kept and kept_in[-1] < gone_in[-1] and kept[-1] <= 4096:  # Whole rows are combined.
+        lane = f"i{len(kept) - 1}"
+        row = f"for (i64 {lane} = 0; {lane} < {kept[-1]}; ++{lane})"
+        body = (
+            f"{loops(kept[:-1])}{{ {accumulator} a[{kept[-1]}]; {row} a[{lane}] = {start}; "
+            f"{loops(gone, 'r')}{row} a[{lane}] = {COMBINE[kind].format(f'a[{lane}]', element)}; "
+            f"{row} {target} = a[{lane}]; }}"
+        )
+    else:
+        simd = '_Pragma("omp simd reduction(+:a)") ' if kind == "sum" and result != "bool" else ""
+        last = f"r{len(gone) - 1}"
+        body = (
+            f"{loops(kept)}{{ {accumulator} a = {start}; {loops(gone[:-1], 'r')}{{ {simd}"
+            f"for (i64 {last} = 0; {last} < {gone[-1]}; ++{last}) "
+            f"a = {COMBINE[kind].format('a', element)}; }} {target} = a; }}"
+        )
+    call.code(body, (out,), source)
+    return out
+
+
+def _plain(call: Call) -> None:
+    kind = {"max": "amax", "min": "amin", "_is_all_true": "all"}.get(call.name, call.name)
+    source = call["self"]
+    require("other" not in call.arguments and len(call.op.outputs) == 1)
+    require(call.out.dtype is torch.bool or kind not in ("any", "all"))
+    dims = _dims(call, source)
+    reduce(call, kind, _keeping(call.out, source, dims), source, dims)
+
+
+def _mean_of(call: Call, out: View, source: View, dims: list[int], lost: float = 0) -> View:
+    require(out.dtype == source.dtype and source.numel // out.numel > lost)
+    total = reduce(call, "sum", _shrunk(call, source, dims), source, dims)
+    return call.map(out, "{0} / {1}", total, source.numel // out.numel - lost, dtype=out.dtype)
+
+
+def _mean(call: Call) -> None:
+    dims = _dims(call, call["self"])
+    _mean_of(call, _keeping(call.out, call["self"], dims), call["self"], dims)
+
+
+def _like(call: Call, source: View) -> View:
+    return call.temporary(source.dtype, source.size)
+
+
+def _spread(call: Call) -> None:
+    source, dims = call["self"], _dims(call, call["self"])
+    correction = 1 if call["correction"] is None else call["correction"]
+    mean = _mean_of(call, _shrunk(call, source, dims), source, dims)
+    squares = call.map(_like(call, source), "({0} - {1}) * ({0} - {1})", source, mean)
+    variance = _mean_of(call, _shrunk(call, source, dims), squares, dims, correction)
+    expression = "rx::sqrt({0})" if call.name == "std" else "{0}"
+    call.map(_keeping(call.out, source, dims), expression, variance)
+
+
+def _norm(call: Call) -> None:
+    source, dims = call["self"], _dims(call, call["self"])
+    require(call["ord"] == 2 and call.out.dtype == source.dtype)
+    squares = call.map(_like(call, source), "{0} * {0}", source)
+    total = reduce(call, "sum", _shrunk(call, source, dims), squares, dims)
+    call.map(_keeping(call.out, source, dims), "rx::sqrt({0})", total)
+
+
+def _softmax(call: Call) -> None:
+    source, dims = call["self"], _dims(call, call["self"])
+    require(call.out.dtype == source.dtype)
+    top = reduce(call, "amax", _shrunk(call, source, dims), source, dims)
+    if call.name == "logsumexp":
+        finite = "rx::abs({0}) == __builtin_inf() ? 0 : {0}"
+        top = call.map(_shrunk(call, source, dims), finite, top)
+    powers = call.map(_like(call, source), "rx::exp({0} - {1})", source, top)
+    total = reduce(call, "sum", _shrunk(call, source, dims), powers, dims)
+    if call.name == "_softmax":
+        call.map(call.out, "{0} / {1}", powers, total)
+    elif call.name == "logsumexp":
+        call.map(_keeping(call.out, source, dims), "rx::log({0}) + {1}", total, top)
+    else:
+        log = call.map(_shrunk(call, source, dims), "rx::log({0})", total)
+        call.map(call.out, "{0} - {1} - {2}", source, top, log)
+
+
+def _softmax_backward(call: Call) -> None:
+    grad, output = call["grad_output"], call["output"]
+    dims = _dims(call, output)
+    require(call.out.dtype == grad.dtype == output.dtype)
+    if call.name == "_softmax_backward_data":
+        summed = call.map(_like(call, grad), "{0} * {1}", grad, output)
+        expression = "{1} * ({0} - {2})"
+    else:
+        summed, expression = grad, "{0} - rx::exp({1}) * {2}"
+    total = reduce(call, "sum", _shrunk(call, grad, dims), summed, dims)
+    call.map(call.out, expression, grad, output, total)
+
+
+def _layer_norm(call: Call) -> None:
+    source = call["input"]
+    out, mean, inverse = call.op.outputs
+    dims = list(range(len(source.size)))[-len(call["normalized_shape"]) :]
+    _mean_of(call, mean, source, dims)
+    squares = call.map(_like(call, source), "({0} - {1}) * ({0} - {1})", source, mean)
+    variance = _mean_of(call, _shrunk(call, source, dims), squares, dims)
+    call.map(inverse, "1 / rx::sqrt({0} + {1})", variance, call["eps"], dtype=out.dtype)
+    affine = call["weight"] or 1, call["bias"] or 0
+    call.map(out, "({0} - {1}) * {2} * {3} + {4}", source, mean, inverse, *affine, dtype=out.dtype)
+
+
+def arg_best(call: Call, out: View, source: View, dim: int, beats: str) -> None:
+    """The first position of the best element along a dimension; NaN beats everything."""
+    kept, (kept_in, kept_out) = collapse(out.size, [source.stride, out.stride])
+    call.code(
+        f"{loops(kept)}{{ auto *x = $1 + {position(kept_in)}; auto best = x[0]; i32 at = 0; "
+        f"for (i32 k = 1; k < {source.size[dim]}; ++k) {{ "
+        f"auto v = x[(i64)k * {source.stride[dim]}]; "
+        f"bool wins = (v {beats} best) | ((v != v) & (best == best)); "
+        f"at = wins ? k : at; best = wins ? v : best; }} $0[{position(kept_out)}] = at; }}",
+        (out,),
+        source,
+    )
+
+
+def _arg(call: Call) -> None:
+    source, dims = call["self"], _dims(call, call["self"])
+    require(len(dims) == 1)
+    out = _keeping(call.out, source, dims)
+    arg_best(call, out, source, dims[0], ">" if call.name == "argmax" else "<")
+
+
+def _cumsum(call: Call) -> None:
+    source, out = call["self"], call.out
+    require(source.size and not call.op.writes and out.dtype is not torch.bool)
+    (dim,) = _dims(call, source)
+    size = [1 if d == dim else n for d, n in enumerate(source.size)]
+    kept, (kept_in, kept_out) = collapse(size, [source.stride, out.stride])
+    call.code(
+        f"{loops(kept)}{{ {'double' if out.dtype.is_floating_point else 'i64'} a = 0; "
+        f"for (i64 k = 0; k < {source.size[dim]}; ++k) "
+        f"$0[{position(kept_out)} + k * {out.stride[dim]}] = "
+        f"a += ({C_TYPES[out.dtype]})$1[{position(kept_in)} + k * {source.stride[dim]}]; }}",
+        (out,),
+        source,
+    )
+
+
+RULES: dict[str, Callable[[Call], None]] = {
+    **dict.fromkeys((*COMBINE, "max", "min", "_is_all_true"), _plain),
+    **dict.fromkeys(("var", "std"), _spread),
+    **dict.fromkeys(("_softmax", "_log_softmax", "logsumexp"), _softmax),
+    **dict.fromkeys(("_softmax_backward_data", "_log_softmax_backward_data"), _softmax_backward),
+    **dict.fromkeys(("argmax", "argmin"), _arg),
+    "mean": _mean,
+    "linalg_vector_norm": _norm,
+    "native_layer_norm": _layer_norm,
+    "cumsum": _cumsum,
+}

@@ -1,0 +1,1 @@
+"""The intermediate representation: ops on strided memory, guards, and trees of traces."""

@@ -1,0 +1,92 @@
+"""What aten's schemas and tags say about an op. Uses torch's private `_schema`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchrl_ext.fusion.ir.ops import Op, View
+
+RECEIVE = "receive"  # The target of the op that stands for the arrival of a callback's result.
+
+# These update their running statistics without saying so in their schema.
+_BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
+
+
+def name_of(target: Any) -> str:
+    """The name without namespace or overload: "add_" for `aten.add_.Tensor`."""
+    return target if target is RECEIVE else target._schema.name.partition("::")[2]
+
+
+def arguments(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Every argument but the `out=` ones, by name, in order, with defaults filled in."""
+    named = {}
+    for i, argument in enumerate(target._schema.arguments):
+        if not argument.is_out:
+            default = argument.default_value
+            default = tuple(default) if isinstance(default, list) else default
+            named[argument.name] = args[i] if i < len(args) else kwargs.get(argument.name, default)
+    return named
+
+
+def written(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors whose values a call changes."""
+    if name_of(target) in _BATCH_NORMS and args[5]:
+        return list(tensors_in(args[3:5]))
+    if not target._schema.is_mutable or only_reshapes(target):
+        return []
+    values = [
+        args[i] if i < len(args) else kwargs.get(argument.name)
+        for i, argument in enumerate(target._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+    return list(tensors_in(values))
+
+
+def only_reshapes(target: Any) -> bool:
+    return torch.Tag.inplace_view in target.tags
+
+
+def only_allocates(target: Any) -> bool:
+    return target is RECEIVE or name_of(target).removeprefix("new_").startswith("empty")
+
+
+def sizes_depend_on_values(op: Op) -> bool:
+    if name_of(op.target) == "index":
+        return any(i is not None and i.dtype in (torch.bool, torch.uint8) for i in op.args[1])
+    if name_of(op.target) == "one_hot":
+        return False
+    return torch.Tag.dynamic_output_shape in op.target.tags
+
+
+@functools.cache
+def out_variant(target: Any) -> tuple[Any, str] | None:
+    """The overload that writes the op's one result into a given tensor, and that argument."""
+    plain = [(a.name, str(a.type)) for a in target._schema.arguments]
+    packet = target.overloadpacket
+    for name in packet.overloads():
+        overload = getattr(packet, name)
+        outs = [a for a in overload._schema.arguments if a.is_out]
+        others = [(a.name, str(a.type)) for a in overload._schema.arguments if not a.is_out]
+        if len(outs) == 1 and str(outs[0].type) == "Tensor" and others == plain:
+            # A generated overload only makes a new tensor and copies it.
+            return None if torch.Tag.generated in overload.tags else (overload, outs[0].name)
+    return None
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors_in(item)
+
+
+def flat_results(result: Any) -> list[Any]:
+    if isinstance(result, list | tuple) and not isinstance(result, View):
+        return [item for part in result for item in flat_results(part) or [None]]
+    return [] if result is None else [result]

@@ -1,0 +1,70 @@
+"""One recorded step: how its state lay before, what it did, and what it left."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+
+from torchrl_ext.fusion.ir.ops import Buffer, Guard, Op, View
+from torchrl_ext.fusion.ir.tree_spec import TreeSpec
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The sizes, strides and aliasing of all state between two steps.
+
+    Views are recorded with absolute strides, so a trace holds only for the layout it began in.
+
+    Attributes:
+        carry: The structure of the TensorDict that one step hands to the next.
+        slots: The view of each tensor that the step can reach in Python objects.
+        nbytes: The size of the storage of each of those.
+    """
+
+    carry: TreeSpec
+    slots: tuple[View, ...]
+    nbytes: tuple[int, ...]
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.carry, self.slots, self.nbytes))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+
+class StepResult(NamedTuple):
+    """What a step leaves behind.
+
+    Attributes:
+        row_spec: The structure of the data that it gives to be stored.
+        row: The tensors of those data.
+        carry: The tensors that it hands to the next step.
+        layout: The layout that the next step begins in.
+        sources: For each slot, the buffer that holds its value now.
+    """
+
+    row_spec: TreeSpec
+    row: tuple[View, ...]
+    carry: tuple[View, ...]
+    layout: Layout
+    sources: tuple[Buffer, ...]
+
+
+@dataclass(eq=False)
+class Trace:
+    """One step, as it ran once.
+
+    Attributes:
+        rebound: The slots that were given another tensor, as by `self.x = self.x + 1`.
+        generators: Those that its ops drew from.
+    """
+
+    layout: Layout
+    nodes: list[Op | Guard]
+    result: StepResult
+    rebound: set[int]
+    generators: dict[Buffer, torch.Generator]

@@ -1,0 +1,203 @@
+"""Traces merged into trees that branch at guards.
+
+A replay only ever follows a path that Python has really taken with the same outcome at every
+guard. Paths that differ only in sizes, as `state[mask] = torch.rand(n, 4)` does for each `n`,
+share their blocks, and keep a table of the ops that differ.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from torchrl_ext.fusion.errors import Unfusable
+from torchrl_ext.fusion.ir.ops import UNKNOWN_LINE, Buffer, Guard, Op, View
+from torchrl_ext.fusion.ir.traces import Layout, StepResult, Trace
+
+MAX_PATHS = 32
+MAX_SIZES = 4096
+
+Sizes = tuple[Hashable, ...]  # The outcomes of the size guards met so far in a step.
+
+
+@dataclass(eq=False)
+class Block:
+    """Ops that run in a row, up to a guard or the end of the step.
+
+    A new size adds to `edges` and `variants` without a new program being built. So a pass that
+    copies a block has to share those two dicts with the original, as `dataclasses.replace` does.
+
+    Attributes:
+        branches: The blocks that can follow the guard.
+        edges: For the sizes so far and an outcome of the guard, the index of the next block.
+        variants: For an op that differs with the sizes so far, its form for each.
+        sized: Whether a size guard comes before this block.
+    """
+
+    ops: list[Op]
+    end: Guard | StepResult
+    branches: list[Block] = field(default_factory=list)
+    edges: dict[tuple[Sizes, Hashable], int] = field(default_factory=dict)
+    variants: dict[Op, dict[Sizes, Op]] = field(default_factory=dict)
+    sized: bool = False
+
+    @property
+    def all_ops(self) -> list[Op]:
+        """The ops, and that of the guard."""
+        return [*self.ops, self.end.op] if isinstance(self.end, Guard) else self.ops
+
+    def branch(self, sizes: Sizes, outcome: Hashable) -> Block | None:
+        """The block that follows an outcome of the guard, or None if no trace has had it."""
+        index = self.edges.get((sizes, outcome))
+        return None if index is None else self.branches[index]
+
+    def cases(self) -> list[tuple[Sizes, Hashable, Block]]:
+        """Each known outcome, with the sizes before it and the block after it."""
+        return [(*edge, self.branches[index]) for edge, index in self.edges.items()]
+
+    @property
+    def flag(self) -> View | None:
+        """The one boolean that decides where to go from here, if that is all there is to it."""
+        if isinstance(self.end, Guard) and self.end.kind == "value" and not self.sized:
+            op = self.end.op
+            if op.target is torch.ops.aten._local_scalar_dense.default:
+                return op.reads[0] if op.reads[0].dtype is torch.bool else None
+        return None
+
+    def variant(self, op: Op, sizes: Sizes) -> Op:
+        return self.variants.get(op, {}).get(sizes, op)
+
+    def walk(self) -> Iterator[Block]:
+        pending = [self]
+        while pending:
+            yield (block := pending.pop())
+            pending += block.branches
+
+    def resembles(self, other: Block) -> bool:
+        """Whether the two differ in nothing but sizes and numbers."""
+        if [op.wiring for op in self.all_ops] != [op.wiring for op in other.all_ops]:
+            return False
+        if isinstance(self.end, Guard) and isinstance(other.end, Guard):
+            return self.end.kind == other.end.kind
+        return self.end == other.end
+
+
+class Tree:
+    """Every trace of a step, by the layout that it starts from.
+
+    Attributes:
+        roots: The first block for each layout.
+        rebound: The slots that some trace gives another tensor.
+        traces: How many have been merged.
+        version: Changes whenever a program built from the tree is out of date.
+        capacity: The bytes that each buffer needs.
+    """
+
+    def __init__(self) -> None:
+        self.roots: dict[Layout, Block] = {}
+        self.rebound: set[int] = set()
+        self.generators: dict[Buffer, torch.Generator] = {}
+        self.capacity: dict[Buffer, int] = {}
+        self.row_spec: Any = None
+        self.has_callbacks = False
+        self.traces = 0
+        self.version = 0
+
+    def blocks(self) -> list[Block]:
+        return [block for root in self.roots.values() for block in root.walk()]
+
+    def with_roots(self, roots: dict[Layout, Block]) -> Tree:
+        """A tree of the same step with other blocks, such as a pass returns."""
+        tree = copy.copy(self)
+        tree.roots = roots
+        return tree
+
+    def add(self, trace: Trace) -> bool:
+        """Merge a trace, and say whether it held anything new."""
+        first, *rest = pieces = list(_cut(trace))
+        known = trace.layout in self.roots
+        block = self.roots.setdefault(trace.layout, first)
+        sizes: Sizes = ()
+        self.version += not known
+        _compare(block, first, sizes)
+        for previous, piece in zip(pieces, rest, strict=False):
+            guard = previous.end
+            assert isinstance(guard, Guard)
+            self.has_callbacks |= guard.kind == "callback"
+            edge = (sizes, guard.outcome)
+            sizes = (*sizes, guard.outcome) if guard.sizes else sizes
+            if edge not in block.edges:
+                known = False
+                block.edges[edge] = self._attach(block, guard, piece, sizes)
+            block = block.branches[block.edges[edge]]
+            _compare(block, piece, sizes)
+        self.traces += 1
+        self.version += not trace.rebound <= self.rebound
+        self.rebound |= trace.rebound
+        self.generators.update(trace.generators)
+        self.row_spec = trace.result.row_spec
+        for piece in pieces:
+            self._reserve(piece)
+        self._check_size()
+        return not known
+
+    def _attach(self, parent: Block, guard: Guard, piece: Block, sizes: Sizes) -> int:
+        """The branch for a new edge: a sibling that differs only in sizes, or the piece itself."""
+        for (_, outcome), index in parent.edges.items() if sizes else ():
+            sibling = parent.branches[index]
+            if (guard.sizes or outcome == guard.outcome) and sibling.resembles(piece):
+                for old, new in zip(sibling.all_ops, piece.all_ops, strict=True):
+                    if old.text != new.text:
+                        self.version += old not in sibling.variants
+                        sibling.variants.setdefault(old, {})[sizes] = new
+                return index
+        self.version += 1
+        piece.sized = bool(sizes)
+        parent.branches.append(piece)
+        return len(parent.branches) - 1
+
+    def _reserve(self, block: Block) -> None:
+        for op in block.all_ops:
+            for view in (*op.reads, *op.outputs):
+                have = self.capacity.get(view.buffer)
+                if view.buffer.kind != "const" and (have is None or view.extent > have):
+                    self.capacity[view.buffer] = max(view.extent, 2 * (have or 0))
+                    self.version += 1
+
+    def _check_size(self) -> None:
+        blocks = self.blocks()
+        paths = sum(isinstance(block.end, StepResult) for block in blocks)
+        widest = max(blocks, key=lambda block: len(block.branches))
+        if paths > MAX_PATHS or max(len(block.edges) for block in blocks) > MAX_SIZES:
+            if len(self.roots) > MAX_PATHS // 2 or not isinstance(widest.end, Guard):
+                raise Unfusable("the shapes of the state keep changing from step to step")
+            raise Unfusable(
+                f"{widest.end.op.where} reads a tensor's value, and too many outcomes follow"
+            )
+
+
+def _cut(trace: Trace) -> Iterator[Block]:
+    """The trace as blocks, cut at its guards."""
+    ops: list[Op] = []
+    for node in trace.nodes:
+        if isinstance(node, Op):
+            ops.append(node)
+        else:
+            yield Block(ops, node)
+            ops = []
+    yield Block(ops, trace.result)
+
+
+def _compare(block: Block, piece: Block, sizes: Sizes) -> None:
+    """The same outcomes must have led to the same ops. If not, something else steers the step."""
+    if block is piece:
+        return
+    pairs = zip(block.all_ops, piece.all_ops, strict=False)
+    odd = next((new for old, new in pairs if block.variant(old, sizes).text != new.text), None)
+    if odd is not None or not block.resembles(piece):
+        where = UNKNOWN_LINE if odd is None else odd.where
+        raise Unfusable(f"{where} depends on state that lies outside Python and torch")

@@ -1,0 +1,104 @@
+"""Splits a TensorDict into its structure and a flat list of tensors, as pytrees do.
+
+It uses private names of tensordict, for speed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+
+from torchrl_ext.fusion.errors import Unfusable
+from torchrl_ext.fusion.ir.ops import Buffer, View
+
+Key = tuple[str, ...]
+
+
+class LeafSpec(NamedTuple):
+    dtype: torch.dtype
+    size: torch.Size
+    device: torch.device
+
+
+@dataclass(frozen=True)
+class TreeSpec:
+    """All of a TensorDict but its values. It is hashable, and entries are sorted by name."""
+
+    batch_size: torch.Size
+    device: torch.device | None
+    names: tuple[str | None, ...] | None
+    entries: tuple[tuple[str, LeafSpec | TreeSpec], ...]
+
+    @cached_property
+    def leaves(self) -> dict[Key, LeafSpec]:
+        leaves: dict[Key, LeafSpec] = {}
+        for name, entry in self.entries:
+            inner = entry.leaves if isinstance(entry, TreeSpec) else {(): entry}
+            leaves.update({(name, *key): leaf for key, leaf in inner.items()})
+        return leaves
+
+    @cached_property
+    def carried(self) -> list[View]:
+        """Where a TensorDict of this structure lies between two steps."""
+        return [
+            View.dense(Buffer("carry", (key, dtype, size), device), dtype, tuple(size))
+            for key, (dtype, size, device) in self.leaves.items()
+        ]
+
+
+def flatten(data: TensorDictBase) -> tuple[TreeSpec, list[Tensor]]:
+    """Raises `Unfusable` for anything but plain tensors in plain TensorDicts."""
+    tensors: list[Tensor] = []
+    return _flatten(data, tensors, (), True), tensors
+
+
+def flatten_row(data: TensorDictBase) -> tuple[TreeSpec, list[Tensor]]:
+    """The same without the device of each TensorDict, which an `OutputBuffer` does not keep."""
+    tensors: list[Tensor] = []
+    return _flatten(data, tensors, (), False), tensors
+
+
+def _flatten(data: TensorDictBase, tensors: list[Tensor], key: Key, placed: bool) -> TreeSpec:
+    if type(data) is not TensorDict:
+        what = f"entry {'.'.join(key)!r}" if key else "the data"
+        raise Unfusable(f"{what} is a {type(data).__name__}, not a plain tensor or TensorDict")
+    entries: list[tuple[str, LeafSpec | TreeSpec]] = []
+    source = data._tensordict
+    for name in sorted(source):
+        value = source[name]
+        if is_plain(value):
+            entries.append((name, LeafSpec(value.dtype, value.shape, value.device)))
+            tensors.append(value)
+        else:
+            entries.append((name, _flatten(value, tensors, (*key, name), placed)))
+    names, device = data._td_dim_names, data.device if placed else None
+    return TreeSpec(data.batch_size, device, None if not names else tuple(names), tuple(entries))
+
+
+def unflatten(spec: TreeSpec, tensors: Iterable[Tensor]) -> TensorDict:
+    remaining = iter(tensors)
+    source = {
+        name: unflatten(entry, remaining) if isinstance(entry, TreeSpec) else next(remaining)
+        for name, entry in spec.entries
+    }
+    names = None if spec.names is None else list(spec.names)
+    return TensorDict._new_unsafe(source, spec.batch_size, spec.device, names, nested=False)
+
+
+def is_plain(value: object) -> bool:
+    """Whether a value is a tensor that a `View` describes in full."""
+    return (
+        (type(value) is Tensor or type(value) is torch.nn.Parameter)
+        and value.layout is torch.strided
+        and not (value.is_nested or value.is_quantized or value.is_meta)
+    )
+
+
+def dense_copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone(memory_format=torch.contiguous_format)

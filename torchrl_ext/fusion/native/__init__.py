@@ -1,1 +1,0 @@
-"""Native code for the host: ops become small C++ kernels, and a driver runs whole rollouts."""

@@ -1,0 +1,89 @@
+"""Writes ops for code that runs whether or not Python would have reached it."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from torchrl_ext.fusion.ir import schemas
+from torchrl_ext.fusion.ir.ops import Buffer, Op, View, on_cpu
+
+aten = torch.ops.aten
+
+# A device stops for good on a bad index or probability. Where an op runs although Python would
+# not have reached it, these arguments are replaced by a harmless value.
+_HARMLESS = {"index": 0, "indices": 0, "target": 0}
+_HARMLESS_SELF = {"multinomial": 1, "bernoulli": 0, "poisson": 0, "one_hot": 0, "_assert_async": 1}
+
+
+class Emitter:
+    """Collects a list of ops for one device, in `ops`."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.ops: list[Op] = []
+        self._serial = itertools.count()
+
+    def emit(self, target: Any, like: View, *args: Any, device: Any = None, **kwargs: Any) -> View:
+        """Append an op whose result has the dtype and size of `like`, and return that result."""
+        buffer = Buffer("temp", ("predicated", next(self._serial)), device or self.device)
+        result = View.dense(buffer, like.dtype, like.size)
+        self.ops.append(Op(target, args, kwargs, results=(result,)))
+        return result
+
+    def both(self, left: View | None, flag: View, value: bool) -> View:
+        """`left and flag == value`, where None stands for true."""
+        flag = flag._replace(size=(), stride=())
+        # Copied even where it need not be negated, as the step may write it later.
+        right = self.emit(aten.clone.default if value else aten.logical_not.default, flag, flag)
+        return right if left is None else self.emit(aten.logical_and.default, flag, left, right)
+
+    def select(self, flag: View, chosen: View, other: View) -> View:
+        """`chosen if flag else other`."""
+        return (
+            chosen if chosen == other else self.emit(aten.where.self, chosen, flag, chosen, other)
+        )
+
+    def put(self, target: View, source: View) -> None:
+        self.ops.append(Op(aten.copy_.default, (target, source), writes=(target,)))
+
+    def append(self, op: Op, reached: View | None) -> None:
+        """Append an op that means something only where `reached` holds."""
+        name = schemas.name_of(op.target).removesuffix("_")
+        if reached is not None and not any(on_cpu(view.buffer) for view in op.outputs):
+            args = list(op.args)
+            for i, argument in enumerate(
+                list(schemas.arguments(op.target, op.args, op.kwargs))[: len(args)]
+            ):
+                safe = _HARMLESS_SELF.get(name) if argument == "self" else _HARMLESS.get(argument)
+                if safe is not None and args[i] not in op.writes:
+                    args[i] = self._disarmed(args[i], reached, safe)
+            op = replace(op, args=tuple(args))
+        if (
+            name == "normal"
+            and len(op.reads) == 2
+            and not op.writes
+            and not on_cpu(op.reads[1].buffer)
+        ):
+            # torch reads the smallest deviation back, to check it.
+            (mean, std), out = op.reads, op.outputs[0]
+            self.ops.append(Op(aten.empty.memory_format, (out.size,), results=(out,)))
+            self.ops.append(Op(aten.normal_.default, (out,), op.kwargs, writes=(out,), rng=op.rng))
+            self.put(out, self.emit(aten.addcmul.default, out, mean, out, std))
+        else:
+            self.ops.append(op)
+
+    def _disarmed(self, value: Any, reached: View, safe: int) -> Any:
+        if not isinstance(value, View):
+            return (
+                tuple(self._disarmed(v, reached, safe) for v in value)
+                if type(value) is tuple
+                else value
+            )
+        if on_cpu(value.buffer):
+            return value
+        unreached = self.emit(aten.logical_not.default, reached, reached)
+        return self.emit(aten.masked_fill.Scalar, value, value, unreached, safe)

@@ -1,0 +1,146 @@
+"""The flat form of a step, which scheduling and memory planning produce and the runtime runs."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from torchrl_ext.fusion.backends.base import Backend, Kernel
+from torchrl_ext.fusion.ir.ops import Buffer, Guard, Op, View
+from torchrl_ext.fusion.ir.traces import Layout
+from torchrl_ext.fusion.ir.tree import Block, Tree
+
+
+class Allocation(NamedTuple):
+    """A piece of real memory, in which one or more buffers lie.
+
+    | `kind`   | Holds                                                                         |
+    |----------|-------------------------------------------------------------------------------|
+    | external | a slot that no step rebinds, such as a weight. It is the user's own storage   |
+    | owned    | a slot that steps rebind. It is copied in before a run, and out after it      |
+    | backup   | the copy of another allocation from before the step                           |
+    | work     | temporaries, one after the other                                              |
+    | other    | the one buffer of that kind, such as "carry" or "const"                       |
+    """
+
+    kind: str
+    name: Hashable
+    device: torch.device
+
+
+Allocations = dict[Buffer, Allocation]
+
+
+class Backup(NamedTuple):
+    """State that a step writes in place is copied first, so that the step can be taken back."""
+
+    original: Allocation
+    nbytes: int
+
+    @property
+    def spare(self) -> Allocation:
+        return Allocation("backup", self.original, self.original.device)
+
+
+@dataclass(eq=False)
+class Begin:
+    """Starts a step, by making its backups."""
+
+    layout: Layout
+    backups: list[Backup]
+
+
+@dataclass(eq=False)
+class Run:
+    """Launches the kernels of some ops in a row, which have the same back end and devices.
+
+    Attributes:
+        checked: What generated kernels leave for later ops. It is compared with torch's results.
+    """
+
+    block: Block
+    ops: list[Op]
+    backend: Backend
+    kernels: Sequence[Kernel]
+    checked: list[View]
+
+
+@dataclass(eq=False)
+class Branch:
+    """Evaluates a guard, and jumps to the block for its outcome."""
+
+    block: Block
+    guard: Guard
+
+
+@dataclass(eq=False)
+class Store:
+    """Copies the step's row to the output buffer."""
+
+    block: Block
+    row: list[View]
+
+
+@dataclass(eq=False)
+class Finish:
+    """Ends a step. The next begins in this layout."""
+
+    layout: Layout
+
+
+Instruction = Begin | Run | Branch | Store | Finish
+
+
+@dataclass(eq=False)
+class Schedule:
+    """The instructions for a tree.
+
+    Attributes:
+        begins: The first instruction of a step from each layout.
+        bodies: The instructions of each block.
+        live_in: For each block, the buffers that it or its branches need from earlier blocks.
+    """
+
+    tree: Tree
+    begins: dict[Layout, Begin] = field(default_factory=dict)
+    bodies: dict[Block, list[Instruction]] = field(default_factory=dict)
+    live_in: dict[Block, set[Buffer]] = field(default_factory=dict)
+
+    def runs(self) -> Iterator[Run]:
+        bodies = (self.bodies[block] for block in self.tree.blocks())
+        return (each for body in bodies for each in body if isinstance(each, Run))
+
+    def kernels(self, backend: Backend) -> list[Kernel]:
+        return [kernel for run in self.runs() if run.backend is backend for kernel in run.kernels]
+
+
+@dataclass(eq=False)
+class MemoryPlan:
+    """Where the buffers of a schedule lie.
+
+    Attributes:
+        allocations: For each block, the allocation of every buffer that it uses.
+        sizes: The bytes of each allocation that a program has to make.
+    """
+
+    schedule: Schedule
+    allocations: dict[Block, Allocations] = field(default_factory=dict)
+    sizes: dict[Allocation, int] = field(default_factory=dict)
+
+
+def state_allocations(tree: Tree, layout: Layout) -> dict[Buffer, tuple[Allocation, int]]:
+    """The allocation and the bytes of each buffer that holds state between two steps."""
+    slots = list(enumerate(zip(layout.slots, layout.nbytes, strict=True)))
+    found: dict[Buffer, tuple[Allocation, int]] = {}
+    for i, (view, nbytes) in slots:  # A storage is external if any slot always refers to it.
+        if i not in tree.rebound:
+            found.setdefault(view.buffer, (Allocation("external", i, view.buffer.device), nbytes))
+    for _, (view, nbytes) in slots:
+        owned = Allocation("owned", view.buffer.name, view.buffer.device)
+        found.setdefault(view.buffer, (owned, nbytes))
+    for view in layout.carry.carried:
+        found[view.buffer] = (Allocation(*view.buffer), view.extent)
+    return found

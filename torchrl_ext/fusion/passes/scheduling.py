@@ -1,0 +1,178 @@
+"""From a tree to instructions: chooses a back end for each op, and adds the write-back of state."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from torchrl_ext.fusion.backends.base import Backend
+from torchrl_ext.fusion.errors import Unfusable
+from torchrl_ext.fusion.ir import schemas
+from torchrl_ext.fusion.ir.ops import Buffer, Guard, Op, View, route
+from torchrl_ext.fusion.ir.traces import Layout, StepResult
+from torchrl_ext.fusion.ir.tree import Block, Tree
+from torchrl_ext.fusion.passes.dead_code import step_back
+from torchrl_ext.fusion.passes.instructions import (
+    Backup,
+    Begin,
+    Branch,
+    Finish,
+    Instruction,
+    Run,
+    Schedule,
+    Store,
+    state_allocations,
+)
+
+aten = torch.ops.aten
+
+# Backups of this size cost little. Larger ones are made only if the step does as much work anyway.
+FREE_BACKUP_BYTES = 4 << 20
+
+
+def schedule(
+    tree: Tree, backends: Sequence[Backend], *, hoist: bool = False, after_sizes: bool = True
+) -> Schedule:
+    """Schedule a tree.
+
+    Args:
+        tree: The traces.
+        backends: Each op goes to the first of these that takes it. The last has to take all.
+        hoist: Tensors that the step does not write are loop-invariant: nothing else writes them.
+        after_sizes: Whether code may be generated for ops that follow a size guard. Such an op
+            moves to torch's kernel once its sizes are seen to vary, and then rounds differently.
+
+    Raises:
+        Unfusable: The backups would cost more than the step.
+    """
+    scheduler = _Scheduler(Schedule(tree), backends, after_sizes)
+    begins = scheduler.result.begins
+    begins.update((at, Begin(at, _backups(tree, at))) for at in tree.roots)
+    written = {backup.original for begin in begins.values() for backup in begin.backups}
+    for layout, root in tree.roots.items():
+        invariant = {
+            buffer
+            for buffer, (allocation, _) in state_allocations(tree, layout).items()
+            if hoist and allocation.kind == "external" and allocation not in written
+        }
+        scheduler.visit(layout, root, invariant)
+    return scheduler.result
+
+
+def _backups(tree: Tree, layout: Layout) -> list[Backup]:
+    state = state_allocations(tree, layout)
+    ops = [op for block in tree.roots[layout].walk() for op in block.ops]
+    written = dict(state[view.buffer] for op in ops for view in op.writes if view.buffer in state)
+    work = sum(view.numel * view.dtype.itemsize for op in ops for view in op.outputs)
+    if sum(written.values()) > FREE_BACKUP_BYTES + 4 * work:
+        raise Unfusable("the step writes a small part of a very large tensor")
+    return [Backup(*each) for each in written.items()]
+
+
+@dataclass
+class _Group:
+    """The ops of one `Run`, as they are gathered from the last to the first."""
+
+    backend: Backend
+    live_out: set[Buffer]
+    ops: list[Op] = field(default_factory=list)
+    lowered: list[Any] = field(default_factory=list)
+
+    def to_run(self, block: Block) -> Run:
+        checked = [
+            view
+            for op in self.ops
+            if self.backend.generates_code and not schemas.only_allocates(op.target)
+            for view in op.outputs
+            if view.buffer in self.live_out or view.buffer.kind != "temp"
+        ]
+        kernels = self.backend.fuse(self.lowered, self.live_out)
+        return Run(block, self.ops, self.backend, kernels, checked)
+
+
+class _Scheduler:
+    def __init__(self, result: Schedule, backends: Sequence[Backend], after_sizes: bool) -> None:
+        self.result, self._backends, self._after_sizes = result, backends, after_sizes
+        self._serial = itertools.count()
+
+    def visit(self, layout: Layout, block: Block, invariant: set[Buffer]) -> None:
+        """Schedule a block after its branches, as what they need decides what it has to keep."""
+        for branch in block.branches:
+            self.visit(layout, branch, invariant)
+        live = {buffer for branch in block.branches for buffer in self.result.live_in[branch]}
+        tail: list[Instruction]
+        if isinstance(block.end, Guard):
+            ops, tail = block.ops, [Branch(block, block.end)]
+            live.update(block.end.op.buffers)
+        else:
+            staging, row, commits = self._write_back(layout, block.end)
+            ops = [*block.ops, *staging]
+            runs = self._partition(commits, block, live, set())
+            tail = [Store(block, row), *runs, Finish(block.end.layout)]
+            live.update(view.buffer for view in row)
+        self.result.bodies[block] = [*self._partition(ops, block, live, invariant), *tail]
+        self.result.live_in[block] = live
+
+    def _partition(
+        self, ops: list[Op], block: Block, live: set[Buffer], invariant: set[Buffer]
+    ) -> list[Run]:
+        """Group ops by back end and devices. `live` becomes what is needed before them."""
+        groups: list[_Group] = []
+        for op in reversed(ops):
+            backend, lowered = self._lower(op, block, invariant)
+            last = groups[-1] if groups else None
+            if last is None or last.backend is not backend or route(last.ops[0]) != route(op):
+                groups.append(last := _Group(backend, set(live)))
+            last.ops.insert(0, op)
+            last.lowered[:0] = lowered
+            step_back(live, op)
+        return [group.to_run(block) for group in reversed(groups)]
+
+    def _lower(self, op: Op, block: Block, invariant: set[Buffer]) -> tuple[Backend, list[Any]]:
+        may_vary = op in block.variants or (block.sized and not self._after_sizes)
+        for backend in self._backends:
+            if not (may_vary and backend.generates_code):
+                lowered = backend.lower(op, invariant)
+                if lowered is not None:
+                    return backend, lowered
+        raise Unfusable(f"no back end takes {op.target}")
+
+    def _write_back(
+        self, layout: Layout, result: StepResult
+    ) -> tuple[list[Op], list[View], list[Op]]:
+        """How a step ends.
+
+        Returns:
+            The ops that make dense copies where those are needed, the row to store, and the ops
+            that then move the carry and the rebound slots to where the next step expects them.
+        """
+        staging: list[Op] = []
+
+        def staged(view: View) -> View:
+            temp = Buffer("temp", ("staged", next(self._serial)), view.buffer.device)
+            copy = View.dense(temp, view.dtype, view.size)
+            staging.append(Op(aten.clone.default, (view,), results=(copy,)))
+            return copy
+
+        tree, after = self.result.tree, result.layout
+        present, following = state_allocations(tree, layout), state_allocations(tree, after)
+        moves = dict(zip(after.carry.carried, result.carry, strict=True))
+        for view, buffer, nbytes in zip(after.slots, result.sources, after.nbytes, strict=True):
+            if following[view.buffer][0].kind == "owned":
+                whole = view.whole(nbytes)
+                moves[whole] = whole._replace(buffer=buffer)
+        commits = []
+        for target, source in moves.items():
+            allocation, _ = following[target.buffer]
+            if source.buffer in present:
+                if present[source.buffer][0] == allocation and source[1:] == target[1:]:
+                    continue  # It is there already.
+                source = staged(source)  # Another commit may overwrite it first.
+            target = target._replace(buffer=Buffer("next", allocation, allocation.device))
+            commits.append(Op(aten.copy_.default, (target, source), writes=(target,)))
+        row = [view if view.contiguous else staged(view) for view in result.row]
+        return staging, row, commits

@@ -1,0 +1,1 @@
+"""Running a compiled step: its instructions, memory, outputs and callbacks."""

@@ -1,0 +1,145 @@
+"""The instructions as Python carries them out. Each is bound to its memory when first reached."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from torchrl_ext.devices import CPU, resolve_device
+from torchrl_ext.devices.capture import Captured
+from torchrl_ext.fusion.backends.base import DONE, MISS, Cursor, Kernel
+from torchrl_ext.fusion.ir.interpreter import bind_guard
+from torchrl_ext.fusion.ir.ops import route
+from torchrl_ext.fusion.ir.tree import Block, Sizes
+from torchrl_ext.fusion.passes.instructions import Branch, Run
+from torchrl_ext.fusion.runtime.callbacks import Callbacks
+from torchrl_ext.fusion.runtime.checking import FirstUseCheck
+from torchrl_ext.fusion.runtime.memory import Memory
+
+Action = Callable[[], int]  # Returns the position of the next instruction.
+
+MIN_CAPTURED_OPS = 3  # Fewer are launched as quickly as a graph of them is replayed.
+
+
+class Actions:
+    """Makes the actions of one program, and holds what they share within a step.
+
+    Args:
+        memory: The program's memory.
+        cursor: Where it stands.
+        on_failure: Told why an accelerator's ops could not be captured; None captures nothing.
+
+    Attributes:
+        positions: The position of each block's first instruction, for the program to fill in.
+    """
+
+    def __init__(
+        self, memory: Memory, cursor: Cursor, on_failure: Callable[[str], None] | None
+    ) -> None:
+        self.positions: dict[Block, int] = {}
+        self.callbacks = Callbacks(memory, cursor, self.positions)
+        self._memory, self._cursor, self._on_failure = memory, cursor, on_failure
+        self._sizes: Sizes = ()
+
+    def run(self, run: Run, following: int) -> Action:
+        """For a run of torch's own kernels."""
+        generators = self._memory.generators
+        varies = any(op in run.block.variants for op in run.ops)
+
+        def for_sizes(sizes: Sizes) -> Action:
+            ops = [run.block.variant(op, sizes) for op in run.ops]
+            calls = self.bind(run, run.backend.fuse(ops, set()) if varies else run.kernels)
+            calls = calls if varies else self._captured(run, calls)
+            if any(op.rng in generators.mirrored for op in ops):
+                calls = [generators.push, *calls, generators.pull]
+
+            def action() -> int:
+                for call in calls:
+                    call()
+                return following
+
+            return action
+
+        return self._by_sizes(for_sizes) if varies else for_sizes(())
+
+    def checked_run(
+        self, run: Run, check: FirstUseCheck, following: int, on_pass: Callable[[], None]
+    ) -> Action:
+        """For a run of generated kernels. `on_pass` is called once they have agreed with torch."""
+        calls = self.bind(run, [kernel for kernel in run.kernels if not kernel.invariant])
+
+        def launch() -> None:
+            for call in calls:
+                call()
+
+        def action() -> int:
+            if check.passed:
+                launch()
+                return following
+            check(launch)
+            if check.passed:
+                on_pass()
+            return following
+
+        return action
+
+    def branch(self, branch: Branch) -> Action:
+        block, guard = branch.block, branch.guard
+
+        def for_sizes(sizes: Sizes) -> Action:
+            op = block.variant(guard.op, sizes)
+            if guard.kind == "callback":
+                return self.callbacks.bind(block, op, sizes)
+            read = bind_guard(guard, op, self._memory.resolver(block))
+
+            def action() -> int:
+                outcome = read()
+                if guard.sizes:
+                    self._sizes = (*sizes, outcome)
+                following = block.branch(sizes, outcome)
+                return MISS if following is None else self.positions[following]
+
+            return action
+
+        return self._by_sizes(for_sizes) if block.sized else for_sizes(())
+
+    def finish(self, at: int, entry: int) -> Action:
+        """For the end of a step, at position `at`. The next step begins at `entry`."""
+        cursor = self._cursor
+
+        def action() -> int:
+            cursor.step += 1
+            cursor.finished, cursor.entry = at, entry
+            return DONE if cursor.step == cursor.stop else entry
+
+        return action
+
+    def bind(self, run: Run, kernels: Sequence[Kernel]) -> list[Callable[[], object]]:
+        tensor = self._memory.resolver(run.block)
+        return [run.backend.bind(kernel, tensor) for kernel in kernels]
+
+    def _captured(self, run: Run, calls: list[Callable[[], object]]) -> list[Callable[[], object]]:
+        """The calls as one device graph, if they all go to one accelerator."""
+        device, *others = {device for side in route(run.ops[0]) for device in side} or {CPU.torch}
+        if self._on_failure is None or others or device == CPU.torch:
+            return calls
+        if len(calls) < MIN_CAPTURED_OPS:
+            return calls
+
+        def work() -> None:
+            for call in calls:
+                call()
+
+        used = {op.rng for op in run.ops}
+        generators = [g for buffer, g in self._memory.generators.all.items() if buffer in used]
+        return [Captured(resolve_device(device), work, generators, self._on_failure)]
+
+    def _by_sizes(self, make: Callable[[Sizes], Action]) -> Action:
+        """An action that is made anew for each outcome of the size guards before it."""
+        made: dict[Sizes, Action] = {}
+
+        def action() -> int:
+            if self._sizes not in made:
+                made[self._sizes] = make(self._sizes)
+            return made[self._sizes]()
+
+        return action

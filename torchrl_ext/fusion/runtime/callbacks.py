@@ -1,0 +1,122 @@
+"""Makes the host callbacks of a replayed step, and keeps their results in case it is taken back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from torchrl_ext.fusion.backends.base import MISS, Cursor
+from torchrl_ext.fusion.errors import Unfusable
+from torchrl_ext.fusion.ir.ops import Op
+from torchrl_ext.fusion.ir.tree import Block, Sizes
+from torchrl_ext.fusion.ir.tree_spec import TreeSpec, flatten, unflatten
+from torchrl_ext.fusion.runtime.memory import Memory
+from torchrl_ext.fusion.state.undo_log import UndoLog
+from torchrl_ext.fusion.trace.callbacks import RecordedCall, UnguardedCall
+
+
+class CallbackError(Exception):
+    """Its `__cause__` is what a callback raised."""
+
+
+class Callbacks:
+    """The callbacks of one program.
+
+    Args:
+        memory: The program's memory.
+        cursor: Where it stands.
+        positions: The position of each block's first instruction.
+
+    Attributes:
+        shared: The Python objects that the graph depends on, and that a callback might change.
+    """
+
+    def __init__(self, memory: Memory, cursor: Cursor, positions: dict[Block, int]) -> None:
+        self.shared = UndoLog()
+        self._memory, self._cursor, self._positions = memory, cursor, positions
+        self._made: list[Callable[[], RecordedCall]] = []  # Lazy, as few steps are taken back.
+        self._made_in_step = -1
+
+    def take_calls(self) -> list[RecordedCall]:
+        """The calls made in the step that is under way. Asking forgets them."""
+        current = self._made_in_step == self._cursor.step
+        self._made_in_step = -1
+        return [record() for record in self._made] if current else []
+
+    def bind(self, block: Block, op: Op, sizes: Sizes) -> Callable[[], int]:
+        """A function that makes the call which ends a block, and returns where to go on."""
+        memory, generators, cursor = self._memory, self._memory.generators, self._cursor
+        callback, spec = op.target, op.kwargs["spec"]
+        inputs = list(map(memory.resolver(block), op.args))
+        # For each structure that a result has had: the tensors that take it, and the next position.
+        exits: dict[Any, tuple[list[Tensor], int]] = {
+            outcome: (
+                list(map(memory.resolver(branch), branch.ops[0].outputs)),
+                self._positions[branch],
+            )
+            for before, outcome, branch in block.cases()
+            if before == sizes
+        }
+        shortcut = None
+        usual: Any = next(iter(exits), None)
+        if usual is not None:
+            outputs = dict(zip(usual.leaves, exits[usual][0], strict=True))
+            shortcut = callback.shortcut(dict(zip(spec.leaves, inputs, strict=True)), outputs)
+        call = shortcut or (lambda: callback(unflatten(spec, map(torch.clone, inputs))))
+        usual_exit, guarded = exits.get(usual), not isinstance(shortcut, UnguardedCall)
+
+        def action() -> int:
+            if guarded:
+                generators.push()
+            try:
+                result = call()
+            except Exception as error:
+                raise CallbackError from error
+            finally:
+                if guarded:
+                    generators.pull()
+            states = generators.states() if guarded else []
+            if result is None:  # The shortcut has filled the outputs.
+                outcome, way = usual, usual_exit
+            else:
+                outcome, tensors = _flatten_or_none(result)
+                if (way := exits.get(outcome)) and tensors:
+                    torch._foreach_copy_(way[0], tensors)
+            redo = None
+            if guarded and self.shared and not self.shared.untouched():
+                redo = self._undo_shared()
+
+            def record() -> RecordedCall:
+                kept = result if way is None else unflatten(outcome, way[0])
+                given = unflatten(spec, inputs).clone()
+                return RecordedCall(callback, given, kept.clone(), states, redo)
+
+            if self._made_in_step != cursor.step:
+                self._made_in_step, self._made = cursor.step, []
+            self._made.append(record)
+            return MISS if way is None or redo is not None else way[1]
+
+        return action
+
+    def _undo_shared(self) -> Callable[[], None]:
+        """The call changed objects that the graph depends on. Python has to run this step."""
+        edits = self.shared.edits()
+        for edit in edits:
+            edit.undo()
+
+        def redo() -> None:
+            for edit in edits:
+                edit.redo()
+
+        return redo
+
+
+def _flatten_or_none(data: TensorDictBase) -> tuple[TreeSpec | None, list[Tensor]]:
+    try:
+        return flatten(data)
+    except Unfusable:
+        return None, []

@@ -1,0 +1,285 @@
+"""Runs a schedule, step after step, until the output is full or a guard has a new outcome."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from tensordict import TensorDictBase
+from torch import Tensor, device
+
+from torchrl_ext.fusion.backends.base import DONE, FAULT, MISS, Address, Backend, Cursor, Driver
+from torchrl_ext.fusion.errors import KernelFault, Miscompiled
+from torchrl_ext.fusion.ir.ops import View, on_cpu
+from torchrl_ext.fusion.ir.traces import Layout
+from torchrl_ext.fusion.ir.tree import Block
+from torchrl_ext.fusion.passes.instructions import (
+    Backup,
+    Begin,
+    Branch,
+    Finish,
+    Instruction,
+    MemoryPlan,
+    Run,
+    Store,
+)
+from torchrl_ext.fusion.runtime.actions import Action, Actions
+from torchrl_ext.fusion.runtime.callbacks import CallbackError
+from torchrl_ext.fusion.runtime.checking import FirstUseCheck
+from torchrl_ext.fusion.runtime.memory import Memory
+from torchrl_ext.fusion.runtime.outputs import OutputBuffer
+from torchrl_ext.fusion.state.snapshot import Snapshot
+from torchrl_ext.fusion.trace.callbacks import RecordedCall
+
+
+class Stop(NamedTuple):
+    """Where a run stopped. Unless there is an error, the state is that from before `step`.
+
+    Attributes:
+        step: The first step that was not completed.
+        calls: The callbacks that this step has made already, and must not make again.
+    """
+
+    step: int
+    carry: TensorDictBase
+    layout: Layout
+    calls: list[RecordedCall]
+    error: BaseException | None
+
+
+@dataclass
+class _PythonCursor:
+    step: int = 0
+    stop: int = 0
+    entry: int = 0
+    finished: int = 0
+
+
+class Program:
+    """A schedule made ready to run, with its branches taken by the host.
+
+    Each instruction has a position. If the back end has a driver, that runs the instructions that
+    it can and returns at the others, which are actions in Python. Otherwise all are actions.
+
+    Args:
+        plan: The schedule and its memory.
+        backend: The first of the back ends that it was scheduled for.
+        storing_device: That of the output buffers which it will fill.
+        on_failure: Told why an accelerator's ops could not be captured; None captures nothing.
+        leave_at: Layouts at which to stop, because another program takes them.
+
+    Attributes:
+        last_failure: The last error that made it hand a step back to Python.
+    """
+
+    def __init__(
+        self,
+        plan: MemoryPlan,
+        backend: Backend,
+        storing_device: device | None = None,
+        on_failure: Callable[[str], None] | None = None,
+        leave_at: Collection[Layout] = (),
+    ) -> None:
+        self.last_failure: str | None = None
+        self._plan, self._tree, self._leave_at = plan, plan.schedule.tree, leave_at
+        self._driver = backend.load(plan.schedule.kernels(backend))
+        self._cursor: Cursor = _PythonCursor() if self._driver is None else self._driver.cursor
+        self._memory = Memory(plan, backend.mirrors_generators)
+        self._actions = Actions(self._memory, self._cursor, on_failure)
+        self._driver_stores = all(
+            on_cpu(view.buffer) and storing_device in (None, view.buffer.device)
+            for body in plan.schedule.bodies.values()
+            for store in body
+            if isinstance(store, Store)
+            for view in store.row
+        )
+        # For each position, what makes its action; None where only the driver has one.
+        self._binders: list[Callable[[], Action] | None] = [None]  # The first stands for MISS.
+        self._bound: dict[int, Action] = {}
+        self._prologue: list[Callable[[], object]] = []
+        self._entries: dict[Layout, int] = {}
+        self._backups: dict[int, list[Backup]] = {}  # By the position at which a step begins.
+        self._layouts: dict[int, Layout] = {}  # After the step that ends at each position.
+        self._generator_states: list[Tensor] = []  # Of the unmirrored ones, before this step.
+        self._assemble()
+
+    def run(
+        self,
+        layout: Layout,
+        carry: list[Tensor],
+        snapshot: Snapshot,
+        output: OutputBuffer,
+        start: int,
+    ) -> Stop:
+        """Fill the output from row `start`. The user's objects are up to date again afterwards."""
+        cursor, memory = self._cursor, self._memory
+        cursor.step, cursor.stop = start, output.steps
+        cursor.entry, cursor.finished = self._entries[layout], 0
+        self._prepare(snapshot, output)
+        memory.binding(layout).copy_in(carry, snapshot)
+        memory.generators.pull()
+        error: BaseException | None = None
+        try:
+            self._loop()
+        except CallbackError as caught:
+            error = caught.__cause__
+        except (Miscompiled, KeyboardInterrupt, SystemExit) as caught:
+            error = caught
+        except KernelFault:
+            pass
+        except Exception as caught:
+            # If the step is at fault, running it plainly raises again, with the user's traceback.
+            self.last_failure = repr(caught)
+        calls = self._actions.callbacks.take_calls()
+        if cursor.step < cursor.stop and (error is None or isinstance(error, Miscompiled)):
+            self._take_back()
+        memory.generators.push()
+        if self._driver is not None:
+            self._driver.flush()
+        del (
+            self._output
+        )  # A program that is replaced lives on in cycles, and must not hold a batch.
+        layout = self._layouts.get(cursor.finished, layout)
+        return Stop(cursor.step, memory.binding(layout).copy_out(snapshot), layout, calls, error)
+
+    def _loop(self) -> None:
+        at, bound = self._cursor.entry, self._bound
+        native = None if self._driver is None else self._driver.run
+        for launch in self._prologue:
+            launch()
+        while True:
+            if native is not None:
+                at = native(at)
+            if at in (DONE, FAULT, MISS):
+                return
+            if at not in bound:
+                binder = self._binders[at]
+                assert binder is not None
+                bound[at] = binder()
+            if (at := bound[at]()) == DONE:
+                return
+
+    def _prepare(self, snapshot: Snapshot, output: OutputBuffer) -> None:
+        self._output = output
+        if self._memory.attach(snapshot):
+            self._bound = {}
+            self._prologue = [
+                launch
+                for run in self._plan.schedule.runs()
+                for launch in self._actions.bind(run, [k for k in run.kernels if k.invariant])
+            ]
+            if self._driver is not None:
+                self._driver.link(len(self._binders), self._memory.pointer)
+        if self._driver is not None:
+            assert output.spec is not None
+            columns = output.columns if self._driver_stores else []
+            self._driver.begin(columns, output.spec.batch_size.numel(), output.steps)
+        if self._tree.has_callbacks:
+            self._actions.callbacks.shared = snapshot.user_objects
+            snapshot.user_objects.save()
+
+    def _take_back(self) -> None:
+        """Undo what the unfinished step has written, so that Python can run it from its start."""
+        if self._cursor.entry != MISS:
+            for backup in self._backups[self._cursor.entry]:
+                self._memory.copier(backup.original, backup.spare, backup.nbytes)()
+            generators = self._memory.generators.unmirrored
+            for generator, state in zip(generators, self._generator_states, strict=True):
+                generator.set_state(state)
+
+    def _assemble(self) -> None:
+        """Lay the instructions out. Jumps are filled in once every position is known."""
+        schedule, placed = self._plan.schedule, []
+        for layout, root in self._tree.roots.items():
+            self._entries[layout] = self._append(schedule.begins[layout])
+            for block in root.walk():
+                self._actions.positions[block] = len(self._binders)
+                placed += [(self._append(each), each) for each in schedule.bodies[block]]
+        if self._driver is not None:
+            for at, instruction in placed:
+                self._give_to_driver(self._driver, at, instruction)
+
+    def _append(self, instruction: Instruction) -> int:
+        at, actions = len(self._binders), self._actions
+        match instruction:
+            case Begin():
+                self._append_begin([*instruction.backups, *self._memory.generator_backups])
+            case Run() if instruction.backend.generates_code:
+                self._append_generated(instruction)
+            case Run():
+                self._binders.append(partial(actions.run, instruction, at + 1))
+            case Branch():
+                self._binders.append(partial(actions.branch, instruction))
+            case Store():
+                self._binders.append(partial(self._bind_store, instruction, at + 1))
+            case Finish():
+                self._layouts[at] = instruction.layout
+                self._binders.append(lambda: actions.finish(at, self._entry(self._layouts[at])))
+        return at
+
+    def _append_begin(self, backups: list[Backup]) -> None:
+        self._backups[len(self._binders)] = backups
+        slow = []
+        for backup in backups:
+            if self._driver is not None and on_cpu(backup.original):
+                ends = (backup.spare, 0), (backup.original, 0)
+                self._driver.add_copy(len(self._binders), *ends, backup.nbytes)
+                self._binders.append(None)
+            else:
+                slow.append(backup)
+        if slow or self._memory.generators.unmirrored:
+            self._binders.append(partial(self._bind_begin, slow, len(self._binders) + 1))
+
+    def _append_generated(self, run: Run) -> None:
+        """An action that runs and checks the kernels. Once they pass, any driver takes over."""
+        driver, at = self._driver, len(self._binders)
+        kernels = [] if driver is None else [k for k in run.kernels if not k.invariant]
+        check, following = FirstUseCheck(run, self._memory), at + 1 + len(kernels)
+        on_pass = (lambda: None) if driver is None else partial(driver.skip, at)
+        self._binders.append(partial(self._actions.checked_run, run, check, following, on_pass))
+        for kernel in kernels:
+            assert driver is not None
+            driver.add_kernel(len(self._binders), kernel, partial(self._address, run.block))
+            self._binders.append(None)
+
+    def _give_to_driver(self, driver: Driver, at: int, instruction: Instruction) -> None:
+        if isinstance(instruction, Finish):
+            driver.add_finish(at, self._entry(instruction.layout))
+        elif isinstance(instruction, Store) and self._driver_stores:
+            driver.add_store(at, [self._address(instruction.block, v) for v in instruction.row])
+        elif isinstance(instruction, Branch):
+            block, positions = instruction.block, self._actions.positions
+            if block.flag is not None and on_cpu(block.flag.buffer):
+                branches = (block.branch((), value) for value in (False, True))
+                targets = [MISS if branch is None else positions[branch] for branch in branches]
+                driver.add_branch(at, self._address(block, block.flag), *targets)
+
+    def _address(self, block: Block, view: View) -> Address:
+        return self._plan.allocations[block][view.buffer], view.byte_offset
+
+    def _entry(self, layout: Layout) -> int:
+        """Where the step after one that ends in this layout begins."""
+        return MISS if layout in self._leave_at else self._entries.get(layout, MISS)
+
+    def _bind_begin(self, backups: list[Backup], following: int) -> Action:
+        copies = [self._memory.copier(b.spare, b.original, b.nbytes) for b in backups]
+        generators = self._memory.generators.unmirrored
+
+        def action() -> int:
+            for copy in copies:
+                copy()
+            self._generator_states = [generator.get_state() for generator in generators]
+            return following
+
+        return action
+
+    def _bind_store(self, store: Store, following: int) -> Action:
+        row = list(map(self._memory.resolver(store.block), store.row))
+
+        def action() -> int:
+            self._output.write_tensors(self._cursor.step, row)
+            return following
+
+        return action

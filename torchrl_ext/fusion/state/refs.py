@@ -1,0 +1,97 @@
+"""References: the places in Python objects that hold a value, in a form that can be assigned to."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any, NamedTuple, Protocol
+
+MISSING: Any = type("Missing", (), {"__repr__": lambda self: "<missing>"})()
+
+
+class Ref(Protocol):
+    """`get` returns `MISSING` where nothing is stored, and setting that deletes the value."""
+
+    def get(self) -> Any: ...
+
+    def set(self, value: Any) -> None: ...
+
+
+class ItemRef(NamedTuple):
+    """An element of a dict, list or deque."""
+
+    container: Any
+    key: Any
+
+    def get(self) -> Any:
+        if isinstance(self.container, dict):
+            return dict.get(self.container, self.key, MISSING)
+        return self.container[self.key]
+
+    def set(self, value: Any) -> None:
+        if value is MISSING:
+            self.container.pop(self.key, None)
+        else:
+            self.container[self.key] = value
+
+
+class AttributeRef(NamedTuple):
+    """A closure cell's content, a slot of an instance, or an attribute of a class."""
+
+    owner: Any
+    name: str
+
+    def get(self) -> Any:
+        if isinstance(self.owner, type):
+            return vars(self.owner).get(self.name, MISSING)
+        try:
+            return object.__getattribute__(self.owner, self.name)
+        except (AttributeError, ValueError):
+            return MISSING
+
+    def set(self, value: Any) -> None:
+        base = type if isinstance(self.owner, type) else object
+        if value is not MISSING:
+            base.__setattr__(self.owner, self.name, value)
+        else:
+            with suppress(AttributeError):
+                base.__delattr__(self.owner, self.name)
+
+
+class ScriptAttributeRef(NamedTuple):
+    """An attribute that a TorchScript module keeps in C++."""
+
+    module: Any
+    name: str
+
+    def get(self) -> Any:
+        return self.module.getattr(self.name)
+
+    def set(self, value: Any) -> None:
+        self.module.setattr(self.name, value)
+
+
+class TupleItemRef(NamedTuple):
+    """An element of a tuple, which is set by replacing the tuple."""
+
+    holder: Ref
+    position: int
+
+    def get(self) -> Any:
+        return self.holder.get()[self.position]
+
+    def set(self, value: Any) -> None:
+        old = self.holder.get()
+        items = [*old[: self.position], value, *old[self.position + 1 :]]
+        self.holder.set(type(old)._make(items) if hasattr(old, "_make") else type(old)(items))
+
+
+class ConstantRef(NamedTuple):
+    """A value that cannot be replaced, such as the `__self__` of a bound method."""
+
+    value: Any
+
+    def get(self) -> Any:
+        return self.value
+
+    def set(self, value: Any) -> None:
+        raise TypeError("this reference cannot be set")

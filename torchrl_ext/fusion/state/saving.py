@@ -1,0 +1,60 @@
+"""The tensors and generators that a step can reach, as plain data for a checkpoint."""
+
+from __future__ import annotations
+
+import re
+from typing import Any, NamedTuple
+
+import torch
+
+from torchrl_ext.fusion.state.snapshot import Snapshot
+
+
+class SavedState(NamedTuple):
+    """Saves and restores the state of a step. Each tensor and generator is keyed by its path.
+
+    Attributes:
+        snapshot: The state as it is now.
+        rebound: The paths that steps give new tensors, which need not keep their shape.
+    """
+
+    snapshot: Snapshot
+    rebound: set[str]
+
+    def save(self, skip: str) -> dict[str, Any]:
+        """Tensors whose path matches the pattern `skip` are left out."""
+        pairs = zip(self.snapshot.slots, self.snapshot.tensors, strict=True)
+        return {
+            "tensors": {
+                s.path: value.detach() for s, value in pairs if not re.search(skip, s.path)
+            },
+            "rebound": sorted(self.rebound),
+            "generators": {
+                path: (generator.device.type, generator.get_state())
+                for path, generator in self.snapshot.generators.items()
+            },
+        }
+
+    def fits(self, state: dict[str, Any]) -> bool:
+        """Whether all that was saved still has a place, of its shape and its kind of device."""
+        snapshot = self.snapshot
+        tensors = dict(zip((slot.path for slot in snapshot.slots), snapshot.tensors, strict=True))
+        kinds = {path: generator.device.type for path, generator in snapshot.generators.items()}
+        same_kinds = all(kinds.get(path) == kind for path, (kind, _) in state["generators"].items())
+        return same_kinds and all(
+            path in tensors and (path in state["rebound"] or tensors[path].shape == saved.shape)
+            for path, saved in state["tensors"].items()
+        )
+
+    def restore(self, state: dict[str, Any]) -> None:
+        snapshot = self.snapshot
+        pairs = zip(snapshot.slots, list(snapshot.tensors), strict=True)
+        for i, (slot, tensor) in enumerate(pairs):
+            if slot.path in state["tensors"]:
+                saved = state["tensors"][slot.path].to(tensor.device)
+                if slot.path in state["rebound"]:
+                    snapshot.rebind(i, saved)
+                elif not torch.equal(tensor, saved):
+                    tensor.detach().copy_(saved)
+        for path, (_, saved) in state["generators"].items():
+            snapshot.generators[path].set_state(saved)

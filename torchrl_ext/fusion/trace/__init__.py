@@ -1,0 +1,1 @@
+"""Recording one real step, and checking the record."""

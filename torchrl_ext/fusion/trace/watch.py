@@ -1,0 +1,198 @@
+"""Watches the Python that runs during a trace, for anything that a replay would leave out."""
+
+from __future__ import annotations
+
+import copy
+import gc
+import random
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+
+from torchrl_ext.fusion.ir.ops import UNKNOWN_LINE, SourceLine
+from torchrl_ext.fusion.state.snapshot import Snapshot, is_library
+
+# From the carry to the row that is to be stored, and the next carry.
+Step = Callable[[TensorDictBase], tuple[TensorDictBase, TensorDictBase]]
+
+# The libraries whose lines say more about an op than torch's own do.
+_TELLING_MODULES = (
+    *("torchrl.", "tensordict.", "torchrl_ext.envs.", "torchrl_ext.algorithms."),
+    *("torchrl_ext.modules.", "torchrl_ext.collectors.step"),
+)
+# Built-in functions of the libraries that read or change the world outside the step.
+_IMPURE_MODULES = {
+    *("time", "posix", "nt", "io", "_io", "_socket", "select", "_queue", "_random", "mmap"),
+    *("_sqlite3", "_posixsubprocess"),
+}
+_IMPURE_NAMES = {"print", "input", "now", "today", "utcnow", "start_new_thread"}
+_HARMLESS_NAMES = {"getpid", "fspath"}
+_GENERATOR_CALLS = {"manual_seed", "seed", "get_state", "set_state", "initial_seed"}
+
+
+class Watch:
+    """Follows calls with a profile function while it is entered.
+
+    It refuses calls that reach outside Python and torch, such as reading the clock, and draws from
+    the generators of NumPy and Python ("samplers"). Before any user function runs for the first
+    time, the globals that it names join the snapshot.
+
+    Args:
+        snapshot: The state before the step.
+        refuse: Called with the reason when the step does what cannot be replayed.
+    """
+
+    def __init__(self, snapshot: Snapshot, refuse: Callable[[str], None]) -> None:
+        self.paused = False
+        self._snapshot = snapshot
+        self._refuse = refuse
+        self._codes: set[types.CodeType] = set()
+        self._names: set[str] = set()
+        self._importing = 0
+        self._samplers: dict[str, tuple[Any, Any]] = {}
+        self._previous: Any = None
+
+    def __enter__(self) -> Self:
+        self.resample()
+        self._previous, self._collecting = sys.getprofile(), gc.isenabled()
+        gc.disable()  # The finalisers that it runs are no part of the step.
+        sys.setprofile(self._on_event)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        sys.setprofile(self._previous if callable(self._previous) else None)
+        if hasattr(self._previous, "enable"):  # cProfile cannot be put back by setprofile.
+            self._previous.enable()
+        self._previous = None
+        if self._collecting:
+            gc.enable()
+
+    def resample(self) -> None:
+        """Take the present state of the NumPy and Python generators as the one to keep."""
+        self._samplers.clear()
+        self._note_samplers()
+
+    def check_samplers(self) -> None:
+        for path, (sampler, state) in self._samplers.items():
+            if not _equal(_sampler_state(sampler), state):
+                self._refuse(f"the step draws random numbers from {path}, which is not torch's")
+
+    def restore_samplers(self) -> None:
+        for sampler, state in self._samplers.values():
+            if isinstance(sampler, np.random.Generator):
+                sampler.bit_generator.state = state
+            elif hasattr(sampler, "set_state"):
+                sampler.set_state(state)
+            elif state is not None:
+                sampler.setstate(state)
+
+    def _note_samplers(self) -> None:
+        found = {"numpy.random": np.random, "random": random, **self._snapshot.samplers}
+        for path in found.keys() - self._samplers.keys():
+            self._samplers[path] = (found[path], _sampler_state(found[path]))
+
+    def _on_event(self, frame: types.FrameType, event: str, argument: Any) -> None:
+        if self.paused:
+            return
+        code = frame.f_code
+        if code.co_name == "_find_and_load" and event in ("call", "return"):
+            self._importing += 1 if event == "call" else -1  # An import happens only once.
+        elif self._importing:
+            return
+        elif event == "c_call":
+            self._on_builtin(frame, argument)
+        elif event == "call" and code not in self._codes:
+            self._codes.add(code)
+            if not is_library(frame.f_globals.get("__name__")):
+                self._on_user_code(frame)
+
+    def _on_user_code(self, frame: types.FrameType) -> None:
+        code = frame.f_code
+        strings = (c for c in code.co_consts if isinstance(c, str))  # For getattr(x, "name").
+        self._names.update(code.co_names, code.co_freevars, strings, [code.co_name])
+        self._snapshot.include(code, frame.f_globals, self._names)
+        self._note_samplers()
+        for name in sorted(self._names & self._snapshot.opaque.keys()):
+            self._refuse(f"the step uses {self._snapshot.opaque[name]}, whose state is hidden")
+
+    def _on_builtin(self, frame: types.FrameType, function: Any) -> None:
+        owner, name = getattr(function, "__self__", None), function.__name__
+        module = function.__module__ or _defining_module(owner, name)
+        if (
+            name in _IMPURE_NAMES
+            or (module in _IMPURE_MODULES and name not in _HARMLESS_NAMES)
+            or (name in _GENERATOR_CALLS and isinstance(owner, torch.Generator))
+            or not is_library(module or "builtins")
+        ) and not _is_warning(frame):
+            called = _entry_point(frame) or f"{module}.{name}"
+            self._refuse(f"{locate(frame)} calls {called}(), which a graph cannot repeat")
+
+
+def call_step(step: Step, carry: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
+    """Call a step. Walks up the stack stop at this frame, as what lies above is no part of it."""
+    return step(carry)
+
+
+def locate(frame: types.FrameType | None) -> SourceLine:
+    """The innermost line of user code on the stack or, failing that, of a library above torch."""
+    fallback = None
+    while frame is not None:
+        module = frame.f_globals.get("__name__") or ""
+        if _is_outermost(frame):
+            break
+        if not is_library(module):
+            fallback = frame
+            break
+        if fallback is None and module.startswith(_TELLING_MODULES):
+            fallback = frame
+        frame = frame.f_back
+    if fallback is None:
+        return UNKNOWN_LINE
+    return SourceLine(path=fallback.f_code.co_filename, number=fallback.f_lineno)
+
+
+def _entry_point(frame: types.FrameType | None) -> str | None:
+    """The public library function through which user code came to this frame."""
+    entry = None
+    while frame is not None and not _is_outermost(frame):
+        if not is_library(module := frame.f_globals.get("__name__")):
+            return entry
+        if "._" not in (name := f"{module}.{frame.f_code.co_name}"):
+            entry = name
+        frame = frame.f_back
+    return None
+
+
+def _is_outermost(frame: types.FrameType) -> bool:
+    return frame.f_code is call_step.__code__
+
+
+def _defining_module(owner: object, name: str) -> str | None:
+    kind = owner if isinstance(owner, type) else type(owner)
+    return next((cls.__module__ for cls in reversed(kind.__mro__) if name in vars(cls)), None)
+
+
+def _is_warning(frame: types.FrameType | None) -> bool:
+    """Whether a warning is being shown. Python shows each once, so a replay loses nothing."""
+    while frame is not None and frame.f_code.co_name != "_showwarnmsg":
+        frame = frame.f_back
+    return frame is not None
+
+
+def _sampler_state(sampler: Any) -> Any:
+    if isinstance(sampler, np.random.Generator):
+        return copy.deepcopy(sampler.bit_generator.state)
+    if isinstance(sampler, random.SystemRandom):
+        return None
+    return sampler.get_state(legacy=False) if hasattr(sampler, "get_state") else sampler.getstate()
+
+
+def _equal(left: Any, right: Any) -> bool:
+    if isinstance(left, dict):
+        return all(_equal(value, right[key]) for key, value in left.items())
+    return bool(np.array_equal(left, right) if isinstance(left, np.ndarray) else left == right)
