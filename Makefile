@@ -4,10 +4,15 @@ DEVICE ?= cpu
 TORCH ?= torch==2.13.0
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-extras test-ray test-mjlab test-wheel extras lint bench
+.PHONY: demo check test test-extras test-ray test-mjlab test-wheel extras lint bench
 
 demo: $(VENV)/.with-base
 	$(BIN)/torchrl-ext train ppo/cartpole
+
+# For use while working. Kernels are kept from one call to the next.
+check: lint
+	TORCHRL_EXT_CACHE=$(abspath $(VENV))/kernels $(BIN)/pytest -q -n 2 -m "not slow" \
+		--ignore test/envs --ignore test/accelerators
 
 # The simulated NPU changes torch for good, so its tests get processes of their own.
 test: $(VENV)/.with-dev

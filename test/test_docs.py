@@ -6,6 +6,8 @@ import runpy
 import pytest
 from support.launch import ROOT
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = {
     f"{page.stem}-{index}": code
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

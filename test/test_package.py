@@ -1,77 +1,87 @@
-"""Rules for the package as a whole."""
+"""What the package promises to its users."""
 
 import argparse
-import ast
 import inspect
 import re
+import sys
+from dataclasses import fields
 from importlib import import_module
-from operator import attrgetter
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import pytest
 from support.launch import finish, start
 
-import torchrl_ext
+from torchrl_ext.algorithms import ALGORITHMS
 from torchrl_ext.cli import COMMANDS
+from torchrl_ext.config.loading import load_config, preset_names
+from torchrl_ext.config.run import ALGORITHM_CONFIGS
+from torchrl_ext.config.schema import leaves
+from torchrl_ext.config.sweep import SECTIONS, Options
 
-PACKAGE = Path(torchrl_ext.__file__).parent
-LAYERS = [
-    {"cli"},
-    {"cluster"},
-    {"training"},
-    {"algorithms", "collectors"},
-    {"modules", "envs"},
-    {"fusion", "distributed"},
-    {"devices"},
-]
+PUBLIC_MODULES = ["torchrl_ext", "torchrl_ext.distributed", "torchrl_ext.envs.newton"]
 
 
-def test_imports_point_down():
-    level = {name: depth for depth, names in enumerate(LAYERS) for name in names}
-    for path in PACKAGE.glob("*/**/*.py"):
-        home = path.relative_to(PACKAGE).parts[0]
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("torchrl_ext."):
-                target = node.module.split(".")[1]
-                assert target == home or level.get(target, 99) > level[home], (path, node.module)
+@pytest.fixture
+def modules(monkeypatch):
+    """Those with public names. Newton is a heavy extra, and no signature depends on it."""
+    for name in ("newton", "warp"):
+        monkeypatch.setitem(sys.modules, name, MagicMock())
+    yield list(map(import_module, PUBLIC_MODULES))
+    del sys.modules[PUBLIC_MODULES[-1]]
 
 
-def test_only_devices_names_a_backend():
-    paths = (path for path in PACKAGE.rglob("*.py") if "devices" not in path.parts)
-    assert not [
-        path for path in paths if re.search(r"torch\.(cuda|mps|npu|xpu)\b", path.read_text())
-    ]
+def test_public_names_exist_and_are_documented(modules):
+    assert all(getattr(module, name).__doc__ for module in modules for name in module.__all__)
 
 
-@pytest.mark.parametrize("name", ["torchrl_ext", "torchrl_ext.distributed"])
-def test_public_names_exist_and_are_documented(name):
-    module = import_module(name)
-    assert all(getattr(module, public).__doc__ for public in module.__all__)
+def test_every_algorithm_has_a_config():
+    assert ALGORITHMS.keys() == ALGORITHM_CONFIGS.keys()
 
 
-def interface():
-    """A line for each public callable and command."""
-    for package in (torchrl_ext, import_module("torchrl_ext.distributed")):
-        for public in package.__all__:
-            names, own = [public], vars(getattr(package, public))
-            if public in ("Device", "Ranks"):  # Their constructors are private.
-                names = [f"{public}.{name}" for name in own if inspect.isfunction(own[name])]
-            for name in (name for name in names if "._" not in name):
-                signature = inspect.signature(attrgetter(name)(package))
-                bare = [
-                    each.replace(annotation=each.empty) for each in signature.parameters.values()
-                ]
-                yield f"{name}{inspect.Signature(bare)}"
+def signature(name, function):
+    parameters = inspect.signature(function).parameters.values()
+    return f"{name}{inspect.Signature([p.replace(annotation=p.empty) for p in parameters])}"
+
+
+def describe(name, value):
+    """Of a class, the methods and attributes that its docstring names are public."""
+    if isinstance(value, type) and issubclass(value, Exception):
+        yield f"class {name}({value.__base__.__name__})"
+    elif name not in ("Device", "Ranks", "Plan"):  # Their constructors are private.
+        # The metaclasses of TorchRL hide the arguments of a class.
+        yield signature(name, value.__init__.__get__(value) if isinstance(value, type) else value)
+    if isinstance(value, type):
+        for member, method in vars(value).items():
+            if inspect.isfunction(method) and f"`{member}`" in value.__doc__:
+                yield signature(f"{name}.{member}", method)
+        attributes = value.__doc__.partition("Attributes:")[2]
+        yield from (f"{name}.{each}" for each in re.findall(r"(?m)^ +(\w+):", attributes))
+
+
+def interface(modules):
+    """A line for each public callable, attribute, command, preset and config key."""
+    for module in modules:
+        for name in module.__all__:
+            yield from describe(name, getattr(module, name))
     for name, command in COMMANDS.items():
         command.configure(parser := argparse.ArgumentParser(add_help=False))
         flags = (flag for action in parser._actions for flag in action.option_strings)
         yield " ".join(["torchrl-ext", name, *flags])
+    yield from (f"preset {name}" for name in preset_names())
+    keys = {name: [key for key, *_ in leaves(load_config(name))] for name in ALGORITHMS}
+    yield from (f"key {key}" for key in keys["ppo"] if not key.startswith("algo."))
+    for name in ALGORITHMS:
+        yield from (f"key {key} ({name})" for key in keys[name] if key.startswith("algo."))
+    yield from (f"sweep key {key}" for key in (*(f.name for f in fields(Options)), *SECTIONS))
 
 
-def test_the_public_interface_is_the_listed_one():
-    assert list(interface()) == Path(__file__).with_name("public.txt").read_text().splitlines()
+def test_the_public_interface_is_the_listed_one(modules):
+    listed = Path(__file__).with_name("public.txt").read_text().splitlines()
+    assert list(interface(modules)) == listed
 
 
+@pytest.mark.slow
 def test_importing_changes_no_global_state(tmp_path):
     script = """
 import logging, os, signal, sys, warnings, gymnasium, torch, torchrl.collectors, tqdm

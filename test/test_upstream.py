@@ -9,6 +9,8 @@ from torchrl.collectors import Collector
 
 from torchrl_ext import upstream
 
+pytestmark = pytest.mark.slow
+
 
 def build():
     return workloads.cartpole(3), workloads.discrete_policy()

@@ -128,6 +128,7 @@ def test_a_buffer_keeps_the_newest_and_is_dealt_to_any_number_of_ranks(capacity,
         assert torch.equal(first.state()["frames"]["n"], later[0].state()["frames"]["n"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TASKS)
 def test_a_resumed_run_equals_an_unbroken_one_and_exports(name, tmp_path):
     settings = {

@@ -4,6 +4,8 @@ from support.launch import finish, start, torchrun
 from torchrl_ext.cli import main
 from torchrl_ext.devices import traps
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_cpu_passes(capsys):
     assert main(["doctor", "--device", "cpu"]) == 0

@@ -1,6 +1,9 @@
+import pytest
 from support.launch import finish, start
 
 from torchrl_ext.training.sizing import Trial, recommend
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_smallest_count_near_the_best_is_recommended():

@@ -24,7 +24,7 @@ from torchrl.objectives.value import GAE
 
 from torchrl_ext import SyncDataCollector, make_env
 
-pytestmark = pytest.mark.filterwarnings("error:torchrl_ext")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:torchrl_ext")]
 
 
 def drift():

@@ -30,6 +30,12 @@ def test_a_file_from_windows(tmp_path, encoding):
     assert (config.env.name, config.env.kwargs) == ("gym:Pendulum-v1", {"g": 10.0})
 
 
+def test_a_file_in_another_encoding_is_refused_with_the_remedy(tmp_path):
+    (tmp_path / "old.yaml").write_bytes("run_dir: été".encode("cp1252"))
+    with pytest.raises(ValueError, match="position 9.*Save it as UTF-8"):
+        load_config("old.yaml")
+
+
 def test_overrides():
     typed = [
         "model.hidden=[32, 1_6]",
@@ -143,6 +149,7 @@ def test_the_flag_of_older_launchers_is_taken_and_argv_is_kept(monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere torch has another OpenMP")
+@pytest.mark.slow
 @pytest.mark.parametrize(("users", "spins"), [({}, 1000), ({"OMP_WAIT_POLICY": "PASSIVE"}, 0)])
 def test_threads_spin_briefly_unless_the_user_has_chosen(tmp_path, monkeypatch, users, spins):
     for name in ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY"):

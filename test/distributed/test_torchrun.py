@@ -12,6 +12,8 @@ from support.troubles import SMALL, TROUBLED
 
 from torchrl_ext import train
 
+pytestmark = pytest.mark.slow
+
 TRAIN = ["-m", "torchrl_ext", "train"]
 
 

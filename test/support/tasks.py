@@ -80,6 +80,37 @@ class Mixed(Cue):
         return action[0] * (2 * self.cue - 1)
 
 
+class Deferred(Cue):
+    """The first action is judged a step later, and a wrong one is paid a little at once.
+
+    So only a learner that bootstraps from the next state gets the best return, 1.
+    """
+
+    observation_space = spaces.Box(-1, 1, (3,))
+
+    def observe(self):
+        return np.array([2 * self.cue - 1, self.age, self.score if self.age else 0], np.float32)
+
+    def step(self, action):
+        self.age += 1
+        if self.age == 1:
+            self.score = self.judge(action)
+            return self.observe(), 0.3 * (1 - self.score), False, False, {}
+        return self.observe(), self.score, True, False, {}
+
+    def judge(self, action):
+        return float(action == self.cue)
+
+
+class DeferredAim(Deferred):
+    """The best action is 1 or 3, inside bounds that are not symmetric."""
+
+    action_space = spaces.Box(0, 5, (1,))
+
+    def judge(self, action):
+        return 1 - abs(float(action[0]) - 1 - 2 * self.cue) / 2
+
+
 class Words(Cue):
     observation_space = spaces.Text(5)
 
@@ -89,5 +120,5 @@ class Fatal(Cue):
         os._exit(1)
 
 
-for task in (Cue, Recall, Picture, Groups, Mixed, Words, Fatal):
+for task in (Cue, Recall, Picture, Groups, Mixed, Deferred, DeferredAim, Words, Fatal):
     gymnasium.register(f"{task.__name__}-v0", task)

@@ -17,7 +17,7 @@ from torchrl_ext.modules.agent import Policy
 from torchrl_ext.training.export import export_policy
 from torchrl_ext.training.trained import TrainedRun
 
-pytestmark = pytest.mark.filterwarnings("error:torchrl_ext")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:torchrl_ext")]
 
 
 def toy(task, folder, **settings):
@@ -50,6 +50,16 @@ def test_cartpole_is_solved_and_the_run_directory_is_whole(tmp_path, capsys):
     )
     assert "Evaluation return 9.0 +/- 0.0" in capsys.readouterr().out
     assert len(imageio.mimread(video)) > 1
+
+
+@pytest.mark.parametrize(
+    ("name", "task"), [("sac", "DeferredAim"), ("td3", "DeferredAim"), ("dqn", "Deferred")]
+)
+def test_off_policy_algorithms_learn_what_pays_only_a_step_later(name, task, tmp_path):
+    algo = {"lr": 3e-3, "tau": 0.05, "random_frames": 256, "batch_size": 64, "updates_per_frame": 1}
+    settings = {"env.name": f"gym:support.tasks:{task}-v0", "model.hidden": [32, 32], "algo": algo}
+    summary = train(name, {**settings, "total_frames": 3000, "run_dir": tmp_path, "device": "cpu"})
+    assert summary["eval_return_min"] > 0.93
 
 
 LOAD = """

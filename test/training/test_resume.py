@@ -19,6 +19,8 @@ from torchrl_ext.cli import main
 from torchrl_ext.training.evaluation import evaluate_run
 from torchrl_ext.training.trained import TrainedRun
 
+pytestmark = pytest.mark.slow
+
 AWKWARD = {**SMALL, "env.name": "py:support.troubles:awkward", "total_frames": 4000, "fuse": True}
 QUICK = {**SMALL, "env.name": "torch:CartPole", "total_frames": 200, "fuse": False}
 TIMES = {"frames_per_second", "collect_seconds", "learn_seconds", "seconds"}
@@ -172,4 +174,7 @@ def test_a_run_directory_of_format_1_still_opens(name):
     assert train("old/config.yaml", {"run_dir": "old", "total_frames": 160})["frames"] == 160
     assert [row["frames"] for row in metrics("old")] == ["40", "80", "120", "160"]
     (own,) = torch.load("old/checkpoints/000000000160.pt")["ranks"]
+    (was,) = torch.load("old/checkpoints/000000000080.pt")["ranks"]
+    for part in ("tensors", "carrier", "generators", "rebound") if was["envs"] else ():
+        assert sorted(own["envs"][part]) == sorted(was["envs"][part]), "see STORED_NAMES"
     assert "ppo" in name or len(own["experience"]["frames"]["reward"]) == 160

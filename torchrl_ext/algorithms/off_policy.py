@@ -64,7 +64,7 @@ class OffPolicy:
         SoftUpdate(loss, eps=0.99)  # It only sets the targets up. `move_targets` moves them.
         self._targets = self._flat_targets()
         self.policy = Explorer(agent)
-        self._frames, self._owed = 0, 0.0
+        self._total_frames, self._owed = 0, 0.0
         self._explore()
         self.replay = Replay(self._frame(), config, ranks, self.group)
         self.minibatches = self.replay.minibatches
@@ -135,11 +135,11 @@ class OffPolicy:
         config, observations = self.config, self.agent.observations
         self.replay.add(self._frames_of(batch))
         observations.update(observations.read(batch), self.ranks)
-        self._frames += batch.numel() * self.ranks.world_size
+        self._total_frames += batch.numel() * self.ranks.world_size
         self._explore()
         for optimizer in self.optimizers.values() if config.lr_schedule == "linear" else ():
             optimizer.lr.fill_(config.lr * (1 - progress))
-        if self._frames >= config.random_frames:
+        if self._total_frames >= config.random_frames:
             self._owed += batch.numel() * config.updates_per_frame / self.group
         count, self._owed = divmod(self._owed, 1)
         rows = []
@@ -155,14 +155,14 @@ class OffPolicy:
         return {**dict(zip(self.metrics, means, strict=True)), **extra}
 
     def state_dict(self) -> dict[str, Any]:
-        counters = {"frames": self._frames, "owed": self._owed}
+        counters = {"frames": self._total_frames, "owed": self._owed}
         return {"agent": self.agent.state_dict(), "tensors": self._written(), **counters}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.agent.load_state_dict(state["agent"])
         for name, tensor in self._written().items():
             tensor.copy_(state["tensors"][name])
-        self._frames, self._owed = state["frames"], state["owed"]
+        self._total_frames, self._owed = state["frames"], state["owed"]
         self._explore()
 
     def rank_state(self) -> dict[str, Tensor]:
@@ -175,8 +175,8 @@ class OffPolicy:
         self.replay.load(parts)
 
     def _explore(self) -> None:
-        random = self._frames < self.config.random_frames
-        self.policy.epsilon.fill_(1.0 if random else self.epsilon(self._frames))
+        random = self._total_frames < self.config.random_frames
+        self.policy.epsilon.fill_(1.0 if random else self.epsilon(self._total_frames))
 
     def _tensors(self, names: Sequence[str]) -> list[Any]:
         """The trained parameters under these attributes of the loss, in a fixed order."""

@@ -40,6 +40,9 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
         policy: As for `Collector`.
         fuse: True takes the fastest correct path at once, and warns if that is "stock". False
             takes "stock". "auto" traces and compiles only where the run is long enough to repay it.
+
+    Attributes:
+        plan: The `Plan` by which it runs at present.
     """
 
     _carrier: TensorDictBase

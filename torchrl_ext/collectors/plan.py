@@ -35,10 +35,11 @@ STEPS_PER_TRACE = 64
 
 @dataclass(frozen=True)
 class Plan:
-    """How a collector runs at present.
+    """How a collector runs at present. Get one from `SyncDataCollector.plan`.
 
     Attributes:
-        path: "fused" (one graph), "split" (graphs around plain calls to the env) or "stock".
+        path: "fused" (one graph), "split" (graphs around calls to the env in Python) or "stock"
+            (TorchRL's own loop).
         reason: What keeps it from a faster path.
         compiled: Whether the graph runs as native code.
     """

@@ -19,6 +19,7 @@ from torchrl_ext.errors import UsageError, nearest
 
 MAX_TRIALS = 10_000
 KINDS = ("uniform", "loguniform", "choice", "grid")
+SECTIONS = ("overrides", "space", "resources")
 _PER_SWEEP = ("run_dir", "ray.address", "ray.timeout")
 
 
@@ -47,11 +48,11 @@ def load_sweep(source: str | os.PathLike[str] | Mapping[str, Any]) -> Sweep:
     given = dict(
         source if isinstance(source, Mapping) else yaml_text.read_file(Path(source).expanduser())
     )
-    overrides, space, resources = (_section(given, n) for n in ("overrides", "space", "resources"))
+    overrides, space, resources = (_section(given, n) for n in SECTIONS)
     options, known = Options(), [field.name for field in fields(Options)]
     for name, value in given.items():
         if name not in known:
-            known += ["overrides", "space", "resources"]
+            known += SECTIONS
             raise UsageError(
                 f"A sweep has no key {name!r}.{nearest(name, known)} It has {', '.join(known)}."
             )

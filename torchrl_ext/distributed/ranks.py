@@ -17,6 +17,8 @@ from torchrl_ext.errors import PeerLost
 class Ranks:
     """This process's place among the ranks. Get one from `join_ranks`.
 
+    Public are the methods `average_`, `broadcast_` and `sum`, and the attributes below.
+
     Gradients go through the device's own backend. Everything else goes through the host,
     so no float64 ever reaches a card.
 

@@ -54,11 +54,15 @@ class NewtonEnv(Adapter):
         action_size: The numbers in one action.
         dt: The seconds of one step.
         substeps: The solver's steps in each.
+        max_episode_steps: The time limit.
         joint_q: [envs, coordinates]. This and the next two are Newton's own memory.
         joint_qd: [envs, degrees of freedom].
         joint_f: The forces to apply, as `joint_qd`.
         generator: For `randomize` to draw from, so that seeds reproduce.
-        model: Newton's, as are `state`, `control` and `solver`.
+        model: Newton's `Model`.
+        state: Its `State`.
+        control: Its `Control`.
+        solver: What `make_solver` returned.
     """
 
     action_size: int

@@ -11,6 +11,8 @@ from support.graphs import fused_rows
 from torchrl_ext.fusion.backends.cpp import pointwise
 from torchrl_ext.fusion.backends.cpp.backend import RULES
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
 import sys, torch
 from torchrl_ext import SyncDataCollector, make_env
