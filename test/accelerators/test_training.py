@@ -8,10 +8,11 @@ import torch
 from support import npu
 from support.launch import finish, torchrun
 
-from torchrl_ext import train
+from torchrl_ext import resolve_device, train
 from torchrl_ext.algorithms.replay import Replay
 from torchrl_ext.config.off_policy import SACConfig
 from torchrl_ext.distributed import Ranks
+from torchrl_ext.fusion.ir import dispatcher
 from torchrl_ext.training.evaluation import evaluate_run
 from torchrl_ext.training.run_dir import read_rows
 from torchrl_ext.training.trained import TrainedRun
@@ -88,6 +89,40 @@ def test_updates_are_replayed_and_nothing_touches_the_other_card(card, tmp_path,
 
 
 @pytest.mark.simulated
+def test_a_gradient_that_tracing_loses_in_an_unforeseen_way_is_caught(card, tmp_path, monkeypatch):
+    monkeypatch.setattr(dispatcher, "has_derivative", lambda *_: True)
+    settings = {**SMALL, "env.name": "Pendulum-v1", "model.recurrent": "lstm", "total_frames": 32}
+    with pytest.warns(UserWarning, match="unfused: tracing changes its gradients"):
+        train("ppo", {**settings, "device": str(card), "run_dir": tmp_path})
+    state = torch.load(next((tmp_path / "checkpoints").iterdir()), "cpu")["algorithm"]
+    assert (state["optimizer"]["square"] > 0).float().mean() > 0.95
+
+
+@pytest.mark.parametrize("precision", ["float32", "tf32"])
+def test_tf32_holds_while_training_and_no_longer(card, tmp_path, counts, precision):
+    settings = {**SMALL, "env.name": "Pendulum-v1", "total_frames": 32, "precision": precision}
+    assert train("ppo", {**settings, "device": str(card), "run_dir": tmp_path})["frames"] == 32
+    assert not card.tf32_enabled()
+    assert npu.backend is None or (counts["hf32 products"] > 0) == (precision == "tf32")
+
+
+@pytest.mark.simulated
+def test_auto_keeps_small_networks_off_a_card_such_as_apples(card, tmp_path, monkeypatch, capsys):
+    def device(folder, **more):
+        settings = {**SMALL, "env.name": "Pendulum-v1", "total_frames": 32, "fuse": False, **more}
+        return train("ppo", {**settings, "run_dir": tmp_path / folder})["device"]
+
+    assert device("old") == "npu:0" and "auto" not in capsys.readouterr().out.split(", in ")[0]
+    monkeypatch.setattr(type(card), "min_useful_flops", 1e5)
+    assert device("small") == "cpu"
+    assert "1 x cpu (auto: the actor takes 0.0 MFLOP" in capsys.readouterr().out
+    assert device("wide", **{"model.hidden": [64, 64]}) == "npu:0"
+    assert device("pixels", **{"env.name": "gym:support.tasks:Picture-v0"}) == "npu:0"
+    assert device("explicit", device="npu:1") == "npu:1"
+    assert device("old", total_frames=64) == "npu:0" == str(resolve_device("auto"))
+
+
+@pytest.mark.simulated
 def test_out_of_memory_says_what_to_lower(card, tmp_path):
     npu.backend.limit_bytes(npu.backend.used_bytes(1) + 200_000)
     settings = {
@@ -110,8 +145,10 @@ def test_two_ranks_over_hccl_and_sharing_a_card(tmp_path):
 import json, os
 from support import npu
 npu.install()
-from torchrl_ext import train
+from torchrl_ext import resolve_device, train
+from torchrl_ext.fusion.ir import dispatcher
 settings = {{**{SMALL}, "env.name": "torch:Pendulum", "distributed.check_every": 1}}
+settings |= {{"algo.max_grad_norm": 1e-3, "algo.lr": 0.1}}  # The card's norm differs by rank.
 own = train("ppo", {{**settings, "device": "npu", "run_dir": "own"}})
 calls, rank = npu.counts.pop("hccl"), int(os.environ["RANK"])
 peaks = npu.backend.peak_bytes(rank), npu.backend.peak_bytes(1 - rank)

@@ -1,11 +1,12 @@
 import types
 
+import pynvml
 import pytest
 import torch
 
 from torchrl_ext import Device, resolve_device
 from torchrl_ext.devices.cuda import Cuda
-from torchrl_ext.devices.resolve import BACKENDS
+from torchrl_ext.devices.resolve import BACKENDS, ray_resource_for_auto
 
 
 @pytest.mark.parametrize("name", ["cpu", " CPU ", "cpu:0", torch.device("cpu")])
@@ -33,16 +34,61 @@ def test_an_absent_device_never_becomes_the_cpu(kind, monkeypatch):
         resolve_device(kind)
 
 
-@pytest.mark.parametrize(("neighbours", "needed"), [(["0", "1"], False), (["0", "1", "2"], True)])
-def test_cards_without_peer_access_ask_for_the_remedy(monkeypatch, neighbours, needed):
-    stand_in = types.SimpleNamespace(
+def show_cards(monkeypatch, count):
+    """Of three cards, the last has no link to the others."""
+    cuda = types.SimpleNamespace(
         is_available=lambda: True,
-        device_count=lambda: 3,
+        device_count=lambda: count,
         get_device_properties=lambda index: types.SimpleNamespace(uuid=index),
         can_device_access_peer=lambda one, other: other != 2,
     )
-    monkeypatch.setattr(Cuda, "_module", classmethod(lambda cls: stand_in))
-    assert ("NCCL_P2P_DISABLE" in Cuda(0).collective_remedy(neighbours)) == needed
+    monkeypatch.setattr(Cuda, "_module", classmethod(lambda cls: cuda))
+
+
+@pytest.mark.parametrize("visible", [3, 1], ids=["torchrun", "Ray"])
+@pytest.mark.parametrize(("neighbours", "remedy"), [("01", {}), ("012", {"NCCL_P2P_DISABLE": "1"})])
+def test_cards_without_peer_access_ask_for_the_remedy(monkeypatch, visible, neighbours, remedy):
+    show_cards(monkeypatch, visible)
+    monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
+    monkeypatch.setattr(pynvml, "nvmlShutdown", lambda: None)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", ["GPU-0", "GPU-1", "GPU-2"].index)
+    statuses = [pynvml.NVML_P2P_STATUS_OK] * 2 + [pynvml.NVML_P2P_STATUS_CHIPSET_NOT_SUPPORTED]
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetP2PStatus", lambda one, other, _: statuses[other])
+    assert Cuda(0).collective_remedy(list(neighbours)) == remedy
+
+
+def test_where_the_driver_cannot_tell_nothing_is_switched_off(monkeypatch):
+    show_cards(monkeypatch, 1)
+    assert Cuda(0).collective_remedy(["0", "no such card"]) == {}
+
+
+@pytest.mark.parametrize("callers", [None, "fp32_precision", "allow_tf32"])
+def test_tf32_leaves_the_callers_setting_whichever_way_it_was_made(callers):
+    matmul = torch.backends.cuda.matmul
+    original = matmul.fp32_precision
+    try:
+        if callers:
+            setattr(matmul, callers, "tf32" if callers == "fp32_precision" else True)
+        before = matmul.fp32_precision
+        with Cuda(0).matmul_precision("tf32"):
+            assert matmul.fp32_precision == "tf32" and (callers or matmul.allow_tf32)
+        assert matmul.fp32_precision == before
+        assert callers or torch.get_float32_matmul_precision() == "highest"
+    finally:
+        matmul.allow_tf32, matmul.fp32_precision = False, original
+
+
+@pytest.mark.parametrize(
+    ("nodes", "reserved"),
+    [
+        ([{"CPU": 8, "GPU": 1, "accelerator_type:M3-Pro": 1}], None),
+        ([{"GPU": 1, "accelerator_type:M1": 1}, {"GPU": 8, "accelerator_type:H100": 1}], "GPU"),
+        ([{"CPU": 1}, {"NPU": 8}], "NPU"),
+        ([{"CPU": 1}], None),
+    ],
+)
+def test_auto_reserves_no_apple_gpu_on_ray(nodes, reserved):
+    assert ray_resource_for_auto(nodes) == reserved
 
 
 @pytest.mark.parametrize("native", [False, True])

@@ -45,8 +45,7 @@ class Graph:
         self.nodes.append(Op(target, (view, *args), writes=(view,)))
 
     def constant(self, values):
-        constant = Constant(torch.tensor(values))
-        return self.op(aten.clone.default, View.of(Buffer("const", constant, CPU), constant.tensor))
+        return self.op(aten.clone.default, Constant(torch.tensor(values)).view)
 
     def guard(self, view, outcome, kind="value"):
         self.nodes.append(Guard(kind, Op(aten._local_scalar_dense.default, (view,)), outcome))

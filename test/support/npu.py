@@ -6,9 +6,13 @@ Ops compute real values on the host, and are as strict as a real card about the 
 - a non-blocking download holds NaN until the host has waited for its stream;
 - refilling the source of a non-blocking upload before that wait is an error;
 - what a side stream writes reaches other streams only once they have waited for it;
-- a graph replays the captured ops at the captured addresses, and capture allows no host read.
+- a graph replays the captured ops at the captured addresses, and capture allows no host read;
+- a CPU index is uploaded by the op that takes it, which capture does not allow either;
+- a capture that fails leaves its generators unusable until another succeeds, as in torch 2.11.
 
-`counts` tallies copies, waits and host reads.
+Single ops have the faults that they have on CUDA, MPS or Ascend: see the sets below and npu_ops.py.
+
+`counts` tallies ops, copies, waits, host reads, streams, captures and replays.
 """
 
 import collections
@@ -16,10 +20,12 @@ import contextlib
 import ctypes
 import hashlib
 import os
+import random
 import subprocess
 import sys
 import types
 import warnings
+from functools import partial
 from pathlib import Path
 
 import filelock
@@ -27,9 +33,25 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves, tree_map
 
+from support import npu_ops
+
 aten = torch.ops.aten
 CARDS = 2
 HOST_READS = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2"}
+UNCAPTURABLE = {"bernoulli", "bernoulli_", "exponential_", "randperm"}
+SILENT_IN_CAPTURE = {"normal"}  # They launch nothing there, and raise nothing.
+NONDETERMINISTIC = {"linalg_vector_norm"}
+# Their `out=` forms have no kernel, and run on the CPU.
+WITHOUT_OUT = {
+    "threshold_backward": "threshold_backward.grad_input",
+    "gelu_backward": "gelu_backward.grad_input",
+    "index.Tensor": "index.Tensor_out",
+    "scatter_add": "scatter_add.out",
+    "max": "max.unary_out",
+    "min": "min.unary_out",
+    "std.correction": "std.correction_out",
+    "var.correction": "var.correction_out",
+}
 VIEWS = ["as_strided", "view", "_reshape_alias", "unfold", "is_set_to", "set_.source_Tensor"]
 VIEWS += ["set_.source_Storage", "set_.source_Storage_storage_offset"]
 
@@ -40,6 +62,9 @@ _libraries = []
 _current_streams = []
 _streams = []
 _capturing = None
+_stuck_generators = set()
+_jitter = random.Random(os.environ.get("RANK", "0"))
+matmul = types.SimpleNamespace(allow_hf32=False)
 
 
 def _on_card(value):
@@ -70,6 +95,7 @@ class Stream:
         self.index, self.late, self.queued = _index(device), [], 0
         self.is_default = len(_streams) < CARDS
         _streams.append(self)
+        counts["streams"] += 1
 
     def defer(self, kind, tensor, value):
         self.queued += 1
@@ -135,7 +161,7 @@ class Event:
 
 class NPUGraph:
     def __init__(self):
-        self.calls, self.generators = [], []
+        self.calls, self.generators, self.invalid = [], [], False
 
     def register_generator_state(self, generator):
         self.generators.append(generator._cdata)
@@ -146,11 +172,15 @@ class NPUGraph:
         if self.stream.is_default:
             raise RuntimeError("a graph must be captured on a side stream")
         self.generators.append(default_generators[self.stream.index]._cdata)
+        _stuck_generators.update(self.generators)
         _capturing = self
 
     def capture_end(self):
         global _capturing
         _capturing = None
+        if self.invalid:
+            raise RuntimeError("operation failed due to a previous error during capture")
+        _stuck_generators.difference_update(self.generators)
         counts["captures"] += 1
 
     def replay(self):
@@ -162,6 +192,7 @@ class NPUGraph:
 
 def _refuse_in_capture(what):
     if _capturing is not None:
+        _capturing.invalid = True
         raise RuntimeError(f"{what} is not permitted while a stream is capturing")
 
 
@@ -276,6 +307,16 @@ def _run(op, *args, **kwargs):
         _refuse_in_capture(f"{name}, which reads on the host,")
         counts["host reads"] += 1
         current_stream(place).finish()
+    if (indices or name == "where") and not all(map(_on_card, tensors)):
+        _refuse_in_capture(f"{name} with a CPU tensor, which it uploads,")
+        counts["uploads"] += 1
+    if op.name().removeprefix("aten::") in WITHOUT_OUT.values():
+        _refuse_in_capture(f"{op}, which runs on the CPU,")
+        counts["cpu fallbacks"] += 1
+    if _capturing is not None and name in UNCAPTURABLE:
+        raise RuntimeError(f"{name} cannot take its generator's state during a capture")
+    if name in ("mm", "addmm", "bmm"):
+        counts["hf32 products" if matmul.allow_hf32 else "float32 products"] += 1
     generator = None
     if any(argument.name == "generator" for argument in op._schema.arguments):
         given = [
@@ -286,17 +327,23 @@ def _run(op, *args, **kwargs):
             raise RuntimeError(f"{op} needs a generator of the card, not of {generator.device}")
         if _capturing is not None and generator._cdata not in _capturing.generators:
             raise RuntimeError("a generator that the graph does not know was used in a capture")
+        if _capturing is None and generator._cdata in _stuck_generators:
+            raise RuntimeError("Offset increment outside graph capture encountered unexpectedly.")
     schema = op._schema.arguments
     given = {**dict(zip((argument.name for argument in schema), args, strict=False)), **kwargs}
     if not torch._C._should_allow_numbers_as_tensors(name):
         wanted = {argument.name for argument in schema if str(argument.type) == "Tensor"}
-        given = {k: torch.as_tensor(v) if k in wanted else v for k, v in given.items()}
+        given = {
+            k: torch.as_tensor(v) if k in wanted and v is not None else v for k, v in given.items()
+        }
     written = [a.name for a in schema if a.alias_info is not None and a.alias_info.is_write]
     inputs = tree_map(
         lambda v: v.clone() if torch.is_tensor(v) and not _on_card(v) else _host(v), given
     )
 
     def compute(values, advance):
+        if name in NONDETERMINISTIC:
+            return op(**values).mul_(1 + _jitter.randint(-2, 2) * 2**-23)
         if generator is None:
             return op(**values)
         stand_in = torch.Generator().set_state(generator.get_state())
@@ -323,6 +370,8 @@ def _run(op, *args, **kwargs):
         return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=place)
 
     result = tree_map(place_result, sample)
+    if name == "_scaled_dot_product_efficient_attention":  # Its seed and offset stay on the CPU.
+        result = (*result[:2], *sample[2:])
     outputs = tree_leaves(tree_map(_host, result))
 
     def call(touch):
@@ -334,7 +383,8 @@ def _run(op, *args, **kwargs):
                 output.copy_(value)
 
     counts["ops"] += 1
-    _launch(place.index, call)
+    if _capturing is None or name not in SILENT_IN_CAPTURE:
+        _launch(place.index, call)
     return result
 
 
@@ -393,6 +443,19 @@ def _install_hccl():
             library.impl(op + "_", collective(op), "PrivateUse1", allow_override=True)
 
 
+def _overload(name):
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(aten, packet), overload or "default")
+
+
+def _out_overloads():
+    """Those that the card has kernels of its own for. Any other op goes to a catch-all."""
+    for full in torch._C._dispatch_get_registrations_for_dispatch_key("CPU"):
+        namespace, _, name = full.partition("::")
+        if namespace == "aten" and name not in WITHOUT_OUT.values():
+            yield from [name] * any(a.is_out for a in _overload(name)._schema.arguments)
+
+
 def install():
     global backend
     backend = _build()
@@ -426,10 +489,11 @@ def install():
     kernels.impl("_copy_from", _copy, "PrivateUse1")
     kernels.impl("resize_", _resize, "PrivateUse1")
     for name in VIEWS:
-        packet, _, overload = name.partition(".")
-        view = getattr(getattr(aten, packet), overload or "default")
-        keys = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+        view, keys = _overload(name), torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
         kernels.impl(
             name, lambda *a, view=view, keys=keys: view.redispatch(keys, *a), "PrivateUse1"
         )
+    for name in (*WITHOUT_OUT, "scatter_add_", *_out_overloads()):
+        kernels.impl(name, partial(_run, _overload(name)), "PrivateUse1")
+    _libraries.extend(npu_ops.install(_run))
     _install_hccl()

@@ -147,6 +147,8 @@ class OffPolicy:
             self._updates.warm_up(self._written().values(), self.minibatches.rewind)
             self.minibatches.rewind()
             rows.append(self._updates.run(loaded))
+        if rows:
+            self._updates.synchronize(self._written().values())
         means = torch.cat(rows).mean(0).tolist() if rows else [None] * len(self.metrics)
         extra = {
             "lr": float(next(iter(self.optimizers.values())).lr),

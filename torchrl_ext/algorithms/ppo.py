@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -23,6 +24,11 @@ from torchrl_ext.modules.normalizer import CLIP, EPSILON, Normalizer, pooled_mom
 
 METRICS = ("kl", "clip_fraction", "policy_loss", "value_loss", "entropy", "grad_norm")
 ADAPTIVE_LR_RANGE = (1e-5, 1e-2)
+
+
+def _mean_kl(metrics: Tensor) -> float:
+    """Summed exactly, so that all ranks stop after the same epoch whatever their kernels do."""
+    return statistics.fmean(metrics[:, 0].tolist())
 
 
 class PPO:
@@ -76,8 +82,9 @@ class PPO:
             rows = [self._updates.run(config.epochs * config.minibatches)]
         else:
             rows = [self._updates.run(config.minibatches)]
-            while len(rows) < config.epochs and rows[-1][:, 0].mean() <= config.stop_kl:
+            while len(rows) < config.epochs and _mean_kl(rows[-1]) <= config.stop_kl:
                 rows.append(self._updates.run(config.minibatches))
+        self._updates.synchronize(written)
         self.agent.observations.update(self.agent.observations.read(batch), self.ranks)
         metrics = torch.cat(rows)
         *means, lr = torch.cat([metrics.mean(0), self.optimizer.lr[None]]).tolist()

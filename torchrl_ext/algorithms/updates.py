@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable
+from functools import partial
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -11,7 +12,8 @@ from torch import Tensor
 
 from torchrl_ext import upstream
 from torchrl_ext.devices import CPU
-from torchrl_ext.distributed.collectives import bind_sum
+from torchrl_ext.devices.compare import agree
+from torchrl_ext.distributed.collectives import adopt_rank_zero, bind_sum
 from torchrl_ext.distributed.ranks import Ranks
 from torchrl_ext.fusion import (
     TRACES_BEFORE_TRUST,
@@ -45,7 +47,7 @@ class Updates:
         fuse: bool | str,
         total: int,
     ) -> None:
-        self._update, self._device, self._warm = update, ranks.device, False
+        self._update, self._ranks, self._warm = update, ranks, False
         fuse = total >= COMPILE_UPDATES if fuse == "auto" else fuse
         self._told: set[str] = set()
         self._sum, self._world_size = _Sum(ranks), ranks.world_size
@@ -81,31 +83,62 @@ class Updates:
                 output.write(index, self._step(TensorDict())[0])
         return output.columns[0]
 
+    @torch.no_grad()
     def warm_up(self, written: Iterable[Tensor], before_each: Callable[[], object]) -> None:
         """The first time, trace and compile on updates that are then undone.
 
         A traced update rounds differently from a compiled one. This way every update that counts
-        is compiled, wherever a run was resumed.
+        is compiled, wherever a run was resumed. The first trace is also compared with a plain
+        update, as a gradient that tracing loses would otherwise pass for zero.
+
+        Args:
+            written: The weights and the optimisers' state.
+            before_each: Makes the data ready for one update.
         """
         if self._warm or not self.fused:
             return
-        self._warm, saved = True, [(tensor, tensor.clone()) for tensor in written]
-        generators = {
-            g: g.get_state() for g in (CPU.default_generator(), self._device.default_generator())
-        }
-        for _ in range(TRACES_BEFORE_TRUST + 2):
-            before_each()
-            self.run(1)
-        for tensor, value in saved:
-            tensor.copy_(value)
-        for generator, state in generators.items():
-            generator.set_state(state)
+        self._warm, tensors = True, list(written)
+        start = [tensor.clone() for tensor in tensors]
+        devices = (CPU, self._ranks.device)
+        generators = {g: g.get_state() for g in (each.default_generator() for each in devices)}
+
+        def attempt(*updates: Callable[[], object]) -> list[Tensor]:
+            for update in updates:
+                before_each()
+                update()
+            results = [tensor.clone() for tensor in tensors]
+            for tensor, value in zip(tensors, start, strict=True):
+                tensor.copy_(value)
+            for generator, state in generators.items():
+                generator.set_state(state)
+            return results
+
+        once = partial(self.run, 1)
+        plain, traced = attempt(self._update), attempt(once)
+        if self.fused and not all(map(_same_change, start, traced, plain)):
+            self._loop.refusal = "tracing changes its gradients"
+            self._warn()
+        attempt(*[once] * (TRACES_BEFORE_TRUST + 1))
+
+    def synchronize(self, written: Iterable[Tensor]) -> None:
+        """Make the ranks' weights and optimisers bit-equal again, after an iteration's updates.
+
+        All ranks step on the same gradient, but need not round alike: an NPU's norm adds in no
+        fixed order, and nodes may have different CPUs. Left alone, those last bits would drift.
+        """
+        adopt_rank_zero(self._ranks, [tensor for tensor in written if tensor.is_floating_point()])
 
     def _warn(self) -> None:
         warnings.warn(f"torchrl_ext: the update runs unfused: {self._loop.refusal}.", stacklevel=3)
 
     def _step(self, carry: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
         return TensorDict({"metrics": self._update()}), carry
+
+
+def _same_change(start: Tensor, actual: Tensor, expected: Tensor) -> bool:
+    """Small gradients hide within any tolerance, so it also counts the values that never moved."""
+    unmoved = ((actual == start) & (expected != start)).sum()
+    return agree(actual, expected, 1e-2) and int(unmoved) <= start.numel() // 1000
 
 
 class _Sum(HostCallback):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import ray
 
 from torchrl_ext.config.run import Config
-from torchrl_ext.devices.resolve import BACKENDS
+from torchrl_ext.devices.resolve import BACKENDS, ray_resource_for_auto
 from torchrl_ext.errors import RunError, UsageError
 
 Bundle = dict[str, float]
@@ -40,9 +40,9 @@ def learner_bundle(config: Config) -> Bundle:
         )
     cards = {"GPU": resources.gpu, "NPU": resources.npu}
     if all(share is None for share in cards.values()):
-        present = [name for name in cards if name in ray.cluster_resources()]
-        wanted = present[:1] if kind == "auto" else [BACKENDS[kind].ray_resource]
-        cards = {name: 1.0 for name in wanted if name}
+        nodes = (node["Resources"] for node in ray.nodes() if node["Alive"])
+        wanted = ray_resource_for_auto(nodes) if kind == "auto" else BACKENDS[kind].ray_resource
+        cards = {wanted: 1.0} if wanted else {}
     return {"CPU": resources.cpu + config.ray.helpers} | {n: s for n, s in cards.items() if s}
 
 

@@ -65,10 +65,10 @@ class Boundary:
 
     def attach(self, loop: FusedLoop) -> None:
         self._loop = loop
-        loop.callbacks_reach = self._reaches
+        loop.callbacks_reach = self._reachable_tensors
 
-    def _reaches(self, tensor: Tensor) -> bool:
-        """Whether the env's attributes, or the globals that its methods name, lead to a tensor."""
+    def _reachable_tensors(self) -> list[Tensor] | None:
+        """Where the env's attributes and the globals of its methods lead. None if too far."""
         methods = [
             member
             for cls in type(innermost(self.env)[0]).__mro__
@@ -81,8 +81,8 @@ class Boundary:
             for method in methods:
                 found.include(method.__code__, method.__globals__, names)
         except Unfusable:
-            return True
-        return any(tensor is other for other in found.tensors)
+            return None
+        return found.tensors
 
     def seals(self, value: object) -> bool:
         if self.helper is not None and (value is self.helper or value is self.helper._memo):

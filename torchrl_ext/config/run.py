@@ -70,7 +70,9 @@ class Config:
     rollout_steps: int = key(128, "Steps of each env per iteration", low=1)
     total_frames: int = key(1_000_000, "Over all ranks, rounded up to whole iterations", low=1)
     device: str = key("auto", "auto, cpu, cuda[:i], mps, npu[:i] or xpu[:i]")
-    precision: Literal["float32", "bfloat16"] = key("float32", "bfloat16 autocasts the networks")
+    precision: Literal["float32", "tf32", "bfloat16"] = key(
+        "float32", "tf32 speeds up a card's products; bfloat16 autocasts the networks"
+    )
     seed: int = key(0, "Every rank and env derives its own seed from it", low=0)
     fuse: bool | Literal["auto"] = key("auto", "Trace and compile: true, false, or if it pays")
     run_dir: str | None = key(None, "Where to write or resume; null makes a folder in runs/")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any, ClassVar, Self
 
 import torch
@@ -16,6 +16,8 @@ from torchrl_ext.errors import UsageError
 
 # Other threads, such as the watchdog of collectives, may use the card during a capture.
 THIS_THREAD_ONLY = {"capture_error_mode": "thread_local"}
+
+_failed_graphs: list[object] = []
 
 
 class Accelerator(Device):
@@ -76,6 +78,21 @@ class Accelerator(Device):
         self, work: Callable[[], None], stream: Any, generators: list[Generator]
     ) -> Callable[[], None]:
         graph = getattr(self._module(), self.graph_class)()
+        try:
+            self._record(graph, work, stream, generators)
+        except BaseException:
+            # Before torch 2.13, a failed capture leaves its generators refusing to draw until
+            # another capture of them ends well, and the allocator with a pointer to the graph.
+            _failed_graphs.append(graph)
+            with suppress(RuntimeError), warnings.catch_warnings(action="ignore"):  # It is empty.
+                empty = getattr(self._module(), self.graph_class)()
+                self._record(empty, lambda: None, stream, generators)
+            raise
+        return graph.replay
+
+    def _record(
+        self, graph: Any, work: Callable[[], None], stream: Any, generators: list[Generator]
+    ) -> None:
         with warnings.catch_warnings(action="ignore"):  # Newer versions find them by themselves.
             for generator in generators:
                 if generator is not self.default_generator():
@@ -88,7 +105,6 @@ class Accelerator(Device):
                 work()
             finally:
                 graph.capture_end()
-        return graph.replay
 
     def total_memory(self) -> int:
         return self._module().get_device_properties(self.torch.index).total_memory

@@ -67,6 +67,8 @@ class Device:
     can_pin: ClassVar[bool] = False
     can_capture: ClassVar[bool] = False
     ray_resource: ClassVar[str | None] = None  # What Ray calls a card of this kind.
+    # With device=auto, the trainer prefers the CPU below this many operations per forward pass.
+    min_useful_flops: ClassVar[float] = 0
     runs_warp_and_jax: ClassVar[bool] = False  # Whether Warp and JAX can run on it.
 
     def __init__(self, index: int | None = None) -> None:
@@ -112,6 +114,15 @@ class Device:
         """Record work on a stream without running it, and return what replays it."""
         raise NotImplementedError
 
+    def can_capture_op(self, name: str) -> bool:
+        """Whether a graph can hold the op of this name, such as "bernoulli_"."""
+        return True
+
+    @classmethod
+    def owns_op(cls, op: Any) -> bool:
+        """Whether an op in the namespace of this kind is a plain kernel, which can be replayed."""
+        return False
+
     def total_memory(self) -> int:
         """The bytes of memory that the device has."""
         return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
@@ -129,11 +140,23 @@ class Device:
 
     def autocast(self, precision: str) -> Callable[[], AbstractContextManager[Any]]:
         """A function that returns a context manager, in which networks run at this precision."""
-        if precision == "float32":
+        if precision != "bfloat16":
             return nullcontext
         if not self.supports_bfloat16():
             raise UsageError(f"{self} has no bfloat16. Use precision=float32.")
         return partial(amp.autocast, self.kind, bfloat16, cache_enabled=False)
+
+    @classmethod
+    def tf32_enabled(cls) -> bool:
+        """Whether float32 matrix products may round their inputs to about ten bits."""
+        return False
+
+    def matmul_precision(self, precision: str) -> AbstractContextManager[object]:
+        """For "tf32", a block that allows that, where the device has it. It is for the process."""
+        return self._tf32() if precision == "tf32" and not self.tf32_enabled() else nullcontext()
+
+    def _tf32(self) -> AbstractContextManager[object]:
+        return nullcontext()
 
     def identity(self) -> str:
         """A name for the physical card. Unlike its index, it is the same in every process."""

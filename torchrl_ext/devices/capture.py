@@ -2,37 +2,61 @@
 
 from __future__ import annotations
 
+import functools
+import threading
 from collections.abc import Callable
+from typing import NamedTuple
 
-from torch import Generator
+from torch import Generator, Tensor
 
-from torchrl_ext.devices.base import Device
+from torchrl_ext.devices.base import Device, Stream
+from torchrl_ext.devices.compare import agree
+
+TOLERANCE = 1e-3  # The same kernels run, but some add in no fixed order.
+TRIAL_ROUNDS = 2  # The second shows a graph that draws the same numbers at every replay.
+
+_capture_lock = threading.Lock()  # Work of another thread on the capture stream would be captured.
+
+
+class Effects(NamedTuple):
+    """What some work does, so that it can be tried and taken back.
+
+    Attributes:
+        memory: All that it writes.
+        results: The part of that which matters afterwards, and all that its random ops draw. Each
+            has a label for messages.
+        generators: Those that it draws from.
+    """
+
+    memory: list[Tensor]
+    results: list[tuple[str, Tensor]]
+    generators: list[Generator]
 
 
 class Captured:
     """Does `work` whenever it is called. The work must use only memory that stays in place.
 
     The first call runs it on the capture stream, so that libraries set themselves up there. The
-    second captures it. Replays go to the device's current stream, and advance the generators.
+    second captures it, and compares replays with the work itself: a backend may leave an op out of
+    a graph without any error. Replays go to the device's current stream, and advance generators.
 
     Args:
         device: Where all of the work runs.
         work: The work.
-        generators: Those that it draws from.
-        on_failure: Told why, if capture fails. The work then goes on running uncaptured.
+        effects: What it does.
+        on_failure: Told why, if there is no sound graph. The work then goes on running uncaptured.
     """
 
     def __init__(
         self,
         device: Device,
         work: Callable[[], None],
-        generators: list[Generator],
+        effects: Effects,
         on_failure: Callable[[str], None],
     ) -> None:
         self._device, self._work = device, work
-        self._generators, self._on_failure = generators, on_failure
+        self._effects, self._on_failure = effects, on_failure
         self._next: Callable[[], None] | None = None if device.can_capture else work
-        self._stream = device.stream()
         self._warm = False
 
     def __call__(self) -> None:
@@ -49,7 +73,7 @@ class Captured:
         before, after = self._device.event(), self._device.event()
         before.record()
         try:
-            with self._stream:
+            with _capture_lock, _capture_stream(self._device):
                 before.wait()
                 try:
                     self._work()
@@ -59,12 +83,55 @@ class Captured:
             after.wait()
 
     def _capture(self) -> Callable[[], None]:
-        states = [generator.get_state() for generator in self._generators]
+        generators = self._effects.generators
+        states = [generator.get_state() for generator in generators]
         try:
-            return self._device.capture(self._work, self._stream, self._generators)
+            with _capture_lock:
+                replay = self._device.capture(self._work, _capture_stream(self._device), generators)
         except Exception as error:
             cause = error.__context__ or error  # Ending a broken capture raises as well.
-            self._on_failure(f"capture failed ({str(cause).strip().splitlines()[0]})")
-            for generator, state in zip(self._generators, states, strict=True):
-                generator.set_state(state)
+            self._on_failure(
+                f"capture failed ({(str(cause).strip() or repr(cause)).splitlines()[0]})"
+            )
             return self._work
+        finally:
+            _set_states(generators, states)
+        for (label, expected), (_, actual) in zip(
+            *map(self._try, (self._work, replay)), strict=True
+        ):
+            if not agree(actual, expected, TOLERANCE):
+                self._on_failure(f"it runs uncaptured, as a replay differs in {label}")
+                return self._work
+        return replay
+
+    def _try(self, run: Callable[[], None]) -> list[tuple[str, Tensor]]:
+        """The results of a few rounds from the same memory, as generators go on. All is undone."""
+        memory, results, generators = self._effects
+        states = [generator.get_state() for generator in generators]
+        originals, found = [tensor.clone() for tensor in memory], []
+        try:
+            for _ in range(TRIAL_ROUNDS):
+                try:
+                    run()
+                    found += [(label, tensor.clone()) for label, tensor in results]
+                finally:
+                    for tensor, original in zip(memory, originals, strict=True):
+                        tensor.copy_(original)
+        finally:
+            _set_states(generators, states)
+        return found
+
+
+@functools.cache
+def _capture_stream(device: Device) -> Stream:
+    """The one stream on which all graphs of a device are captured.
+
+    Streams come from a small pool, and cuBLAS keeps a workspace for each. With ever new streams, a
+    workspace can be freed while a graph that uses it lives on.
+    """
+    return device.stream()
+
+
+def _set_states(generators: list[Generator], states: list[Tensor]) -> None:
+    for generator, state in zip(generators, states, strict=True):
+        generator.set_state(state)

@@ -15,7 +15,8 @@ class Cuda(Accelerator):
     kind = "cuda"
     collective_backend = "nccl"
     collective_advice = (
-        "Try NCCL_P2P_DISABLE=1 NCCL_SHM_DISABLE=1, then also NCCL_IB_DISABLE=1 NCCL_ALGO=Ring. "
+        "Try NCCL_P2P_DISABLE=1, then also NCCL_SHM_DISABLE=1, then also NCCL_IB_DISABLE=1 "
+        "NCCL_ALGO=Ring. "
         "Across nodes, name the interface in NCCL_SOCKET_IFNAME. NCCL_DEBUG=INFO shows more."
     )
     visibility_variable = "CUDA_VISIBLE_DEVICES"
@@ -42,11 +43,51 @@ class Cuda(Accelerator):
         # Under cgroups each rank's only card has index 0, so indices cannot tell cards apart.
         return str(self._module().get_device_properties(self.torch.index).uuid)
 
+    @classmethod
+    def tf32_enabled(cls) -> bool:
+        return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+    @contextmanager
+    def _tf32(self) -> Iterator[None]:
+        # The old switch also sets the new one. If only the new one is set, reading the old raises.
+        matmul = torch.backends.cuda.matmul
+        before, matmul.allow_tf32 = matmul.fp32_precision, True
+        try:
+            yield
+        finally:
+            matmul.allow_tf32 = False
+            matmul.fp32_precision = before
+
     def collective_remedy(self, neighbours: list[str]) -> dict[str, str]:
-        peers = (
-            index
-            for index in range(self.device_count())
-            if index != self.torch.index and type(self)(index).identity() in neighbours
+        visible = {type(self)(index).identity(): index for index in range(self.device_count())}
+        own = self.identity()
+        linked = (
+            self._module().can_device_access_peer(self.torch.index, visible[peer])
+            if peer in visible
+            else _driver_reports_link(own, peer)
+            for peer in neighbours
+            if peer != own
         )
-        linked = all(self._module().can_device_access_peer(self.torch.index, i) for i in peers)
-        return {} if linked else {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1"}
+        # NCCL then goes through shared memory, which is still far quicker than its sockets.
+        return {} if all(linked) else {"NCCL_P2P_DISABLE": "1"}
+
+
+def _driver_reports_link(own: str, peer: str) -> bool:
+    """Whether a card that this process is not shown, as under Ray, has peer-to-peer access.
+
+    NVML sees every card of the machine. Where it cannot tell, NCCL is left to decide.
+    """
+    try:
+        import pynvml
+    except ImportError:
+        return True
+    try:
+        pynvml.nvmlInit()
+        try:
+            cards = [pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}") for uuid in (own, peer)]
+            status = pynvml.nvmlDeviceGetP2PStatus(*cards, pynvml.NVML_P2P_CAPS_INDEX_WRITE)
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError:
+        return True
+    return status in (pynvml.NVML_P2P_STATUS_OK, pynvml.NVML_P2P_STATUS_UNKNOWN)

@@ -11,6 +11,9 @@ from torchrl_ext.devices.base import Device, Event, Stream
 class Mps(Device):
     kind = "mps"
     supports_float64 = False
+    # An estimate, not a measurement. MPS launches each of an update's 160 or so ops on its own, at
+    # tens of microseconds each. In that time one core finishes an update of this size.
+    min_useful_flops = 5e7
 
     @classmethod
     def device_count(cls) -> int:

@@ -2,7 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
 from torchrl_ext.devices.accelerator import THIS_THREAD_ONLY, Accelerator
+
+# They take their seed on the host, which a capture forbids. `exponential_` does so on newer cards.
+UNCAPTURABLE = {
+    "bernoulli",
+    "bernoulli_",
+    "exponential",
+    "exponential_",
+    "randperm",
+    "_npu_dropout",
+}
+# An op of torch_npu with such an argument is a collective, which must not be run twice.
+GROUP_ARGUMENTS = {"hcom", "group", "group_ep", "group_tp"}
 
 
 class Npu(Accelerator):
@@ -20,3 +36,23 @@ class Npu(Accelerator):
         if cls._module() is None:
             return "torch_npu is not loaded; install Ascend's CANN toolkit, then the npu extra."
         return f"Check the driver (npu-smi info) and {cls.visibility_variable}."
+
+    def can_capture_op(self, name: str) -> bool:
+        return name not in UNCAPTURABLE
+
+    @classmethod
+    def owns_op(cls, op: Any) -> bool:
+        names = {a.name for a in op._schema.arguments if "str" in str(a.type)}
+        return not names & GROUP_ARGUMENTS
+
+    @classmethod
+    def tf32_enabled(cls) -> bool:
+        return cls._module().matmul.allow_hf32  # Ascend's equal of TF32.
+
+    @contextmanager
+    def _tf32(self) -> Iterator[None]:
+        self._module().matmul.allow_hf32 = True
+        try:
+            yield
+        finally:
+            self._module().matmul.allow_hf32 = False

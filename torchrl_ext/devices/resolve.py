@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable, Mapping
 
 import torch
 
@@ -18,6 +19,7 @@ from torchrl_ext.errors import UsageError, nearest
 BACKENDS: dict[str, type[Device]] = {
     backend.kind: backend for backend in (Cuda, Npu, Xpu, Mps, Cpu)
 }
+_APPLE_CHIP = re.compile(r"accelerator_type:M\d(-\w+)?")  # Such as M2 or M4-Pro.
 
 
 def resolve_device(device: str | torch.device | Device = "auto") -> Device:
@@ -67,11 +69,24 @@ def _refusal(cause: str) -> UsageError:
     return UsageError(f"{cause} Available: {', '.join(map(str, available_devices()))}.")
 
 
-def autocast_settings() -> tuple[torch.dtype | None, ...]:
-    """The dtype that autocast is set to on the host and on the accelerator, or None where off."""
+def precision_settings() -> tuple[object, ...]:
+    """For the CPU and the accelerator: autocast's dtype, or None where it is off, and TF32."""
     accelerator = torch.accelerator.current_accelerator()
     kinds = [CPU.kind] if accelerator is None else [CPU.kind, accelerator.type]
     return tuple(
-        torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        (
+            torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None,
+            BACKENDS.get(kind, Device).tf32_enabled(),
+        )
         for kind in kinds
     )
+
+
+def ray_resource_for_auto(nodes: Iterable[Mapping[str, float]]) -> str | None:
+    """What device=auto reserves for a learner, given the resources of each node of a Ray cluster.
+
+    Apple's GPU does not count. Ray offers it as one `GPU`, but all ranks of a Mac share it.
+    """
+    others = [node for node in nodes if not any(map(_APPLE_CHIP.fullmatch, node))]
+    names = filter(None, (backend.ray_resource for backend in BACKENDS.values()))
+    return next((name for name in names if any(node.get(name) for node in others)), None)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchrl_ext.devices.base import Device
-from torchrl_ext.devices.capture import Captured
+from torchrl_ext.devices.capture import Captured, Effects
 from torchrl_ext.devices.cpu import CPU
 from torchrl_ext.devices.transfer import Transfer
 
@@ -55,10 +55,9 @@ def check_capture(device: Device) -> None:
         state.copy_((state @ state * 0.1).tanh())
         noise.normal_()
 
-    step, expected = (
-        Captured(device, work, [device.default_generator()], failures.append),
-        torch.ones(8, 8),
-    )
+    results = [("a product", state), ("normal_", noise)]
+    effects = Effects([state, noise], results, [device.default_generator()])
+    step, expected = Captured(device, work, effects, failures.append), torch.ones(8, 8)
     draws = set()
     for _ in range(4):
         step()

@@ -24,6 +24,16 @@ def bind_sum(ranks: Ranks, source: Tensor, target: Tensor) -> Callable[[], None]
     return add_up
 
 
+def adopt_rank_zero(ranks: Ranks, tensors: list[Tensor]) -> None:
+    """Give every rank the values of rank 0, in one collective. The tensors have one dtype."""
+    if ranks.world_size > 1:
+        flat = torch.cat([tensor.flatten() for tensor in tensors])
+        # A sum with zeros is a broadcast, and can take the quick way through shared memory.
+        ranks._in_place(ranks._all_reduce, flat.zero_() if ranks.rank else flat)
+        for tensor, part in zip(tensors, flat.split([t.numel() for t in tensors]), strict=True):
+            tensor.copy_(part.view_as(tensor))
+
+
 def broadcast_bytes(ranks: Ranks, content: bytes, source: int = 0) -> bytes:
     """Every rank gets the bytes of `source`."""
     if ranks.world_size == 1:

@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import threading
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 
-from torchrl_ext.devices import resolve_device
+from torchrl_ext.devices import CPU, resolve_device
 from torchrl_ext.fusion.backends.base import Backend
 from torchrl_ext.fusion.backends.cpp import compiler
 from torchrl_ext.fusion.backends.cpp.backend import CppBackend
 from torchrl_ext.fusion.backends.eager import EagerBackend
 from torchrl_ext.fusion.dump import Dump
 from torchrl_ext.fusion.errors import CompileError, NeedsHost, Unfusable
-from torchrl_ext.fusion.ir.ops import on_cpu
+from torchrl_ext.fusion.ir import schemas
+from torchrl_ext.fusion.ir.ops import Op, accelerator_of, on_cpu
 from torchrl_ext.fusion.ir.traces import Layout
 from torchrl_ext.fusion.ir.tree import Tree
 from torchrl_ext.fusion.passes.constant_folding import fold_constants
 from torchrl_ext.fusion.passes.dead_code import eliminate_dead_code
+from torchrl_ext.fusion.passes.decomposition import decompose
 from torchrl_ext.fusion.passes.guard_deferral import defer_guards
 from torchrl_ext.fusion.passes.instructions import MemoryPlan
 from torchrl_ext.fusion.passes.memory_planning import plan_memory
@@ -42,11 +44,19 @@ def describe_compiler() -> str:
         return f"{error}, so graphs on the CPU run uncompiled"
 
 
+def _accelerators(tree: Tree) -> set[torch.device]:
+    return {buffer.device for buffer in tree.capacity if not on_cpu(buffer)}
+
+
 class Builder:
     """Keeps the programs of a tree up to date.
 
     A layout whose steps lie wholly on one accelerator gets a `DeviceGraphProgram`. All other
     layouts share one `Program`.
+
+    Args:
+        dump: Is shown each stage.
+        slots_in_reach: Gives the slots whose memory the host callbacks could get at.
 
     Attributes:
         compile: Whether to spend time on generated code and device graphs.
@@ -55,10 +65,11 @@ class Builder:
         notes: Why an accelerator's part of the step does not run as one graph, without repeats.
     """
 
-    def __init__(self, dump: Dump) -> None:
+    def __init__(self, dump: Dump, slots_in_reach: Callable[[Snapshot], set[int]]) -> None:
         self.compile = self.exact = False
         self.notes: dict[str, None] = {}
-        self._dump = dump
+        self._dump, self._slots_in_reach = dump, slots_in_reach
+        self._tree, self._hoist = Tree(), False
         self._cpp_options = [True, False]  # The values of its `random` that are left to try.
         self._key: Hashable = None
         self._program: Program | None = None
@@ -96,54 +107,59 @@ class Builder:
             self.notes.clear()
         try:
             if self._device_graphs is None:
-                made = {at: self._build_device_graph(tree, at, snapshot) for at in tree.roots}
+                # Weights that something else may write during a run have to be read at every step.
+                shared = any(tensor.is_cpu and tensor.is_shared() for tensor in snapshot.tensors)
+                self._hoist = main_thread and not shared and not tree.has_callbacks
+                self._dump.begin_program(tree, snapshot)
+                self._tree = self._simplify(tree)
+                made = {at: self._build_device_graph(self._tree, at) for at in tree.roots}
                 self._device_graphs = {at: program for at, program in made.items() if program}
             if layout in self._device_graphs:
                 return self._device_graphs[layout]
             if self._program is None:
-                self._program = self._build_program(tree, snapshot, storing, main_thread)
+                self._program = self._build_program(self._tree, snapshot, storing, main_thread)
             return self._program
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
             raise Unfusable(f"its graph cannot be built ({error!r})") from error
 
-    def _build_device_graph(
-        self, tree: Tree, layout: Layout, snapshot: Snapshot
-    ) -> DeviceGraphProgram | None:
-        accelerators = {buffer.device for buffer in tree.capacity if not on_cpu(buffer)}
-        if not self.compile or len(accelerators) != 1 or tree.has_callbacks:
+    def _simplify(self, tree: Tree) -> Tree:
+        """The passes that all programs of a tree share."""
+        if _accelerators(tree):
+            self._dump.tree("decomposition", tree := decompose(tree))
+            self._dump.tree("constant-folding", tree := fold_constants(tree, self._hoist))
+        self._dump.tree("dead-code", tree := eliminate_dead_code(tree))
+        return tree
+
+    def _build_device_graph(self, tree: Tree, layout: Layout) -> DeviceGraphProgram | None:
+        if not self.compile or len(accelerators := _accelerators(tree)) != 1 or tree.has_callbacks:
             return None
-        device = resolve_device(*accelerators)
         try:
-            graph = PredicatedGraph(tree, layout, device.torch)
-            folded = fold_constants(graph.tree, device.torch)
+            graph = PredicatedGraph(tree, layout, *accelerators)
         except NeedsHost as reason:
             # A layout that no step ends in is only that of the first step, and costs nothing.
             if any(getattr(block.end, "layout", None) == layout for block in tree.blocks()):
                 self._note(f"it is not one device graph, as {reason}")
             return None
-        self._dump.begin_program(tree, snapshot)
-        self._dump.tree("predication", graph.tree)
-        self._dump.tree("constant-folding", folded)
-        return DeviceGraphProgram(graph, self._lower(folded, [EAGER]), device, self._note)
+        self._dump.tree("predication", tree := eliminate_dead_code(graph.tree))
+        return DeviceGraphProgram(graph, self._lower(tree, [EAGER]), self._note)
 
     def _build_program(
         self, tree: Tree, snapshot: Snapshot, storing: torch.device | None, main_thread: bool
     ) -> Program:
         global _told_about_compiler
-        self._dump.begin_program(tree, snapshot)
-        # Weights that something else may write during a run have to be read at every step.
-        shared = any(tensor.is_cpu and tensor.is_shared() for tensor in snapshot.tensors)
-        hoist = main_thread and not shared and not tree.has_callbacks
-        options = (storing, self._note if self.compile else None, self._device_graphs or ())
-        if not all(map(on_cpu, tree.capacity)):
+        in_place = set()
+        if _accelerators(tree):
             self._dump.tree("guard-deferral", tree := defer_guards(tree))
+            in_place = tree.shared | self._slots_in_reach(snapshot) if tree.has_callbacks else set()
+        on_failure = self._note if self.compile else None
+        options = (storing, on_failure, self._device_graphs or (), in_place)
         if self.compiled and any(map(on_cpu, tree.capacity)):
             # A background thread shares its generators with the main one, so cannot mirror them.
             cpp = CppBackend(random=self._cpp_options[0] and main_thread)
             try:
-                return Program(self._lower(tree, [cpp, EAGER], hoist), cpp, *options)
+                return Program(self._lower(tree, [cpp, EAGER]), cpp, *options)
             except CompileError as error:
                 self._cpp_options.clear()
                 if not _told_about_compiler:
@@ -155,13 +171,29 @@ class Builder:
                     )
         return Program(self._lower(tree, [EAGER]), EAGER, *options)
 
-    def _lower(self, tree: Tree, backends: Sequence[Backend], hoist: bool = False) -> MemoryPlan:
+    def _lower(self, tree: Tree, backends: Sequence[Backend]) -> MemoryPlan:
         """The passes that every program goes through last."""
-        self._dump.tree("dead-code", tree := eliminate_dead_code(tree))
-        scheduled = schedule(tree, backends, hoist=hoist, after_sizes=not self.exact)
+        scheduled = schedule(
+            tree,
+            backends,
+            hoist=self._hoist,
+            after_sizes=not self.exact,
+            capturable=self._capturable,
+        )
         self._dump.schedule(scheduled, backends[0])
         self._dump.memory(plan := plan_memory(scheduled))
         return plan
+
+    def _capturable(self, op: Op) -> bool:
+        device = resolve_device(accelerator_of(op) or CPU)
+        if device.can_capture_op(schemas.name_of(op.target)):
+            return True
+        if self.compile:
+            self._note(
+                f"{op.where} runs {op.target}, which {device} cannot capture, so the graph is cut "
+                "there. It could be computed from torch.rand instead"
+            )
+        return False
 
     def _note(self, text: str) -> None:
         self.notes[text] = None

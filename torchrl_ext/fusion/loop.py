@@ -20,7 +20,7 @@ from torchrl_ext.fusion.state.saving import SavedState
 from torchrl_ext.fusion.state.settings import torch_settings
 from torchrl_ext.fusion.state.snapshot import Root, Snapshot
 from torchrl_ext.fusion.trace.callbacks import HostCallback, RecordedCall
-from torchrl_ext.fusion.trace.recorder import Recorder, slot_views
+from torchrl_ext.fusion.trace.recorder import Recorder, slot_views, storage_id
 from torchrl_ext.fusion.trace.verify import verify
 from torchrl_ext.fusion.trace.watch import Step
 
@@ -51,7 +51,7 @@ class FusedLoop:
     Attributes:
         builder: Makes the programs. Its `compile` may be switched on at any time.
         may_trace: Asked before each trace. If it says no, that is a refusal.
-        callbacks_reach: Says whether the callbacks could get at a tensor.
+        callbacks_reach: Gives the tensors that the callbacks could get at, or None for any.
         mode: Anything else that the step depends on. A change throws the traces away.
         refusal: Why this step will never be fused; None while it is.
         unstable: Whether the refusal came from tracing again and again.
@@ -65,9 +65,9 @@ class FusedLoop:
         sealed: Callable[[object], bool] = lambda _: False,
     ) -> None:
         self._dump = Dump(name)
-        self.builder = Builder(self._dump)
+        self.builder = Builder(self._dump, self._slots_in_reach)
         self.may_trace: Callable[[], bool] = lambda: True
-        self.callbacks_reach: Callable[[Tensor], bool] = lambda _: False
+        self.callbacks_reach: Callable[[], list[Tensor] | None] = list
         self.mode: Hashable = None
         self.refusal: str | None = None
         self.unstable = False
@@ -145,6 +145,11 @@ class FusedLoop:
             self._mutations.clear()
             for recorder in reversed(recorders):
                 recorder.undo()
+
+    def _slots_in_reach(self, snapshot: Snapshot) -> set[int]:
+        reached = self.callbacks_reach()
+        storages = set(map(storage_id, snapshot.tensors if reached is None else reached))
+        return {i for i, tensor in enumerate(snapshot.tensors) if storage_id(tensor) in storages}
 
     def _give_up(self, refusal: Unfusable) -> None:
         self.refusal = str(refusal)
@@ -278,7 +283,8 @@ class FusedLoop:
         for i in sorted(trace.rebound):
             if (path := after.slots[i].path) not in self._rebound:
                 # Its new values stay inside the graph until the end of a run.
-                if self.callbacks_reach(after.tensors[i]):
+                reached = self.callbacks_reach()
+                if reached is None or any(after.tensors[i] is tensor for tensor in reached):
                     raise Unfusable(f"the simulator can reach {path}, which the step replaces")
                 self._rebound.add(path)
         return trace

@@ -13,6 +13,7 @@ from torchrl_ext.collectors.resumable import ResumableCollector
 from torchrl_ext.config.run import Config
 from torchrl_ext.devices import Device, resolve_device
 from torchrl_ext.modules.agent import Agent, Policy
+from torchrl_ext.training.device_choice import choose_device
 from torchrl_ext.training.envs import build_env
 from torchrl_ext.training.episodes import Episodes
 from torchrl_ext.training.seeds import EVALUATION, derive_seed, seed_everything
@@ -23,7 +24,7 @@ STEPS_PER_BATCH = 50
 
 def evaluate_run(run: TrainedRun) -> dict[str, Any]:
     """Evaluate a run's newest checkpoint, on the device that its config names."""
-    device = resolve_device(run.config.device)
+    device, _ = choose_device(run.config, resolve_device(run.config.device))
     with device.activate():
         return evaluate_fresh(lambda env: run.agent(env, device), run.config, device)
 

@@ -19,6 +19,7 @@ from torchrl_ext.envs.registry import WorkerFactory
 from torchrl_ext.envs.workers import spawn
 from torchrl_ext.errors import RunError, UsageError
 from torchrl_ext.training import checkpoints, limits
+from torchrl_ext.training.device_choice import choose_device
 from torchrl_ext.training.envs import build_env
 from torchrl_ext.training.episodes import Episodes, info_totals
 from torchrl_ext.training.seeds import ENVS, WEIGHTS, derive_seed, seed_everything
@@ -26,7 +27,11 @@ from torchrl_ext.training.signals import StopRequest
 
 
 class Learner:
-    """One rank's share of a run, fresh or from a checkpoint."""
+    """One rank's share of a run, fresh or from a checkpoint.
+
+    Attributes:
+        device_reason: If `device=auto` had a choice, why it took `ranks.device`.
+    """
 
     def __init__(
         self,
@@ -48,6 +53,7 @@ class Learner:
         left = max(0, -(-(config.total_frames - self.frames) // self.batch_frames))
         self.last_frame = self.frames + left * self.batch_frames
 
+        ranks.device, self.device_reason = choose_device(config, ranks.device, checkpoint)
         limits.check_memory(config, ranks.device, None)
         seed = derive_seed(config.seed, ENVS, ranks.rank, self.iteration)
         seed_everything(derive_seed(config.seed, ENVS, ranks.rank))  # What an env draws when built.
@@ -90,9 +96,10 @@ class Learner:
             A row of metrics over all ranks, and the signal on which all ranks must now stop.
         """
         started = time.perf_counter()
-        batch = self.collector.rollout()
-        collected = time.perf_counter()
-        metrics = self.algorithm.update(batch, self.frames / self.last_frame)
+        with self.ranks.device.matmul_precision(self.config.precision):
+            batch = self.collector.rollout()
+            collected = time.perf_counter()
+            metrics = self.algorithm.update(batch, self.frames / self.last_frame)
         if odd := [name for name, value in metrics.items() if not math.isfinite(value or 0)]:
             raise RunError(
                 f"Training diverged at {self.frames:,} frames: {odd[0]} is {metrics[odd[0]]}. "

@@ -73,7 +73,10 @@ def learn(
 
 def _iterate(learner: Learner, request: StopRequest) -> Iterator[events.Event]:
     every, ranks = learner.config.checkpoint.every_frames, learner.ranks
-    setting = f"{ranks.world_size} x {ranks.device}, {learner.collector.plan.path} collector"
+    reason = f" (auto: {learner.device_reason})" if learner.device_reason else ""
+    setting = (
+        f"{ranks.world_size} x {ranks.device}{reason}, {learner.collector.plan.path} collector"
+    )
     yield events.Began(learner.frames, learner.last_frame, setting)
     while learner.frames < learner.last_frame:
         row, stop = learner.iterate(request)

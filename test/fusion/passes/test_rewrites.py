@@ -17,11 +17,11 @@ from support.ir import (
     run,
 )
 
-from torchrl_ext import resolve_device
 from torchrl_ext.fusion.errors import NeedsHost
 from torchrl_ext.fusion.ir.ops import Guard, on_cpu
 from torchrl_ext.fusion.passes.constant_folding import fold_constants
 from torchrl_ext.fusion.passes.dead_code import eliminate_dead_code
+from torchrl_ext.fusion.passes.decomposition import decompose
 from torchrl_ext.fusion.passes.guard_deferral import defer_guards
 from torchrl_ext.fusion.passes.memory_planning import plan_memory
 from torchrl_ext.fusion.passes.predication import PredicatedGraph
@@ -65,7 +65,7 @@ def predicated(tree):
     graph = PredicatedGraph(tree, next(iter(tree.roots)), CPU)
     assert not isinstance(root(graph.tree).end, Guard)
     plan = plan_memory(schedule(eliminate_dead_code(graph.tree), [EAGER]))
-    return DeviceGraphProgram(graph, plan, resolve_device(CPU), pytest.fail)
+    return DeviceGraphProgram(graph, plan, pytest.fail)
 
 
 def test_predicated_branches_give_what_real_ones_do():
@@ -111,15 +111,27 @@ def test_only_flags_can_be_predicated():
         PredicatedGraph(merge(g.trace(g.n)), g.layout, CPU)
 
 
-def test_constants_are_worked_out_on_the_cpu_once_but_state_is_not():
-    def tree(from_state):
-        g = Graph({"x": torch.zeros(2), "y": torch.zeros(2)})
-        scale = g.op(aten.exp.default, g.x if from_state else g.constant([0.0, 0.0]))
-        return merge(g.trace(scale))
+def test_an_index_from_the_cpu_becomes_an_upload_and_that_leaves_the_step_if_it_is_invariant():
+    g = Graph({"x": torch.zeros(3, device=CARD), "i": torch.tensor([1]), "j": torch.tensor([1])})
+    g.in_place(aten.add_.Scalar, g.j, 1)
+    tree = decompose(merge(g.trace(*(g.op(aten.index.Tensor, g.x, (i,)) for i in (g.i, g.j)))))
+    assert names(root(tree).ops) == ["add_", *["_to_copy", "index"] * 2]
+    assert names(root(fold_constants(tree)).ops) == names(root(tree).ops)
+    _, first, _, second, _ = root(fold_constants(tree, hoist=True)).ops
+    assert first.reads[0].buffer == ("uploaded", 1, CARD) and second.reads == (g.j,)
 
-    assert names(root(fold_constants(tree(False), CARD)).ops) == []
-    with pytest.raises(NeedsHost, match="uses a tensor on another device"):
-        fold_constants(tree(True), CARD)
+
+def test_what_the_cpu_computes_from_constants_is_worked_out_for_each_branch():
+    def trace(outcome):
+        g = Graph({"x": torch.zeros(3, device=CARD), "flag": torch.tensor(True)})
+        scale = g.op(aten.add.Scalar, g.constant(1.0), 1)
+        g.guard(g.flag, outcome)
+        g.in_place(aten.mul_.Scalar, scale, 10 if outcome else 100)
+        return g.trace(g.op(aten.mul.Tensor, g.x, scale))
+
+    folded = root(eliminate_dead_code(fold_constants(merge(trace(True), trace(False)))))
+    assert folded.ops == [] and [names(block.ops) for block in folded.branches] == [["mul"]] * 2
+    assert [block.ops[0].reads[1].buffer.name.tensor for block in folded.branches] == [20, 200]
 
 
 def test_checks_on_a_card_are_read_once_with_the_download_after_them():

@@ -64,6 +64,20 @@ def test_what_a_replay_would_leave_out_is_refused_with_its_line(env, function, r
         recorder.finish(*results)
 
 
+def test_an_op_whose_gradient_comes_from_inside_keeps_it_while_it_is_traced(env):
+    def gradient(env):
+        with torch.enable_grad():
+            x = env.x.detach().requires_grad_()
+            return torch.autograd.grad((torch.ops.recorded.cube(x) + x).sum(), x)[0]
+
+    with torch.library._scoped_library("recorded", "DEF") as library:
+        library.define("cube(Tensor x) -> Tensor")
+        library.impl("cube", lambda x: x * x * x, "CPU")
+        library.impl("cube", torch.library.fallthrough_kernel, "Autograd")
+        recorder, (_, row, _) = record(gradient, env)
+    assert (row["out"] == 4).all() and "a custom op" in recorder.refusal
+
+
 def test_the_code_that_calls_a_step_is_never_taken_for_its_source():
     assert locate(sys._getframe()).path == __file__
     assert str(call_step(lambda _: locate(sys._getframe(1)), None)) == "the step"

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchrl_ext.fusion.ir import schemas
+from torchrl_ext.fusion.ir import dispatcher, schemas
 from torchrl_ext.fusion.ir.ops import Buffer, Guard, Op, View, map_views, outcome_of
 
 Resolver = Callable[[View], Tensor]  # Gives the real tensor for a view.
@@ -27,7 +27,9 @@ def bind(op: Op, tensor: Resolver) -> Callable[[], object]:
         out = results[0]
         if schemas.name_of(op.target) in ("clone", "_to_copy"):
             return partial(out.copy_, call.args[0])
-        if variant := schemas.out_variant(op.target):
+        variant = schemas.out_variant(op.target)
+        # An accelerator may lack that overload, and would then run it on the CPU.
+        if variant and (out.is_cpu or dispatcher.has_device_kernel(variant[0], out.device.type)):
             return partial(variant[0], *call.args, **call.keywords, **{variant[1]: out})
         return lambda: out.copy_(schemas.flat_results(call())[0])
 
@@ -88,12 +90,3 @@ class Scratch:
             return view.empty()
         own = self._own.get(view.buffer)
         return view.over(self._given(view.buffer) if own is None else own)
-
-
-def agree(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
-    """Whether two tensors are equal, floats to within a share of the largest value."""
-    if not expected.is_floating_point() or not expected.numel():
-        return torch.equal(actual, expected)
-    tolerance = max(tolerance, 4 * torch.finfo(expected.dtype).eps)
-    scale = max(float(expected.nan_to_num(0, 0, 0).abs().max()), 1e-3)
-    return torch.allclose(actual, expected, tolerance, tolerance * scale, equal_nan=True)

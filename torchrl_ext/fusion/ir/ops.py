@@ -101,6 +101,10 @@ class Constant:
         content = self.tensor.cpu().reshape(-1).view(torch.uint8).numpy().tobytes()
         self._digest = hashlib.sha256(content).hexdigest()
 
+    @property
+    def view(self) -> View:
+        return View.of(Buffer("const", self, self.tensor.device), self.tensor)
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Constant) and self._digest == other._digest
 
@@ -225,9 +229,19 @@ def is_transfer(op: Op) -> bool:
 
 
 def route(op: Op) -> tuple[frozenset[torch.device], ...]:
-    """The devices that an op uses; for a transfer, where it comes from and where it goes."""
-    sides = (op.reads, op.outputs) if is_transfer(op) else ((*op.reads, *op.outputs),)
+    """The devices that an op uses; for a transfer, where it comes from and where it goes.
+
+    A constant without dimensions does not count, as a kernel takes it like one of Python's numbers.
+    """
+    reads = [view for view in op.reads if view.size or view.buffer.kind != "const"]
+    sides = (op.reads, op.outputs) if is_transfer(op) else ((*reads, *op.outputs),)
     return tuple(frozenset(view.buffer.device for view in side) for side in sides)
+
+
+def accelerator_of(op: Op) -> torch.device | None:
+    """The accelerator on which an op runs, if it uses no other device."""
+    devices = {device for side in route(op) for device in side}
+    return devices.pop() if len(devices) == 1 and CPU.torch not in devices else None
 
 
 def outcome_of(value: Any) -> Hashable:

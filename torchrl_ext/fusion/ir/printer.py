@@ -94,8 +94,8 @@ class Printer:
         kind, name = buffer.kind, buffer.name
         if kind in ("state", "external"):
             return self._path(name)
-        if kind == "owned":
-            return f"owned({self._path(name)})"
+        if kind in ("owned", "uploaded"):
+            return f"{kind}({self._path(name)})"
         if kind == "carry":
             return f"carry.{'.'.join(name[0])}"
         if isinstance(name, Constant):

@@ -61,6 +61,7 @@ class Trace:
     Attributes:
         rebound: The slots that were given another tensor, as by `self.x = self.x + 1`.
         generators: Those that its ops drew from.
+        shared: The slots whose memory a host callback used.
     """
 
     layout: Layout
@@ -68,3 +69,4 @@ class Trace:
     result: StepResult
     rebound: set[int]
     generators: dict[Buffer, torch.Generator]
+    shared: frozenset[int] = frozenset()

@@ -8,8 +8,8 @@ share their blocks, and keep a table of the ops that differ.
 from __future__ import annotations
 
 import copy
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -92,6 +92,7 @@ class Tree:
     Attributes:
         roots: The first block for each layout.
         rebound: The slots that some trace gives another tensor.
+        shared: The slots whose memory a host callback has used.
         traces: How many have been merged.
         version: Changes whenever a program built from the tree is out of date.
         capacity: The bytes that each buffer needs.
@@ -100,6 +101,7 @@ class Tree:
     def __init__(self) -> None:
         self.roots: dict[Layout, Block] = {}
         self.rebound: set[int] = set()
+        self.shared: set[int] = set()
         self.generators: dict[Buffer, torch.Generator] = {}
         self.capacity: dict[Buffer, int] = {}
         self.row_spec: Any = None
@@ -115,6 +117,16 @@ class Tree:
         tree = copy.copy(self)
         tree.roots = roots
         return tree
+
+    def map_ops(self, rewrite: Callable[[Op], list[Op]]) -> Tree:
+        """A tree with each op replaced by some others. Ops that vary with sizes stay."""
+
+        def visit(block: Block) -> Block:
+            parts = ([op] if op in block.variants else rewrite(op) for op in block.ops)
+            ops = [op for part in parts for op in part]
+            return replace(block, ops=ops, branches=list(map(visit, block.branches)))
+
+        return self.with_roots({layout: visit(root) for layout, root in self.roots.items()})
 
     def add(self, trace: Trace) -> bool:
         """Merge a trace, and say whether it held anything new."""
@@ -136,8 +148,9 @@ class Tree:
             block = block.branches[block.edges[edge]]
             _compare(block, piece, sizes)
         self.traces += 1
-        self.version += not trace.rebound <= self.rebound
+        self.version += not (trace.rebound <= self.rebound and trace.shared <= self.shared)
         self.rebound |= trace.rebound
+        self.shared |= trace.shared
         self.generators.update(trace.generators)
         self.row_spec = trace.result.row_spec
         for piece in pieces:

@@ -1,4 +1,10 @@
-"""Works out once what a step computes on the CPU from constants, as a device graph cannot."""
+"""Takes uploads out of a step where what they carry is the same at every step.
+
+A device graph cannot hold an upload. Yet steps are full of them, as in `x[:, [0, 2]]`. What the CPU
+computes from constants is worked out here, and put on the accelerator once. State on the CPU that
+is loop-invariant, such as a list of indices, gets a copy that is uploaded before each run.
+The CPU's ops are left for dead code elimination to drop.
+"""
 
 from __future__ import annotations
 
@@ -6,60 +12,77 @@ from dataclasses import replace
 
 import torch
 
-from torchrl_ext.fusion.errors import NeedsHost
+from torchrl_ext.fusion.ir import schemas
 from torchrl_ext.fusion.ir.interpreter import Scratch, bind
-from torchrl_ext.fusion.ir.ops import Buffer, Constant, Op, View, map_views
-from torchrl_ext.fusion.ir.tree import Tree
+from torchrl_ext.fusion.ir.ops import Buffer, Constant, Op, View, is_transfer, map_views, on_cpu
+from torchrl_ext.fusion.ir.tree import Block, Tree
+from torchrl_ext.fusion.passes.instructions import invariant_buffers
+
+aten = torch.ops.aten
+
+Known = dict[Buffer, torch.UntypedStorage]  # The temporaries whose contents are known here.
 
 
-def fold_constants(tree: Tree, device: torch.device) -> Tree:
-    """A predicated tree in which every op runs on `device`.
-
-    Raises:
-        NeedsHost: Some op on another device depends on more than constants.
-    """
-    roots = {at: replace(root, ops=_fold(root.ops, device)) for at, root in tree.roots.items()}
+def fold_constants(tree: Tree, hoist: bool = False) -> Tree:
+    """`hoist` is as for `schedule`."""
+    roots = {
+        layout: _fold(root, {}, invariant_buffers(tree, layout) if hoist else set())
+        for layout, root in tree.roots.items()
+    }
     return tree.with_roots(roots)
 
 
-def _fold(ops: list[Op], device: torch.device) -> list[Op]:
-    folded: list[Op] = []
-    known: set[Buffer] = set()
-    remaining = []
-    for op in ops:
-        local = all(view.buffer.device == device for view in (*op.reads, *op.outputs))
-        if (
-            local
-            or not all(v.buffer.kind == "const" or v.buffer in known for v in op.reads)
-            or op.rng
-        ):
-            remaining.append(op)
+def _fold(block: Block, known: Known, invariant: set[Buffer]) -> Block:
+    ops = []
+    for op in block.ops:
+        fixed = op not in block.variants and op.target is not schemas.RECEIVE
+        if fixed and not all(on_cpu(view.buffer) for view in op.outputs):
+            op = _substitute(op, known, invariant)
+        elif fixed and op.outputs and _is_constant(op, known):
+            _evaluate(op, known)
         else:
-            folded.append(op)
-            known.update(view.buffer for view in op.outputs)
-    scratch = Scratch(folded, lambda buffer: buffer.name.tensor.untyped_storage())  # type: ignore[attr-defined]
-    for op in folded:
-        bind(op, scratch)()
+            for view in op.writes:
+                known.pop(view.buffer, None)
+        ops.append(op)
+    return replace(
+        block, ops=ops, branches=[_fold(b, dict(known), invariant) for b in block.branches]
+    )
+
+
+def _is_constant(op: Op, known: Known) -> bool:
+    return op.rng is None and all(
+        on_cpu(view.buffer) and (view.buffer.kind == "const" or view.buffer in known)
+        for view in op.reads
+    )
+
+
+def _evaluate(op: Op, known: Known) -> None:
+    """What it writes in place is copied first, as another branch may need the old contents."""
+
+    def storage(buffer: Buffer) -> torch.UntypedStorage:
+        constant = buffer.name
+        return (
+            constant.tensor.untyped_storage() if isinstance(constant, Constant) else known[buffer]
+        )
+
+    scratch = Scratch([op], storage)
+    bind(op, scratch)()
+    known.update((view.buffer, scratch(view).untyped_storage()) for view in op.outputs)
+
+
+def _substitute(op: Op, known: Known, invariant: set[Buffer]) -> Op:
+    """An op of an accelerator, reading constants or uploaded state in place of the CPU's memory."""
+    if is_transfer(op):
+        (source,), (out,) = op.reads, op.outputs
+        if source.buffer in known:
+            value = source.over(known[source.buffer]).to(out.dtype).to(out.buffer.device)
+            return Op(aten.clone.default, (Constant(value).view,), results=(out,), where=op.where)
+        if source.buffer in invariant and source.dtype == out.dtype:
+            copy = source._replace(buffer=Buffer("uploaded", source.buffer.name, out.buffer.device))
+            return Op(aten.clone.default, (copy,), results=(out,), where=op.where)
 
     def constant(view: View) -> View:
-        if view.buffer not in known:
-            return view
-        value = Constant(scratch(view))
-        return View.of(Buffer("const", value, view.buffer.device), value.tensor)
+        return Constant(view.over(known[view.buffer])).view if view.buffer in known else view
 
-    result = [
-        Op(torch.ops.aten.clone.default, (constant(view),), results=(view,))
-        for op in folded
-        for view in op.outputs
-        if view.buffer.device == device
-    ]
-    known = {buffer for buffer in known if buffer.device != device}
-    for op in remaining:
-        args = tuple(map_views(constant, argument, tuple) for argument in op.args)
-        op = Op(op.target, args, op.kwargs, op.results, op.writes, op.rng, op.where)
-        if any(
-            v.buffer.device != device and v.buffer.kind != "const" for v in (*op.reads, *op.outputs)
-        ):
-            raise NeedsHost(f"{op.where} uses a tensor on another device")
-        result.append(op)
-    return result
+    folded = any(view.buffer in known for view in op.reads)
+    return replace(op, args=map_views(constant, op.args, tuple)) if folded else op

@@ -20,16 +20,16 @@ _HARMLESS_SELF = {"multinomial": 1, "bernoulli": 0, "poisson": 0, "one_hot": 0, 
 
 
 class Emitter:
-    """Collects a list of ops for one device, in `ops`."""
+    """Collects a list of ops for one device, in `ops`. Its temporaries are named after `tag`."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, tag: str) -> None:
+        self.device, self._tag = device, tag
         self.ops: list[Op] = []
         self._serial = itertools.count()
 
     def emit(self, target: Any, like: View, *args: Any, device: Any = None, **kwargs: Any) -> View:
         """Append an op whose result has the dtype and size of `like`, and return that result."""
-        buffer = Buffer("temp", ("predicated", next(self._serial)), device or self.device)
+        buffer = Buffer("temp", (self._tag, next(self._serial)), device or self.device)
         result = View.dense(buffer, like.dtype, like.size)
         self.ops.append(Op(target, args, kwargs, results=(result,)))
         return result
@@ -62,19 +62,7 @@ class Emitter:
                 if safe is not None and args[i] not in op.writes:
                     args[i] = self._disarmed(args[i], reached, safe)
             op = replace(op, args=tuple(args))
-        if (
-            name == "normal"
-            and len(op.reads) == 2
-            and not op.writes
-            and not on_cpu(op.reads[1].buffer)
-        ):
-            # torch reads the smallest deviation back, to check it.
-            (mean, std), out = op.reads, op.outputs[0]
-            self.ops.append(Op(aten.empty.memory_format, (out.size,), results=(out,)))
-            self.ops.append(Op(aten.normal_.default, (out,), op.kwargs, writes=(out,), rng=op.rng))
-            self.put(out, self.emit(aten.addcmul.default, out, mean, out, std))
-        else:
-            self.ops.append(op)
+        self.ops.append(op)
 
     def _disarmed(self, value: Any, reached: View, safe: int) -> Any:
         if not isinstance(value, View):

@@ -20,7 +20,7 @@ aten = torch.ops.aten
 
 
 def defer_guards(tree: Tree) -> Tree:
-    emitter = Emitter(CPU.torch)
+    emitter = Emitter(CPU.torch, "deferred")
     return tree.with_roots({layout: _defer(root, emitter) for layout, root in tree.roots.items()})
 
 

@@ -19,8 +19,9 @@ class Allocation(NamedTuple):
 
     | `kind`   | Holds                                                                         |
     |----------|-------------------------------------------------------------------------------|
-    | external | a slot that no step rebinds, such as a weight. It is the user's own storage   |
+    | external | a slot that no step rebinds, such as a weight. See `StateCopies`              |
     | owned    | a slot that steps rebind. It is copied in before a run, and out after it      |
+    | uploaded | an accelerator's copy of a slot on the CPU. It is made before each run        |
     | backup   | the copy of another allocation from before the step                           |
     | work     | temporaries, one after the other                                              |
     | other    | the one buffer of that kind, such as "carry" or "const"                       |
@@ -58,7 +59,9 @@ class Run:
     """Launches the kernels of some ops in a row, which have the same back end and devices.
 
     Attributes:
-        checked: What generated kernels leave for later ops. It is compared with torch's results.
+        checked: What the ops leave for later ones. Generated code and device graphs are compared
+            with torch's own kernels by these.
+        accelerator: The one that they run on, if a device graph can hold them.
     """
 
     block: Block
@@ -66,6 +69,7 @@ class Run:
     backend: Backend
     kernels: Sequence[Kernel]
     checked: list[View]
+    accelerator: torch.device | None
 
 
 @dataclass(eq=False)
@@ -124,11 +128,13 @@ class MemoryPlan:
     Attributes:
         allocations: For each block, the allocation of every buffer that it uses.
         sizes: The bytes of each allocation that a program has to make.
+        used: The allocations that some instruction reads or writes.
     """
 
     schedule: Schedule
     allocations: dict[Block, Allocations] = field(default_factory=dict)
     sizes: dict[Allocation, int] = field(default_factory=dict)
+    used: set[Allocation] = field(default_factory=set)
 
 
 def state_allocations(tree: Tree, layout: Layout) -> dict[Buffer, tuple[Allocation, int]]:
@@ -144,3 +150,20 @@ def state_allocations(tree: Tree, layout: Layout) -> dict[Buffer, tuple[Allocati
     for view in layout.carry.carried:
         found[view.buffer] = (Allocation(*view.buffer), view.extent)
     return found
+
+
+def written_state(tree: Tree, layout: Layout) -> dict[Allocation, int]:
+    """The state that steps from this layout write in place, with its bytes."""
+    state = state_allocations(tree, layout)
+    views = (view for block in tree.roots[layout].walk() for op in block.ops for view in op.writes)
+    return dict(state[view.buffer] for view in views if view.buffer in state)
+
+
+def invariant_buffers(tree: Tree, layout: Layout) -> set[Buffer]:
+    """The state of this layout that no step rebinds or writes."""
+    written = {allocation for each in tree.roots for allocation in written_state(tree, each)}
+    return {
+        buffer
+        for buffer, (allocation, _) in state_allocations(tree, layout).items()
+        if allocation.kind == "external" and allocation not in written
+    }

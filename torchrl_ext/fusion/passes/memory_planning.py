@@ -45,6 +45,9 @@ class _Planner:
         self.plan = MemoryPlan(schedule)
         self._serial = itertools.count()
         self._uses = {block: list(_uses(schedule, block)) for block in schedule.tree.blocks()}
+        # These share no memory, so that a device graph can be checked by what it has drawn.
+        ops = (op for run in schedule.runs() if run.accelerator for op in run.ops)
+        self._random = {view.buffer for op in ops if op.rng for view in op.outputs}
         self._capacity = dict(schedule.tree.capacity)
         for view in (view for uses in self._uses.values() for use in uses for view in use):
             self._capacity[view.buffer] = max(view.extent, self._capacity.get(view.buffer, 0))
@@ -71,7 +74,7 @@ class _Planner:
                 if buffer not in placed:
                     placed[buffer] = self._place(buffer, free)
             for buffer in use:
-                allocation = placed[buffer]
+                self.plan.used.add(allocation := placed[buffer])
                 if allocation.kind == "work" and last[buffer] == i and buffer not in live_out:
                     free[allocation.device, self.plan.sizes[allocation]].append(allocation)
         for branch in block.branches:
@@ -83,9 +86,11 @@ class _Planner:
         if buffer.kind in ("const", "rng"):
             return Allocation(*buffer)
         nbytes = -(-self._capacity[buffer] // ALIGNMENT) * ALIGNMENT
-        if buffer.kind == "temp" and free[buffer.device, nbytes]:
+        if buffer.kind == "uploaded":
+            return self.reserve(Allocation(*buffer), nbytes)
+        kind = "random" if buffer in self._random else buffer.kind.replace("temp", "work")
+        if kind == "work" and free[buffer.device, nbytes]:
             return free[buffer.device, nbytes].pop()
-        kind = "work" if buffer.kind == "temp" else buffer.kind
         return self.reserve(Allocation(kind, next(self._serial), buffer.device), nbytes)
 
 

@@ -12,12 +12,15 @@ from typing import Any
 import torch
 
 from torchrl_ext.fusion.errors import NeedsHost
-from torchrl_ext.fusion.ir.ops import Buffer, Guard, Op, View, map_views
+from torchrl_ext.fusion.ir.ops import Buffer, Guard, Op, View, map_views, route
 from torchrl_ext.fusion.ir.traces import Layout, StepResult
 from torchrl_ext.fusion.ir.tree import Block, Tree
 from torchrl_ext.fusion.passes.emitter import Emitter
 
 aten = torch.ops.aten
+
+# Rows wait on the device for this many steps, so that its memory does not grow with a batch.
+RING_STEPS = 16
 
 Names = dict[Buffer, Buffer]  # Branches that now run side by side need buffers of their own.
 
@@ -29,7 +32,8 @@ class PredicatedGraph:
     change nothing, so the host can find out at the end of a run and take over from that step.
 
     Attributes:
-        tree: The result. Its row has one more entry, the value of `count` before the step.
+        tree: The result. It has no row, as it stores that itself.
+        rings: For each entry of the row, a buffer that holds its last `RING_STEPS` values.
         alive: A flag on the device, which the caller sets before a run.
         count: The steps that took effect, on the device. The caller zeroes it before a run.
         can_stop: Whether any flag has an outcome that is still unseen.
@@ -41,7 +45,7 @@ class PredicatedGraph:
     def __init__(self, tree: Tree, layout: Layout, device: torch.device) -> None:
         self.alive = View.dense(Buffer("control", "alive", device), torch.bool, ())
         self.count = View.dense(Buffer("control", "count", device), torch.int64, ())
-        self._emitter = emitter = Emitter(device)
+        self._emitter = emitter = Emitter(device, "predicated")
         self._layout = layout
         self._leaves: list[tuple[View, StepResult, Names]] = []
         self._serial = itertools.count()
@@ -60,12 +64,21 @@ class PredicatedGraph:
         for view, before in kept.items():
             emitter.put(view, emitter.select(alive, view, before))
         result = self._merge(tree.rebound)
-        position = emitter.emit(aten.clone.default, self.count, self.count)
+        position = emitter.emit(aten.remainder.Scalar, self.count, self.count, RING_STEPS)
+        self.rings = [self._store(i, view, position) for i, view in enumerate(result.row)]
         emitter.put(self.count, emitter.emit(aten.add.Tensor, self.count, self.count, alive))
         emitter.put(self.alive, emitter.emit(aten.clone.default, alive, alive))
-        block = Block(emitter.ops, result._replace(row=(*result.row, position)))
+        block = Block(emitter.ops, result._replace(row=()))
         self.tree = tree.with_roots({layout: block})
         self.tree.capacity = {b: n for b, n in tree.capacity.items() if b.kind != "temp"}
+
+    def _store(self, column: int, value: View, position: View) -> View:
+        buffer = Buffer("control", ("ring", column), value.buffer.device)
+        ring = View.dense(buffer, value.dtype, (RING_STEPS, *value.size))
+        row = value._replace(size=(1, *value.size), stride=(0, *value.stride))
+        arguments = (ring, 0, position._replace(size=(1,), stride=(1,)), row)
+        self._emitter.ops.append(Op(aten.index_copy_.default, arguments, writes=(ring,)))
+        return ring
 
     def _visit(self, block: Block, reached: View, names: Names, sure: bool) -> None:
         """Emit a block and its branches.
@@ -139,8 +152,8 @@ def _check(root: Block, layout: Layout, device: torch.device) -> None:
         if any(view.buffer.device != device for view in ends):
             raise NeedsHost("the data lie on several devices")
         for op in block.ops:
-            if any(view.buffer.device != device for view in op.writes):
-                raise NeedsHost(f"{op.where} writes a tensor on another device")
+            if any(devices - {device} for devices in route(op)):
+                raise NeedsHost(f"{op.where} uses a tensor on another device")
 
 
 def _rename(value: Any, names: Names) -> Any:

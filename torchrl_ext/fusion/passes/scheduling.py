@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 from torchrl_ext.fusion.backends.base import Backend
 from torchrl_ext.fusion.errors import Unfusable
 from torchrl_ext.fusion.ir import schemas
-from torchrl_ext.fusion.ir.ops import Buffer, Guard, Op, View, route
+from torchrl_ext.fusion.ir.ops import Buffer, Guard, Op, View, accelerator_of, route
 from torchrl_ext.fusion.ir.traces import Layout, StepResult
 from torchrl_ext.fusion.ir.tree import Block, Tree
 from torchrl_ext.fusion.passes.dead_code import step_back
@@ -25,7 +25,9 @@ from torchrl_ext.fusion.passes.instructions import (
     Run,
     Schedule,
     Store,
+    invariant_buffers,
     state_allocations,
+    written_state,
 )
 
 aten = torch.ops.aten
@@ -35,7 +37,12 @@ FREE_BACKUP_BYTES = 4 << 20
 
 
 def schedule(
-    tree: Tree, backends: Sequence[Backend], *, hoist: bool = False, after_sizes: bool = True
+    tree: Tree,
+    backends: Sequence[Backend],
+    *,
+    hoist: bool = False,
+    after_sizes: bool = True,
+    capturable: Callable[[Op], bool] = lambda _: True,
 ) -> Schedule:
     """Schedule a tree.
 
@@ -45,28 +52,21 @@ def schedule(
         hoist: Tensors that the step does not write are loop-invariant: nothing else writes them.
         after_sizes: Whether code may be generated for ops that follow a size guard. Such an op
             moves to torch's kernel once its sizes are seen to vary, and then rounds differently.
+        capturable: Says whether a device graph can hold an op of an accelerator.
 
     Raises:
         Unfusable: The backups would cost more than the step.
     """
-    scheduler = _Scheduler(Schedule(tree), backends, after_sizes)
-    begins = scheduler.result.begins
-    begins.update((at, Begin(at, _backups(tree, at))) for at in tree.roots)
-    written = {backup.original for begin in begins.values() for backup in begin.backups}
+    scheduler = _Scheduler(Schedule(tree), backends, after_sizes, capturable)
     for layout, root in tree.roots.items():
-        invariant = {
-            buffer
-            for buffer, (allocation, _) in state_allocations(tree, layout).items()
-            if hoist and allocation.kind == "external" and allocation not in written
-        }
-        scheduler.visit(layout, root, invariant)
+        scheduler.result.begins[layout] = Begin(layout, _backups(tree, layout))
+        scheduler.visit(layout, root, invariant_buffers(tree, layout) if hoist else set())
     return scheduler.result
 
 
 def _backups(tree: Tree, layout: Layout) -> list[Backup]:
-    state = state_allocations(tree, layout)
+    written = written_state(tree, layout)
     ops = [op for block in tree.roots[layout].walk() for op in block.ops]
-    written = dict(state[view.buffer] for op in ops for view in op.writes if view.buffer in state)
     work = sum(view.numel * view.dtype.itemsize for op in ops for view in op.outputs)
     if sum(written.values()) > FREE_BACKUP_BYTES + 4 * work:
         raise Unfusable("the step writes a small part of a very large tensor")
@@ -78,6 +78,7 @@ class _Group:
     """The ops of one `Run`, as they are gathered from the last to the first."""
 
     backend: Backend
+    accelerator: torch.device | None
     live_out: set[Buffer]
     ops: list[Op] = field(default_factory=list)
     lowered: list[Any] = field(default_factory=list)
@@ -86,16 +87,23 @@ class _Group:
         checked = [
             view
             for op in self.ops
-            if self.backend.generates_code and not schemas.only_allocates(op.target)
+            if not schemas.only_allocates(op.target)
             for view in op.outputs
             if view.buffer in self.live_out or view.buffer.kind != "temp"
         ]
         kernels = self.backend.fuse(self.lowered, self.live_out)
-        return Run(block, self.ops, self.backend, kernels, checked)
+        return Run(block, self.ops, self.backend, kernels, checked, self.accelerator)
 
 
 class _Scheduler:
-    def __init__(self, result: Schedule, backends: Sequence[Backend], after_sizes: bool) -> None:
+    def __init__(
+        self,
+        result: Schedule,
+        backends: Sequence[Backend],
+        after_sizes: bool,
+        capturable: Callable[[Op], bool],
+    ) -> None:
+        self._capturable = capturable
         self.result, self._backends, self._after_sizes = result, backends, after_sizes
         self._serial = itertools.count()
 
@@ -122,11 +130,14 @@ class _Scheduler:
     ) -> list[Run]:
         """Group ops by back end and devices. `live` becomes what is needed before them."""
         groups: list[_Group] = []
+        key: object = None
         for op in reversed(ops):
             backend, lowered = self._lower(op, block, invariant)
-            last = groups[-1] if groups else None
-            if last is None or last.backend is not backend or route(last.ops[0]) != route(op):
-                groups.append(last := _Group(backend, set(live)))
+            accelerator = accelerator_of(op)
+            accelerator = accelerator if accelerator and self._capturable(op) else None
+            if key != (key := (backend, accelerator, route(op))):
+                groups.append(_Group(backend, accelerator, set(live)))
+            last = groups[-1]
             last.ops.insert(0, op)
             last.lowered[:0] = lowered
             step_back(live, op)

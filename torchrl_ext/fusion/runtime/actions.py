@@ -4,20 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from torchrl_ext.devices import CPU, resolve_device
-from torchrl_ext.devices.capture import Captured
+import torch
+
 from torchrl_ext.fusion.backends.base import DONE, MISS, Cursor, Kernel
 from torchrl_ext.fusion.ir.interpreter import bind_guard
-from torchrl_ext.fusion.ir.ops import route
 from torchrl_ext.fusion.ir.tree import Block, Sizes
 from torchrl_ext.fusion.passes.instructions import Branch, Run
 from torchrl_ext.fusion.runtime.callbacks import Callbacks
+from torchrl_ext.fusion.runtime.capturing import launcher
 from torchrl_ext.fusion.runtime.checking import FirstUseCheck
 from torchrl_ext.fusion.runtime.memory import Memory
 
 Action = Callable[[], int]  # Returns the position of the next instruction.
-
-MIN_CAPTURED_OPS = 3  # Fewer are launched as quickly as a graph of them is replayed.
 
 
 class Actions:
@@ -39,6 +37,7 @@ class Actions:
         self.callbacks = Callbacks(memory, cursor, self.positions)
         self._memory, self._cursor, self._on_failure = memory, cursor, on_failure
         self._sizes: Sizes = ()
+        self._graphs: dict[Run, Callable[[], None]] = {}
 
     def run(self, run: Run, following: int) -> Action:
         """For a run of torch's own kernels."""
@@ -47,8 +46,9 @@ class Actions:
 
         def for_sizes(sizes: Sizes) -> Action:
             ops = [run.block.variant(op, sizes) for op in run.ops]
-            calls = self.bind(run, run.backend.fuse(ops, set()) if varies else run.kernels)
-            calls = calls if varies else self._captured(run, calls)
+            calls = (
+                self.bind(run, run.backend.fuse(ops, set())) if varies else [self._launcher(run)]
+            )
             if any(op.rng in generators.mirrored for op in ops):
                 calls = [generators.push, *calls, generators.pull]
 
@@ -117,21 +117,18 @@ class Actions:
         tensor = self._memory.resolver(run.block)
         return [run.backend.bind(kernel, tensor) for kernel in kernels]
 
-    def _captured(self, run: Run, calls: list[Callable[[], object]]) -> list[Callable[[], object]]:
-        """The calls as one device graph, if they all go to one accelerator."""
-        device, *others = {device for side in route(run.ops[0]) for device in side} or {CPU.torch}
-        if self._on_failure is None or others or device == CPU.torch:
-            return calls
-        if len(calls) < MIN_CAPTURED_OPS:
-            return calls
+    def forget(self, devices: set[torch.device]) -> None:
+        """Drop what is bound to the memory of these devices. Other device graphs are kept."""
+        self._graphs = {
+            run: launch for run, launch in self._graphs.items() if run.accelerator not in devices
+        }
 
-        def work() -> None:
-            for call in calls:
-                call()
-
-        used = {op.rng for op in run.ops}
-        generators = [g for buffer, g in self._memory.generators.all.items() if buffer in used]
-        return [Captured(resolve_device(device), work, generators, self._on_failure)]
+    def _launcher(self, run: Run) -> Callable[[], None]:
+        if run.accelerator is None:
+            return launcher([run], self._memory, None)
+        if run not in self._graphs:
+            self._graphs[run] = launcher([run], self._memory, self._on_failure)
+        return self._graphs[run]
 
     def _by_sizes(self, make: Callable[[Sizes], Action]) -> Action:
         """An action that is made anew for each outcome of the size guards before it."""

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
+from torchrl_ext.devices.compare import agree
 from torchrl_ext.fusion.errors import Miscompiled
-from torchrl_ext.fusion.ir.interpreter import Scratch, agree, bind
+from torchrl_ext.fusion.ir.interpreter import Scratch, bind
 from torchrl_ext.fusion.passes.instructions import Run
 from torchrl_ext.fusion.runtime.memory import Memory
 

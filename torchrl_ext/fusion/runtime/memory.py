@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
@@ -16,6 +17,7 @@ from torchrl_ext.fusion.ir.tree import Block
 from torchrl_ext.fusion.ir.tree_spec import unflatten
 from torchrl_ext.fusion.passes.instructions import Allocation, Backup, MemoryPlan, state_allocations
 from torchrl_ext.fusion.runtime.generators import Generators
+from torchrl_ext.fusion.runtime.state_copies import StateCopies, Transfers
 from torchrl_ext.fusion.state.snapshot import Snapshot
 
 
@@ -25,12 +27,15 @@ class Memory:
     Args:
         plan: The plan.
         mirror_generators: See `Backend.mirrors_generators`.
+        in_place: See `StateCopies`.
 
     Attributes:
         generator_backups: For the mirrored generators. Every step has to make them.
     """
 
-    def __init__(self, plan: MemoryPlan, mirror_generators: bool) -> None:
+    def __init__(
+        self, plan: MemoryPlan, mirror_generators: bool, in_place: Collection[int]
+    ) -> None:
         self.plan, self.tree = plan, plan.schedule.tree
         self.generators = Generators(self.tree.generators, mirror_generators)
         self.generator_backups: list[Backup] = []
@@ -39,7 +44,12 @@ class Memory:
             self.generator_backups.append(backup := Backup(Allocation(*buffer), state.nbytes))
             self._storages[backup.original] = state.untyped_storage()
             self._storages[backup.spare] = allocate(state.nbytes, buffer.device)
+        self._copies = StateCopies(plan, in_place)
+        self._copied: set[Allocation] = set()
+        # The user's storages at the last `attach`. They are held so that no address is reused.
+        self._originals: list[torch.UntypedStorage] = []
         self._addresses: list[int] | None = None
+        self._transfers: dict[Layout, Transfers] = {}
         self._bindings: dict[Layout, StateBinding] = {}
 
     def storage(self, allocation: Allocation) -> torch.UntypedStorage:
@@ -65,18 +75,42 @@ class Memory:
             view.over(self.storage_in(block, view.buffer)) if view.numel else view.empty()
         )
 
-    def attach(self, snapshot: Snapshot) -> bool:
-        """Take the user's present storages as the external allocations.
+    def attach(self, snapshot: Snapshot) -> set[torch.device] | None:
+        """Take the user's present tensors as the external allocations.
 
-        Returns whether any has moved, in which case all that was bound to memory is out of date.
+        Returns:
+            None if no tensor has moved. Otherwise the devices on which some allocation has. All
+            that was bound to their memory is out of date.
         """
         addresses = list(snapshot.addresses)
         for i in self.tree.rebound:
             addresses[i] = 0
-        moved, self._addresses = addresses != self._addresses, addresses
-        for i, tensor in enumerate(snapshot.tensors if moved else ()):
-            self._storages[Allocation("external", i, tensor.device)] = tensor.untyped_storage()
+        if addresses == self._addresses:
+            return None
+        moved, before = set(), self._addresses
+        for i, tensor in enumerate(snapshot.tensors):
+            allocation = Allocation("external", i, tensor.device)
+            known = allocation in self._storages
+            if allocation in self._copied or (known and before and before[i] == addresses[i]):
+                continue
+            if self._copies.wants_copy(allocation, replaced=known):
+                self._copied.add(allocation)
+                self._storages[allocation] = allocate(self._copies.sizes[allocation], tensor.device)
+            else:
+                self._storages[allocation] = tensor.untyped_storage()
+            if allocation in self._copies.used:
+                moved.add(tensor.device)
+        self._addresses, self._transfers = addresses, {}
+        self._originals = [tensor.untyped_storage() for tensor in snapshot.tensors]
         return moved
+
+    def transfers(self, layout: Layout) -> Transfers:
+        """What fills the program's copies of the user's tensors, and writes them back."""
+        if layout not in self._transfers:
+            self._transfers[layout] = self._copies.transfers(
+                layout, self._storages, self._originals
+            )
+        return self._transfers[layout]
 
     def binding(self, layout: Layout) -> StateBinding:
         if layout not in self._bindings:
@@ -89,13 +123,13 @@ class StateBinding:
 
     def __init__(self, memory: Memory, layout: Layout) -> None:
         state = {b: each for b, (each, _) in state_allocations(memory.tree, layout).items()}
-        self._memory, self._spec = memory, layout.carry
+        self._memory, self._layout = memory, layout
         self._carry = [
             view.over(memory.storage(state[view.buffer])) if view.numel else view.empty()
             for view in layout.carry.carried
         ]
         self._rebound = [(i, layout.slots[i]) for i in sorted(memory.tree.rebound)]
-        self._allocations = {view.buffer: state[view.buffer] for _, view in self._rebound}
+        self._slots: dict[Buffer, Any] = {v.buffer: state[v.buffer].name for _, v in self._rebound}
         self._owned = {
             view.buffer: (i, as_bytes(memory.storage(state[view.buffer]), layout.nbytes[i]))
             for i, view in self._rebound
@@ -103,6 +137,7 @@ class StateBinding:
         }
 
     def copy_in(self, carry: list[Tensor], snapshot: Snapshot) -> None:
+        self._memory.transfers(self._layout).before_run()
         if carry:
             torch._foreach_copy_(self._carry, carry)
         for i, inside in self._owned.values():
@@ -110,15 +145,16 @@ class StateBinding:
 
     def copy_out(self, snapshot: Snapshot) -> TensorDictBase:
         """Give each rebound slot a new tensor, as the step itself would, and return the carry."""
+        self._memory.transfers(self._layout).after_run()
         storages = {
             buffer: self._owned[buffer][1].clone().untyped_storage()
             if buffer in self._owned
-            else self._memory.storage(allocation)
-            for buffer, allocation in self._allocations.items()
+            else snapshot.tensors[slot].untyped_storage()
+            for buffer, slot in self._slots.items()
         }
         tensors: dict[View, Tensor] = {}
         for i, view in self._rebound:
             if view not in tensors:
                 tensors[view] = view.over(storages[view.buffer])
             snapshot.rebind(i, tensors[view])
-        return unflatten(self._spec, map(torch.clone, self._carry))
+        return unflatten(self._layout.carry, map(torch.clone, self._carry))

@@ -69,6 +69,7 @@ class Program:
         storing_device: That of the output buffers which it will fill.
         on_failure: Told why an accelerator's ops could not be captured; None captures nothing.
         leave_at: Layouts at which to stop, because another program takes them.
+        in_place: See `StateCopies`.
 
     Attributes:
         last_failure: The last error that made it hand a step back to Python.
@@ -81,12 +82,13 @@ class Program:
         storing_device: device | None = None,
         on_failure: Callable[[str], None] | None = None,
         leave_at: Collection[Layout] = (),
+        in_place: Collection[int] = (),
     ) -> None:
         self.last_failure: str | None = None
         self._plan, self._tree, self._leave_at = plan, plan.schedule.tree, leave_at
         self._driver = backend.load(plan.schedule.kernels(backend))
         self._cursor: Cursor = _PythonCursor() if self._driver is None else self._driver.cursor
-        self._memory = Memory(plan, backend.mirrors_generators)
+        self._memory = Memory(plan, backend.mirrors_generators, in_place)
         self._actions = Actions(self._memory, self._cursor, on_failure)
         self._driver_stores = all(
             on_cpu(view.buffer) and storing_device in (None, view.buffer.device)
@@ -163,7 +165,8 @@ class Program:
 
     def _prepare(self, snapshot: Snapshot, output: OutputBuffer) -> None:
         self._output = output
-        if self._memory.attach(snapshot):
+        if (moved := self._memory.attach(snapshot)) is not None:
+            self._actions.forget(moved)
             self._bound = {}
             self._prologue = [
                 launch

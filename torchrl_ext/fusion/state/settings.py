@@ -10,7 +10,7 @@ from tensordict.nn import composite_lp_aggregate, skip_existing
 from tensordict.nn.probabilistic import interaction_type
 from torchrl.modules import recurrent_mode
 
-from torchrl_ext.devices.resolve import autocast_settings
+from torchrl_ext.devices.resolve import precision_settings
 
 
 def torch_settings() -> Hashable:
@@ -20,7 +20,7 @@ def torch_settings() -> Hashable:
         torch.get_num_threads(),
         torch.is_inference_mode_enabled(),
         torch.distributions.Distribution._validate_args,
-        autocast_settings(),
+        precision_settings(),
         interaction_type(),
         composite_lp_aggregate(nowarn=True),
         skip_existing(),

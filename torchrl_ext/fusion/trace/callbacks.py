@@ -14,7 +14,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from torchrl_ext.fusion.ir.interpreter import agree
+from torchrl_ext.devices.compare import agree
 from torchrl_ext.fusion.ir.tree_spec import Key
 
 Shortcut = Callable[[], TensorDictBase | None]

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,8 +15,9 @@ from torch.overrides import TorchFunctionMode
 
 from torchrl_ext import upstream
 from torchrl_ext.devices import resolve_device
+from torchrl_ext.devices.resolve import BACKENDS
 from torchrl_ext.fusion.errors import Unfusable
-from torchrl_ext.fusion.ir import schemas
+from torchrl_ext.fusion.ir import dispatcher, schemas
 from torchrl_ext.fusion.ir.ops import (
     UNKNOWN_LINE,
     Buffer,
@@ -150,7 +152,8 @@ class Recorder:
             if type(after.tensors[i]) is not Tensor or isinstance(ref, ConstantRef):
                 self.refuse(f"the step replaces {path}, which a graph can only update in place")
         changed = self._written | {layout.slots[i].buffer for i in rebound}
-        for buffer in filter(None, map(self._buffers.get, self._used_by_callbacks)):
+        shared = set(filter(None, map(self._buffers.get, self._used_by_callbacks)))
+        for buffer in shared:
             if buffer.kind != "state" or buffer in changed:
                 self.refuse(f"the simulator shares {self._label(buffer)} with the rest of the step")
         result = StepResult(
@@ -164,7 +167,8 @@ class Recorder:
             raise Unfusable(self.refusal)
         used = {node.rng for node in self.nodes if isinstance(node, Op)}
         generators = {key: value for key, value in self.generators.items() if key in used}
-        return Trace(layout, self.nodes, result, rebound, generators)
+        slots = frozenset(i for i, view in enumerate(layout.slots) if view.buffer in shared)
+        return Trace(layout, self.nodes, result, rebound, generators, slots)
 
     def call(
         self, callback: HostCallback, data: TensorDictBase, known: RecordedCall | None
@@ -228,38 +232,73 @@ class Recorder:
 
     def on_op(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Sees each aten op."""
+        if device_type := _hides_gradient(target, args, kwargs):
+            return self._step_inside(target, device_type, args, kwargs)
+        return self._observe(target, args, kwargs, partial(target, *args, **kwargs))
+
+    def _step_inside(
+        self, target: Any, device_type: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Run an op whose gradient comes from the ops inside its kernel, and record those instead.
+
+        A dispatch mode runs below autograd. Called from here as a whole, such an op would give the
+        right values and no gradient. An NPU's `lstm_cell` is one.
+        """
+        if not self._watch.paused:
+            self._check_namespace(target, locate(sys._getframe()))
+        nodes, storages = len(self.nodes), len(self._buffers)
+        with torch.overrides.enable_reentrant_dispatch(), _Ops(self):
+            result = dispatcher.call_device_kernel(target, device_type, args, kwargs)
+        if any(tensor.requires_grad for tensor in schemas.tensors_in(result)):
+            return result
+        # It has no gradient after all. So it may have launched work that the dispatcher never saw.
+        del self.nodes[nodes:]
+        for key, buffer in list(self._buffers.items())[storages:]:
+            if buffer.kind == "temp":
+                del self._buffers[key]
+        return self._observe(target, args, kwargs, lambda: result)
+
+    def _observe(
+        self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], call: Callable[[], Any]
+    ) -> Any:
         if self._watch.paused:
             if self.in_callback:
                 for tensor in filter(is_plain, schemas.tensors_in((args, *kwargs.values()))):
                     self._used_by_callbacks[storage_id(tensor)] = tensor.untyped_storage()
-            return target(*args, **kwargs)
+            return call()
         if target.namespace == "profiler":
-            return target(*args, **kwargs)
+            return call()
         self._watch.paused = True
         try:
             with torch._C.DisableTorchFunction():
-                return self._record(target, args, kwargs)
+                return self._record(target, args, kwargs, call)
         finally:
             self._watch.paused = False
 
-    def _record(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _check_namespace(self, target: Any, where: SourceLine) -> None:
+        backend = BACKENDS.get(target.namespace)
+        if target.namespace not in ("aten", "prim") and not (backend and backend.owns_op(target)):
+            self.refuse(f"{where} runs {target}, a custom op that may keep state of its own")
+
+    def _record(
+        self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], call: Callable[[], Any]
+    ) -> Any:
         if target is aten.lift_fresh.default and is_plain(args[0]):
             return self._lift(args[0])
         where = locate(sys._getframe())
-        if target.namespace not in ("aten", "prim"):
-            self.refuse(f"{where} runs {target}, a custom op that may keep state of its own")
+        self._check_namespace(target, where)
         if len(self.nodes) > MAX_OPS:
             self.refuse(f"one step runs more than {MAX_OPS:,} ops")
         written = schemas.written(target, args, kwargs)
         for tensor in written:
             self._keep_original(self._view(tensor, where).buffer, where)
         if self.refusal:
-            return target(*args, **kwargs)
+            return call()
         op = Op(target, self._abstract(args, where), where=where)
         if torch.Tag.nondeterministic_seeded in target.tags:
             op.rng = self._find_generator(op, args, kwargs)
         try:
-            result = target(*args, **kwargs)
+            result = call()
         except Exception:  # If the step catches it, no guard would cover that branch.
             self.refusal = self.refusal or f"{where} catches an error of {target}"
             raise
@@ -304,7 +343,7 @@ class Recorder:
         """A tensor made from Python's numbers or from an array."""
         if storage_id(tensor) not in self._buffers:
             constant = Constant(tensor)
-            source = View.of(Buffer("const", constant, tensor.device), constant.tensor)
+            source = constant.view
             self.inputs[source.buffer] = constant.tensor.untyped_storage()
             result = self._create(tensor, "temp")
             self.nodes.append(Op(aten.clone.default, (source,), results=(result,)))
@@ -403,6 +442,16 @@ class _Functions(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self._recorder.on_function(func, args, kwargs or {})
+
+
+def _hides_gradient(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    """If the op is to be differentiated but has no derivative of its own: its device's type."""
+    for tensor in schemas.tensors_in((args, *kwargs.values())) if torch.is_grad_enabled() else ():
+        with torch._C.DisableTorchFunction():
+            if tensor.requires_grad:
+                kind = tensor.device.type
+                return None if dispatcher.has_derivative(target, kind) else kind
+    return None
 
 
 def _rng_buffer(generator: torch.Generator) -> Buffer:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import torch
 from tensordict import TensorDictBase
 
+from torchrl_ext.devices.compare import agree
 from torchrl_ext.fusion.errors import Unfusable
-from torchrl_ext.fusion.ir.interpreter import Scratch, agree, bind, bind_guard
+from torchrl_ext.fusion.ir.interpreter import Scratch, bind, bind_guard
 from torchrl_ext.fusion.ir.ops import Guard, Op
 from torchrl_ext.fusion.ir.traces import Trace
 from torchrl_ext.fusion.ir.tree_spec import flatten
