@@ -31,6 +31,7 @@ class RunDir:
         self.path = Path(config.run_dir).expanduser() if config.run_dir else _fresh_path(config)
         self.checkpoints = Checkpoints(self.path)
         self._metrics = self.path / "metrics.csv"
+        self._columns: list[str] = []
         self._lock: filelock.BaseFileLock | None = None
 
     def open(self) -> bytes:
@@ -52,13 +53,20 @@ class RunDir:
         write_atomically(self.path / "config.yaml", yaml_text.dump(self._config).encode())
         (self.path / "summary.json").unlink(missing_ok=True)
         kept = [row for row in self.rows() if int(row["frames"]) <= frames]
-        write_atomically(self._metrics, _as_csv(kept, header=True))
+        self._columns = list(kept[0]) if kept else []
+        write_atomically(self._metrics, _as_csv(kept, self._columns, header=True))
         return float(kept[-1]["seconds"]) if kept else 0.0
 
     def append(self, row: dict[str, Any]) -> None:
+        """Add a row. A metric that is new gets a column, which is empty in the earlier rows."""
+        if new := [name for name in row if name not in self._columns]:
+            self._columns += new
+            rows = [*self.rows(), row]
+            write_atomically(self._metrics, _as_csv(rows, self._columns, header=True))
+            return
         try:
             with self._metrics.open("ab") as file:
-                file.write(_as_csv([row], header=not file.tell()))
+                file.write(_as_csv([row], self._columns, header=not file.tell()))
         except OSError as error:
             raise cannot_write(self._metrics, error) from None
 
@@ -111,11 +119,11 @@ def _fresh_path(config: Config) -> Path:
     return Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
 
 
-def _as_csv(rows: list[dict[str, Any]], header: bool) -> bytes:
+def _as_csv(rows: list[dict[str, Any]], columns: list[str], header: bool) -> bytes:
     if not rows:
         return b""
     text = io.StringIO()
-    writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
+    writer = csv.DictWriter(text, columns, lineterminator="\n")
     if header:
         writer.writeheader()
     writer.writerows(rows)
