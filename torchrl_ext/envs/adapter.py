@@ -91,6 +91,10 @@ class Adapter(EnvBase):
     def put(self, column: Any, rows: Any, values: Any) -> None:
         column[rows] = torch.as_tensor(values, dtype=column.dtype, device=column.device)
 
+    def blend(self, column: Any, mask: Any, values: Any) -> None:
+        """Copy the rows of the mask. Indexing by it would make the host wait for a card."""
+        column.copy_(torch.where(mask.view(-1, *[1] * (column.ndim - 1)), values, column))
+
     def store(self, observation: Any, info: Any, rows: Any = ALL) -> None:
         """Take the observations of just the envs in `rows`, and the `info` of all."""
         self._write(self._observed, observation, info, rows)
@@ -98,18 +102,28 @@ class Adapter(EnvBase):
     def store_autoreset(self, observation: Any, info: Any, ended: Any) -> None:
         """Take a step of a simulator that has already reset the envs that `ended`.
 
-        Their final observations are for a call of `store` that follows.
+        It leaves their rows alone: their final observations are for a call of `store`.
         """
         self.keep_starts(observation, info, ended)
         going_on = ~ended
         for key, column in self._observed.items():
-            column[going_on] = self._starts[key][going_on]
+            self.blend(column, going_on, self._starts[key])
 
     def keep_starts(self, observation: Any, info: Any, ended: Any) -> None:
         """Keep the first observations of the next episodes, until TorchRL asks for the reset."""
         self._starts = self._starts or self._views(self._zeros(self.full_observation_spec))
         self._write(self._starts, observation, info, ALL)
         self._ahead[:] = ended
+
+    def take_starts(self, mask: Any) -> Any:
+        """Show the kept starts of the envs in the mask. Returns the envs of it that have none."""
+        if not self._starts:
+            return mask
+        begun, others = mask & self._ahead, mask & ~self._ahead
+        self._ahead[:] = self._ahead & ~begun
+        for key, column in self._observed.items():
+            self.blend(column, begun, self._starts[key])
+        return others
 
     def look_up(self, info: Any, name: str) -> tuple[Any, Any] | None:
         """An entry's values for all envs, and which of them have one. None if none has."""
@@ -133,12 +147,7 @@ class Adapter(EnvBase):
 
     def reset_into(self, mask: Any, out: Columns) -> None:
         """Reset the envs in the mask, and fill in the observations of all."""
-        if self._starts:
-            begun, mask = mask & self._ahead, mask & ~self._ahead
-            self._ahead[begun] = False
-            for key, column in self._observed.items():
-                column[begun] = self._starts[key][begun]
-        if mask.any():
+        if (mask := self.take_starts(mask)).any():
             seeds = self._seeds
             if seeds.count(None) < len(seeds):
                 pairs = list(zip(seeds, mask.tolist(), strict=True))
@@ -197,6 +206,8 @@ class Adapter(EnvBase):
 
     def _per_env(self, name: str, values: Any, shape: tuple[int, ...]) -> Any:
         try:
+            if self.home != CPU and isinstance(values, int | float):  # This needs no upload.
+                values = torch.full((), float(values), device=self.home.torch)
             tensor = torch.as_tensor(values, device=self.home.torch)
             size = (len(self._seeds), *shape)
             return self.view(tensor.expand(size) if tensor.ndim == 0 else tensor.reshape(size))
@@ -242,6 +253,9 @@ class ArrayAdapter(Adapter):
 
     def put(self, column: np.ndarray, rows: Any, values: Any) -> None:
         column[rows] = values
+
+    def blend(self, column: np.ndarray, mask: np.ndarray, values: np.ndarray) -> None:
+        column[mask] = values[mask]
 
     def encode(self, action: np.ndarray) -> np.ndarray:
         """A copy of the actions, as the action space has them."""
