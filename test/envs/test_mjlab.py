@@ -1,10 +1,13 @@
 import math
+from contextlib import closing
 
 import pytest
 import torch
 from support.contract import Case, Contract
+from support.npu import HOST_READS
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from torchrl_ext import train, wrap_env
+from torchrl_ext import make_env, train, wrap_env
 from torchrl_ext.training.run_dir import read_rows
 
 pytestmark = [pytest.mark.extra("mjlab"), pytest.mark.filterwarnings("error:torchrl_ext")]
@@ -12,6 +15,10 @@ TASK, LIMIT = "Mjlab-Cartpole-Balance", 6
 
 
 def make(count, seed):
+    return wrap_env(simulator(count), seed=seed)
+
+
+def simulator(count, **fields):
     """The task never terminates, so this one gets a rule for it, and observes its raw state."""
     from mjlab.envs import ManagerBasedRlEnv
     from mjlab.managers import ObservationGroupCfg, ObservationTermCfg, TerminationTermCfg
@@ -26,7 +33,47 @@ def make(count, seed):
     config.episode_length_s = (LIMIT - 0.5) * config.decimation * config.sim.mujoco.timestep
     config.observations = {"actor": ObservationGroupCfg({"state": ObservationTermCfg(state)})}
     config.terminations["fast"] = TerminationTermCfg(lambda env: state(env)[:, 2] > 1.5)
-    return wrap_env(ManagerBasedRlEnv(config, "cpu"), seed=seed)
+    vars(config).update(fields)
+    return ManagerBasedRlEnv(config, "cpu")
+
+
+def logging(count, device="cpu"):
+    """With 20 more terms in mjlab's own log: tensors, floats, a vector, and one that comes late."""
+    from mjlab.managers import CurriculumTermCfg, RewardTermCfg
+
+    def reward(env):
+        if env.common_step_counter == 15:  # No episode ends in this step.
+            env.extras["log"]["Late"] = 7.0
+        env.extras["log"]["Vector"] = torch.tensor([1.0, 2.0, 6.0])
+        return torch.ones(env.num_envs)
+
+    rewards = {f"r{k}": RewardTermCfg(func=reward, weight=k + 1) for k in range(9)}
+    levels = {f"c{k}": CurriculumTermCfg(func=lambda env, ids, k=k: k / 2) for k in range(9)}
+    env = simulator(count, rewards=rewards, curriculum=levels)
+    env.termination_manager.get_term_cfg("fast").func = lambda env: env.episode_length_buf < 0
+    return env
+
+
+class HostReads(TorchDispatchMode):
+    """Counts the ops for which a card would make the host wait."""
+
+    count = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        name = op.overloadpacket.__name__
+        indices = args[1] if name in ("index", "index_put", "index_put_") else ()
+        self.count += name in HOST_READS or any(
+            getattr(i, "dtype", 0) is torch.bool for i in indices
+        )
+        return op(*args, **(kwargs or {}))
+
+    def leave_out(self, method):
+        def call(*args, **kwargs):
+            before, result = self.count, method(*args, **kwargs)
+            self.count = before
+            return result
+
+        return call
 
 
 class TestMjlab(Contract):
@@ -39,6 +86,35 @@ class TestMjlab(Contract):
             fresh=lambda seen: (seen[..., 2:].abs() <= 0.05).all(-1),
             moved=lambda now, then: ((then - now)[..., 2].abs() - 0.5).abs() < 0.1,
         )
+
+
+def test_a_step_reads_once_however_many_terms_are_logged():
+    reads, inner = HostReads(), logging(3)
+    inner.step, inner.reset = reads.leave_out(inner.step), reads.leave_out(inner.reset)
+    with closing(wrap_env(inner)) as env:
+        data = env.reset()
+        with reads:
+            for _ in range(LIMIT):
+                stepped, data = env.step_and_maybe_reset(data.update(env.full_action_spec.zero()))
+    assert reads.count == LIMIT
+    assert sum(given.all() for given in stepped["next", "has_info"].values()) >= 20
+    assert (stepped["next", "info", "log.Curriculum/c3"] == 1.5).all()
+
+
+def test_late_terms_and_vectors_reach_the_metrics(tmp_path):
+    env = {"name": f"py:{__file__}:logging", "num_envs": 2}
+    settings = {"env": env, "rollout_steps": LIMIT, "total_frames": 8 * LIMIT, "eval.episodes": 1}
+    train("ppo", {**settings, "run_dir": tmp_path, "device": "cpu"})
+    rows = read_rows(tmp_path / "metrics.csv")
+    assert [row["info/log.Late"] for row in rows] == ["", "", "7.0", ""]
+    assert [row["info/log.Vector"] for row in rows] == ["3.0"] * 4
+
+
+def test_with_a_finite_horizon_a_time_out_is_terminal():
+    name = f"mjlab:{TASK}"
+    with closing(make_env(name, 2, episode_length_s=0.12, is_finite_horizon=True)) as env:
+        data = env.rollout(6, break_when_any_done=False)["next"]
+    assert data["terminated"].sum() == 4 and not data["truncated"].any()
 
 
 def test_ppo_learns_a_task_and_logs_its_episodes(tmp_path):

@@ -7,28 +7,40 @@ import warnings
 from collections.abc import Mapping
 from contextlib import redirect_stdout
 from io import StringIO
-from numbers import Number
 from typing import Any
 
 import torch
 from gymnasium import spaces
+from tensordict import TensorDictBase
 from torch import Tensor
+from torchrl.data import Categorical
 
 from torchrl_ext.devices import Device, resolve_device
-from torchrl_ext.envs.adapter import Adapter, InfoKeys, take
+from torchrl_ext.envs.adapter import Adapter, Columns, InfoKeys, take
+from torchrl_ext.envs.lab_logs import PREFIX, LogTerms, terms_of
 from torchrl_ext.envs.spaces import box_like, info_shapes, space_of
 from torchrl_ext.errors import UsageError, nearest
+
+IS_INIT = ("is_init",)
 
 
 class LabEnv(Adapter):
     """A batched env on tensors that resets in the step that ends an episode.
 
-    The numbers in `extras["log"]` are means over the episodes that ended in a step. Each is
-    stored as the info "log.NAME" of those envs.
+    A step never asks the card which episodes ended, except that mjlab has to be told which envs
+    to reset. All else is done for every env, and kept where a mask says so.
+
+    Attributes:
+        logs: The terms of `extras["log"]`, which are stored as the info "log.NAME".
     """
 
     def __init__(self, env: Any, device: Device | None = None, info_keys: InfoKeys = ()) -> None:
         base = env.unwrapped
+        if hasattr(base, "possible_agents"):
+            raise UsageError(
+                f"{type(base).__name__} has several agents. Pass it through Isaac Lab's "
+                "multi_agent_to_single_agent, and give the result to wrap_env."
+            )
         home = resolve_device(str(base.device))
         # mjlab can leave the reset to us, and so show the final observation.
         manual = hasattr(base.cfg, "auto_reset")
@@ -36,41 +48,79 @@ class LabEnv(Adapter):
             base.cfg.auto_reset = False
         actions = base.single_action_space
         actions = actions if isinstance(actions, spaces.Space) else box_like(actions)
-        with home.activate():
+        with home.activate():  # One reset and one step show most of the terms that it logs.
             observation, extras = env.reset()
-            logs = _log_names(extras)
+            logged = set(terms_of(extras))
             idle = torch.zeros(base.num_envs, *(actions.shape or (1,)), device=home.torch)
-            logs |= _log_names(env.step(idle)[4])
-        names = {**dict.fromkeys(sorted(logs), ()), **info_shapes(info_keys)}
-        super().__init__(base.num_envs, device or home, space_of(observation), actions, names, home)
+            logged |= set(terms_of(env.step(idle)[4]))
+        shapes = {**dict.fromkeys(sorted(logged), ()), **info_shapes(info_keys)}
+        space = space_of(observation)
+        super().__init__(base.num_envs, device or home, space, actions, shapes, home)
         self.env, self._manual = env, manual
-        self._has_final = manual or getattr(base.cfg, "compute_final_obs", False)
-        if not self._has_final:
+        self._finite_horizon = getattr(base.cfg, "is_finite_horizon", False)
+        self.logs = LogTerms(shapes, base.num_envs, home.torch)
+        # `logs` fills all of its columns at once, so `store` is spared them.
+        self.info_shapes = {k: v for k, v in shapes.items() if ("info", k) not in self.logs.columns}
+        self._observed = {k: v for k, v in self._observed.items() if k not in self.logs.columns}
+        if not (manual or getattr(base.cfg, "compute_final_obs", False)):
             warnings.warn(
                 "torchrl_ext: this env shows no final observation, so NaN is stored for it. "
-                "Set cfg.compute_final_obs=True where Isaac Lab has that.",
+                "Set cfg.compute_final_obs=True.",
                 stacklevel=2,
             )
 
+    def track_starts(self) -> None:
+        """Before the first step: give "is_init", as `InitTracker` would with more host reads."""
+        spec = self.observation_spec.clone()
+        spec[IS_INIT] = Categorical(2, (*self.batch_size, 1), self.device, torch.bool)
+        self.observation_spec = spec
+        self._observed[IS_INIT] = torch.zeros_like(self._ahead)[:, None]
+
     def advance(self, action: Tensor) -> tuple[Any, Any, Any]:
         with self.home.activate():
-            results = self.env.step(action.reshape(len(action), -1).clone())
-            observation, *outcome, extras = results
+            observation, *outcome, extras = self.env.step(action.reshape(len(action), -1).clone())
             reward, terminated, truncated = (value.clone() for value in outcome)
-            ended, info = terminated | truncated, {**extras, "log": {}}
-            if not ended.any():
+            ended = terminated | truncated
+            self.logs.begin_step()
+            self.logs.add(extras, ended)
+            info = {**extras, "_log": ended}
+            if self._manual:
                 self.store(observation, info)
-            elif self._manual:
-                self.store(observation, info)
-                logs = dict(extras.get("log", {}))
-                starts, extras = self.env.unwrapped.reset(env_ids=ended.nonzero()[:, 0])
-                self.keep_starts(starts, {}, ended)
-                self._store_logs({**logs, **extras.get("log", {})}, ended)
-            else:
-                self.store_autoreset(observation, info, ended)
-                final = extras["final_obs"] if self._has_final else self._unknown()
-                self.store(take(final, ended), extras, ended)
+                if len(ids := ended.nonzero()[:, 0]):
+                    starts, extras = self.env.unwrapped.reset(env_ids=ids)
+                    self.keep_starts(starts, {}, ended)
+                    self.logs.add(extras, ended)
+            else:  # "final_obs" is missing until an episode has ended, and then lies for good.
+                self.store(extras["final_obs"] if "final_obs" in extras else self._unknown(), info)
+                self.store_autoreset(observation, {**extras, "log": {}}, ended)
+            if IS_INIT in self._observed:
+                self._observed[IS_INIT].zero_()
+                if self._starts:
+                    self._starts[IS_INIT].copy_(ended[:, None])
+            if self._finite_horizon:  # The time limit is part of the task: no value lies beyond.
+                return reward, ended, torch.zeros_like(ended)
         return reward, terminated, truncated
+
+    def step_into(self, action: Tensor, out: Columns) -> None:
+        super().step_into(action, out)
+        for key, column in self.logs.columns.items():
+            out[key].copy_(column)
+
+    def step_and_maybe_reset(
+        self, tensordict: TensorDictBase
+    ) -> tuple[TensorDictBase, TensorDictBase]:
+        """As TorchRL's, but without its reset, which reads the done flags on the host many times.
+
+        Only an env under transforms needs that, because they may end other episodes.
+        """
+        if tensordict.device != self.device:
+            tensordict = tensordict.to(self.device)
+        stepped = self.step(tensordict)
+        self.take_starts(self._ahead)
+        starts = self.columns(reward=False)
+        for key, column in self._observed.items():
+            starts[key].copy_(column)
+        return stepped, self.step_mdp(stepped).update(self._result(starts))
 
     def restart(self, mask: Tensor, seeds: list[int | None]) -> None:
         base, seed = self.env.unwrapped, next((s for s in seeds if s is not None), None)
@@ -84,20 +134,19 @@ class LabEnv(Adapter):
                     f"{type(base).__name__} cannot reset some envs alone. Set the time limit in "
                     "its config, and not with a transform or max_frames_per_traj."
                 )
+        self.logs.note(extras)  # It describes no whole episode.
         self.store(take(observation, mask), {**extras, "log": {}}, mask)
+        if IS_INIT in self._observed:
+            self._observed[IS_INIT][mask] = True
 
     def look_up(self, info: Any, name: str) -> tuple[Any, Any] | None:
-        if not name.startswith("log."):
+        if not name.startswith(PREFIX):
             return super().look_up(info, name)
-        return super().look_up(info.get("log", {}), name.removeprefix("log."))
+        found = super().look_up(info.get("log", {}), name.removeprefix(PREFIX))
+        return found and (found[0], info["_log"])
 
     def release(self) -> None:
         self.env.close()
-
-    def _store_logs(self, logs: dict[str, Any], ended: Tensor) -> None:
-        for name in _log_names({"log": logs}) & self.info_shapes.keys():
-            self.put(self._observed["info", name], ended, logs[name.removeprefix("log.")])
-            self._observed["has_info", name][ended] = True
 
     def _unknown(self) -> Any:
         """NaN for a final observation, or the one before where the dtype has no NaN."""
@@ -108,14 +157,6 @@ class LabEnv(Adapter):
                 group = group.setdefault(name, {})
             group[path[-1]] = last * torch.nan if last.is_floating_point() else last
         return final
-
-
-def _log_names(extras: Mapping[str, Any]) -> set[str]:
-    return {
-        f"log.{name}"
-        for name, value in extras.get("log", {}).items()
-        if isinstance(value, Number) or (isinstance(value, Tensor) and value.ndim == 0)
-    }
 
 
 def configure(config: Any, settings: Mapping[str, Any], prefix: str = "") -> None:

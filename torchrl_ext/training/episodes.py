@@ -1,4 +1,4 @@
-"""What a batch says of the envs: returns and lengths of whole episodes, and `info`."""
+"""The returns and lengths of whole episodes, which may span batches."""
 
 from __future__ import annotations
 
@@ -27,14 +27,3 @@ class Episodes:
         """The summed returns, the summed lengths and the count of the episodes that end here."""
         sums, done = self.advance(batch)
         return torch.cat([(sums * done).sum((1, 2)), done.sum()[None]])
-
-
-def info_totals(batch: TensorDictBase) -> dict[str, Tensor]:
-    """For each number under "info": its sum and its count, over the steps that have it."""
-    info, totals = batch.get(("next", "info"), None), {}
-    for name in sorted(info.keys()) if isinstance(info, TensorDictBase) else ():
-        value = info.get(name)
-        if torch.is_tensor(value) and value.numel() == batch.numel():
-            given = batch.get(("next", "has_info", name), torch.ones_like(value, dtype=torch.bool))
-            totals[name] = torch.stack([(value.float() * given).sum(), given.float().sum()])
-    return totals

@@ -21,7 +21,8 @@ from torchrl_ext.errors import RunError, UsageError
 from torchrl_ext.training import checkpoints, limits
 from torchrl_ext.training.device_choice import choose_device
 from torchrl_ext.training.envs import build_env
-from torchrl_ext.training.episodes import Episodes, info_totals
+from torchrl_ext.training.episodes import Episodes
+from torchrl_ext.training.infos import InfoMeans
 from torchrl_ext.training.seeds import ENVS, WEIGHTS, derive_seed, seed_everything
 from torchrl_ext.training.signals import StopRequest
 
@@ -81,6 +82,7 @@ class Learner:
             total_frames=iterations * rank_frames,
         )
         self._episodes = Episodes(config.env.num_envs, ranks.device.torch)
+        self._infos = InfoMeans(self.env, ranks)
         seed_everything(seed)
         self.collector.restart(seed)
         if checkpoint:
@@ -106,10 +108,8 @@ class Learner:
                 "Earlier checkpoints are intact. Try a lower algo.lr."
             )
         stop = request.number
-        infos = info_totals(batch)
-        totals = torch.cat([self._episodes.totals(batch), *infos.values()]).cpu()
-        pooled = self.ranks.sum(torch.cat([torch.tensor([bool(stop), stop]), totals])).tolist()
-        stoppers, signals, returns, lengths, count, *rest = pooled
+        counts = torch.cat([torch.tensor([bool(stop), stop]), self._episodes.totals(batch).cpu()])
+        infos, (stoppers, signals, returns, lengths, count) = self._infos.pool(batch, counts)
         self.frames, self.iteration = self.frames + self.batch_frames, self.iteration + 1
         if self.ranks.world_size > 1 and self.iteration % self.config.distributed.check_every == 0:
             self.check_agreement()
@@ -121,10 +121,7 @@ class Learner:
             "episode_return": returns / count if count else None,
             "episode_length": lengths / count if count else None,
             **metrics,
-            **{
-                f"info/{name}": total / given if given else None
-                for name, total, given in zip(infos, rest[::2], rest[1::2], strict=True)
-            },
+            **{f"info/{name}": mean for name, mean in infos.items()},
             "frames_per_second": self.batch_frames / (ended - started),
             "collect_seconds": collected - started,
             "learn_seconds": ended - collected,

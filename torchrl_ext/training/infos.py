@@ -1,0 +1,69 @@
+"""The means of the env's `info` entries over an iteration and over all ranks."""
+
+from __future__ import annotations
+
+import json
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.envs import EnvBase
+
+from torchrl_ext.collectors.simulator import innermost
+from torchrl_ext.distributed.collectives import broadcast_bytes, gather_bytes
+from torchrl_ext.distributed.ranks import Ranks
+from torchrl_ext.envs.lab import LabEnv
+
+
+class InfoMeans:
+    """Pools entries by name, because an env may begin to log one at any time, and on one rank."""
+
+    def __init__(self, env: EnvBase, ranks: Ranks) -> None:
+        base, _ = innermost(env)
+        self._logs = base.logs if isinstance(base, LabEnv) else None
+        self._ranks = ranks
+        self._names: list[str] = []  # The same on every rank, so that their sums line up.
+
+    def pool(
+        self, batch: TensorDictBase, others: Tensor
+    ) -> tuple[dict[str, float | None], list[float]]:
+        """Every rank calls it once an iteration. It takes one collective, unless a name is new.
+
+        Args:
+            batch: This rank's.
+            others: Numbers on the host, which are summed in the same collective.
+
+        Returns:
+            The mean of each entry, or None if no step gave it; and the sums of `others`.
+        """
+        logged = self._logs.take_totals() if self._logs is not None else {}
+        totals = {**_batch_totals(batch, logged), **logged}
+        if totals:
+            totals = dict(zip(totals, torch.stack(list(totals.values())).cpu(), strict=True))
+        while True:
+            new = totals.keys() - self._names
+            own = [totals.get(name, torch.zeros(2)) for name in self._names]
+            sums = self._ranks.sum(torch.cat([torch.tensor([len(new)]), others, *own])).tolist()
+            if not sums[0]:
+                break
+            self._names += self._of_any_rank(new)
+        rest = sums[1 + len(others) :]
+        pairs = zip(self._names, rest[::2], rest[1::2], strict=True)
+        means = {name: total / count if count else None for name, total, count in pairs}
+        return means, sums[1 : 1 + len(others)]
+
+    def _of_any_rank(self, names: set[str]) -> list[str]:
+        parts = gather_bytes(self._ranks, json.dumps(list(names)).encode())
+        union = sorted({name for part in parts for name in json.loads(part)})
+        return json.loads(broadcast_bytes(self._ranks, json.dumps(union).encode()))
+
+
+def _batch_totals(batch: TensorDictBase, known: dict[str, Tensor]) -> dict[str, Tensor]:
+    """For each other number under "info": its sum and its count, over the steps that have it."""
+    info, totals = batch.get(("next", "info"), None), {}
+    for name in set(info.keys()) - set(known) if isinstance(info, TensorDictBase) else ():
+        value = info.get(name)
+        if torch.is_tensor(value) and value.numel() == batch.numel():
+            given = batch.get(("next", "has_info", name), torch.ones_like(value, dtype=torch.bool))
+            totals[name] = torch.stack([(value.float() * given).sum(), given.float().sum()])
+    return totals
