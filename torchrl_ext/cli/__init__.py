@@ -53,13 +53,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return COMMANDS[command].run(options) or 0
     except (UsageError, RunError) as error:
         print(f"torchrl-ext: {error}", file=sys.stderr)
-        return 2 if isinstance(error, UsageError) else 1
+        return _failed(error, 2 if isinstance(error, UsageError) else 1)
     except Interrupted as stop:
         if os.environ.get("RANK", "0") == "0":
             print(stop, file=sys.stderr)
-        return 128 + stop.number
-    except KeyboardInterrupt:
-        return 130
+        return _failed(stop, 128 + stop.number)
+    except KeyboardInterrupt as stop:
+        return _failed(stop, 130)
+
+
+def _failed(error: BaseException, status: int) -> int:
+    """Note the error where Python notes an uncaught one.
+
+    Isaac Sim ends the process itself at exit, and with the status 0 unless it finds one there.
+    """
+    vars(sys)["last_exc"] = error.with_traceback(None)
+    return status
 
 
 def _spin_briefly() -> None:

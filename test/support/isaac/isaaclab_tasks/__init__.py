@@ -1,60 +1,6 @@
-"""A stand-in for an Isaac Lab task: it reuses its buffers, and leaves old `extras` lying."""
+"""A stand-in for Isaac Lab's tasks. They are registered by name, so that no env is imported."""
 
 import gymnasium
-import numpy as np
-import torch
-from isaaclab.app import launches
 
-from torchrl_ext.envs.tasks import CartPole
-
-assert launches, "Isaac Lab's tasks can be imported only once the app runs."
-
-
-class Manager(gymnasium.Env):
-    single_action_space = gymnasium.spaces.Box(-np.inf, np.inf, (1,))
-    action_space = observation_space = single_action_space
-
-    def __init__(self, cfg):
-        self.cfg, self.scene, self.device = cfg, cfg.scene, cfg.sim.device
-        self.num_envs = count = cfg.scene.num_envs
-        self.physics, self.extras = CartPole(count, self.device), {}
-        self.ages, self.reward = (torch.zeros(count, device=self.device) for _ in range(2))
-        self.groups = {
-            name: torch.zeros(count, size, device=self.device)
-            for name, size in (("policy", 4), ("critic", 1))
-        }
-
-    def observe(self):
-        self.groups["policy"][:], self.groups["critic"][:, 0] = self.physics.state, self.ages
-        return self.groups
-
-    def restart(self, ids):
-        self.extras["log"] = {"Episode/length": self.ages[ids].mean(), "Episode/count": len(ids)}
-        self.physics.state[ids] = torch.rand(len(ids), 4, device=self.device) * 0.1 - 0.05
-        self.ages[ids] = 0
-
-    def reset(self, seed=None, env_ids=None, options=None):
-        if seed is not None:
-            torch.manual_seed(seed)
-        self.restart(torch.arange(self.num_envs) if env_ids is None else env_ids)
-        return self.observe(), self.extras
-
-    def step(self, action):
-        data = self.physics.full_action_spec.zero().set("action", (action[:, 0] > 0).long())
-        terminated = self.physics._step(data)["terminated"][:, 0]
-        self.ages += 1
-        time_outs = self.ages >= self.cfg.limit
-        if len(ids := (terminated | time_outs).nonzero()[:, 0]):
-            if self.cfg.compute_final_obs:
-                self.extras["final_obs"] = {n: v.clone() for n, v in self.observe().items()}
-            self.restart(ids)
-        return self.observe(), self.reward.fill_(1), terminated, time_outs, self.extras
-
-
-class Direct(Manager):
-    def reset(self, seed=None, options=None):
-        return super().reset(seed)
-
-
-for task in (Manager, Direct):
-    gymnasium.register(f"Isaac-{task.__name__}-v0", task, disable_env_checker=True)
+for kind in ("Manager", "Direct"):
+    gymnasium.register(f"Isaac-{kind}-v0", f"isaaclab_tasks.envs:{kind}", disable_env_checker=True)

@@ -1,6 +1,13 @@
 from types import SimpleNamespace
 
+PHYSICS = {f"physics={name}": name for name in ("newton_mjwarp", "physx", "isaacsim_physx")}
 
-def parse_env_cfg(task_name, device="cuda:0", num_envs=None):
-    scene, sim = SimpleNamespace(num_envs=num_envs), SimpleNamespace(device=device)
-    return SimpleNamespace(scene=scene, sim=sim, limit=12, compute_final_obs=False)
+
+def parse_env_cfg(task_name, device=None, num_envs=None, use_fabric=None, overrides=()):
+    sim = SimpleNamespace(device=device, physics="newton_mjwarp")
+    for override in overrides:
+        if override not in PHYSICS:
+            raise ValueError(f"Unknown preset: {override}")
+        sim.physics = PHYSICS[override]
+    flags = {"compute_final_obs": False, "is_finite_horizon": False}
+    return SimpleNamespace(scene=SimpleNamespace(num_envs=num_envs), sim=sim, limit=12, **flags)

@@ -1,0 +1,6 @@
+class SimulationContext:
+    current = None
+
+    @classmethod
+    def instance(cls):
+        return cls.current

@@ -1,0 +1,5 @@
+from isaaclab.app import kit
+
+
+def has_kit():
+    return bool(kit)

@@ -1,5 +1,0 @@
-from types import SimpleNamespace
-
-
-def get_context():
-    return SimpleNamespace(new_stage=lambda: None)
