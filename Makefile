@@ -4,7 +4,7 @@ DEVICE ?= cpu
 TORCH ?= torch==2.13.0
 BIN = $(VENV)/bin
 
-.PHONY: demo check test test-extras test-ray test-mjlab test-wheel extras lint bench
+.PHONY: demo check test test-extras test-ray test-mjlab test-wheel test-hardware extras lint bench
 
 demo: $(VENV)/.with-base
 	$(BIN)/torchrl-ext train ppo/cartpole
@@ -18,6 +18,10 @@ check: lint
 test: $(VENV)/.with-dev
 	$(BIN)/pytest -q -n 2
 	$(BIN)/pytest -q -n 2 --simulated-npu test/accelerators
+
+# Every card of this machine. It is also a plain script, for a Python that you have set up yourself.
+test-hardware: $(VENV)/.with-dev
+	$(BIN)/python benchmarks/hardware.py $(ARGS)
 
 # Two environments, because Newton and mjlab need different versions of MuJoCo.
 test-extras:

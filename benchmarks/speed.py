@@ -23,13 +23,17 @@ def confine(threads):
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-threads:])
 
 
-def measure(contenders, synchronize):
+def measure(contenders, synchronize, rounds=ROUNDS, warm_ups=8):
     """The median over some rounds, in each of which every contender has a turn."""
     runs, rates = {}, {}
     for name, set_up in contenders.items():
         try:
             run = set_up()
-            for _ in range(8 if name.startswith("ours") else 2) if callable(run) else ():
+            for _ in (
+                range(warm_ups if name.startswith("ours") else warm_ups // 4)
+                if callable(run)
+                else ()
+            ):
                 run()
         except Exception as error:
             if name.startswith("ours"):
@@ -38,7 +42,7 @@ def measure(contenders, synchronize):
             continue
         rates[name] = [] if callable(run) else [run]
         runs.update({name: run} if callable(run) else {})
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for name, run in runs.items():
             frames, start = 0, time.perf_counter()
             while time.perf_counter() - start < SECONDS:

@@ -17,6 +17,7 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     # It changes torch for good, so these tests then need a process of their own.
     parser.addoption("--simulated-npu", action="store_true", help="for test/accelerators")
+    parser.addoption("--card", help="run test/accelerators on this one, as in cuda:0")
     parser.addoption("--extras", default="", help="run only the tests of these, as in newton,ray")
 
 

@@ -9,14 +9,20 @@ from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE
 
 
+def placement(env, device):
+    """With an env on a card, everything stays there. Otherwise only the policy goes."""
+    on_card = env.device is not None and env.device.type != "cpu"
+    return {"device" if on_card else "policy_device": device}
+
+
 def collect(env, policy, steps, device, cls=Collector, **options):
     frames = steps * env.batch_size.numel()
     collector = cls(
         env,
         policy.to(device),
         frames_per_batch=frames,
-        policy_device=device,
         auto_register_policy_transforms=False,
+        **placement(env, device),
         **options,
     )
     batches = iter(collector)
@@ -33,9 +39,8 @@ def ppo(task, num_envs, device):
     network = MLP(task.observations, 1, num_cells=task.hidden, activation_class=torch.nn.Tanh)
     critic = ValueOperator(network, ["observation"]).to(device)
     env, frames = task.factory(num_envs, device), num_envs * STEPS
-    batches = iter(
-        Collector(env, actor, frames_per_batch=frames, auto_register_policy_transforms=False)
-    )
+    options = {"auto_register_policy_transforms": False, **placement(env, device)}
+    batches = iter(Collector(env, actor, frames_per_batch=frames, **options))
     gae = GAE(gamma=0.99, lmbda=0.95, value_network=critic, device=device)
     loss = ClipPPOLoss(actor, critic, entropy_bonus=False, functional=False)
     optimizer = torch.optim.Adam(loss.parameters(), 3e-4)

@@ -11,7 +11,8 @@ def pytest_generate_tests(metafunc):
         # The last card of each kind, because card 0 hides mistakes.
         real = {device.kind: str(device) for device in available_devices() if device != CPU}
         names = ["npu:1"] if metafunc.config.getoption("--simulated-npu") else list(real.values())
-        metafunc.parametrize("card", names, indirect=True)
+        chosen = metafunc.config.getoption("--card")
+        metafunc.parametrize("card", [chosen] if chosen else names, indirect=True)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -115,6 +115,8 @@ def gym_env(name):
 
 @pytest.mark.parametrize("fuse", [True, False])
 def test_a_float64_simulator_with_the_policy_on_a_card(card, fuse):
+    pytest.importorskip("mujoco")
+
     def build(cast):
         env = gym_env("HalfCheetah-v5")
         return TransformedEnv(env, DoubleToFloat()) if cast else env, linear_policy(17, 6)

@@ -5,9 +5,12 @@ import torch
 from support import npu
 
 from torchrl_ext import resolve_device
+from torchrl_ext.algorithms import updates
 from torchrl_ext.cli import main
 from torchrl_ext.devices import accelerator
 from torchrl_ext.devices.selftest import check_capture, check_streams, check_transfers
+from torchrl_ext.fusion.ir import dispatcher
+from torchrl_ext.training.selftest import BRIEF_CASES, check_update
 
 pytestmark = pytest.mark.accelerator
 
@@ -59,3 +62,12 @@ def test_a_card_without_an_index(card, monkeypatch):
 def test_doctor_passes_the_card(card, capsys):
     assert main(["doctor", "--device", str(card)]) == 0
     assert f"{card}: PPO update against the CPU: ok" in capsys.readouterr().out
+
+
+@pytest.mark.simulated
+def test_doctor_fails_a_card_on_which_an_lstm_gets_no_gradient(card, monkeypatch):
+    monkeypatch.setattr(dispatcher, "has_derivative", lambda *_: True)
+    monkeypatch.setattr(updates, "_same_change", lambda *_: True)
+    (case,) = (case for case in BRIEF_CASES if case.network == "lstm")
+    with pytest.raises(RuntimeError, match=r"gradient of parameter 0 \[32, 3\].* differs"):
+        check_update(card, case)

@@ -473,7 +473,9 @@ def install():
         device_count=lambda: CARDS,
         current_device=backend.current_card,
         get_amp_supported_dtype=lambda: [torch.bfloat16],
-        get_device_properties=lambda _: types.SimpleNamespace(total_memory=1 << 30),
+        get_device_properties=lambda _: types.SimpleNamespace(
+            name="simulated", total_memory=1 << 30
+        ),
         manual_seed_all=lambda seed: [g.manual_seed(seed) for g in default_generators],
     )
     torch.utils.rename_privateuse1_backend("npu")

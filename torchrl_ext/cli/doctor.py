@@ -7,7 +7,6 @@ import os
 import platform
 import threading
 from collections.abc import Callable
-from functools import partial
 
 PACKAGES = ("torchrl-ext", "torch", "torchrl", "tensordict", "gymnasium", "numpy", "torch-npu")
 
@@ -36,26 +35,18 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _examine_devices(chosen: str | None) -> int:
-    from torchrl_ext.devices import selftest
     from torchrl_ext.devices.resolve import BACKENDS, available_devices, resolve_device
     from torchrl_ext.fusion import describe_compiler
-    from torchrl_ext.training.selftest import check_update
+    from torchrl_ext.training.selftest import BRIEF_CASES, checks_of
 
     print(f"compiler: {describe_compiler()}")
     for kind, backend in BACKENDS.items():
         print(f"{kind}: {backend.device_count() or 'none. ' + backend.why_absent()}")
-    checks = {
-        "streams": selftest.check_streams,
-        "transfers": selftest.check_transfers,
-        "capture against eager": selftest.check_capture,
-        "PPO update against the CPU": check_update,
-    }
     devices = [resolve_device(chosen)] if chosen else available_devices()
     results = [
-        _report(f"{device}: {name}", partial(check, device))
+        _report(f"{device}: {name}", check)
         for device in devices
-        for name, check in checks.items()
-        if device.can_capture or check is not selftest.check_capture
+        for name, check in checks_of(device, BRIEF_CASES).items()
     ]
     return int(not all(results))
 

@@ -106,6 +106,9 @@ class Accelerator(Device):
             finally:
                 graph.capture_end()
 
+    def model_name(self) -> str:
+        return self._module().get_device_properties(self.torch.index).name
+
     def total_memory(self) -> int:
         return self._module().get_device_properties(self.torch.index).total_memory
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import platform
 import resource
 import sys
 from collections.abc import Callable
@@ -122,6 +123,10 @@ class Device:
     def owns_op(cls, op: Any) -> bool:
         """Whether an op in the namespace of this kind is a plain kernel, which can be replayed."""
         return False
+
+    def model_name(self) -> str:
+        """What its maker calls it."""
+        return platform.machine()
 
     def total_memory(self) -> int:
         """The bytes of memory that the device has."""

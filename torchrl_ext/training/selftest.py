@@ -2,35 +2,160 @@
 
 from __future__ import annotations
 
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
 import torch
+from gymnasium import spaces
+from tensordict import TensorDictBase
+from torch import Tensor
 
-from torchrl_ext.algorithms.ppo import PPO
+from torchrl_ext.algorithms import ALGORITHMS
 from torchrl_ext.collectors.resumable import ResumableCollector
-from torchrl_ext.config.model import ModelConfig
-from torchrl_ext.config.ppo import PPOConfig
+from torchrl_ext.config.loading import load_config
+from torchrl_ext.config.run import Config
 from torchrl_ext.devices import CPU, Device
-from torchrl_ext.devices.selftest import expect
+from torchrl_ext.devices.selftest import check_capture, check_streams, check_transfers, expect
 from torchrl_ext.distributed.ranks import Ranks
-from torchrl_ext.envs import make_env
+from torchrl_ext.functions import name_function
+from torchrl_ext.training.envs import build_env
+
+ENVS, STEPS = 4, 4
+TOLERANCE = 0.05  # Of a parameter's gradient, by its norm. cuDNN convolves in TF32.
 
 
-def check_update(device: Device) -> None:
-    """One fused update on the device must move the weights as a plain one on the CPU does."""
-    env, config = make_env("torch:Pendulum", 4, seed=0), PPOConfig(epochs=2, minibatches=2, lr=1e-2)
-    batch, weights = None, []
-    for place, fuse in ((CPU, False), (device, True)):
-        torch.manual_seed(0)
-        with place.activate():
-            ppo = PPO(
-                env, config, ModelConfig(hidden=[16]), Ranks(place), total_updates=1, fuse=fuse
-            )
-            if batch is None:
-                batch = ResumableCollector(env, ppo.policy, CPU, 16, fuse=False).rollout()
-            assert batch is not None
-            torch.manual_seed(0)
-            ppo.update(batch.to(place.torch, non_blocking=False), 0)
-        weights.append(ppo.optimizer.weights)
-    expect(weights[1], weights[0], "the update's result", 2e-3)
+class Case(NamedTuple):
+    """An algorithm with one kind of network ("mlp", "gru", "lstm" or "cnn") and of action."""
+
+    algorithm: str
+    network: str
+    discrete: bool
+
+    def __str__(self) -> str:
+        actions = "discrete" if self.discrete else "continuous"
+        return f"{self.algorithm.upper()} with {self.network.upper()} and {actions} actions"
+
+
+CASES = [
+    *(Case("ppo", network, d) for network in ("mlp", "gru", "lstm", "cnn") for d in (False, True)),
+    *(Case(name, net, name == "dqn") for name in ("sac", "td3", "dqn") for net in ("mlp", "cnn")),
+]
+# Every kind of network and of action once, and an update that draws random numbers.
+BRIEF_CASES = [
+    Case("ppo", "gru", False),
+    Case("ppo", "lstm", True),
+    Case("dqn", "cnn", True),
+    Case("sac", "mlp", False),
+]
+
+
+def checks_of(device: Device, cases: list[Case]) -> dict[str, Callable[[], None]]:
+    """By name, the checks of a device itself and those of learning on it. Each raises or passes."""
+    checks: dict[str, Callable[[Device], None]] = {
+        "streams": check_streams,
+        "transfers": check_transfers,
+        **({"capture against eager": check_capture} if device.can_capture else {}),
+        "PPO update against the CPU": check_update,
+        **{str(case): partial(check_update, case=case) for case in cases if case != CASES[0]},
+    }
+    return {name: partial(check, device) for name, check in checks.items()}
+
+
+def check_update(device: Device, case: Case = CASES[0]) -> None:
+    """Fused updates on the device must give each parameter the gradients of plain ones on the CPU.
+
+    They must also be fused and captured, or else training would be right but slow.
+    """
+    config = _config(case)
+    env = build_env(config, ENVS, CPU, 0)
+    plain = _algorithm(config, env, CPU, fuse=False)
+    batch = ResumableCollector(env, plain.policy, CPU, STEPS, fuse=False).rollout()
+    assert batch is not None
+    expected = _learn(plain, batch)
+    with device.activate(), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        fused = _algorithm(config, env, device, fuse=True)
+        actual = _learn(fused, batch.to(device.torch, non_blocking=False))
+    floor = 1e-5 * max(float(tensor.norm()) for tensor in expected.values())
+    for name, tensor in expected.items():
+        if not (actual[name] - tensor).norm() <= TOLERANCE * tensor.norm() + floor:
+            raise RuntimeError(f"{name} differs from the CPU's")
+    for message in (str(each.message) for each in caught):
+        if message.startswith("torchrl_ext: ") and "the update" in message:
+            raise RuntimeError(message.removeprefix("torchrl_ext: "))
+
+
+def _config(case: Case) -> Config:
+    settings: dict[str, Any] = {
+        "env.name": f"py:{name_function(_noise_envs)}",
+        "env.kwargs": {"images": case.network == "cnn", "discrete": case.discrete},
+        "env.num_envs": ENVS,
+        "rollout_steps": STEPS,
+        "model.hidden": [16],
+        "model.recurrent": case.network if case.network in ("gru", "lstm") else None,
+        "model.recurrent_size": 8,
+        "algo.lr": 1e-4,
+    }
+    replay = {"random_frames": 0, "batch_size": 8, "buffer_frames": 16, "updates_per_frame": 0.25}
+    # Each device draws its own random numbers, so the noise in these updates must not matter.
+    algo = {
+        "ppo": {"epochs": 2, "minibatches": 2},
+        "sac": {**replay, "alpha_init": 1e-8},
+        "td3": {**replay, "target_noise": 0},
+        "dqn": replay,
+    }
+    return load_config(case.algorithm, {**settings, "algo": algo[case.algorithm]}.items())
+
+
+def _algorithm(config: Config, env: Any, device: Device, fuse: bool) -> Any:
+    torch.manual_seed(0)
+    algorithm = ALGORITHMS[config.algo.name](
+        env, config.algo, config.model, Ranks(device), total_updates=1, fuse=fuse
+    )
+    if config.algo.name == "sac":  # The second half of the actor's outputs are log deviations.
+        algorithm.agent.actor.body[-1].bias.detach()[algorithm.agent.head.size :].fill_(-20)
+    return algorithm
+
+
+def _learn(algorithm: Any, batch: TensorDictBase) -> dict[str, Tensor]:
+    """Each parameter's mean gradient over some updates, and how far they moved the weights."""
+    optimizers = getattr(algorithm, "optimizers", None) or {"all": algorithm.optimizer}
+    before = {part: optimizer.weights.clone() for part, optimizer in optimizers.items()}
+    torch.manual_seed(0)
+    algorithm.update(batch, 0)
+    results = {}
+    for part, optimizer in optimizers.items():
+        means = optimizer.mean.cpu().split([each.numel() for each in optimizer.parameters])
+        for i, (parameter, mean) in enumerate(zip(optimizer.parameters, means, strict=True)):
+            results[f"the gradient of parameter {i} {list(parameter.shape)} of {part!r}"] = mean
+        results[f"the change of {part!r}"] = (optimizer.weights - before[part]).norm().cpu()
+    return results
+
+
+class _NoiseEnv(gymnasium.Env[Any, Any]):
+    """Random observations, rewards and ends."""
+
+    def __init__(self, images: bool, discrete: bool) -> None:
+        pixels = spaces.Box(0, 255, (6, 6, 3), np.uint8)
+        self.observation_space = pixels if images else spaces.Box(-1, 1, (3,))
+        self.action_space = spaces.Discrete(3) if discrete else spaces.Box(-1, 1, (2,))
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.observation_space.seed(int(self.np_random.integers(1 << 30)))
+        return self.observation_space.sample(), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        reward, chance = self.np_random.random(2)
+        return self.observation_space.sample(), reward, chance < 0.2, False, {}
+
+
+def _noise_envs(num_envs: int, device: torch.device, images: bool, discrete: bool) -> list[Any]:
+    return [_NoiseEnv(images, discrete) for _ in range(num_envs)]
 
 
 def check_collectives(ranks: Ranks) -> None:
