@@ -20,9 +20,9 @@ from pathlib import Path
 from speed import PACKAGES, installed
 
 HERE = Path(__file__).absolute().parent
-CORRECTNESS = ("algorithms", "training", "tests")
+CORRECTNESS = ("algorithms", "inductor", "training", "tests")
 SECTIONS = (*CORRECTNESS, "benchmarks")
-CORRECTNESS_SHARE = 0.65  # Of the time limit. The benchmarks get the rest, and have it alone.
+CORRECTNESS_SHARE = 0.55  # Of the time limit. The benchmarks get the rest, and have it alone.
 
 
 def run_section(section, device, options, deadline, script=HERE / "hardware_checks.py"):

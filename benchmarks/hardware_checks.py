@@ -5,6 +5,7 @@ Each check that begins or ends adds a line of JSON to a file, so a crash loses n
 
 import json
 import logging
+import os
 import re
 import sys
 import tempfile
@@ -16,20 +17,22 @@ from functools import partial
 from importlib.util import find_spec
 from io import StringIO
 from pathlib import Path
+from unittest import mock
 
 import launching
 import rows
 import speed
 import tasks
 import torch
+import workloads
 
-from torchrl_ext import resolve_device, train
+from torchrl_ext import SyncDataCollector, resolve_device, train
 from torchrl_ext.config.loading import load_config
 from torchrl_ext.devices import CPU, interop
 from torchrl_ext.devices.resolve import available_devices
 from torchrl_ext.distributed import Ranks
 from torchrl_ext.training.learner import Learner
-from torchrl_ext.training.selftest import CASES, checks_of
+from torchrl_ext.training.selftest import BRIEF_CASES, CASES, checks_of, inductor_checks_of
 from torchrl_ext.training.signals import StopRequest
 
 ROOT = Path(__file__).parents[1]
@@ -49,6 +52,10 @@ def devices(*_):
 
 def algorithms(device, quick):
     return checks_of(device, CASES)
+
+
+def inductor(device, quick):
+    return inductor_checks_of(device, [CASES[0], *BRIEF_CASES])
 
 
 def run_training(device, folder, **settings):
@@ -107,14 +114,19 @@ def tests(device, quick):
 
 
 def benchmarks(device, quick):
-    def compare(row, ours=None):
-        contenders = {name: row[name] for name in ("ours", "TorchRL", "JAX")}
-        contenders["ours"] = ours or contenders["ours"]
+    def compare(row, ours):
+        contenders = {"ours": ours, "TorchRL": row["TorchRL"]}
+        if device.has_inductor():
+            contenders["ours, without Inductor"] = partial(without_inductor, contenders["ours"])
         contenders["JAX"] = partial(on_jax, row["JAX"])
         rounds = (1, 1) if quick else (5, 4)
         with device.activate(), redirect_stdout(output := StringIO()):
             rates = speed.measure(contenders, device.synchronize, *rounds)
         return {"frames_per_second": rates, "left_out": re.findall(r"\S.*", output.getvalue())}
+
+    def without_inductor(set_up):
+        with mock.patch.dict(os.environ, TORCHRL_EXT_INDUCTOR="off"):  # It is read at set-up.
+            return set_up()
 
     def on_jax(set_up):
         """On the same device, or not at all."""
@@ -132,7 +144,17 @@ def benchmarks(device, quick):
         return lambda: learner.iterate(StopRequest()) and learner.batch_frames
 
     def collect(num_envs):
-        return compare(rows.cartpole(num_envs, str(device)))
+        def ours():
+            env, policy = workloads.cartpole(num_envs, device.torch), workloads.discrete_policy()
+            options = {"device": device, "fuse": True, "auto_register_policy_transforms": False}
+            made.append(
+                SyncDataCollector(env, policy, frames_per_batch=rows.STEPS * num_envs, **options)
+            )
+            return lambda collector=made[-1]: collector.rollout().numel()
+
+        made = []
+        result = compare(rows.cartpole(num_envs, str(device)), ours)
+        return {**result, "reason": made[0].plan.reason}
 
     def ppo(num_envs):
         row = rows.ppo(tasks.PENDULUM, num_envs, 1, str(device))
@@ -146,7 +168,9 @@ def benchmarks(device, quick):
     return checks
 
 
-SECTIONS = {each.__name__: each for each in (devices, algorithms, training, tests, benchmarks)}
+SECTIONS = {
+    each.__name__: each for each in (devices, algorithms, inductor, training, tests, benchmarks)
+}
 
 
 def main(section, device, quick, simulated, progress):

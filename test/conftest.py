@@ -38,6 +38,8 @@ def _isolated(tmp_path_factory):
         patch.setenv(
             "TORCHRL_EXT_CACHE", os.environ.get("TORCHRL_EXT_CACHE", str(shared / "cache"))
         )
+        for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
+            patch.setenv(name, os.path.join(os.environ["TORCHRL_EXT_CACHE"], name))
         patch.setenv("OMP_NUM_THREADS", "1")
         patch.setenv("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
         yield

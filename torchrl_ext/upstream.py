@@ -33,6 +33,18 @@ NAMES = (
     "torchrl.collectors:Collector._maybe_setup_policy_env_transforms",
     "torchrl.collectors:Collector._should_use_random_frames",
 )
+# Without one of these, accelerators run torch's own kernels.
+INDUCTOR_NAMES = (
+    "torch._inductor.compile_fx:compile_fx",
+    "torch._guards:TracingContext",
+    "torch._guards:detect_fake_mode",
+    "torch._guards:tracing",
+    "torch._subclasses:FakeTensorMode",
+    "torch.fx.experimental.proxy_tensor:make_fx",
+    "torch.fx.experimental.symbolic_shapes:ShapeEnv",
+    "torch.utils._triton:has_triton",
+    "torch:_C._DisableAutocast",
+)
 COLLECTOR_ATTRIBUTES = (
     *("_carrier", "_carrier_has_no_device", "_cast_to_env_device", "_frames", "_iter"),
     *("_cast_to_policy_device", "_compact_next_keys", "_ignore_rb", "_increment_frames"),
@@ -49,6 +61,11 @@ def find(name: str, default: Any = None) -> Any:
         return attrgetter(path)(import_module(module))
     except (ImportError, AttributeError):
         return default
+
+
+def inductor_obstacle() -> str | None:
+    absent = [name for name in INDUCTOR_NAMES if find(name) is None]
+    return f"this version of torch lacks {absent[0]}" if absent else None
 
 
 def obstacle(collector: object = None) -> str | None:

@@ -29,6 +29,12 @@ def counts(request):
     return npu.counts
 
 
+@pytest.fixture(autouse=True)
+def _without_inductor(monkeypatch):
+    """It would take minutes for all these tests on a real card. test_inductor.py turns it on."""
+    monkeypatch.setenv("TORCHRL_EXT_INDUCTOR", "off")
+
+
 @pytest.fixture
 def card(request):
     return resolve_device(request.param)

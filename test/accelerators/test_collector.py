@@ -7,7 +7,7 @@ import torch
 import workloads
 from support import npu
 from support.compare import assert_same, collect
-from support.envs import Drift, gaussian_policy, linear_policy
+from support.envs import Counted, LateBranch, Steady, Ticking, gaussian_policy, linear_policy
 from tensordict import TensorDict
 from torchrl.collectors import Collector
 from torchrl.envs import DoubleToFloat, GymEnv, StepCounter, TransformedEnv
@@ -16,36 +16,6 @@ from torchrl_ext import SyncDataCollector, make_env, resolve_device
 from torchrl_ext.devices import accelerator
 
 pytestmark = [pytest.mark.accelerator, pytest.mark.filterwarnings("error:torchrl_ext")]
-
-
-class Steady(Drift):
-    """No random numbers, as each device draws its own. It also writes in place when it resets."""
-
-    def restart(self, mask):
-        self.state.mul_(~mask[:, None]).add_(0.25)
-
-
-class Ticking(Steady):
-    ticks = 0
-
-    def reward(self):
-        self.ticks += 1
-        return super().reward() + self.ticks
-
-
-class LateBranch(Steady):
-    def setup(self):
-        self.clock = torch.zeros(1, dtype=torch.int64, device=self.device)
-        self.table = torch.arange(30.0, device=self.device)
-
-    def reward(self):
-        self.clock += 1
-        return super().reward() + (self.table[self.clock] if self.clock < 30 else -1)
-
-
-class Counted(Steady):
-    def restart(self, mask):
-        self.state[mask] = torch.ones(int(mask.sum()), 3, device=self.device)
 
 
 def builder(cls, device="cpu"):
@@ -165,7 +135,7 @@ def test_a_fused_rollout_is_replays_and_nothing_else(card):
         return steady_counts(collector, 2)
 
     short, long = count(16), count(32)
-    assert (short.pop("replays"), long.pop("replays")) == (16, 32)
+    assert (short.pop("replays"), long.pop("replays")) == (2, 4)
     assert long.pop("ops") == short.pop("ops")
     assert short == long == {"host reads": 3}  # The steps taken, the next id, the NaN check.
 

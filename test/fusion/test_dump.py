@@ -32,17 +32,17 @@ def test_a_collector_writes_every_stage_and_gives_the_same_data(dump):
     assert re.search(r"\n  guard .* == False\n", trace)
     assert "\n  env.limit:int64[5]\n" in trace and "\n  policy.training = True\n" in trace
     program = last_program(dump / "collector-1")
-    stages = ["1-merged-traces", "2-dead-code", "3-scheduling", "4-memory-planning", "kernels"]
-    assert sorted(path.stem for path in program.iterdir()) == stages
-    launched = re.findall(r"as (kernel\d+)\(", (program / "3-scheduling.txt").read_text())
-    defined = re.findall(r'"C" int (\w+)\(', (program / "kernels.cpp").read_text())
+    stages = ["1-merged-traces", "2-simplification", "3-dead-code", "4-kernels", "4-scheduling"]
+    assert sorted(path.stem for path in program.iterdir()) == [*stages, "5-memory-planning"]
+    launched = re.findall(r"as (kernel\d+)\(", (program / "4-scheduling.txt").read_text())
+    defined = re.findall(r'"C" int (\w+)\(', (program / "4-kernels.cpp").read_text())
     assert launched and sorted(launched) == sorted(defined)
 
 
 def test_training_writes_the_update_and_a_simulators_callback(dump):
     train("ppo", {**SMALL, "env.name": "CartPole-v1", "total_frames": 40, "fuse": True})
     assert re.search(r"# ppo.py:\d+: .*log_ratio.exp", (dump / "update-1/trace-1.txt").read_text())
-    assert "rx::" in (last_program(dump / "update-1") / "kernels.cpp").read_text()
+    assert "rx::" in (last_program(dump / "update-1") / "4-kernels.cpp").read_text()
     assert re.search(r"guard \w+._step\(", (dump / "collector-1/trace-1.txt").read_text())
 
 

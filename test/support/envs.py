@@ -73,3 +73,33 @@ def gaussian_policy(inputs=3, outputs=3):
         distribution_class=TanhNormal,
         return_log_prob=True,
     )
+
+
+class Steady(Drift):
+    """No random numbers, as each device draws its own. It also writes in place when it resets."""
+
+    def restart(self, mask):
+        self.state.mul_(~mask[:, None]).add_(0.25)
+
+
+class Ticking(Steady):
+    ticks = 0
+
+    def reward(self):
+        self.ticks += 1
+        return super().reward() + self.ticks
+
+
+class LateBranch(Steady):
+    def setup(self):
+        self.clock = torch.zeros(1, dtype=torch.int64, device=self.device)
+        self.table = torch.arange(30.0, device=self.device)
+
+    def reward(self):
+        self.clock += 1
+        return super().reward() + (self.table[self.clock] if self.clock < 30 else -1)
+
+
+class Counted(Steady):
+    def restart(self, mask):
+        self.state[mask] = torch.ones(int(mask.sum()), 3, device=self.device)

@@ -1,5 +1,7 @@
 """Runs a function of tensors as a fused loop."""
 
+import math
+
 import torch
 from tensordict import TensorDict
 
@@ -17,7 +19,7 @@ def fused_rows(function, inputs, steps=4, compile=True):
         FusedLoop("test", step, {"inputs": inputs, "function": function}),
         OutputBuffer(steps),
     )
-    loop.builder.compile = compile
+    loop.builder.compile, loop.builder.steps_ahead = compile, math.inf
     with torch.no_grad():
         loop.run(TensorDict(), output)
     assert loop.refusal is None, loop.refusal

@@ -32,7 +32,7 @@ class Graph:
         vars(self).update(zip(state, views, strict=True))
 
     def op(self, target, *args, **kwargs):
-        examples = map_views(lambda view: view.empty().zero_(), args)
+        examples = map_views(lambda view: view.empty().fill_(view.dtype.is_floating_point), args)
         example = target(*examples, **kwargs)
         result = View.of(Buffer("temp", next(self.serial), example.device), example)
         self.nodes.append(op := Op(target, args, kwargs, results=(result,)))
@@ -78,7 +78,7 @@ def names(ops):
 
 
 def program(tree, backend=EAGER, **options):
-    return Program(plan_memory(schedule(tree, [backend, EAGER], **options)), backend)
+    return Program(plan_memory(schedule(tree, [backend, EAGER], **options)))
 
 
 def run(program, tree, state, steps):

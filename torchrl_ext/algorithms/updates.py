@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -48,13 +49,14 @@ class Updates:
         total: int,
     ) -> None:
         self._update, self._ranks, self._warm = update, ranks, False
-        fuse = total >= COMPILE_UPDATES if fuse == "auto" else fuse
+        ahead = total if fuse == "auto" else math.inf
+        fuse = fuse and ahead >= COMPILE_UPDATES
         self._told: set[str] = set()
         self._sum, self._world_size = _Sum(ranks), ranks.world_size
         self._loop = FusedLoop(
             "update", self._step, state, lambda value: value is ranks or value is self
         )
-        self._loop.builder.compile = True
+        self._loop.builder.compile, self._loop.builder.steps_ahead = True, ahead
         self._loop.refusal = upstream.obstacle() if fuse else "fusion is off"
         if fuse and not self.fused:
             self._warn()

@@ -37,7 +37,7 @@ def run(options: argparse.Namespace) -> int:
 def _examine_devices(chosen: str | None) -> int:
     from torchrl_ext.devices.resolve import BACKENDS, available_devices, resolve_device
     from torchrl_ext.fusion import describe_compiler
-    from torchrl_ext.training.selftest import BRIEF_CASES, checks_of
+    from torchrl_ext.training.selftest import BRIEF_CASES, CASES, checks_of, inductor_checks_of
 
     print(f"compiler: {describe_compiler()}")
     for kind, backend in BACKENDS.items():
@@ -46,7 +46,9 @@ def _examine_devices(chosen: str | None) -> int:
     results = [
         _report(f"{device}: {name}", check)
         for device in devices
-        for name, check in checks_of(device, BRIEF_CASES).items()
+        for name, check in (
+            checks_of(device, BRIEF_CASES) | inductor_checks_of(device, CASES[:1])
+        ).items()
     ]
     return int(not all(results))
 

@@ -28,6 +28,7 @@ Path = Literal["fused", "split", "stock"]
 MIN_STEPS = 256  # A shorter run does not repay tracing.
 COMPILE_STEPS = 6000  # A run of one env with this many steps left repays compiling.
 ENVS_PER_STEP = 256  # With this many envs, a step counts double.
+ENVS_PER_CARD_STEP = 65_536  # The same on an accelerator.
 ENDLESS_STEPS = 1024  # An endless run compiles after this many.
 FREE_TRACES = 16
 STEPS_PER_TRACE = 64
@@ -104,6 +105,7 @@ class Planner:
         self._examined, at = True, 0
         while self._loop is not None:
             self._loop.builder.compile |= self._repays_compiling()
+            self._loop.builder.steps_ahead = self._steps_ahead()
             self._loop.mode = self._boundary and self._boundary.fingerprint()
             carry, at = self._loop.run(carry, output, at)
             if self._loop.refusal is None:
@@ -190,6 +192,13 @@ class Planner:
         return (
             self._always_trace or self._traces <= FREE_TRACES + self._total_steps / STEPS_PER_TRACE
         )
+
+    def _steps_ahead(self) -> float:
+        """An endless run is taken to go on for as long again as it has."""
+        if self._fuse is True:
+            return math.inf
+        steps = self._steps if math.isinf(self._total_steps) else self._total_steps - self._steps
+        return steps * (1 + self.step.env.batch_size.numel() / ENVS_PER_CARD_STEP)
 
     def _repays_compiling(self) -> bool:
         if self._fuse is True:

@@ -6,6 +6,7 @@ import os
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
+from importlib import import_module
 from typing import Any, ClassVar, Self
 
 import torch
@@ -105,6 +106,13 @@ class Accelerator(Device):
                 work()
             finally:
                 graph.capture_end()
+
+    def has_inductor(self) -> bool:
+        return True
+
+    def prepare_inductor(self) -> str | None:
+        usable = import_module("torch.utils._triton").has_triton()
+        return None if usable else "Triton is not installed, or does not support this card"
 
     def model_name(self) -> str:
         return self._module().get_device_properties(self.torch.index).name

@@ -124,6 +124,14 @@ class Device:
         """Whether an op in the namespace of this kind is a plain kernel, which can be replayed."""
         return False
 
+    def has_inductor(self) -> bool:
+        """Whether Inductor can generate code for this kind of accelerator."""
+        return False
+
+    def prepare_inductor(self) -> str | None:
+        """Load what Inductor needs here. Returns what is missing, if anything."""
+        return None
+
     def model_name(self) -> str:
         """What its maker calls it."""
         return platform.machine()

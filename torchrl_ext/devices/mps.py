@@ -32,6 +32,9 @@ class Mps(Device):
     def synchronize(self) -> None:
         torch.mps.synchronize()
 
+    def has_inductor(self) -> bool:
+        return True  # It writes Metal, and needs no Triton.
+
     def total_memory(self) -> int:
         return torch.mps.recommended_max_memory()
 

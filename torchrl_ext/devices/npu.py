@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 from torchrl_ext.devices.accelerator import THIS_THREAD_ONLY, Accelerator
@@ -36,6 +39,15 @@ class Npu(Accelerator):
         if cls._module() is None:
             return "torch_npu is not loaded; install Ascend's CANN toolkit, then the npu extra."
         return f"Check the driver (npu-smi info) and {cls.visibility_variable}."
+
+    def has_inductor(self) -> bool:
+        return "torch_npu" in sys.modules and find_spec("torch_npu._inductor") is not None
+
+    def prepare_inductor(self) -> str | None:
+        if find_spec("triton") is None:
+            return "triton-ascend is not installed"
+        import_module("torch_npu._inductor")  # It registers its code generator.
+        return None
 
     def can_capture_op(self, name: str) -> bool:
         return name not in UNCAPTURABLE

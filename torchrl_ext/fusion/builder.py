@@ -13,8 +13,10 @@ from torchrl_ext.fusion.backends.base import Backend
 from torchrl_ext.fusion.backends.cpp import compiler
 from torchrl_ext.fusion.backends.cpp.backend import CppBackend
 from torchrl_ext.fusion.backends.eager import EagerBackend
+from torchrl_ext.fusion.backends.inductor.backend import InductorBackend
+from torchrl_ext.fusion.backends.inductor.choice import InductorChoice
 from torchrl_ext.fusion.dump import Dump
-from torchrl_ext.fusion.errors import CompileError, NeedsHost, Unfusable
+from torchrl_ext.fusion.errors import CompileError, Miscompiled, NeedsHost, Unfusable
 from torchrl_ext.fusion.ir import schemas
 from torchrl_ext.fusion.ir.ops import Op, accelerator_of, on_cpu
 from torchrl_ext.fusion.ir.traces import Layout
@@ -26,7 +28,11 @@ from torchrl_ext.fusion.passes.guard_deferral import defer_guards
 from torchrl_ext.fusion.passes.instructions import MemoryPlan
 from torchrl_ext.fusion.passes.memory_planning import plan_memory
 from torchrl_ext.fusion.passes.predication import PredicatedGraph
+from torchrl_ext.fusion.passes.random_hoisting import hoist_random
+from torchrl_ext.fusion.passes.sampling import expand_multinomial
 from torchrl_ext.fusion.passes.scheduling import schedule
+from torchrl_ext.fusion.passes.simplification import simplify
+from torchrl_ext.fusion.passes.write_back import write_back
 from torchrl_ext.fusion.runtime.device_graph import DeviceGraphProgram
 from torchrl_ext.fusion.runtime.program import Program
 from torchrl_ext.fusion.state.snapshot import Snapshot
@@ -44,10 +50,6 @@ def describe_compiler() -> str:
         return f"{error}, so graphs on the CPU run uncompiled"
 
 
-def _accelerators(tree: Tree) -> set[torch.device]:
-    return {buffer.device for buffer in tree.capacity if not on_cpu(buffer)}
-
-
 class Builder:
     """Keeps the programs of a tree up to date.
 
@@ -60,13 +62,17 @@ class Builder:
 
     Attributes:
         compile: Whether to spend time on generated code and device graphs.
+        steps_ahead: How many more steps there will be, as far as is known. Inductor is used
+            once that is enough to repay it.
         exact: Run each traced step again as the graph, so that how a step rounds does not depend
             on which steps were traced before it.
-        notes: Why an accelerator's part of the step does not run as one graph, without repeats.
+        notes: Why an accelerator's part of the step is not one compiled graph, without repeats.
     """
 
     def __init__(self, dump: Dump, slots_in_reach: Callable[[Snapshot], set[int]]) -> None:
         self.compile = self.exact = False
+        self.steps_ahead = 0.0
+        self._inductor = InductorChoice()
         self.notes: dict[str, None] = {}
         self._dump, self._slots_in_reach = dump, slots_in_reach
         self._tree, self._hoist = Tree(), False
@@ -83,8 +89,11 @@ class Builder:
     def last_failure(self) -> str | None:
         return None if self._program is None else self._program.last_failure
 
-    def distrust(self, reason: BaseException) -> None:
-        """Generated code was wrong. Leave random ops to torch, or if they are, all ops."""
+    def distrust(self, reason: Miscompiled) -> None:
+        """Generated code was wrong. C++ gets a second try, with random ops left to torch."""
+        if reason.backend == InductorBackend.name:
+            self._inductor.give_up(reason)
+            return
         self._cpp_options.pop(0)
         if not self._cpp_options:
             warnings.warn(f"torchrl_ext: {reason}; it runs uncompiled.", stacklevel=2)
@@ -101,86 +110,115 @@ class Builder:
             storing: The device of the output buffers.
         """
         main_thread = threading.current_thread() is threading.main_thread()
-        key = (tree, tree.version, self.compile, len(self._cpp_options), main_thread)
+        inductor = self._inductor.choose(tree, self.steps_ahead) if self.compile else None
+        key = (tree, tree.version, self.compile, len(self._cpp_options), main_thread, inductor)
         if key != self._key:
             self._key, self._program, self._device_graphs = key, None, None
-            self.notes.clear()
+            self.notes = dict.fromkeys(self._inductor.notes)
         try:
             if self._device_graphs is None:
                 # Weights that something else may write during a run have to be read at every step.
                 shared = any(tensor.is_cpu and tensor.is_shared() for tensor in snapshot.tensors)
                 self._hoist = main_thread and not shared and not tree.has_callbacks
                 self._dump.begin_program(tree, snapshot)
-                self._tree = self._simplify(tree)
-                made = {at: self._build_device_graph(self._tree, at) for at in tree.roots}
+                self._tree = self._prepare(tree, inductor)
+                made = {at: self._build_device_graph(self._tree, at, inductor) for at in tree.roots}
                 self._device_graphs = {at: program for at, program in made.items() if program}
             if layout in self._device_graphs:
                 return self._device_graphs[layout]
             if self._program is None:
-                self._program = self._build_program(self._tree, snapshot, storing, main_thread)
+                self._program = self._build_program(snapshot, storing, main_thread, inductor)
             return self._program
+        except CompileError as error:
+            self._give_up(error)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            raise Unfusable(f"its graph cannot be built ({error!r})") from error
+            if inductor is None:
+                raise Unfusable(f"its graph cannot be built ({error!r})") from error
+            self._inductor.give_up(f"its graph cannot be built ({error!r:.300})")
+        return self.program(tree, layout, snapshot, storing)
 
-    def _simplify(self, tree: Tree) -> Tree:
+    def _give_up(self, error: CompileError) -> None:
+        global _told_about_compiler
+        if error.backend == InductorBackend.name:
+            self._inductor.give_up(error)
+            return
+        self._cpp_options.clear()
+        if not _told_about_compiler:
+            _told_about_compiler = True
+            warnings.warn(
+                f"torchrl_ext: {error}. Graphs run uncompiled, which is slower; "
+                "install g++ or clang++, or name one in CXX.",
+                stacklevel=2,
+            )
+
+    def _prepare(self, tree: Tree, inductor: InductorBackend | None) -> Tree:
         """The passes that all programs of a tree share."""
-        if _accelerators(tree):
+        if tree.accelerators:
             self._dump.tree("decomposition", tree := decompose(tree))
             self._dump.tree("constant-folding", tree := fold_constants(tree, self._hoist))
+        if inductor and inductor.device.can_capture_op("exponential_"):
+            self._dump.tree("sampling", tree := expand_multinomial(tree, inductor.device.torch))
+        return self._clean(tree)
+
+    def _clean(self, tree: Tree) -> Tree:
+        self._dump.tree("simplification", tree := simplify(tree, self._hoist))
         self._dump.tree("dead-code", tree := eliminate_dead_code(tree))
         return tree
 
-    def _build_device_graph(self, tree: Tree, layout: Layout) -> DeviceGraphProgram | None:
-        if not self.compile or len(accelerators := _accelerators(tree)) != 1 or tree.has_callbacks:
+    def _build_device_graph(
+        self, tree: Tree, layout: Layout, inductor: InductorBackend | None
+    ) -> DeviceGraphProgram | None:
+        devices = tree.accelerators or ({inductor.device.torch} if inductor else set())
+        if not self.compile or len(devices) != 1 or tree.has_callbacks:
             return None
         try:
-            graph = PredicatedGraph(tree, layout, *accelerators)
+            graph = PredicatedGraph(tree, layout, *devices)
         except NeedsHost as reason:
             # A layout that no step ends in is only that of the first step, and costs nothing.
             if any(getattr(block.end, "layout", None) == layout for block in tree.blocks()):
                 self._note(f"it is not one device graph, as {reason}")
             return None
-        self._dump.tree("predication", tree := eliminate_dead_code(graph.tree))
-        return DeviceGraphProgram(graph, self._lower(tree, [EAGER]), self._note)
+        self._dump.tree("predication", graph.tree)
+        step = write_back(self._clean(graph.tree), *devices)
+        self._dump.tree("write-back", step.tree)
+        return DeviceGraphProgram(
+            graph, step, self._lower(step.tree, [inductor], False), self._note
+        )
 
     def _build_program(
-        self, tree: Tree, snapshot: Snapshot, storing: torch.device | None, main_thread: bool
+        self,
+        snapshot: Snapshot,
+        storing: torch.device | None,
+        main_thread: bool,
+        inductor: InductorBackend | None,
     ) -> Program:
-        global _told_about_compiler
-        in_place = set()
-        if _accelerators(tree):
+        tree, in_place, cpp = self._tree, set(), None
+        if tree.accelerators:
             self._dump.tree("guard-deferral", tree := defer_guards(tree))
             in_place = tree.shared | self._slots_in_reach(snapshot) if tree.has_callbacks else set()
-        on_failure = self._note if self.compile else None
-        options = (storing, on_failure, self._device_graphs or (), in_place)
         if self.compiled and any(map(on_cpu, tree.capacity)):
             # A background thread shares its generators with the main one, so cannot mirror them.
             cpp = CppBackend(random=self._cpp_options[0] and main_thread)
-            try:
-                return Program(self._lower(tree, [cpp, EAGER]), cpp, *options)
-            except CompileError as error:
-                self._cpp_options.clear()
-                if not _told_about_compiler:
-                    _told_about_compiler = True
-                    warnings.warn(
-                        f"torchrl_ext: {error}. Graphs run uncompiled, which is slower; "
-                        "install g++ or clang++, or name one in CXX.",
-                        stacklevel=2,
-                    )
-        return Program(self._lower(tree, [EAGER]), EAGER, *options)
+        plan, on_failure = self._lower(tree, [inductor, cpp]), self._note if self.compile else None
+        return Program(plan, storing, on_failure, self._device_graphs or (), in_place)
 
-    def _lower(self, tree: Tree, backends: Sequence[Backend]) -> MemoryPlan:
+    def _lower(
+        self, tree: Tree, compilers: Sequence[Backend | None], backups: bool = True
+    ) -> MemoryPlan:
         """The passes that every program goes through last."""
+        if isinstance(compilers[0], InductorBackend):
+            self._dump.tree("random-hoisting", tree := eliminate_dead_code(hoist_random(tree)))
         scheduled = schedule(
             tree,
-            backends,
+            [*filter(None, compilers), EAGER],
             hoist=self._hoist,
+            backups=backups,
             after_sizes=not self.exact,
             capturable=self._capturable,
         )
-        self._dump.schedule(scheduled, backends[0])
+        self._dump.schedule(scheduled)
         self._dump.memory(plan := plan_memory(scheduled))
         return plan
 

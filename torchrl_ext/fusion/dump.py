@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from torchrl_ext.errors import UsageError
-from torchrl_ext.fusion.backends.base import Backend, Kernel
+from torchrl_ext.fusion.backends.base import Kernel
 from torchrl_ext.fusion.ir.ops import Buffer
 from torchrl_ext.fusion.ir.printer import Printer, indent
 from torchrl_ext.fusion.ir.traces import Trace
@@ -62,13 +62,15 @@ class Dump:
     def tree(self, stage: str, tree: Tree) -> None:
         self._write_stage(stage, self._printer.tree(tree))
 
-    def schedule(self, schedule: Schedule, backend: Backend) -> None:
-        """The instructions, and the code that the back end has generated for them."""
-        names = {kernel: f"kernel{i}" for i, kernel in enumerate(schedule.kernels(backend), 1)}
+    def schedule(self, schedule: Schedule) -> None:
+        """The instructions, and the code that back ends have generated for them."""
+        compilers = [backend for backend in schedule.backends if backend.generates_code]
+        kernels = [kernel for backend in compilers for kernel in schedule.kernels(backend)]
+        names = {kernel: f"kernel{i}" for i, kernel in enumerate(kernels, 1)}
         self._write_stage("scheduling", _schedule_lines(schedule, self._printer, names))
-        if backend.generates_code:
-            sources = (kernel.source.replace("NAME", name) for kernel, name in names.items())
-            self._write(f"program-{self._programs}/kernels{backend.suffix}", sources)
+        for backend in compilers:
+            sources = (k.source.replace("NAME", names[k]) for k in schedule.kernels(backend))
+            self._write(f"program-{self._programs}/{self._stages}-kernels{backend.suffix}", sources)
 
     def memory(self, plan: MemoryPlan) -> None:
         self._write_stage("memory-planning", _memory_lines(plan, self._printer))

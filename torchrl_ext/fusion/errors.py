@@ -12,12 +12,24 @@ class NeedsHost(Exception):
     """The step cannot run on an accelerator alone; the message says why."""
 
 
-class CompileError(Exception):
-    """A back end's compiler is missing or does not work."""
+class BackendError(Exception):
+    """A back end that generates code has to be given up.
+
+    Attributes:
+        backend: Its name.
+    """
+
+    def __init__(self, message: str, backend: str) -> None:
+        super().__init__(message)
+        self.backend = backend
 
 
-class Miscompiled(Exception):
-    """Generated code keeps disagreeing with torch."""
+class CompileError(BackendError):
+    """Its compiler is missing or does not work."""
+
+
+class Miscompiled(BackendError):
+    """Its code keeps disagreeing with torch, or cannot be launched."""
 
 
 class KernelFault(Exception):

@@ -206,7 +206,7 @@ class FusedLoop:
         if stop.error is not None and not isinstance(stop.error, Miscompiled):
             raise stop.error
         self._pending_calls.extend(stop.calls)
-        if stop.error is not None:
+        if isinstance(stop.error, Miscompiled):
             self.builder.distrust(stop.error)
         return stop.step == output.steps or (stop.step > start and stop.layout != layout)
 

@@ -15,6 +15,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from torchrl_ext.algorithms import ALGORITHMS
+from torchrl_ext.algorithms.updates import COMPILE_UPDATES
 from torchrl_ext.collectors.resumable import ResumableCollector
 from torchrl_ext.config.loading import load_config
 from torchrl_ext.config.run import Config
@@ -65,10 +66,17 @@ def checks_of(device: Device, cases: list[Case]) -> dict[str, Callable[[], None]
     return {name: partial(check, device) for name, check in checks.items()}
 
 
-def check_update(device: Device, case: Case = CASES[0]) -> None:
+def inductor_checks_of(device: Device, cases: list[Case]) -> dict[str, Callable[[], None]]:
+    """The same updates through Inductor, where the device has it. Each takes a compilation."""
+    usable = cases if device.has_inductor() else []
+    return {f"{case}, with Inductor": partial(check_update, device, case, True) for case in usable}
+
+
+def check_update(device: Device, case: Case = CASES[0], inductor: bool = False) -> None:
     """Fused updates on the device must give each parameter the gradients of plain ones on the CPU.
 
-    They must also be fused and captured, or else training would be right but slow.
+    They must also be fused and captured, or else training would be right but slow. Without
+    `inductor`, the run is declared just long enough to be fused, and so too short for Inductor.
     """
     config = _config(case)
     env = build_env(config, ENVS, CPU, 0)
@@ -78,7 +86,7 @@ def check_update(device: Device, case: Case = CASES[0]) -> None:
     expected = _learn(plain, batch)
     with device.activate(), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        fused = _algorithm(config, env, device, fuse=True)
+        fused = _algorithm(config, env, device, fuse=inductor or "auto")
         actual = _learn(fused, batch.to(device.torch, non_blocking=False))
     floor = 1e-5 * max(float(tensor.norm()) for tensor in expected.values())
     for name, tensor in expected.items():
@@ -111,10 +119,10 @@ def _config(case: Case) -> Config:
     return load_config(case.algorithm, {**settings, "algo": algo[case.algorithm]}.items())
 
 
-def _algorithm(config: Config, env: Any, device: Device, fuse: bool) -> Any:
+def _algorithm(config: Config, env: Any, device: Device, fuse: bool | str) -> Any:
     torch.manual_seed(0)
     algorithm = ALGORITHMS[config.algo.name](
-        env, config.algo, config.model, Ranks(device), total_updates=1, fuse=fuse
+        env, config.algo, config.model, Ranks(device), total_updates=COMPILE_UPDATES, fuse=fuse
     )
     if config.algo.name == "sac":  # The second half of the actor's outputs are log deviations.
         algorithm.agent.actor.body[-1].bias.detach()[algorithm.agent.head.size :].fill_(-20)

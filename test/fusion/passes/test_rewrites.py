@@ -26,6 +26,8 @@ from torchrl_ext.fusion.passes.guard_deferral import defer_guards
 from torchrl_ext.fusion.passes.memory_planning import plan_memory
 from torchrl_ext.fusion.passes.predication import PredicatedGraph
 from torchrl_ext.fusion.passes.scheduling import schedule
+from torchrl_ext.fusion.passes.simplification import simplify
+from torchrl_ext.fusion.passes.write_back import write_back
 from torchrl_ext.fusion.runtime.device_graph import DeviceGraphProgram
 
 
@@ -64,8 +66,9 @@ def test_a_rewritten_tree_takes_sizes_that_are_traced_later():
 def predicated(tree):
     graph = PredicatedGraph(tree, next(iter(tree.roots)), CPU)
     assert not isinstance(root(graph.tree).end, Guard)
-    plan = plan_memory(schedule(eliminate_dead_code(graph.tree), [EAGER]))
-    return DeviceGraphProgram(graph, plan, pytest.fail)
+    step = write_back(eliminate_dead_code(simplify(graph.tree, hoist=True)), CPU)
+    plan = plan_memory(schedule(step.tree, [EAGER], backups=False))
+    return DeviceGraphProgram(graph, step, plan, pytest.fail)
 
 
 def test_predicated_branches_give_what_real_ones_do():
@@ -80,6 +83,19 @@ def test_an_unseen_outcome_freezes_the_state_from_before_its_step():
     tree = merge(counter(state, False))
     stop, rows = run(predicated(tree), tree, state, 20)
     assert (stop.step, rows, state["x"], state["total"]) == (2, [[1, 2]], 2, 2)
+
+
+def test_the_step_that_stopped_is_left_the_random_numbers_that_it_drew():
+    g = Graph(state := {"x": torch.zeros(())})
+    drawn = g.op(aten.rand.default, ())
+    g.guard(g.op(aten.lt.Scalar, drawn, 0.9), True)
+    tree = merge(g.trace(drawn))
+    torch.manual_seed(0)
+    stop, (rows,) = run(predicated(tree), tree, state, 100)
+    following = float(torch.rand(()))
+    torch.manual_seed(0)
+    assert stop.step > 8 and following >= 0.9
+    assert [*rows, following] == [float(torch.rand(())) for _ in range(stop.step + 1)]
 
 
 def test_a_write_in_one_branch_happens_only_when_it_is_taken():

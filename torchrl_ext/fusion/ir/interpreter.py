@@ -27,6 +27,8 @@ def bind(op: Op, tensor: Resolver) -> Callable[[], object]:
         out = results[0]
         if schemas.name_of(op.target) in ("clone", "_to_copy"):
             return partial(out.copy_, call.args[0])
+        if (value := schemas.fill_value(op)) is not None:
+            return partial(out.fill_, value)
         variant = schemas.out_variant(op.target)
         # An accelerator may lack that overload, and would then run it on the CPU.
         if variant and (out.is_cpu or dispatcher.has_device_kernel(variant[0], out.device.type)):

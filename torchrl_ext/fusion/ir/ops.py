@@ -78,6 +78,13 @@ class View(NamedTuple):
         dense = View.dense(self.buffer, self.dtype, self.size).stride
         return all(n == 1 or a == b for n, a, b in zip(self.size, self.stride, dense, strict=True))
 
+    @property
+    def memory_order(self) -> list[int] | None:
+        """Its dimensions from the outermost in, if it fills a range without gaps or repeats."""
+        order = sorted(range(len(self.size)), key=lambda dim: -self.stride[dim])
+        size, stride = (tuple(values[d] for d in order) for values in (self.size, self.stride))
+        return order if self._replace(size=size, stride=stride).contiguous else None
+
     def whole(self, nbytes: int) -> View:
         """All of the buffer, flat."""
         dtype = self.dtype if nbytes % self.dtype.itemsize == 0 else torch.uint8
@@ -94,11 +101,16 @@ class View(NamedTuple):
 
 
 class Constant:
-    """A tensor that Python built from numbers during the step. Equal contents compare equal."""
+    """A tensor that Python built from numbers during the step. Equal contents compare equal.
+
+    Attributes:
+        number: Its value, if it lies on the CPU and has no dimensions.
+    """
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor.detach().clone(memory_format=torch.contiguous_format)
         content = self.tensor.cpu().reshape(-1).view(torch.uint8).numpy().tobytes()
+        self.number = self.tensor.item() if self.tensor.is_cpu and not tensor.ndim else None
         self._digest = hashlib.sha256(content).hexdigest()
 
     @property
@@ -148,6 +160,13 @@ class Op:
     writes: tuple[View, ...] = ()
     rng: Buffer | None = None
     where: SourceLine = UNKNOWN_LINE
+
+    def renamed(self, names: dict[Buffer, Buffer]) -> Op:
+        if not any(buffer in names for buffer in self.buffers):
+            return self
+        kwargs = {name: rename(value, names) for name, value in self.kwargs.items()}
+        args, results, writes = (rename(p, names) for p in (self.args, self.results, self.writes))
+        return Op(self.target, args, kwargs, results, writes, self.rng, self.where)
 
     @cached_property
     def reads(self) -> tuple[View, ...]:
@@ -212,6 +231,11 @@ def map_views(function: Callable[[View], Any], value: Any, sequence: type = list
     if isinstance(value, tuple):
         return sequence(map_views(function, item, sequence) for item in value)
     return value
+
+
+def rename(value: Any, names: dict[Buffer, Buffer]) -> Any:
+    """An op's argument, or any tuple of views, with some buffers replaced by others."""
+    return map_views(lambda v: v._replace(buffer=names.get(v.buffer, v.buffer)), value, tuple)
 
 
 def on_cpu(memory: Any) -> bool:

@@ -55,6 +55,15 @@ def only_allocates(target: Any) -> bool:
     return target is RECEIVE or name_of(target).removeprefix("new_").startswith("empty")
 
 
+def fill_value(op: Op) -> bool | int | float | None:
+    """The number that an op such as `zeros` or `full_like` fills its result with."""
+    name = name_of(op.target).removeprefix("new_").removesuffix("_like")
+    if op.writes or name not in ("zeros", "ones", "full", "scalar_tensor"):
+        return None
+    named = arguments(op.target, op.args, op.kwargs)
+    return named.get("fill_value", named.get("s", int(name == "ones")))
+
+
 def sizes_depend_on_values(op: Op) -> bool:
     if name_of(op.target) == "index":
         return any(i is not None and i.dtype in (torch.bool, torch.uint8) for i in op.args[1])
@@ -76,6 +85,21 @@ def out_variant(target: Any) -> tuple[Any, str] | None:
             # A generated overload only makes a new tensor and copies it.
             return None if torch.Tag.generated in overload.tags else (overload, outs[0].name)
     return None
+
+
+@functools.cache
+def functional_variant(target: Any) -> Any:
+    """For an elementwise in-place op, the overload that returns a new tensor instead; else None."""
+    name = name_of(target)
+    packet = getattr(torch.ops.aten, name[:-1], None) if name.endswith("_") else None
+    if packet is None or torch.Tag.pointwise not in target.tags:
+        return None
+    plain = [(a.name, str(a.type)) for a in target._schema.arguments]
+    overloads = (getattr(packet, each) for each in packet.overloads())
+    return next(
+        (o for o in overloads if [(a.name, str(a.type)) for a in o._schema.arguments] == plain),
+        None,
+    )
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:

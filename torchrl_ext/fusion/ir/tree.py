@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from torchrl_ext.fusion.errors import Unfusable
-from torchrl_ext.fusion.ir.ops import UNKNOWN_LINE, Buffer, Guard, Op, View
+from torchrl_ext.fusion.ir.ops import UNKNOWN_LINE, Buffer, Guard, Op, View, on_cpu
 from torchrl_ext.fusion.ir.traces import Layout, StepResult, Trace
 
 MAX_PATHS = 32
@@ -108,6 +108,10 @@ class Tree:
         self.has_callbacks = False
         self.traces = 0
         self.version = 0
+
+    @property
+    def accelerators(self) -> set[torch.device]:
+        return {buffer.device for buffer in self.capacity if not on_cpu(buffer)}
 
     def blocks(self) -> list[Block]:
         return [block for root in self.roots.values() for block in root.walk()]

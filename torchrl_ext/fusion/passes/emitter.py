@@ -34,6 +34,11 @@ class Emitter:
         self.ops.append(Op(target, args, kwargs, results=(result,)))
         return result
 
+    def full(self, like: View, value: bool | int | float) -> View:
+        result = self.emit(aten.full.default, like, like.size, value)
+        self.ops[-1].kwargs = {"dtype": like.dtype, "device": self.device}
+        return result
+
     def both(self, left: View | None, flag: View, value: bool) -> View:
         """`left and flag == value`, where None stands for true."""
         flag = flag._replace(size=(), stride=())

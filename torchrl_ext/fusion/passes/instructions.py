@@ -103,12 +103,14 @@ class Schedule:
     """The instructions for a tree.
 
     Attributes:
+        backends: Those that its ops were offered to.
         begins: The first instruction of a step from each layout.
         bodies: The instructions of each block.
         live_in: For each block, the buffers that it or its branches need from earlier blocks.
     """
 
     tree: Tree
+    backends: Sequence[Backend]
     begins: dict[Layout, Begin] = field(default_factory=dict)
     bodies: dict[Block, list[Instruction]] = field(default_factory=dict)
     live_in: dict[Block, set[Buffer]] = field(default_factory=dict)

@@ -7,20 +7,16 @@ known branch runs, and `where` keeps only the effects of the one that the flag p
 from __future__ import annotations
 
 import itertools
-from typing import Any
 
 import torch
 
 from torchrl_ext.fusion.errors import NeedsHost
-from torchrl_ext.fusion.ir.ops import Buffer, Guard, Op, View, map_views, route
+from torchrl_ext.fusion.ir.ops import Buffer, Guard, View, rename, route
 from torchrl_ext.fusion.ir.traces import Layout, StepResult
 from torchrl_ext.fusion.ir.tree import Block, Tree
 from torchrl_ext.fusion.passes.emitter import Emitter
 
 aten = torch.ops.aten
-
-# Rows wait on the device for this many steps, so that its memory does not grow with a batch.
-RING_STEPS = 16
 
 Names = dict[Buffer, Buffer]  # Branches that now run side by side need buffers of their own.
 
@@ -32,11 +28,11 @@ class PredicatedGraph:
     change nothing, so the host can find out at the end of a run and take over from that step.
 
     Attributes:
-        tree: The result. It has no row, as it stores that itself.
-        rings: For each entry of the row, a buffer that holds its last `RING_STEPS` values.
+        tree: The result.
         alive: A flag on the device, which the caller sets before a run.
         count: The steps that took effect, on the device. The caller zeroes it before a run.
-        can_stop: Whether any flag has an outcome that is still unseen.
+        can_stop: Whether any flag has an outcome that is still unseen. If not, the step uses
+            neither `alive` nor `count`.
 
     Raises:
         NeedsHost: The step does more than branch on flags of one device.
@@ -57,28 +53,20 @@ class PredicatedGraph:
             for view in dict.fromkeys(v for b in root.walk() for op in b.ops for v in op.writes)
             if view.buffer.kind != "temp" and self.can_stop
         }
-        self._visit(root, self.alive, {}, sure=True)
-        alive = self._leaves[0][0]
-        for reached, _, _ in self._leaves[1:]:
-            alive = emitter.emit(aten.logical_or.default, alive, alive, reached)
-        for view, before in kept.items():
-            emitter.put(view, emitter.select(alive, view, before))
+        if not self.can_stop:
+            self._visit(root, emitter.full(self.alive, True), {}, sure=True)
+        else:
+            self._visit(root, emitter.emit(aten.clone.default, self.alive, self.alive), {}, True)
+            alive = self._leaves[0][0]
+            for reached, _, _ in self._leaves[1:]:
+                alive = emitter.emit(aten.logical_or.default, alive, alive, reached)
+            for view, before in kept.items():
+                emitter.put(view, emitter.select(alive, view, before))
+            emitter.put(self.count, emitter.emit(aten.add.Tensor, self.count, self.count, alive))
+            emitter.put(self.alive, alive)
         result = self._merge(tree.rebound)
-        position = emitter.emit(aten.remainder.Scalar, self.count, self.count, RING_STEPS)
-        self.rings = [self._store(i, view, position) for i, view in enumerate(result.row)]
-        emitter.put(self.count, emitter.emit(aten.add.Tensor, self.count, self.count, alive))
-        emitter.put(self.alive, emitter.emit(aten.clone.default, alive, alive))
-        block = Block(emitter.ops, result._replace(row=()))
-        self.tree = tree.with_roots({layout: block})
+        self.tree = tree.with_roots({layout: Block(emitter.ops, result)})
         self.tree.capacity = {b: n for b, n in tree.capacity.items() if b.kind != "temp"}
-
-    def _store(self, column: int, value: View, position: View) -> View:
-        buffer = Buffer("control", ("ring", column), value.buffer.device)
-        ring = View.dense(buffer, value.dtype, (RING_STEPS, *value.size))
-        row = value._replace(size=(1, *value.size), stride=(0, *value.stride))
-        arguments = (ring, 0, position._replace(size=(1,), stride=(1,)), row)
-        self._emitter.ops.append(Op(aten.index_copy_.default, arguments, writes=(ring,)))
-        return ring
 
     def _visit(self, block: Block, reached: View, names: Names, sure: bool) -> None:
         """Emit a block and its branches.
@@ -93,7 +81,7 @@ class PredicatedGraph:
         for op in block.ops:
             for view in filter(None, op.results):
                 names[view.buffer] = view.buffer._replace(name=("branch", next(self._serial)))
-            op = _renamed(op, names)
+            op = op.renamed(names)
             shared = [v for v in op.writes if v.buffer.kind != "temp" or v.buffer in inherited]
             before = [] if sure else [(v, emitter.emit(aten.clone.default, v, v)) for v in shared]
             emitter.append(op, reached if self.can_stop or not sure else None)
@@ -102,7 +90,7 @@ class PredicatedGraph:
         if not isinstance(block.end, Guard):
             self._leaves.append((reached, block.end, names))
             return
-        flag = _rename(block.flag, names)
+        flag = rename(block.flag, names)
         ways = [(emitter.both(reached, flag, bool(v)), b) for _, v, b in block.cases()]
         for way, child in ways:
             self._visit(child, way, dict(names), sure and len(ways) == 1)
@@ -114,12 +102,12 @@ class PredicatedGraph:
         def pick(fallback: View | None, views: list[View]) -> View:
             groups: dict[View, View] = {}  # Branches often agree.
             for (reached, _, names), view in zip(self._leaves, views, strict=True):
-                if (view := _rename(view, names)) in groups:
+                if (view := rename(view, names)) in groups:
                     reached = self._emitter.emit(
                         aten.logical_or.default, reached, reached, groups[view]
                     )
                 groups[view] = reached
-            result = fallback or next(iter(groups))
+            result = fallback if fallback and self.can_stop else next(iter(groups))
             for view, reached in groups.items():
                 result = self._emitter.select(reached, view, result)
             return result
@@ -154,13 +142,3 @@ def _check(root: Block, layout: Layout, device: torch.device) -> None:
         for op in block.ops:
             if any(devices - {device} for devices in route(op)):
                 raise NeedsHost(f"{op.where} uses a tensor on another device")
-
-
-def _rename(value: Any, names: Names) -> Any:
-    return map_views(lambda v: v._replace(buffer=names.get(v.buffer, v.buffer)), value, tuple)
-
-
-def _renamed(op: Op, names: Names) -> Op:
-    kwargs = {name: _rename(value, names) for name, value in op.kwargs.items()}
-    args, results, writes = (_rename(part, names) for part in (op.args, op.results, op.writes))
-    return Op(op.target, args, kwargs, results, writes, op.rng, op.where)

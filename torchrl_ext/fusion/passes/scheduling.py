@@ -41,6 +41,7 @@ def schedule(
     backends: Sequence[Backend],
     *,
     hoist: bool = False,
+    backups: bool = True,
     after_sizes: bool = True,
     capturable: Callable[[Op], bool] = lambda _: True,
 ) -> Schedule:
@@ -50,6 +51,7 @@ def schedule(
         tree: The traces.
         backends: Each op goes to the first of these that takes it. The last has to take all.
         hoist: Tensors that the step does not write are loop-invariant: nothing else writes them.
+        backups: Whether a step may have to be taken back. A predicated one takes itself back.
         after_sizes: Whether code may be generated for ops that follow a size guard. Such an op
             moves to torch's kernel once its sizes are seen to vary, and then rounds differently.
         capturable: Says whether a device graph can hold an op of an accelerator.
@@ -57,9 +59,9 @@ def schedule(
     Raises:
         Unfusable: The backups would cost more than the step.
     """
-    scheduler = _Scheduler(Schedule(tree), backends, after_sizes, capturable)
+    scheduler = _Scheduler(Schedule(tree, backends), after_sizes, capturable)
     for layout, root in tree.roots.items():
-        scheduler.result.begins[layout] = Begin(layout, _backups(tree, layout))
+        scheduler.result.begins[layout] = Begin(layout, _backups(tree, layout) if backups else [])
         scheduler.visit(layout, root, invariant_buffers(tree, layout) if hoist else set())
     return scheduler.result
 
@@ -99,12 +101,11 @@ class _Scheduler:
     def __init__(
         self,
         result: Schedule,
-        backends: Sequence[Backend],
         after_sizes: bool,
         capturable: Callable[[Op], bool],
     ) -> None:
         self._capturable = capturable
-        self.result, self._backends, self._after_sizes = result, backends, after_sizes
+        self.result, self._after_sizes = result, after_sizes
         self._serial = itertools.count()
 
     def visit(self, layout: Layout, block: Block, invariant: set[Buffer]) -> None:
@@ -145,7 +146,7 @@ class _Scheduler:
 
     def _lower(self, op: Op, block: Block, invariant: set[Buffer]) -> tuple[Backend, list[Any]]:
         may_vary = op in block.variants or (block.sized and not self._after_sizes)
-        for backend in self._backends:
+        for backend in self.result.backends:
             if not (may_vary and backend.generates_code):
                 lowered = backend.lower(op, invariant)
                 if lowered is not None:

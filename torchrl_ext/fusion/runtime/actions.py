@@ -11,8 +11,8 @@ from torchrl_ext.fusion.ir.interpreter import bind_guard
 from torchrl_ext.fusion.ir.tree import Block, Sizes
 from torchrl_ext.fusion.passes.instructions import Branch, Run
 from torchrl_ext.fusion.runtime.callbacks import Callbacks
-from torchrl_ext.fusion.runtime.capturing import launcher
 from torchrl_ext.fusion.runtime.checking import FirstUseCheck
+from torchrl_ext.fusion.runtime.launcher import Launcher
 from torchrl_ext.fusion.runtime.memory import Memory
 
 Action = Callable[[], int]  # Returns the position of the next instruction.
@@ -37,7 +37,8 @@ class Actions:
         self.callbacks = Callbacks(memory, cursor, self.positions)
         self._memory, self._cursor, self._on_failure = memory, cursor, on_failure
         self._sizes: Sizes = ()
-        self._graphs: dict[Run, Callable[[], None]] = {}
+        self._graphs: dict[Run, Launcher] = {}
+        self._checks: dict[Run, FirstUseCheck] = {}
 
     def run(self, run: Run, following: int) -> Action:
         """For a run of torch's own kernels."""
@@ -61,23 +62,18 @@ class Actions:
 
         return self._by_sizes(for_sizes) if varies else for_sizes(())
 
-    def checked_run(
-        self, run: Run, check: FirstUseCheck, following: int, on_pass: Callable[[], None]
-    ) -> Action:
+    def generated_run(self, run: Run, following: int, on_pass: Callable[[], None]) -> Action:
         """For a run of generated kernels. `on_pass` is called once they have agreed with torch."""
-        calls = self.bind(run, [kernel for kernel in run.kernels if not kernel.invariant])
-
-        def launch() -> None:
-            for call in calls:
-                call()
+        launch = self._launcher(run)
 
         def action() -> int:
-            if check.passed:
-                launch()
-                return following
-            check(launch)
-            if check.passed:
-                on_pass()
+            was_checked = launch.checked
+            launch()
+            if not was_checked:
+                if launch.failure is not None:
+                    raise launch.failure
+                if launch.checked:
+                    on_pass()
             return following
 
         return action
@@ -123,12 +119,13 @@ class Actions:
             run: launch for run, launch in self._graphs.items() if run.accelerator not in devices
         }
 
-    def _launcher(self, run: Run) -> Callable[[], None]:
-        if run.accelerator is None:
-            return launcher([run], self._memory, None)
-        if run not in self._graphs:
-            self._graphs[run] = launcher([run], self._memory, self._on_failure)
-        return self._graphs[run]
+    def _launcher(self, run: Run) -> Launcher:
+        launch = self._graphs.get(run) or Launcher(
+            [run], self._memory, self._checks, self._on_failure
+        )
+        if run.accelerator is not None:
+            self._graphs[run] = launch
+        return launch
 
     def _by_sizes(self, make: Callable[[Sizes], Action]) -> Action:
         """An action that is made anew for each outcome of the size guards before it."""

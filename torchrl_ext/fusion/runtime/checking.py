@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
+import torch
+
 from torchrl_ext.devices.compare import agree
-from torchrl_ext.fusion.errors import Miscompiled
+from torchrl_ext.fusion.errors import KernelFault, Miscompiled
 from torchrl_ext.fusion.ir.interpreter import Scratch, bind
 from torchrl_ext.fusion.passes.instructions import Run
 from torchrl_ext.fusion.runtime.memory import Memory
 
 TOLERANCE = 1e-3  # After a whole run of ops.
+HALF_PRECISION, HALF_TOLERANCE = (torch.bfloat16, torch.float16), 3e-2
 STRIKES = 3  # Rounding can tip a comparison or an argmax, so one difference proves nothing.
 WORDS_END = 5016  # Where the words of a CPU generator's state end, and its spare normal follows.
 
@@ -21,18 +24,16 @@ class FirstUseCheck:
 
     Attributes:
         passed: Whether they have agreed.
+        failure: Set once they have disagreed too often, or the kernels could not be launched.
     """
 
     def __init__(self, run: Run, memory: Memory) -> None:
         self.passed = False
+        self.failure: Miscompiled | None = None
         self._run, self._memory, self._strikes = run, memory, 0
 
     def __call__(self, launch: Callable[[], object]) -> None:
-        """Call `launch`, which runs the generated kernels, and check what it does.
-
-        Raises:
-            Miscompiled: They have disagreed too often.
-        """
+        """Call `launch`, which runs the generated kernels, and check what it does."""
         run, memory, generators = self._run, self._memory, self._memory.generators
         scratch = Scratch(run.ops, partial(memory.storage_in, run.block))
         generators.push()
@@ -44,14 +45,27 @@ class FirstUseCheck:
             for generator, copy in generators.mirrored.values():
                 generator.set_state(copy)
             generators.pull()
-        launch()
+        try:
+            launch()
+        except (KernelFault, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # Triton compiles some kernels only at their first launch.
+            self._fail(f"cannot be launched ({error!r:.300})")
         tensor = memory.resolver(run.block)
         results = [(tensor(view), scratch(view)) for view in run.checked]
         words = [(actual[:WORDS_END], expected[:WORDS_END]) for actual, expected in states]
-        self.passed = all(agree(*pair, TOLERANCE) for pair in (*results, *words))
+        halves = any(v.dtype in HALF_PRECISION for op in run.ops for v in op.outputs)
+        tolerance = HALF_TOLERANCE if halves else TOLERANCE
+        self.passed = self.failure is None and all(
+            agree(*pair, tolerance) for pair in (*results, *words)
+        )
         if not self.passed:
             for actual, expected in (*results, *states):
                 actual.copy_(expected)
             self._strikes += 1
             if self._strikes == STRIKES:
-                raise Miscompiled(f"native code for {run.ops[0].where} disagrees with torch")
+                self._fail("disagrees with torch")
+
+    def _fail(self, how: str) -> None:
+        message = f"generated code for {self._run.ops[0].where} {how}"
+        self.failure = self.failure or Miscompiled(message, self._run.backend.name)

@@ -4,37 +4,59 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
+from functools import partial
 
+import torch
 from torch import Tensor
 
+from torchrl_ext.fusion.errors import Miscompiled
 from torchrl_ext.fusion.ir.traces import Layout
-from torchrl_ext.fusion.passes.instructions import MemoryPlan
-from torchrl_ext.fusion.passes.predication import RING_STEPS, PredicatedGraph
-from torchrl_ext.fusion.runtime.capturing import launcher
+from torchrl_ext.fusion.passes.instructions import MemoryPlan, Run
+from torchrl_ext.fusion.passes.predication import PredicatedGraph
+from torchrl_ext.fusion.passes.write_back import WrittenBack
+from torchrl_ext.fusion.runtime.checking import FirstUseCheck
+from torchrl_ext.fusion.runtime.launcher import Launcher
 from torchrl_ext.fusion.runtime.memory import Memory
 from torchrl_ext.fusion.runtime.outputs import OutputBuffer
-from torchrl_ext.fusion.runtime.program import Stop
+from torchrl_ext.fusion.runtime.program import Stop, load
 from torchrl_ext.fusion.state.snapshot import Snapshot
+
+STEPS_PER_REPLAY = 8  # With this many in a graph, the host stays well ahead of the device.
+# Rows bound for another device wait here for this many steps, so that the accelerator's memory does
+# not grow with a batch. Others wait until the run is over.
+STEPS_PER_DOWNLOAD = 16
+SPARE_BYTES = 1 << 16  # Room for many small rows, so that a longer run needs no new capture.
 
 
 class DeviceGraphProgram:
-    """A predicated step, captured as one device graph (such as a CUDA graph) and replayed.
+    """A predicated step, captured as a device graph (such as a CUDA graph) and replayed.
 
     Args:
         graph: The step, from one layout.
-        plan: Its schedule and memory.
+        step: The same with its write-back.
+        plan: The schedule and memory of that.
         on_failure: Told why, if it cannot be captured. Its kernels are then launched one by one.
     """
 
     def __init__(
         self,
         graph: PredicatedGraph,
+        step: WrittenBack,
         plan: MemoryPlan,
         on_failure: Callable[[str], None],
     ) -> None:
-        self._graph, self._plan, self._on_failure = graph, plan, on_failure
+        load(plan.schedule)
+        self._step, self._plan, self._on_failure = step, plan, on_failure
         self._memory = Memory(plan, mirror_generators=False, in_place=())
-        self._launches: list[Callable[[], None]] = []
+        (block,) = plan.schedule.bodies
+        tensor, self._can_stop = self._memory.resolver(block), graph.can_stop
+        if graph.can_stop:
+            self._alive, self._count = tensor(graph.alive), tensor(graph.count)
+        self._position, self._packed = tensor(step.position), tensor(step.packed)
+        self._rows = self._packed.new_empty(0, len(self._packed))
+        self._checks: dict[Run, FirstUseCheck] = {}
+        self._launchers: list[Launcher] = []
+        self._replay_many: Callable[[], None] | None = None
 
     def run(
         self,
@@ -45,30 +67,65 @@ class DeviceGraphProgram:
         start: int,
     ) -> Stop:
         """As `Program.run`."""
-        memory = self._memory
-        if memory.attach(snapshot) or not self._launches:
-            self._bind()
+        memory, stays = self._memory, output.device in (None, self._packed.device)
+        room = output.steps if stays else STEPS_PER_DOWNLOAD
+        if memory.attach(snapshot) or room > len(self._rows):
+            self._bind(max(room, SPARE_BYTES // len(self._packed) if stays else 0))
         memory.binding(layout).copy_in(carry, snapshot)
-        self._alive.fill_(True)
-        self._count.zero_()
-        states = []
-        for first in range(start, output.steps, RING_STEPS):
-            count = min(RING_STEPS, output.steps - first)
-            for _ in range(count):
-                states.append(memory.generators.states())
-                for launch in self._launches:
-                    launch()
-            output.write_steps(first, [ring[:count] for ring in self._rings])
-        taken = int(self._count) if self._graph.can_stop else len(states)
-        for generator, state in states[taken] if taken < len(states) else ():
-            generator.set_state(state)
-        return Stop(start + taken, memory.binding(layout).copy_out(snapshot), layout, [], None)
+        if self._can_stop:
+            self._alive.fill_(True)
+            self._count.zero_()
+        states, at, error = memory.generators.states(), start, None
+        while at < output.steps and error is None:
+            count, error = self._advance(min(len(self._rows), output.steps - at))
+            rows = self._rows[:count] if stays else self._rows[:count].to(output.device)
+            output.write_steps(at, self._columns(rows))
+            at += count
+        taken = int(self._count) if self._can_stop else at - start
+        if taken < at - start:
+            # Python has to draw what the step that stopped drew, or rare outcomes would be skipped.
+            # Steps now change nothing, so running as many as counted brings the generators there.
+            for generator, state in states:
+                generator.set_state(state)
+            left = taken if states else 0
+            while left:
+                left -= self._advance(min(len(self._rows), left))[0]
+        return Stop(start + taken, memory.binding(layout).copy_out(snapshot), layout, [], error)
 
-    def _bind(self) -> None:
+    def _advance(self, steps: int) -> tuple[int, Miscompiled | None]:
+        """Run steps into the first rows. It runs fewer only if generated code is found wrong."""
+        self._position.fill_(-1)
+        done, (first, *others) = 0, self._launchers
+        while done < steps:
+            if steps - done >= STEPS_PER_REPLAY and first.checked and not others:
+                self._replay_many = self._replay_many or first.repeated(STEPS_PER_REPLAY)
+                self._replay_many()
+                done += STEPS_PER_REPLAY
+                continue
+            for launch in self._launchers:
+                launch()
+            done += 1
+            if failure := next(filter(None, (each.failure for each in self._launchers)), None):
+                return done, failure
+        return done, None
+
+    def _bind(self, rows: int) -> None:
         """One graph for the whole step, unless an op that no graph can hold cuts it in several."""
-        (block,) = self._plan.schedule.bodies
-        graph, memory, tensor = self._graph, self._memory, self._memory.resolver(block)
-        groups = itertools.groupby(self._plan.schedule.runs(), lambda run: run.accelerator)
-        self._launches = [launcher(list(runs), memory, self._on_failure) for _, runs in groups]
-        self._alive, self._count = tensor(graph.alive), tensor(graph.count)
-        self._rings = list(map(tensor, graph.rings))
+        self._rows = self._packed.new_empty(rows, len(self._packed))
+        # As words, which take a quarter of the work of bytes.
+        words, row = self._rows.view(torch.int32), self._packed.view(torch.int32).unsqueeze(0)
+        keep_row = partial(words.index_copy_, 0, self._position, row)
+        grouped = itertools.groupby(self._plan.schedule.runs(), lambda run: run.accelerator)
+        groups = [list(runs) for _, runs in grouped]
+        options = (self._memory, self._checks, self._on_failure)
+        self._launchers = [Launcher(runs, *options) for runs in groups[:-1]]
+        self._launchers.append(Launcher(groups[-1], *options, then=[keep_row]))
+        self._replay_many = None
+
+    def _columns(self, rows: Tensor) -> list[Tensor]:
+        return [
+            rows[:, view.byte_offset : view.byte_offset + view.numel * view.dtype.itemsize]
+            .view(view.dtype)
+            .view(len(rows), *view.size)
+            for view in self._step.columns
+        ]

@@ -11,7 +11,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from torchrl_ext.fusion.ir.interpreter import Resolver, allocate, as_bytes
-from torchrl_ext.fusion.ir.ops import Buffer, Constant, View
+from torchrl_ext.fusion.ir.ops import Buffer, Constant, View, on_cpu
 from torchrl_ext.fusion.ir.traces import Layout
 from torchrl_ext.fusion.ir.tree import Block
 from torchrl_ext.fusion.ir.tree_spec import unflatten
@@ -128,6 +128,7 @@ class StateBinding:
             view.over(memory.storage(state[view.buffer])) if view.numel else view.empty()
             for view in layout.carry.carried
         ]
+        self._on_cpu = all(map(on_cpu, state))
         self._rebound = [(i, layout.slots[i]) for i in sorted(memory.tree.rebound)]
         self._slots: dict[Buffer, Any] = {v.buffer: state[v.buffer].name for _, v in self._rebound}
         self._owned = {
@@ -138,18 +139,22 @@ class StateBinding:
 
     def copy_in(self, carry: list[Tensor], snapshot: Snapshot) -> None:
         self._memory.transfers(self._layout).before_run()
-        if carry:
-            torch._foreach_copy_(self._carry, carry)
-        for i, inside in self._owned.values():
-            inside.copy_(as_bytes(snapshot.tensors[i].untyped_storage()))
+        owned = [
+            (inside, snapshot.tensors[i].untyped_storage()) for i, inside in self._owned.values()
+        ]
+        self._copy(
+            [*self._carry, *(inside for inside, _ in owned)],
+            [*carry, *(as_bytes(s) for _, s in owned)],
+        )
 
     def copy_out(self, snapshot: Snapshot) -> TensorDictBase:
         """Give each rebound slot a new tensor, as the step itself would, and return the carry."""
         self._memory.transfers(self._layout).after_run()
+        carry = list(map(torch.empty_like, self._carry))
+        owned = {buffer: torch.empty_like(inside) for buffer, (_, inside) in self._owned.items()}
+        self._copy([*carry, *owned.values()], [*self._carry, *(v for _, v in self._owned.values())])
         storages = {
-            buffer: self._owned[buffer][1].clone().untyped_storage()
-            if buffer in self._owned
-            else snapshot.tensors[slot].untyped_storage()
+            buffer: (owned[buffer] if buffer in owned else snapshot.tensors[slot]).untyped_storage()
             for buffer, slot in self._slots.items()
         }
         tensors: dict[View, Tensor] = {}
@@ -157,4 +162,19 @@ class StateBinding:
             if view not in tensors:
                 tensors[view] = view.over(storages[view.buffer])
             snapshot.rebind(i, tensors[view])
-        return unflatten(self._layout.carry, map(torch.clone, self._carry))
+        return unflatten(self._layout.carry, carry)
+
+    def _copy(self, targets: list[Tensor], sources: list[Tensor]) -> None:
+        if not self._on_cpu:  # An accelerator copies many tensors in one launch if all are bytes.
+            pairs = [
+                tuple(map(_bytes_of, pair)) if pair[1].is_contiguous() else pair
+                for pair in zip(targets, sources, strict=True)
+            ]
+            targets, sources = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+        if targets:
+            torch._foreach_copy_(targets, sources)
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    """A contiguous tensor's memory. The stride of a dimension of one may be anything."""
+    return tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)

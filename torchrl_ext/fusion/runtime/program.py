@@ -23,11 +23,11 @@ from torchrl_ext.fusion.passes.instructions import (
     Instruction,
     MemoryPlan,
     Run,
+    Schedule,
     Store,
 )
 from torchrl_ext.fusion.runtime.actions import Action, Actions
 from torchrl_ext.fusion.runtime.callbacks import CallbackError
-from torchrl_ext.fusion.runtime.checking import FirstUseCheck
 from torchrl_ext.fusion.runtime.memory import Memory
 from torchrl_ext.fusion.runtime.outputs import OutputBuffer
 from torchrl_ext.fusion.state.snapshot import Snapshot
@@ -57,15 +57,20 @@ class _PythonCursor:
     finished: int = 0
 
 
+def load(schedule: Schedule) -> tuple[Driver | None, Backend | None]:
+    """Have each back end compile its kernels. Returns any driver, and whose it is."""
+    drivers = [(backend.load(schedule.kernels(backend)), backend) for backend in schedule.backends]
+    return next(((driver, owner) for driver, owner in drivers if driver), (None, None))
+
+
 class Program:
     """A schedule made ready to run, with its branches taken by the host.
 
-    Each instruction has a position. If the back end has a driver, that runs the instructions that
+    Each instruction has a position. If a back end has a driver, that runs the instructions that
     it can and returns at the others, which are actions in Python. Otherwise all are actions.
 
     Args:
         plan: The schedule and its memory.
-        backend: The first of the back ends that it was scheduled for.
         storing_device: That of the output buffers which it will fill.
         on_failure: Told why an accelerator's ops could not be captured; None captures nothing.
         leave_at: Layouts at which to stop, because another program takes them.
@@ -78,7 +83,6 @@ class Program:
     def __init__(
         self,
         plan: MemoryPlan,
-        backend: Backend,
         storing_device: device | None = None,
         on_failure: Callable[[str], None] | None = None,
         leave_at: Collection[Layout] = (),
@@ -86,9 +90,10 @@ class Program:
     ) -> None:
         self.last_failure: str | None = None
         self._plan, self._tree, self._leave_at = plan, plan.schedule.tree, leave_at
-        self._driver = backend.load(plan.schedule.kernels(backend))
+        self._driver, self._driven = load(plan.schedule)
         self._cursor: Cursor = _PythonCursor() if self._driver is None else self._driver.cursor
-        self._memory = Memory(plan, backend.mirrors_generators, in_place)
+        mirror = any(backend.mirrors_generators for backend in plan.schedule.backends)
+        self._memory = Memory(plan, mirror, in_place)
         self._actions = Actions(self._memory, self._cursor, on_failure)
         self._driver_stores = all(
             on_cpu(view.buffer) and storing_device in (None, view.buffer.device)
@@ -237,11 +242,11 @@ class Program:
 
     def _append_generated(self, run: Run) -> None:
         """An action that runs and checks the kernels. Once they pass, any driver takes over."""
-        driver, at = self._driver, len(self._binders)
+        driver, at = self._driver if run.backend is self._driven else None, len(self._binders)
         kernels = [] if driver is None else [k for k in run.kernels if not k.invariant]
-        check, following = FirstUseCheck(run, self._memory), at + 1 + len(kernels)
+        following = at + 1 + len(kernels)
         on_pass = (lambda: None) if driver is None else partial(driver.skip, at)
-        self._binders.append(partial(self._actions.checked_run, run, check, following, on_pass))
+        self._binders.append(partial(self._actions.generated_run, run, following, on_pass))
         for kernel in kernels:
             assert driver is not None
             driver.add_kernel(len(self._binders), kernel, partial(self._address, run.block))

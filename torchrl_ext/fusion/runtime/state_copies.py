@@ -11,7 +11,12 @@ from torch import Tensor
 from torchrl_ext.fusion.ir.interpreter import as_bytes
 from torchrl_ext.fusion.ir.ops import on_cpu
 from torchrl_ext.fusion.ir.traces import Layout
-from torchrl_ext.fusion.passes.instructions import Allocation, MemoryPlan, state_allocations
+from torchrl_ext.fusion.passes.instructions import (
+    Allocation,
+    MemoryPlan,
+    state_allocations,
+    written_state,
+)
 
 SMALL_BYTES = 16 << 20
 
@@ -54,8 +59,7 @@ class StateCopies:
     ) -> Transfers:
         """The copies for a run from this layout. `originals` are the storages of the slots."""
         result = Transfers([], [], [])
-        begins = self._plan.schedule.begins.values()
-        written = {backup.original for begin in begins for backup in begin.backups}
+        written = {each for at in self._tree.roots for each in written_state(self._tree, at)}
         state = state_allocations(self._tree, layout).values()
         uploaded = (each for each in self._plan.used if each.kind == "uploaded")
         for allocation in (*(each for each, _ in state if each in self.sizes), *uploaded):

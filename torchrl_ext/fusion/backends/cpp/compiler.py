@@ -54,7 +54,7 @@ def _probe(chosen: str | None, path: str | None) -> Compiler:
             identity = _digest(repr((FLAGS, sorted(macros.splitlines()), _runtime())).encode())
             return Compiler((*command, *FLAGS, *tuning), identity)
     tried = f"CXX={chosen} does not work" if chosen else "none of g++, clang++ and c++ works"
-    raise CompileError(f"no C++ compiler was found ({tried})")
+    raise CompileError(f"no C++ compiler was found ({tried})", "cpp")
 
 
 def cache_directory() -> Path:
@@ -78,7 +78,7 @@ def load(sources: Iterable[str]) -> dict[str, int]:
                 with tempfile.TemporaryDirectory() as spare:
                     _build(compiler, missing, Path(spare))
             except OSError as error:
-                raise CompileError(f"compiled code cannot be loaded ({error})") from error
+                raise CompileError(f"compiled code cannot be loaded ({error})", "cpp") from error
     return {source: _addresses[name] for source, name in names.items()}
 
 
@@ -115,9 +115,9 @@ def _run(command: list[str], text: str) -> str:
     try:
         done = subprocess.run(command, input=text, capture_output=True, text=True, check=False)
     except OSError as error:
-        raise CompileError(f"{command[0]} cannot be run ({error})") from error
+        raise CompileError(f"{command[0]} cannot be run ({error})", "cpp") from error
     if done.returncode:
-        raise CompileError(f"{command[0]} failed: {done.stderr.strip()[:2000]}")
+        raise CompileError(f"{command[0]} failed: {done.stderr.strip()[:2000]}", "cpp")
     return done.stdout
 
 
