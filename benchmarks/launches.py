@@ -8,12 +8,12 @@ kernel, a library call, a random op or a copy.
 import argparse
 import ast
 import json
+import logging
 import os
 import re
 import runpy
 import sys
 import tempfile
-import types
 import warnings
 from collections import Counter
 from contextlib import ExitStack
@@ -92,17 +92,15 @@ def triton_code(kernel):
     """The module that Inductor writes for a kernel: Triton functions, and a `call` of them."""
     from torch._inductor import config
     from torch._inductor.graph import GraphLowering
-    from triton.backends.compiler import GPUTarget
-    from triton.runtime import driver
+    from torch.utils import _triton
 
     def stop(graph):
         raise Generated(graph.codegen()[0].value)
 
-    no_card = types.SimpleNamespace(get_current_target=lambda: GPUTarget("cuda", CAPABILITY, 32))
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(driver, "_active", no_card))
+        # It would ask Triton's driver for the card.
+        stack.enter_context(mock.patch.object(_triton, "triton_hash_with_backend", str))
         stack.enter_context(mock.patch.object(GraphLowering, "compile_to_module", stop))
-        # Inductor's rules for CPUs differ from those for cards in these.
         settings = {"cpu_backend": "triton", "fx_graph_cache": False, "compile_threads": 1}
         stack.enter_context(config.patch(settings))
         try:
@@ -175,6 +173,7 @@ def main():
     if unknown := set(options.names) - WORKLOADS.keys():
         parser.error(f"there is no workload {unknown.pop()!r}")
     torch.set_num_threads(1)
+    logging.disable(logging.WARNING)
     totals = {}
     for name in options.names or WORKLOADS:
         modules = []

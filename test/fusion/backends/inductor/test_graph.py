@@ -8,12 +8,14 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from torchrl_ext.fusion.backends.inductor.graph import TensorFunction
 from torchrl_ext.fusion.ir.interpreter import Scratch, bind
-from torchrl_ext.fusion.ir.ops import Buffer, View
+from torchrl_ext.fusion.ir.ops import Buffer, Constant, View
 
 
 def check(g, state, results):
     """Compares the results and the state with the interpreter's. Returns the FX graph's code."""
     storages = {g.layout.slots[i].buffer: t.untyped_storage() for i, t in enumerate(state.values())}
+    constants = (b for op in g.nodes for b in op.buffers if b.kind == "const")
+    storages |= {buffer: buffer.name.tensor.untyped_storage() for buffer in constants}
     expected = Scratch(g.nodes, storages.__getitem__)
     for op in g.nodes:
         bind(op, expected)()
@@ -56,7 +58,8 @@ def test_overlapping_windows_other_dtypes_and_cpu_numbers():
     windows = g.op(aten.sum.dim_IntList, g.x._replace(size=(6, 3), stride=(1, 1)), (1,))
     bits = g.op(aten.add.Scalar, windows._replace(dtype=torch.int32), 1)
     g.in_place(aten.logical_and_.default, g.flags, g.op(aten.logical_not.default, g.flags))
-    assert "full" in check(g, state, [windows, bits, g.op(aten.mul.Tensor, g.x, g.constant(2.0))])
+    two = Constant(torch.tensor(2.0)).view
+    assert "full" in check(g, state, [windows, bits, g.op(aten.mul.Tensor, g.x, two)])
 
 
 def test_parts_of_a_buffer_that_do_not_overlap_are_separate_aligned_arguments():
