@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def start(folder, *arguments, **variables):
-    paths = os.pathsep.join([str(ROOT / "test"), str(ROOT / "benchmarks")])
+    paths = os.pathsep.join([str(ROOT), str(ROOT / "test"), str(ROOT / "benchmarks")])
     return subprocess.Popen(
         [sys.executable, *map(str, arguments)],
         cwd=folder,
