@@ -12,7 +12,9 @@ Ops compute real values on the host, and are as strict as a real card about the 
 
 Single ops have the faults that they have on CUDA, MPS or Ascend: see the sets below and npu_ops.py.
 
-`counts` tallies ops, copies, waits, host reads, streams, captures and replays.
+`counts` tallies ops, copies, waits, host reads, streams, captures and replays. Two of its keys
+are totals. "launches" are the ops and copies outside any graph. "synchronisations" are all that
+make the host wait: reads, waits, and copies to or from the host unless pinned and non-blocking.
 """
 
 import collections
@@ -83,6 +85,11 @@ def _host(tensor):
     )
 
 
+def _count_wait(kind):
+    counts[kind] += 1
+    counts["synchronisations"] += 1
+
+
 def _index(device=None):
     index = device if device is None or isinstance(device, int) else torch.device(device).index
     return backend.current_card() if index is None else index
@@ -112,7 +119,7 @@ class Stream:
 
     def synchronize(self):
         _refuse_in_capture("a stream synchronisation")
-        counts["stream syncs"] += 1
+        _count_wait("stream syncs")
         self.finish()
 
     @contextlib.contextmanager
@@ -150,7 +157,7 @@ class Event:
 
     def synchronize(self):
         _refuse_in_capture("an event synchronisation")
-        counts["event syncs"] += 1
+        _count_wait("event syncs")
         if self.stream is not None:
             self.stream.finish(self.position)
 
@@ -222,7 +229,7 @@ def stream(chosen):
 
 def synchronize(device=None):
     _refuse_in_capture("a device synchronisation")
-    counts["device syncs"] += 1
+    _count_wait("device syncs")
     for each in _streams:
         if each.index == _index(device):
             each.finish()
@@ -230,6 +237,7 @@ def synchronize(device=None):
 
 def _launch(index, call):
     if _capturing is None:
+        counts["launches"] += 1
         with current_stream(index).working() as touch:
             call(touch)
     elif current_stream(index) is _capturing.stream:
@@ -245,6 +253,9 @@ def _copy(source, target, non_blocking=False):
         return target
     _refuse_in_capture("a copy between the host and a card")
     queue = current_stream((target if _on_card(target) else source).device)
+    on_host = source if _on_card(target) else target
+    counts["synchronisations"] += not (non_blocking and on_host.is_pinned())
+    counts["launches"] += on_host is target  # `_launch` counts an upload.
     if _on_card(target):
         counts["uploads"] += 1
         _launch(queue.index, lambda touch: (touch(there), there.copy_(here)))
@@ -260,6 +271,18 @@ def _copy(source, target, non_blocking=False):
         queue.finish()
         there.copy_(here)
     return target
+
+
+def _copy_each(targets, sources, non_blocking=False):
+    """As on CUDA, it is one launch only for contiguous tensors of one dtype, on one card."""
+    before = counts["launches"]
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source, non_blocking)
+    tensors = [*targets, *sources]
+    alike = len({(t.dtype, t.device) for t in tensors}) == 1
+    same_sizes = all(t.shape == s.shape for t, s in zip(targets, sources, strict=True))
+    if alike and same_sizes and all(t.is_contiguous() for t in tensors):
+        counts["launches"] = min(counts["launches"], before + 1)
 
 
 def _resize(tensor, size, memory_format=None):
@@ -305,14 +328,15 @@ def _run(op, *args, **kwargs):
     (place,) = places
     if _reads_on_host(name, args):
         _refuse_in_capture(f"{name}, which reads on the host,")
-        counts["host reads"] += 1
+        _count_wait("host reads")
         current_stream(place).finish()
     if (indices or name == "where") and not all(map(_on_card, tensors)):
         _refuse_in_capture(f"{name} with a CPU tensor, which it uploads,")
-        counts["uploads"] += 1
+        _count_wait("uploads")
+        counts["launches"] += 1
     if op.name().removeprefix("aten::") in WITHOUT_OUT.values():
         _refuse_in_capture(f"{op}, which runs on the CPU,")
-        counts["cpu fallbacks"] += 1
+        _count_wait("cpu fallbacks")
     if _capturing is not None and name in UNCAPTURABLE:
         raise RuntimeError(f"{name} cannot take its generator's state during a capture")
     if name in ("mm", "addmm", "bmm"):
@@ -489,6 +513,7 @@ def install():
     anything.fallback(_run, "PrivateUse1")
     anything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     kernels.impl("_copy_from", _copy, "PrivateUse1")
+    kernels.impl("_foreach_copy_", _copy_each, "PrivateUse1")
     kernels.impl("resize_", _resize, "PrivateUse1")
     for name in VIEWS:
         view, keys = _overload(name), torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
