@@ -86,10 +86,13 @@ class Observations(nn.Module):
     def forward(self, raw: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {name: self.parts[self.names.index(name)](raw[name]).float() for name in raw}
 
+    def normalizers(self) -> dict[str, Normalizer]:
+        parts = zip(self.names, self.parts, strict=True)
+        return {name: part for name, part in parts if isinstance(part, Normalizer)}
+
     def update(self, raw: Mapping[str, Tensor], ranks: Ranks) -> None:
-        for name, part in zip(self.names, self.parts, strict=True):
-            if isinstance(part, Normalizer):
-                part.update(raw[name], ranks)
+        for name, normalizer in self.normalizers().items():
+            normalizer.update(raw[name], ranks)
 
 
 def _preprocessor(spec: Any, config: ModelConfig) -> nn.Module:
