@@ -74,7 +74,8 @@ def test_minibatches_reach_the_card_as_they_were_drawn(card, on_host):
         torch.manual_seed(0)
         loads = [replay.minibatches.data["n"][: 4 * count].clone() for count in replay.loads(100)]
     torch.manual_seed(0)
-    assert torch.equal(torch.cat(loads).cpu(), torch.randint(1000, (400,)))
+    drawn = torch.randint(1000, (400,), device="cpu" if on_host else card.torch)
+    assert torch.equal(torch.cat(loads).cpu(), drawn.cpu())
     assert replay.buffer[:]["n"].is_cpu == on_host and loads[0].device == card.torch
 
 

@@ -31,11 +31,15 @@ class Replay:
         config: Its sizes and its place.
         ranks: This rank.
         group: The minibatches that one update reads.
+
+    Attributes:
+        draws_on: The device whose generator picks the frames; at first the one that holds them.
     """
 
     def __init__(self, frame: Data, config: OffPolicyConfig, ranks: Ranks, group: int) -> None:
         self._ranks, self._capacity = ranks, config.buffer_frames
         self._home = home = CPU if config.buffer_on_host else ranks.device
+        self.draws_on = home
         size = sum(value.nbytes for value in frame.values())
         sharers = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) if home == CPU else 1
         if (need := sharers * size * self._capacity) > (have := home.total_memory()):
@@ -44,7 +48,7 @@ class Replay:
                 f"GiB, and {home} has {have / 2**30:,.1f} GiB. Lower algo.buffer_frames"
                 f"{'' if home == CPU else ', or set algo.buffer_on_host=true'}."
             )
-        room = {
+        self._room = room = {
             name: value.new_empty((self._capacity, *value.shape), device=home.torch)
             for name, value in frame.items()
         }
@@ -74,8 +78,9 @@ class Replay:
 
     def loads(self, updates: int) -> Iterator[int]:
         """Fill `minibatches` again and again, each time for as many updates as it yields."""
-        indices = torch.randint(len(self.buffer), (updates * self._rows,)).to(self._home.torch)
-        parts = indices.split(self._updates * self._rows)
+        count = updates * self._rows
+        indices = torch.randint(len(self.buffer), (count,), device=self.draws_on.torch)
+        parts = indices.to(self._home.torch).split(self._updates * self._rows)
         if self._upload is None:
             for part in parts:
                 self._gather(part)
@@ -115,5 +120,5 @@ class Replay:
         self.add({name: dealt(name) for name in parts[0]["frames"]})
 
     def _gather(self, indices: Tensor) -> None:
-        for name, values in self.buffer[indices].items():
-            self._staged[name][: len(values)] = values
+        for name, values in self._room.items():
+            torch.index_select(values, 0, indices, out=self._staged[name][: len(indices)])

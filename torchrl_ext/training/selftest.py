@@ -109,9 +109,9 @@ def _config(case: Case) -> Config:
         "algo.lr": 1e-4,
     }
     replay = {"random_frames": 0, "batch_size": 8, "buffer_frames": 16, "updates_per_frame": 0.25}
-    # Each device draws its own random numbers, so the noise in these updates must not matter.
+    # Each device draws its own random numbers, so neither noise nor shuffling must matter.
     algo = {
-        "ppo": {"epochs": 2, "minibatches": 2},
+        "ppo": {"epochs": 4, "minibatches": 1},
         "sac": {**replay, "alpha_init": 1e-8},
         "td3": {**replay, "target_noise": 0},
         "dqn": replay,
@@ -124,6 +124,8 @@ def _algorithm(config: Config, env: Any, device: Device, fuse: bool | str) -> An
     algorithm = ALGORITHMS[config.algo.name](
         env, config.algo, config.model, Ranks(device), total_updates=COMPILE_UPDATES, fuse=fuse
     )
+    if config.algo.name != "ppo":
+        algorithm.replay.draws_on = CPU  # So that both devices learn from the same frames.
     if config.algo.name == "sac":  # The second half of the actor's outputs are log deviations.
         algorithm.agent.actor.body[-1].bias.detach()[algorithm.agent.head.size :].fill_(-20)
     return algorithm
