@@ -50,7 +50,8 @@ def test_advantages_and_loss_equal_torchrls(name, value_clip):
     agent, batch = ppo.agent, collector.rollout()
     assert (batch["next", "truncated"] & ~batch["next", "terminated"]).any()
     with torch.no_grad():
-        data, _ = ppo._prepare(batch)
+        ppo._preparation.begin(batch)
+        data = ppo._minibatches.data
         batch["state_value"] = batch["value"][..., None]
         batch["next", "state_value"] = agent.critic(
             {"observation": batch["next", "observation"].flatten(0, 1)}, None
@@ -215,4 +216,5 @@ def test_advantages_are_finite_without_a_final_observation():
     batch = collector.rollout()
     assert batch["next", "observation"].isnan().any()
     with torch.no_grad():
-        assert ppo._prepare(batch)[0]["advantage"].isfinite().all()
+        ppo._preparation.begin(batch)
+    assert ppo._minibatches.data["advantage"].isfinite().all()

@@ -10,6 +10,17 @@ from torch import Tensor
 Data = dict[Any, Tensor]
 
 
+def draw_order_(order: Tensor, rows: int, epochs: int) -> None:
+    """Fill an order as `Minibatches.shuffle` does, but on its device and with no `randperm`.
+
+    Not every card can capture that. Among millions of float32 keys some are equal, and those rows
+    keep their order. But they lie side by side, so only a tie across the end of a minibatch has
+    any say in what it holds.
+    """
+    shuffled = torch.rand(epochs, rows, device=order.device).argsort(dim=1, stable=True)
+    order.view(epochs, -1).copy_(shuffled[:, : order.numel() // epochs])
+
+
 class Minibatches:
     """Attributes: `data`, the frames, of which each call of `next` gives some."""
 
@@ -18,9 +29,12 @@ class Minibatches:
 
     def allocate(self, like: Data, order: Tensor, device: torch.device) -> None:
         """Make room for frames like these, to be read in the [minibatches, size] order."""
-        self.data = {k: torch.zeros(v.shape, dtype=v.dtype, device=device) for k, v in like.items()}
-        self._order = order.to(device)
-        self._cursor = self._order.new_zeros(1)
+        data = {k: torch.zeros(v.shape, dtype=v.dtype, device=device) for k, v in like.items()}
+        self.adopt(data, order.to(device))
+
+    def adopt(self, data: Data, order: Tensor) -> None:
+        """Read these very tensors, which the caller fills."""
+        self.data, self._order, self._cursor = data, order, order.new_zeros(1)
 
     def shuffle(self, data: Data, epochs: int, count: int) -> None:
         """Take a batch, and order it anew for each epoch. Rows that are left over sit it out."""

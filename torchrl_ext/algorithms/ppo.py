@@ -13,14 +13,15 @@ from torch import Tensor
 from torchrl.envs import EnvBase
 
 from torchrl_ext.algorithms.adam import FlatAdam
-from torchrl_ext.algorithms.minibatches import Data, Minibatches
-from torchrl_ext.algorithms.returns import advantages, running_sums
+from torchrl_ext.algorithms.card_preparation import CardPreparation
+from torchrl_ext.algorithms.minibatches import Data
+from torchrl_ext.algorithms.preparation import Preparation
 from torchrl_ext.algorithms.updates import Updates
 from torchrl_ext.config.model import ModelConfig
 from torchrl_ext.config.ppo import PPOConfig
+from torchrl_ext.devices import CPU
 from torchrl_ext.distributed.ranks import Ranks
 from torchrl_ext.modules.agent import ActorCritic, Policy
-from torchrl_ext.modules.normalizer import CLIP, EPSILON, Normalizer, pooled_moments
 
 METRICS = ("kl", "clip_fraction", "policy_loss", "value_loss", "entropy", "grad_norm")
 ADAPTIVE_LR_RANGE = (1e-5, 1e-2)
@@ -57,10 +58,12 @@ class PPO:
         for tensor in (*agent.parameters(), *agent.buffers()):
             ranks.broadcast_(tensor.data)
         self.policy = Policy(agent, num_envs)
-        self._return_scale = Normalizer(()).to(device)
-        self._carried = {"return": torch.zeros(num_envs, device=device)}
-        self._carried |= agent.initial_hidden_states(num_envs)  # As they were before the rollout.
-        self._minibatches = Minibatches()
+        self._preparation = (
+            Preparation(self.policy, num_envs, config, ranks)
+            if ranks.device == CPU
+            else CardPreparation(self.policy, num_envs, config, ranks, fuse, total_updates)
+        )
+        self._minibatches = self._preparation.minibatches
         state = {"agent": agent, "optimizer": self.optimizer, "data": self._minibatches}
         self._updates = Updates(self._learn, state, ranks, fuse, total_updates)
 
@@ -73,8 +76,7 @@ class PPO:
         config, minibatches = self.config, self._minibatches
         if config.lr_schedule == "linear":
             self.optimizer.lr.fill_(config.lr * (1 - progress))
-        data, explained_variance = self._prepare(batch)
-        minibatches.shuffle(data, config.epochs, config.minibatches)
+        self._preparation.begin(batch)
         written = (self.optimizer.weights, *self.optimizer.state().values())
         self._updates.warm_up(written, minibatches.rewind)
         minibatches.rewind()
@@ -85,9 +87,9 @@ class PPO:
             while len(rows) < config.epochs and _mean_kl(rows[-1]) <= config.stop_kl:
                 rows.append(self._updates.run(config.minibatches))
         self._updates.synchronize(written)
-        self.agent.observations.update(self.agent.observations.read(batch), self.ranks)
         metrics = torch.cat(rows)
-        *means, lr = torch.cat([metrics.mean(0), self.optimizer.lr[None]]).tolist()
+        numbers = torch.cat([metrics.mean(0), self.optimizer.lr[None]])
+        *means, lr, explained_variance = self._preparation.finish(batch, numbers)
         extra = {"explained_variance": explained_variance, "lr": lr, "updates": len(metrics)}
         return {**dict(zip(METRICS, means, strict=True)), **extra}
 
@@ -95,75 +97,23 @@ class PPO:
         return {
             "agent": self.agent.state_dict(),
             "optimizer": self.optimizer.state(),
-            "return_scale": self._return_scale.state_dict(),
+            "return_scale": self._preparation.return_scale.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.agent.load_state_dict(state["agent"])
-        self._return_scale.load_state_dict(state["return_scale"])
+        self._preparation.return_scale.load_state_dict(state["return_scale"])
         for name, tensor in self.optimizer.state().items():
             tensor.copy_(state["optimizer"][name])
 
     def rank_state(self) -> dict[str, Tensor]:
-        return self._carried
+        return self._preparation.carried
 
     def experience(self) -> dict[str, Any]:
         return {}
 
     def load_experience(self, parts: list[dict[str, Any]]) -> None:
         pass
-
-    def _prepare(self, batch: TensorDictBase) -> tuple[Data, float]:
-        """What minibatches are cut from, and how much of the returns the critic explains."""
-        config, recurrent = self.config, bool(self.policy.hidden_states)
-        reward, done, terminated = (
-            batch.get(("next", name)).reshape(batch.shape)
-            for name in ("reward", "done", "terminated")
-        )
-        reward = reward.float()
-        if config.normalize_rewards:
-            discounted = running_sums(reward, done, self._carried["return"], config.gamma)
-            self._return_scale.update(discounted, self.ranks)
-            reward = (reward * self._return_scale.scale).clamp(-CLIP, CLIP)
-        data: Data = {("observation", k): v for k, v in self.agent.observations.read(batch).items()}
-        data |= {name: batch.get(name) for name in ("sample", "log_prob", "value")}
-        if recurrent:
-            data["starts"] = batch.get("is_init").reshape(batch.shape)
-            for role, hidden_state in self.policy.hidden_states.items():
-                data[role] = self._carried[role].clone()
-                self._carried[role].copy_(hidden_state)
-        value, next_value = batch.get("value"), self._next_values(batch, done & ~terminated)
-        gae = advantages(
-            reward, value, next_value, terminated, done, config.gamma, config.gae_lambda
-        )
-        target = gae + value
-        _, mean, variance = pooled_moments(torch.stack([gae, target]).flatten(1).t(), self.ranks)
-        if config.normalize_advantages:
-            gae = (gae - float(mean[0])) / (float(variance[0]) ** 0.5 + EPSILON)
-        data |= {"advantage": gae, "target": target}
-        explained = 1 - float(variance[0]) / (float(variance[1]) + EPSILON)
-        return data if recurrent else {k: v.flatten(0, 1) for k, v in data.items()}, explained
-
-    def _next_values(self, batch: TensorDictBase, truncated: Tensor) -> Tensor:
-        """The value after each step. Only time limits and the last step need the critic again."""
-        agent, names = self.agent, self.agent.critic.names
-        truncated[:, -1] = True
-        rows = truncated.flatten().nonzero().squeeze(1)
-
-        def pick(values: Tensor) -> Tensor:
-            return values.flatten(0, 1).index_select(0, rows)
-
-        now, final = agent.observations.read(batch, names), {}
-        for name, following in agent.observations.read(batch.get("next"), names).items():
-            # An env that has no final observation gives NaN. The last one before it stands in.
-            final[name] = torch.where(
-                (following := pick(following)).isnan(), pick(now[name]), following
-            )
-        hidden_state = pick(batch.get("critic_hidden_state")) if self.policy.hidden_states else None
-        with agent.autocast():
-            last, _ = agent.critic(agent.preprocess(final), hidden_state)
-        shifted = batch.get("value").roll(-1, 1).flatten()
-        return shifted.index_copy_(0, rows, last.flatten()).view(batch.shape)
 
     def _evaluate(self, role: str, inputs: dict[str, Tensor], data: Data) -> Tensor:
         network = getattr(self.agent, role)

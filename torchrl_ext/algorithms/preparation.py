@@ -1,0 +1,126 @@
+"""From a rollout to PPO's minibatches: scaled rewards, advantages, and an order."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from torchrl_ext.algorithms.minibatches import Data, Minibatches
+from torchrl_ext.algorithms.returns import advantages, running_sums
+from torchrl_ext.config.ppo import PPOConfig
+from torchrl_ext.distributed.ranks import Ranks
+from torchrl_ext.modules.agent import Policy
+from torchrl_ext.modules.normalizer import CLIP, EPSILON, Normalizer, moments, pooled_moments
+
+
+class Preparation:
+    """Prepares each batch, reading values as it goes. `CardPreparation` reads none.
+
+    Attributes:
+        minibatches: What `begin` fills.
+        return_scale: The statistics of the discounted return.
+        carried: Each env's discounted return so far, and its hidden states before the rollout.
+    """
+
+    def __init__(self, policy: Policy, num_envs: int, config: PPOConfig, ranks: Ranks) -> None:
+        self._policy, self._config, self._ranks = policy, config, ranks
+        self._agent: Any = policy.agent
+        self.minibatches = Minibatches()
+        self.return_scale = Normalizer(()).to(ranks.device.torch)
+        self.carried = {"return": torch.zeros(num_envs, device=ranks.device.torch)}
+        self.carried |= self._agent.initial_hidden_states(num_envs)
+
+    def begin(self, batch: TensorDictBase) -> None:
+        """Fill `minibatches`."""
+        data, outcomes = self._read(batch)
+        estimates, self._variances = self._estimate(data | outcomes)
+        config = self._config
+        self.minibatches.shuffle(self._rows(data | estimates), config.epochs, config.minibatches)
+
+    def finish(self, batch: TensorDictBase, metrics: Tensor) -> list[float]:
+        """After the updates, add the batch to the statistics of the observations.
+
+        Returns:
+            The metrics, and then how much of the returns the critic explains.
+        """
+        observations = self._agent.observations
+        observations.update(observations.read(batch), self._ranks)
+        return [*metrics.tolist(), explained_variance(*self._variances)]
+
+    def _read(self, batch: TensorDictBase) -> tuple[Data, Data]:
+        """What updates need of a batch, and what only the advantages do."""
+        observations, after = self._agent.observations, batch.get("next")
+        data: Data = {("observation", k): v for k, v in observations.read(batch).items()}
+        data |= {name: batch.get(name) for name in ("sample", "log_prob", "value")}
+        finals = observations.read(after, self._agent.critic.names)
+        outcomes: Data = {("final", name): value for name, value in finals.items()}
+        for name in ("reward", "done", "terminated"):
+            outcomes[name] = after.get(name).reshape(batch.shape)
+        if self._policy.hidden_states:
+            data["starts"] = batch.get("is_init").reshape(batch.shape)
+            outcomes["critic_hidden_state"] = batch.get("critic_hidden_state")
+            for role, hidden_state in self._policy.hidden_states.items():
+                data[role] = self.carried[role].clone()
+                self.carried[role].copy_(hidden_state)
+        return data, outcomes
+
+    def _rows(self, data: Data) -> Data:
+        """A row is a frame, or for a recurrent policy the whole rollout of an env."""
+        return data if "starts" in data else {k: v.flatten(0, 1) for k, v in data.items()}
+
+    def _estimate(self, frames: Data) -> tuple[Data, Any]:
+        """The advantages and the critic's targets, and their two variances before any scaling."""
+        config, reward = self._config, frames["reward"].float()
+        value, done, terminated = frames["value"], frames["done"], frames["terminated"]
+        if config.normalize_rewards:
+            discounted = running_sums(reward, done, self.carried["return"], config.gamma)
+            reward = (reward * self._reward_scale(discounted)).clamp(-CLIP, CLIP)
+        next_value = self._next_values(frames, done & ~terminated)
+        gae = advantages(
+            reward, value, next_value, terminated, done, config.gamma, config.gae_lambda
+        )
+        target = gae + value
+        mean, variance = self._pooled(torch.stack([gae, target]).flatten(1).t())
+        if config.normalize_advantages:
+            gae = (gae - mean[0]) / (variance[0] ** 0.5 + EPSILON)
+        return {"advantage": gae, "target": target}, variance
+
+    def _reward_scale(self, discounted: Tensor) -> Tensor:
+        self.return_scale.update(discounted, self._ranks)
+        return self.return_scale.scale
+
+    def _pooled(self, values: Tensor) -> tuple[Any, Any]:
+        """The mean and the variance of each column, over all ranks."""
+        _, mean, variance = pooled_moments(moments(values), len(values), self._ranks)
+        return mean.tolist(), variance.tolist()
+
+    def _next_values(self, frames: Data, truncated: Tensor) -> Tensor:
+        """The value after each step. Only time limits and the last step need the critic again."""
+        truncated[:, -1] = True
+        rows = truncated.flatten().nonzero().squeeze(1)
+        shifted = frames["value"].roll(-1, 1).flatten()
+        return shifted.index_copy_(0, rows, self._final_values(frames, rows)).view(truncated.shape)
+
+    def _final_values(self, frames: Data, rows: Tensor | slice) -> Tensor:
+        """The critic's values of the observations that follow some frames."""
+        agent, final = self._agent, {}
+
+        def pick(key: Any) -> Tensor:
+            values = frames[key].flatten(0, 1)
+            return values[rows] if isinstance(rows, slice) else values.index_select(0, rows)
+
+        for name in agent.critic.names:
+            # An env that has no final observation gives NaN. The last one before it stands in.
+            following = pick(("final", name))
+            final[name] = torch.where(following.isnan(), pick(("observation", name)), following)
+        hidden_state = pick("critic_hidden_state") if "starts" in frames else None
+        with agent.autocast():
+            values, _ = agent.critic(agent.preprocess(final), hidden_state)
+        return values.flatten()
+
+
+def explained_variance(of_advantages: float, of_targets: float) -> float:
+    return 1 - of_advantages / (of_targets + EPSILON)
