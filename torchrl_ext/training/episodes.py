@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from torchrl_ext.algorithms.batch_graph import BatchGraph
+from torchrl_ext.algorithms.minibatches import Data
 from torchrl_ext.algorithms.returns import running_sums
+from torchrl_ext.distributed.ranks import Ranks
 
 
 class Episodes:
@@ -14,16 +19,29 @@ class Episodes:
 
     def __init__(self, num_envs: int, device: torch.device) -> None:
         self.carried = torch.zeros(2, num_envs, device=device)
+        self._sum_up: Callable[[Data], Tensor] = self._totals
+
+    def use_graph(self, ranks: Ranks, fuse: bool | str, total_updates: int) -> None:
+        """From now on, compute `totals` as a `BatchGraph`."""
+        self._sum_up = BatchGraph(self._totals, {}, [self.carried], ranks, fuse, total_updates)
 
     def advance(self, batch: TensorDictBase) -> tuple[Tensor, Tensor]:
         """The return and length so far as [2, envs, steps], and where episodes end."""
-        reward, done = (
-            batch.get(("next", name)).reshape(batch.shape) for name in ("reward", "done")
-        )
-        values = torch.stack([reward, torch.ones_like(reward)]).float()
-        return running_sums(values, done, self.carried), done
+        steps = _read(batch)
+        return self._sums(steps), steps["done"]
 
     def totals(self, batch: TensorDictBase) -> Tensor:
         """The summed returns, the summed lengths and the count of the episodes that end here."""
-        sums, done = self.advance(batch)
-        return torch.cat([(sums * done).sum((1, 2)), done.sum()[None]])
+        return self._sum_up(_read(batch))
+
+    def _sums(self, steps: Data) -> Tensor:
+        values = torch.stack([steps["reward"], torch.ones_like(steps["reward"])]).float()
+        return running_sums(values, steps["done"], self.carried)
+
+    def _totals(self, steps: Data) -> Tensor:
+        done = steps["done"]
+        return torch.cat([(self._sums(steps) * done).sum((1, 2)), done.sum()[None].float()])
+
+
+def _read(batch: TensorDictBase) -> Data:
+    return {name: batch.get(("next", name)).reshape(batch.shape) for name in ("reward", "done")}

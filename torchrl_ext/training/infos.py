@@ -13,6 +13,7 @@ from torchrl_ext.collectors.simulator import innermost
 from torchrl_ext.distributed.collectives import broadcast_bytes, gather_bytes
 from torchrl_ext.distributed.ranks import Ranks
 from torchrl_ext.envs.lab import LabEnv
+from torchrl_ext.modules.host_copies import Download
 
 
 class InfoMeans:
@@ -24,22 +25,24 @@ class InfoMeans:
         self._ranks = ranks
         self._names: list[str] = []  # The same on every rank, so that their sums line up.
 
-    def pool(
-        self, batch: TensorDictBase, others: Tensor
-    ) -> tuple[dict[str, float | None], list[float]]:
+    def measure(self, batch: TensorDictBase) -> None:
+        """Sum up this rank's entries, and start them on their way to the host for `pool`."""
+        logged = self._logs.take_totals() if self._logs is not None else {}
+        totals = {**_batch_totals(batch, logged), **logged}
+        stacked = torch.stack(list(totals.values())) if totals else torch.zeros(0, 2)
+        self._measured = list(totals), Download(stacked, self._ranks.device)
+
+    def pool(self, others: Tensor) -> tuple[dict[str, float | None], list[float]]:
         """Every rank calls it once an iteration. It takes one collective, unless a name is new.
 
         Args:
-            batch: This rank's.
             others: Numbers on the host, which are summed in the same collective.
 
         Returns:
             The mean of each entry, or None if no step gave it; and the sums of `others`.
         """
-        logged = self._logs.take_totals() if self._logs is not None else {}
-        totals = {**_batch_totals(batch, logged), **logged}
-        if totals:
-            totals = dict(zip(totals, torch.stack(list(totals.values())).cpu(), strict=True))
+        names, download = self._measured
+        totals = dict(zip(names, download.result(), strict=True))
         while True:
             new = totals.keys() - self._names
             own = [totals.get(name, torch.zeros(2)) for name in self._names]

@@ -13,11 +13,13 @@ from torchrl.envs import EnvBase
 from torchrl_ext.algorithms import ALGORITHMS, Algorithm
 from torchrl_ext.collectors.resumable import ResumableCollector
 from torchrl_ext.config.run import Config
+from torchrl_ext.devices import CPU
 from torchrl_ext.distributed.collectives import check_equal, gather_bytes
 from torchrl_ext.distributed.ranks import Ranks
 from torchrl_ext.envs.registry import WorkerFactory
 from torchrl_ext.envs.workers import spawn
 from torchrl_ext.errors import RunError, UsageError
+from torchrl_ext.modules.host_copies import Download
 from torchrl_ext.training import checkpoints, limits
 from torchrl_ext.training.device_choice import choose_device
 from torchrl_ext.training.envs import build_env
@@ -64,12 +66,13 @@ class Learner:
         limits.check_memory(config, ranks.device, self.env)
         torch.manual_seed(derive_seed(config.seed, WEIGHTS))
         iterations = self.iteration + left
+        total_updates = int(iterations * config.algo.updates_per_batch(rank_frames))
         self.algorithm: Algorithm = ALGORITHMS[config.algo.name](
             self.env,
             config.algo,
             config.model,
             ranks,
-            total_updates=int(iterations * config.algo.updates_per_batch(rank_frames)),
+            total_updates=total_updates,
             fuse=config.fuse,
             autocast=ranks.device.autocast(config.precision),
         )
@@ -82,6 +85,8 @@ class Learner:
             total_frames=iterations * rank_frames,
         )
         self._episodes = Episodes(config.env.num_envs, ranks.device.torch)
+        if ranks.device != CPU:
+            self._episodes.use_graph(ranks, config.fuse, total_updates)
         self._infos = InfoMeans(self.env, ranks)
         seed_everything(seed)
         self.collector.restart(seed)
@@ -101,6 +106,9 @@ class Learner:
         with self.ranks.device.matmul_precision(self.config.precision):
             batch = self.collector.rollout()
             collected = time.perf_counter()
+            # These come first, so that they have arrived when the update has read its metrics.
+            episodes = Download(self._episodes.totals(batch), self.ranks.device)
+            self._infos.measure(batch)
             metrics = self.algorithm.update(batch, self.frames / self.last_frame)
         if odd := [name for name, value in metrics.items() if not math.isfinite(value or 0)]:
             raise RunError(
@@ -108,8 +116,8 @@ class Learner:
                 "Earlier checkpoints are intact. Try a lower algo.lr."
             )
         stop = request.number
-        counts = torch.cat([torch.tensor([bool(stop), stop]), self._episodes.totals(batch).cpu()])
-        infos, (stoppers, signals, returns, lengths, count) = self._infos.pool(batch, counts)
+        counts = torch.cat([torch.tensor([bool(stop), stop]), episodes.result()])
+        infos, (stoppers, signals, returns, lengths, count) = self._infos.pool(counts)
         self.frames, self.iteration = self.frames + self.batch_frames, self.iteration + 1
         if self.ranks.world_size > 1 and self.iteration % self.config.distributed.check_every == 0:
             self.check_agreement()
