@@ -8,7 +8,9 @@ from support import npu, npu_inductor
 from support.compare import assert_same, collect
 from support.envs import LateBranch, Steady, linear_policy
 from support.launch import finish, torchrun
+from tensordict.nn import TensorDictModule
 from torchrl.collectors import Collector
+from torchrl.modules import MLP
 
 from torchrl_ext import SyncDataCollector, make_env, train
 from torchrl_ext.fusion.backends.inductor import backend, choice
@@ -67,7 +69,8 @@ def test_resets_a_late_branch_and_changes_between_batches_give_stocks_data(card,
 
 def test_a_policy_beside_a_simulator_is_compiled_and_captured(card, counts):
     def build():
-        return make_env("Pendulum-v1", 3, seed=0), linear_policy(3, 1)
+        policy = TensorDictModule(MLP(3, 1, num_cells=[8]), ["observation"], ["action"])
+        return make_env("Pendulum-v1", 3, seed=0), policy
 
     options = {"policy_device": card, "env_device": "cpu", "storing_device": "cpu", "fuse": True}
     _, expected = collect(Collector, build, 2, 8, device="cpu")

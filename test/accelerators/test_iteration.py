@@ -1,6 +1,5 @@
 """What an iteration does beside stepping and updating: its values on a card, and its cost."""
 
-import collections
 import gc
 from contextlib import closing
 
@@ -19,10 +18,9 @@ from torchrl_ext.config.loading import load_config
 from torchrl_ext.config.model import ModelConfig
 from torchrl_ext.config.ppo import PPOConfig
 from torchrl_ext.devices import CPU
+from torchrl_ext.devices.host_copies import Download
 from torchrl_ext.distributed import Ranks
 from torchrl_ext.errors import RunError
-from torchrl_ext.fusion.runtime.device_graph import DeviceGraphProgram
-from torchrl_ext.modules.host_copies import Download
 from torchrl_ext.training.episodes import Episodes
 from torchrl_ext.training.learner import Learner
 from torchrl_ext.training.signals import StopRequest
@@ -122,30 +120,19 @@ def learner_on(card, env, **more):
 
 @pytest.mark.simulated
 @pytest.mark.parametrize("env", ["py:workloads:pendulum", "torch:CartPole"])
-def test_an_iteration_has_few_launches_three_waits_and_flat_memory(card, env, counts, monkeypatch):
-    """The run of a graph is charged apart: seven launches, and one for each key of its row."""
-    run, graphs = DeviceGraphProgram.run, collections.Counter()
-
-    def charged(program, layout, carry, snapshot, output, start):
-        before = counts["launches"]
-        stop = run(program, layout, carry, snapshot, output, start)
-        graphs.update(launches=counts["launches"] - before, charge=7 + len(output.columns))
-        return stop
-
+def test_an_iteration_has_few_launches_three_waits_and_flat_memory(card, env, counts):
     def cost(**more):
         costs = []
         with card.activate(), learner_on(card, env, **more) as learner:
             for _ in range(4):
-                counts.clear(), graphs.clear()
+                counts.clear()
                 learner.iterate(StopRequest())
                 gc.collect()
-                launches = counts["launches"] - graphs["launches"] + graphs["charge"]
                 memory = npu.backend.used_bytes(card.torch.index)
-                costs.append((launches, counts["synchronisations"], memory))
+                costs.append((counts["launches"], counts["synchronisations"], memory))
         assert costs[1] == costs[2] == costs[3]
         return costs[-1][:2]
 
-    monkeypatch.setattr(DeviceGraphProgram, "run", charged)
     launches, waits = cost()
     assert launches <= 100 and waits <= 3
     if env == "py:workloads:pendulum":

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchrl_ext.algorithms.minibatches import Data
-from torchrl_ext.algorithms.updates import Updates
+from torchrl_ext.algorithms.updates import COMPILE_UPDATES, Updates
 from torchrl_ext.distributed.ranks import Ranks
 
 
@@ -38,7 +38,8 @@ class BatchGraph:
         self.inputs: Data = {}
         self._carried = carried
         state = {**state, "inputs": self.inputs, "carried": carried}
-        self._updates = Updates(lambda: function(self.inputs), state, ranks, fuse, total_updates)
+        total = min(total_updates, COMPILE_UPDATES)  # One run a batch does not repay Inductor.
+        self._updates = Updates(lambda: function(self.inputs), state, ranks, fuse, total)
         self.average = self._updates.average
 
     def __call__(self, tensors: Data) -> Tensor:

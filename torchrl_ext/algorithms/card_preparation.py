@@ -10,9 +10,9 @@ from torchrl_ext.algorithms.batch_graph import BatchGraph
 from torchrl_ext.algorithms.minibatches import Data, draw_order_
 from torchrl_ext.algorithms.preparation import Preparation, explained_variance
 from torchrl_ext.config.ppo import PPOConfig
+from torchrl_ext.devices.host_copies import upload_
 from torchrl_ext.distributed.ranks import Ranks
 from torchrl_ext.modules.agent import Policy
-from torchrl_ext.modules.host_copies import upload_
 from torchrl_ext.modules.normalizer import EPSILON, merged, moments
 
 # Without gradients, the critic takes this many minibatches in about the memory of one update.

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchrl_ext.devices.host_copies import upload_
 from torchrl_ext.distributed.ranks import Ranks
-from torchrl_ext.modules.host_copies import upload_
 
 CLIP = 10.0
 EPSILON = 1e-8

@@ -10,10 +10,10 @@ from torch import Tensor
 from torchrl.envs import EnvBase
 
 from torchrl_ext.collectors.simulator import innermost
+from torchrl_ext.devices.host_copies import Download
 from torchrl_ext.distributed.collectives import broadcast_bytes, gather_bytes
 from torchrl_ext.distributed.ranks import Ranks
 from torchrl_ext.envs.lab import LabEnv
-from torchrl_ext.modules.host_copies import Download
 
 
 class InfoMeans:

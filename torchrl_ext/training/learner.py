@@ -14,12 +14,12 @@ from torchrl_ext.algorithms import ALGORITHMS, Algorithm
 from torchrl_ext.collectors.resumable import ResumableCollector
 from torchrl_ext.config.run import Config
 from torchrl_ext.devices import CPU
+from torchrl_ext.devices.host_copies import Download
 from torchrl_ext.distributed.collectives import check_equal, gather_bytes
 from torchrl_ext.distributed.ranks import Ranks
 from torchrl_ext.envs.registry import WorkerFactory
 from torchrl_ext.envs.workers import spawn
 from torchrl_ext.errors import RunError, UsageError
-from torchrl_ext.modules.host_copies import Download
 from torchrl_ext.training import checkpoints, limits
 from torchrl_ext.training.device_choice import choose_device
 from torchrl_ext.training.envs import build_env

@@ -58,7 +58,7 @@ class Emitter:
     def append(self, op: Op, reached: View | None) -> None:
         """Append an op that means something only where `reached` holds."""
         name = schemas.name_of(op.target).removesuffix("_")
-        if reached is not None and not any(on_cpu(view.buffer) for view in op.outputs):
+        if reached is not None and not any(map(self._left_to_the_host, op.outputs)):
             args = list(op.args)
             for i, argument in enumerate(
                 list(schemas.arguments(op.target, op.args, op.kwargs))[: len(args)]
@@ -69,6 +69,9 @@ class Emitter:
             op = replace(op, args=tuple(args))
         self.ops.append(op)
 
+    def _left_to_the_host(self, view: View) -> bool:
+        return on_cpu(view.buffer) and view.buffer.device != self.device
+
     def _disarmed(self, value: Any, reached: View, safe: int) -> Any:
         if not isinstance(value, View):
             return (
@@ -76,7 +79,7 @@ class Emitter:
                 if type(value) is tuple
                 else value
             )
-        if on_cpu(value.buffer):
+        if self._left_to_the_host(value):
             return value
         unreached = self.emit(aten.logical_not.default, reached, reached)
         return self.emit(aten.masked_fill.Scalar, value, value, unreached, safe)

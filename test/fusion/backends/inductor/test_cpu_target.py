@@ -3,8 +3,10 @@
 import json
 
 import pytest
+import torch
 from support.compare import check_against_stock
 from support.envs import Counted, LateBranch, linear_policy
+from support.graphs import fused_rows
 from support.launch import ROOT, finish, start
 
 from torchrl_ext import SyncDataCollector, UsageError, make_env, train
@@ -33,6 +35,24 @@ def test_resets_new_outcomes_and_changes_between_batches_give_stocks_data(cls, b
 
     ours, _ = check_against_stock(lambda: (cls(), linear_policy()), "fused", between=between)
     assert bound and "Inductor" not in ours.plan.reason
+
+
+def test_a_copy_of_state_has_the_value_from_before_the_state_changes(bound):
+    def rows(compile):
+        first, second = state = [torch.zeros(3), torch.ones(3)]
+
+        def function():
+            before = first.clone()
+            first.copy_(second)
+            second.add_(before).add_(1)
+            return [before, first * 1, second.clone()]
+
+        return fused_rows(lambda *_: function(), state, steps=8, compile=compile)
+
+    loop, actual = rows(compile=True)
+    assert bound and not loop.builder.notes
+    torch.testing.assert_close(actual, rows(compile=False)[1])
+    assert [row[0][0] for row in actual] == [0, 1, 2, 4, 7, 12, 20, 33]
 
 
 @pytest.mark.parametrize(

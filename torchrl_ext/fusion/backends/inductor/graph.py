@@ -58,7 +58,7 @@ class TensorFunction:
                 if made is not None and made.numel:
                     memory.define(made, value, self._extents[made.buffer])
         for view, tensor in zip(self._outputs, tensors[count:], strict=True):
-            tensor.copy_(memory.load(view))
+            tensor.copy_(_as_it_is_now(memory.load(view)))
         return ()
 
 
@@ -120,10 +120,21 @@ def _call(op: Op, memory: _Memory) -> list[Any]:
     kwargs = {name: map_views(memory.load, value) for name, value in op.kwargs.items()}
     if "device" in schemas.arguments(op.target, op.args, op.kwargs):
         kwargs["device"] = memory.device
+    if op.target is torch.ops.aten.copy_.default:
+        return [args[0].copy_(_as_it_is_now(args[1]))]
     # torch cannot trace every in-place op, such as `logical_and_`.
     if op.writes and (functional := schemas.functional_variant(op.target)) is not None:
-        return [args[0].copy_(functional(*args, **kwargs))]
+        return [args[0].copy_(_as_it_is_now(functional(*args, **kwargs)))]
     return schemas.flat_results(op.target(*args, **kwargs))
+
+
+def _as_it_is_now(value: Tensor) -> Tensor:
+    """A copy that Inductor keeps, and that costs nothing in a kernel.
+
+    Inductor drops plain copies, and writes to arguments last, in their order. So
+    `b.copy_(a); a.add_(1)` would put the new `a` into `b`.
+    """
+    return torch.where(value == value, value, value)
 
 
 def _shaped(tensor: Tensor, size: Sequence[int]) -> Tensor:
