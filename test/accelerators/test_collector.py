@@ -136,8 +136,9 @@ def test_a_fused_rollout_is_replays_and_nothing_else(card):
 
     short, long = count(16), count(32)
     assert (short.pop("replays"), long.pop("replays")) == (2, 4)
-    assert long.pop("ops") == short.pop("ops")
-    assert short == long == {"host reads": 3}  # The steps taken, the next id, the NaN check.
+    assert all(long.pop(name) == short.pop(name) for name in ("ops", "launches"))
+    # The steps taken, the next id, the NaN check.
+    assert short == long == {"host reads": 3, "synchronisations": 3}
 
 
 @pytest.mark.simulated
@@ -155,6 +156,7 @@ def test_a_split_step_is_one_upload_one_replay_and_one_download(card, storing):
 
     short, long = count(5), count(15)
     per_step = {name: (long[name] - short[name]) / 10 for name in long if long[name] != short[name]}
+    assert per_step.pop("launches") <= 8 and per_step.pop("synchronisations") == 1
     assert per_step == {"uploads": 1, "replays": 1, "downloads": 1, "event syncs": 1}
     assert "device syncs" not in long and "stream syncs" not in long
 

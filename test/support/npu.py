@@ -98,6 +98,9 @@ def _index(device=None):
 class Stream:
     """`late` holds what has been queued, and what the host or other streams cannot yet see."""
 
+    # The stream that worked last, whose late writes are in memory, and the values under them.
+    shown, covered = None, []
+
     def __init__(self, device=None):
         self.index, self.late, self.queued = _index(device), [], 0
         self.is_default = len(_streams) < CARDS
@@ -109,6 +112,7 @@ class Stream:
         self.late.append((self.queued, kind, tensor, value))
 
     def finish(self, upto=float("inf"), kinds=("write", "download", "upload")):
+        Stream.hide()
         due = [entry for entry in self.late if entry[0] <= upto and entry[1] in kinds]
         self.late = [entry for entry in self.late if entry[0] > upto or entry[1] not in kinds]
         for _, kind, tensor, value in due:
@@ -125,24 +129,32 @@ class Stream:
     @contextlib.contextmanager
     def working(self):
         """Lets the stream see its own writes. Yields what is told of each tensor to be written."""
-        hidden = []
 
         def touch(tensor):
             if not self.is_default:
-                hidden.append((tensor, tensor.clone()))
+                Stream.covered.append((tensor, tensor.clone()))
 
-        for _, kind, tensor, value in self.late:
-            if kind == "write":
-                touch(tensor)
-                tensor.copy_(value)
-        earlier = len(hidden)
+        if Stream.shown is not self:
+            Stream.hide()
+            Stream.shown = self
+            for _, kind, tensor, value in self.late:
+                if kind == "write":
+                    touch(tensor)
+                    tensor.copy_(value)
+        earlier = len(Stream.covered)
         try:
             yield touch
         finally:
-            for tensor, _ in hidden[earlier:]:
+            for tensor, _ in Stream.covered[earlier:]:
                 self.defer("write", tensor, tensor.clone())
-            for tensor, old in reversed(hidden):
-                tensor.copy_(old)
+
+    @staticmethod
+    def hide():
+        """Takes the shown stream's writes out of memory again, before anything else looks."""
+        while Stream.covered:
+            tensor, old = Stream.covered.pop()
+            tensor.copy_(old)
+        Stream.shown = None
 
 
 class Event:
@@ -452,6 +464,7 @@ def _install_hccl():
         def run(tensors, group, *rest):
             counts["hccl"] += 1
             gloo = dist.ProcessGroup.unbox(group)._get_backend(tensors[0].device)
+            Stream.hide()
             aliases = [_host(tensor) for tensor in tensors]
             options = dist.BroadcastOptions() if op == "broadcast" else dist.AllreduceOptions()
             work = getattr(gloo, op)(aliases, options)
