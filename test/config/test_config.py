@@ -104,6 +104,7 @@ FILES = {
     "duplicate key 'lr'": "algo:\n  lr: 1\n  lr: 2",
     "Duplicate key 'algo.lr'": "algo:\n  lr: 1\nalgo.lr: 2",
     "line 2, is not valid YAML": "algo:\n\tlr: 1",
+    "not tabs or no-break spaces": "algo:\n  name:\u00a0ppo\n  lr: 1",
     "nested deeper": "seed: " + "[" * 5000 + "]" * 5000,
     "over 10,000 values": "seed: &a [*a]",
     "larger than": "#" * 2_000_000,

@@ -51,7 +51,10 @@ def parse(text: str | bytes, origin: str) -> Any:
         mark = getattr(error, "problem_mark", None)
         place = f", line {mark.line + 1}," if mark else ""
         problem = getattr(error, "problem", None) or str(error).splitlines()[0]
-        raise UsageError(f"{origin}{place} is not valid YAML: {problem}.") from None
+        raise UsageError(
+            f"{origin}{place} is not valid YAML: {problem}. Look there and just before it. Indents "
+            "and the gap after a colon must be plain spaces, not tabs or no-break spaces."
+        ) from None
     return Typed() if node is None else _build(node, origin, 0, iter(range(MAX_VALUES)))
 
 
