@@ -1,5 +1,6 @@
 """The collector on cards: values, placement, and how often the host is involved."""
 
+import gc
 import itertools
 
 import pytest
@@ -177,13 +178,14 @@ def test_card_memory_does_not_grow_with_a_batch_stored_on_the_host(card):
         collector = SyncDataCollector(
             *builder(Steady, card.torch)(), frames_per_batch=5 * steps, **options
         )
-        collector.rollout()
+        steady_counts(collector)  # A capture's trial takes memory once.
+        gc.collect()
         npu.backend.forget_peak(1)
         before = npu.backend.used_bytes(1)
         collector.rollout()
         return npu.backend.peak_bytes(1) - before
 
-    assert peak(96) <= peak(16)
+    assert peak(96) == peak(32)
 
 
 @pytest.mark.simulated

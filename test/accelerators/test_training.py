@@ -80,7 +80,10 @@ def test_minibatches_reach_the_card_as_they_were_drawn(card, on_host):
 
 
 @pytest.mark.simulated
-def test_updates_are_replayed_and_nothing_touches_the_other_card(card, tmp_path, counts):
+def test_updates_are_replayed_and_nothing_touches_the_other_card(
+    card, tmp_path, counts, monkeypatch
+):
+    monkeypatch.setattr("torchrl_ext.fusion.runtime.device_graph.STEPS_PER_REPLAY", 1)
     npu.backend.forget_peak(0)
     before = npu.backend.peak_bytes(0)
     settings = {**SMALL, "env.name": "torch:CartPole", "algo.epochs": 10, "device": str(card)}
