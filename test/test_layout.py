@@ -30,6 +30,8 @@ errors
 STAGES = """
 __init__
 loop
+safety_net
+audit costs
 builder
 dump
 runtime

@@ -36,7 +36,7 @@ class Updates:
         update: One step of the optimiser. It averages gradients by calling `average`.
         state: What it reads and writes, by name.
         ranks: The ranks to average over.
-        fuse: Whether to trace and compile it, or "auto".
+        fuse: Whether to trace and compile it, or "auto". "exact" traces it, and compiles nothing.
         total: How many updates the whole run has.
     """
 
@@ -49,14 +49,15 @@ class Updates:
         total: int,
     ) -> None:
         self._update, self._ranks, self._warm = update, ranks, False
-        ahead = total if fuse == "auto" else math.inf
+        exact, ahead = fuse == "exact", total if fuse == "auto" else math.inf
         fuse = fuse and ahead >= COMPILE_UPDATES
         self._told: set[str] = set()
         self._sum, self._world_size = _Sum(ranks), ranks.world_size
         self._loop = FusedLoop(
             "update", self._step, state, lambda value: value is ranks or value is self
         )
-        self._loop.builder.compile, self._loop.builder.steps_ahead = True, ahead
+        builder = self._loop.builder
+        builder.compile, builder.exact, builder.steps_ahead = not exact, exact, ahead
         self._loop.refusal = upstream.obstacle() if fuse else "fusion is off"
         if fuse and not self.fused:
             self._warn()

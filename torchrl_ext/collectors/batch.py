@@ -11,7 +11,13 @@ from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase, is_ten
 from tensordict.utils import is_non_tensor
 from torch import Tensor
 
+from torchrl_ext.devices.compare import computable
 from torchrl_ext.fusion import Key, OutputBuffer, TreeSpec, Unfusable, flatten, unflatten
+
+_FLOATS = {
+    *(torch.float64, torch.float32, torch.float16, torch.bfloat16),
+    *(torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz),
+}
 
 
 class BatchBuilder:
@@ -103,7 +109,7 @@ def _floats(
         return
     for name, value in data.items():
         if isinstance(value, Tensor):
-            if value.is_floating_point() and not value.is_nested:
-                yield (*prefix, name), value, fixed
+            if value.dtype in _FLOATS and value.layout is torch.strided and not value.is_nested:
+                yield (*prefix, name), computable(value), fixed
         elif is_tensor_collection(value) and not is_non_tensor(value):
             yield from _floats(value, (*prefix, name), fixed)

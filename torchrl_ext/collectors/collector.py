@@ -40,6 +40,7 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
         policy: As for `Collector`.
         fuse: True takes the fastest correct path at once, and warns if that is "stock". False
             takes "stock". "auto" traces and compiles only where the run is long enough to repay it.
+            "exact" is as True, but compiles nothing, and on the CPU is bit-equal to `Collector`.
 
     Attributes:
         plan: The `Plan` by which it runs at present.
@@ -59,7 +60,7 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
         create_env_fn: Any,
         policy: Any = None,
         *,
-        fuse: bool | Literal["auto"] = "auto",
+        fuse: bool | Literal["auto", "exact"] = "auto",
         **kwargs: Any,
     ) -> None:
         self._fuse: Any = _checked(fuse)
@@ -89,7 +90,7 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
             self._builder = self._make_builder()
             if not self._planner.on_stock and self._use_buffers and not self.return_same_td:
                 self._shrink_buffer()
-        if fuse is True:
+        if fuse is True or fuse == "exact":
             _ = self.plan
 
     @property
@@ -181,7 +182,7 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
 
     @classmethod
     def _worker_class(cls, fuse: object) -> type:
-        return cls if fuse == "auto" else _AlwaysFused if _checked(fuse) else _NeverFused
+        return {True: _AlwaysFused, False: _NeverFused, "exact": _Exact}.get(_checked(fuse), cls)
 
     @property
     def _has_planner(self) -> bool:
@@ -295,12 +296,17 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
         output = OutputBuffer(
             self.frames_per_batch, CPU.torch if self.storing_device == CPU.torch else None
         )
+        built = []
         with set_exploration_type(self.exploration_type), self._weight_update_lock:
-            self._carrier = self._planner.fill(self._carrier, output)
+            try:
+                self._planner.fill(self._carrier, output)
+                built.append(self._builder.build(output))
+            finally:  # After an exception too, the next batch goes on from where the env is.
+                self._carrier = self._planner.carry
+                if step.next_id is not None and (begun := int(step.next_id) - first_id):
+                    self._claim_ids([*built, self._carrier], first_id, begun)
         self._record_stepped_frames(self.requested_frames_per_batch)
-        batch = self._builder.build(output)
-        if step.next_id is not None and (begun := int(step.next_id) - first_id):
-            self._claim_ids(batch, first_id, begun)
+        (batch,) = built
         if self.replay_buffer is not None and not self._ignore_rb:
             batch.names = None  # TorchRL names no dimension of what it stores.
         if self._use_buffers and self.return_same_td:
@@ -310,17 +316,17 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
     def _to_env_device(self, value: Any) -> Any:
         return value.to(self.env_device) if torch.is_tensor(value) else value
 
-    def _claim_ids(self, batch: TensorDictBase, first_id: int, count: int) -> None:
+    def _claim_ids(self, numbered: list[TensorDictBase], first_id: int, count: int) -> None:
         """Take the ids that the step gave out from the pool, which other workers may share."""
         shift = int(self._traj_pool.get_traj_and_increment(count)[0]) - first_id
-        for data in (batch, self._carrier) if shift else ():
+        for data in numbered if shift else ():
             ids = data.get(TRAJ_IDS)
             data.set(TRAJ_IDS, torch.where(ids >= first_id, ids + shift, ids))
 
 
-def _checked(fuse: object) -> object:
-    if not isinstance(fuse, bool) and fuse != "auto":
-        raise UsageError(f"fuse must be True, False or 'auto', not {fuse!r}.")
+def _checked(fuse: Any) -> Any:
+    if not isinstance(fuse, bool) and fuse not in ("auto", "exact"):
+        raise UsageError(f"fuse must be True, False, 'auto' or 'exact', not {fuse!r}.")
     return fuse
 
 
@@ -331,3 +337,7 @@ class _AlwaysFused(SyncDataCollector):
 
 class _NeverFused(SyncDataCollector):
     __init__ = partialmethod(SyncDataCollector.__init__, fuse=False)
+
+
+class _Exact(SyncDataCollector):
+    __init__ = partialmethod(SyncDataCollector.__init__, fuse="exact")

@@ -10,13 +10,13 @@ from typing import Literal
 
 import torch
 from tensordict import TensorDictBase
-from torchrl.collectors import BaseCollector
 from torchrl.envs import EnvBase
 from torchrl.envs.batched_envs import BatchedEnvBase
 
 from torchrl_ext import upstream
-from torchrl_ext.collectors.simulator import Boundary, Simulator, WholeEnv, innermost
+from torchrl_ext.collectors.simulator import Boundary, Simulator, WholeEnv, innermost, is_collector
 from torchrl_ext.collectors.step import CollectorStep
+from torchrl_ext.collectors.versions import PolicyVersions
 from torchrl_ext.envs.adapter import Adapter
 from torchrl_ext.fusion import FusedLoop, OutputBuffer, SavedState, Step
 
@@ -58,7 +58,10 @@ class Planner:
         fuse: The collector's argument.
         total_steps: Of each env, over the whole run; may be infinite.
         obstacle: An option of the collector that leaves only the stock path.
-        always_trace: With "auto", weigh only whether to compile.
+        always_trace: Weigh only whether to compile, and never leave a path for what it costs.
+
+    Attributes:
+        carry: What the last step handed on. It is up to date even if `fill` has raised.
     """
 
     def __init__(
@@ -71,9 +74,11 @@ class Planner:
     ) -> None:
         self.step = step
         self._fuse = fuse
-        self._always_trace = always_trace or fuse is True
+        self._insists = fuse is True or fuse == "exact"
+        self._always_trace, self._weighs_costs = always_trace or self._insists, not always_trace
         self._total_steps = total_steps
-        self._steps = self._traces = 0
+        self._steps = self._traces = self._batches = 0
+        self._versions = PolicyVersions(step.env)
         self._reasons: list[str] = []
         self._warned = self._examined = False
         self._loop: FusedLoop | None = None
@@ -101,26 +106,33 @@ class Planner:
             "fused" if self._boundary is None else "split", reason, self._loop.builder.compiled
         )
 
-    def fill(self, carry: TensorDictBase, output: OutputBuffer) -> TensorDictBase:
-        self._examined, at = True, 0
-        while self._loop is not None:
-            self._loop.builder.compile |= self._repays_compiling()
-            self._loop.builder.steps_ahead = self._steps_ahead()
-            self._loop.mode = self._boundary and self._boundary.fingerprint()
-            carry, at = self._loop.run(carry, output, at)
-            if self._loop.refusal is None:
+    def fill(self, carry: TensorDictBase, output: OutputBuffer) -> None:
+        self.carry, self._examined, at = carry, True, 0
+        self._versions.refresh()
+        while (loop := self._loop) is not None:
+            loop.builder.compile |= self._repays_compiling()
+            loop.builder.steps_ahead, loop.builder.steps_per_run = self._steps_ahead(), output.steps
+            loop.mode = self._boundary and self._boundary.fingerprint()
+            loop.safety_net.batch = self._batches
+            try:
+                _, at = loop.run(self.carry, output, at)
+            finally:
+                self.carry = loop.carry
+            if loop.refusal is None:
                 break
-            self._descend(self._loop.refusal, self._loop.unstable)
+            if diverged := loop.safety_net.diverged:  # The change may lie in any part of the step.
+                self._remaining, self._warned = [], False
+            self._descend(loop.refusal, loop.unstable or diverged)
         for index in range(at, output.steps):
-            row, carry = self.step(carry)
+            row, self.carry = self.step(self.carry)
             output.write(index, row)
         self._steps += output.steps
-        return carry
+        self._batches += 1
 
-    def make_exact(self, carry: TensorDictBase) -> None:
+    def make_repeatable(self, carry: TensorDictBase) -> None:
         """Make each step's rounding independent of where the run began. It steps the env."""
         assert self._loop is not None
-        self._loop.builder.exact = True
+        self._loop.builder.repeatable = True
         with torch.no_grad():
             self.step.then_reset(carry.clone())  # Steps that fill caches cannot be replayed.
 
@@ -147,7 +159,7 @@ class Planner:
             cut = self._remaining.pop(0)
             self._boundary = None if cut is None else cut(self.step.env)
             self._loop = self._make_loop(self._boundary)
-        if not self._warned and (unstable or (self._fuse is True and self._loop is None)):
+        if not self._warned and (unstable or (self._insists and self._loop is None)):
             self._warned = True
             path = "the stock path" if self._loop is None else "a slower path"
             warnings.warn(
@@ -156,23 +168,30 @@ class Planner:
 
     def _make_loop(self, boundary: Boundary | None) -> FusedLoop:
         step = self.step
-        roots = {"env": step.env, "policy": step.policy, "collector": step}
+        roots: dict[str, object] = {"env": step.env, "policy": step.policy, "collector": step}
+        if versions := self._versions.tensors:
+            roots["policy_version"] = versions
         if boundary is None:
-            loop = FusedLoop(
-                "collector", step, roots, lambda value: isinstance(value, BaseCollector)
-            )
+            loop = FusedLoop("collector", self._as_traced(step), roots, is_collector)
         else:
             roots["specs"] = (boundary.env.input_spec, boundary.env.output_spec)
             loop = FusedLoop(
                 "collector",
-                boundary.around(step),
+                self._as_traced(step),
                 roots,
-                lambda value: isinstance(value, BaseCollector) or boundary.seals(value),
+                lambda value: is_collector(value) or boundary.seals(value),
             )
             boundary.attach(loop)
-        loop.may_trace = self._may_trace
-        loop.builder.compile = self._repays_compiling()
+        loop.may_trace, loop.safety_net.enabled = self._may_trace, True
+        loop.builder.compile, loop.builder.exact = self._repays_compiling(), self._fuse == "exact"
+        loop.costs.enforced = self._weighs_costs
+        loop.costs.steps_ahead = 0 if math.isinf(self._total_steps) else self._total_steps
         return loop
+
+    def _as_traced(self, step: Step) -> Step:
+        if not isinstance(self._boundary, WholeEnv):  # There, Python runs the transforms.
+            step = self._versions.around(step)
+        return step if self._boundary is None else self._boundary.around(step)
 
     def _dry_run(self, carry: TensorDictBase) -> None:
         self._examined = True
@@ -180,9 +199,7 @@ class Planner:
             steps: list[Step] = [self.step, *[self.step.then_reset] * 3]
             if isinstance(self._boundary, WholeEnv):
                 steps = [self.step] * 3
-            if self._boundary is not None:
-                steps = list(map(self._boundary.around, steps))
-            self._loop.dry_run(carry, steps)
+            self._loop.dry_run(carry, list(map(self._as_traced, steps)))
             if self._loop.refusal is None:
                 return
             self._descend(self._loop.refusal)
@@ -201,8 +218,8 @@ class Planner:
         return steps * (1 + self.step.env.batch_size.numel() / ENVS_PER_CARD_STEP)
 
     def _repays_compiling(self) -> bool:
-        if self._fuse is True:
-            return True
+        if self._insists:
+            return self._fuse is True
         if math.isinf(self._total_steps):
             return self._steps >= ENDLESS_STEPS
         weight = 1 + self.step.env.batch_size.numel() / ENVS_PER_STEP

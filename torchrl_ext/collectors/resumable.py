@@ -60,7 +60,7 @@ class ResumableCollector(SyncDataCollector):
     def restart(self, seed: int) -> None:
         """Begin new episodes in every env."""
         if self.plan.path == "fused":
-            self._planner.make_exact(self._carrier)
+            self._planner.make_repeatable(self._carrier)
         self.set_seed(seed)
 
     def save(self) -> dict[str, Any] | None:

@@ -37,7 +37,7 @@ class TransformMemory:
 class _Copy:
     def __init__(self, transform: Transform) -> None:
         def foreign(value: object) -> bool:
-            return isinstance(value, EnvBase | Transform) and value is not transform
+            return issubclass(type(value), EnvBase | Transform) and value is not transform
 
         self.transform = transform
         self.snapshot = Snapshot.of({"transform": transform}, foreign)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import functools
 import sys
 from collections.abc import Callable, Hashable, Iterator
@@ -73,13 +74,12 @@ class Boundary:
             member
             for cls in type(innermost(self.env)[0]).__mro__
             for member in vars(cls).values()
-            if isinstance(member, FunctionType) and not is_library(cls.__module__)
+            if type(member) is FunctionType and not is_library(member.__module__)
         ]
-        names = {name for method in methods for name in method.__code__.co_names}
         try:
             found = Snapshot.of({"env": self.env}, _leads_nowhere)
             for method in methods:
-                found.include(method.__code__, method.__globals__, names)
+                found.include(method.__code__, method.__globals__)
         except Unfusable:
             return None
         return found.tensors
@@ -238,10 +238,14 @@ class _Transition(HostCallback):
         return None
 
 
+def is_collector(value: object) -> bool:
+    return issubclass(type(value), BaseCollector)
+
+
 def _leads_nowhere(value: object) -> bool:
     """An engine's objects lead to all of its code, and to none of the step's."""
-    module = (value if isinstance(value, type | FunctionType) else type(value)).__module__
-    return isinstance(value, BaseCollector) or str(module).partition(".")[0] in ENGINES
+    module = (value if issubclass(type(value), type | FunctionType) else type(value)).__module__
+    return is_collector(value) or str(module).partition(".")[0] in ENGINES
 
 
 def _zeros(env: EnvBase, with_reward: bool) -> TensorDictBase:
@@ -257,6 +261,18 @@ def _second(_: TensorDictBase, result: TensorDictBase) -> TensorDictBase:
     return result
 
 
+class _Unregistered:
+    """As the first base of a class, it keeps the `__init_subclass__` of the others from running."""
+
+    def __init_subclass__(cls) -> None:
+        pass
+
+
+def _subclass(base: Any, members: dict[str, Any]) -> Any:
+    """A subclass that no hook of the base or of its metaclass hears of, such as a registry's."""
+    return abc.ABCMeta.__new__(type(base), base.__name__, (_Unregistered, base), members)
+
+
 @functools.cache
 def _watched(plain: Any) -> type:
     def __getattribute__(env: EnvBase, name: str) -> Any:
@@ -264,12 +280,12 @@ def _watched(plain: Any) -> type:
         return boundary.look_up(name) if boundary else plain.__getattribute__(env, name)
 
     members = {"__getattribute__": __getattribute__, "__module__": plain.__module__}
-    return type(plain)(plain.__name__, (plain,), members)
+    return _subclass(plain, members)
 
 
 @functools.cache
 def _interface() -> frozenset[str]:
     """The attributes that every env has. They describe it, and hold none of its state."""
     methods = dict.fromkeys(("_step", "_reset", "_set_seed"), _second)
-    bare = type(EnvBase)("Bare", (EnvBase,), methods)()
+    bare = _subclass(EnvBase, methods)()
     return frozenset({*dir(bare), *vars(bare), "_boundary", "_inplace_update", "__getattr__"})

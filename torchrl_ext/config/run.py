@@ -74,7 +74,9 @@ class Config:
         "float32", "tf32 speeds up a card's products; bfloat16 autocasts the networks"
     )
     seed: int = key(0, "Every rank and env derives its own seed from it", low=0)
-    fuse: bool | Literal["auto"] = key("auto", "Trace and compile: true, false, or if it pays")
+    fuse: bool | Literal["auto", "exact"] = key(
+        "auto", "Trace and compile: true, false, auto (if it pays) or exact (never compile)"
+    )
     run_dir: str | None = key(None, "Where to write or resume; null makes a folder in runs/")
     logger: Literal["tensorboard", "wandb"] | None = key(None, "Logs there too, besides the CSV")
     algo: Any

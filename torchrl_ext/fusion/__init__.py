@@ -10,7 +10,8 @@ This is a small compiler, and its folders are its stages:
     runtime/   runs the kernels, step after step
 
 `loop.py` decides when to trace and when to replay, and `builder.py` takes a tree through the later
-stages. Other packages import from this file alone.
+stages. `costs.py` weighs that against Python, and `safety_net.py` checks it against Python. Other
+packages import from this file alone.
 """
 
 from torchrl_ext.fusion.builder import describe_compiler
@@ -18,8 +19,9 @@ from torchrl_ext.fusion.errors import Unfusable
 from torchrl_ext.fusion.ir.tree_spec import Key, TreeSpec, flatten, unflatten
 from torchrl_ext.fusion.loop import TRACES_BEFORE_TRUST, FusedLoop
 from torchrl_ext.fusion.runtime.outputs import OutputBuffer
+from torchrl_ext.fusion.state.kinds import is_library
 from torchrl_ext.fusion.state.saving import SavedState
-from torchrl_ext.fusion.state.snapshot import Snapshot, is_library
+from torchrl_ext.fusion.state.snapshot import Snapshot
 from torchrl_ext.fusion.trace.callbacks import HostCallback, Shortcut, UnguardedCall
 from torchrl_ext.fusion.trace.watch import Step, locate
 

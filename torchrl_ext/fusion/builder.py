@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Sequence
@@ -64,14 +65,16 @@ class Builder:
         compile: Whether to spend time on generated code and device graphs.
         steps_ahead: How many more steps there will be, as far as is known. Inductor is used
             once that is enough to repay it.
-        exact: Run each traced step again as the graph, so that how a step rounds does not depend
-            on which steps were traced before it.
+        steps_per_run: How many steps a run has, at least.
+        exact: Results have to be bit-equal to Python's on the CPU, so nothing is compiled.
+        repeatable: Run each traced step again as the graph, so that how a step rounds does not
+            depend on which steps were traced before it.
         notes: Why an accelerator's part of the step is not one compiled graph, without repeats.
     """
 
     def __init__(self, dump: Dump, slots_in_reach: Callable[[Snapshot], set[int]]) -> None:
-        self.compile = self.exact = False
-        self.steps_ahead = 0.0
+        self.compile = self.exact = self.repeatable = False
+        self.steps_ahead, self.steps_per_run = 0.0, math.inf
         self._inductor = InductorChoice()
         self.notes: dict[str, None] = {}
         self._dump, self._slots_in_reach = dump, slots_in_reach
@@ -96,7 +99,11 @@ class Builder:
             return
         self._cpp_options.pop(0)
         if not self._cpp_options:
-            warnings.warn(f"torchrl_ext: {reason}; it runs uncompiled.", stacklevel=2)
+            self.stop_compiling(str(reason))
+
+    def stop_compiling(self, reason: str) -> None:
+        self._cpp_options.clear()
+        warnings.warn(f"torchrl_ext: {reason}; it runs uncompiled.", stacklevel=2)
 
     def program(
         self, tree: Tree, layout: Layout, snapshot: Snapshot, storing: torch.device | None
@@ -200,7 +207,7 @@ class Builder:
             in_place = tree.shared | self._slots_in_reach(snapshot) if tree.has_callbacks else set()
         if self.compiled and any(map(on_cpu, tree.capacity)):
             # A background thread shares its generators with the main one, so cannot mirror them.
-            cpp = CppBackend(random=self._cpp_options[0] and main_thread)
+            cpp = CppBackend(self._cpp_options[0] and main_thread, self.steps_per_run)
         plan, on_failure = self._lower(tree, [inductor, cpp]), self._note if self.compile else None
         return Program(plan, storing, on_failure, self._device_graphs or (), in_place)
 
@@ -215,7 +222,7 @@ class Builder:
             [*filter(None, compilers), EAGER],
             hoist=self._hoist,
             backups=backups,
-            after_sizes=not self.exact,
+            after_sizes=not self.repeatable,
             capturable=self._capturable,
         )
         self._dump.schedule(scheduled)

@@ -2,31 +2,31 @@
 
 from __future__ import annotations
 
-from collections import Counter, deque
 from collections.abc import Callable, Hashable
 
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from torchrl_ext.fusion.audit import Audit
 from torchrl_ext.fusion.builder import Builder
+from torchrl_ext.fusion.costs import Costs
 from torchrl_ext.fusion.dump import Dump
 from torchrl_ext.fusion.errors import Miscompiled, Unfusable
-from torchrl_ext.fusion.ir.traces import Layout, Trace
+from torchrl_ext.fusion.ir.traces import Layout, storage_id
 from torchrl_ext.fusion.ir.tree import Tree
 from torchrl_ext.fusion.ir.tree_spec import flatten
+from torchrl_ext.fusion.runtime.interrupts import DeferredInterrupt
 from torchrl_ext.fusion.runtime.outputs import OutputBuffer
-from torchrl_ext.fusion.state.refs import ConstantRef
+from torchrl_ext.fusion.safety_net import SafetyNet
+from torchrl_ext.fusion.state.moving_views import MovingViews
 from torchrl_ext.fusion.state.saving import SavedState
 from torchrl_ext.fusion.state.settings import torch_settings
-from torchrl_ext.fusion.state.snapshot import Root, Snapshot
+from torchrl_ext.fusion.state.snapshot import Snapshot
+from torchrl_ext.fusion.state.tracker import Tracker
 from torchrl_ext.fusion.trace.callbacks import HostCallback, RecordedCall
-from torchrl_ext.fusion.trace.recorder import Recorder, slot_views, storage_id
-from torchrl_ext.fusion.trace.verify import verify
+from torchrl_ext.fusion.trace.tracer import Tracer
 from torchrl_ext.fusion.trace.watch import Step
 
-# A step may change a Python object a few times, as when it fills a cache. What it changes this
-# often is state, which a replay would freeze.
-MUTATIONS = 3
 # Traces may be thrown away this many times in a row, and once more for each STEPS_PER_RETRACE.
 RETRACES = 8
 STEPS_PER_RETRACE = 512
@@ -50,6 +50,9 @@ class FusedLoop:
 
     Attributes:
         builder: Makes the programs. Its `compile` may be switched on at any time.
+        costs: Weighs tracing and replaying against Python.
+        safety_net: Runs a replayed step again in Python now and then, once it is enabled.
+        carry: The latest carry. After an exception it is the one to go on from.
         may_trace: Asked before each trace. If it says no, that is a refusal.
         callbacks_reach: Gives the tensors that the callbacks could get at, or None for any.
         mode: Anything else that the step depends on. A change throws the traces away.
@@ -66,31 +69,29 @@ class FusedLoop:
     ) -> None:
         self._dump = Dump(name)
         self.builder = Builder(self._dump, self._slots_in_reach)
+        self.costs = Costs()
         self.may_trace: Callable[[], bool] = lambda: True
         self.callbacks_reach: Callable[[], list[Tensor] | None] = list
         self.mode: Hashable = None
         self.refusal: str | None = None
         self.unstable = False
         self._step = step
-        self._roots = [Root(path, ConstantRef(value)) for path, value in roots.items()]
-        self._sealed = sealed
-        self._snapshot: Snapshot | None = None
+        self._state, self._views = Tracker(roots, sealed), MovingViews()
+        self._tracer = Tracer(lambda: self.callbacks_reach())
+        self.safety_net = SafetyNet(self._state, self.builder, self.costs)
         self._settings: Hashable = None
-        self._layout: Layout | None = None
         self._tree = Tree()
-        self._recorder: Recorder | None = None
-        self._pending_calls: deque[RecordedCall] = deque()
-        self._mutations: Counter[str] = Counter()
+        self._last_layout: Layout | None = None
+        self._audit: Audit | None = None
+        self._walked = 0
         self._retrace_budget = float(RETRACES)
         self._idle_traces = 0  # Recent ones that held nothing new: the program should have run.
-        self._rebound: set[str] = set()
 
     def call(self, callback: HostCallback, data: TensorDictBase) -> TensorDictBase:
         """Make a callback from inside the step."""
-        known = self._pending_calls.popleft() if self._pending_calls else None
-        if self._recorder is not None:
-            return self._recorder.call(callback, data, known)
-        return callback(data) if known is None else known.repeat(callback, data)
+        if self._audit is not None:
+            return self._audit.answer(callback, data)
+        return self._tracer.call(callback, data)
 
     def run(
         self, carry: TensorDictBase, output: OutputBuffer, start: int = 0
@@ -99,52 +100,47 @@ class FusedLoop:
 
         Rows are left only after a refusal.
         """
-        self._carry, self._at = carry, start
+        self.carry, self._at, self._walked = carry, start, self._state.walked
         try:
-            self._notice_changes()
+            self._notice_changes(output)
+            self._hold_views_still()
             while self._at < output.steps:
                 if self._tree.traces and not output.takes(self._tree.row_spec):
-                    self._advance(output, *self._step(self._carry))  # Its first row was unusual.
-                    self._notice_changes()
+                    self._advance(output, *self._step(self.carry))  # Its first row was unusual.
+                    self._notice_changes(output)
                 elif not self._replay(output):
                     self._run_in_python(output)
         except Unfusable as refusal:
             self._give_up(refusal)
-            self._tree, self._snapshot = Tree(), None
-            if self._pending_calls:
-                self._advance(output, *self._step(self._carry))
-        carry, self._carry = self._carry, None
-        return carry, self._at
+            self._forget()
+            if self._tracer.pending:
+                self._advance(output, *self._step(self.carry))
+        finally:
+            self._tracer.pending.clear()
+            if self._views:
+                self._views.withdraw(self._snapshot)
+        return self.carry, self._at
 
     def state(self) -> SavedState:
         """The step's state as it is now, to save or to restore."""
-        roots = self._roots if self._snapshot is None else self._snapshot.roots
-        return SavedState(Snapshot(roots, self._sealed), self._rebound)
+        return SavedState(self._state.whole(), self._tracer.rebound)
 
     def refuse(self, reason: str) -> None:
         """Tell the trace under way, if there is one, that its step cannot be replayed."""
-        if self._recorder is not None:
-            self._recorder.refuse_unless_paused(reason)
+        self._tracer.refuse(reason)
 
     def dry_run(self, carry: TensorDictBase, steps: list[Step]) -> None:
         """Find the refusals that a few steps show, and leave everything as it was."""
-        recorders: list[Recorder] = []
         try:
-            snapshot = Snapshot(self._roots, self._sealed)
-            for step in steps if not snapshot.unready else ():
-                recorders.append(recorder := Recorder(snapshot, dry_run=True))
-                row, carry = self._record(recorder, step, carry)
-                snapshot = snapshot.again()
-                self._conclude(recorder, snapshot, row, carry)
-                self._roots = snapshot.roots
+            last = self._tracer.dry_run(self._state.look(), steps, carry, self.builder.exact)
+            self._state.roots = last.roots
         except Unfusable as refusal:
             self._give_up(refusal)
-        except Exception:  # Made-up data may be at fault. The real steps will tell.
-            pass
-        finally:
-            self._mutations.clear()
-            for recorder in reversed(recorders):
-                recorder.undo()
+
+    @property
+    def _snapshot(self) -> Snapshot:
+        assert self._state.snapshot is not None
+        return self._state.snapshot
 
     def _slots_in_reach(self, snapshot: Snapshot) -> set[int]:
         reached = self.callbacks_reach()
@@ -155,28 +151,45 @@ class FusedLoop:
         self.refusal = str(refusal)
         self._dump.refusal(self.refusal)
 
-    def _notice_changes(self) -> None:
+    def _notice_changes(self, output: OutputBuffer) -> None:
         """Throw the traces away if anything that they depend on has changed."""
         settings = (self.mode, torch_settings())
         if settings != self._settings:
             self._settings = settings
             self._discard("a setting of torch or of the collector")
-        old = self._snapshot
-        if old is None or not old.untouched():
-            new = Snapshot(self._roots, self._sealed) if old is None else old.again()
-            self._adopt(new)
-            if old is not None and (changed := old.differences(new)):
-                self._mutations.clear()  # The user may have emptied caches, which fill again.
-                self._discard(changed[0])
+        old = self._state.snapshot
+        if not (changed := self._state.refresh()) or old is None:
+            return
+        self._tracer.forgive_mutations()  # The user may have emptied caches, which fill again.
+        if self._state.leave_out(old.unread(changed) | self._snapshot.unread(changed)):
+            self._forget()
+            return
+        if self._tree.traces and not self.builder.repeatable and self._at < output.steps:
+            # The step may overwrite it all, as with a distribution that training left behind.
+            tree, self._tree = self._tree, Tree()  # It stays away if the step raises.
+            self._advance(output, *self._step(self.carry))
+            self._tree = tree
+            if not old.differences(self._state.adopt(self._state.look())):
+                return
+        self._discard(changed[0])
 
-    def _adopt(self, snapshot: Snapshot) -> None:
-        self._snapshot, self._layout = snapshot, None
-        snapshot.mark()
+    def _hold_views_still(self) -> None:
+        last, snapshot = self._last_layout, self._snapshot
+        if last is not None and not self._state.has_layout:  # Some slot has another tensor.
+            self._views.learn(snapshot, last)
+        if self._views:
+            in_reach = self._slots_in_reach(snapshot) if self._tree.has_callbacks else set()
+            self._views.stand_in(snapshot, in_reach | self._tree.shared)
+            self._state.set_layout(None)
+
+    def _forget(self) -> None:
+        self._tree, self._last_layout = Tree(), None
+        self._state.replaced.clear()
 
     def _discard(self, cause: str) -> None:
         """Start again with an empty tree, unless that has happened too often."""
         if self._tree.traces:
-            self._tree = Tree()
+            self._forget()
             self._retrace_budget -= 1
             if self._retrace_budget < 0:
                 self.unstable = True
@@ -184,113 +197,115 @@ class FusedLoop:
 
     def _replay(self, output: OutputBuffer) -> bool:
         """Run the program for as long as it holds. Says whether Python can be spared this step."""
-        snapshot, tree = self._snapshot, self._tree
-        assert snapshot is not None
-        if tree.traces < TRACES_BEFORE_TRUST or self._pending_calls:
+        snapshot, tree, start = self._snapshot, self._tree, self._at
+        if tree.traces < TRACES_BEFORE_TRUST or self._tracer.pending:
             return False
-        spec, tensors = flatten(self._carry)
-        if self._layout is None or self._layout.carry != spec:
-            self._layout = Layout(spec, *slot_views(snapshot.tensors))
-        if self._layout not in tree.roots:
+        spec, tensors = flatten(self.carry)
+        if (layout := self._state.layout(spec)) not in tree.roots:
             return False
-        layout, start = self._layout, self._at
-        program = self.builder.program(tree, self._layout, snapshot, output.device)
-        stop = program.run(self._layout, tensors, snapshot, output, self._at)
-        if tree.rebound:
-            snapshot.mark()
-        self._retrace_budget = min(
-            RETRACES, self._retrace_budget + (stop.step - self._at) / STEPS_PER_RETRACE
-        )
-        self._idle_traces = max(0, self._idle_traces - (stop.step - self._at) // 32)
-        self._carry, self._at, self._layout = stop.carry, stop.step, stop.layout
+        program = self.builder.program(tree, layout, snapshot, output.device)
+        self._state.renew()
+        audit = self.safety_net.begin(tree, layout, tensors)
+        rows, first = (OutputBuffer(1, output.device), 0) if audit else (output, start)
+        rows.takes(tree.row_spec)
+        with DeferredInterrupt(program.stop_soon):
+            stop = program.run(layout, tensors, snapshot, rows, first)
+            if tree.rebound:
+                snapshot.mark_rebound(tree.rebound)
+            self._state.set_layout(stop.layout)
+            self.carry, self._last_layout, steps = stop.carry, stop.layout, stop.step - first
+        self._retrace_budget = min(RETRACES, self._retrace_budget + steps / STEPS_PER_RETRACE)
+        self._idle_traces = max(0, self._idle_traces - steps // 32)
         if stop.error is not None and not isinstance(stop.error, Miscompiled):
             raise stop.error
-        self._pending_calls.extend(stop.calls)
+        self._tracer.pending.extend(stop.calls)
         if isinstance(stop.error, Miscompiled):
             self.builder.distrust(stop.error)
-        return stop.step == output.steps or (stop.step > start and stop.layout != layout)
+        if audit and steps:
+            self._conclude_audit(audit, rows.rows()[0], program.last_calls(), output)
+            return True
+        self._at += steps
+        if stop.step == rows.steps:
+            walked, self._walked = self._state.walked - self._walked, self._state.walked
+            self.costs.replayed(steps, self.builder.compiled, walked, len(snapshot.user_objects))
+            return True
+        self.costs.replayed_part(steps, self.builder.compiled)
+        return steps > 0 and stop.layout != layout
+
+    def _conclude_audit(
+        self, audit: Audit, row: TensorDictBase, calls: list[RecordedCall], output: OutputBuffer
+    ) -> None:
+        tree, self._tree, self._audit = self._tree, Tree(), audit
+        try:
+            finding = audit.conclude(row, self.carry, calls, self._step)
+        finally:
+            self._audit = None
+        self._tree, self._walked = tree, self._state.walked
+        self._advance(output, finding.row, finding.carry)
+        self.safety_net.act_on(finding, tree)
+        if finding.changed:
+            self._discard("an object that the step uses")
 
     def _run_in_python(self, output: OutputBuffer) -> None:
         """Run one step for real, and add its trace to the tree."""
-        assert self._snapshot is not None
         if not self.may_trace():
             raise Unfusable("the run is too short to repay more tracing")
-        flatten(self._carry)
+        flatten(before := self.carry)
         known = len(self._snapshot.slots)
-        recorder = Recorder(self._snapshot.again())
+        recorder = self._tracer.recorder(self._state.look(), self.builder.exact)
         try:
-            row, carry = self._record(recorder, self._step, self._carry)
+            row, carry = self._tracer.record(recorder, self._step, before)
         except (Exception, Unfusable) as error:
             # Either the step is at fault, and raises again when run plainly, or tracing is.
             if recorder.in_callback:
                 raise
-            recorder.undo()
-            self._pending_calls.extendleft(reversed(recorder.calls))
-            self._advance(output, *self._step(self._carry))
+            self._tracer.take_back(recorder)
+            self._advance(output, *self._step(self.carry))
             reason = str(error) if isinstance(error, Unfusable) else f"tracing failed ({error!r})"
             raise Unfusable(reason) from error
-        before = self._carry
-        self._advance(output, row, carry)
-        after = recorder.snapshot.again()
-        self._adopt(after)
-        trace = self._conclude(recorder, after, row, carry)
-        if trace is None:
-            self._tree = Tree()
+        try:
+            after = self._state.adopt(recorder.snapshot.again())
+        except Unfusable:
+            self._advance(output, row, carry)
+            raise
+        kept = self._tracer.kept_a_lookup(recorder, after)
+        faithful = self._views.note_writes(recorder.buffers.written_paths())
+        if (kept or not faithful) and not recorder.refusal:  # It could tell a copy from its view.
+            self._tracer.take_back(recorder)
+            self._views.withdraw(self._state.adopt(after.again()))
+            self._state.adopt(self._state.look())
+            self._forget()
             return
+        self._advance(output, row, carry)
+        tree, self._tree = self._tree, Tree()  # It stays away if Ctrl-C interrupts this.
+        if (trace := self._tracer.conclude(recorder, after, row, carry)) is None:
+            self._forget()
+            return
+        self._tree = tree
         self._dump.trace(trace, recorder.snapshot)
-        if len(after.slots) != known or self._tree.row_spec not in (None, trace.result.row_spec):
+        if len(after.slots) != known or tree.row_spec not in (None, trace.result.row_spec):
             self._discard("the structure of the data")
-        trusted = self._tree.traces >= TRACES_BEFORE_TRUST
-        novel = self._tree.add(trace)
-        if (
-            self.builder.exact
-            and self.builder.compiled
-            and not recorder.calls
-            and (novel or not trusted)
-        ):
+        self._state.note_replaced(recorder.snapshot, after, trace)
+        tree, self._tree = self._tree, Tree()
+        trusted, novel = tree.traces >= TRACES_BEFORE_TRUST, tree.add(trace)
+        self._tree, self._last_layout = tree, trace.result.layout
+        again = self.builder.repeatable and self.builder.compiled and not recorder.calls
+        if again and (novel or not trusted):
             recorder.undo()
-            self._carry, self._at = before, self._at - 1
-            self._adopt(after.again())
+            self.carry, self._at = before, self._at - 1
+            self._state.adopt(after.again())
+        if self._state.leave_out(after.unread()):
+            self._forget()
+        self._walked = self._state.walked
+        self.costs.traced(trace, recorder.watch.events, len(after.tokens), recorder.written_bytes)
         self._idle_traces += not novel
         if self._idle_traces > 4 * RETRACES:
             self.unstable = True
             failure = self.builder.last_failure
             raise Unfusable(f"its graph keeps failing with {failure or 'values out of range'}")
 
-    def _record(
-        self, recorder: Recorder, step: Step, carry: TensorDictBase
-    ) -> tuple[TensorDictBase, TensorDictBase]:
-        self._recorder = recorder
-        try:
-            return recorder.run(step, carry)
-        finally:
-            self._recorder = None
-
-    def _conclude(
-        self, recorder: Recorder, after: Snapshot, row: TensorDictBase, carry: TensorDictBase
-    ) -> Trace | None:
-        """The verified trace of a step, or None if the step changed a Python object."""
-        if recorder.refusal:
-            raise Unfusable(recorder.refusal)
-        if changed := recorder.snapshot.differences(after):
-            self._mutations.update(changed)
-            worst = max(changed, key=self._mutations.__getitem__)
-            if self._mutations[worst] >= MUTATIONS or self._mutations.total() > 10_000:
-                raise Unfusable(f"the step changes {worst}, which is Python state")
-            return None
-        trace = recorder.finish(after, row, carry)
-        verify(trace, recorder, after, row, carry)
-        for i in sorted(trace.rebound):
-            if (path := after.slots[i].path) not in self._rebound:
-                # Its new values stay inside the graph until the end of a run.
-                reached = self.callbacks_reach()
-                if reached is None or any(after.tensors[i] is tensor for tensor in reached):
-                    raise Unfusable(f"the simulator can reach {path}, which the step replaces")
-                self._rebound.add(path)
-        return trace
-
     def _advance(self, output: OutputBuffer, row: TensorDictBase, carry: TensorDictBase) -> None:
-        if self._pending_calls:
-            self._pending_calls.pop().repeat(None, carry)  # Raises: the step left a call out.
+        if self._tracer.pending:
+            self._tracer.pending.pop().repeat(None, carry)  # Raises: the step left a call out.
         output.write(self._at, row)
-        self._carry, self._at = carry, self._at + 1
+        self.carry, self._at = carry, self._at + 1

@@ -50,7 +50,8 @@ def evaluate(
     (count,) = env.batch_size
     steps = STEPS_PER_BATCH if after_step is None else 1
     policy = Policy(agent, count, deterministic=True)
-    collector = ResumableCollector(env, policy, device, steps, fuse=config.fuse and "auto")
+    fuse = "auto" if config.fuse is True else config.fuse
+    collector = ResumableCollector(env, policy, device, steps, fuse=fuse)
     episodes, finished = Episodes(count, device.torch), torch.zeros(count, dtype=torch.bool)
     results = torch.zeros(2, count)
     with closing(env):

@@ -21,6 +21,21 @@ def has_derivative(target: Any, device_type: str) -> bool:
     return target.namespace == "prim" or any(_has_kernel(target, key) for key in keys)
 
 
+@functools.cache
+def is_composite(target: Any, device_type: str) -> bool:
+    """Whether the op is only a sequence of other ops on this kind of device."""
+    return (
+        target.namespace != "prim"
+        and _has_kernel(target, "CompositeImplicitAutograd")
+        and not has_device_kernel(target, device_type)
+    )
+
+
+def call_composite(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run that sequence as C++ has it. `target.decompose` would prefer a version in Python."""
+    return target._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
 def call_device_kernel(
     target: Any, device_type: str, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:

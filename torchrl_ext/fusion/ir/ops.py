@@ -200,7 +200,7 @@ class Guard:
 
     | `kind`   | `outcome`                                                   |
     |----------|-------------------------------------------------------------|
-    | value    | the number or flag that `op` read                           |
+    | value    | the number, flag or whole tensor that `op` read             |
     | count    | the same, for a number of elements, as in `int(mask.sum())` |
     | shape    | the shapes of the op's results, as for `mask.nonzero()`     |
     | callback | the `TreeSpec` of what a host callback returned             |
@@ -270,4 +270,6 @@ def accelerator_of(op: Op) -> torch.device | None:
 
 def outcome_of(value: Any) -> Hashable:
     """A guard's result in a form that can key a dict, NaN included."""
+    if isinstance(value, Tensor):
+        value = value.tolist()
     return value if isinstance(value, int) else repr(value)

@@ -14,7 +14,17 @@ from torchrl_ext.fusion.ir.ops import Op, View
 RECEIVE = "receive"  # The target of the op that stands for the arrival of a callback's result.
 
 # These update their running statistics without saying so in their schema.
-_BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
+_BATCH_NORMS = {
+    *("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats"),
+    *("batch_norm_gather_stats", "batch_norm_gather_stats_with_counts"),
+}
+# C++ reads tensors of these names straight from memory, to choose sizes or which ops to run. No tag
+# says so. A test goes through all of aten's schemas for more.
+SIZE_ARGUMENTS = {
+    *("batch_sizes", "lengths", "input_lengths", "target_lengths", "tensor_indices_or_sections"),
+    *("shape", "nested_size", "sobolstate"),
+}
+_SIZED_BY_OFFSETS = {"_padded_dense_to_jagged_forward"}
 
 
 def name_of(target: Any) -> str:
@@ -35,8 +45,10 @@ def arguments(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dic
 
 def written(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
     """The tensors whose values a call changes."""
-    if name_of(target) in _BATCH_NORMS and args[5]:
-        return list(tensors_in(args[3:5]))
+    if name_of(target) in _BATCH_NORMS:
+        named = arguments(target, args, kwargs)
+        if named.get("training", True):
+            return list(tensors_in([named["running_mean"], named["running_var"]]))
     if not target._schema.is_mutable or only_reshapes(target):
         return []
     values = [
@@ -45,6 +57,27 @@ def written(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[
         if argument.alias_info is not None and argument.alias_info.is_write
     ]
     return list(tensors_in(values))
+
+
+def read_as_sizes(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors among `SIZE_ARGUMENTS`, in a call of any op or function of this name."""
+    places = _size_arguments(name)
+    values = [args[i] if i < len(args) else kwargs.get(argument) for i, argument in places]
+    return [tensor for tensor in tensors_in(values) if not tensor.is_floating_point()]
+
+
+@functools.cache
+def _size_arguments(name: str) -> set[tuple[int, str]]:
+    return {
+        (i, argument.name)
+        for schema in torch._C._jit_get_schemas_for_operator(f"aten::{name}")
+        for i, argument in enumerate(schema.arguments)
+        if argument.name in SIZE_ARGUMENTS and "Tensor" in str(argument.type)
+    }
+
+
+def writes_at_indices(target: Any) -> bool:
+    return any(a.name in ("index", "indices") for a in target._schema.arguments)
 
 
 def only_reshapes(target: Any) -> bool:
@@ -69,7 +102,8 @@ def sizes_depend_on_values(op: Op) -> bool:
         return any(i is not None and i.dtype in (torch.bool, torch.uint8) for i in op.args[1])
     if name_of(op.target) == "one_hot":
         return False
-    return torch.Tag.dynamic_output_shape in op.target.tags
+    tagged = torch.Tag.dynamic_output_shape in op.target.tags
+    return tagged or name_of(op.target) in _SIZED_BY_OFFSETS
 
 
 @functools.cache

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from torchrl_ext.fusion.ir.ops import Buffer, Guard, Op, View
 from torchrl_ext.fusion.ir.tree_spec import TreeSpec
@@ -70,3 +71,17 @@ class Trace:
     rebound: set[int]
     generators: dict[Buffer, torch.Generator]
     shared: frozenset[int] = frozenset()
+
+
+def storage_id(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def slot_views(tensors: list[Tensor]) -> tuple[tuple[View, ...], tuple[int, ...]]:
+    """The views of a snapshot's slots, and the sizes of their storages."""
+    first: dict[int, int] = {}
+    views = tuple(
+        View.of(Buffer("state", first.setdefault(storage_id(tensor), i), tensor.device), tensor)
+        for i, tensor in enumerate(tensors)
+    )
+    return views, tuple(tensor.untyped_storage().nbytes() for tensor in tensors)

@@ -69,10 +69,17 @@ def schedule(
 def _backups(tree: Tree, layout: Layout) -> list[Backup]:
     written = written_state(tree, layout)
     ops = [op for block in tree.roots[layout].walk() for op in block.ops]
-    work = sum(view.numel * view.dtype.itemsize for op in ops for view in op.outputs)
+    work = sum(view.numel * view.dtype.itemsize for op in ops for view in _touched(op))
     if sum(written.values()) > FREE_BACKUP_BYTES + 4 * work:
         raise Unfusable("the step writes a small part of a very large tensor")
     return [Backup(*each) for each in written.items()]
+
+
+def _touched(op: Op) -> Sequence[View]:
+    """An op such as `index_put_` names all of a table, but does only as much as it has indices."""
+    if op.writes and schemas.writes_at_indices(op.target):
+        return [view for view in op.reads if view not in op.writes]
+    return op.outputs
 
 
 @dataclass

@@ -33,10 +33,11 @@ class Callbacks:
 
     Attributes:
         shared: The Python objects that the graph depends on, and that a callback might change.
+        calling: Whether a callback is under way.
     """
 
     def __init__(self, memory: Memory, cursor: Cursor, positions: dict[Block, int]) -> None:
-        self.shared = UndoLog()
+        self.shared, self.calling = UndoLog(), False
         self._memory, self._cursor, self._positions = memory, cursor, positions
         self._made: list[Callable[[], RecordedCall]] = []  # Lazy, as few steps are taken back.
         self._made_in_step = -1
@@ -46,6 +47,10 @@ class Callbacks:
         current = self._made_in_step == self._cursor.step
         self._made_in_step = -1
         return [record() for record in self._made] if current else []
+
+    def last_calls(self) -> list[RecordedCall]:
+        """The calls of the step that has just ended."""
+        return [record() for record in self._made]
 
     def bind(self, block: Block, op: Op, sizes: Sizes) -> Callable[[], int]:
         """A function that makes the call which ends a block, and returns where to go on."""
@@ -72,11 +77,13 @@ class Callbacks:
         def action() -> int:
             if guarded:
                 generators.push()
+            self.calling = True
             try:
                 result = call()
             except Exception as error:
                 raise CallbackError from error
             finally:
+                self.calling = False
                 if guarded:
                     generators.pull()
             states = generators.states() if guarded else []
@@ -87,7 +94,7 @@ class Callbacks:
                 if (way := exits.get(outcome)) and tensors:
                     torch._foreach_copy_(way[0], tensors)
             redo = None
-            if guarded and self.shared and not self.shared.untouched():
+            if guarded and not self.shared.untouched():
                 redo = self._undo_shared()
 
             def record() -> RecordedCall:

@@ -20,6 +20,7 @@ from torchrl_ext.fusion.runtime.memory import Memory
 from torchrl_ext.fusion.runtime.outputs import OutputBuffer
 from torchrl_ext.fusion.runtime.program import Stop, load
 from torchrl_ext.fusion.state.snapshot import Snapshot
+from torchrl_ext.fusion.trace.callbacks import RecordedCall
 
 STEPS_PER_REPLAY = 8  # With this many in a graph, the host stays well ahead of the device.
 # Rows bound for another device wait here for this many steps, so that the accelerator's memory does
@@ -91,6 +92,13 @@ class DeviceGraphProgram:
             while left:
                 left -= self._advance(min(len(self._rows), left))[0]
         return Stop(start + taken, memory.binding(layout).copy_out(snapshot), layout, [], error)
+
+    def stop_soon(self) -> bool:
+        """Its launches take little time, so the run may as well end as planned."""
+        return True
+
+    def last_calls(self) -> list[RecordedCall]:
+        return []
 
     def _advance(self, steps: int) -> tuple[int, Miscompiled | None]:
         """Run steps into the first rows. It runs fewer only if generated code is found wrong."""

@@ -151,6 +151,14 @@ class Program:
         layout = self._layouts.get(cursor.finished, layout)
         return Stop(cursor.step, memory.binding(layout).copy_out(snapshot), layout, calls, error)
 
+    def stop_soon(self) -> bool:
+        """Make the run end with this step, unless it is waiting for a callback."""
+        self._cursor.stop = min(self._cursor.stop, self._cursor.step + 1)
+        return not self._actions.callbacks.calling
+
+    def last_calls(self) -> list[RecordedCall]:
+        return self._actions.callbacks.last_calls()
+
     def _loop(self) -> None:
         at, bound = self._cursor.entry, self._bound
         native = None if self._driver is None else self._driver.run

@@ -23,7 +23,7 @@ class ItemRef(NamedTuple):
     key: Any
 
     def get(self) -> Any:
-        if isinstance(self.container, dict):
+        if issubclass(type(self.container), dict):
             return dict.get(self.container, self.key, MISSING)
         return self.container[self.key]
 
@@ -41,7 +41,7 @@ class AttributeRef(NamedTuple):
     name: str
 
     def get(self) -> Any:
-        if isinstance(self.owner, type):
+        if issubclass(type(self.owner), type):
             return vars(self.owner).get(self.name, MISSING)
         try:
             return object.__getattribute__(self.owner, self.name)
@@ -49,7 +49,7 @@ class AttributeRef(NamedTuple):
             return MISSING
 
     def set(self, value: Any) -> None:
-        base = type if isinstance(self.owner, type) else object
+        base = type if issubclass(type(self.owner), type) else object
         if value is not MISSING:
             base.__setattr__(self.owner, self.name, value)
         else:
@@ -95,3 +95,19 @@ class ConstantRef(NamedTuple):
 
     def set(self, value: Any) -> None:
         raise TypeError("this reference cannot be set")
+
+
+class Root(NamedTuple):
+    """Where a walk starts, and the name that messages give it."""
+
+    path: str
+    ref: Ref
+
+
+def redirected(ref: Ref, copies: dict[int, Any]) -> Ref:
+    """The same place in the copy of its object, if that has one. `copies` goes by id."""
+    if isinstance(ref, TupleItemRef):
+        return TupleItemRef(redirected(ref.holder, copies), ref.position)
+    if isinstance(ref, ItemRef | AttributeRef) and id(ref[0]) in copies:
+        return type(ref)(copies[id(ref[0])], ref[1])
+    return ref

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import gc
+import sys
+import threading
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 from tensordict.nn import composite_lp_aggregate, skip_existing
@@ -18,6 +21,7 @@ def torch_settings() -> Hashable:
     return (
         torch.get_default_dtype(),
         torch.get_num_threads(),
+        torch.are_deterministic_algorithms_enabled(),
         torch.is_inference_mode_enabled(),
         torch.distributions.Distribution._validate_args,
         precision_settings(),
@@ -35,7 +39,45 @@ def visible_ops() -> Iterator[None]:
     torch.clear_autocast_cache()
     torch.set_autocast_cache_enabled(False)
     try:
-        with torch.compiler.set_stance("force_eager"):
+        with _PROCESS:
             yield
     finally:
         torch.set_autocast_cache_enabled(cached)
+
+
+class _ProcessSwitches:
+    """What a trace changes for all threads. The first to begin sets it, and the last puts it back.
+
+    torch's own context managers each restore what they found, which is wrong if threads overlap.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._traces, self._stack = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._traces:
+                self._stack.enter_context(torch.compiler.set_stance("force_eager"))
+                self._keep_mode_flags()
+                if gc.isenabled():  # The finalisers that it runs are no part of a step.
+                    gc.disable()
+                    self._stack.callback(gc.enable)
+            self._traces += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._traces -= 1
+            if not self._traces:
+                self._stack.close()
+
+    def _keep_mode_flags(self) -> None:
+        """Dispatch modes set globals by which `torch.compile` decides to do nothing."""
+        module = vars(sys.modules["torch.utils._python_dispatch"])
+        flags = {name: value for name, value in module.items() if name.startswith("_is_in_")}
+        self._stack.callback(module.update, flags)
+        if tell := module.get("set_is_in_mode_without_ignore_compile_internals"):
+            self._stack.callback(tell, flags.get(_COMPILE_FLAG, False))
+
+
+_COMPILE_FLAG = "_is_in_any_mode_without_ignore_compile_internals"
+_PROCESS = _ProcessSwitches()

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
-from functools import partial
-from itertools import chain
-from operator import is_
+from functools import lru_cache, partial
+from itertools import chain, compress
+from operator import is_, is_not
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchrl_ext.fusion.state.refs import MISSING, AttributeRef, ItemRef, Ref
+from torchrl_ext.fusion.state.refs import MISSING, AttributeRef, ItemRef, Ref, redirected
 
 
 class Edit(NamedTuple):
@@ -30,31 +31,67 @@ class UndoLog:
 
     def __init__(self) -> None:
         self._saved: list[tuple[Any, Any]] = []
+        self._options: list[tuple[bool, Collection[str]]] = []
         self._refs: list[Ref] = []
         self._referents: list[Any] = []
+        self._probed: list[Any] = []
+        self._probes: list[str] = []
+        self._measured: list[Collection[Any]] = []
         self._sized: list[Collection[Any]] = []
         self._empty: list[Collection[Any]] = []  # Most are: the hooks of modules.
         self._saved_at_mark = False
         self._views: list[Iterable[Any]] = []
         self._arrays: list[np.ndarray] = []
-        self._marked: tuple[list[int], list[Any], list[bytes]] = ([], [], [])
+        self._marked: tuple[list[int], list[Any], list[Any]] = ([], [], [])
 
-    def __bool__(self) -> bool:
-        return bool(self._saved or self._refs)
+    def __len__(self) -> int:
+        """How many objects `untouched` looks at."""
+        return len(self._marked[1]) + len(self._saved) + sum(a.nbytes for a in self._arrays) // 512
 
-    def add(self, container: Any, keys: bool = False) -> None:
-        """Watch a container. `keys` also watches the keys of a dict, and not just its values."""
-        self._saved.append((container, _copy(container)))
-        if isinstance(container, np.ndarray):
+    def add(self, container: Any, keys: bool = False, skip: Collection[str] = ()) -> None:
+        """Watch a container.
+
+        Args:
+            container: The container, or a class.
+            keys: Also watch the keys of a dict, and not just its values.
+            skip: Keys whose values `untouched` passes over.
+        """
+        kind: Any = type(container)
+        self._saved.append((container, contents_of(container)))
+        self._options.append((keys, skip))
+        if issubclass(kind, np.ndarray):
             self._arrays.append(container)
             return
-        live: Any = vars(container) if isinstance(container, type) else container
-        (self._sized if live else self._empty).append(live)
-        if keys and live:
-            self._views.append(dict.keys(live))
-        if live:
-            values = dict.values(live) if isinstance(live, dict) else live
-            self._views.append(live.values() if isinstance(container, type) else values)
+        live: Any = vars(container) if issubclass(kind, type) else container
+        (self._sized if len(live) else self._empty).append(live)
+        if not len(live):
+            return
+        if skip and not live.keys().isdisjoint(skip):
+            self._views.append(_Values(live, [key for key in live if key not in skip]))
+        elif issubclass(kind, dict):
+            base = _base(kind)
+            self._views += [base.values(live), base.keys(live)] if keys else [base.values(live)]
+        else:
+            self._views.append(live.values() if issubclass(kind, type) else live)
+
+    def add_probe(self, owner: object, name: str) -> None:
+        """Notice when an attribute such as `__class__` is replaced. That cannot be undone."""
+        self._probed.append(owner)
+        self._probes.append(name)
+
+    def add_size(self, container: Collection[Any]) -> None:
+        """Notice only when a container grows or shrinks."""
+        self._measured.append(container)
+
+    def redirect(self, copies: dict[int, Any]) -> None:
+        """Watch the copy of each object that has one, by its id, from now on."""
+        entries = zip(self._saved, self._options, strict=True)
+        self._saved, self._options = [], []
+        self._sized, self._empty, self._views, self._arrays = [], [], [], []
+        for (container, _), options in entries:
+            self.add(copies.get(id(container), container), *options)
+        self._probed = [copies.get(id(owner), owner) for owner in self._probed]
+        self._refs = [redirected(ref, copies) for ref in self._refs]
 
     def add_ref(self, ref: Ref) -> None:
         self._refs.append(ref)
@@ -62,14 +99,24 @@ class UndoLog:
 
     def mark(self) -> None:
         self._saved_at_mark = False
-        self._marked = (list(map(len, self._sized)), self._contents(), self._bytes())
+        self._marked = (self._lengths(), self._contents(), self._bytes())
+
+    def mark_expecting(self, expected: Collection[int]) -> bool:
+        """`mark`, and say whether all that is new is a tuple or an object with one of these ids."""
+        lengths, contents, arrays = self._marked
+        self.mark()
+        now = self._marked[1]
+        new = compress(now, map(is_not, now, contents))
+        return (lengths, arrays) == self._marked[::2] and all(
+            id(each) in expected or issubclass(type(each), tuple) for each in new
+        )
 
     def untouched(self) -> bool:
         """Whether every container holds the same objects as at `mark`."""
         lengths, contents, arrays = self._marked
         return (
             not any(self._empty)
-            and list(map(len, self._sized)) == lengths
+            and self._lengths() == lengths
             and all(map(is_, self._contents(), contents))
             and self._bytes() == arrays
         )
@@ -79,7 +126,7 @@ class UndoLog:
         if self._saved_at_mark:
             return
         self._saved_at_mark = True
-        self._saved = [(container, _copy(container)) for container, _ in self._saved]
+        self._saved = [(container, contents_of(container)) for container, _ in self._saved]
         self._referents = [ref.get() for ref in self._refs]
 
     def edits(self) -> list[Edit]:
@@ -89,19 +136,46 @@ class UndoLog:
             edits += _edit(ref, old)
         return edits
 
+    def _lengths(self) -> list[int]:
+        return list(map(len, chain(self._sized, self._measured)))
+
     def _contents(self) -> list[Any]:
-        return [*chain.from_iterable(self._views), *[ref.get() for ref in self._refs]]
+        return [
+            *chain.from_iterable(self._views),
+            *map(object.__getattribute__, self._probed, self._probes),
+            *[ref.get() for ref in self._refs],
+        ]
 
-    def _bytes(self) -> list[bytes]:
-        return [array.tobytes() for array in self._arrays]
+    def _bytes(self) -> list[Any]:
+        return [(array.shape, array.tobytes()) for array in self._arrays]
 
 
-def _copy(container: Any) -> Any:
-    if isinstance(container, np.ndarray):
-        return container.copy()
-    if isinstance(container, type):
+class _Values:
+    """The values of some keys of a mapping, as they are whenever it is read."""
+
+    def __init__(self, mapping: Any, keys: list[str]) -> None:
+        self._get, self._keys = mapping.get, keys
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._get, self._keys)
+
+
+def contents_of(container: Any) -> Any:
+    """A plain dict, list or array with the same contents. It runs no method of a subclass."""
+    kind: Any = type(container)
+    if issubclass(kind, np.ndarray):
+        return np.array(container)
+    if issubclass(kind, type):
         return dict(vars(container))
-    return dict(dict.items(container)) if isinstance(container, dict) else list(container)
+    base = _base(kind)
+    return dict(base.items(container)) if issubclass(kind, dict) else list(base.__iter__(container))
+
+
+@lru_cache(maxsize=256)
+def _base(kind: Any) -> Any:
+    """An `OrderedDict` keeps an order of its own, which the methods of `dict` do not see."""
+    bases = (OrderedDict, dict, list, tuple, deque, set, frozenset, bytearray)
+    return next(base for base in bases if issubclass(kind, base))
 
 
 def _edit(ref: Ref, old: Any) -> Iterator[Edit]:
@@ -110,11 +184,11 @@ def _edit(ref: Ref, old: Any) -> Iterator[Edit]:
 
 
 def _edits(container: Any, old: Any) -> Iterator[Edit]:
-    new = _copy(container)
-    if isinstance(container, type):
+    new = contents_of(container)
+    if issubclass(type(container), type):
         for name in {**old, **new}:
             yield from _edit(AttributeRef(container, name), old.get(name, MISSING))
-    elif isinstance(container, dict) and _same(old, new):
+    elif isinstance(old, dict) and _same(old, new):
         for key, value in old.items():
             yield from _edit(ItemRef(container, key), value)
     elif old.tobytes() != new.tobytes() if isinstance(old, np.ndarray) else not _same(old, new):

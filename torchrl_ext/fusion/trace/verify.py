@@ -23,7 +23,7 @@ def verify(
 ) -> None:
     """Raise `Unfusable` unless the replay gives the step's row, carry and state."""
     ops = [node for node in trace.nodes if isinstance(node, Op)]
-    scratch = Scratch(ops, recorder.inputs.__getitem__)
+    scratch = Scratch(ops, recorder.buffers.inputs.__getitem__)
     _replay(trace, recorder, scratch)
 
     result = trace.result

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import copy
-import gc
 import random
 import sys
 import types
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any, Self
 
 import numpy as np
 import torch
 from tensordict import TensorDictBase
 
+from torchrl_ext import upstream
 from torchrl_ext.fusion.ir.ops import UNKNOWN_LINE, SourceLine
-from torchrl_ext.fusion.state.snapshot import Snapshot, is_library
+from torchrl_ext.fusion.state.kinds import is_library
+from torchrl_ext.fusion.state.snapshot import Snapshot
+
+pop_mode = upstream.find("torch.overrides:_pop_mode_temporarily")
 
 # From the carry to the row that is to be stored, and the next carry.
 Step = Callable[[TensorDictBase], tuple[TensorDictBase, TensorDictBase]]
@@ -39,28 +43,32 @@ class Watch:
     """Follows calls with a profile function while it is entered.
 
     It refuses calls that reach outside Python and torch, such as reading the clock, and draws from
-    the generators of NumPy and Python ("samplers"). Before any user function runs for the first
-    time, the globals that it names join the snapshot.
+    the generators of NumPy and Python ("samplers"). Before any function runs for the first time,
+    what it names joins the snapshot.
 
     Args:
         snapshot: The state before the step.
         refuse: Called with the reason when the step does what cannot be replayed.
+
+    Attributes:
+        events: The calls and returns so far, as a measure of how much Python the step runs.
     """
 
     def __init__(self, snapshot: Snapshot, refuse: Callable[[str], None]) -> None:
         self.paused = False
         self._snapshot = snapshot
         self._refuse = refuse
-        self._codes: set[types.CodeType] = set()
-        self._names: set[str] = set()
+        self.events = 0
+        self._codes: set[tuple[types.CodeType, int]] = set()
+        self._unmasked: ExitStack | None = None
         self._importing = 0
         self._samplers: dict[str, tuple[Any, Any]] = {}
         self._previous: Any = None
 
     def __enter__(self) -> Self:
         self.resample()
-        self._previous, self._collecting = sys.getprofile(), gc.isenabled()
-        gc.disable()  # The finalisers that it runs are no part of the step.
+        self._check_hidden()
+        self._previous = sys.getprofile()
         sys.setprofile(self._on_event)
         return self
 
@@ -69,8 +77,6 @@ class Watch:
         if hasattr(self._previous, "enable"):  # cProfile cannot be put back by setprofile.
             self._previous.enable()
         self._previous = None
-        if self._collecting:
-            gc.enable()
 
     def resample(self) -> None:
         """Take the present state of the NumPy and Python generators as the one to keep."""
@@ -99,29 +105,42 @@ class Watch:
     def _on_event(self, frame: types.FrameType, event: str, argument: Any) -> None:
         if self.paused:
             return
+        if self._unmasked is not None:
+            self._unmasked.close()
+            self._unmasked = None
         code = frame.f_code
         if code.co_name == "_find_and_load" and event in ("call", "return"):
             self._importing += 1 if event == "call" else -1  # An import happens only once.
-        elif self._importing:
-            return
-        elif event == "c_call":
-            self._on_builtin(frame, argument)
-        elif event == "call" and code not in self._codes:
-            self._codes.add(code)
-            if not is_library(frame.f_globals.get("__name__")):
-                self._on_user_code(frame)
+            if not self._importing:
+                self._snapshot.include_imports([frame.f_locals.get("name", "")])
+        elif not self._importing:
+            self.events += 1
+            if event == "c_call":
+                self._on_builtin(frame, argument)
+            elif event == "call" and (key := (code, id(frame.f_globals))) not in self._codes:
+                self._codes.add(key)
+                self._on_code(frame)
 
-    def _on_user_code(self, frame: types.FrameType) -> None:
-        code = frame.f_code
-        strings = (c for c in code.co_consts if isinstance(c, str))  # For getattr(x, "name").
-        self._names.update(code.co_names, code.co_freevars, strings, [code.co_name])
-        self._snapshot.include(code, frame.f_globals, self._names)
-        self._note_samplers()
-        for name in sorted(self._names & self._snapshot.opaque.keys()):
-            self._refuse(f"the step uses {self._snapshot.opaque[name]}, whose state is hidden")
+    def _on_code(self, frame: types.FrameType) -> None:
+        ours = str(frame.f_globals.get("__name__")).startswith("torchrl_ext.fusion.")
+        if not ours and self._snapshot.include(frame.f_code, frame.f_globals):
+            self._note_samplers()
+            self._check_hidden()
+
+    def _check_hidden(self) -> None:
+        if found := self._snapshot.hidden.in_reach(self._snapshot.names):
+            self._refuse(f"the step uses {found}, whose state is hidden")
 
     def _on_builtin(self, frame: types.FrameType, function: Any) -> None:
         owner, name = getattr(function, "__self__", None), function.__name__
+        caller = frame.f_globals.get("__name__") or ""
+        if name.startswith("_has_torch_function") and caller.startswith("torch.nn.modules."):
+            # Attention takes its fast path, with other results, only if it sees no mode of ours.
+            if torch._C._len_torch_function_stack():
+                self._unmasked = ExitStack()
+                self._unmasked.enter_context(pop_mode())
+        elif function is id and not is_library(caller):
+            self._refuse(f"{locate(frame)} calls id(), which a graph cannot follow")
         module = function.__module__ or _defining_module(owner, name)
         if (
             name in _IMPURE_NAMES

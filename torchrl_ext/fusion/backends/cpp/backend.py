@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,6 +30,8 @@ from torchrl_ext.fusion.ir.ops import Buffer, Op, View, on_cpu
 
 _KERNEL = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
 
+STEPS_TO_HOIST = 16  # Laying a large matrix out anew takes as long as several products with it.
+
 Rule = Callable[[Call], None]
 
 RULES: dict[str, Rule] = {
@@ -45,11 +48,13 @@ class CppBackend(Backend):
 
     Args:
         random: Whether it also takes random ops.
+        steps: How many a run has. Work on loop-invariant tensors is done once for each run.
     """
 
     name, suffix = "cpp", ".cpp"
 
-    def __init__(self, random: bool = True) -> None:
+    def __init__(self, random: bool = True, steps: float = math.inf) -> None:
+        self._hoists = steps >= STEPS_TO_HOIST
         self.mirrors_generators = random
         self._serial = itertools.count()
         self._functions: dict[str, int] = {}
@@ -67,6 +72,7 @@ class CppBackend(Backend):
         if not all(view.dtype in C_TYPES and view.numel for view in views):
             return None
         arguments: dict[str, Any] = schemas.arguments(op.target, op.args, op.kwargs)
+        invariant = invariant if self._hoists else set()
         call = Call(op, name.removesuffix("_"), arguments, invariant, self._temporary)
         try:
             rule(call)

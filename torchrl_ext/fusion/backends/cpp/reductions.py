@@ -109,12 +109,24 @@ def _like(call: Call, source: View) -> View:
     return call.temporary(source.dtype, source.size)
 
 
+def _deviations(call: Call, source: View, dims: list[int], dtype: torch.dtype) -> tuple[View, ...]:
+    """Each element less the mean, then the first element and the mean's distance from that.
+
+    Measured from the first element, equal values deviate by exactly zero, as in Welford's method.
+    """
+    first = source._replace(size=_shrunk(call, source, dims).size)
+    shifted = call.map(call.temporary(dtype, source.size), "{0} - {1}", source, first, dtype=dtype)
+    rest = _mean_of(call, _shrunk(call, shifted, dims), shifted, dims)
+    return call.map(_like(call, shifted), "{0} - {1}", shifted, rest), first, rest
+
+
 def _spread(call: Call) -> None:
+    """In float64, as torch computes it, so that the squares of huge values fit."""
     source, dims = call["self"], _dims(call, call["self"])
     correction = 1 if call["correction"] is None else call["correction"]
-    mean = _mean_of(call, _shrunk(call, source, dims), source, dims)
-    squares = call.map(_like(call, source), "({0} - {1}) * ({0} - {1})", source, mean)
-    variance = _mean_of(call, _shrunk(call, source, dims), squares, dims, correction)
+    deviations, *_ = _deviations(call, source, dims, torch.float64)
+    squares = call.map(_like(call, deviations), "{0} * {0}", deviations)
+    variance = _mean_of(call, _shrunk(call, squares, dims), squares, dims, correction)
     expression = "rx::sqrt({0})" if call.name == "std" else "{0}"
     call.map(_keeping(call.out, source, dims), expression, variance)
 
@@ -122,6 +134,9 @@ def _spread(call: Call) -> None:
 def _norm(call: Call) -> None:
     source, dims = call["self"], _dims(call, call["self"])
     require(call["ord"] == 2 and call.out.dtype == source.dtype)
+    if source.numel == call.out.numel:  # torch does not square a single element.
+        call.map(_keeping(call.out, source, dims), "rx::abs({0})", source)
+        return
     squares = call.map(_like(call, source), "{0} * {0}", source)
     total = reduce(call, "sum", _shrunk(call, source, dims), squares, dims)
     call.map(_keeping(call.out, source, dims), "rx::sqrt({0})", total)
@@ -162,12 +177,13 @@ def _layer_norm(call: Call) -> None:
     source = call["input"]
     out, mean, inverse = call.op.outputs
     dims = list(range(len(source.size)))[-len(call["normalized_shape"]) :]
-    _mean_of(call, mean, source, dims)
-    squares = call.map(_like(call, source), "({0} - {1}) * ({0} - {1})", source, mean)
+    deviations, first, rest = _deviations(call, source, dims, source.dtype)
+    call.map(mean, "{0} + {1}", first, rest)
+    squares = call.map(_like(call, source), "{0} * {0}", deviations)
     variance = _mean_of(call, _shrunk(call, source, dims), squares, dims)
     call.map(inverse, "1 / rx::sqrt({0} + {1})", variance, call["eps"], dtype=out.dtype)
     affine = call["weight"] or 1, call["bias"] or 0
-    call.map(out, "({0} - {1}) * {2} * {3} + {4}", source, mean, inverse, *affine, dtype=out.dtype)
+    call.map(out, "{0} * {1} * {2} + {3}", deviations, inverse, *affine, dtype=out.dtype)
 
 
 def arg_best(call: Call, out: View, source: View, dim: int, beats: str) -> None:

@@ -1,0 +1,80 @@
+"""Runs one step of a tree as it was traced: no pass, no generated code, and torch's own kernels."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import NamedTuple
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from torchrl_ext.fusion.ir.interpreter import allocate, bind, bind_guard
+from torchrl_ext.fusion.ir.ops import Buffer, Constant, Guard, View
+from torchrl_ext.fusion.ir.traces import Layout
+from torchrl_ext.fusion.ir.tree import Sizes, Tree
+from torchrl_ext.fusion.ir.tree_spec import dense_copy, flatten, unflatten
+from torchrl_ext.fusion.trace.callbacks import RecordedCall
+
+
+class Outcome(NamedTuple):
+    """All that a step gives. `given` are the arguments of its callbacks."""
+
+    row: TensorDictBase
+    carry: TensorDictBase
+    given: list[TensorDictBase]
+    slots: list[Tensor] | None
+
+
+def run_reference(
+    tree: Tree, layout: Layout, slots: list[Tensor], carry: list[Tensor], calls: list[RecordedCall]
+) -> Outcome | None:
+    """It writes in the storages of `slots`, and draws from the real generators.
+
+    Returns:
+        None if no trace holds, or if the one that does makes other calls than these.
+    """
+    storages: dict[Buffer, torch.UntypedStorage] = {}
+    views = (*layout.slots, *layout.carry.carried)
+    for view, value in zip(views, (*slots, *map(dense_copy, carry)), strict=True):
+        storages.setdefault(view.buffer, value.untyped_storage())
+
+    def tensor(view: View) -> Tensor:
+        buffer = view.buffer
+        if not view.numel:
+            return view.empty()
+        if isinstance(buffer.name, Constant):
+            return view.over(buffer.name.tensor.untyped_storage())
+        if buffer not in storages:
+            storages[buffer] = allocate(tree.capacity[buffer], buffer.device)
+        return view.over(storages[buffer])
+
+    block, pending = tree.roots[layout], deque(calls)
+    sizes: Sizes = ()
+    given: list[TensorDictBase] = []
+    while True:
+        for op in block.ops:
+            bind(block.variant(op, sizes), tensor)()
+        if not isinstance(end := block.end, Guard):
+            break
+        op = block.variant(end.op, sizes)
+        received: list[Tensor] = []
+        if end.kind != "callback":
+            outcome = bind_guard(end, op, tensor)()
+        elif pending and pending[0].callback is op.target:
+            given.append(unflatten(op.kwargs["spec"], map(tensor, op.args)))
+            outcome, received = flatten(pending.popleft().repeat(op.target, given[-1].clone()))
+        else:
+            return None
+        if (following := block.branch(sizes, outcome)) is None:
+            return None
+        block, sizes = following, (*sizes, outcome) if end.sizes else sizes
+        for i, value in enumerate(received):
+            tensor(block.ops[0].outputs[i]).copy_(value)
+    pairs = zip(end.layout.slots, end.sources, strict=True)
+    return Outcome(
+        unflatten(end.row_spec, map(tensor, end.row)),
+        unflatten(end.layout.carry, map(tensor, end.carry)),
+        given,
+        [tensor(view._replace(buffer=source)) for view, source in pairs],
+    )

@@ -1,0 +1,63 @@
+"""When to audit a replay, and what follows from an audit."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Hashable
+
+from torch import Tensor
+
+from torchrl_ext.fusion.audit import Audit, Finding, Footprint
+from torchrl_ext.fusion.builder import Builder
+from torchrl_ext.fusion.costs import Costs
+from torchrl_ext.fusion.errors import Unfusable
+from torchrl_ext.fusion.ir.traces import Layout
+from torchrl_ext.fusion.ir.tree import Tree
+from torchrl_ext.fusion.runtime.checking import STRIKES
+from torchrl_ext.fusion.state.tracker import Tracker
+
+
+class SafetyNet:
+    """The audits of one step.
+
+    Attributes:
+        enabled: Whether there are any.
+        batch: The number by which messages call the run under way.
+        diverged: Whether one has found that earlier rows may be wrong.
+    """
+
+    def __init__(self, state: Tracker, builder: Builder, costs: Costs) -> None:
+        self.enabled = self.diverged = False
+        self.batch = 0
+        self._state, self._builder, self._costs = state, builder, costs
+        self._footprints: dict[Hashable, Footprint] = {}
+        self._suspicions = self._sound_batch = 0
+
+    def begin(self, tree: Tree, layout: Layout, carry: list[Tensor]) -> Audit | None:
+        """An audit of the next step, if one is due."""
+        # An audit winds generators back, and a background thread shares them with the main one.
+        background = threading.current_thread() is not threading.main_thread()
+        if not self.enabled or (background and tree.generators):
+            return None
+        if (footprint := self._footprints.get(key := (tree, tree.version, layout))) is None:
+            self._footprints = {key: (footprint := Footprint(tree, layout))}
+        # On a card, each audit waits for all the work that is queued.
+        if self._suspicions or self._costs.audit_is_due(footprint.nbytes, not tree.accelerators):
+            return Audit(self._state, tree, layout, footprint, carry, self._builder.exact)
+        return None
+
+    def act_on(self, finding: Finding, tree: Tree) -> None:
+        found = f"In batch {self.batch}, {finding.difference or finding.suspect}"
+        found += f". Batches from {self._sound_batch} on may be affected"
+        if finding.difference:
+            self.diverged = True
+            raise Unfusable(f"the step depends on something that tracing cannot see. {found}")
+        # Rounding does not tip the same way in several steps in a row.
+        suspect = finding.suspect and self._builder.compiled and not tree.accelerators
+        self._suspicions = self._suspicions + 1 if suspect else 0
+        if self._suspicions == STRIKES:
+            self._suspicions = 0
+            self._builder.stop_compiling(f"generated code disagrees with Python. {found}")
+        if not self._suspicions:
+            self._costs.audited()
+            self._sound_batch = self.batch

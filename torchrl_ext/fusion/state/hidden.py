@@ -1,0 +1,60 @@
+"""Objects whose state Python cannot read, such as iterators, and whether a step can get at one."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from torchrl_ext.fusion.state.names import Names
+
+
+class Way(NamedTuple):
+    """How one object leads to another.
+
+    Attributes:
+        owner: The id of the first; None for a root.
+        name: The attribute. None if it takes no name, as for the items of a list.
+        of_user: Whether the user's code might compute that name.
+    """
+
+    owner: int | None = None
+    name: str | None = None
+    of_user: bool = False
+
+
+class HiddenObjects:
+    """A step can use one if it mentions each attribute on some way to it from a root."""
+
+    def __init__(self) -> None:
+        self._ways: dict[int, list[tuple[Way, str]]] = defaultdict(list)
+        self._kinds: dict[int, str] = {}
+
+    def __len__(self) -> int:
+        return len(self._kinds)
+
+    def link(self, way: Way, value: object, path: str) -> None:
+        self._ways[id(value)].append((way, path))
+
+    def add(self, value: object) -> None:
+        self._kinds[id(value)] = type(value).__name__
+
+    def in_reach(self, names: Names) -> str | None:
+        """Describes the first that the step can use."""
+        closed: set[int] = set()
+        for key, kind in self._kinds.items():
+            for way, path in self._ways[key]:
+                if self._is_open(way, names, closed):
+                    return f"{path} (a {kind})"
+        return None
+
+    def _is_open(self, last: Way, names: Names, closed: set[int]) -> bool:
+        pending = [last]
+        while pending:
+            owner, name, of_user = pending.pop()
+            if name is None or name in names.mentioned or (of_user and names.reflective):
+                if owner is None:
+                    return True
+                if owner not in closed:
+                    closed.add(owner)
+                    pending += [way for way, _ in self._ways[owner]]
+        return False

@@ -1,0 +1,95 @@
+"""Tells a library's objects from the user's, and those that can be read from those that cannot.
+
+Nothing here runs code of the object in question. `isinstance` would: it asks for `__class__`.
+"""
+
+from __future__ import annotations
+
+import functools
+import logging
+import sys
+import types
+from typing import Any
+
+from torchrl_ext import upstream
+from torchrl_ext.devices.resolve import BACKENDS
+
+# The globals and classes of these packages are taken to be constant. Their instances are not.
+LIBRARIES = (sys.stdlib_module_names - {"__main__"}) | {
+    *("numpy", "packaging", "pyvers", "typing_extensions"),
+    *("torch", "tensordict", "torchrl", "torchrl_ext"),
+    *(f"torch_{kind}" for kind in BACKENDS),
+}
+REGISTRIES = {"_modules", "_buffers", "_parameters"}  # Where a module keeps its parts.
+# torch is retiring TorchScript. Nothing is an instance of an empty tuple.
+SCRIPT_MODULE = upstream.find("torch:_C.ScriptModule", ())
+_SCRIPT_CODE = tuple(upstream.find(f"torch:_C.Script{kind}", ()) for kind in ("Function", "Method"))
+
+
+def is_library(module: str | None) -> bool:
+    """Whether a module's name belongs to one of `LIBRARIES`. All other code is the user's."""
+    return (module or "").partition(".")[0] in LIBRARIES
+
+
+def is_library_module(module: types.ModuleType) -> bool:
+    """`ModuleType("code")` has a library's name, but is the user's."""
+    name, spec = map(namespace(module).get, ("__name__", "__spec__"))
+    return is_library(name) and (spec is not None or sys.modules.get(str(name)) is module)
+
+
+def is_installed(module: types.ModuleType) -> bool:
+    """Whether a module came with some package, and so is unlikely to hold the user's settings."""
+    return "-packages" in str(namespace(module).get("__file__"))
+
+
+@functools.lru_cache(maxsize=1024)
+def is_library_class(cls: type) -> bool:
+    """A class made by `type()` takes the `__module__` of its metaclass, but is not found there."""
+    if is_extension(cls) or not is_library(cls.__module__):
+        return is_extension(cls)
+    found: object = sys.modules.get(cls.__module__)
+    for name in cls.__qualname__.split("."):
+        if name == "<locals>":
+            return True
+        found = getattr(found, "__dict__", {}).get(name)
+    return found is cls
+
+
+def namespace(value: object) -> dict[str, Any]:
+    return object.__getattribute__(value, "__dict__")
+
+
+@functools.lru_cache(maxsize=1024)
+def instance_layout(kind: type) -> tuple[bool, tuple[str, ...]]:
+    """Whether instances have hidden state, and the names of their `__slots__`."""
+    bases = [cls for cls in kind.__mro__ if cls not in (object, types.SimpleNamespace)]
+    members = tuple(
+        name
+        for cls in bases
+        if "__slots__" in vars(cls)
+        for name, member in vars(cls).items()
+        if isinstance(member, types.MemberDescriptorType)
+    )
+    return any(map(is_extension, bases)), members
+
+
+@functools.lru_cache(maxsize=1024)
+def is_machinery(kind: type) -> bool:
+    """Whether instances are machinery of a library, and hold nothing that a step depends on."""
+    module = str(kind.__module__)
+    return (
+        issubclass(kind, (logging.Logger, types.CodeType, _SCRIPT_CODE))
+        or (module in ("builtins", "collections", "_collections") and hasattr(kind, "__get__"))
+        or (
+            module in ("_thread", "multiprocessing.synchronize") and "lock" in kind.__name__.lower()
+        )
+        or module.startswith(("torch._ops", "typing"))
+        or kind.__name__.startswith("pybind11_detail_function_record")
+        or (module.startswith("numpy") and any("__call__" in vars(cls) for cls in kind.__mro__))
+    )
+
+
+def is_extension(cls: type) -> bool:
+    """Whether a class is written in C, and so may keep state where Python cannot see it."""
+    heap_type = 1 << 9
+    return not cls.__flags__ & heap_type or type(vars(cls).get("__new__")) is type(len)

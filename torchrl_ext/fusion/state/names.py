@@ -1,0 +1,84 @@
+"""The names that a step's code mentions. An attribute that none of it mentions is never read."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import re
+import types
+from collections.abc import Iterable, Iterator
+
+# With one of these, code can reach an attribute whose name it does not spell out.
+_REFLECTION = {
+    *("vars", "dir", "__dict__", "__getattribute__", "__getattr__", "__getstate__", "getmembers"),
+    *("attrgetter", "methodcaller", "asdict", "astuple", "from_dataclass", "dumps"),
+}
+_BY_NAME = ("getattr", "hasattr", "setattr")
+# The bytecode of the arguments in `getattr(self.thing, "name", default)`.
+_SPELT_OUT = re.compile(
+    r"(PUSH_NULL )?LOAD_(FAST\w*|DEREF|GLOBAL) (LOAD_ATTR )*STRING "
+    r"(LOAD_(CONST|SMALL_INT|FAST\w*) |STRING )?(PRE)?CALL "
+)
+
+
+class Names:
+    """What is known of the attributes that a step uses. It grows with each trace.
+
+    Attributes:
+        mentioned: By any code that has run in a step.
+        by_user: The part of those that the user's own code mentions.
+        reflective: Whether the user's code computes names, and so may reach any attribute.
+        ignored: Attributes that snapshots leave out, for as long as nothing mentions them.
+    """
+
+    def __init__(self) -> None:
+        self.mentioned: set[str] = set()
+        self.by_user: set[str] = set()
+        self.reflective = False
+        self.ignored: set[str] = set()
+
+    def add(self, code: types.CodeType, by_user: bool) -> bool:
+        """Take in some code that is about to run. Says whether it can reach anything new."""
+        names, before = _mentions(code), (len(self.mentioned), self.reflective)
+        self.mentioned |= names
+        if by_user:
+            self.by_user |= names
+            self.reflective |= _is_reflective(code)
+        self.ignored = set() if self.reflective else self.ignored - names
+        return before != (len(self.mentioned), self.reflective)
+
+    def ignore(self, names: Iterable[str]) -> bool:
+        """Leave out those of these that the step cannot read. Says whether any is new."""
+        unread = set() if self.reflective else set(names) - self.mentioned - self.ignored
+        self.ignored |= unread
+        return bool(unread)
+
+
+@functools.lru_cache(maxsize=4096)
+def _mentions(code: types.CodeType) -> frozenset[str]:
+    """Strings count too, for `getattr(x, "name")`. The code's own name stands for its defaults."""
+    return frozenset({*code.co_names, *code.co_freevars, *_strings(code.co_consts), code.co_name})
+
+
+def _strings(constants: Iterable[object]) -> Iterator[str]:
+    for constant in constants:
+        if isinstance(constant, str):
+            yield constant
+        elif isinstance(constant, tuple | frozenset):
+            yield from _strings(constant)
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_reflective(code: types.CodeType) -> bool:
+    if not _REFLECTION.isdisjoint(code.co_names):
+        return True
+    instructions = list(dis.get_instructions(code))
+    words = [
+        "STRING" if each.opname == "LOAD_CONST" and isinstance(each.argval, str) else each.opname
+        for each in instructions
+    ]
+    return any(
+        not _SPELT_OUT.match(" ".join([*words[i + 1 : i + 16], ""]))
+        for i, each in enumerate(instructions)
+        if each.opcode in dis.hasname and each.argval in _BY_NAME
+    )

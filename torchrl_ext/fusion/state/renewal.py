@@ -1,0 +1,77 @@
+"""Objects that a step replaces, as in `self.state = State(position)`.
+
+A replay runs no Python, so it puts its tensors into the object that is there. The user may have
+kept that one. So before each run a shallow copy takes its place.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from torchrl_ext.fusion.errors import Unfusable
+from torchrl_ext.fusion.state import kinds
+from torchrl_ext.fusion.state.refs import AttributeRef, ConstantRef, redirected
+from torchrl_ext.fusion.state.snapshot import Snapshot
+
+_CONTAINERS = (dict, OrderedDict, defaultdict, list, deque)
+
+
+def replaced_holders(before: Snapshot, after: Snapshot, rebound: set[int]) -> Iterator[int]:
+    """The positions of the holders that a step replaced, and that have rebound slots inside."""
+    replaced = {
+        id(new.value)
+        for old, new in zip(before.holders, after.holders, strict=True)
+        if old.value is not new.value and not rebound.isdisjoint(new.slots)
+    }
+    for i, (path, ref, value, slots) in enumerate(after.holders):
+        if id(value) in replaced and (slots or not path.endswith("()")):  # Not a weak reference.
+            if isinstance(ref, ConstantRef) or not _can_copy(type(value)):
+                raise Unfusable(f"the step replaces {path}, which a graph can only update in place")
+            yield i
+
+
+def renew(snapshot: Snapshot, positions: Collection[int]) -> None:
+    """Put a copy in the place of each of these holders, and make the snapshot follow."""
+    copies: dict[int, Any] = {}
+    chosen = [snapshot.holders[i] for i in positions]
+    for value in {id(holder.value): holder.value for holder in chosen}.values():
+        copies[id(value)] = _copy(value, copies)
+    for holder in chosen:
+        redirected(holder.ref, copies).set(copies[id(holder.value)])
+    snapshot.user_objects.redirect(copies)
+    snapshot.library_objects.redirect(copies)
+    lists: tuple[list[Any], ...] = (snapshot.slots, snapshot.holders)
+    for places in lists:
+        for i, place in enumerate(places):
+            if (ref := redirected(place.ref, copies)) is not place.ref:
+                places[i] = place._replace(ref=ref)
+    for i in positions:
+        holder = snapshot.holders[i]
+        snapshot.holders[i] = holder._replace(value=copies[id(holder.value)])
+    snapshot.mark()
+
+
+def _can_copy(kind: Any) -> bool:
+    return kind in _CONTAINERS or issubclass(kind, dict) or not kinds.instance_layout(kind)[0]
+
+
+def _copy(value: Any, copies: dict[int, Any]) -> Any:
+    """Unlike `copy.copy`, it runs none of the object's code. Inner dicts are added to `copies`."""
+    kind: Any = type(value)
+    if kind in _CONTAINERS:
+        return value.copy()
+    new = next(cls for cls in kind.__mro__ if kinds.is_extension(cls)).__new__(kind)
+    if issubclass(kind, dict):
+        base: Any = OrderedDict if issubclass(kind, OrderedDict) else dict
+        for key, item in base.items(value):
+            base.__setitem__(new, key, item)
+    if kind.__dictoffset__:
+        copies[id(old := kinds.namespace(value))] = attributes = kinds.namespace(new)
+        attributes.update(old)
+        for name in kinds.REGISTRIES & old.keys():
+            copies[id(old[name])] = attributes[name] = old[name].copy()
+    for name in kinds.instance_layout(kind)[1]:
+        AttributeRef(new, name).set(AttributeRef(value, name).get())
+    return new

@@ -1,0 +1,71 @@
+"""The globals and the attributes of modules that some code can get at."""
+
+from __future__ import annotations
+
+import builtins
+import dis
+import functools
+import os
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torchrl_ext.fusion.state.kinds import is_installed, is_library, namespace
+from torchrl_ext.fusion.state.names import Names
+from torchrl_ext.fusion.state.refs import ItemRef, Root
+
+_BUILTINS = frozenset(name for name, value in vars(builtins).items() if callable(value))
+
+
+def roots_of_code(code: types.CodeType, scope: dict[str, Any]) -> Iterator[Root]:
+    """The globals that the code names, and the modules that it imports."""
+    module, names = scope.get("__name__"), _operands(code, "_GLOBAL")
+    # `eval` and class bodies look names up in this way. Any other scope is gone after the call.
+    if getattr(sys.modules.get(str(module)), "__dict__", None) is scope:
+        names += _operands(code, "LOAD_NAME")
+    if "globals" in names:
+        names += tuple(name for name in scope if not name.startswith("__"))
+    for name in names:
+        yield Root(f"{module}.{name}", ItemRef(scope, name))
+        if name not in scope and name not in _BUILTINS:
+            yield Root(f"builtins.{name}", ItemRef(vars(builtins), name))
+    imports = _imports(code, scope.get("__package__") or "")
+    if {"modules", "__import__"} & set(code.co_names):
+        named = (module, *code.co_consts)
+        imports += [name for name in named if isinstance(name, str) and name in sys.modules]
+    yield from roots_of_imports(imports)
+    if {"environ", "getenv"} & set(code.co_names):
+        yield Root("os.environ", ItemRef(vars(os.environ), "_data"))
+
+
+def roots_of_imports(names: Iterable[str]) -> Iterator[Root]:
+    """`import a.b` gives access to `a` as well."""
+    for name in names:
+        for each in (name, name.partition(".")[0]) if name and not is_library(name) else ():
+            yield Root(each, ItemRef(sys.modules, each))
+
+
+def roots_of_module(module: types.ModuleType, names: Names) -> Iterator[Root]:
+    """The attributes of one of the user's modules that the step may read."""
+    members = namespace(module)
+    chosen = names.by_user & members.keys()
+    if names.reflective and not is_installed(module):
+        chosen |= {name for name in members if not name.startswith("__")}
+    for name in sorted(chosen):
+        yield Root(f"{members.get('__name__')}.{name}", ItemRef(members, name))
+
+
+@functools.lru_cache(maxsize=4096)
+def _operands(code: types.CodeType, opname: str) -> tuple[str, ...]:
+    used = (i.argval for i in dis.get_instructions(code) if i.opname.endswith(opname))
+    return tuple(dict.fromkeys(used))
+
+
+def _imports(code: types.CodeType, package: str) -> list[str]:
+    """Each import as an absolute one, and as a relative one from any level that has it."""
+    names = _operands(code, "IMPORT_NAME")
+    parts = package.split(".") if package else []
+    parents = [".".join(parts[:n]) for n in range(1, len(parts) + 1)]
+    relative = (f"{parent}.{name}".rstrip(".") for parent in parents for name in names)
+    return [*names, *(name for name in relative if name in sys.modules)]

@@ -1,0 +1,87 @@
+"""Follows the state of one step from run to run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from torchrl_ext.fusion.ir.traces import Layout, Trace, slot_views
+from torchrl_ext.fusion.ir.tree_spec import TreeSpec
+from torchrl_ext.fusion.state import renewal
+from torchrl_ext.fusion.state.names import Names
+from torchrl_ext.fusion.state.refs import ConstantRef, Root
+from torchrl_ext.fusion.state.snapshot import Snapshot
+
+
+class Tracker:
+    """Keeps a snapshot and its layout up to date.
+
+    Args:
+        roots: The objects whose state the step may use, by the names that messages give them.
+        sealed: Says which objects are not to be entered.
+
+    Attributes:
+        snapshot: The state as it was last seen; None before the first look.
+        replaced: The positions of the holders that some trace replaces.
+        walked: How many objects all its snapshots have visited.
+    """
+
+    def __init__(self, roots: dict[str, object], sealed: Callable[[object], bool]) -> None:
+        self.roots = [Root(path, ConstantRef(value)) for path, value in roots.items()]
+        self.snapshot: Snapshot | None = None
+        self.replaced: set[int] = set()
+        self.walked = 0
+        self._sealed, self._names = sealed, Names()
+        self._layout: Layout | None = None
+
+    def look(self) -> Snapshot:
+        """A new snapshot. It is not adopted."""
+        roots = self.roots if self.snapshot is None else self.snapshot.roots
+        snapshot = Snapshot(roots, self._sealed, self._names)
+        self.walked += len(snapshot.tokens)
+        return snapshot
+
+    def whole(self) -> Snapshot:
+        """The same with nothing left out, so that paths do not depend on what has happened."""
+        return Snapshot(self.roots if self.snapshot is None else self.snapshot.roots, self._sealed)
+
+    def adopt(self, snapshot: Snapshot) -> Snapshot:
+        self.snapshot, self._layout = snapshot, None
+        snapshot.mark()
+        return snapshot
+
+    def refresh(self) -> list[str]:
+        """Catch up with the user's objects. Returns the paths whose tokens have changed."""
+        old = self.snapshot
+        if old is not None and old.untouched():
+            return []
+        new = self.adopt(self.look())
+        return [] if old is None else old.differences(new)
+
+    def leave_out(self, names: set[str]) -> bool:
+        """Stop following the attributes that the step cannot read. Says whether there were any."""
+        if ignored := self._names.ignore(names):
+            self.adopt(self.look())
+        return ignored
+
+    @property
+    def has_layout(self) -> bool:
+        return self._layout is not None
+
+    def layout(self, carry: TreeSpec) -> Layout:
+        assert self.snapshot is not None
+        if self._layout is None or self._layout.carry != carry:
+            self._layout = Layout(carry, *slot_views(self.snapshot.tensors))
+        return self._layout
+
+    def set_layout(self, layout: Layout | None) -> None:
+        """Say how the slots lie now that some were rebound, or None if that is not known."""
+        self._layout = layout
+
+    def note_replaced(self, before: Snapshot, after: Snapshot, trace: Trace) -> None:
+        self.replaced.update(renewal.replaced_holders(before, after, trace.rebound))
+
+    def renew(self) -> None:
+        """Call this before a replay."""
+        if self.replaced:
+            assert self.snapshot is not None
+            renewal.renew(self.snapshot, self.replaced)

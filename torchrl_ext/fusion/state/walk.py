@@ -1,0 +1,386 @@
+"""Walks attributes, containers and closures from some roots, and describes all that it finds."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import random
+import re
+import types
+import weakref
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchrl.data import TensorSpec
+from torchrl.envs import Transform
+
+from torchrl_ext import upstream
+from torchrl_ext.fusion.errors import Unfusable
+from torchrl_ext.fusion.ir.tree_spec import is_plain
+from torchrl_ext.fusion.state import kinds
+from torchrl_ext.fusion.state.hidden import HiddenObjects, Way
+from torchrl_ext.fusion.state.names import Names
+from torchrl_ext.fusion.state.refs import (
+    AttributeRef,
+    ConstantRef,
+    ItemRef,
+    Ref,
+    ScriptAttributeRef,
+    TupleItemRef,
+)
+from torchrl_ext.fusion.state.undo_log import UndoLog, contents_of
+
+MAX_OBJECTS = 200_000
+MAX_DEPTH = 100
+MAX_ARRAY_BYTES = 1 << 20
+
+VALUES = (
+    *(bool, int, str, bytes, type(None), type(...), range, re.Pattern),
+    *(torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format, np.dtype),
+)
+NUMBERS = (float, complex, np.generic, slice, torch.finfo, torch.iinfo, np.finfo, np.iinfo)
+_CONTAINERS = (dict, list, deque, set, bytearray)
+_PARTS: dict[type, tuple[str, ...]] = {
+    types.MethodType: ("__func__", "__self__"),
+    functools.partial: ("func", "args", "keywords"),
+    property: ("fget", "fset"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    type(functools.cache(len)): ("__wrapped__",),
+}
+
+
+class Slot(NamedTuple):
+    """A place that holds a tensor, and its path from a root, such as "env.state"."""
+
+    path: str
+    ref: Ref
+
+
+class Holder(NamedTuple):
+    """A place that holds an object or a container. `slots` are those first found inside it."""
+
+    path: str
+    ref: Ref
+    value: Any
+    slots: range
+
+
+class Span(NamedTuple):
+    """The tokens that were found under an attribute which could be ignored."""
+
+    name: str
+    tokens: slice
+
+
+class TooLarge(Unfusable):
+    """Its `attribute` holds most of what was found, and the step may not need it."""
+
+    attribute: str | None = None
+
+
+class _Identity:
+    """Equal only for the same object, which it keeps alive."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is _Identity and self.value is other.value
+
+
+def generator_id(generator: Any) -> int:
+    """The same for all Python objects that wrap one generator."""
+    return generator._cdata
+
+
+class Walk:
+    """What has been found so far. It runs none of the user's code.
+
+    Args:
+        sealed: Says which objects are not to be entered.
+        names: Says which attributes to leave out.
+
+    Attributes:
+        tokens: The path and the description of each object that was found.
+        slots: The places that hold tensors. `tensors` has those, in the same order.
+        generators: torch's generators, by path. `samplers` has those of NumPy and of Python.
+        unready: Whether some tensor is waiting for its shape or its values.
+        user_objects: Watches what a simulator might share with the rest of the step.
+        library_objects: Watches the rest.
+    """
+
+    def __init__(self, sealed: Callable[[object], bool], names: Names) -> None:
+        self.sealed, self.names = sealed, names
+        self.tokens: list[tuple[str, object]] = []
+        self.slots: list[Slot] = []
+        self.tensors: list[Tensor] = []
+        self.holders: list[Holder] = []
+        self.spans: list[Span] = []
+        self.arrays: dict[str, np.ndarray] = {}
+        self.generators: dict[str, torch.Generator] = {}
+        self.samplers: dict[str, Any] = {}
+        self.modules: list[types.ModuleType] = []
+        self.hidden = HiddenObjects()
+        self.unready = False
+        self.user_objects, self.library_objects = UndoLog(), UndoLog()
+        self._left_out: list[tuple[Way, Ref, str]] = []
+        self._seen: dict[int, tuple[str, object]] = {}
+        self._undo_log, self._way = self.user_objects, Way()
+
+    def start_at(self, ref: Ref, path: str, way: Way | None = None) -> None:
+        self._undo_log, self._way = self.user_objects, way or Way()
+        try:
+            self._watch(ref, path, 0)
+        except Exception as error:
+            raise Unfusable(f"the state under {path} cannot be read ({error!r:.200})") from error
+
+    def catch_up(self) -> None:
+        """Visit the attributes that were left out, and are ignored no longer."""
+        waiting, self._left_out = self._left_out, []
+        for way, ref, path in waiting:
+            if way.name in self.names.ignored:
+                self._left_out.append((way, ref, path))
+            else:
+                self.start_at(ref, path, way)
+
+    def _watch(self, ref: Ref, path: str, depth: int) -> None:
+        """Visit a reference that lies in no container."""
+        value = ref.get()
+        if not isinstance(ref, ConstantRef):
+            self._undo_log.add_ref(ref)
+        self._visit(value, ref, path, depth)
+
+    def _visit(self, value: Any, ref: Ref, path: str, depth: int) -> None:
+        if issubclass(kind := type(value), VALUES):
+            self.tokens.append((path, (kind, value)))
+            return
+        if depth > MAX_DEPTH or len(self.tokens) > MAX_OBJECTS:
+            raise TooLarge(
+                f"{path[:200]} leads to more than {MAX_OBJECTS:,} objects or {MAX_DEPTH} levels"
+            )
+        index = len(self.tokens)
+        self.tokens.append((path, None))
+        self.tokens[index] = (path, self._describe(value, ref, path, depth + 1))
+
+    def _describe(self, value: Any, ref: Ref, path: str, depth: int) -> object:
+        """Visit what a value holds, and return its token."""
+        kind = type(value)
+        if issubclass(kind, NUMBERS):
+            return kind, float.__repr__(value) if issubclass(kind, float) else repr(value)
+        if issubclass(kind, Tensor):
+            return self._describe_tensor(value, ref, path, depth)
+        if issubclass(kind, tuple | frozenset):
+            items = contents_of(value)
+            for i, item in enumerate(items):
+                member = TupleItemRef(ref, i) if issubclass(kind, tuple) else ConstantRef(item)
+                self._visit(item, member, f"{path}[{i}]", depth)
+            self._visit_type(value, path, depth)
+            return kind, len(items)
+        if issubclass(kind, enum.Enum):
+            self._watch(ConstantRef(value._value_), path + ".value", depth)
+            return _Identity(value)
+        if kind in _PARTS:
+            for name in _PARTS[kind]:
+                self._watch(ConstantRef(getattr(value, name)), f"{path}.{name}", depth)
+            return kind
+        if self.sealed(value):
+            return _Identity(value)
+        if issubclass(kind, weakref.ref):
+            self._watch(ConstantRef(weakref.ref.__call__(value)), f"{path}()", depth)
+            return kind
+        self.hidden.link(outer := self._way, value, path)
+        first = len(self.slots)
+        if id(value) in self._seen:
+            token: object = "the same as", self._seen[id(value)][0]
+        else:
+            self._seen[id(value)], self._way = (path, value), Way(id(value))
+            token = self._enter(value, path, depth)
+            self._way = outer
+        self.holders.append(Holder(path, ref, value, range(first, len(self.slots))))
+        return token
+
+    def _describe_tensor(self, tensor: Tensor, ref: Ref, path: str, depth: int) -> object:
+        if not is_plain(tensor):
+            with torch._C.DisableTorchFunction():
+                self.unready |= torch.nn.parameter.is_lazy(tensor) or tensor.is_meta
+            return _Identity(tensor)
+        self.slots.append(Slot(path, ref))
+        self.tensors.append(tensor)
+        if vars(tensor) and id(tensor) not in self._seen:
+            self._seen[id(tensor)] = (path, tensor)
+            self._enter_attributes(vars(tensor), path, depth)
+        # What training left behind in an attribute has a history, which no step goes back through.
+        return type(tensor), tensor.requires_grad and tensor.is_leaf
+
+    def _enter(self, value: Any, path: str, depth: int) -> object:
+        kind: Any = type(value)
+        if issubclass(kind, torch.Generator):
+            self.generators[path] = value
+            return generator_id(value)
+        if issubclass(kind, np.random.Generator | np.random.RandomState | random.Random):
+            self.samplers[path] = value
+        elif issubclass(kind, np.ndarray):
+            return self._enter_array(value, path)
+        elif issubclass(kind, types.ModuleType):
+            return self._enter_module(value)
+        elif issubclass(kind, type):
+            self._enter_class(value, depth)
+        elif kind is types.FunctionType:
+            return self._enter_function(value, path, depth)
+        elif issubclass(kind, types.BuiltinMethodType | types.MethodWrapperType):
+            self._watch(ConstantRef(value.__self__), path + ".__self__", depth)
+            return value.__name__
+        elif issubclass(kind, kinds.SCRIPT_MODULE):
+            self._enter_script(value, path, depth)
+        elif not kinds.is_machinery(kind):
+            outer = self._undo_log
+            # A transform's parent holds TorchRL's own copies of those before it.
+            transform = issubclass(kind, Transform) and "._parent." not in path
+            if transform or not kinds.is_library_class(kind):
+                self._undo_log = self.user_objects
+            elif issubclass(kind, torch.nn.Module | TensorSpec):
+                self._undo_log = self.library_objects
+            token = self._enter_instance(value, path, depth)
+            self._undo_log = outer
+            return token
+        return _Identity(value)
+
+    def _enter_array(self, array: np.ndarray, path: str) -> object:
+        if array.nbytes > MAX_ARRAY_BYTES or array.dtype.hasobject:
+            self.hidden.add(array)
+            return _Identity(array)
+        self._undo_log.add(array)
+        self.arrays[path] = array
+        return array.dtype, array.shape, array.tobytes()
+
+    def _enter_module(self, module: types.ModuleType) -> object:
+        """Its attributes become roots as code mentions them. Its size shows any that is new."""
+        if not kinds.is_library_module(module):
+            self.modules.append(module)
+            if not kinds.is_installed(module):
+                self._undo_log.add_size(members := kinds.namespace(module))
+                return _Identity(module), len(members) - ("__warningregistry__" in members)
+        return _Identity(module)
+
+    def _enter_script(self, module: Any, path: str, depth: int) -> None:
+        if (members := upstream.find("torch:_C._jit_debug_module_iterators")) is None:
+            raise Unfusable(f"{path} is TorchScript, whose state this version of torch hides")
+        for name, item in members(module)["named_attributes"]:
+            if not isinstance(item, kinds.SCRIPT_MODULE):  # Those are among the `_modules`.
+                self._watch(ScriptAttributeRef(module, name), f"{path}.{name}", depth)
+
+    def _enter_class(self, cls: Any, depth: int) -> None:
+        if kinds.is_library_class(cls):
+            return
+        members = {
+            name: value
+            for name, value in vars(cls).items()
+            if not name.startswith(("__", "_abc_")) or type(value) is types.FunctionType
+        }
+        self._undo_log.add(cls, skip=self.names.ignored)
+        self._undo_log.add_probe(cls, "__mro__")
+        self._visit_members(members, cls, cls.__qualname__, depth, of_user=True)
+        for base in cls.__bases__:
+            self._watch(ConstantRef(base), f"{cls.__qualname__}({base.__qualname__})", depth)
+        self._visit_type(cls, cls.__qualname__, depth)
+
+    def _enter_function(self, function: types.FunctionType, path: str, depth: int) -> object:
+        code, outer = function.__code__, self._way
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            self._way = Way(id(function), name)
+            self._watch(AttributeRef(cell, "cell_contents"), f"{path}.{name}", depth)
+        if not kinds.is_library(function.__globals__.get("__name__")):
+            self._way = Way(id(function), code.co_name)
+            self._enter_attributes(vars(function), path, depth)
+            for name in ("__defaults__", "__kwdefaults__"):
+                if getattr(function, name):
+                    self._watch(AttributeRef(function, name), f"{path}[{name}]", depth)
+            self._undo_log.add_probe(function, "__code__")
+        self._way = outer
+        return _Identity(code), id(function.__globals__)
+
+    def _enter_instance(self, value: Any, path: str, depth: int) -> object:
+        kind: Any = type(value)
+        hidden, members = kinds.instance_layout(kind)
+        items = contents_of(value) if issubclass(kind, _CONTAINERS) else None
+        if items is not None:
+            self._enter_container(value, items, path, depth)
+        elif hidden:
+            self.hidden.add(value)
+            return _Identity(value)
+        own = not kinds.is_library_class(kind)
+        if kind.__dictoffset__ and kind.__module__ != "collections":
+            of_user = own or issubclass(kind, torch.nn.Module | types.SimpleNamespace)
+            self._enter_attributes(kinds.namespace(value), path, depth, of_user)
+            if own:
+                self._undo_log.add_probe(value, "__dict__")
+        for name in members:
+            self._watch(AttributeRef(value, name), f"{path}.{name}", depth)
+        if own:
+            self._undo_log.add_probe(value, "__class__")
+        self._visit_type(value, path, depth)
+        return kind if items is None else (kind, len(items))
+
+    def _enter_container(self, container: Any, items: Any, path: str, depth: int) -> None:
+        self._undo_log.add(container, keys=True)
+        if not isinstance(items, dict):
+            unordered = issubclass(type(container), set)
+            for i, item in enumerate(items):
+                ref = ConstantRef(item) if unordered else ItemRef(container, i)
+                self._visit(item, ref, f"{path}[{i}]", depth)
+            return
+        for i, (key, item) in enumerate(items.items()):
+            if issubclass(type(key), str):
+                self._visit(item, ItemRef(container, key), f"{path}[{key!r}]", depth)
+            else:
+                self._visit(key, ConstantRef(key), f"{path}[key {i}]", depth)
+                self._visit(item, ItemRef(container, key), f"{path}[value {i}]", depth)
+
+    def _visit_type(self, value: object, path: str, depth: int) -> None:
+        kind: Any = type(value)
+        if not kinds.is_library_class(kind):
+            self._watch(ConstantRef(kind), f"type({path})", depth)
+
+    def _enter_attributes(
+        self, attributes: dict[str, Any], path: str, depth: int, of_user: bool = False
+    ) -> None:
+        self._undo_log.add(attributes, skip=self.names.ignored if of_user else ())
+        self._visit_members(dict(attributes), attributes, path, depth, of_user)
+
+    def _visit_members(
+        self, members: Mapping[str, Any], owner: Any, path: str, depth: int, of_user: bool
+    ) -> None:
+        """`of_user` says that users put attributes of their own here, which a step may not read."""
+        outer, make_ref = self._way, ItemRef if type(owner) is dict else AttributeRef
+        for name, value in members.items():
+            ref, inner = make_ref(owner, name), f"{path}.{name}"
+            # Python and torch use these without naming them.
+            registry = name in kinds.REGISTRIES and issubclass(type(value), dict)
+            implicit = registry or name.startswith("__")
+            self._way = Way(outer.owner, None if implicit else name, of_user)
+            if registry:  # Named as the user reads them.
+                self._undo_log.add(value)
+                for key, item in contents_of(value).items():
+                    self._visit(item, ItemRef(value, key), f"{path}.{key}", depth)
+            elif implicit or not of_user or name in self.names.mentioned:
+                self._visit(value, ref, inner, depth)
+            elif name in self.names.ignored:
+                self._left_out.append((self._way, ref, inner))
+            else:
+                self._visit_unread(name, value, ref, inner, depth)
+        self._way = outer
+
+    def _visit_unread(self, name: str, value: Any, ref: Ref, path: str, depth: int) -> None:
+        start = len(self.tokens)
+        try:
+            self._visit(value, ref, path, depth)
+        except TooLarge as error:
+            if len(self.tokens) - start > MAX_OBJECTS // 2 or len(self.tokens) <= MAX_OBJECTS:
+                error.attribute = name
+            raise
+        self.spans.append(Span(name, slice(start, len(self.tokens))))
