@@ -13,10 +13,10 @@ from torchrl_ext.fusion.ir.ops import Guard, Op
 from torchrl_ext.fusion.ir.traces import Trace
 
 EVENT = 0.12  # A call or a return in a step, as `Watch` counts them.
-TRACING = 25  # A traced step takes as long as this many plain ones.
-WALK, GLANCE = 3.0, 0.05  # For each object: to take a snapshot, and to see that it is untouched.
+TRACING = 40  # A traced step takes as long as this many plain ones.
+WALK, GLANCE = 5.0, 0.1  # For each object: to take a snapshot, and to see that it is untouched.
 RUN = 300  # To start and end a replay.
-OP, COMPILED_OP, CALLBACK = 2.0, 0.05, 20
+OP, COMPILED_OP, CALLBACK = 4.0, 0.05, 20
 BYTES = 10_000  # That are copied in a microsecond.
 
 # A path is left after this many runs in a row that cost more than Python, by this factor.

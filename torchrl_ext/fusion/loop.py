@@ -200,7 +200,7 @@ class FusedLoop:
         snapshot, tree, start = self._snapshot, self._tree, self._at
         if tree.traces < TRACES_BEFORE_TRUST or self._tracer.pending:
             return False
-        spec, tensors = flatten(self.carry)
+        spec, tensors = flatten(self.carry, self.builder.exact)
         if (layout := self._state.layout(spec)) not in tree.roots:
             return False
         program = self.builder.program(tree, layout, snapshot, output.device)

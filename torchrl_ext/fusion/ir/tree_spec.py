@@ -6,7 +6,7 @@ It uses private names of tensordict, for speed.
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -28,12 +28,18 @@ class LeafSpec(NamedTuple):
 
 @dataclass(frozen=True)
 class TreeSpec:
-    """All of a TensorDict but its values. It is hashable, and entries are sorted by name."""
+    """All of a TensorDict but its values. It is hashable, and entries are sorted by name.
+
+    Attributes:
+        strides: If they are to be kept, those of each leaf; None for a contiguous one. A graph
+            hands leaves on as dense copies, and torch's loops may round otherwise on those.
+    """
 
     batch_size: torch.Size
     device: torch.device | None
     names: tuple[str | None, ...] | None
     entries: tuple[tuple[str, LeafSpec | TreeSpec], ...]
+    strides: tuple[tuple[int, ...] | None, ...] | None = None
 
     @cached_property
     def leaves(self) -> dict[Key, LeafSpec]:
@@ -52,10 +58,11 @@ class TreeSpec:
         ]
 
 
-def flatten(data: TensorDictBase) -> tuple[TreeSpec, list[Tensor]]:
+def flatten(data: TensorDictBase, strides: bool = False) -> tuple[TreeSpec, list[Tensor]]:
     """Raises `Unfusable` for anything but plain tensors in plain TensorDicts."""
     tensors: list[Tensor] = []
-    return _flatten(data, tensors, (), True), tensors
+    spec = _flatten(data, tensors, (), True)
+    return replace(spec, strides=tuple(map(_strides_of, tensors))) if strides else spec, tensors
 
 
 def flatten_row(data: TensorDictBase) -> tuple[TreeSpec, list[Tensor]]:
@@ -82,7 +89,7 @@ def _flatten(data: TensorDictBase, tensors: list[Tensor], key: Key, placed: bool
 
 
 def unflatten(spec: TreeSpec, tensors: Iterable[Tensor]) -> TensorDict:
-    remaining = iter(tensors)
+    remaining = iter(tensors) if spec.strides is None else map(_restrided, tensors, spec.strides)
     source = {
         name: unflatten(entry, remaining) if isinstance(entry, TreeSpec) else next(remaining)
         for name, entry in spec.entries
@@ -102,3 +109,23 @@ def is_plain(value: object) -> bool:
 
 def dense_copy(tensor: Tensor) -> Tensor:
     return tensor.detach().clone(memory_format=torch.contiguous_format)
+
+
+def strided_copy(data: TensorDictBase) -> TensorDictBase:
+    """`clone`, which also keeps the strides of entries that have gaps."""
+    try:
+        spec, tensors = flatten(data, strides=True)
+    except Unfusable:
+        return data.clone()
+    return unflatten(spec, map(dense_copy, tensors))
+
+
+def _strides_of(tensor: Tensor) -> tuple[int, ...] | None:
+    return None if tensor.is_contiguous() else tensor.stride()
+
+
+def _restrided(tensor: Tensor, strides: tuple[int, ...] | None) -> Tensor:
+    if strides is None:
+        return tensor
+    distinct = tensor[tuple(slice(None if stride else 1) for stride in strides)]
+    return tensor.new_empty_strided(distinct.shape, strides).copy_(distinct).expand(tensor.shape)

@@ -13,7 +13,7 @@ from torchrl_ext.fusion.backends.base import MISS, Cursor
 from torchrl_ext.fusion.errors import Unfusable
 from torchrl_ext.fusion.ir.ops import Op
 from torchrl_ext.fusion.ir.tree import Block, Sizes
-from torchrl_ext.fusion.ir.tree_spec import TreeSpec, flatten, unflatten
+from torchrl_ext.fusion.ir.tree_spec import TreeSpec, flatten, strided_copy, unflatten
 from torchrl_ext.fusion.runtime.memory import Memory
 from torchrl_ext.fusion.state.undo_log import UndoLog
 from torchrl_ext.fusion.trace.callbacks import RecordedCall, UnguardedCall
@@ -56,6 +56,7 @@ class Callbacks:
         """A function that makes the call which ends a block, and returns where to go on."""
         memory, generators, cursor = self._memory, self._memory.generators, self._cursor
         callback, spec = op.target, op.kwargs["spec"]
+        strided = spec.strides is not None
         inputs = list(map(memory.resolver(block), op.args))
         # For each structure that a result has had: the tensors that take it, and the next position.
         exits: dict[Any, tuple[list[Tensor], int]] = {
@@ -90,7 +91,7 @@ class Callbacks:
             if result is None:  # The shortcut has filled the outputs.
                 outcome, way = usual, usual_exit
             else:
-                outcome, tensors = _flatten_or_none(result)
+                outcome, tensors = _flatten_or_none(result, strided)
                 if (way := exits.get(outcome)) and tensors:
                     torch._foreach_copy_(way[0], tensors)
             redo = None
@@ -100,7 +101,8 @@ class Callbacks:
             def record() -> RecordedCall:
                 kept = result if way is None else unflatten(outcome, way[0])
                 given = unflatten(spec, inputs).clone()
-                return RecordedCall(callback, given, kept.clone(), states, redo)
+                kept = strided_copy(kept) if strided else kept.clone()
+                return RecordedCall(callback, given, kept, states, redo, strided)
 
             if self._made_in_step != cursor.step:
                 self._made_in_step, self._made = cursor.step, []
@@ -122,8 +124,8 @@ class Callbacks:
         return redo
 
 
-def _flatten_or_none(data: TensorDictBase) -> tuple[TreeSpec | None, list[Tensor]]:
+def _flatten_or_none(data: TensorDictBase, strides: bool) -> tuple[TreeSpec | None, list[Tensor]]:
     try:
-        return flatten(data)
+        return flatten(data, strides)
     except Unfusable:
         return None, []

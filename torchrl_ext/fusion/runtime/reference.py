@@ -63,7 +63,8 @@ def run_reference(
             outcome = bind_guard(end, op, tensor)()
         elif pending and pending[0].callback is op.target:
             given.append(unflatten(op.kwargs["spec"], map(tensor, op.args)))
-            outcome, received = flatten(pending.popleft().repeat(op.target, given[-1].clone()))
+            result = pending.popleft().repeat(op.target, given[-1].clone())
+            outcome, received = flatten(result, layout.carry.strides is not None)
         else:
             return None
         if (following := block.branch(sizes, outcome)) is None:

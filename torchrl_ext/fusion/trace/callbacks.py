@@ -15,7 +15,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from torchrl_ext.devices.compare import agree
-from torchrl_ext.fusion.ir.tree_spec import Key
+from torchrl_ext.fusion.ir.tree_spec import Key, strided_copy
 
 Shortcut = Callable[[], TensorDictBase | None]
 
@@ -51,6 +51,7 @@ class RecordedCall(NamedTuple):
         result: What it returned.
         generators: Each generator, with its state after the call.
         redo: Makes its changes to Python objects again, if going back has undone any.
+        strided: Whether the strides of the result matter.
     """
 
     callback: HostCallback
@@ -58,6 +59,7 @@ class RecordedCall(NamedTuple):
     result: TensorDictBase
     generators: list[tuple[torch.Generator, Tensor]]
     redo: Callable[[], None] | None = None
+    strided: bool = False
 
     def repeat(self, callback: HostCallback | None, data: TensorDictBase) -> TensorDictBase:
         """Have the effects of the call once more, without making it."""
@@ -75,4 +77,4 @@ class RecordedCall(NamedTuple):
             generator.set_state(state)
         if self.redo is not None:
             self.redo()
-        return self.result.clone()
+        return strided_copy(self.result) if self.strided else self.result.clone()

@@ -18,7 +18,14 @@ from torchrl_ext.fusion.errors import Unfusable
 from torchrl_ext.fusion.ir import dispatcher, schemas
 from torchrl_ext.fusion.ir.ops import Buffer, Constant, Guard, Op, SourceLine, outcome_of
 from torchrl_ext.fusion.ir.traces import Layout, StepResult, Trace, slot_views, storage_id
-from torchrl_ext.fusion.ir.tree_spec import dense_copy, flatten, flatten_row, is_plain, unflatten
+from torchrl_ext.fusion.ir.tree_spec import (
+    dense_copy,
+    flatten,
+    flatten_row,
+    is_plain,
+    strided_copy,
+    unflatten,
+)
 from torchrl_ext.fusion.state.refs import ConstantRef
 from torchrl_ext.fusion.state.settings import visible_ops
 from torchrl_ext.fusion.state.snapshot import Snapshot
@@ -45,7 +52,7 @@ class Recorder:
         dry_run: Stop at the first thing that cannot be replayed, before it has any effect.
             Otherwise the step runs to its end, and `refusal` says what that thing was.
         as_views: See `Lookups`.
-        exact: Refuse what would make torch's kernels round otherwise in a replay.
+        exact: Keep the strides of all data, as they decide how torch's kernels round.
 
     Attributes:
         nodes: The ops and guards so far.
@@ -88,7 +95,7 @@ class Recorder:
             self.refuse(reason)
 
     def run(self, step: Step, carry: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
-        self._carry_spec, tensors = flatten(carry)
+        self._carry_spec, tensors = flatten(carry, self._exact)
         tensors = [dense_copy(tensor) for tensor in tensors]
         self.buffers.begin(self._carry_spec.carried, tensors)
         functions = Functions(self.watch, self.lookups, self.nodes, self.refuse, self._guard_sizes)
@@ -107,7 +114,7 @@ class Recorder:
         """The trace of a step that left the tokens of the snapshot as they were."""
         self.buffers.note_state()
         row_spec, row_tensors = flatten_row(row)
-        carry_spec, carry_tensors = flatten(carry)
+        carry_spec, carry_tensors = flatten(carry, self._exact)
         layout = Layout(self._carry_spec, *slot_views(self.buffers.before))
         now = [self.buffers.view(tensor) for tensor in after.tensors]
         rebound = {i for i, view in enumerate(now) if view != layout.slots[i]}
@@ -116,7 +123,6 @@ class Recorder:
             if type(after.tensors[i]) is not Tensor or isinstance(ref, ConstantRef):
                 self.refuse(f"the step replaces {path}, which a graph can only update in place")
             self.buffers.check_kept(after.tensors[i], path)
-        self._check_strides(carry)
         changed = self.buffers.written | {layout.slots[i].buffer for i in rebound}
         shared = set(filter(None, map(self.buffers.by_storage.get, self._used_by_callbacks)))
         for buffer in shared:
@@ -147,21 +153,23 @@ class Recorder:
             if known is not None:
                 result = known.repeat(callback, data)
             else:
-                own = data.clone()
+                own = self._copy(data)
                 self.in_callback = True
                 with pop_mode():
                     result = callback.fake(own) if self._dry_run else callback(own)
                 self.in_callback = False
             self.watch.resample()
             states = [(g, g.get_state()) for g in self.buffers.generators.values()]
-            self.calls.append(RecordedCall(callback, data.clone(), result.clone(), states))
+            made = RecordedCall(
+                callback, data.clone(), self._copy(result), states, None, self._exact
+            )
+            self.calls.append(made)
             try:
-                spec, tensors = flatten(data)
-                result_spec, results = flatten(self.calls[-1].result)
+                spec, tensors = flatten(data, self._exact)
+                result_spec, results = flatten(self.calls[-1].result, self._exact)
             except Unfusable as refusal:
                 self.refuse(str(refusal))
                 return result
-            self._check_strides(result)
             # Both sides get buffers of their own, as they are read again if the step is taken back.
             given = []
             for tensor in tensors:
@@ -174,6 +182,9 @@ class Recorder:
             views = tuple(self.buffers.create(tensor, "callback") for tensor in results)
             self.nodes.append(Op(schemas.RECEIVE, (), results=views))
         return unflatten(result_spec, [tensor.clone() for tensor in results])
+
+    def _copy(self, data: TensorDictBase) -> TensorDictBase:
+        return strided_copy(data) if self._exact else data.clone()
 
     @contextmanager
     def _paused(self) -> Iterator[None]:
@@ -325,13 +336,6 @@ class Recorder:
             result = self.buffers.create(tensor, "temp")
             self.nodes.append(Op(aten.clone.default, (source,), results=(result,)))
         return tensor
-
-    def _check_strides(self, data: TensorDictBase) -> None:
-        """A graph hands entries on as dense copies. torch's loops round by the strides."""
-        for key, value in data.items(True, True) if self._exact else ():
-            distinct = value[tuple(slice(None if step else 1) for step in value.stride())]
-            if value.is_floating_point() and not distinct.is_contiguous():
-                self.refuse(f"{key!r} is not contiguous, and fuse='exact' cannot keep its strides")
 
 
 class _Ops(TorchDispatchMode):

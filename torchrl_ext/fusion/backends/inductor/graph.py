@@ -18,6 +18,7 @@ from torchrl_ext.fusion.ir import schemas
 from torchrl_ext.fusion.ir.ops import Buffer, Constant, Op, View, map_views, on_cpu
 
 ALIGNMENT = 16  # Compiled kernels take their arguments to be aligned like this.
+_VARIANCES = {"var", "std", "var_mean", "std_mean", "native_layer_norm"}
 
 
 class TensorFunction:
@@ -122,10 +123,31 @@ def _call(op: Op, memory: _Memory) -> list[Any]:
         kwargs["device"] = memory.device
     if op.target is torch.ops.aten.copy_.default:
         return [args[0].copy_(_as_it_is_now(args[1]))]
+    if schemas.name_of(op.target) in _VARIANCES and not op.writes:
+        return _shifted_variance(op, args, kwargs)
     # torch cannot trace every in-place op, such as `logical_and_`.
     if op.writes and (functional := schemas.functional_variant(op.target)) is not None:
         return [args[0].copy_(_as_it_is_now(functional(*args, **kwargs)))]
     return schemas.flat_results(op.target(*args, **kwargs))
+
+
+def _shifted_variance(op: Op, args: list[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """Inductor subtracts a rounded mean, and so finds a variance in equal values. torch does not.
+
+    Measured from their first element, equal values are all zero.
+    """
+    named, source = schemas.arguments(op.target, op.args, op.kwargs), args[0]
+    if "normalized_shape" in named:
+        dims = list(range(source.ndim))[-len(named["normalized_shape"]) :]
+    else:
+        dims = list(named.get("dim") or range(source.ndim))
+    first = source
+    for dim in dims if source.ndim and source.numel() else ():
+        first = first.narrow(dim, 0, 1)
+    results = schemas.flat_results(op.target(source - first, *args[1:], **kwargs))
+    if len(results) > 1:  # The second is the mean.
+        results[1] = results[1] + first.reshape(results[1].shape)
+    return results
 
 
 def _as_it_is_now(value: Tensor) -> Tensor:
