@@ -103,3 +103,21 @@ class LateBranch(Steady):
 class Counted(Steady):
     def restart(self, mask):
         self.state[mask] = torch.ones(int(mask.sum()), 3, device=self.device)
+
+
+def drift(num_envs=5, **members):
+    """A `Drift` with these members. Its class is new, so a test may change it."""
+    return type("Variant", (Drift,), members)(num_envs)
+
+
+def total(env):
+    return env.state.sum(-1, keepdim=True)
+
+
+def actor(module):
+    return TensorDictModule(module, ["observation"], ["action"])
+
+
+def after(batch, change):
+    """What `check_against_stock` takes as `between`, for one change to the collector."""
+    return lambda collector, index: change(collector) if index == batch else None

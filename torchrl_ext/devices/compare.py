@@ -8,6 +8,8 @@ def agree(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
     """Whether two tensors are equal, floats to within a share of the largest value."""
     if not (expected.is_floating_point() or expected.is_complex()) or not expected.numel():
         return torch.equal(actual, expected)
+    if expected.is_cpu and expected.itemsize > 1 and torch.equal(actual, expected):
+        return True
     tolerance = max(tolerance, 4 * torch.finfo(expected.dtype).eps)
     actual, expected = computable(actual), computable(expected)
     scale = max(float(expected.nan_to_num(0, 0, 0).abs().max()), 1e-3)

@@ -11,6 +11,7 @@ from collections import deque
 from torchrl_ext.fusion.errors import Unfusable
 from torchrl_ext.fusion.ir.ops import Guard, Op
 from torchrl_ext.fusion.ir.traces import Trace
+from torchrl_ext.fusion.passes.scheduling import FREE_BACKUP_BYTES
 
 EVENT = 0.12  # A call or a return in a step, as `Watch` counts them.
 TRACING = 40  # A traced step takes as long as this many plain ones.
@@ -22,12 +23,15 @@ BYTES = 10_000  # That are copied in a microsecond.
 # A path is left after this many runs in a row that cost more than Python, by this factor.
 LOSING_RUNS, MARGIN = 4, 1.25
 # It is also left if it has not repaid this many traces, and a new one comes every few steps.
-TRIAL_TRACES, TRIAL_STEPS, RECENT_TRACES = 48, 4, 16
+TRIAL_TRACES, TRIAL_STEPS, RECENT_TRACES = 36, 4, 16
 MAX_UNPAID_TRACES = 256
 INVESTMENT = 0.05  # Of a run whose length is known, this share may go into further traces.
 
 AUDIT_SHARE = 0.02
 FIRST_AUDIT = 32  # Steps. The gap doubles from there, until the audits take only their share.
+EARLY_AUDIT_BYTES = (
+    16 << 20
+)  # With more state than this, they take only their share from the start.
 
 
 class Costs:
@@ -46,14 +50,18 @@ class Costs:
         self._traced_at: deque[int] = deque(maxlen=RECENT_TRACES)
         self._since_audit, self._steps_since_audit, self._audit_gap = 0.0, 0, FIRST_AUDIT
 
-    def traced(self, trace: Trace, events: int, objects: int, written: int) -> None:
-        """Count a trace, which had this many events and objects, and wrote state of these bytes."""
+    def traced(self, trace: Trace, events: int, objects: int) -> None:
+        """Count a trace, with the events of its `Watch` and the objects of its snapshot."""
         python = EVENT * events  # The least counts, as the first steps also fill caches.
         self._python = min(self._python or python, python)
         self._ops = sum(isinstance(node, Op) for node in trace.nodes)
         guards = [node for node in trace.nodes if isinstance(node, Guard)]
         self._callbacks = sum(guard.kind == "callback" for guard in guards)
-        self._written, self._objects = written, objects
+        ops = (node for node in trace.nodes if isinstance(node, Op))
+        written = {view.buffer for op in ops for view in op.writes}
+        sizes = dict(zip((v.buffer for v in trace.layout.slots), trace.layout.nbytes, strict=True))
+        self._written = sum(min(sizes.get(buffer, 0), FREE_BACKUP_BYTES) for buffer in written)
+        self._objects = objects
         self._unpaid += 1
         self._steps += 1
         self._traced_at.append(self._steps)
@@ -97,7 +105,7 @@ class Costs:
         """`nbytes` are those of the state. `early` also allows audits at doubling gaps."""
         cost = 3 * RUN + 4 * self._python + 2 * WALK * self._objects + 4 * nbytes / BYTES
         return self._since_audit * AUDIT_SHARE >= cost or (
-            early and self._steps_since_audit >= self._audit_gap
+            early and nbytes <= EARLY_AUDIT_BYTES and self._steps_since_audit >= self._audit_gap
         )
 
     def audited(self) -> None:

@@ -297,7 +297,7 @@ class FusedLoop:
         if self._state.leave_out(after.unread()):
             self._forget()
         self._walked = self._state.walked
-        self.costs.traced(trace, recorder.watch.events, len(after.tokens), recorder.written_bytes)
+        self.costs.traced(trace, recorder.watch.events, len(after.tokens))
         self._idle_traces += not novel
         if self._idle_traces > 4 * RETRACES:
             self.unstable = True

@@ -17,7 +17,6 @@ from support.ir import (
     run,
 )
 
-from torchrl_ext.fusion import Unfusable
 from torchrl_ext.fusion.backends.eager import EagerBackend
 from torchrl_ext.fusion.passes.dead_code import eliminate_dead_code
 from torchrl_ext.fusion.passes.memory_planning import plan_memory
@@ -66,11 +65,12 @@ def test_what_a_step_writes_is_backed_up_and_what_it_only_reads_is_invariant(hoi
     assert {buffer.name for buffer in backend.invariant} == ({2} if hoist else set())
 
 
-def test_a_small_write_to_a_huge_tensor_is_refused():
+def test_a_small_write_to_a_huge_tensor_goes_through_a_journal():
     g = Graph({"table": torch.zeros(1 << 21)})
     g.in_place(aten.add_.Scalar, first := g.table._replace(size=(1,)), 1)
-    with pytest.raises(Unfusable, match="small part of a very large tensor"):
-        schedule(merge(g.trace(first)), [EAGER])
+    scheduled = schedule(merge(g.trace(first)), [EAGER])
+    assert [begin.backups for begin in scheduled.begins.values()] == [[]]
+    assert next(scheduled.runs()).journaled == {first.buffer}
 
 
 def test_two_slots_can_swap():

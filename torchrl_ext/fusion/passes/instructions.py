@@ -62,6 +62,7 @@ class Run:
         checked: What the ops leave for later ones. Generated code and device graphs are compared
             with torch's own kernels by these.
         accelerator: The one that they run on, if a device graph can hold them.
+        journaled: The buffers that have no backup, so that writes to them go through a journal.
     """
 
     block: Block
@@ -70,6 +71,7 @@ class Run:
     kernels: Sequence[Kernel]
     checked: list[View]
     accelerator: torch.device | None
+    journaled: set[Buffer] = field(default_factory=set)
 
 
 @dataclass(eq=False)

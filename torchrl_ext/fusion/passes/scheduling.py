@@ -12,7 +12,7 @@ import torch
 from torchrl_ext.fusion.backends.base import Backend
 from torchrl_ext.fusion.errors import Unfusable
 from torchrl_ext.fusion.ir import schemas
-from torchrl_ext.fusion.ir.ops import Buffer, Guard, Op, View, accelerator_of, route
+from torchrl_ext.fusion.ir.ops import Buffer, Guard, Op, View, accelerator_of, on_cpu, route
 from torchrl_ext.fusion.ir.traces import Layout, StepResult
 from torchrl_ext.fusion.ir.tree import Block, Tree
 from torchrl_ext.fusion.passes.dead_code import step_back
@@ -33,7 +33,8 @@ from torchrl_ext.fusion.passes.instructions import (
 aten = torch.ops.aten
 
 # Backups of this size cost little. Larger ones are made only if the step does as much work anyway.
-FREE_BACKUP_BYTES = 4 << 20
+# Otherwise the CPU keeps a journal of what is overwritten, and an accelerator refuses the step.
+FREE_BACKUP_BYTES, FREE_CARD_BACKUP_BYTES = 1 << 20, 4 << 20
 
 
 def schedule(
@@ -61,25 +62,48 @@ def schedule(
     """
     scheduler = _Scheduler(Schedule(tree, backends), after_sizes, capturable)
     for layout, root in tree.roots.items():
-        scheduler.result.begins[layout] = Begin(layout, _backups(tree, layout) if backups else [])
+        scheduler.journaled = _journaled(tree, layout) if backups else set()
+        copied = _backups(tree, layout, scheduler.journaled) if backups else []
+        scheduler.result.begins[layout] = Begin(layout, copied)
         scheduler.visit(layout, root, invariant_buffers(tree, layout) if hoist else set())
     return scheduler.result
 
 
-def _backups(tree: Tree, layout: Layout) -> list[Backup]:
+def _journaled(tree: Tree, layout: Layout) -> set[Buffer]:
+    """The large tables on the CPU of which some path through the step writes little or nothing."""
+
+    def least_work(block: Block, buffer: Buffer) -> int:
+        own = sum(_work(op) for op in block.ops if any(v.buffer == buffer for v in op.writes))
+        return own + min((least_work(branch, buffer) for branch in block.branches), default=0)
+
     written = written_state(tree, layout)
-    ops = [op for block in tree.roots[layout].walk() for op in block.ops]
-    work = sum(view.numel * view.dtype.itemsize for op in ops for view in _touched(op))
-    if sum(written.values()) > FREE_BACKUP_BYTES + 4 * work:
+    return {
+        buffer
+        for buffer, (allocation, nbytes) in state_allocations(tree, layout).items()
+        if allocation in written
+        and on_cpu(buffer)
+        and nbytes > FREE_BACKUP_BYTES + 4 * least_work(tree.roots[layout], buffer)
+    }
+
+
+def _backups(tree: Tree, layout: Layout, journaled: set[Buffer]) -> list[Backup]:
+    state, written = state_allocations(tree, layout), written_state(tree, layout)
+    for buffer in journaled:
+        del written[state[buffer][0]]
+    work = sum(_work(op) for block in tree.roots[layout].walk() for op in block.ops)
+    if (
+        sum(n for each, n in written.items() if not on_cpu(each))
+        > FREE_CARD_BACKUP_BYTES + 4 * work
+    ):
         raise Unfusable("the step writes a small part of a very large tensor")
     return [Backup(*each) for each in written.items()]
 
 
-def _touched(op: Op) -> Sequence[View]:
-    """An op such as `index_put_` names all of a table, but does only as much as it has indices."""
-    if op.writes and schemas.writes_at_indices(op.target):
-        return [view for view in op.reads if view not in op.writes]
-    return op.outputs
+def _work(op: Op) -> int:
+    """The bytes that an op handles. `index_put_` names all of a table, but visits only some."""
+    indexed = op.writes and schemas.writes_at_indices(op.target)
+    views = [view for view in op.reads if view not in op.writes] if indexed else op.outputs
+    return sum(view.numel * view.dtype.itemsize for view in views)
 
 
 @dataclass
@@ -92,7 +116,7 @@ class _Group:
     ops: list[Op] = field(default_factory=list)
     lowered: list[Any] = field(default_factory=list)
 
-    def to_run(self, block: Block) -> Run:
+    def to_run(self, block: Block, journaled: set[Buffer]) -> Run:
         checked = [
             view
             for op in self.ops
@@ -101,7 +125,7 @@ class _Group:
             if view.buffer in self.live_out or view.buffer.kind != "temp"
         ]
         kernels = self.backend.fuse(self.lowered, self.live_out)
-        return Run(block, self.ops, self.backend, kernels, checked, self.accelerator)
+        return Run(block, self.ops, self.backend, kernels, checked, self.accelerator, journaled)
 
 
 class _Scheduler:
@@ -114,6 +138,7 @@ class _Scheduler:
         self._capturable = capturable
         self.result, self._after_sizes = result, after_sizes
         self._serial = itertools.count()
+        self.journaled: set[Buffer] = set()  # For the layout that is being visited.
 
     def visit(self, layout: Layout, block: Block, invariant: set[Buffer]) -> None:
         """Schedule a block after its branches, as what they need decides what it has to keep."""
@@ -149,12 +174,13 @@ class _Scheduler:
             last.ops.insert(0, op)
             last.lowered[:0] = lowered
             step_back(live, op)
-        return [group.to_run(block) for group in reversed(groups)]
+        return [group.to_run(block, self.journaled) for group in reversed(groups)]
 
     def _lower(self, op: Op, block: Block, invariant: set[Buffer]) -> tuple[Backend, list[Any]]:
         may_vary = op in block.variants or (block.sized and not self._after_sizes)
+        in_python = may_vary or any(view.buffer in self.journaled for view in op.writes)
         for backend in self.result.backends:
-            if not (may_vary and backend.generates_code):
+            if not (in_python and backend.generates_code):
                 lowered = backend.lower(op, invariant)
                 if lowered is not None:
                     return backend, lowered

@@ -8,10 +8,12 @@ import torch
 
 from torchrl_ext.fusion.backends.base import DONE, MISS, Cursor, Kernel
 from torchrl_ext.fusion.ir.interpreter import bind_guard
+from torchrl_ext.fusion.ir.ops import Op
 from torchrl_ext.fusion.ir.tree import Block, Sizes
 from torchrl_ext.fusion.passes.instructions import Branch, Run
 from torchrl_ext.fusion.runtime.callbacks import Callbacks
 from torchrl_ext.fusion.runtime.checking import FirstUseCheck
+from torchrl_ext.fusion.runtime.journal import Journal
 from torchrl_ext.fusion.runtime.launcher import Launcher
 from torchrl_ext.fusion.runtime.memory import Memory
 
@@ -35,6 +37,7 @@ class Actions:
     ) -> None:
         self.positions: dict[Block, int] = {}
         self.callbacks = Callbacks(memory, cursor, self.positions)
+        self.journal = Journal(cursor)
         self._memory, self._cursor, self._on_failure = memory, cursor, on_failure
         self._sizes: Sizes = ()
         self._graphs: dict[Run, Launcher] = {}
@@ -47,9 +50,12 @@ class Actions:
 
         def for_sizes(sizes: Sizes) -> Action:
             ops = [run.block.variant(op, sizes) for op in run.ops]
-            calls = (
-                self.bind(run, run.backend.fuse(ops, set())) if varies else [self._launcher(run)]
-            )
+            if any(view.buffer in run.journaled for op in ops for view in op.writes):
+                calls = [call for op in ops for call in self._bind_journaled(run, op)]
+            elif varies:
+                calls = self.bind(run, run.backend.fuse(ops, set()))
+            else:
+                calls = [self._launcher(run)]
             if any(op.rng in generators.mirrored for op in ops):
                 calls = [generators.push, *calls, generators.pull]
 
@@ -118,6 +124,12 @@ class Actions:
         self._graphs = {
             run: launch for run, launch in self._graphs.items() if run.accelerator not in devices
         }
+
+    def _bind_journaled(self, run: Run, op: Op) -> list[Callable[[], object]]:
+        tensor = self._memory.resolver(run.block)
+        targets = [view for view in op.writes if view.buffer in run.journaled]
+        saves = [self.journal.bind(op, view, tensor) for view in targets]
+        return [*saves, *self.bind(run, run.backend.fuse([op], set()))]
 
     def _launcher(self, run: Run) -> Launcher:
         launch = self._graphs.get(run) or Launcher(

@@ -142,6 +142,7 @@ class Program:
         calls = self._actions.callbacks.take_calls()
         if cursor.step < cursor.stop and (error is None or isinstance(error, Miscompiled)):
             self._take_back()
+        self._actions.journal.clear()
         memory.generators.push()
         if self._driver is not None:
             self._driver.flush()
@@ -199,6 +200,7 @@ class Program:
     def _take_back(self) -> None:
         """Undo what the unfinished step has written, so that Python can run it from its start."""
         if self._cursor.entry != MISS:
+            self._actions.journal.take_back()
             for backup in self._backups[self._cursor.entry]:
                 self._memory.copier(backup.original, backup.spare, backup.nbytes)()
             generators = self._memory.generators.unmirrored

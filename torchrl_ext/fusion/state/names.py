@@ -13,7 +13,7 @@ _REFLECTION = {
     *("vars", "dir", "__dict__", "__getattribute__", "__getattr__", "__getstate__", "getmembers"),
     *("attrgetter", "methodcaller", "asdict", "astuple", "from_dataclass", "dumps"),
 }
-_BY_NAME = ("getattr", "hasattr", "setattr")
+_READERS, _WRITERS = ("getattr", "hasattr"), ("setattr", "delattr")
 # The bytecode of the arguments in `getattr(self.thing, "name", default)`.
 _SPELT_OUT = re.compile(
     r"(PUSH_NULL )?LOAD_(FAST\w*|DEREF|GLOBAL) (LOAD_ATTR )*STRING "
@@ -24,34 +24,41 @@ _SPELT_OUT = re.compile(
 class Names:
     """What is known of the attributes that a step uses. It grows with each trace.
 
+    Args:
+        may_ignore: Whether any attribute may be left out.
+
     Attributes:
         mentioned: By any code that has run in a step.
         by_user: The part of those that the user's own code mentions.
-        reflective: Whether the user's code computes names, and so may reach any attribute.
+        reflective: Whether the user's code computes names, and so may read any attribute.
         ignored: Attributes that snapshots leave out, for as long as nothing mentions them.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, may_ignore: bool = False) -> None:
         self.mentioned: set[str] = set()
         self.by_user: set[str] = set()
-        self.reflective = False
+        self.reflective, self._may_ignore = False, may_ignore
         self.ignored: set[str] = set()
 
     def add(self, code: types.CodeType, by_user: bool) -> bool:
         """Take in some code that is about to run. Says whether it can reach anything new."""
-        names, before = _mentions(code), (len(self.mentioned), self.reflective)
+        names, before = _mentions(code), (len(self.mentioned), self.reflective, self._may_ignore)
         self.mentioned |= names
         if by_user:
             self.by_user |= names
-            self.reflective |= _is_reflective(code)
-        self.ignored = set() if self.reflective else self.ignored - names
-        return before != (len(self.mentioned), self.reflective)
+            self.reflective |= bool(_REFLECTION & {*code.co_names}) or _computes(code, _READERS)
+            self._may_ignore &= not (self.reflective or _computes(code, _WRITERS))
+        self.ignored = set(filter(self.is_unused, self.ignored))
+        return before != (len(self.mentioned), self.reflective, self._may_ignore)
 
     def ignore(self, names: Iterable[str]) -> bool:
         """Leave out those of these that the step cannot read. Says whether any is new."""
-        unread = set() if self.reflective else set(names) - self.mentioned - self.ignored
+        unread = set(filter(self.is_unused, names)) - self.ignored
         self.ignored |= unread
         return bool(unread)
+
+    def is_unused(self, name: str) -> bool:
+        return self._may_ignore and name not in self.mentioned
 
 
 @functools.lru_cache(maxsize=4096)
@@ -69,9 +76,8 @@ def _strings(constants: Iterable[object]) -> Iterator[str]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_reflective(code: types.CodeType) -> bool:
-    if not _REFLECTION.isdisjoint(code.co_names):
-        return True
+def _computes(code: types.CodeType, functions: tuple[str, ...]) -> bool:
+    """Whether the code may give one of these functions a name that it does not spell out."""
     instructions = list(dis.get_instructions(code))
     words = [
         "STRING" if each.opname == "LOAD_CONST" and isinstance(each.argval, str) else each.opname
@@ -80,5 +86,5 @@ def _is_reflective(code: types.CodeType) -> bool:
     return any(
         not _SPELT_OUT.match(" ".join([*words[i + 1 : i + 16], ""]))
         for i, each in enumerate(instructions)
-        if each.opcode in dis.hasname and each.argval in _BY_NAME
+        if each.opcode in dis.hasname and each.argval in functions
     )

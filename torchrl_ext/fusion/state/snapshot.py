@@ -19,7 +19,7 @@ from torchrl_ext.fusion.state import scopes
 from torchrl_ext.fusion.state.kinds import is_library
 from torchrl_ext.fusion.state.names import Names
 from torchrl_ext.fusion.state.refs import ConstantRef, ItemRef, Root
-from torchrl_ext.fusion.state.walk import NUMBERS, VALUES, TooLarge, Walk
+from torchrl_ext.fusion.state.walk import NUMBERS, VALUES, LargeAttribute, Walk
 
 LARGE_TOKENS = 1000  # An attribute with more is worth a new trace to leave out.
 
@@ -48,12 +48,13 @@ class Snapshot(Walk):
             super().__init__(sealed, names or Names())
             self.roots: list[Root] = []
             self._rooted: set[tuple[int, object]] = set()
+            self.may_give_up = True
             try:
                 self.add(roots)
-                return
-            except TooLarge as error:
-                if not (names and error.attribute and names.ignore([error.attribute])):
-                    raise
+                break
+            except LargeAttribute as large:
+                self.names.ignore(large.args)
+        self.may_give_up = False
 
     @classmethod
     def of(cls, objects: dict[str, object], sealed: Callable[[object], bool]) -> Snapshot:

@@ -30,7 +30,7 @@ class Tracker:
         self.snapshot: Snapshot | None = None
         self.replaced: set[int] = set()
         self.walked = 0
-        self._sealed, self._names = sealed, Names()
+        self._sealed, self._names = sealed, Names(may_ignore=True)
         self._layout: Layout | None = None
 
     def look(self) -> Snapshot:

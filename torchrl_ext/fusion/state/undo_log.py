@@ -62,17 +62,18 @@ class UndoLog:
         if issubclass(kind, np.ndarray):
             self._arrays.append(container)
             return
-        live: Any = vars(container) if issubclass(kind, type) else container
-        (self._sized if len(live) else self._empty).append(live)
-        if not len(live):
-            return
-        if skip and not live.keys().isdisjoint(skip):
-            self._views.append(_Values(live, [key for key in live if key not in skip]))
+        views: list[Any]
+        if issubclass(kind, type):
+            live, views = vars(container), [vars(container).values()]
         elif issubclass(kind, dict):
-            base = _base(kind)
-            self._views += [base.values(live), base.keys(live)] if keys else [base.values(live)]
+            live, views = container, [_base(kind).values(container), _base(kind).keys(container)]
         else:
-            self._views.append(live.values() if issubclass(kind, type) else live)
+            live, views = {}, [container if kind is _base(kind) else _Items(container)]
+        (self._sized if views[0] else self._empty).append(views[0])
+        if skip and any(name in live for name in skip):
+            self._views.append(_Values(live, [key for key in live if key not in skip]))
+        elif views[0]:
+            self._views += views if keys else views[:1]
 
     def add_probe(self, owner: object, name: str) -> None:
         """Notice when an attribute such as `__class__` is replaced. That cannot be undone."""
@@ -148,6 +149,20 @@ class UndoLog:
 
     def _bytes(self) -> list[Any]:
         return [(array.shape, array.tobytes()) for array in self._arrays]
+
+
+class _Items:
+    """A subclass of list, set or the like, without the methods that it overrides."""
+
+    def __init__(self, container: Any) -> None:
+        kind: Any = type(container)
+        self._container, self._base = container, _base(kind)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._base.__iter__(self._container)
+
+    def __len__(self) -> int:
+        return self._base.__len__(self._container)
 
 
 class _Values:

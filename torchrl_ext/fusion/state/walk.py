@@ -35,6 +35,7 @@ from torchrl_ext.fusion.state.refs import (
 from torchrl_ext.fusion.state.undo_log import UndoLog, contents_of
 
 MAX_OBJECTS = 200_000
+MAX_UNREAD_OBJECTS = 5000
 MAX_DEPTH = 100
 MAX_ARRAY_BYTES = 1 << 20
 
@@ -77,10 +78,8 @@ class Span(NamedTuple):
     tokens: slice
 
 
-class TooLarge(Unfusable):
-    """Its `attribute` holds most of what was found, and the step may not need it."""
-
-    attribute: str | None = None
+class LargeAttribute(BaseException):
+    """A first walk gives up on an attribute that the step may not need. Its name is `args[0]`."""
 
 
 class _Identity:
@@ -110,6 +109,7 @@ class Walk:
         slots: The places that hold tensors. `tensors` has those, in the same order.
         generators: torch's generators, by path. `samplers` has those of NumPy and of Python.
         unready: Whether some tensor is waiting for its shape or its values.
+        may_give_up: Whether to raise `LargeAttribute`.
         user_objects: Watches what a simulator might share with the rest of the step.
         library_objects: Watches the rest.
     """
@@ -126,7 +126,8 @@ class Walk:
         self.samplers: dict[str, Any] = {}
         self.modules: list[types.ModuleType] = []
         self.hidden = HiddenObjects()
-        self.unready = False
+        self.unready = self.may_give_up = False
+        self._unread: Span | None = None  # The outermost one that the walk is inside.
         self.user_objects, self.library_objects = UndoLog(), UndoLog()
         self._left_out: list[tuple[Way, Ref, str]] = []
         self._seen: dict[int, tuple[str, object]] = {}
@@ -159,8 +160,12 @@ class Walk:
         if issubclass(kind := type(value), VALUES):
             self.tokens.append((path, (kind, value)))
             return
+        if (unread := self._unread) and (
+            depth > MAX_DEPTH or len(self.tokens) > unread.tokens.start + MAX_UNREAD_OBJECTS
+        ):
+            raise LargeAttribute(unread.name)
         if depth > MAX_DEPTH or len(self.tokens) > MAX_OBJECTS:
-            raise TooLarge(
+            raise Unfusable(
                 f"{path[:200]} leads to more than {MAX_OBJECTS:,} objects or {MAX_DEPTH} levels"
             )
         index = len(self.tokens)
@@ -367,7 +372,7 @@ class Walk:
                 self._undo_log.add(value)
                 for key, item in contents_of(value).items():
                     self._visit(item, ItemRef(value, key), f"{path}.{key}", depth)
-            elif implicit or not of_user or name in self.names.mentioned:
+            elif implicit or not of_user or not self.names.is_unused(name):
                 self._visit(value, ref, inner, depth)
             elif name in self.names.ignored:
                 self._left_out.append((self._way, ref, inner))
@@ -376,11 +381,8 @@ class Walk:
         self._way = outer
 
     def _visit_unread(self, name: str, value: Any, ref: Ref, path: str, depth: int) -> None:
-        start = len(self.tokens)
-        try:
-            self._visit(value, ref, path, depth)
-        except TooLarge as error:
-            if len(self.tokens) - start > MAX_OBJECTS // 2 or len(self.tokens) <= MAX_OBJECTS:
-                error.attribute = name
-            raise
+        start, outer = len(self.tokens), self._unread
+        self._unread = outer or (Span(name, slice(start, None)) if self.may_give_up else None)
+        self._visit(value, ref, path, depth)
+        self._unread = outer
         self.spans.append(Span(name, slice(start, len(self.tokens))))

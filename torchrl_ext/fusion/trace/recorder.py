@@ -80,10 +80,6 @@ class Recorder:
         self._counts: set[Buffer] = set()
         self._used_by_callbacks: dict[int, torch.UntypedStorage] = {}
 
-    @property
-    def written_bytes(self) -> int:
-        return sum(self.buffers.storages[buffer].nbytes() for buffer in self.buffers.written)
-
     def refuse(self, reason: str) -> None:
         """Note why the step cannot be replayed. The first reason counts."""
         self.refusal = self.refusal or reason

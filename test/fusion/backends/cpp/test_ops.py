@@ -314,3 +314,16 @@ def test_products_of_any_size(rows, depth, columns):
 @pytest.mark.parametrize("size", [(1, 3), (4, 4), (3, 7), (300, 3)])
 def test_draws_of_any_size_take_torchs_numbers(size):
     check(draws, torch.randn(size), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("count", [3, 11, 300])
+def test_variances_of_equal_values_are_zero_and_of_huge_ones_finite(count, dtype):
+    equal = torch.tensor([[1234.567], [-0.1], [3e30]], dtype=dtype).repeat(1, count)
+    huge = torch.arange(count, dtype=dtype)[None] * 1e19
+
+    def spreads(equal, huge):
+        norm = huge[:, 2:3].mul(9).norm(dim=-1)
+        return equal.std(-1), equal.var(-1), F.layer_norm(equal[:2], (count,)), huge.std(-1), norm
+
+    check(spreads, equal, huge, atol=0)

@@ -55,6 +55,15 @@ def test_a_copy_of_state_has_the_value_from_before_the_state_changes(bound):
     assert [row[0][0] for row in actual] == [0, 1, 2, 4, 7, 12, 20, 33]
 
 
+def test_equal_values_have_no_variance(bound):
+    def spreads(x):
+        return [x.std(-1), *torch.var_mean(x, -1), torch.layer_norm(x, (7,))]
+
+    _, rows = fused_rows(spreads, [x := torch.full((2, 7), 1234.567)])
+    assert bound
+    torch.testing.assert_close(rows[-1], spreads(x), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize(
     "case",
     [
