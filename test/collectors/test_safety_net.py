@@ -61,15 +61,18 @@ def test_a_hidden_change_is_found_named_and_mended(hidden):
 
 
 def test_a_simulator_is_stepped_once_and_its_batch_has_the_action_that_it_got(hidden):
+    class Echoes(Ticking):
+        def push(self, action):
+            self.state = action.clone()
+
     def make():
-        return Ticking(), actor(lambda x: torch.ones_like(x) * math.gain)
+        return Echoes(), actor(lambda x: torch.ones_like(x) * math.gain)
 
     with pytest.warns(UserWarning, match="'action' in call 1 to the env differs by 2"):
         ours, batches = with_hidden_change(SyncDataCollector, hidden, make)
     data = torch.cat(batches, 1)
     assert ours.env.ticks == 10 * 16 and data["action"][:, -1].eq(3).all()
-    pushed = 0.9 * data["observation"] + 0.1 * data["action"]
-    torch.testing.assert_close(data["next", "observation"], pushed)
+    assert torch.equal(data["next", "observation"], data["action"])
 
 
 class Noisy(Drift):
