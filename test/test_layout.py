@@ -20,7 +20,7 @@ api
 cluster
 training
 algorithms collectors
-modules envs
+modules envs jit
 fusion distributed
 devices
 config
@@ -29,6 +29,7 @@ errors
 """
 STAGES = """
 __init__
+calls
 loop
 safety_net
 audit costs
@@ -40,7 +41,7 @@ backends
 trace
 state
 ir
-errors
+errors plan
 """
 
 

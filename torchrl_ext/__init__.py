@@ -7,16 +7,20 @@ from torchrl_ext.lazy import exports
 
 if TYPE_CHECKING:
     from torchrl_ext.api import train, tune
-    from torchrl_ext.collectors import Plan, SyncDataCollector
+    from torchrl_ext.collectors import SyncDataCollector
     from torchrl_ext.devices import Device, resolve_device
     from torchrl_ext.envs import make_env, wrap_env
+    from torchrl_ext.fusion import Plan
+    from torchrl_ext.jit import FusedFunction, fuse
 
 __all__ = [
     "Device",
+    "FusedFunction",
     "Plan",
     "RunError",
     "SyncDataCollector",
     "UsageError",
+    "fuse",
     "make_env",
     "resolve_device",
     "train",
@@ -28,8 +32,10 @@ __getattr__ = exports(
     __name__,
     {
         "Device": "devices",
-        "Plan": "collectors",
+        "FusedFunction": "jit",
+        "Plan": "fusion",
         "SyncDataCollector": "collectors",
+        "fuse": "jit",
         "make_env": "envs",
         "resolve_device": "devices",
         "train": "api",

@@ -24,6 +24,7 @@ NAMES = (
     "torch:ops.aten.add.Tensor._op_dk",
     "torch:_C._jit_get_schemas_for_operator",
     "torch:_C._len_torch_function_stack",
+    "torch:_C._len_torch_dispatch_stack",
     "torch.distributions:Distribution._validate_args",
     "tensordict:TensorDict._new_unsafe",
     "tensordict:TensorDict._td_dim_names",

@@ -53,7 +53,7 @@ def test_a_hidden_change_is_found_named_and_mended(hidden):
     with pytest.warns(UserWarning, match="torchrl_ext") as caught:
         ours, actual = with_hidden_change(SyncDataCollector, hidden, make)
     (message,) = [str(each.message) for each in caught if "torchrl_ext" in str(each.message)]
-    pattern = r"In batch (\d), \('next', 'reward'\) differs by 2\. Batches from (\d) on"
+    pattern = r"In batch (\d), \('next', 'reward'\) differs by 2\. All from batch (\d) on"
     found, first = map(int, re.search(pattern, message).groups())
     assert first <= 4 <= found and ours.plan.path == "stock"
     for index in (*range(4), *range(found, 10)):

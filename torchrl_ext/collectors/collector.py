@@ -16,12 +16,12 @@ from torchrl.envs import DoubleToFloat, EnvBase, TransformedEnv, set_exploration
 from torchrl_ext import upstream
 from torchrl_ext.collectors.batch import BatchBuilder, find_non_finite
 from torchrl_ext.collectors.dispatch import Dispatch
-from torchrl_ext.collectors.plan import Plan, Planner
+from torchrl_ext.collectors.plan import Planner
 from torchrl_ext.collectors.seeding import TransformMemory
 from torchrl_ext.collectors.step import TRAJ_IDS, CollectorStep
 from torchrl_ext.devices import CPU, Device, resolve_device
 from torchrl_ext.errors import UsageError
-from torchrl_ext.fusion import OutputBuffer
+from torchrl_ext.fusion import OutputBuffer, Plan
 
 _DEVICE_ARGUMENTS = ("device", "env_device", "policy_device", "storing_device")
 _for_buffer = upstream.find(

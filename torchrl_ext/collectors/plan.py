@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal
 
 import torch
 from tensordict import TensorDictBase
@@ -18,11 +16,9 @@ from torchrl_ext.collectors.simulator import Boundary, Simulator, WholeEnv, inne
 from torchrl_ext.collectors.step import CollectorStep
 from torchrl_ext.collectors.versions import PolicyVersions
 from torchrl_ext.envs.adapter import Adapter
-from torchrl_ext.fusion import FusedLoop, OutputBuffer, SavedState, Step
+from torchrl_ext.fusion import FusedLoop, OutputBuffer, Plan, SavedState, Step
 
 _EnvWrapper = upstream.find("torchrl.envs.common:_EnvWrapper")
-
-Path = Literal["fused", "split", "stock"]
 
 # What fuse="auto" goes by. All are counts of steps, never times, so that runs reproduce.
 MIN_STEPS = 256  # A shorter run does not repay tracing.
@@ -32,22 +28,6 @@ ENVS_PER_CARD_STEP = 65_536  # The same on an accelerator.
 ENDLESS_STEPS = 1024  # An endless run compiles after this many.
 FREE_TRACES = 16
 STEPS_PER_TRACE = 64
-
-
-@dataclass(frozen=True)
-class Plan:
-    """How a collector runs at present. Get one from `SyncDataCollector.plan`.
-
-    Attributes:
-        path: "fused" (one graph), "split" (graphs around calls to the env in Python) or "stock"
-            (TorchRL's own loop).
-        reason: What keeps it from a faster path.
-        compiled: Whether the graph runs as native code.
-    """
-
-    path: Path
-    reason: str
-    compiled: bool = False
 
 
 class Planner:

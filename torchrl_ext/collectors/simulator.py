@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import abc
 import functools
 import sys
 from collections.abc import Callable, Hashable, Iterator
@@ -27,6 +26,7 @@ from torchrl_ext.fusion import (
     Unfusable,
     is_library,
     locate,
+    quiet_subclass,
 )
 
 CHANGED = "_changed_inputs"  # Where a result holds what the call wrote into its argument.
@@ -261,18 +261,6 @@ def _second(_: TensorDictBase, result: TensorDictBase) -> TensorDictBase:
     return result
 
 
-class _Unregistered:
-    """As the first base of a class, it keeps the `__init_subclass__` of the others from running."""
-
-    def __init_subclass__(cls) -> None:
-        pass
-
-
-def _subclass(base: Any, members: dict[str, Any]) -> Any:
-    """A subclass that no hook of the base or of its metaclass hears of, such as a registry's."""
-    return abc.ABCMeta.__new__(type(base), base.__name__, (_Unregistered, base), members)
-
-
 @functools.cache
 def _watched(plain: Any) -> type:
     def __getattribute__(env: EnvBase, name: str) -> Any:
@@ -280,12 +268,12 @@ def _watched(plain: Any) -> type:
         return boundary.look_up(name) if boundary else plain.__getattribute__(env, name)
 
     members = {"__getattribute__": __getattribute__, "__module__": plain.__module__}
-    return _subclass(plain, members)
+    return quiet_subclass(plain, members)
 
 
 @functools.cache
 def _interface() -> frozenset[str]:
     """The attributes that every env has. They describe it, and hold none of its state."""
     methods = dict.fromkeys(("_step", "_reset", "_set_seed"), _second)
-    bare = _subclass(EnvBase, methods)()
+    bare = quiet_subclass(EnvBase, methods)()
     return frozenset({*dir(bare), *vars(bare), "_boundary", "_inplace_update", "__getattr__"})

@@ -43,7 +43,7 @@ class Costs:
     """
 
     def __init__(self) -> None:
-        self.enforced = False
+        self.enforced = self._audit_now = False
         self.steps_ahead = 0.0
         self._python = self._ops = self._callbacks = self._written = self._objects = 0.0
         self._unpaid, self._losing, self._steps = 0.0, 0, 0
@@ -101,13 +101,21 @@ class Costs:
         self._since_audit += cost
         return cost
 
+    def audit_first_replay(self) -> None:
+        self._audit_now = True
+
     def audit_is_due(self, nbytes: int, early: bool) -> bool:
         """`nbytes` are those of the state. `early` also allows audits at doubling gaps."""
         cost = 3 * RUN + 4 * self._python + 2 * WALK * self._objects + 4 * nbytes / BYTES
-        return self._since_audit * AUDIT_SHARE >= cost or (
-            early and nbytes <= EARLY_AUDIT_BYTES and self._steps_since_audit >= self._audit_gap
+        return (
+            self._audit_now
+            or self._since_audit * AUDIT_SHARE >= cost
+            or (
+                early and nbytes <= EARLY_AUDIT_BYTES and self._steps_since_audit >= self._audit_gap
+            )
         )
 
     def audited(self) -> None:
         self._since_audit, self._steps_since_audit = 0.0, 0
-        self._audit_gap *= 2
+        self._audit_gap *= 1 if self._audit_now else 2
+        self._audit_now = False

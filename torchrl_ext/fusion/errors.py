@@ -8,6 +8,10 @@ class Unfusable(BaseException):
     """
 
 
+class Retry(BaseException):
+    """A traced step was taken back because of what it showed. Another try may succeed."""
+
+
 class NeedsHost(Exception):
     """The step cannot run on an accelerator alone; the message says why."""
 

@@ -60,6 +60,8 @@ class FusedLoop:
         unstable: Whether the refusal came from tracing again and again.
     """
 
+    _with_gradients = False
+
     def __init__(
         self,
         name: str,
@@ -76,7 +78,7 @@ class FusedLoop:
         self.refusal: str | None = None
         self.unstable = False
         self._step = step
-        self._state, self._views = Tracker(roots, sealed), MovingViews()
+        self._state, self._views = Tracker(roots, sealed, self._with_gradients), MovingViews()
         self._tracer = Tracer(lambda: self.callbacks_reach())
         self.safety_net = SafetyNet(self._state, self.builder, self.costs)
         self._settings: Hashable = None

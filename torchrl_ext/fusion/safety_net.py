@@ -23,12 +23,13 @@ class SafetyNet:
     Attributes:
         enabled: Whether there are any.
         batch: The number by which messages call the run under way.
+        unit: Their word for a run.
         diverged: Whether one has found that earlier rows may be wrong.
     """
 
     def __init__(self, state: Tracker, builder: Builder, costs: Costs) -> None:
         self.enabled = self.diverged = False
-        self.batch = 0
+        self.batch, self.unit = 0, "batch"
         self._state, self._builder, self._costs = state, builder, costs
         self._footprints: dict[Hashable, Footprint] = {}
         self._suspicions = self._sound_batch = 0
@@ -47,8 +48,8 @@ class SafetyNet:
         return None
 
     def act_on(self, finding: Finding, tree: Tree) -> None:
-        found = f"In batch {self.batch}, {finding.difference or finding.suspect}"
-        found += f". Batches from {self._sound_batch} on may be affected"
+        found = f"In {self.unit} {self.batch}, {finding.difference or finding.suspect}"
+        found += f". All from {self.unit} {self._sound_batch} on may be affected"
         if finding.difference:
             self.diverged = True
             raise Unfusable(f"the step depends on something that tracing cannot see. {found}")

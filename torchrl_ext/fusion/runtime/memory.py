@@ -79,8 +79,8 @@ class Memory:
         """Take the user's present tensors as the external allocations.
 
         Returns:
-            None if no tensor has moved. Otherwise the devices on which some allocation has. All
-            that was bound to their memory is out of date.
+            The devices on which an allocation in use has moved. All that was bound to their memory
+            is out of date. None if there are none, except at the first call.
         """
         addresses = list(snapshot.addresses)
         for i in self.tree.rebound:
@@ -102,7 +102,7 @@ class Memory:
                 moved.add(tensor.device)
         self._addresses, self._transfers = addresses, {}
         self._originals = [tensor.untyped_storage() for tensor in snapshot.tensors]
-        return moved
+        return moved if moved or before is None else None
 
     def transfers(self, layout: Layout) -> Transfers:
         """What fills the program's copies of the user's tensors, and writes them back."""

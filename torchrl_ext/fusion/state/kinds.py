@@ -5,6 +5,7 @@ Nothing here runs code of the object in question. `isinstance` would: it asks fo
 
 from __future__ import annotations
 
+import abc
 import functools
 import logging
 import sys
@@ -93,3 +94,16 @@ def is_extension(cls: type) -> bool:
     """Whether a class is written in C, and so may keep state where Python cannot see it."""
     heap_type = 1 << 9
     return not cls.__flags__ & heap_type or type(vars(cls).get("__new__")) is type(len)
+
+
+class _Unregistered:
+    """As the first base of a class, it keeps the `__init_subclass__` of the others from running."""
+
+    def __init_subclass__(cls) -> None:
+        pass
+
+
+def quiet_subclass(base: Any, members: dict[str, Any]) -> Any:
+    """A subclass that no hook of the base or of its metaclass hears of, such as a registry's."""
+    new: Any = abc.ABCMeta.__new__ if issubclass(type(base), abc.ABCMeta) else type.__new__
+    return new(type(base), base.__name__, (_Unregistered, base), members)

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
 
 MISSING: Any = type("Missing", (), {"__repr__": lambda self: "<missing>"})()
 
@@ -83,6 +87,26 @@ class TupleItemRef(NamedTuple):
         old = self.holder.get()
         items = [*old[: self.position], value, *old[self.position + 1 :]]
         self.holder.set(type(old)._make(items) if hasattr(old, "_make") else type(old)(items))
+
+
+class GradientRef(NamedTuple):
+    """A tensor's `grad`. A tensor without elements stands for None, so that it is always a slot."""
+
+    leaf: Tensor
+
+    def get(self) -> Tensor:
+        with torch._C.DisableTorchFunction():
+            gradient = self.leaf.grad
+            return _no_gradient(self.leaf.device) if gradient is None else gradient
+
+    def set(self, value: Tensor) -> None:
+        self.leaf.grad = value if value.numel() else None
+
+
+@functools.cache
+def _no_gradient(device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.empty(0, device=device)
 
 
 class ConstantRef(NamedTuple):

@@ -39,7 +39,8 @@ def visible_ops() -> Iterator[None]:
     torch.clear_autocast_cache()
     torch.set_autocast_cache_enabled(False)
     try:
-        with _PROCESS:
+        # A card's backward pass would otherwise run in a thread where no profile function is set.
+        with _PROCESS, torch.autograd.set_multithreading_enabled(False):
             yield
     finally:
         torch.set_autocast_cache_enabled(cached)

@@ -23,7 +23,7 @@ from torchrl_ext.fusion.state.walk import NUMBERS, VALUES, LargeAttribute, Walk
 
 LARGE_TOKENS = 1000  # An attribute with more is worth a new trace to leave out.
 
-_MEASURES = (Tensor.size, Tensor.stride, attrgetter("requires_grad"))
+_MEASURES = (Tensor.data_ptr, Tensor.size, Tensor.stride, attrgetter("requires_grad"))
 
 
 class Snapshot(Walk):
@@ -33,19 +33,25 @@ class Snapshot(Walk):
         roots: Where to start.
         sealed: Says which objects are not to be entered.
         names: What is known of the step's code. Without it, no attribute is left out.
+        with_gradients: See `Walk`. `untouched` passes over those slots, as they change so often.
 
     Attributes:
         addresses: Those of the tensors, at `mark`.
     """
 
     def __init__(
-        self, roots: Iterable[Root], sealed: Callable[[object], bool], names: Names | None = None
+        self,
+        roots: Iterable[Root],
+        sealed: Callable[[object], bool],
+        names: Names | None = None,
+        with_gradients: bool = False,
     ) -> None:
         self.addresses: list[int] = []
+        self._distinct: list[Tensor] = []
         self._geometry: object = None
         self._stale, roots = False, list(roots)
         while True:
-            super().__init__(sealed, names or Names())
+            super().__init__(sealed, names or Names(), with_gradients)
             self.roots: list[Root] = []
             self._rooted: set[tuple[int, object]] = set()
             self.may_give_up = True
@@ -63,7 +69,7 @@ class Snapshot(Walk):
 
     def again(self) -> Snapshot:
         """A new snapshot from the same roots."""
-        return Snapshot(self.roots, self.sealed, self.names)
+        return Snapshot(self.roots, self.sealed, self.names, self.with_gradients)
 
     def add(self, roots: Iterable[Root]) -> None:
         for root in roots:
@@ -99,6 +105,16 @@ class Snapshot(Walk):
         pairs = zip(self.tokens, later.tokens, strict=False)
         return changed or [next(a[0] for a, b in pairs if a != b)]
 
+    def first_replaced(self, later: Snapshot) -> str | None:
+        """The path of a tensor or an object that is another one in a later snapshot."""
+        pairs = zip(self.holders, later.holders, strict=False)
+        holders = (old.path for old, new in pairs if old.value is not new.value)
+        triples = enumerate(zip(self.slots, self.tensors, later.tensors, strict=False))
+        slots = (
+            s.path for i, (s, old, new) in triples if old is not new and i not in self.gradients
+        )
+        return next(holders, None) or next(slots, None)
+
     def unread(self, changed: Iterable[str] = ()) -> set[str]:
         """The attributes that no code has mentioned, and that are large or hold a changed path."""
         paths = set(changed)
@@ -128,14 +144,18 @@ class Snapshot(Walk):
         """Note the present objects and the memory of each tensor, for `untouched`."""
         self.user_objects.mark()
         self.library_objects.mark()
-        self.addresses, self._geometry = self._measure()
+        self._mark_tensors()
 
-    def mark_rebound(self, slots: Iterable[int]) -> None:
+    def mark_rebound(self, slots: set[int]) -> None:
         """`mark` after a replay. What a thread or a simulator has changed meanwhile stays new."""
+        if slots <= self.gradients.keys():
+            for i in slots:
+                self.addresses[i] = self.tensors[i].data_ptr()
+            return
         expected = {id(self.tensors[i]) for i in slots}
         logs = (self.user_objects, self.library_objects)
         self._stale |= not all(log.mark_expecting(expected) for log in logs)
-        self.addresses, self._geometry = self._measure()
+        self._mark_tensors()
 
     def untouched(self) -> bool:
         """Whether all is as at `mark`.
@@ -146,13 +166,15 @@ class Snapshot(Walk):
             not self._stale
             and self.user_objects.untouched()
             and self.library_objects.untouched()
-            and self._measure() == (self.addresses, self._geometry)
+            and self._measure() == self._geometry
         )
 
     def restore(self) -> None:
         """Put every object back where it was found. What tensors hold is left as it is."""
         for edit in (*self.user_objects.edits(), *self.library_objects.edits()):
             edit.undo()
+        for i in self.gradients:
+            self.slots[i].ref.set(self.tensors[i])
 
     def _tokens_of(self, *kinds: type) -> Iterator[tuple[str, type, Any]]:
         for path, token in self.tokens:
@@ -160,7 +182,13 @@ class Snapshot(Walk):
                 case (type() as kind, value) if issubclass(kind, kinds):
                     yield path, kind, value
 
-    def _measure(self) -> tuple[list[int], object]:
-        tensors = self.tensors
+    def _mark_tensors(self) -> None:
+        self.addresses = list(map(Tensor.data_ptr, self.tensors))
+        followed = (each for i, each in enumerate(self.tensors) if i not in self.gradients)
+        self._distinct = list({id(tensor): tensor for tensor in followed}.values())
+        self._geometry = self._measure()
+
+    def _measure(self) -> object:
+        tensors = self._distinct
         geometry = [list(map(measure, tensors)) for measure in _MEASURES]
-        return list(map(Tensor.data_ptr, tensors)), (geometry, sum(map(len, map(vars, tensors))))
+        return geometry, sum(map(len, map(vars, tensors)))

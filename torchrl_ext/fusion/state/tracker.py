@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Hashable
 
+from torchrl_ext.fusion.errors import Unfusable
 from torchrl_ext.fusion.ir.traces import Layout, Trace, slot_views
-from torchrl_ext.fusion.ir.tree_spec import TreeSpec
+from torchrl_ext.fusion.ir.tree_spec import TreeSpec, is_plain
 from torchrl_ext.fusion.state import renewal
 from torchrl_ext.fusion.state.names import Names
 from torchrl_ext.fusion.state.refs import ConstantRef, Root
@@ -18,6 +20,7 @@ class Tracker:
     Args:
         roots: The objects whose state the step may use, by the names that messages give them.
         sealed: Says which objects are not to be entered.
+        with_gradients: Whether the `grad` of each parameter is state too.
 
     Attributes:
         snapshot: The state as it was last seen; None before the first look.
@@ -25,27 +28,38 @@ class Tracker:
         walked: How many objects all its snapshots have visited.
     """
 
-    def __init__(self, roots: dict[str, object], sealed: Callable[[object], bool]) -> None:
+    def __init__(
+        self, roots: dict[str, object], sealed: Callable[[object], bool], with_gradients: bool
+    ) -> None:
         self.roots = [Root(path, ConstantRef(value)) for path, value in roots.items()]
         self.snapshot: Snapshot | None = None
         self.replaced: set[int] = set()
         self.walked = 0
         self._sealed, self._names = sealed, Names(may_ignore=True)
+        self._with_gradients = with_gradients
         self._layout: Layout | None = None
+        self._regraded: dict[Hashable, Layout] = {}  # By an earlier one, and the new gradients.
 
     def look(self) -> Snapshot:
         """A new snapshot. It is not adopted."""
         roots = self.roots if self.snapshot is None else self.snapshot.roots
-        snapshot = Snapshot(roots, self._sealed, self._names)
+        snapshot = Snapshot(roots, self._sealed, self._names, self._with_gradients)
         self.walked += len(snapshot.tokens)
         return snapshot
+
+    def inherit(self, other: Tracker) -> None:
+        """Take the names that the other's code mentions. It has roots for the same code."""
+        self._names = copy.deepcopy(other._names)
+        self.roots += (other.roots if other.snapshot is None else other.snapshot.roots)[
+            len(self.roots) :
+        ]
 
     def whole(self) -> Snapshot:
         """The same with nothing left out, so that paths do not depend on what has happened."""
         return Snapshot(self.roots if self.snapshot is None else self.snapshot.roots, self._sealed)
 
     def adopt(self, snapshot: Snapshot) -> Snapshot:
-        self.snapshot, self._layout = snapshot, None
+        self.snapshot, self._layout, self._regraded = snapshot, None, {}
         snapshot.mark()
         return snapshot
 
@@ -56,6 +70,33 @@ class Tracker:
             return []
         new = self.adopt(self.look())
         return [] if old is None else old.differences(new)
+
+    def follow_gradients(self) -> None:
+        """Catch up with the gradients that were set or cleared outside the step."""
+        snapshot = self.snapshot
+        assert snapshot is not None
+        tensors, addresses, moved = snapshot.tensors, snapshot.addresses, False
+        for i, leaf in snapshot.gradients.items():
+            if (gradient := leaf.grad) is not None and not is_plain(gradient):
+                raise Unfusable(f"{snapshot.slots[i].path} is sparse or of a subclass")
+            address = 0 if gradient is None else gradient.data_ptr()
+            if address != addresses[i] or (address and gradient is not tensors[i]):
+                tensors[i], addresses[i], moved = snapshot.slots[i].ref.get(), address, True
+        if not moved or (before := self._layout) is None:
+            return
+        first = dict(zip(addresses[::-1], range(len(addresses))[::-1], strict=True))
+        gradients = [tensors[i] for i in snapshot.gradients]
+        key = (
+            before,
+            *(first[addresses[i]] for i in snapshot.gradients),
+            *((each.stride(), each.untyped_storage().nbytes() - each.nbytes) for each in gradients),
+        )
+        if (layout := self._regraded.get(key)) is None:
+            layout = Layout(before.carry, *slot_views(tensors))
+            # The key says too little of a gradient that is part of a larger tensor.
+            if all(each.nbytes == each.untyped_storage().nbytes() for each in gradients):
+                self._regraded[key] = layout
+        self._layout = layout
 
     def leave_out(self, names: set[str]) -> bool:
         """Stop following the attributes that the step cannot read. Says whether there were any."""

@@ -27,6 +27,7 @@ from torchrl_ext.fusion.state.names import Names
 from torchrl_ext.fusion.state.refs import (
     AttributeRef,
     ConstantRef,
+    GradientRef,
     ItemRef,
     Ref,
     ScriptAttributeRef,
@@ -45,7 +46,9 @@ VALUES = (
 )
 NUMBERS = (float, complex, np.generic, slice, torch.finfo, torch.iinfo, np.finfo, np.iinfo)
 _CONTAINERS = (dict, list, deque, set, bytearray)
-_PARTS: dict[type, tuple[str, ...]] = {
+_GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+# Wrappers, with the only attributes of theirs that matter.
+PARTS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
     functools.partial: ("func", "args", "keywords"),
     property: ("fget", "fset"),
@@ -103,10 +106,13 @@ class Walk:
     Args:
         sealed: Says which objects are not to be entered.
         names: Says which attributes to leave out.
+        with_gradients: Whether the `grad` of each parameter is a slot too.
 
     Attributes:
         tokens: The path and the description of each object that was found.
         slots: The places that hold tensors. `tensors` has those, in the same order.
+        gradients: The positions of the slots that are gradients, with their parameters.
+        numbers: The places that hold an int or a float, by path.
         generators: torch's generators, by path. `samplers` has those of NumPy and of Python.
         unready: Whether some tensor is waiting for its shape or its values.
         may_give_up: Whether to raise `LargeAttribute`.
@@ -114,8 +120,12 @@ class Walk:
         library_objects: Watches the rest.
     """
 
-    def __init__(self, sealed: Callable[[object], bool], names: Names) -> None:
-        self.sealed, self.names = sealed, names
+    def __init__(
+        self, sealed: Callable[[object], bool], names: Names, with_gradients: bool
+    ) -> None:
+        self.sealed, self.names, self.with_gradients = sealed, names, with_gradients
+        self.gradients: dict[int, Tensor] = {}
+        self.numbers: dict[str, Ref] = {}
         self.tokens: list[tuple[str, object]] = []
         self.slots: list[Slot] = []
         self.tensors: list[Tensor] = []
@@ -157,7 +167,9 @@ class Walk:
         self._visit(value, ref, path, depth)
 
     def _visit(self, value: Any, ref: Ref, path: str, depth: int) -> None:
-        if issubclass(kind := type(value), VALUES):
+        if (kind := type(value)) is int or issubclass(kind, float):
+            self.numbers[path] = ref
+        if issubclass(kind, VALUES):
             self.tokens.append((path, (kind, value)))
             return
         if (unread := self._unread) and (
@@ -189,8 +201,8 @@ class Walk:
         if issubclass(kind, enum.Enum):
             self._watch(ConstantRef(value._value_), path + ".value", depth)
             return _Identity(value)
-        if kind in _PARTS:
-            for name in _PARTS[kind]:
+        if kind in PARTS:
+            for name in PARTS[kind]:
                 self._watch(ConstantRef(getattr(value, name)), f"{path}.{name}", depth)
             return kind
         if self.sealed(value):
@@ -216,11 +228,27 @@ class Walk:
             return _Identity(tensor)
         self.slots.append(Slot(path, ref))
         self.tensors.append(tensor)
-        if vars(tensor) and id(tensor) not in self._seen:
-            self._seen[id(tensor)] = (path, tensor)
-            self._enter_attributes(vars(tensor), path, depth)
         # What training left behind in an attribute has a history, which no step goes back through.
-        return type(tensor), tensor.requires_grad and tensor.is_leaf
+        learnt = tensor.requires_grad and tensor.is_leaf
+        if id(tensor) not in self._seen:
+            if self.with_gradients and (learnt or type(tensor) is not Tensor) and tensor.numel():
+                self._seen[id(tensor)] = (path, tensor)
+                self._enter_gradient(tensor, path, depth)
+            if vars(tensor):
+                self._seen[id(tensor)] = (path, tensor)
+                self._enter_attributes(vars(tensor), path, depth)
+        return type(tensor), learnt
+
+    def _enter_gradient(self, leaf: Tensor, path: str, depth: int) -> None:
+        if not is_plain(gradient := (ref := GradientRef(leaf)).get()):
+            raise Unfusable(f"{path} has a gradient that is sparse or of a subclass")
+        self.gradients[len(self.slots)] = leaf
+        self.slots.append(Slot(f"{path}.grad", ref))
+        self.tensors.append(gradient)
+        for name in _GRADIENT_HOOKS if leaf.requires_grad else ():
+            self.library_objects.add_probe(leaf, name)
+            if (hooks := getattr(leaf, name)) is not None:
+                self._visit(hooks, ConstantRef(hooks), f"{path}.{name}", depth)
 
     def _enter(self, value: Any, path: str, depth: int) -> object:
         kind: Any = type(value)

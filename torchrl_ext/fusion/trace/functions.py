@@ -15,13 +15,8 @@ from torchrl_ext.fusion.ir.traces import storage_id
 from torchrl_ext.fusion.ir.tree_spec import is_plain
 from torchrl_ext.fusion.state.kinds import is_library
 from torchrl_ext.fusion.trace.lookups import Lookups
-from torchrl_ext.fusion.trace.watch import Watch, locate
+from torchrl_ext.fusion.trace.watch import ESCAPES, Watch, locate
 
-# These read a tensor's values without going through the dispatcher.
-_ESCAPES = {
-    *("numpy", "tolist", "__array__", "__dlpack__", "__repr__", "__reduce_ex__"),
-    *("apply_", "map_", "map2_"),
-}
 _READS = {"item", "__bool__", "__int__", "__float__", "__index__", "__complex__"}
 _FROM_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 _INDEXING = {"__getitem__", "__setitem__"}
@@ -40,6 +35,8 @@ class Functions(TorchFunctionMode):
         refuse: Called with the reason when the step does what cannot be replayed.
         guard_sizes: Guards those arguments of a function that C++ reads as sizes.
     """
+
+    gradients_are_state = False
 
     def __init__(
         self,
@@ -60,13 +57,13 @@ class Functions(TorchFunctionMode):
         name, recorded = getattr(func, "__name__", ""), len(self._nodes)
         if name == "__get__":
             name = getattr(func.__self__, "__name__", "")
-            if name == "grad":
+            if name == "grad" and not self.gradients_are_state:
                 self._refuse("reads a tensor's grad")
         elif name == "__deepcopy__" and _is_bare(args[0]):
             return _deep_copy(*args)
         elif name == "tolist" and args[0].dtype is torch.bool and not args[0].any():
             return torch.zeros(args[0].shape, dtype=torch.bool, device="cpu").tolist()
-        elif name in _ESCAPES:
+        elif name in ESCAPES:
             self._refuse(f"takes values out of torch with {name}()")
         elif (name in _FROM_LISTS and _lists_tensors((*args, *kwargs.values()))) or (
             name in _INDEXING and _lists_tensors(args[1] if type(args[1]) is tuple else args[1:2])
@@ -76,7 +73,7 @@ class Functions(TorchFunctionMode):
             args = (*self._lookups.rewrite(*args[:2]), *args[2:])
         elif name.isidentifier():
             self._guard_sizes(name, args, kwargs)
-        if name in _BOOKKEEPING and not is_library(sys._getframe(1).f_globals.get("__name__")):
+        if name in _BOOKKEEPING and not is_library(_caller()):
             self._refuse(f"reads a tensor's {name}")
         result = func(*args, **kwargs)
         if name in _READS and len(self._nodes) == recorded:
@@ -85,6 +82,14 @@ class Functions(TorchFunctionMode):
 
     def _refuse(self, what: str) -> None:
         self._refuse_step(f"{locate(sys._getframe())} {what}")
+
+
+def _caller() -> str | None:
+    """The module that called torch's function, above any modes that passed the call on."""
+    frame = sys._getframe(2)
+    while frame.f_back is not None and frame.f_code.co_name == "__torch_function__":
+        frame = frame.f_back
+    return frame.f_globals.get("__name__")
 
 
 def _lists_tensors(values: tuple[Any, ...]) -> bool:

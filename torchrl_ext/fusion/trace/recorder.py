@@ -49,10 +49,11 @@ class Recorder:
 
     Args:
         snapshot: The state before the step. It grows as user code is met.
-        dry_run: Stop at the first thing that cannot be replayed, before it has any effect.
-            Otherwise the step runs to its end, and `refusal` says what that thing was.
+        dry_run: Callbacks are faked, and the step is `tentative`.
         as_views: See `Lookups`.
         exact: Keep the strides of all data, as they decide how torch's kernels round.
+        tentative: Stop at the first thing that cannot be replayed, before it has any effect.
+            Otherwise the step runs to its end, and `refusal` says what that thing was.
 
     Attributes:
         nodes: The ops and guards so far.
@@ -66,6 +67,7 @@ class Recorder:
         dry_run: bool = False,
         as_views: Collection[SourceLine] = (),
         exact: bool = False,
+        tentative: bool = False,
     ) -> None:
         self.snapshot = snapshot
         self.refusal: str | None = None
@@ -76,14 +78,14 @@ class Recorder:
         self.watch = Watch(snapshot, self.refuse)
         self.lookups = Lookups(as_views, exact)
         self.in_callback = False  # Stays set if a callback raises.
-        self._dry_run, self._exact = dry_run, exact
+        self._dry_run, self._exact, self._tentative = dry_run, exact, tentative or dry_run
         self._counts: set[Buffer] = set()
         self._used_by_callbacks: dict[int, torch.UntypedStorage] = {}
 
     def refuse(self, reason: str) -> None:
         """Note why the step cannot be replayed. The first reason counts."""
         self.refusal = self.refusal or reason
-        if self._dry_run:
+        if self._tentative:
             raise Unfusable(self.refusal)
 
     def refuse_unless_paused(self, reason: str) -> None:
@@ -95,6 +97,7 @@ class Recorder:
         tensors = [dense_copy(tensor) for tensor in tensors]
         self.buffers.begin(self._carry_spec.carried, tensors)
         functions = Functions(self.watch, self.lookups, self.nodes, self.refuse, self._guard_sizes)
+        functions.gradients_are_state = self.snapshot.with_gradients
         with visible_ops(), functions, _Ops(self), self.watch:
             result = call_step(step, unflatten(self._carry_spec, tensors))
         self.watch.check_samplers()

@@ -51,8 +51,10 @@ class Tracer:
         if self._recorder is not None:
             self._recorder.refuse_unless_paused(reason)
 
-    def recorder(self, snapshot: Snapshot, exact: bool, dry_run: bool = False) -> Recorder:
-        return Recorder(snapshot, dry_run, self._as_views, exact)
+    def recorder(
+        self, snapshot: Snapshot, exact: bool, dry_run: bool = False, tentative: bool = False
+    ) -> Recorder:
+        return Recorder(snapshot, dry_run, self._as_views, exact, tentative)
 
     def record(
         self, recorder: Recorder, step: Step, carry: TensorDictBase

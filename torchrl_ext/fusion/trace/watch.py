@@ -35,6 +35,11 @@ _IMPURE_MODULES = {
     *("_sqlite3", "_posixsubprocess"),
 }
 _IMPURE_NAMES = {"print", "input", "now", "today", "utcnow", "start_new_thread"}
+# These read a tensor's values without going through the dispatcher.
+ESCAPES = {
+    *("numpy", "tolist", "__array__", "__dlpack__", "__repr__", "__reduce_ex__"),
+    *("apply_", "map_", "map2_"),
+}
 _HARMLESS_NAMES = {"getpid", "fspath"}
 _GENERATOR_CALLS = {"manual_seed", "seed", "get_state", "set_state", "initial_seed"}
 
@@ -122,8 +127,7 @@ class Watch:
                 self._on_code(frame)
 
     def _on_code(self, frame: types.FrameType) -> None:
-        ours = str(frame.f_globals.get("__name__")).startswith("torchrl_ext.fusion.")
-        if not ours and self._snapshot.include(frame.f_code, frame.f_globals):
+        if not _is_ours(frame) and self._snapshot.include(frame.f_code, frame.f_globals):
             self._note_samplers()
             self._check_hidden()
 
@@ -136,9 +140,12 @@ class Watch:
         caller = frame.f_globals.get("__name__") or ""
         if name.startswith("_has_torch_function") and caller.startswith("torch.nn.modules."):
             # Attention takes its fast path, with other results, only if it sees no mode of ours.
-            if torch._C._len_torch_function_stack():
-                self._unmasked = ExitStack()
+            self._unmasked = ExitStack()
+            while torch._C._len_torch_function_stack():
                 self._unmasked.enter_context(pop_mode())
+        elif name in ESCAPES and issubclass(type(owner), torch.Tensor) and not is_library(caller):
+            if not torch._C._len_torch_function_stack():  # As in a hook that `backward` calls.
+                self._refuse(f"{locate(frame)} takes values out of torch with {name}()")
         elif function is id and not is_library(caller):
             self._refuse(f"{locate(frame)} calls id(), which a graph cannot follow")
         module = function.__module__ or _defining_module(owner, name)
@@ -155,6 +162,12 @@ class Watch:
 def call_step(step: Step, carry: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
     """Call a step. Walks up the stack stop at this frame, as what lies above is no part of it."""
     return step(carry)
+
+
+def _is_ours(frame: types.FrameType) -> bool:
+    """Whether a frame belongs to the machinery of tracing."""
+    module = str(frame.f_globals.get("__name__"))
+    return module.startswith(("torchrl_ext.fusion.", "torchrl_ext.jit."))
 
 
 def locate(frame: types.FrameType | None) -> SourceLine:

@@ -1,0 +1,131 @@
+"""Makes a `Number` of each `item()`, and turns it back into a tensor where torch takes a scalar."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from torchrl_ext.jit.numbers import Number, plain
+
+# These take a tensor without dimensions wherever they take a number.
+ELEMENTWISE = {
+    *("add", "sub", "rsub", "mul", "div", "rdiv", "truediv", "rtruediv", "true_divide", "pow"),
+    *("rpow", "eq", "ne", "lt", "le", "gt", "ge", "lerp", "addcmul", "addcdiv", "where"),
+    *("clamp", "clip", "clamp_min", "clamp_max"),
+}
+FILLS = {"fill", "masked_fill", "copy", "setitem"}  # Their last argument takes the first's dtype.
+# For each function that makes a tensor of a number: the position and the name of that argument.
+FACTORIES = {
+    **dict.fromkeys(("tensor", "as_tensor", "scalar_tensor"), (0, "data")),
+    **dict.fromkeys(("full", "full_like"), (1, "fill_value")),
+    "new_tensor": (1, "data"),
+    "new_full": (2, "fill_value"),
+}
+FOREACH = {*ELEMENTWISE, "copy", "zero", "sqrt", "neg", "abs", "sign", "reciprocal", "norm"}
+
+
+class Operands(TorchFunctionMode):
+    """Any other function gets the number's present value, which is a guard.
+
+    Attributes:
+        differentiated: Whether a backward pass has run.
+    """
+
+    differentiated = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name in ("item", "__format__") and _is_number(args[0], name):
+            return Number.read(args[0]) if name == "item" else format(Number.read(args[0]), args[1])
+        self.differentiated |= name in ("backward", "grad")
+        traced = any(_numbers_in((args, *kwargs.values())))
+        if name.startswith("_foreach_") and (traced or (args[0] and args[0][0].is_cpu)):
+            return _foreach(func, name.removeprefix("_foreach_"), args, kwargs)
+        return _call(func, name, args, kwargs) if traced else func(*args, **kwargs)
+
+
+def _is_number(tensor: Tensor, name: str) -> bool:
+    alone = tensor.numel() == 1 if name == "item" else type(tensor) is Tensor and not tensor.ndim
+    return alone and tensor.dtype is not torch.bool and not tensor.is_complex()
+
+
+def _numbers_in(value: Any) -> Iterator[bool]:
+    if type(value) in (list, tuple):
+        for item in value:
+            yield from _numbers_in(item)
+    elif type(value) is slice:
+        yield from _numbers_in((value.start, value.stop, value.step))
+    else:
+        yield type(value) is Number
+
+
+def _foreach(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """One op for each tensor, which is how the CPU runs these anyway."""
+    stem = name.removesuffix("_")
+    packed = stem in ("addcmul", "addcdiv") and isinstance([*args, None][3], Tensor)
+    if stem not in FOREACH or packed or kwargs.keys() - {"alpha", "value"}:
+        return func(*plain(args), **plain(kwargs))
+    results = []
+    for i in range(len(next(each for each in args if type(each) in (list, tuple)))):
+        row, options = (
+            [each[i] if type(each) in (list, tuple) else each for each in args],
+            {**kwargs},
+        )
+        if stem in ("addcmul", "addcdiv") and row[3:]:
+            options["value"] = row.pop()
+        single = torch.linalg.vector_norm if stem == "norm" else getattr(Tensor, name)
+        single = torch.pow if name == "pow" else single
+        traced = any(_numbers_in((row, *options.values())))
+        results.append(_call(single, name, row, options) if traced else single(*row, **options))
+    return args[0] if name.endswith("_") else tuple(results)
+
+
+def _call(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    args, kwargs, stem = list(args), dict(kwargs), name.strip("_")
+    if name in FACTORIES:
+        position, keyword = FACTORIES[name]
+        holder: Any
+        holder, key = (args, position) if position < len(args) else (kwargs, keyword)
+        if type(number := holder[key]) is Number and not kwargs.get("requires_grad"):
+            holder[key] = number.kind()
+            return func(*plain(args), **plain(kwargs)).copy_(number.tensor)
+    elif stem in FILLS and type(args[-1]) is Number:
+        args[-1] = args[-1].tensor.to(args[0].dtype).to(args[0].device)
+    elif stem in ELEMENTWISE and "rounding_mode" not in kwargs:
+        _make_operands(stem, args, kwargs)
+    elif name.startswith("_fused_") and type(kwargs.get("lr")) is Number:
+        kwargs["lr"] = kwargs["lr"].tensor.float().to(args[0][0].device)
+    return func(*plain(args), **plain(kwargs))
+
+
+def _make_operands(stem: str, args: list[Any], kwargs: dict[str, Any]) -> None:
+    """Replace numbers by tensors that promote as the numbers would."""
+    values = [*args[stem == "where" :], *kwargs.values()]
+    like = next((each for each in values if isinstance(each, Tensor)), None)
+    if like is None or (like.itemsize < 4 and like.is_floating_point() and not like.ndim):
+        return
+
+    def operand(value: Any) -> Any:
+        if type(value) is not Number:
+            bound = stem.startswith("cl") and type(value) in (int, float)  # All tensors, or none.
+            return operand(Number(torch.tensor(value, dtype=_wide(value)))) if bound else value
+        dtype = torch.result_type(like, value.kind())
+        # torch computes with halves in float32, and does not round a number to their precision.
+        dtype = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
+        return value.tensor.to(dtype).to(like.device)
+
+    for keyword in ("alpha", "value"):
+        if type(kwargs.get(keyword)) is Number and args[1:]:
+            scaled = args[1] if type(args[1]) is Number or isinstance(args[1], Tensor) else None
+            factor = kwargs.pop(keyword)
+            args[1] = args[1] * factor if scaled is None else operand(scaled) * operand(factor)
+    args[:] = map(operand, args)
+    kwargs.update({key: operand(v) for key, v in kwargs.items() if key not in ("alpha", "value")})
+
+
+def _wide(value: float) -> torch.dtype:
+    return torch.int64 if type(value) is int else torch.float64
