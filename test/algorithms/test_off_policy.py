@@ -64,7 +64,7 @@ def test_fused_updates_equal_the_eager_loss_and_optimiser(name):
     before = copy.deepcopy(fused.loss.state_dict())
     torch.manual_seed(1)
     assert fused.update(batch, 0)["updates"] == 12
-    assert fused._updates.fused and fused._updates._loop.builder.compiled
+    assert fused._updates.fused and fused._updates.plan.compiled
 
     eager, _ = set_up(name, False, random_frames=10**6)
     eager.update(batch, 0)

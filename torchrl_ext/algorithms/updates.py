@@ -1,4 +1,4 @@
-"""Repeats an algorithm's update through fusion, with gradients averaged over the ranks."""
+"""Repeats an algorithm's update as a fused function, with gradients averaged over the ranks."""
 
 from __future__ import annotations
 
@@ -8,23 +8,14 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 import torch
-from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from torchrl_ext import upstream
 from torchrl_ext.devices import CPU
 from torchrl_ext.devices.compare import agree
-from torchrl_ext.distributed.collectives import adopt_rank_zero, bind_sum
+from torchrl_ext.distributed.collectives import adopt_rank_zero
 from torchrl_ext.distributed.ranks import Ranks
-from torchrl_ext.fusion import (
-    TRACES_BEFORE_TRUST,
-    FusedLoop,
-    HostCallback,
-    Key,
-    OutputBuffer,
-    Shortcut,
-    UnguardedCall,
-)
+from torchrl_ext.fusion import TRACES_BEFORE_TRUST, CallLoop, Plan
+from torchrl_ext.jit import FusedFunction
 
 COMPILE_UPDATES = 1000  # With fuse="auto", a run of fewer updates is not worth compiling.
 
@@ -48,43 +39,36 @@ class Updates:
         fuse: bool | str,
         total: int,
     ) -> None:
-        self._update, self._ranks, self._warm = update, ranks, False
+        self._ranks, self._warm = ranks, False
         exact, ahead = fuse == "exact", total if fuse == "auto" else math.inf
-        fuse = fuse and ahead >= COMPILE_UPDATES
-        self._told: set[str] = set()
-        self._sum, self._world_size = _Sum(ranks), ranks.world_size
-        self._loop = FusedLoop(
-            "update", self._step, state, lambda value: value is ranks or value is self
-        )
-        builder = self._loop.builder
-        builder.compile, builder.exact, builder.steps_ahead = not exact, exact, ahead
-        self._loop.refusal = upstream.obstacle() if fuse else "fusion is off"
-        if fuse and not self.fused:
-            self._warn()
+
+        def configure(loop: CallLoop) -> None:
+            builder = loop.builder
+            builder.compile, builder.exact, builder.steps_ahead = not exact, exact, ahead
+
+        self._update, self._function = update, None
+        if fuse and ahead >= COMPILE_UPDATES:
+            roots = {**state, "ranks": ranks}
+            self._function = FusedFunction(update, roots, configure, "the update", sealed=[self])
+
+    @property
+    def plan(self) -> Plan:
+        return Plan("stock", "fusion is off") if self._function is None else self._function.plan
 
     @property
     def fused(self) -> bool:
-        return self._loop.refusal is None
+        return self.plan.path == "fused"
 
     def average(self, flat: Tensor) -> Tensor:
-        if self._world_size == 1:
-            return flat
-        return self._loop.call(self._sum, TensorDict({"flat": flat})).get("flat") / self._world_size
+        return flat if self._ranks.world_size == 1 else self._ranks.average_(flat.clone())
 
+    @torch.no_grad()
     def run(self, count: int) -> Tensor:
         """The metrics of each of `count` updates, stacked."""
-        output, done = OutputBuffer(count), 0
-        with torch.no_grad():
-            if self.fused:
-                _, done = self._loop.run(TensorDict(), output)
-                if not self.fused:
-                    self._warn()
-                for note in self._loop.builder.notes.keys() - self._told:
-                    self._told.add(note)
-                    warnings.warn(f"torchrl_ext: in the update, {note}.", stacklevel=2)
-            for index in range(done, count):
-                output.write(index, self._step(TensorDict())[0])
-        return output.columns[0]
+        if self._function is None:
+            return torch.stack([self._update() for _ in range(count)])
+        rows = self._function.repeat(count)
+        return rows[0].unsqueeze(0) if count == 1 else torch.stack(rows)
 
     @torch.no_grad()
     def warm_up(self, written: Iterable[Tensor], before_each: Callable[[], object]) -> None:
@@ -119,8 +103,9 @@ class Updates:
         once = partial(self.run, 1)
         plain, traced = attempt(self._update), attempt(once)
         if self.fused and not all(map(_same_change, start, traced, plain)):
-            self._loop.refusal = "tracing changes its gradients"
-            self._warn()
+            self._function = None
+            reason = "tracing changes its gradients"
+            warnings.warn(f"torchrl_ext: the update runs unfused: {reason}.", stacklevel=2)
         attempt(*[once] * (TRACES_BEFORE_TRUST + 1))
 
     def synchronize(self, written: Iterable[Tensor]) -> None:
@@ -131,33 +116,8 @@ class Updates:
         """
         adopt_rank_zero(self._ranks, [tensor for tensor in written if tensor.is_floating_point()])
 
-    def _warn(self) -> None:
-        warnings.warn(f"torchrl_ext: the update runs unfused: {self._loop.refusal}.", stacklevel=3)
-
-    def _step(self, carry: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
-        return TensorDict({"metrics": self._update()}), carry
-
 
 def _same_change(start: Tensor, actual: Tensor, expected: Tensor) -> bool:
     """Small gradients hide within any tolerance, so it also counts the values that never moved."""
     unmoved = ((actual == start) & (expected != start)).sum()
     return agree(actual, expected, 1e-2) and int(unmoved) <= start.numel() // 1000
-
-
-class _Sum(HostCallback):
-    def __init__(self, ranks: Ranks) -> None:
-        self._ranks = ranks
-
-    def __str__(self) -> str:
-        return "the all-reduce"
-
-    def __call__(self, data: TensorDictBase) -> TensorDictBase:
-        total = torch.empty_like(flat := data.get("flat"))
-        bind_sum(self._ranks, flat, total)()
-        return TensorDict({"flat": total})
-
-    def fake(self, data: TensorDictBase) -> TensorDictBase:
-        return data
-
-    def shortcut(self, inputs: dict[Key, Tensor], outputs: dict[Key, Tensor]) -> Shortcut:
-        return UnguardedCall(bind_sum(self._ranks, inputs["flat",], outputs["flat",]))

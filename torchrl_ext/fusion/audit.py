@@ -186,7 +186,9 @@ class Audit:
         row, carry, given, slots = outcome
         values = {**_inputs(given), **_named(row, "{}"), **_named(carry, "the next step's {}")}
         if slots is not None:
-            values.update((self._snapshot.slots[i].path, dense_copy(slots[i])) for i in self._compared)
+            values.update(
+                (self._snapshot.slots[i].path, dense_copy(slots[i])) for i in self._compared
+            )
         return values
 
     def _difference(self, expected: Values, actual: Values) -> str | None:

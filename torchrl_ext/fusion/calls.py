@@ -66,7 +66,7 @@ class CallLoop(FusedLoop):
         self._tracer.pending, self.carry = pending, TensorDict()
         self._recorder: Recorder | None = None
         self._written: set[str] = set()
-        self._written_storages: tuple[object, set[int]] = (None, set())
+        self._storages: tuple[object, tuple[set[int], set[int]]] = None, (set(), set())
         self.builder.repeatable = self.safety_net.enabled = True
         self.safety_net.unit = "call"
         self.costs.audit_first_replay()
@@ -138,13 +138,19 @@ class CallLoop(FusedLoop):
             self._give_up(refusal)
             raise
 
+    def storages(self) -> tuple[set[int], set[int]]:
+        """Those of all state but gradients, and those of it that some trace writes in place."""
+        if self._storages[0] is not (snapshot := self._snapshot):
+            slots = enumerate(zip(snapshot.slots, snapshot.tensors, strict=True))
+            # What is rebound is new after each step, and its address may come to mean another.
+            passing = snapshot.gradients.keys() | self._tree.rebound
+            found = [(slot.path, storage_id(t)) for i, (slot, t) in slots if i not in passing]
+            written = {storage for path, storage in found if path in self._written}
+            self._storages = snapshot, ({storage for _, storage in found}, written)
+        return self._storages[1]
+
     def _check_aliasing(self, copied: Collection[Tensor]) -> None:
-        snapshot = self._snapshot
-        if self._written_storages[0] is not snapshot:
-            pairs = zip(snapshot.slots, snapshot.tensors, strict=True)
-            found = {storage_id(tensor) for slot, tensor in pairs if slot.path in self._written}
-            self._written_storages = snapshot, found
-        if not self._written_storages[1].isdisjoint(map(storage_id, copied)):
+        if not self.storages()[1].isdisjoint(map(storage_id, copied)):
             raise Aliased
 
     def _trace(self, output: OutputBuffer, copied: Collection[Tensor]) -> None:

@@ -9,7 +9,7 @@ import sys
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
@@ -86,11 +86,16 @@ class FusedFunction(Generic[P, R]):
         function: Callable[P, R],
         roots: dict[str, object] | None = None,
         configure: Callable[[CallLoop], None] | None = None,
+        name: str | None = None,
+        sealed: Sequence[object] = (),
     ) -> None:
-        """`roots` name some of the function's objects, and `configure` is given each loop."""
+        """`roots` name some of the function's objects, and `sealed` ones hold none of its state.
+
+        `configure` is given each loop.
+        """
         functools.update_wrapper(self, function, updated=())
-        name = getattr(function, "__name__", type(function).__name__).strip("<>")
-        self._context = Context(function, name)
+        name = name or getattr(function, "__name__", type(function).__name__).strip("<>")
+        self._context = Context(function, name, sealed)
         self._roots = {**(roots or {}), name: function}
         self._configure = configure or _compile
         self._variants: dict[Hashable, Variants | None] = {}
@@ -317,5 +322,6 @@ def _is_traced() -> bool:
 
 def _is_shared(step: CallStep, flat: Flattener, tensors: list[Tensor]) -> bool:
     """Whether an argument that the step writes lies in the same memory as another, or as state."""
-    storages = Counter(map(storage_id, (*tensors, *step.loop.snapshot.tensors)))
-    return any(storages[storage_id(flat.nodes[i])] > 1 for i in step.written)
+    storages, state = list(map(storage_id, tensors)), step.loop.storages()[0]
+    written = [storage_id(flat.nodes[i]) for i in step.written]
+    return any(each in state or storages.count(each) > 1 for each in written)

@@ -30,9 +30,11 @@ class _Current(threading.local):
 
     Attributes:
         texts: Each number that it has formatted, with the format. None outside a step.
+        results: Those of its arithmetic, so that a comparison which it repeats is one guard.
     """
 
     texts: list[tuple[Number, str]] | None = None
+    results: dict[tuple[Any, ...], tuple[Any, Any]]
 
 
 current = _Current()
@@ -62,8 +64,8 @@ class Number:
         dtype = DTYPES[float if tensor.is_floating_point() else int]
         return cls(tensor.detach().reshape(()).to(CPU.torch).to(dtype, copy=True))
 
-    @property
-    def __class__(self) -> type:  # type: ignore[override]
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
         return self.kind
 
     @classmethod
@@ -161,17 +163,24 @@ def _binary(function: Callable[..., Any], reflected: bool, compares: bool) -> Ca
         kinds = {self.kind, int if type(other) is bool else kind_of(other)}
         if current.texts is None or None in kinds or (function is pow and float not in kinds):
             return function(*plain(pair))
-        kind = float if float in kinds or function is operator.truediv else int
-        left, right = (_as_tensor(each, kind) for each in pair)
-        if compares:
-            return bool(function(left, right))
-        # Optimisers keep to ordinary numbers, and a guard for each parameter would cut the graph.
-        trusted = kind is float and is_library(sys._getframe(1).f_globals.get("__name__"))
-        if function in _TOTAL or (kind is float and function is operator.mul) or trusted:
-            return Number(function(left, right))
-        if _is_ordinary(function, left, right):
-            return Number(function(left, right))
-        return function(*plain(pair))
+        key = (function, *(id(each) if type(each) is Number else repr(each) for each in pair))
+        if key not in current.results:
+            kind = float if float in kinds or function is operator.truediv else int
+            left, right = (_as_tensor(each, kind) for each in pair)
+            # Optimisers keep to ordinary numbers. A guard for each parameter would cut the graph.
+            trusted = function is operator.mul or is_library(
+                sys._getframe(1).f_globals.get("__name__")
+            )
+            result: Any
+            if compares:
+                result = bool(function(left, right))
+            elif function in _TOTAL or (kind is float and trusted):
+                result = Number(function(left, right))
+            else:
+                ordinary = _is_ordinary(function, left, right)
+                result = Number(function(left, right)) if ordinary else function(*plain(pair))
+            current.results[key] = result, pair
+        return current.results[key][0]
 
     return method
 

@@ -67,7 +67,7 @@ def _foreach(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     """One op for each tensor, which is how the CPU runs these anyway."""
     stem = name.removesuffix("_")
     packed = stem in ("addcmul", "addcdiv") and isinstance([*args, None][3], Tensor)
-    if stem not in FOREACH or packed or kwargs.keys() - {"alpha", "value"}:
+    if stem not in FOREACH or packed or kwargs.keys() - {"alpha", "value", "non_blocking"}:
         return func(*plain(args), **plain(kwargs))
     results = []
     for i in range(len(next(each for each in args if type(each) in (list, tuple)))):

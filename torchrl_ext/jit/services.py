@@ -9,9 +9,11 @@ from __future__ import annotations
 
 import builtins
 import functools
+import itertools
 import logging
 import sys
 import threading
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -126,10 +128,12 @@ class Services:
             key = id(service), name
             method = self._methods.get(key) or self._methods.setdefault(key, _Method(service, name))
             return functools.partial(self._call_back, method)
-        if self._call is None or name in (*interface.constants, "__class__"):
+        if self._call is None or name in (*interface.constants, "__class__") or _is_importing():
             return plain()
         if name in interface.deferred:
             return lambda *args, **kwargs: self._defer(service, name, args, kwargs)
+        if sys._getframe(2).f_globals is vars(logging):  # Another logger looks at its parent.
+            return plain()
         raise Unfusable(
             f"{locate(sys._getframe())} uses {name!r} of a {kind.__name__}. Call only its "
             f"{', '.join(interface.callbacks or interface.deferred)}, and do the rest outside"
@@ -257,7 +261,20 @@ def _count_user(service: Any, change: int) -> None:
 
 def _print(plain: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     services = _thread.services
-    (plain if services is None or current.texts is None else services.print)(*args, **kwargs)
+    outside = services is None or current.texts is None or _is_importing()
+    (plain if outside or services is None else services.print)(*args, **kwargs)
+
+
+def call_function(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call the user's function. `_is_importing` looks up the stack as far as this frame."""
+    return function(*args, **kwargs)
+
+
+def _is_importing() -> bool:
+    """What an import logs happens once, and is no part of the step."""
+    codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+    inside = itertools.takewhile(lambda code: code is not call_function.__code__, codes)
+    return any(code.co_name == "_find_and_load" for code in inside)
 
 
 @functools.cache

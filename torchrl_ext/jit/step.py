@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -16,7 +16,7 @@ from torchrl_ext.fusion import CallLoop, OutputBuffer, Retry, Unfusable
 from torchrl_ext.jit.numbers import DTYPES, Number, current, kind_of
 from torchrl_ext.jit.operands import Operands
 from torchrl_ext.jit.pytree import Flattener, Structure, Unflattener, describe
-from torchrl_ext.jit.services import Services
+from torchrl_ext.jit.services import Services, call_function
 from torchrl_ext.jit.stand_ins import Log, StandIns
 
 Mode = Literal["call", "repeat", "map"]
@@ -53,15 +53,16 @@ class Ending(NamedTuple):
 class Context:
     """What all steps of one function share."""
 
-    def __init__(self, function: Callable[..., Any], name: str) -> None:
-        self.function, self.name = function, name
+    def __init__(self, function: Callable[..., Any], name: str, sealed: Sequence[object]) -> None:
+        self.function, self.name, self._sealed = function, name, sealed
         self.services, self.stand_ins = Services(self._defer), StandIns(self._defer)
         self.receivers: dict[int, Any] = {}
         self.deferred: list[tuple[int, str, Structure, list[Any]]] = []
         self.logged_texts: set[int] = set()
 
     def seals(self, value: object) -> bool:
-        return type(value) in (Number, Log) or self.services.seals(value)
+        ours = type(value) in (Number, Log) or any(value is each for each in self._sealed)
+        return ours or self.services.seals(value)
 
     def _defer(self, receiver: Any, method: str, args: Any, kwargs: dict[str, Any]) -> None:
         flat = Flattener()
@@ -129,14 +130,14 @@ class CallStep:
             self.inputs[-1] += 1
         rows = Flattener()
         rows.add(args[0] if self._mode == "map" else ())
-        current.texts = []
+        current.texts, current.results = [], {}
         try:
             with context.services.watched(self.loop.call), operands:
-                result = context.function(*args, **kwargs)
+                result = call_function(context.function, args, kwargs)
             self._note_writes(given.nodes, rows.leaves)
             return self._make_row(result, given.nodes, before, operands.differentiated), carry
         finally:
-            current.texts = None
+            current.texts, current.results = None, {}
 
     def finish(self, output: OutputBuffer, count: int, nodes: list[Any]) -> Iterator[Any]:
         """For each of some rows, do what is left to Python and give the result."""

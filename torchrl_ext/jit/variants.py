@@ -97,7 +97,9 @@ class Variants:
     def _add(self, arguments: Arguments) -> CallStep:
         context, step = self._context, CallStep(self._context, arguments)
         roots = {"arguments": step.inputs, "numbers": context.stand_ins.tensors, **self._roots}
-        step.loop = CallLoop(context.name, step, roots, context.seals, context.services.pending)
+        step.loop = CallLoop(
+            context.name.rpartition(" ")[2], step, roots, context.seals, context.services.pending
+        )
         step.loop.may_trace = self._may_trace
         self._configure(step.loop)
         if self.steps:

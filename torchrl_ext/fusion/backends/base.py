@@ -32,10 +32,14 @@ class Kernel:
     Attributes:
         views: All that it reads or writes. Their buffers have to exist at the same time.
         invariant: Its inputs are loop-invariant, so it need only run before the first step.
+        writes: The buffers that it writes, if it can tell. None stands for all that its ops do.
+        may_fail: Whether some values make it raise or fault.
     """
 
     views: list[View] = field(default_factory=list)
     invariant: bool = False
+    writes: set[Buffer] | None = field(default=None, kw_only=True)
+    may_fail: bool = field(default=True, kw_only=True)
 
     @property
     def source(self) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from torchrl_ext.fusion.ir.ops import Buffer, Guard, Op, View
 from torchrl_ext.fusion.ir.tree_spec import TreeSpec
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Layout:
     """The sizes, strides and aliasing of all state between two steps.
 
@@ -30,11 +31,22 @@ class Layout:
     nbytes: tuple[int, ...]
 
     @cached_property
-    def _hash(self) -> int:
-        return hash((self.carry, self.slots, self.nbytes))
+    def _identity(self) -> _Identity:
+        """One object for all equal layouts, as each run compares several."""
+        return _identities.setdefault((self.carry, self.slots, self.nbytes), _Identity())
 
     def __hash__(self) -> int:
-        return self._hash
+        return id(self._identity)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Layout and self._identity is other._identity
+
+
+class _Identity:
+    pass
+
+
+_identities: WeakValueDictionary[object, _Identity] = WeakValueDictionary()
 
 
 class StepResult(NamedTuple):

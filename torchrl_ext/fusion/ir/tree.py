@@ -108,10 +108,14 @@ class Tree:
         self.has_callbacks = False
         self.traces = 0
         self.version = 0
+        self._accelerators: tuple[int, set[torch.device]] = 0, set()
 
     @property
     def accelerators(self) -> set[torch.device]:
-        return {buffer.device for buffer in self.capacity if not on_cpu(buffer)}
+        if self._accelerators[0] != len(self.capacity):
+            found = {buffer.device for buffer in self.capacity if not on_cpu(buffer)}
+            self._accelerators = len(self.capacity), found
+        return self._accelerators[1]
 
     def blocks(self) -> list[Block]:
         return [block for root in self.roots.values() for block in root.walk()]

@@ -64,9 +64,31 @@ def schedule(
     for layout, root in tree.roots.items():
         scheduler.journaled = _journaled(tree, layout) if backups else set()
         copied = _backups(tree, layout, scheduler.journaled) if backups else []
-        scheduler.result.begins[layout] = Begin(layout, copied)
         scheduler.visit(layout, root, invariant_buffers(tree, layout) if hoist else set())
+        state = state_allocations(tree, layout)
+        exposed = {state[b][0] for b in _exposed(scheduler.result, root)[1] if b in state}
+        scheduler.result.begins[layout] = Begin(
+            layout, [b for b in copied if b.original in exposed]
+        )
     return scheduler.result
+
+
+def _exposed(schedule: Schedule, block: Block) -> tuple[bool, set[Buffer]]:
+    """Whether a step can fail from this block on, and what it may have written by then.
+
+    An update writes its weights last, when nothing can fail any more. So they need no backup.
+    """
+    later = [_exposed(schedule, branch) for branch in block.branches]
+    undecided = isinstance(block.end, Guard) and (block.flag is None or len(block.edges) < 2)
+    may_fail = undecided or any(fails for fails, _ in later)
+    written = {buffer for _, buffers in later for buffer in buffers}
+    for run in reversed(schedule.bodies[block]):
+        for kernel in reversed(run.kernels) if isinstance(run, Run) else ():
+            if may_fail := may_fail or kernel.may_fail:
+                assert isinstance(run, Run)
+                everything = (view.buffer for op in run.ops for view in op.writes)
+                written.update(everything if kernel.writes is None else kernel.writes)
+    return may_fail, written
 
 
 def _journaled(tree: Tree, layout: Layout) -> set[Buffer]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from torchrl_ext.fusion.backends.base import DONE, MISS, Cursor, Kernel
+from torchrl_ext.fusion.errors import Miscompiled
 from torchrl_ext.fusion.ir.interpreter import bind_guard
 from torchrl_ext.fusion.ir.ops import Op
 from torchrl_ext.fusion.ir.tree import Block, Sizes
@@ -30,11 +31,13 @@ class Actions:
 
     Attributes:
         positions: The position of each block's first instruction, for the program to fill in.
+        miscompiled: Set once some generated code has to be given up.
     """
 
     def __init__(
         self, memory: Memory, cursor: Cursor, on_failure: Callable[[str], None] | None
     ) -> None:
+        self.miscompiled: Miscompiled | None = None
         self.positions: dict[Block, int] = {}
         self.callbacks = Callbacks(memory, cursor, self.positions)
         self.journal = Journal(cursor)
@@ -76,9 +79,10 @@ class Actions:
             was_checked = launch.checked
             launch()
             if not was_checked:
-                if launch.failure is not None:
-                    raise launch.failure
-                if launch.checked:
+                if launch.failure is not None:  # Its results were torch's, so the step can end.
+                    self.miscompiled = self.miscompiled or launch.failure
+                    self._cursor.stop = self._cursor.step + 1
+                elif launch.checked:
                     on_pass()
             return following
 

@@ -91,7 +91,8 @@ class DeviceGraphProgram:
             left = taken if states else 0
             while left:
                 left -= self._advance(min(len(self._rows), left))[0]
-        return Stop(start + taken, memory.binding(layout).copy_out(snapshot), layout, [], error)
+        data = memory.binding(layout).copy_out(snapshot, taken > 0)
+        return Stop(start + taken, data, layout, [], error)
 
     def stop_soon(self) -> bool:
         """Its launches take little time, so the run may as well end as planned."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import signal
+import _signal as signal  # type: ignore[import-not-found]  # `signal` adds 30 µs of enums.
 import threading
 from collections.abc import Callable
 from types import FrameType

@@ -11,9 +11,9 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from torchrl_ext.fusion.ir.interpreter import Resolver, allocate, as_bytes
-from torchrl_ext.fusion.ir.ops import Buffer, Constant, View, on_cpu
-from torchrl_ext.fusion.ir.traces import Layout
-from torchrl_ext.fusion.ir.tree import Block
+from torchrl_ext.fusion.ir.ops import Buffer, Constant, on_cpu
+from torchrl_ext.fusion.ir.traces import Layout, StepResult
+from torchrl_ext.fusion.ir.tree import Block, Tree
 from torchrl_ext.fusion.ir.tree_spec import unflatten
 from torchrl_ext.fusion.passes.instructions import Allocation, Backup, MemoryPlan, state_allocations
 from torchrl_ext.fusion.runtime.generators import Generators
@@ -137,32 +137,46 @@ class StateBinding:
             if state[view.buffer].kind == "owned"
         }
 
+        # A slot that is a whole tensor is copied as one, which saves making views at every run.
+        self._whole = {
+            view: view.over(memory.storage(state[view.buffer]))
+            for i, view in self._rebound
+            if view.buffer in self._owned
+            and view.memory_order is not None
+            and view.numel * view.dtype.itemsize == layout.nbytes[i] > 0
+            and all(other == view for _, other in self._rebound if other.buffer == view.buffer)
+        }
+        whole = {view.buffer for view in self._whole}
+        self._parts = {b: inside for b, (_, inside) in self._owned.items() if b not in whole}
+        self._sources = [*self._carry, *self._whole.values(), *self._parts.values()]
+        order = {view: len(self._carry) + i for i, view in enumerate(self._whole)}
+        self._as_wholes = [(i, order[view]) for i, view in self._rebound if view in order]
+        self._as_views = [(i, view) for i, view in self._rebound if view not in order]
+        needed = _needed(memory.tree, layout)
+        self._needed = [each for b, each in self._owned.items() if b in needed and each[1].numel()]
+
     def copy_in(self, carry: list[Tensor], snapshot: Snapshot) -> None:
         self._memory.transfers(self._layout).before_run()
-        owned = [
-            (inside, snapshot.tensors[i].untyped_storage()) for i, inside in self._owned.values()
-        ]
         self._copy(
-            [*self._carry, *(inside for inside, _ in owned)],
-            [*carry, *(as_bytes(s) for _, s in owned)],
+            [*self._carry, *(inside for _, inside in self._needed)],
+            [*carry, *(as_bytes(snapshot.tensors[i].untyped_storage()) for i, _ in self._needed)],
         )
 
-    def copy_out(self, snapshot: Snapshot) -> TensorDictBase:
-        """Give each rebound slot a new tensor, as the step itself would, and return the carry."""
+    def copy_out(self, snapshot: Snapshot, stepped: bool) -> TensorDictBase:
+        """Return the carry. After any step, each rebound slot gets a new tensor as it would."""
         self._memory.transfers(self._layout).after_run()
-        carry = list(map(torch.empty_like, self._carry))
-        owned = {buffer: torch.empty_like(inside) for buffer, (_, inside) in self._owned.items()}
-        self._copy([*carry, *owned.values()], [*self._carry, *(v for _, v in self._owned.values())])
-        storages = {
-            buffer: (owned[buffer] if buffer in owned else snapshot.tensors[slot]).untyped_storage()
-            for buffer, slot in self._slots.items()
-        }
-        tensors: dict[View, Tensor] = {}
-        for i, view in self._rebound:
-            if view not in tensors:
-                tensors[view] = view.over(storages[view.buffer])
-            snapshot.rebind(i, tensors[view])
-        return unflatten(self._layout.carry, carry)
+        sources = self._sources if stepped else self._carry
+        self._copy(copies := list(map(torch.empty_like, sources)), sources)
+        for i, position in self._as_wholes if stepped else ():
+            snapshot.rebind(i, copies[position])
+        if stepped and self._as_views:
+            owned = dict(zip(self._parts, copies[len(copies) - len(self._parts) :], strict=True))
+            bases = {b: owned.get(b, snapshot.tensors[self._slots[b]]) for b in self._slots}
+            views = {view for _, view in self._as_views}
+            tensors = {view: view.over(bases[view.buffer].untyped_storage()) for view in views}
+            for i, view in self._as_views:
+                snapshot.rebind(i, tensors[view])
+        return unflatten(self._layout.carry, copies)
 
     def _copy(self, targets: list[Tensor], sources: list[Tensor]) -> None:
         if not self._on_cpu:  # An accelerator copies many tensors in one launch if all are bytes.
@@ -173,6 +187,16 @@ class StateBinding:
             targets, sources = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
         if targets:
             torch._foreach_copy_(targets, sources)
+
+
+def _needed(tree: Tree, layout: Layout) -> set[Buffer]:
+    """The buffers that a step from this layout may read or hand on. Old gradients seldom are."""
+    needed: set[Buffer] = set()
+    for block in tree.roots[layout].walk() if layout in tree.roots else ():
+        needed.update(buffer for op in block.all_ops for buffer in op.buffers)
+        if isinstance(end := block.end, StepResult):
+            needed.update(end.sources, (view.buffer for view in (*end.row, *end.carry)))
+    return needed
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:

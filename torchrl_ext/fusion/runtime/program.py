@@ -11,7 +11,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, device
 
 from torchrl_ext.fusion.backends.base import DONE, FAULT, MISS, Address, Backend, Cursor, Driver
-from torchrl_ext.fusion.errors import KernelFault, Miscompiled
+from torchrl_ext.fusion.errors import KernelFault
 from torchrl_ext.fusion.ir.ops import View, on_cpu
 from torchrl_ext.fusion.ir.traces import Layout
 from torchrl_ext.fusion.ir.tree import Block
@@ -132,7 +132,7 @@ class Program:
             self._loop()
         except CallbackError as caught:
             error = caught.__cause__
-        except (Miscompiled, KeyboardInterrupt, SystemExit) as caught:
+        except (KeyboardInterrupt, SystemExit) as caught:
             error = caught
         except KernelFault:
             pass
@@ -140,17 +140,18 @@ class Program:
             # If the step is at fault, running it plainly raises again, with the user's traceback.
             self.last_failure = repr(caught)
         calls = self._actions.callbacks.take_calls()
-        if cursor.step < cursor.stop and (error is None or isinstance(error, Miscompiled)):
+        if cursor.step < cursor.stop and error is None:
             self._take_back()
+        error = error or self._actions.miscompiled
         self._actions.journal.clear()
         memory.generators.push()
         if self._driver is not None:
             self._driver.flush()
-        del (
-            self._output
-        )  # A program that is replaced lives on in cycles, and must not hold a batch.
+        # A program that is replaced lives on in cycles, and must not hold a batch.
+        del self._output
         layout = self._layouts.get(cursor.finished, layout)
-        return Stop(cursor.step, memory.binding(layout).copy_out(snapshot), layout, calls, error)
+        data = memory.binding(layout).copy_out(snapshot, cursor.step > start)
+        return Stop(cursor.step, data, layout, calls, error)
 
     def stop_soon(self) -> bool:
         """Make the run end with this step, unless it is waiting for a callback."""

@@ -10,11 +10,13 @@ from __future__ import annotations
 
 import types
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
 
+from torchrl_ext import upstream
 from torchrl_ext.fusion.state import scopes
 from torchrl_ext.fusion.state.kinds import is_library
 from torchrl_ext.fusion.state.names import Names
@@ -23,7 +25,7 @@ from torchrl_ext.fusion.state.walk import NUMBERS, VALUES, LargeAttribute, Walk
 
 LARGE_TOKENS = 1000  # An attribute with more is worth a new trace to leave out.
 
-_MEASURES = (Tensor.data_ptr, Tensor.size, Tensor.stride, attrgetter("requires_grad"))
+_MEASURES = (Tensor.size, Tensor.stride, attrgetter("requires_grad"))
 
 
 class Snapshot(Walk):
@@ -48,7 +50,9 @@ class Snapshot(Walk):
     ) -> None:
         self.addresses: list[int] = []
         self._distinct: list[Tensor] = []
+        self._memory: object = None
         self._geometry: object = None
+        self._same_geometry: Callable[[], bool] = bool
         self._stale, roots = False, list(roots)
         while True:
             super().__init__(sealed, names or Names(), with_gradients)
@@ -166,7 +170,7 @@ class Snapshot(Walk):
             not self._stale
             and self.user_objects.untouched()
             and self.library_objects.untouched()
-            and self._measure() == self._geometry
+            and self._tensors_untouched()
         )
 
     def restore(self) -> None:
@@ -186,9 +190,32 @@ class Snapshot(Walk):
         self.addresses = list(map(Tensor.data_ptr, self.tensors))
         followed = (each for i, each in enumerate(self.tensors) if i not in self.gradients)
         self._distinct = list({id(tensor): tensor for tensor in followed}.values())
-        self._geometry = self._measure()
+        self._memory, self._geometry = self._locate(), self._measure()
+        self._same_geometry, self._checks = bool, 0
+
+    def _tensors_untouched(self) -> bool:
+        if self._locate() != self._memory:
+            return False
+        if self._same_geometry():
+            return True
+        if self._measure() != self._geometry:
+            return False
+        self._checks += 1
+        if self._checks == 2:  # A mark that lasts repays making it.
+            self._same_geometry = _native_check(self._distinct)
+        return True
+
+    def _locate(self) -> object:
+        tensors = self._distinct
+        return list(map(Tensor.data_ptr, tensors)), sum(map(len, map(vars, tensors)))
 
     def _measure(self) -> object:
-        tensors = self._distinct
-        geometry = [list(map(measure, tensors)) for measure in _MEASURES]
-        return geometry, sum(map(len, map(vars, tensors)))
+        return [list(map(measure, self._distinct)) for measure in _MEASURES]
+
+
+def _native_check(tensors: list[Tensor]) -> Callable[[], bool]:
+    """torch.compile's guard on sizes, strides and flags. It is quick, but only its yes counts."""
+    if (guards := upstream.find("torch:_C._dynamo.guards.TensorGuards")) is None:
+        return bool
+    made = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return partial(made.check, *tensors)

@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from torchrl_ext.fusion.backends.cpp.primitives import Code, Map, Operand, Primitive, Unsupported
+from torchrl_ext.fusion.backends.cpp.primitives import (
+    Code,
+    Map,
+    Operand,
+    Primitive,
+    Unsupported,
+    transpose,
+)
 from torchrl_ext.fusion.ir.ops import Buffer, Op, View
+
+MIN_TURNED = 64
 
 
 @dataclass
@@ -46,8 +56,28 @@ class Call:
         self, out: View, expression: str, *inputs: Operand, dtype: torch.dtype | None = None
     ) -> View:
         require(all(isinstance(operand, Operand) for operand in inputs))
+        inputs = tuple(self._aligned(x, out) if isinstance(x, View) else x for x in inputs)
         self.primitives.append(Map(out, expression, inputs, dtype))
         return out
+
+    def _aligned(self, view: View, out: View) -> View:
+        """A large matrix that lies transposed to `out` is turned first, square by square."""
+        if view.dtype is not torch.float32 or view.size != out.size or len(view.size) not in (2, 3):
+            return view
+        if out.stride[-2] == 1 != out.stride[-1]:
+            return transpose(self._aligned(transpose(view), transpose(out)))
+        (*batch, rows, columns), step = view.size, view.stride[-1]
+        crossed = view.stride[-2] == out.stride[-1] == 1 and step > 1
+        if not crossed or min(rows, columns) < MIN_TURNED:
+            return view
+        turned, first = self.temporary(view.dtype, view.size), view.stride[0] if batch else 0
+        self.code(
+            f"for (i64 i = 0; i < {math.prod(batch)}; ++i) rx::pack<{rows}, {columns}, {columns}, "
+            f"1, {step}>($0 + i * {rows * columns}, $1 + i * {first});",
+            (turned,),
+            view,
+        )
+        return turned
 
     def code(self, body: str, writes: tuple[View, ...], *reads: View, **options: Any) -> None:
         self.primitives.append(Code(body, writes, reads, **options))

@@ -77,6 +77,8 @@ def fuse(primitives: list[Primitive], needed: set[Buffer]) -> list[CppKernel]:
         else:
             private = {b for b in group.touched if b.kind == "temp" and users[b] == 1} - needed
             kernels.append(_write_loop([m for m in group.members if isinstance(m, Map)], private))
+        kernels[-1].writes = {view.buffer for member in group.members for view in member.writes}
+        kernels[-1].may_fail = bool(re.search("fault|return", kernels[-1].body))
     return kernels
 
 

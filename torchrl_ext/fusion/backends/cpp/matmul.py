@@ -12,20 +12,30 @@ from torchrl_ext.fusion.ir.ops import View
 
 LANES = 16  # Rows are padded to the widest vector of any CPU.
 MAX_SIDE = 1024 * 1024  # Elements of the smallest of the three matrices.
+MAX_MATRICES = 16  # In a batch. Each is a launch of its own.
 MAX_SHARED_WORK = 1 << 22  # With more multiplications than this, threads pay.
 
 
 def _product(call: Call) -> None:
     left, right = (call["mat1" if call.name == "addmm" else "self"], call["mat2"])
-    (rows, depth), columns = left.size, right.size[1]
+    (rows, depth), columns = left.size[-2:], right.size[-1]
     require(call.out.dtype is torch.float32 and left.dtype is torch.float32)
     require(min(rows * depth, depth * columns, rows * columns) <= MAX_SIDE)
     require(torch.get_num_threads() == 1 or rows * depth * columns <= MAX_SHARED_WORK)
     if call.name == "mm":
         _multiply(call, left, right, call.out)
+    elif call.name == "bmm":  # As in an ensemble of critics.
+        require(left.size[0] <= MAX_MATRICES and not call.op.writes)
+        for i in range(left.size[0]):
+            _multiply(call, *(_matrix(view, i) for view in (left, right, call.out)))
     else:
         require(call["alpha"] == 1 and call["beta"] == 1)
         call.map(call.out, "{0} + {1}", _multiply(call, left, right, None), call["self"])
+
+
+def _matrix(view: View, index: int) -> View:
+    offset = view.offset + index * view.stride[0]
+    return view._replace(size=view.size[1:], stride=view.stride[1:], offset=offset)
 
 
 def _multiply(call: Call, left: View, right: View, out: View | None) -> View:
@@ -60,4 +70,4 @@ def _pack(call: Call, matrix: View, width: int, uses: int) -> View:
     return packed
 
 
-RULES: dict[str, Callable[[Call], None]] = dict.fromkeys(("mm", "addmm"), _product)
+RULES: dict[str, Callable[[Call], None]] = dict.fromkeys(("mm", "bmm", "addmm"), _product)

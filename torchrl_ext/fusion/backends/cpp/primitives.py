@@ -96,7 +96,9 @@ def unsqueeze(view: View, dim: int) -> View:
 
 
 def transpose(view: View) -> View:
-    return view._replace(size=view.size[::-1], stride=view.stride[::-1])
+    """With its last two dimensions swapped."""
+    size, stride = ((*each[:-2], each[-1], each[-2]) for each in (view.size, view.stride))
+    return view._replace(size=size, stride=stride)
 
 
 def loops(size: Sequence[int], name: str = "i") -> str:

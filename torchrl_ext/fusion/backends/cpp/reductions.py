@@ -20,6 +20,15 @@ COMBINE = {
     "any": "({0} | {1})",
     "all": "({0} & {1})",
 }
+# {0} is the prediction less the target, and {1} where the loss turns from square to straight.
+LOSSES = {
+    "mse_loss": "{0} * {0}",
+    "mse_loss_backward": "2 * {0}",
+    "smooth_l1_loss": "rx::abs({0}) < {1} ? 0.5f * {0} * {0} / {1} : rx::abs({0}) - 0.5f * {1}",
+    "smooth_l1_loss_backward": "{0} <= -{1} ? -1 : {0} >= {1} ? 1 : {0} / {1}",
+    "huber_loss": "rx::abs({0}) < {1} ? 0.5f * {0} * {0} : {1} * (rx::abs({0}) - 0.5f * {1})",
+    "huber_loss_backward": "{0} < -{1} ? -{1} : {0} > {1} ? {1} : {0}",
+}
 
 
 def _dims(call: Call, source: View) -> list[int]:
@@ -88,10 +97,22 @@ def reduce(call: Call, kind: str, out: View, source: View, dims: list[int]) -> V
 def _plain(call: Call) -> None:
     kind = {"max": "amax", "min": "amin", "_is_all_true": "all"}.get(call.name, call.name)
     source = call["self"]
+    if call.name in ("max", "min") and len(call.op.outputs) == 2:
+        _best(call, kind)
+        return
     require("other" not in call.arguments and len(call.op.outputs) == 1)
     require(call.out.dtype is torch.bool or kind not in ("any", "all"))
     dims = _dims(call, source)
     reduce(call, kind, _keeping(call.out, source, dims), source, dims)
+
+
+def _best(call: Call, kind: str) -> None:
+    """`max` and `min` along a dimension give the values and their positions."""
+    source, dims = call["self"], _dims(call, call["self"])
+    require(source.size and source.dtype is not torch.bool and not call.op.writes)
+    values, positions = (_keeping(view, source, dims) for view in call.op.outputs)
+    reduce(call, kind, values, source, dims)
+    arg_best(call, positions, source, dims[0], ">" if kind == "amax" else "<")
 
 
 def _mean_of(call: Call, out: View, source: View, dims: list[int], lost: float = 0) -> View:
@@ -223,12 +244,36 @@ def _cumsum(call: Call) -> None:
     )
 
 
+def _loss(call: Call) -> None:
+    """A distance to a target, or its gradient. The reduction is 0 (none), 1 (mean) or 2 (sum)."""
+    prediction, target, out = call["self"], call["target"], call.out
+    require(prediction.size == target.size and prediction.dtype == target.dtype == out.dtype)
+    bend = call.arguments.get("beta", call.arguments.get("delta"))
+    require(not call.op.writes and (bend is None or bend > 0))
+    gap = call.map(_like(call, target), "{0} - {1}", prediction, target)
+    operands = [gap] if bend is None else [gap, float(bend)]
+    if call.name.endswith("_backward"):
+        slope = call.map(_like(call, gap), LOSSES[call.name], *operands)
+        share = 1 / gap.numel if call["reduction"] == 1 else 1.0
+        call.map(out, "{0} * {1} * {2}", share, slope, call["grad_output"])
+    elif not call["reduction"]:
+        call.map(out, LOSSES[call.name], *operands)
+    else:
+        each = call.map(_like(call, gap), LOSSES[call.name], *operands)
+        dims = list(range(len(gap.size)))
+        if call["reduction"] == 1:
+            _mean_of(call, _keeping(out, each, dims), each, dims)
+        else:
+            reduce(call, "sum", _keeping(out, each, dims), each, dims)
+
+
 RULES: dict[str, Callable[[Call], None]] = {
     **dict.fromkeys((*COMBINE, "max", "min", "_is_all_true"), _plain),
     **dict.fromkeys(("var", "std"), _spread),
     **dict.fromkeys(("_softmax", "_log_softmax", "logsumexp"), _softmax),
     **dict.fromkeys(("_softmax_backward_data", "_log_softmax_backward_data"), _softmax_backward),
     **dict.fromkeys(("argmax", "argmin"), _arg),
+    **dict.fromkeys(LOSSES, _loss),
     "mean": _mean,
     "linalg_vector_norm": _norm,
     "native_layer_norm": _layer_norm,

@@ -233,9 +233,29 @@ CONTRACTED static void dots(float *c, const float *a, const float *b) {
     }
 }
 
+typedef float Quad __attribute__((vector_size(16), aligned(4), may_alias));
+
+// out[k][j] = b[j][k] for a square of 16, which is whole cache lines on both sides.
+template <i64 WIDTH, i64 BN> INLINE void transpose(float *out, const float *b) {
+  Quad square[16][4];
+  for (int j = 0; j < 4; ++j)
+    for (int k = 0; k < 4; ++k) {
+      auto row = [&](int i) { return ((const Quad *)(b + (4 * j + i) * BN))[k]; };
+      Quad p = row(0), q = row(1), r = row(2), s = row(3);
+      Quad t = {p[0], q[0], p[1], q[1]}, u = {r[0], s[0], r[1], s[1]};
+      Quad v = {p[2], q[2], p[3], q[3]}, w = {r[2], s[2], r[3], s[3]};
+      square[4 * k][j] = Quad{t[0], t[1], u[0], u[1]}, square[4 * k + 1][j] = Quad{t[2], t[3], u[2], u[3]};
+      square[4 * k + 2][j] = Quad{v[0], v[1], w[0], w[1]}, square[4 * k + 3][j] = Quad{v[2], v[3], w[2], w[3]};
+    }
+  for (int k = 0; k < 16; ++k) __builtin_memcpy(out + k * WIDTH, square[k], 64);
+}
+
 template <i64 K, i64 N, i64 WIDTH, i64 BK, i64 BN> INLINE void pack(float *out, const float *b) {
+  constexpr i64 ROWS = BK == 1 ? K / 16 * 16 : 0, COLUMNS = N / 16 * 16;
+  for (i64 j = 0; j < COLUMNS; j += 16)
+    for (i64 k = 0; k < ROWS; k += 16) transpose<WIDTH, BN>(out + k * WIDTH + j, b + k + j * BN);
   for (i64 k = 0; k < K; ++k) {
-    for (i64 j = 0; j < N; ++j) out[k * WIDTH + j] = b[k * BK + j * BN];
+    for (i64 j = k < ROWS ? COLUMNS : 0; j < N; ++j) out[k * WIDTH + j] = b[k * BK + j * BN];
     for (i64 j = N; j < WIDTH; ++j) out[k * WIDTH + j] = 0;
   }
 }
