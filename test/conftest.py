@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+pytest.register_assert_rewrite("support.twins")
 settings.register_profile(
     "seeded",
     derandomize=True,

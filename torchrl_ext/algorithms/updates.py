@@ -40,10 +40,11 @@ class Updates:
         total: int,
     ) -> None:
         self._ranks, self._warm = ranks, False
+        self._told: set[str] = set()
         exact, ahead = fuse == "exact", total if fuse == "auto" else math.inf
 
         def configure(loop: CallLoop) -> None:
-            builder = loop.builder
+            self._builder = builder = loop.builder
             builder.compile, builder.exact, builder.steps_ahead = not exact, exact, ahead
 
         self._update, self._function = update, None
@@ -68,6 +69,9 @@ class Updates:
         if self._function is None:
             return torch.stack([self._update() for _ in range(count)])
         rows = self._function.repeat(count)
+        for note in self._builder.notes.keys() - self._told if self.fused else ():
+            self._told.add(note)
+            warnings.warn(f"torchrl_ext: in the update, {note}.", stacklevel=2)
         return rows[0].unsqueeze(0) if count == 1 else torch.stack(rows)
 
     @torch.no_grad()

@@ -63,5 +63,4 @@ class Transfer:
 
 
 def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
-    for target, source in zip(targets, sources, strict=True):
-        target.copy_(source)
+    torch._foreach_copy_(targets, sources)  # One launch, if all are dense and of one dtype.

@@ -33,6 +33,7 @@ from torchrl_ext.fusion.passes.random_hoisting import hoist_random
 from torchrl_ext.fusion.passes.sampling import expand_multinomial
 from torchrl_ext.fusion.passes.scheduling import schedule
 from torchrl_ext.fusion.passes.simplification import simplify
+from torchrl_ext.fusion.passes.upload_hoisting import hoist_uploads
 from torchrl_ext.fusion.passes.write_back import write_back
 from torchrl_ext.fusion.runtime.device_graph import DeviceGraphProgram
 from torchrl_ext.fusion.runtime.program import Program
@@ -204,6 +205,7 @@ class Builder:
         tree, in_place, cpp = self._tree, set(), None
         if tree.accelerators:
             self._dump.tree("guard-deferral", tree := defer_guards(tree))
+            self._dump.tree("upload-hoisting", tree := hoist_uploads(tree))
             in_place = tree.shared | self._slots_in_reach(snapshot) if tree.has_callbacks else set()
         if self.compiled and any(map(on_cpu, tree.capacity)):
             # A background thread shares its generators with the main one, so cannot mirror them.

@@ -12,7 +12,7 @@ from torchrl_ext.fusion.errors import Retry, Unfusable
 from torchrl_ext.fusion.ir.ops import Guard, Op
 from torchrl_ext.fusion.ir.traces import storage_id
 from torchrl_ext.fusion.ir.tree import Tree
-from torchrl_ext.fusion.loop import FusedLoop
+from torchrl_ext.fusion.loop import TRACES_BEFORE_TRUST, FusedLoop
 from torchrl_ext.fusion.runtime.outputs import OutputBuffer
 from torchrl_ext.fusion.state.snapshot import Snapshot
 from torchrl_ext.fusion.trace.callbacks import RecordedCall
@@ -52,7 +52,7 @@ class CallLoop(FusedLoop):
         filled: How many rows the last `fill` has filled, even if it raised.
     """
 
-    _with_gradients = True
+    _with_gradients = _replays_calls = True
 
     def __init__(
         self,
@@ -176,7 +176,7 @@ class CallLoop(FusedLoop):
                 self._forget()
             self._state.note_replaced(before, after, trace)
             tree, self._tree = self._tree, Tree()  # It stays away if this is interrupted.
-            tree.add(trace)
+            trusted, novel = tree.traces >= TRACES_BEFORE_TRUST, tree.add(trace)
             _check_outcomes(tree)
         except BaseException as error:
             if recorder.in_callback:  # What a callback has done cannot be taken back.
@@ -193,10 +193,10 @@ class CallLoop(FusedLoop):
         self._tree = tree
         self._dump.trace(trace, before)
         self.costs.traced(trace, recorder.watch.events, len(after.tokens))
-        if recorder.calls:
+        if trusted and not novel:  # The program has failed on it.
             self._advance(output, row, carry)
-        else:  # It is left to a replay, which is audited before it counts.
-            recorder.undo()
+        else:  # A replay is audited, and rounds as those of the other ranks do.
+            self._tracer.take_back(recorder)
             self._state.adopt(self._state.look())
         self.leave_out(after.unread())
 

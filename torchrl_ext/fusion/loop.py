@@ -17,6 +17,7 @@ from torchrl_ext.fusion.ir.tree import Tree
 from torchrl_ext.fusion.ir.tree_spec import flatten
 from torchrl_ext.fusion.runtime.interrupts import DeferredInterrupt
 from torchrl_ext.fusion.runtime.outputs import OutputBuffer
+from torchrl_ext.fusion.runtime.program import Program
 from torchrl_ext.fusion.safety_net import SafetyNet
 from torchrl_ext.fusion.state.moving_views import MovingViews
 from torchrl_ext.fusion.state.saving import SavedState
@@ -55,12 +56,14 @@ class FusedLoop:
         carry: The latest carry. After an exception it is the one to go on from.
         may_trace: Asked before each trace. If it says no, that is a refusal.
         callbacks_reach: Gives the tensors that the callbacks could get at, or None for any.
+        stops_at: Says of a carry that the run ends there. That has to show in its structure.
+        weighs_stops: Whether a run that ends so counts for `costs` as a full one does.
         mode: Anything else that the step depends on. A change throws the traces away.
         refusal: Why this step will never be fused; None while it is.
         unstable: Whether the refusal came from tracing again and again.
     """
 
-    _with_gradients = False
+    _with_gradients = _replays_calls = False
 
     def __init__(
         self,
@@ -74,6 +77,8 @@ class FusedLoop:
         self.costs = Costs()
         self.may_trace: Callable[[], bool] = lambda: True
         self.callbacks_reach: Callable[[], list[Tensor] | None] = list
+        self.stops_at: Callable[[TensorDictBase], bool] = lambda _: False
+        self.weighs_stops = False
         self.mode: Hashable = None
         self.refusal: str | None = None
         self.unstable = False
@@ -100,13 +105,13 @@ class FusedLoop:
     ) -> tuple[TensorDictBase, int]:
         """Fill the output from row `start`. Returns the carry, and the first row left unfilled.
 
-        Rows are left only after a refusal.
+        Rows are left only after a refusal, or where `stops_at` says so.
         """
         self.carry, self._at, self._walked = carry, start, self._state.walked
         try:
             self._notice_changes(output)
             self._hold_views_still()
-            while self._at < output.steps:
+            while self._at < output.steps and not self.stops_at(self.carry):
                 if self._tree.traces and not output.takes(self._tree.row_spec):
                     self._advance(output, *self._step(self.carry))  # Its first row was unusual.
                     self._notice_changes(output)
@@ -200,12 +205,14 @@ class FusedLoop:
     def _replay(self, output: OutputBuffer) -> bool:
         """Run the program for as long as it holds. Says whether Python can be spared this step."""
         snapshot, tree, start = self._snapshot, self._tree, self._at
-        if tree.traces < TRACES_BEFORE_TRUST or self._tracer.pending:
+        if tree.traces < TRACES_BEFORE_TRUST or (self._tracer.pending and not self._replays_calls):
             return False
         spec, tensors = flatten(self.carry, self.builder.exact)
         if (layout := self._state.layout(spec)) not in tree.roots:
             return False
         program = self.builder.program(tree, layout, snapshot, output.device)
+        if isinstance(program, Program):
+            program.answer_from(self._tracer.pending)
         self._state.renew()
         audit = self.safety_net.begin(tree, layout, tensors)
         rows, first = (OutputBuffer(1, output.device), 0) if audit else (output, start)
@@ -220,14 +227,14 @@ class FusedLoop:
         self._idle_traces = max(0, self._idle_traces - steps // 32)
         if stop.error is not None and not isinstance(stop.error, Miscompiled):
             raise stop.error
-        self._tracer.pending.extend(stop.calls)
+        self._tracer.pending.extendleft(reversed(stop.calls))
         if isinstance(stop.error, Miscompiled):
             self.builder.distrust(stop.error)
         if audit and steps:
             self._conclude_audit(audit, rows.rows()[0], program.last_calls(), output)
             return True
         self._at += steps
-        if stop.step == rows.steps:
+        if stop.step == rows.steps or (self.weighs_stops and self.stops_at(self.carry)):
             walked, self._walked = self._state.walked - self._walked, self._state.walked
             self.costs.replayed(steps, self.builder.compiled, walked, len(snapshot.user_objects))
             return True

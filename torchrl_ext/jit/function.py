@@ -103,7 +103,7 @@ class FusedFunction(Generic[P, R]):
         self._mutations: Counter[str] = Counter()
         self._refusal = upstream.obstacle()
         self._latest: CallLoop | str | None = None  # The last call's loop, or why it had none.
-        self._told: set[str] = set()
+        self._warned = False
         self._novel = 0  # Calls in a row with arguments of a new kind.
         self._calls, self._lock = 0, threading.Lock()
 
@@ -161,6 +161,8 @@ class FusedFunction(Generic[P, R]):
 
     def _run(self, mode: Mode, count: int, args: Any, kwargs: dict[str, Any]) -> list[R]:
         results: list[R] = []
+        if self._refusal:
+            self._warn(self._refusal)
         # Inside another trace it is part of that one, and a second thread does not wait.
         if self._refusal or _is_traced() or not self._lock.acquire(blocking=False):
             return [self._call_plainly(mode, i, args, kwargs) for i in range(count)]
@@ -173,13 +175,15 @@ class FusedFunction(Generic[P, R]):
                         self._call_fused(variants, arguments, count, results)
                 except Unfusable as refusal:
                     reason = str(refusal)
+                    if ". " not in reason:
+                        reason += ". Move that out of the fused function, or do it with torch's ops"
                 except Aliased:  # The next call's arguments may be fine.
                     reason, variants = ALIASED, None
                 for _ in range(count - len(results) if reason else len(results) < count):
                     results.append(self._call_plainly(mode, len(results), args, kwargs))
                 if reason:  # Only now: if the function has raised, the fault was not ours.
                     self._latest = reason
-                    self._tell(f"runs unfused: {reason}", once="refusal")
+                    self._warn(reason)
                     if variants is not None:
                         variants.refusal, variants.steps = reason, []
         finally:
@@ -272,8 +276,6 @@ class FusedFunction(Generic[P, R]):
                     results += step.finish(output, done, flat.nodes)
                     variants.replayed(done)
                     self._mutations.clear()
-                    for note in step.loop.builder.notes:
-                        self._tell(f"is fused, but {note}", once=note)
 
     def _learn(self, variants: Variants, change: StateChanged) -> bool:
         """Says whether stand-ins now cover some of what a step has changed."""
@@ -302,10 +304,12 @@ class FusedFunction(Generic[P, R]):
         with services.watched(None):
             return self._context.function(*args, **kwargs)
 
-    def _tell(self, text: str, once: str) -> None:
-        if once not in self._told:
-            self._told.add(once)
-            warnings.warn(f"torchrl_ext: {self._context.name} {text}.", stacklevel=4)
+    def _warn(self, reason: str) -> None:
+        if not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"torchrl_ext: {self._context.name} runs unfused: {reason}.", stacklevel=4
+            )
 
 
 PARTS[FusedFunction] = ("__wrapped__",)

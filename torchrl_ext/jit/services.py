@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from torchrl_ext.distributed.collectives import bind_sum
 from torchrl_ext.distributed.ranks import Ranks
@@ -97,6 +98,11 @@ class Services:
     def seals(self, value: object) -> bool:
         """Whether it is a service. A trace may be the first to find one."""
         kind: Any = type(value)
+        if issubclass(kind, DistributedDataParallel):
+            raise Unfusable(
+                "DistributedDataParallel exchanges gradients where no trace sees it. Use the bare "
+                "module, and average its gradients with Ranks.average_()"
+            )
         if interface_of(kind) is None:
             return False
         if id(value) not in self._found:

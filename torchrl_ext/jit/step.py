@@ -95,16 +95,20 @@ class CallStep:
             self.inputs += [torch.zeros(1, dtype=torch.int64, device=device)] * (
                 self._mode == "map"
             )
-        self._tensors = list(itertools.compress(self.inputs, self._is_tensor))
+        # An accelerator copies many tensors in one launch if they have one dtype.
+        groups: dict[object, list[tuple[int, Tensor]]] = {}
+        for i, each in enumerate(itertools.compress(self.inputs, self._is_tensor)):
+            groups.setdefault(each.is_cpu or (each.dtype, each.device), []).append((i, each))
+        self._groups = [list(zip(*group, strict=True)) for group in groups.values()]
         self.written: set[int] = set()
         self._endings: dict[Ending, int] = {}
         self._by_case: list[Ending] = []
         self._columns: dict[tuple[Any, ...], str] = {}  # By dtype, size, device and a count.
 
     def load(self, leaves: list[Any], tensors: list[Tensor], start: int) -> None:
-        if tensors:
-            detached = list(map(Tensor.detach, tensors)) if any(self._need_grad) else tensors
-            torch._foreach_copy_(self._tensors, detached)
+        detached = list(map(Tensor.detach, tensors)) if any(self._need_grad) else tensors
+        for positions, targets in self._groups:
+            torch._foreach_copy_(targets, [detached[i] for i in positions])
         if len(tensors) < len(leaves):
             for target, leaf in zip(self.inputs, leaves, strict=False):
                 if type(leaf) is not Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -34,10 +35,12 @@ class Callbacks:
     Attributes:
         shared: The Python objects that the graph depends on, and that a callback might change.
         calling: Whether a callback is under way.
+        answers: Calls that the next step has made already, in a try that was taken back.
     """
 
     def __init__(self, memory: Memory, cursor: Cursor, positions: dict[Block, int]) -> None:
         self.shared, self.calling = UndoLog(), False
+        self.answers: deque[RecordedCall] = deque()
         self._memory, self._cursor, self._positions = memory, cursor, positions
         self._made: list[Callable[[], RecordedCall]] = []  # Lazy, as few steps are taken back.
         self._made_in_step = -1
@@ -73,14 +76,18 @@ class Callbacks:
             outputs = dict(zip(usual.leaves, exits[usual][0], strict=True))
             shortcut = callback.shortcut(dict(zip(spec.leaves, inputs, strict=True)), outputs)
         call = shortcut or (lambda: callback(unflatten(spec, map(torch.clone, inputs))))
-        usual_exit, guarded = exits.get(usual), not isinstance(shortcut, UnguardedCall)
+        usual_exit, always_guarded = exits.get(usual), not isinstance(shortcut, UnguardedCall)
 
         def action() -> int:
+            guarded = always_guarded or bool(self.answers)
             if guarded:
                 generators.push()
             self.calling = True
             try:
-                result = call()
+                if self.answers:
+                    result = self.answers.popleft().repeat(callback, unflatten(spec, inputs))
+                else:
+                    result = call()
             except Exception as error:
                 raise CallbackError from error
             finally:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+import torch
 from tensordict import TensorDictBase
 from torch import Tensor, device
 
 from torchrl_ext.fusion.backends.base import DONE, FAULT, MISS, Address, Backend, Cursor, Driver
 from torchrl_ext.fusion.errors import KernelFault
+from torchrl_ext.fusion.ir.interpreter import as_bytes
 from torchrl_ext.fusion.ir.ops import View, on_cpu
 from torchrl_ext.fusion.ir.traces import Layout
 from torchrl_ext.fusion.ir.tree import Block
@@ -153,6 +156,10 @@ class Program:
         data = memory.binding(layout).copy_out(snapshot, cursor.step > start)
         return Stop(cursor.step, data, layout, calls, error)
 
+    def answer_from(self, calls: deque[RecordedCall]) -> None:
+        """Take the results of the next callbacks from these, for as long as there are any."""
+        self._actions.callbacks.answers = calls
+
     def stop_soon(self) -> bool:
         """Make the run end with this step, unless it is waiting for a callback."""
         self._cursor.stop = min(self._cursor.stop, self._cursor.step + 1)
@@ -283,12 +290,18 @@ class Program:
         return MISS if layout in self._leave_at else self._entries.get(layout, MISS)
 
     def _bind_begin(self, backups: list[Backup], following: int) -> Action:
-        copies = [self._memory.copier(b.spare, b.original, b.nbytes) for b in backups]
+        storage = self._memory.storage
+        spares = [as_bytes(storage(backup.spare), backup.nbytes) for backup in backups]
+        originals = [as_bytes(storage(backup.original), backup.nbytes) for backup in backups]
+        groups = [
+            ([s for s in spares if s.device == at], [o for o in originals if o.device == at])
+            for at in {backup.original.device for backup in backups}
+        ]
         generators = self._memory.generators.unmirrored
 
         def action() -> int:
-            for copy in copies:
-                copy()
+            for group in groups:  # One launch for each device.
+                torch._foreach_copy_(*group)
             self._generator_states = [generator.get_state() for generator in generators]
             return following
 

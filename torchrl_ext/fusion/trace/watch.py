@@ -133,7 +133,7 @@ class Watch:
 
     def _check_hidden(self) -> None:
         if found := self._snapshot.hidden.in_reach(self._snapshot.names):
-            self._refuse(f"the step uses {found}, whose state is hidden")
+            self._refuse(f"{locate(sys._getframe())} uses {found}, whose state is hidden")
 
     def _on_builtin(self, frame: types.FrameType, function: Any) -> None:
         owner, name = getattr(function, "__self__", None), function.__name__

@@ -234,7 +234,21 @@ def products(a, b):
         F.linear(a, b.t().contiguous(), b[0]),
         a.t().contiguous().t() @ b,
         (a * 2) @ (b * 2),
+        torch.stack([a, -a]) @ torch.stack([b.t(), b.t() + 1]).mT,
     ]
+
+
+def distances(x, y):
+    results = [*x.max(1), *y.min(0, True), *(x > 0).long().max(1)]
+    for reduction in range(3):
+        for name, *bend in [["mse_loss"], ["smooth_l1_loss", 0.7], ["huber_loss", 1.5]]:
+            loss = getattr(aten, name)(x, y, reduction, *bend)
+            results += [loss, getattr(aten, f"{name}_backward")(loss / 7, x, y, reduction, *bend)]
+    return results
+
+
+def transposes(x, y):
+    return [x.mT.contiguous(), y + x.mT, y[0] * x[1].t(), x.mT.clone().add_(y), x[0] @ x[1].t()]
 
 
 def test_each_rule_is_used_and_agrees_with_torch(lowered):
@@ -248,6 +262,8 @@ def test_each_rule_is_used_and_agrees_with_torch(lowered):
     check(lookups, torch.randn(4, 5, 2), torch.randint(4, (4, 3)))
     check(draws, torch.randn(70, 5), rtol=1e-5, atol=1e-5)
     check(products, torch.randn(7, 20), torch.randn(20, 3), rtol=1e-5, atol=1e-5)
+    check(distances, torch.randn(12, 9), torch.randn(12, 9), rtol=1e-5, atol=1e-5)
+    check(transposes, torch.randn(2, 70, 83), torch.randn(2, 83, 70), rtol=1e-4, atol=1e-4)
     assert RULES.keys() - lowered == set()
 
 

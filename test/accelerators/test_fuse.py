@@ -1,0 +1,56 @@
+"""Users' updates on cards, against the plain function on the same card."""
+
+import pytest
+import torch
+import updates
+from support.twins import Learner, batches, compare
+from torch import optim
+
+from torchrl_ext import fuse
+
+pytestmark = pytest.mark.accelerator
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+def test_adam_with_a_schedule_and_a_logged_loss(card, foreach):
+    def script(wrap):
+        learner, losses = Learner(optim.AdamW, card.torch, foreach=foreach), []
+
+        @wrap
+        def update(x):
+            losses.append(learner.update(x).item())
+
+        for x in batches(12):
+            update(x.to(card.torch))
+            learner.optimizer.param_groups[0]["lr"] *= 0.9
+        update.map(torch.stack(batches(9)).to(card.torch))
+        return losses, learner.state()
+
+    with card.activate():
+        compare(script)
+
+
+def test_torchrls_ppo_loss(card):
+    def script(wrap):
+        update, draw, loss = updates.build("ppo", 16, card.torch)
+        update = wrap(update)
+        terms = [update(draw().to(card.torch)) for _ in range(8)]
+        return terms, [(parameter.data, parameter.grad) for parameter in loss.parameters()]
+
+    with card.activate():
+        compare(script)
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("name", ["dqn", "sac"])
+def test_an_update_is_a_few_launches(card, name, counts):
+    with card.activate():
+        update, draw, _ = updates.build(name, 16, card.torch)
+        update, data = fuse(update), [draw().to(card.torch) for _ in range(7)]
+        for batch in data[:-1]:
+            update(batch)
+        counts.clear()
+        update(data[-1])
+    assert update.plan.path == "fused"
+    assert counts["replays"] <= 2 and counts["uploads"] == 1 and counts["launches"] <= 16
+    assert counts["synchronisations"] <= 1

@@ -1,0 +1,129 @@
+"""Python's numbers that change at every call: counters, `item()` and what is logged."""
+
+import collections
+import csv
+import logging
+import operator
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.twins import Learner, assert_same, batches, compare
+from torchrl.record import CSVLogger
+
+from torchrl_ext import fuse
+
+OPERATORS = [
+    *(getattr(operator, name) for name in ["add", "sub", "mul", "truediv", "floordiv", "mod", "lt", "ge", "eq"]),
+    *(max, lambda a, b: a ** min(b, 3), lambda a, b: abs(-a) + round(b / 7, 2)),
+]
+NUMBERS = st.one_of(st.integers(-9, 9), st.floats(-50, 50).map(lambda x: round(x, 3)))
+USES = {
+    "arithmetic": lambda x, n: [x * n, n - x, n / x, x.abs() ** n, 2**n * x, x > n, x.long() * n],
+    "keywords": lambda x, n: [x.add(x, alpha=n), x.addcmul(x, x, value=n), x.lerp(-x, n)],
+    "bounds": lambda x, n: [x.clamp(-n, n), x.clamp(-0.5, max=n), torch.where(x > 0, n, x)],
+    "factories": lambda x, n: [torch.tensor(n), torch.full((2,), n), x.new_full((1,), n)],
+    "fills": lambda x, n: [x.clone().fill_(n), x.masked_fill(x > 0, n), x.sum() * n, x.half() * n],
+}
+
+
+def outcome(function, *args):
+    try:
+        return function(*args)
+    except ArithmeticError as error:
+        return repr(type(error))
+
+
+@pytest.mark.filterwarnings("ignore:torchrl_ext")
+@pytest.mark.parametrize("function", OPERATORS)
+def test_arithmetic_is_pythons(function, uncompiled):
+    fused = fuse(lambda a, b: function(a, b))
+
+    @settings(max_examples=40)
+    @given(NUMBERS, NUMBERS)
+    def check(a, b):
+        assert_same(outcome(fused, a, b), outcome(function, a, b))
+
+    check()
+
+
+def test_an_int_may_outgrow_a_tensor(uncompiled, recwarn):
+    state = {"n": 1}
+
+    @fuse
+    def grow():
+        state["n"] = state["n"] * 1000 + 1
+
+    for _ in range(10):
+        grow()
+    assert state["n"] == int("1" + "001" * 10)
+
+
+@pytest.mark.parametrize("name", USES)
+def test_torch_takes_a_changing_number_without_a_new_trace(name, looks):
+    def script(wrap):
+        use = wrap(USES[name])
+        results = [use(x, 0.1 * i) for i, x in enumerate(batches(5), 1)]
+        looks.clear()
+        results += [use(x, 0.13 * i) for i, x in enumerate(batches(9), 1)]
+        assert looks == []
+        return results
+
+    compare(script)
+
+
+def test_counters_sums_and_lists_are_kept_up(looks):
+    def script(wrap):
+        learner, calls, seen = Learner(), 0, []
+        stats = {"total": 0, "last": None, "all": [], "recent": collections.deque(maxlen=2)}
+
+        @wrap
+        def update(x):
+            nonlocal calls
+            loss = learner.update(x).item()
+            calls += 1
+            stats["total"] += loss
+            stats["last"] = loss
+            stats["recent"].append(loss)
+            if calls % 3 == 0:
+                stats["all"].append({"call": calls, "loss": loss, "x": x[0]})
+            return loss / calls
+
+        for i, x in enumerate(batches(40)):
+            if i == 20:
+                looks.clear()
+            seen.append((update(x), calls, stats["total"], stats["last"], list(stats["recent"])))
+            if i % 10 == 9:
+                seen.append(stats["all"])
+                stats["total"], stats["all"] = 0, []
+        assert looks == []
+        return seen
+
+    compare(script)
+
+
+def test_what_is_printed_and_logged_is_the_same(capsys, caplog, tmp_path, uncompiled):
+    caplog.set_level(logging.INFO)
+
+    def script(wrap):
+        learner, log = Learner(), logging.getLogger("mine")
+        table = CSVLogger("run", folder := tmp_path / wrap.__name__)
+
+        @wrap
+        def update(x, i):
+            loss = learner.update(x)
+            print(f"step {i:03d}: {loss.item():.3f} {loss:.1e}", i, sep="|")
+            log.info("loss %.3f", loss.item())
+            logging.info(f"step {i}")
+            table.log_scalar("loss", loss.item(), step=i)
+
+        caplog.clear()
+        for i, x in enumerate(batches(12)):
+            update(x, i)
+        assert type(log) is logging.Logger and type(print) is type(len)
+        (path,) = folder.rglob("loss.csv")
+        rows = [list(map(float, row)) for row in csv.reader(path.read_text().splitlines())]
+        return capsys.readouterr().out, [m for m in caplog.messages if "torchrl" not in m], rows
+
+    compare(script)

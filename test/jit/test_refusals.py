@@ -1,0 +1,175 @@
+"""What cannot be fused runs as it is written, once, with a reason."""
+
+import math
+import random
+import threading
+import time
+
+import numpy as np
+import pytest
+import torch
+from support.twins import Learner, assert_same, batches, compare
+from tensordict import TensorDict, lazy_stack
+
+from torchrl_ext import fuse
+
+pytestmark = pytest.mark.usefixtures("uncompiled")
+
+
+class Leaky(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return torch.tensor(gradient.tolist())
+
+
+def through_leaky(learner, x):
+    Leaky.apply(learner.loss(x)).backward()
+
+
+def toggle(learner, x):
+    learner.flags.add(len(learner.flags))
+
+
+def append_and_read(learner, x):
+    learner.history.append(x.sum().item())
+    return learner.history[-1]
+
+
+HABITS = {
+    "test_refusals.py:": lambda learner, x: float(x.sum()),
+    "Use item() in place of float()": lambda learner, x: math.exp(x.sum().item()),
+    "out of torch with numpy()": lambda learner, x: x.numpy().sum().item(),
+    "out of torch with tolist()": through_leaky,
+    "calls time.": lambda learner, x: time.time() > 0,
+    "random": lambda learner, x: x * random.random(),
+    "which is Python state": toggle,
+    "which it also appends to": append_and_read,
+    "neither logs nor returns": lambda learner, x: f"{x.sum().item():.1f}".startswith("-"),
+    "a Normal": lambda learner, x: learner.spread(x),
+}
+
+
+@pytest.mark.parametrize("reason", HABITS)
+def test_a_habit_is_named_and_each_update_happens_once(reason, looks):
+    def script(wrap):
+        random.seed(0)
+        learner = Learner()
+        learner.flags, learner.history = set(), []
+        learner.spread = lambda x: torch.distributions.Normal(x, 1)
+        update = wrap(lambda x: (learner.update(x), HABITS[reason](learner, x)))
+        results = [getattr(r := update(x)[1], "loc", r) for x in batches(16)]
+        assert looks.count("_trace") <= 6
+        return results, learner.state(), learner.flags, learner.history
+
+    compare(script, reason)
+
+
+def test_a_gradient_is_never_cut_at_either_end():
+    def forward_only(wrap):
+        learner = Learner()
+        loss = wrap(learner.loss)
+        for x in batches(4):
+            loss(x).backward()
+        return learner.state()
+
+    def backward_only(wrap):
+        learner = Learner()
+        finish = wrap(lambda hidden: learner.model[1:](hidden).sum().backward())
+        for x in batches(4):
+            finish(learner.model[0](x))
+        return learner.state()
+
+    compare(forward_only, "returns a tensor that needs a gradient")
+    compare(backward_only, "flows into an argument")
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda i: np.full(3, i), "ndarray"),
+        (lambda i: lazy_stack([TensorDict(a=torch.ones(1) * i)] * 2), "LazyStackedTensorDict"),
+        (lambda i: torch.ones(i + 1), "shapes or kinds"),
+    ],
+)
+def test_arguments_that_a_graph_cannot_take(make, reason):
+    def script(wrap):
+        length = wrap(lambda value: len(value))
+        return [length(make(i)) for i in range(12)]
+
+    compare(script, reason)
+
+
+def test_state_that_is_replaced_before_every_call_is_soon_left_to_python(looks):
+    def script(wrap):
+        holder = {}
+        read = wrap(lambda: holder["batch"] * 2)
+        return [holder.update(batch=x) or read() for x in batches(400)]
+
+    compare(script, "holder['batch'] keeps changing")
+    assert len(looks) < 250
+
+
+@pytest.mark.filterwarnings("error:torchrl_ext")
+@pytest.mark.parametrize("at", [0, 5])
+def test_an_error_is_the_users_and_fusion_goes_on(at):
+    def script(wrap):
+        learner = Learner()
+
+        @wrap
+        def update(x):
+            learner.update(x.nan_to_num())
+            if x.isnan().any():
+                raise FloatingPointError("bad batch")
+
+        for i, x in enumerate(batches(10)):
+            if i == at:
+                with pytest.raises(FloatingPointError, match="bad batch"):
+                    update(x * torch.nan)
+            update(x)
+        return learner.state()
+
+    compare(script)
+
+
+def test_a_late_fault_leaves_the_weights_stepped_once(monkeypatch):
+    monkeypatch.undo()  # Only generated code goes without backups.
+
+    def script(wrap):
+        learner, table = Learner(), torch.arange(4.0)
+        update = wrap(lambda x, index: (learner.update(x), table[index]))
+        for x in batches(5):
+            update(x, torch.tensor([1]))
+        with pytest.raises(IndexError):
+            update(x, torch.tensor([9]))
+        return update(x, torch.tensor([2])), learner.state()
+
+    assert compare(script)[0].plan.compiled
+
+
+def test_the_safety_net_finds_a_change_that_no_guard_sees(monkeypatch):
+    monkeypatch.setattr(math, "scale", 1.0, raising=False)  # Libraries are taken to be constant.
+    scaled, x = fuse(lambda x: x * math.scale), torch.ones(2)
+    scaled(x)
+    monkeypatch.setattr(math, "scale", 3.0)
+    with pytest.warns(UserWarning, match="cannot see. In call 3[0-9].* differs by 2"):
+        results = [scaled(x) for _ in range(40)]
+    assert_same(results[-5:], [3 * x] * 5)
+
+
+def test_threads_may_call_one_function():
+    double, results = fuse(lambda x: 2 * x), {}
+
+    def work(n):
+        results[n] = [double(torch.full((3,), float(n))) for _ in range(200)]
+
+    threads = [threading.Thread(target=work, args=(n,)) for n in range(3)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert_same(results, {n: [torch.full((3,), 2.0 * n)] * 200 for n in results})
+    assert len(results) == 3
