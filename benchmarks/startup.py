@@ -53,8 +53,8 @@ def learn(seed):
     return time.perf_counter() - start
 
 
-def fresh(call, cache):
-    command = [sys.executable, "-c", f"import startup; print(startup.{call})"]
+def fresh(call, cache, module="startup"):
+    command = [sys.executable, "-c", f"import {module}; print({module}.{call})"]
     environment = {**os.environ, "TORCHRL_EXT_CACHE": cache}
     options = {"cwd": os.path.dirname(__file__), "env": environment, "stderr": subprocess.DEVNULL}
     return float(subprocess.check_output(command, **options))

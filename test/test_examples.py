@@ -1,31 +1,38 @@
-"""The off-policy scripts in sota-implementations learn. That for PPO runs under torchrun."""
-
-import json
-import runpy
-import statistics
-import sys
+"""The scripts in sota-implementations learn, fused from end to end."""
 
 import pytest
-from support.launch import ROOT
+import torch
+from support.scripts import returns_of
+
+from torchrl_ext.fusion import FusedLoop
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:torchrl_ext")]
 
 
-def run(name, frames, monkeypatch, folder):
-    monkeypatch.chdir(folder)
-    script = str(ROOT / "sota-implementations" / name / f"{name}.py")
-    monkeypatch.setattr(sys, "argv", [script, str(frames)])
-    runpy.run_path(script, run_name="__main__")
+@pytest.fixture(autouse=True)
+def _elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("name", ["sac", "td3"])
-def test_a_script_learns_to_swing_the_pendulum_up(name, tmp_path, monkeypatch):
-    run(name, 16_000, monkeypatch, tmp_path)
-    (summary,) = tmp_path.glob("runs/*/summary.json")
-    assert json.loads(summary.read_text())["eval_return"] > -400  # A random policy gets -1,200.
+@pytest.mark.parametrize(
+    ("command", "least"),
+    [
+        ("ppo --iterations=12", 150),  # A random policy gets 22 on CartPole.
+        ("dqn 8000", 60),
+        ("ppo --env=torch:Pendulum --iterations=150 --gamma=0.95", -500),  # And -1,200 here.
+        ("sac 7000", -400),
+        ("td3 7000", -400),
+        ("mappo --iterations=4", 0.5),  # And -1 here.
+    ],
+)
+def test_a_script_learns(command, least):
+    assert returns_of(command, "--device=cpu")[-1] > least
 
 
-def test_the_dqn_script_learns_to_balance_the_pole(tmp_path, monkeypatch, capsys):
-    run("dqn", 8000, monkeypatch, tmp_path)
-    returns = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]
-    assert statistics.mean(returns[-10:]) > 60  # A random policy gets 22.
+def test_the_stock_flag_uses_no_fusion_and_its_checkpoint_resumes(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.delattr(FusedLoop, "__init__")
+        assert len(returns_of("ppo --iterations=1 --device=cpu --stock")) == 2
+    returns_of("ppo --iterations=2 --resume --device=cpu")
+    saved = torch.load(tmp_path / "ppo.pt", weights_only=True)
+    assert saved["iterations"] == 2 and saved["optimizer"]["state"][0]["step"] == 32

@@ -24,7 +24,7 @@ modules envs jit
 fusion distributed
 devices
 config
-functions upstream lazy
+functions upstream lazy scan
 errors
 """
 STAGES = """

@@ -48,7 +48,12 @@ def describe(name, value):
     """Of a class, the methods and attributes that its docstring names are public."""
     if isinstance(value, type) and issubclass(value, Exception):
         yield f"class {name}({value.__base__.__name__})"
-    elif name not in ("Device", "Ranks", "Plan"):  # Their constructors are private.
+    elif name not in (
+        "Device",
+        "Ranks",
+        "Plan",
+        "FusedFunction",
+    ):  # Their constructors are private.
         # The metaclasses of TorchRL hide the arguments of a class.
         yield signature(name, value.__init__.__get__(value) if isinstance(value, type) else value)
     if isinstance(value, type):

@@ -1,8 +1,11 @@
 """Users' updates on cards, against the plain function on the same card."""
 
+import math
+
 import pytest
 import torch
 import updates
+from support.scripts import returns_of
 from support.twins import Learner, batches, compare
 from torch import optim
 
@@ -54,3 +57,21 @@ def test_an_update_is_a_few_launches(card, name, counts):
     assert update.plan.path == "fused"
     assert counts["replays"] <= 2 and counts["uploads"] == 1 and counts["launches"] <= 16
     assert counts["synchronisations"] <= 1
+
+
+@pytest.mark.filterwarnings("error:torchrl_ext")
+@pytest.mark.parametrize(
+    "command",
+    [
+        "ppo --env=torch:Pendulum --iterations=2 --num-envs=4 --steps=8 --epochs=2",
+        "dqn 80 --frames-per-batch=40 --updates=3",
+        "sac 12 --frames-per-batch=4 --random-frames=8 --batch-size=4 --width=8",
+        "td3 16 --frames-per-batch=4 --random-frames=8 --batch-size=4 --width=8",
+        "mappo --iterations=1 --num-envs=2 --epochs=4",
+    ],
+    ids=lambda command: command.split()[0],
+)
+def test_a_script_runs(card, command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    returns = returns_of(command, f"--device={card}")
+    assert returns and all(map(math.isfinite, returns))

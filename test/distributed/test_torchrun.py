@@ -135,4 +135,4 @@ def test_a_rank_that_never_starts_is_named(tmp_path):
 def test_the_example_script_learns_on_two_ranks(tmp_path):
     script = ROOT / "sota-implementations" / "ppo" / "ppo.py"
     output = finish(torchrun(tmp_path, script, "--iterations=12", "--device=cpu"))
-    assert float(output.split("episode return")[-1].split()[0]) > 80
+    assert float(output.split("episode return")[-1].split()[0]) > 80 and "unfused" not in output

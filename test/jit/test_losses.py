@@ -8,6 +8,8 @@ from functools import partial
 import pytest
 import torch
 from support import losses
+from support.twins import compare
+from tensordict import TensorDict
 from torchrl import objectives
 from torchrl.data import OneHot
 from torchrl.objectives import value
@@ -20,17 +22,6 @@ CALLS = 100  # Enough for one that needs a new trace at most calls to be given u
 ADAM = {"lr": 1e-3, "eps": 1e-4}
 RTOL, ATOL = 1e-4, 1e-5
 
-# Those that run as they are written, and a part of the reason that they give.
-RETRACED = "keeps needing new traces"
-UNFUSED = {
-    "DistributionalDQNLoss": RETRACED,  # In `low[mask] -= 1`, the data decide a size.
-    "DreamerActorLoss": "which a graph cannot repeat",  # It times its rollout.
-    # These pad the episodes to one length, so the done flags decide their shapes.
-    "GAE-vectorized": RETRACED,
-    "GAE-vectorized-shifted": RETRACED,
-    "TD1": RETRACED,
-    "TDLambda-vectorized": RETRACED,
-}
 LEFT_OUT = {
     "LossModule": "the base class",
     "DreamerModelLoss": "trains a world model",
@@ -87,7 +78,7 @@ def train(name, wrap):
     }
 
 
-def check(name, run):
+def check(run):
     """Compare `run(fuse)` with the plain run, and see that it took the path that it should."""
     _, expected = run(lambda function: function)
     with warnings.catch_warnings(record=True) as caught:
@@ -96,18 +87,13 @@ def check(name, run):
     torch.testing.assert_close(actual.pop("generator"), expected.pop("generator"), rtol=0, atol=0)
     torch.testing.assert_close(actual, expected, rtol=RTOL, atol=ATOL)
     told = [str(each.message) for each in caught if str(each.message).startswith("torchrl_ext")]
-    if name in UNFUSED:
-        assert fused.plan.path == "stock"
-        assert UNFUSED[name] in fused.plan.reason
-        assert len(told) == 1 and fused.plan.reason in told[0]
-    else:
-        assert (fused.plan.path, told) == ("fused", [])
-        assert fused.plan.compiled
+    assert (fused.plan.path, told) == ("fused", [])
+    assert fused.plan.compiled
 
 
 @pytest.mark.parametrize("name", losses.CASES)
 def test_a_loss_trains_as_it_does_plainly(name):
-    check(name, partial(train, name))
+    check(partial(train, name))
 
 
 def test_every_loss_is_covered_or_left_out_by_name():
@@ -165,4 +151,17 @@ def estimate(name, wrap):
 
 @pytest.mark.parametrize("name", ESTIMATORS)
 def test_a_value_estimator_gives_what_it_does_plainly_wherever_episodes_end(name):
-    check(name, partial(estimate, name))
+    check(partial(estimate, name))
+
+
+@pytest.mark.parametrize("vectorized", [False, True])
+def test_a_long_rollout_is_few_ops_and_a_nan_spreads_as_far(vectorized):
+    def script(wrap):
+        estimator = value.GAE(gamma=0.99, lmbda=0.9, value_network=None, vectorized=vectorized)
+        estimator, done = wrap(estimator), torch.rand(8000, 1) < 0.01
+        reward = torch.randn(8000, 1).index_fill(0, torch.tensor(5000), torch.nan)
+        following = {"reward": reward, "done": done, "state_value": torch.randn(8000, 1)}
+        batch = TensorDict(state_value=torch.randn(8000, 1), next=following, batch_size=8000)
+        return estimator(batch)["advantage"][:4000]
+
+    compare(script)

@@ -2,6 +2,7 @@
 
 import collections
 import csv
+import io
 import logging
 import operator
 
@@ -10,12 +11,18 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.twins import Learner, assert_same, batches, compare
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.utils.tensorboard import SummaryWriter
 from torchrl.record import CSVLogger
+from tqdm import tqdm
 
 from torchrl_ext import fuse
 
 OPERATORS = [
-    *(getattr(operator, name) for name in ["add", "sub", "mul", "truediv", "floordiv", "mod", "lt", "ge", "eq"]),
+    *(
+        getattr(operator, name)
+        for name in ["add", "sub", "mul", "truediv", "floordiv", "mod", "lt", "ge", "eq"]
+    ),
     *(max, lambda a, b: a ** min(b, 3), lambda a, b: abs(-a) + round(b / 7, 2)),
 ]
 NUMBERS = st.one_of(st.integers(-9, 9), st.floats(-50, 50).map(lambda x: round(x, 3)))
@@ -125,5 +132,44 @@ def test_what_is_printed_and_logged_is_the_same(capsys, caplog, tmp_path, uncomp
         (path,) = folder.rglob("loss.csv")
         rows = [list(map(float, row)) for row in csv.reader(path.read_text().splitlines())]
         return capsys.readouterr().out, [m for m in caplog.messages if "torchrl" not in m], rows
+
+    compare(script)
+
+
+def test_an_update_under_a_mask_has_one_trace_for_all_masks(looks):
+    def script(wrap):
+        @wrap
+        def update(x):
+            counts = x.long()
+            counts[x > 0] -= 3
+            x[x[:, 0] < 0] *= 2.5
+            return counts
+
+        data = batches(20, 40)
+        results = list(map(update, data[:2]))
+        looks.clear()
+        results += map(update, data[2:])
+        assert looks == []
+        return results, data
+
+    compare(script)
+
+
+def test_tensorboard_and_a_progress_bar_get_each_value(tmp_path, uncompiled):
+    def script(wrap):
+        board = SummaryWriter(folder := str(tmp_path / wrap.__name__))
+        bar = tqdm(file=io.StringIO())
+
+        @wrap
+        def log(x, i):
+            board.add_scalar("sum", x.sum(), i)
+            bar.set_postfix(mean=round(x.mean().item(), 2))
+            bar.update()
+
+        for i, x in enumerate(batches(6)):
+            log(x, i)
+        board.close()
+        events = EventAccumulator(folder).Reload().Scalars("sum")
+        return [(event.step, event.value) for event in events], bar.n, bar.postfix
 
     compare(script)

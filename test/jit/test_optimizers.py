@@ -9,7 +9,21 @@ from support.twins import Learner, batches, compare
 from torch import nn, optim
 from torch.optim import lr_scheduler as schedulers
 
-NAMES = ["SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Adagrad", "Adadelta", "ASGD", "Rprop"]
+from torchrl_ext import fuse
+
+NAMES = [
+    "SGD",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "NAdam",
+    "RAdam",
+    "RMSprop",
+    "Adagrad",
+    "Adadelta",
+    "ASGD",
+    "Rprop",
+]
 OPTIMIZERS = {
     **{name: getattr(optim, name) for name in NAMES},
     "nesterov": partial(optim.SGD, momentum=0.9, nesterov=True, weight_decay=0.1),
@@ -210,5 +224,34 @@ def test_a_gradient_penalty_and_half_precision(uncompiled):
         for x in batches(6):
             update(x)
         return learner.state()
+
+    compare(script)
+
+
+def test_autograd_refuses_a_graph_from_before_a_step(uncompiled):
+    learner = Learner()
+    update = fuse(learner.update)
+    for x in batches(4):
+        stale = learner.loss(x)
+        update(x)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        stale.backward()
+
+
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU, lambda _, outputs: nn.LazyLinear(outputs)])
+def test_recurrent_and_lazy_layers(layer, uncompiled):
+    def script(wrap):
+        model = layer(3, 4)
+        optimizer = optim.SGD(model.parameters(), 0.1)
+
+        @wrap
+        def update(x):
+            optimizer.zero_grad()
+            model(x)[0].square().sum().backward()
+            optimizer.step()
+
+        for x in batches(6):
+            update(x)
+        return model.state_dict()
 
     compare(script)

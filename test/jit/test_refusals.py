@@ -49,6 +49,7 @@ HABITS = {
     "which is Python state": toggle,
     "which it also appends to": append_and_read,
     "neither logs nor returns": lambda learner, x: f"{x.sum().item():.1f}".startswith("-"),
+    "keeps giving new sizes": lambda learner, x: torch.arange(999.0)[torch.rand(999) < 0.5].sum(),
     "a Normal": lambda learner, x: learner.spread(x),
 }
 
@@ -62,7 +63,7 @@ def test_a_habit_is_named_and_each_update_happens_once(reason, looks):
         learner.spread = lambda x: torch.distributions.Normal(x, 1)
         update = wrap(lambda x: (learner.update(x), HABITS[reason](learner, x)))
         results = [getattr(r := update(x)[1], "loc", r) for x in batches(16)]
-        assert looks.count("_trace") <= 6
+        assert looks.count("_trace") <= (12 if "sizes" in reason else 6)
         return results, learner.state(), learner.flags, learner.history
 
     compare(script, reason)

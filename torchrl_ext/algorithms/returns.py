@@ -5,16 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-
-def scan(values: Tensor, decay: Tensor) -> Tensor:
-    """`out[t] = values[t] + decay[t] * out[t - 1]` along the last dim, in log(steps) passes."""
-    values = values.movedim(-1, 0).clone(memory_format=torch.contiguous_format)
-    decay, reach = decay.movedim(-1, 0).contiguous(), 1
-    while reach < len(values):
-        values[reach:] += decay[reach:] * values[:-reach]
-        decay = torch.cat([decay[:reach], decay[reach:] * decay[:-reach]])
-        reach *= 2
-    return values.movedim(0, -1)
+from torchrl_ext.scan import scan
 
 
 def advantages(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Collection
 
+import torch
 from tensordict import TensorDict
 from torch import Tensor
 
@@ -20,7 +21,7 @@ from torchrl_ext.fusion.trace.recorder import Recorder
 from torchrl_ext.fusion.trace.watch import Step
 
 # A number that Python reads is not worth a branch for each value once it has had so many.
-FLOAT_OUTCOMES, INTEGER_OUTCOMES = 3, 9
+FLOAT_OUTCOMES, INTEGER_OUTCOMES, SIZE_OUTCOMES = 3, 9, 9
 
 
 class StateChanged(Retry):
@@ -65,7 +66,9 @@ class CallLoop(FusedLoop):
         super().__init__(name, step, roots, sealed)
         self._tracer.pending, self.carry = pending, TensorDict()
         self._recorder: Recorder | None = None
+        self._waited = False
         self._written: set[str] = set()
+        self._stepped: list[Tensor] = []  # The parameters among those.
         self._storages: tuple[object, tuple[set[int], set[int]]] = None, (set(), set())
         self.builder.repeatable = self.safety_net.enabled = True
         self.safety_net.unit = "call"
@@ -137,6 +140,9 @@ class CallLoop(FusedLoop):
         except Unfusable as refusal:
             self._give_up(refusal)
             raise
+        finally:
+            if self._at:  # As an op would, so that autograd refuses a graph from before the call.
+                torch.autograd.graph.increment_version(self._stepped)
 
     def storages(self) -> tuple[set[int], set[int]]:
         """Those of all state but gradients, and those of it that some trace writes in place."""
@@ -146,6 +152,9 @@ class CallLoop(FusedLoop):
             passing = snapshot.gradients.keys() | self._tree.rebound
             found = [(slot.path, storage_id(t)) for i, (slot, t) in slots if i not in passing]
             written = {storage for path, storage in found if path in self._written}
+            self._stepped = [
+                leaf for leaf in snapshot.gradients.values() if storage_id(leaf) in written
+            ]
             self._storages = snapshot, ({storage for _, storage in found}, written)
         return self._storages[1]
 
@@ -155,7 +164,7 @@ class CallLoop(FusedLoop):
 
     def _trace(self, output: OutputBuffer, copied: Collection[Tensor]) -> None:
         if not self.may_trace():
-            raise Unfusable("it keeps needing new traces, which cost more than they save")
+            raise Unfusable("it keeps needing new traces. Let it branch on fewer values")
         before, known = self._state.look(), len(self._snapshot.slots)
         self._recorder = recorder = self._tracer.recorder(
             before, self.builder.exact, tentative=True
@@ -185,6 +194,9 @@ class CallLoop(FusedLoop):
             self._state.adopt(before.again())
             if len(before.slots) != known:
                 self._forget()
+            if before.unready and not self._waited and isinstance(error, Unfusable | Exception):
+                self._waited = True  # A plain call gives lazy modules their shapes.
+                raise StateChanged(before, before, ["a lazy module"]) from error
             if isinstance(error, Exception):
                 raise Unfusable(f"tracing failed ({error!r:.300})") from error
             raise
@@ -203,7 +215,14 @@ class CallLoop(FusedLoop):
 
 def _check_outcomes(tree: Tree) -> None:
     for block in tree.blocks():
-        if isinstance(guard := block.end, Guard) and guard.kind == "value" and not block.sized:
+        if not isinstance(guard := block.end, Guard):
+            continue
+        if guard.sizes and len(block.edges) >= SIZE_OUTCOMES:
+            raise Unfusable(
+                f"{guard.op.where} keeps giving new sizes, and each needs a trace. Weigh by the "
+                "mask, or use torch.where, in place of selecting by it"
+            )
+        if guard.kind == "value" and not block.sized:
             floating = guard.op.reads[0].dtype.is_floating_point
             if len(block.edges) >= (FLOAT_OUTCOMES if floating else INTEGER_OUTCOMES):
                 raise Unfusable(

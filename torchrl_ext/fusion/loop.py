@@ -171,7 +171,8 @@ class FusedLoop:
         if self._state.leave_out(old.unread(changed) | self._snapshot.unread(changed)):
             self._forget()
             return
-        if self._tree.traces and not self.builder.repeatable and self._at < output.steps:
+        may_step = self._at < output.steps and not self.stops_at(self.carry)
+        if self._tree.traces and not self.builder.repeatable and may_step:
             # The step may overwrite it all, as with a distribution that training left behind.
             tree, self._tree = self._tree, Tree()  # It stays away if the step raises.
             self._advance(output, *self._step(self.carry))

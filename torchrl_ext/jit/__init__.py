@@ -7,6 +7,7 @@ pytree.py     splits containers into their structure and their tensors
 numbers.py    Python's numbers, traced as tensors. `operands.py` gives them to torch
 stand_ins.py  takes the place of numbers and lists that keep changing
 services.py   replay buffers, ranks and loggers, which Python calls
+    substitutes.py  library functions in a form that traces
 """
 
 from torchrl_ext.jit.function import FusedFunction, fuse

@@ -10,6 +10,7 @@ import threading
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext, suppress
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
@@ -78,7 +79,8 @@ def fuse(function: Callable[P, R]) -> FusedFunction[P, R]:
 class FusedFunction(Generic[P, R]):
     """What `fuse` returns. Call it as the function, or many times over with `repeat` and `map`.
 
-    Public are those methods and `plan`.
+    Attributes:
+        plan: How its last call ran.
     """
 
     def __init__(
@@ -166,6 +168,7 @@ class FusedFunction(Generic[P, R]):
         # Inside another trace it is part of that one, and a second thread does not wait.
         if self._refusal or _is_traced() or not self._lock.acquire(blocking=False):
             return [self._call_plainly(mode, i, args, kwargs) for i in range(count)]
+        services = self._context.services
         try:
             while len(results) < count:
                 reason = variants = None
@@ -180,14 +183,15 @@ class FusedFunction(Generic[P, R]):
                 except Aliased:  # The next call's arguments may be fine.
                     reason, variants = ALIASED, None
                 for _ in range(count - len(results) if reason else len(results) < count):
-                    results.append(self._call_plainly(mode, len(results), args, kwargs))
+                    with services.watched(None) if services.pending else nullcontext():
+                        results.append(self._call_plainly(mode, len(results), args, kwargs))
                 if reason:  # Only now: if the function has raised, the fault was not ours.
                     self._latest = reason
                     self._warn(reason)
                     if variants is not None:
                         variants.refusal, variants.steps = reason, []
         finally:
-            self._context.services.pending.clear()
+            services.pending.clear()
             self._calls += count
             self._lock.release()
         return results
@@ -294,15 +298,12 @@ class FusedFunction(Generic[P, R]):
 
     def _call_plainly(self, mode: Mode, index: int, args: Any, kwargs: dict[str, Any]) -> R:
         if mode != "call":
-            flat = Flattener()
-            structure = flat.add((args, kwargs))
-            args, kwargs = Unflattener(flat.leaves, flat.objects).build(structure)
+            with suppress(Unfusable):  # They are beyond the limits of size, and stay as they are.
+                structure = (flat := Flattener()).add((args, kwargs))
+                args, kwargs = Unflattener(flat.leaves, flat.objects).build(structure)
         if mode == "map":
             args = (args[0][index], *args[1:])
-        if not (services := self._context.services).pending:
-            return self._context.function(*args, **kwargs)
-        with services.watched(None):
-            return self._context.function(*args, **kwargs)
+        return self._context.function(*args, **kwargs)
 
     def _warn(self, reason: str) -> None:
         if not self._warned:

@@ -41,11 +41,23 @@ class Operands(TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name in ("item", "__format__") and _is_number(args[0], name):
             return Number.read(args[0]) if name == "item" else format(Number.read(args[0]), args[1])
+        if name == "lstm" and args[0].is_cpu:
+            return _as_cells(func, args, kwargs)
         self.differentiated |= name in ("backward", "grad")
         traced = any(_numbers_in((args, *kwargs.values())))
         if name.startswith("_foreach_") and (traced or (args[0] and args[0][0].is_cpu)):
             return _foreach(func, name.removeprefix("_foreach_"), args, kwargs)
         return _call(func, name, args, kwargs) if traced else func(*args, **kwargs)
+
+
+def _as_cells(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """oneDNN's layer hands its backward pass a workspace that no replay can make."""
+    library: Any = torch.backends.mkldnn
+    enabled, library.enabled = library.enabled, False
+    try:
+        return func(*plain(args), **plain(kwargs))
+    finally:
+        library.enabled = enabled
 
 
 def _is_number(tensor: Tensor, name: str) -> bool:

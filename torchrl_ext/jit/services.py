@@ -7,7 +7,6 @@ is of a subclass that reports these calls, and refuses any other use.
 
 from __future__ import annotations
 
-import builtins
 import functools
 import itertools
 import logging
@@ -117,7 +116,7 @@ class Services:
         self._watching, self._call = [], call
         outer, _thread.services = _thread.services, self
         try:
-            for each in (builtins, *self._found.values()):
+            for each in list(self._found.values()):
                 self._watch(each)
             yield
         finally:
@@ -134,7 +133,7 @@ class Services:
             key = id(service), name
             method = self._methods.get(key) or self._methods.setdefault(key, _Method(service, name))
             return functools.partial(self._call_back, method)
-        if self._call is None or name in (*interface.constants, "__class__") or _is_importing():
+        if self._call is None or name in (*interface.constants, "__class__") or is_importing():
             return plain()
         if name in interface.deferred:
             return lambda *args, **kwargs: self._defer(service, name, args, kwargs)
@@ -255,28 +254,21 @@ def _count_user(service: Any, change: int) -> None:
             _users[id(service)] = before + change
         if before and before + change:
             return
-        if service is builtins:
-            present: Any = builtins.print
-            builtins.print = present.args[0] if before else functools.partial(_print, present)
-        else:
-            kind: Any = type(service)
-            object.__setattr__(
-                service, "__class__", kind.__bases__[1] if before else _watched(kind)
-            )
+        kind: Any = type(service)
+        object.__setattr__(service, "__class__", kind.__bases__[1] if before else _watched(kind))
 
 
-def _print(plain: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-    services = _thread.services
-    outside = services is None or current.texts is None or _is_importing()
-    (plain if outside or services is None else services.print)(*args, **kwargs)
+def deferred_print(*args: Any, **kwargs: Any) -> None:
+    assert _thread.services is not None
+    _thread.services.print(*args, **kwargs)
 
 
 def call_function(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """Call the user's function. `_is_importing` looks up the stack as far as this frame."""
+    """Call the user's function. `is_importing` looks up the stack as far as this frame."""
     return function(*args, **kwargs)
 
 
-def _is_importing() -> bool:
+def is_importing() -> bool:
     """What an import logs happens once, and is no part of the step."""
     codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
     inside = itertools.takewhile(lambda code: code is not call_function.__code__, codes)

@@ -18,6 +18,7 @@ from torchrl_ext.jit.operands import Operands
 from torchrl_ext.jit.pytree import Flattener, Structure, Unflattener, describe
 from torchrl_ext.jit.services import Services, call_function
 from torchrl_ext.jit.stand_ins import Log, StandIns
+from torchrl_ext.jit.substitutes import substituted
 
 Mode = Literal["call", "repeat", "map"]
 
@@ -136,7 +137,7 @@ class CallStep:
         rows.add(args[0] if self._mode == "map" else ())
         current.texts, current.results = [], {}
         try:
-            with context.services.watched(self.loop.call), operands:
+            with context.services.watched(self.loop.call), substituted(), operands:
                 result = call_function(context.function, args, kwargs)
             self._note_writes(given.nodes, rows.leaves)
             return self._make_row(result, given.nodes, before, operands.differentiated), carry

@@ -41,6 +41,12 @@ class Variants:
 
     def choose(self, arguments: Arguments) -> CallStep:
         """The step whose traces hold for the present state, if any do. Call it with stand-ins."""
+        try:
+            return self._choose(arguments)
+        except Exception as error:
+            raise Unfusable(f"its objects cannot be read ({error!r:.200})") from error
+
+    def _choose(self, arguments: Arguments) -> CallStep:
         if self._version != self._context.stand_ins.version and self.steps:
             self._version, self.steps = self._context.stand_ins.version, self.steps[:1]
             self.steps[0].loop.adopt(self._look(self.steps[0]), forget=True)
@@ -56,7 +62,7 @@ class Variants:
                 step.loop.adopt(new, forget=False)
                 return self._use(step)
             if not changed and self._adapt(step, old, new, changed := paths):
-                return self.choose(arguments)
+                return self._choose(arguments)
         self.spend(TRACE, changed[0])
         if self.steps[0].loop.is_empty:
             self.steps[0].loop.adopt(self._look(self.steps[0]), forget=True)

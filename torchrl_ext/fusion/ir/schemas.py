@@ -110,6 +110,8 @@ def sizes_depend_on_values(op: Op) -> bool:
 def out_variant(target: Any) -> tuple[Any, str] | None:
     """The overload that writes the op's one result into a given tensor, and that argument."""
     plain = [(a.name, str(a.type)) for a in target._schema.arguments]
+    if any(name == "reduction" for name, _ in plain):
+        return None  # A loss first writes all its terms there, beyond the one element.
     packet = target.overloadpacket
     for name in packet.overloads():
         overload = getattr(packet, name)

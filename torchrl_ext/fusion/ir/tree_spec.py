@@ -104,6 +104,7 @@ def is_plain(value: object) -> bool:
         (type(value) is Tensor or type(value) is torch.nn.Parameter)
         and value.layout is torch.strided
         and not (value.is_nested or value.is_quantized or value.is_meta)
+        and torch._C._has_storage(value)  # Not one that `vmap` has left in a cache.
     )
 
 

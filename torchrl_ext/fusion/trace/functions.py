@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sized
+from types import FrameType
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torchrl_ext.fusion.ir.traces import storage_id
 from torchrl_ext.fusion.ir.tree_spec import is_plain
 from torchrl_ext.fusion.state.kinds import is_library
 from torchrl_ext.fusion.trace.lookups import Lookups
+from torchrl_ext.fusion.trace.masked_updates import MaskedUpdates
 from torchrl_ext.fusion.trace.watch import ESCAPES, Watch, locate
 
 _READS = {"item", "__bool__", "__int__", "__float__", "__index__", "__complex__"}
@@ -48,6 +50,7 @@ class Functions(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self._watch, self._lookups, self._nodes = watch, lookups, nodes
+        self._masked = MaskedUpdates()
         self._refuse_step, self._guard_sizes = refuse, guard_sizes
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -69,11 +72,15 @@ class Functions(TorchFunctionMode):
             name in _INDEXING and _lists_tensors(args[1] if type(args[1]) is tuple else args[1:2])
         ):
             self._refuse("builds a tensor from a list of tensors")
+        elif name == "__setitem__" and self._masked.write(*args):
+            return None
         elif name in _INDEXING:
+            if name == "__getitem__" and (whole := self._masked.read(_caller(), *args)) is not None:
+                return whole
             args = (*self._lookups.rewrite(*args[:2]), *args[2:])
         elif name.isidentifier():
             self._guard_sizes(name, args, kwargs)
-        if name in _BOOKKEEPING and not is_library(_caller()):
+        if name in _BOOKKEEPING and not is_library(_caller().f_globals.get("__name__")):
             self._refuse(f"reads a tensor's {name}")
         result = func(*args, **kwargs)
         if name in _READS and len(self._nodes) == recorded:
@@ -84,12 +91,12 @@ class Functions(TorchFunctionMode):
         self._refuse_step(f"{locate(sys._getframe())} {what}")
 
 
-def _caller() -> str | None:
-    """The module that called torch's function, above any modes that passed the call on."""
+def _caller() -> FrameType:
+    """The frame that called torch's function, above any modes that passed the call on."""
     frame = sys._getframe(2)
     while frame.f_back is not None and frame.f_code.co_name == "__torch_function__":
         frame = frame.f_back
-    return frame.f_globals.get("__name__")
+    return frame
 
 
 def _lists_tensors(values: tuple[Any, ...]) -> bool:

@@ -155,7 +155,8 @@ class Watch:
             or (name in _GENERATOR_CALLS and isinstance(owner, torch.Generator))
             or not is_library(module or "builtins")
         ) and not _is_warning(frame):
-            called = _entry_point(frame) or f"{module}.{name}"
+            clock = module == "time"  # Says more than the library function that reads it.
+            called = (not clock and _entry_point(frame)) or f"{module}.{name}"
             self._refuse(f"{locate(frame)} calls {called}(), which a graph cannot repeat")
 
 

@@ -1,0 +1,87 @@
+"""`fuse` on TorchRL's updates, as a multiple of the plain function's rate, beside torch.compile."""
+
+import argparse
+import itertools
+import tempfile
+import time
+
+from speed import confine, measure
+from startup import fresh
+
+MANY = 32
+
+
+def contenders(name, width, device, with_compile):
+    import torch
+    import updates
+
+    from torchrl_ext import fuse
+
+    def build():
+        update, draw, _ = updates.build(name, width, device)
+        return update, [draw().to(device) for _ in range(MANY)]
+
+    def one_a_call(wrap):
+        update, batches = build()
+        update, cycle = wrap(update), itertools.cycle(batches)
+
+        def run():
+            update(next(cycle).copy())  # Losses write into their argument.
+            return 1
+
+        for _ in range(2 * MANY):  # Past the first target update.
+            run()
+        return run
+
+    def many_a_call():
+        update, batches = build()
+        update, rows = fuse(update), torch.stack(batches)
+        return lambda: len(update.map(rows))
+
+    return {
+        "plain": lambda: one_a_call(lambda update: update),
+        "ours": lambda: one_a_call(fuse),
+        "ours with map": many_a_call,
+        **({"torch.compile": lambda: one_a_call(torch.compile)} if with_compile else {}),
+    }
+
+
+def first_calls(name):
+    """Seconds for three calls. The first fills the optimiser's state, and the second compiles."""
+    import updates
+
+    from torchrl_ext import fuse
+
+    update, draw, _ = updates.build(name, 64)
+    start, update = time.perf_counter(), fuse(update)
+    for _ in range(3):
+        update(draw())
+    assert update.plan.compiled
+    return time.perf_counter() - start
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
+    options = parser.parse_args()
+    confine(1)
+    import updates
+
+    from torchrl_ext import resolve_device
+
+    device = resolve_device(options.device)
+    for width, name in itertools.product((64, 256), updates.BATCH):
+        entries = contenders(name, width, device.torch, not options.no_compile)
+        rates = measure(entries, device.synchronize)
+        plain = rates.pop("plain")
+        ratios = ", ".join(f"{who} {rate / plain:.1f}x" for who, rate in rates.items())
+        print(f"{name}, {width} wide: {ratios}", flush=True)
+    for name in updates.BATCH:
+        with tempfile.TemporaryDirectory() as cache:
+            cold, warm = (fresh(f"first_calls({name!r})", cache, "functions") for _ in range(2))
+        print(f"{name}, first calls: {cold:.1f} s cold, {warm:.1f} s from the cache", flush=True)
+
+
+if __name__ == "__main__":
+    main()

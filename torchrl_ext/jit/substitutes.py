@@ -1,0 +1,113 @@
+"""Functions of the libraries that a step calls in another form, with the same results.
+
+They are replaced only while Python runs a step, and other threads still get the originals.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+from torch import Tensor
+from torchrl.objectives.value import functional
+
+from torchrl_ext.jit.numbers import current
+from torchrl_ext.jit.services import deferred_print, is_importing
+from torchrl_ext.scan import scan
+
+
+def _discounted(values: Tensor, done: Tensor, factor: Any, contain_nan: bool = True) -> Tensor:
+    """Sums over the rest of each episode. Time is the last dimension but one."""
+    decay = (~done).to(values.dtype) * factor
+    return scan(values.mT.flip(-1), decay.mT.flip(-1), contain_nan).flip(-1).mT
+
+
+def _gae(
+    reward: Tensor,
+    state_value: Tensor,
+    next_state_value: Tensor,
+    done: Tensor,
+    terminated: Tensor,
+    gamma: Any,
+    lmbda: Any,
+    thr: float = 0,
+) -> tuple[Tensor, Tensor]:
+    errors = reward + gamma * (next_state_value * ~terminated) - state_value
+    advantage = _discounted(errors, done, gamma * lmbda)
+    return advantage, advantage + state_value
+
+
+def _looped_gae(
+    gamma: Any, lmbda: Any, *values: Tensor, time_dim: int = -2, **flags: Tensor
+) -> tuple[Tensor, Tensor]:
+    """TorchRL's default loops over time, which would be thousands of ops for a long rollout."""
+    tensors = [*values, *map(flags.get, ("done", "terminated"))]
+    shapes = {getattr(each, "shape", ()) for each in tensors}
+    varying = any(isinstance(each, Tensor) and each.numel() > 1 for each in (gamma, lmbda))
+    if varying or len(values) != 3 or len(shapes) > 1 or values[0].ndim < 2:
+        plain = functional.generalized_advantage_estimate
+        return plain(gamma, lmbda, *values, time_dim=time_dim, **flags)
+    value, following, reward, done, terminated = (
+        t.transpose(time_dim, -2) for t in tensors if t is not None
+    )
+    errors = reward + gamma * (following * ~terminated) - value
+    advantage = _discounted(errors, done, gamma * lmbda, contain_nan=False)
+    return advantage.transpose(time_dim, -2), (advantage + value).transpose(time_dim, -2)
+
+
+def _td_lambda(
+    gamma: Any,
+    lmbda: Any,
+    next_state_value: Tensor,
+    reward: Tensor,
+    done: Tensor,
+    terminated: Tensor,
+    thr: float = 0,
+) -> Tensor:
+    goes_on = (~done).to(reward.dtype)
+    goes_on[..., -1, :] = 0
+    bootstrap = gamma * (next_state_value * ~terminated) * (1 - lmbda * goes_on)
+    return _discounted(reward + bootstrap, done, gamma * lmbda)
+
+
+# TorchRL pads episodes to one length for its returns, which gives new sizes for every batch.
+# It also leaves out the terms whose weight is below `thr`, which is less than float32 resolves.
+SUBSTITUTES: dict[tuple[str, str], Callable[..., Any]] = {
+    ("torchrl.objectives.value.functional", "_fast_vec_gae"): _gae,
+    ("torchrl.objectives.value.functional", "_fast_td_lambda_return_estimate"): _td_lambda,
+    ("torchrl.objectives.value.advantages", "generalized_advantage_estimate"): _looped_gae,
+    ("torchrl.objectives.dreamer", "_maybe_timeit"): nullcontext,
+    ("builtins", "print"): deferred_print,
+}
+
+_lock = threading.Lock()
+_originals: list[tuple[dict[str, Any], str, Any]] = []
+_steps = 0
+
+
+@contextmanager
+def substituted() -> Iterator[None]:
+    """The first step to begin puts them in, and the last takes them out."""
+    global _steps
+    with _lock:
+        for (module, name), substitute in SUBSTITUTES.items() if not _steps else ():
+            if name in (members := getattr(sys.modules.get(module), "__dict__", {})):
+                _originals.append((members, name, members[name]))
+                members[name] = functools.partial(_either, members[name], substitute)
+        _steps += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _steps -= 1
+            while _originals and not _steps:
+                members, name, original = _originals.pop()
+                members[name] = original
+
+
+def _either(original: Any, substitute: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return (original if current.texts is None or is_importing() else substitute)(*args, **kwargs)
