@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import math
 import sys
 import threading
@@ -197,7 +198,7 @@ class FusedFunction(Generic[P, R]):
         return results
 
     def _flatten(self, mode: Mode, args: Any, kwargs: dict[str, Any]) -> Arguments:
-        numbers, order = self._numbers, iter(range(1 << 62))
+        numbers, order = self._numbers, itertools.count()
 
         def varies(value: Any) -> bool:
             if numbers.setdefault(i := next(order), value) != value:

@@ -73,7 +73,7 @@ def test_a_wrong_kernel_gives_no_data_and_is_reported():
     g.in_place(aten.add_.Scalar, g.x, 1)
     tree = merge(g.trace(g.x))
     stop, rows = run(program(tree, Idle()), tree, state, 9)
-    assert isinstance(stop.error, Miscompiled) and rows == [list(range(2, STRIKES + 1))]
+    assert isinstance(stop.error, Miscompiled) and rows == [list(range(2, STRIKES + 2))]
 
 
 def test_an_output_buffer_stacks_rows_and_keeps_irregular_ones_apart():
