@@ -7,7 +7,7 @@ from torchrl_ext.lazy import exports
 
 if TYPE_CHECKING:
     from torchrl_ext.api import train, tune
-    from torchrl_ext.collectors import SyncDataCollector
+    from torchrl_ext.collectors import SyncDataCollector, rollout
     from torchrl_ext.devices import Device, resolve_device
     from torchrl_ext.envs import make_env, wrap_env
     from torchrl_ext.fusion import Plan
@@ -23,6 +23,7 @@ __all__ = [
     "fuse",
     "make_env",
     "resolve_device",
+    "rollout",
     "train",
     "tune",
     "wrap_env",
@@ -38,6 +39,7 @@ __getattr__ = exports(
         "fuse": "jit",
         "make_env": "envs",
         "resolve_device": "devices",
+        "rollout": "collectors",
         "train": "api",
         "tune": "api",
         "wrap_env": "envs",

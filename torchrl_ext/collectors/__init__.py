@@ -1,5 +1,6 @@
-"""A drop-in for TorchRL's `Collector`."""
+"""A drop-in for TorchRL's `Collector`, and one for `env.rollout`."""
 
 from torchrl_ext.collectors.collector import SyncDataCollector
+from torchrl_ext.collectors.rollouts import rollout
 
-__all__ = ["SyncDataCollector"]
+__all__ = ["SyncDataCollector", "rollout"]

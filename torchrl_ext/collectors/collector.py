@@ -16,11 +16,10 @@ from torchrl.envs import DoubleToFloat, EnvBase, TransformedEnv, set_exploration
 from torchrl_ext import upstream
 from torchrl_ext.collectors.batch import BatchBuilder, find_non_finite
 from torchrl_ext.collectors.dispatch import Dispatch
-from torchrl_ext.collectors.plan import Planner
+from torchrl_ext.collectors.plan import Planner, checked_fuse
 from torchrl_ext.collectors.seeding import TransformMemory
 from torchrl_ext.collectors.step import TRAJ_IDS, CollectorStep
 from torchrl_ext.devices import CPU, Device, resolve_device
-from torchrl_ext.errors import UsageError
 from torchrl_ext.fusion import OutputBuffer, Plan
 
 _DEVICE_ARGUMENTS = ("device", "env_device", "policy_device", "storing_device")
@@ -63,7 +62,7 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
         fuse: bool | Literal["auto", "exact"] = "auto",
         **kwargs: Any,
     ) -> None:
-        self._fuse: Any = _checked(fuse)
+        self._fuse: Any = checked_fuse(fuse)
         chosen = {
             n: resolve_device(kwargs[n]) for n in _DEVICE_ARGUMENTS if kwargs.get(n) is not None
         }
@@ -182,7 +181,9 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
 
     @classmethod
     def _worker_class(cls, fuse: object) -> type:
-        return {True: _AlwaysFused, False: _NeverFused, "exact": _Exact}.get(_checked(fuse), cls)
+        return {True: _AlwaysFused, False: _NeverFused, "exact": _Exact}.get(
+            checked_fuse(fuse), cls
+        )
 
     @property
     def _has_planner(self) -> bool:
@@ -229,7 +230,7 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
             next_id=None if ids is None else ids.new_zeros((), device=self.env_device),
         )
 
-    def _make_planner(self) -> Planner:
+    def _make_planner(self) -> Planner[CollectorStep]:
         steps = self.total_frames / max(1, self.n_env)
         return Planner(self._make_step(), self._fuse, steps, self._obstacle(), self._always_traces)
 
@@ -322,12 +323,6 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
         for data in numbered if shift else ():
             ids = data.get(TRAJ_IDS)
             data.set(TRAJ_IDS, torch.where(ids >= first_id, ids + shift, ids))
-
-
-def _checked(fuse: Any) -> Any:
-    if not isinstance(fuse, bool) and fuse not in ("auto", "exact"):
-        raise UsageError(f"fuse must be True, False, 'auto' or 'exact', not {fuse!r}.")
-    return fuse
 
 
 # TorchRL sets attributes on a worker's class, so a partial cannot carry `fuse` there.

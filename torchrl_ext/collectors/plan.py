@@ -5,6 +5,9 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
+from functools import reduce
+from typing import Any, Generic, TypeVar
 
 import torch
 from tensordict import TensorDictBase
@@ -12,10 +15,14 @@ from torchrl.envs import EnvBase
 from torchrl.envs.batched_envs import BatchedEnvBase
 
 from torchrl_ext import upstream
+from torchrl_ext.collectors.parents import idle_parents
+from torchrl_ext.collectors.serial import SubEnvs
 from torchrl_ext.collectors.simulator import Boundary, Simulator, WholeEnv, innermost, is_collector
-from torchrl_ext.collectors.step import CollectorStep
+from torchrl_ext.collectors.step import CollectorStep, EnvStep
+from torchrl_ext.collectors.stops import has_stop
 from torchrl_ext.collectors.versions import PolicyVersions
 from torchrl_ext.envs.adapter import Adapter
+from torchrl_ext.errors import UsageError
 from torchrl_ext.fusion import FusedLoop, OutputBuffer, Plan, SavedState, Step
 
 _EnvWrapper = upstream.find("torchrl.envs.common:_EnvWrapper")
@@ -29,8 +36,17 @@ ENDLESS_STEPS = 1024  # An endless run compiles after this many.
 FREE_TRACES = 16
 STEPS_PER_TRACE = 64
 
+S = TypeVar("S", bound=EnvStep)
+Cut = Callable[[EnvBase], Boundary | SubEnvs] | None  # None traces the whole step.
 
-class Planner:
+
+def checked_fuse(fuse: Any) -> Any:
+    if not isinstance(fuse, bool) and fuse not in ("auto", "exact"):
+        raise UsageError(f"fuse must be True, False, 'auto' or 'exact', not {fuse!r}.")
+    return fuse
+
+
+class Planner(Generic[S]):
     """Runs steps on the fastest path that has not been ruled out.
 
     Args:
@@ -39,6 +55,7 @@ class Planner:
         total_steps: Of each env, over the whole run; may be infinite.
         obstacle: An option of the collector that leaves only the stock path.
         always_trace: Weigh only whether to compile, and never leave a path for what it costs.
+        often_reset: Python resets the env between runs, after which its state is walked anew.
 
     Attributes:
         carry: What the last step handed on. It is up to date even if `fill` has raised.
@@ -46,14 +63,15 @@ class Planner:
 
     def __init__(
         self,
-        step: CollectorStep,
+        step: S,
         fuse: bool | str,
         total_steps: float,
         obstacle: str | None,
         always_trace: bool,
+        often_reset: bool = False,
     ) -> None:
         self.step = step
-        self._fuse = fuse
+        self._fuse, self._often_reset = fuse, often_reset
         self._insists = fuse is True or fuse == "exact"
         self._always_trace, self._weighs_costs = always_trace or self._insists, not always_trace
         self._total_steps = total_steps
@@ -62,7 +80,7 @@ class Planner:
         self._reasons: list[str] = []
         self._warned = self._examined = False
         self._loop: FusedLoop | None = None
-        self._boundary: Boundary | None = None
+        self._boundary: Boundary | SubEnvs | None = None
         if fuse is False:
             obstacle = "fuse=False"
         elif not self._always_trace and total_steps < MIN_STEPS:
@@ -86,30 +104,48 @@ class Planner:
             "fused" if self._boundary is None else "split", reason, self._loop.builder.compiled
         )
 
-    def fill(self, carry: TensorDictBase, output: OutputBuffer) -> None:
+    def fill(self, carry: TensorDictBase, output: OutputBuffer) -> int:
+        """Run steps until the output is full or the step ends the run. Returns their number."""
         self.carry, self._examined, at = carry, True, 0
+        while self._resume() and at < output.steps:
+            if self._loop is not None:
+                at = self._run(self._loop, output, at)
+            else:
+                row, self.carry = self.step(self.carry)
+                output.write(at, row)
+                at += 1
+        self._steps += at
+        self._batches += 1
+        return at
+
+    def _resume(self) -> bool:
+        """Deal with a stop, if the carry has one. Says whether the run goes on."""
+        if has_stop(self.carry):
+            if (following := self.step.resume(self.carry)) is None:
+                return False
+            self.carry = following
+        return True
+
+    def _run(self, loop: FusedLoop, output: OutputBuffer, at: int) -> int:
         self._versions.refresh()
-        while (loop := self._loop) is not None:
-            loop.builder.compile |= self._repays_compiling()
-            loop.builder.steps_ahead, loop.builder.steps_per_run = self._steps_ahead(), output.steps
-            loop.mode = self._boundary and self._boundary.fingerprint()
-            loop.safety_net.batch = self._batches
-            try:
+        loop.builder.compile |= self._repays_compiling()
+        loop.builder.steps_ahead, loop.builder.steps_per_run = self._steps_ahead(), output.steps
+        loop.mode = self._boundary and self._boundary.fingerprint()
+        loop.safety_net.batch = self._batches
+        try:
+            with self._boundary.running() if isinstance(self._boundary, SubEnvs) else nullcontext():
                 _, at = loop.run(self.carry, output, at)
-            finally:
-                self.carry = loop.carry
-            if loop.refusal is None:
-                break
+        finally:
+            self.carry = loop.carry
+        if loop.refusal is not None:
             if diverged := loop.safety_net.diverged:  # The change may lie in any part of the step.
                 self._remaining, self._warned = [], False
-            self._descend(loop.refusal, loop.unstable or diverged)
-        for index in range(at, output.steps):
-            row, self.carry = self.step(self.carry)
-            output.write(index, row)
-        self._steps += output.steps
-        self._batches += 1
+            # What follows `SubEnvs` is still the split path, and is nothing to warn of.
+            unstable = loop.unstable and not isinstance(self._boundary, SubEnvs)
+            self._descend(loop.refusal, unstable or diverged)
+        return at
 
-    def make_repeatable(self, carry: TensorDictBase) -> None:
+    def make_repeatable(self: Planner[CollectorStep], carry: TensorDictBase) -> None:
         """Make each step's rounding independent of where the run began. It steps the env."""
         assert self._loop is not None
         self._loop.builder.repeatable = True
@@ -119,13 +155,16 @@ class Planner:
     def fused_state(self) -> SavedState | None:
         return self._loop.state() if self._loop is not None and self._boundary is None else None
 
-    def _cuts(self, env: EnvBase) -> list[Callable[[EnvBase], Boundary] | None]:
+    def _cuts(self, env: EnvBase) -> list[Cut]:
         """The ways to run the env, fastest first."""
         base, _ = innermost(env)
-        if type(env).step_and_maybe_reset is not EnvBase.step_and_maybe_reset:
+        if self.step.resets and type(env).step_and_maybe_reset is not EnvBase.step_and_maybe_reset:
             self._reasons.append(f"{type(env).__name__} has a step_and_maybe_reset of its own")
             return [WholeEnv]
-        splits: list[Callable[[EnvBase], Boundary] | None] = [Simulator, WholeEnv]
+        splits: list[Cut] = [Simulator, WholeEnv] if self.step.resets else [Simulator]
+        if not self.step.masks and SubEnvs.fit(env):
+            self._reasons.append(f"each env of the {type(base).__name__} calls a simulator")
+            return [SubEnvs, *splits]
         if isinstance(base, Adapter | BatchedEnvBase | _EnvWrapper):
             self._reasons.append(f"{type(base).__name__} calls a simulator")
             return splits
@@ -146,22 +185,21 @@ class Planner:
                 f"torchrl_ext: collecting on {path}: {'; '.join(self._reasons)}.", stacklevel=2
             )
 
-    def _make_loop(self, boundary: Boundary | None) -> FusedLoop:
+    def _make_loop(self, boundary: Boundary | SubEnvs | None) -> FusedLoop:
         step = self.step
         roots: dict[str, object] = {"env": step.env, "policy": step.policy, "collector": step}
         if versions := self._versions.tensors:
             roots["policy_version"] = versions
-        if boundary is None:
-            loop = FusedLoop("collector", self._as_traced(step), roots, is_collector)
-        else:
-            roots["specs"] = (boundary.env.input_spec, boundary.env.output_spec)
-            loop = FusedLoop(
-                "collector",
-                self._as_traced(step),
-                roots,
-                lambda value: is_collector(value) or boundary.seals(value),
-            )
+        seals: list[Callable[[object], bool]] = [is_collector]
+        if boundary is not None:
+            roots["specs"] = boundary.specs
+            seals.append(boundary.seals)
+        if self._often_reset or isinstance(boundary, SubEnvs):
+            seals.append(idle_parents(step.env))
+        loop = FusedLoop("collector", self._as_traced(step), roots, reduce(_either, seals))
+        if boundary is not None:
             boundary.attach(loop)
+        loop.stops_at = has_stop
         loop.may_trace, loop.safety_net.enabled = self._may_trace, True
         loop.builder.compile, loop.builder.exact = self._repays_compiling(), self._fuse == "exact"
         loop.costs.enforced = self._weighs_costs
@@ -176,9 +214,10 @@ class Planner:
     def _dry_run(self, carry: TensorDictBase) -> None:
         self._examined = True
         while self._loop is not None:
-            steps: list[Step] = [self.step, *[self.step.then_reset] * 3]
-            if isinstance(self._boundary, WholeEnv):
-                steps = [self.step] * 3
+            steps: list[Step] = [self.step] * 3
+            traces_resets = not isinstance(self._boundary, WholeEnv | SubEnvs)
+            if traces_resets and isinstance(self.step, CollectorStep):
+                steps = [self.step, *[self.step.then_reset] * 3]
             self._loop.dry_run(carry, list(map(self._as_traced, steps)))
             if self._loop.refusal is None:
                 return
@@ -204,3 +243,9 @@ class Planner:
             return self._steps >= ENDLESS_STEPS
         weight = 1 + self.step.env.batch_size.numel() / ENVS_PER_STEP
         return (self._total_steps - self._steps) * weight >= COMPILE_STEPS
+
+
+def _either(
+    first: Callable[[object], bool], second: Callable[[object], bool]
+) -> Callable[[object], bool]:
+    return lambda value: first(value) or second(value)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from functools import partial
+from inspect import isfunction
 from typing import Any
 
 import numpy as np
@@ -15,23 +16,47 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.data import Categorical, OneHot
 from torchrl.envs import EnvBase, GymEnv, GymWrapper, Transform
+from torchrl.envs.batched_envs import BatchedEnvBase
 from torchrl.envs.libs.gym import terminal_obs_reader
 
+from torchrl_ext.collectors.parallel import parallel_shortcut
 from torchrl_ext.devices import CPU
 from torchrl_ext.envs.adapter import Adapter
-from torchrl_ext.fusion import Key, Shortcut, UnguardedCall
+from torchrl_ext.fusion import Key, Shortcut, UnguardedCall, is_library
 
 Plain = Callable[[TensorDictBase], TensorDictBase]
 
 _FLAGS = ("done", "terminated", "truncated")
 _GYM_METHODS = ("_step", "read_action", "read_obs", "read_reward", "read_done", "_output_transform")
+_PLAIN_WRAPPERS = ("TimeLimit", "OrderEnforcing", "PassiveEnvChecker")  # As `make` adds them.
+_PLAIN_ENVS = ("gymnasium.envs.mujoco.", "gymnasium.envs.classic_control.")
 
 
 def fingerprint(env: EnvBase) -> Hashable:
     """Changes when a shortcut for the env has to be made again."""
     if not isinstance(env, GymWrapper):
-        return "_step" in vars(env), "_reset" in vars(env)
-    return id(env._env), env.wrapper_frame_skip, len(env.info_dict_reader), _is_patched(env)
+        names = ("_step", "_reset", "step_and_maybe_reset")
+        own = vars(env)  # A `ParallelEnv` that is started again has other buffers and pipes.
+        workers = (id(own.get(name)) for name in ("shared_tensordict_parent", "parent_channels"))
+        return *(name in own for name in names), *workers, own.get("is_closed")
+    readers, patched = len(env.info_dict_reader), _is_patched(env)
+    return id(env._env), env.wrapper_frame_skip, readers, patched, _is_gymnasiums_own(env._env)
+
+
+def _is_gymnasiums_own(simulator: Any) -> bool:
+    """Whether a step runs only Gymnasium's code, which knows nothing of torch or of the user."""
+    kind = type(simulator)
+    if kind.__module__ == "gymnasium.wrappers.common" and kind.__name__ in _PLAIN_WRAPPERS:
+        own = _is_gymnasiums_own(simulator.env)
+    else:
+        own = kind.__module__.startswith(_PLAIN_ENVS)
+    members = (member for cls in kind.__mro__ for member in vars(cls).values())
+    modules = {each.__globals__.get("__name__", "") for each in members if isfunction(each)}
+    return (
+        own
+        and all(module.startswith("gymnasium.") or is_library(module) for module in modules)
+        and not any(map(callable, vars(simulator).values()))
+    )
 
 
 def _is_patched(env: GymWrapper) -> bool:
@@ -48,6 +73,8 @@ def find_shortcut(
     plain: Plain,
 ) -> Shortcut | None:
     """A quicker way to call the env's "_step" or "_reset", if there is one."""
+    if isinstance(env, BatchedEnvBase):
+        return parallel_shortcut(env, method, inputs, outputs)
     given = inputs.get(("action",) if method == "_step" else ("_reset",))
     if given is None:
         return None
@@ -67,7 +94,11 @@ def find_shortcut(
             else None
         )
     if method == "_step" and devices == {CPU.torch} and _is_stock_gym(env, helper, outputs):
-        return _GymShortcut(env, helper, given, outputs, plain)
+        shortcut = _GymShortcut(env, helper, given, outputs, plain)
+        if helper is not None or env.batch_size:
+            return shortcut.step
+        step: Any = shortcut.step_one
+        return UnguardedCall(step) if _is_gymnasiums_own(env._env) else step
     return None
 
 
@@ -115,8 +146,26 @@ class _GymShortcut:
         elif isinstance(spec, OneHot | Categorical) and not env._is_batched:
             self._encode = lambda: env.read_action(action.clone())
 
-    def __call__(self) -> TensorDictBase | None:
+    def step_one(self) -> TensorDictBase | None:
+        """`step` for a single env. Most give an array and two bools, which are quicker to store."""
         result = self._simulator.step(self._encode())
+        observation, reward, terminated, truncated, _ = result
+        if not (
+            type(observation) is np.ndarray
+            and observation.shape == self._observation.shape
+            and isinstance(reward, float)
+            and type(terminated) is type(truncated) is bool
+        ):
+            return self._store(result)
+        self._observation[...], self._reward[0] = observation, reward
+        self._terminated[0], self._truncated[0] = terminated, truncated
+        self._done[0] = terminated or truncated
+        return None
+
+    def step(self) -> TensorDictBase | None:
+        return self._store(self._simulator.step(self._encode()))
+
+    def _store(self, result: Any) -> TensorDictBase | None:
         observation, reward, terminated, truncated, info = result
         if np.shape(observation) != self._observation.shape or reward is None:
             return self._finish_plainly(result)

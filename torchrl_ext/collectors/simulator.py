@@ -15,6 +15,7 @@ from torchrl.collectors import BaseCollector
 from torchrl.envs import EnvBase, Transform, TransformedEnv, VecGymEnvTransform
 from torchrl.envs.transforms import Compose
 
+from torchrl_ext.collectors.parallel import parallel_shortcut
 from torchrl_ext.collectors.shortcuts import find_shortcut, fingerprint
 from torchrl_ext.fusion import (
     FusedLoop,
@@ -64,30 +65,24 @@ class Boundary:
         self._plain = cast(Any, type(env))
         self._watched = _watched(self._plain)  # Made here, where no trace is watching.
 
+    @property
+    def specs(self) -> object:
+        """What the step may read of the env."""
+        return self.env.input_spec, self.env.output_spec
+
+    @property
+    def sealed(self) -> tuple[object, ...]:
+        """Copies of the helper, in other transforms' parents, share its memo."""
+        return (self.env,) if self.helper is None else (self.env, self.helper, self.helper._memo)
+
     def attach(self, loop: FusedLoop) -> None:
         self._loop = loop
-        loop.callbacks_reach = self._reachable_tensors
-
-    def _reachable_tensors(self) -> list[Tensor] | None:
-        """Where the env's attributes and the globals of its methods lead. None if too far."""
-        methods = [
-            member
-            for cls in type(innermost(self.env)[0]).__mro__
-            for member in vars(cls).values()
-            if type(member) is FunctionType and not is_library(member.__module__)
-        ]
-        try:
-            found = Snapshot.of({"env": self.env}, _leads_nowhere)
-            for method in methods:
-                found.include(method.__code__, method.__globals__)
-        except Unfusable:
-            return None
-        return found.tensors
+        loop.callbacks_reach = functools.partial(reachable_tensors, [self.env])
 
     def seals(self, value: object) -> bool:
-        if self.helper is not None and (value is self.helper or value is self.helper._memo):
-            return True  # Copies of the helper, in other transforms' parents, share its memo.
-        return value is self.env
+        return value is self.env or (
+            self.helper is not None and (value is self.helper or value is self.helper._memo)
+        )
 
     def fingerprint(self) -> Hashable:
         """Changes when the user changes what traces assume about the env."""
@@ -97,11 +92,11 @@ class Boundary:
         """The step, with the env's methods turned into callbacks."""
 
         def hooked(carry: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
-            self._hook()
+            self.hook()
             try:
                 return step(carry)
             finally:
-                self._unhook()
+                self.unhook()
 
         return hooked
 
@@ -110,20 +105,20 @@ class Boundary:
         """Lift the hooks, if they are on, while the simulator itself runs."""
         hooked = "_boundary" in vars(self.env)
         if hooked:
-            self._unhook()
+            self.unhook()
         try:
             yield
         finally:
             if hooked:
-                self._hook()
+                self.hook()
 
-    def _hook(self) -> None:
+    def hook(self) -> None:
         vars(self.env)["_boundary"] = self
         object.__setattr__(self.env, "__class__", self._watched)
         if self.helper is not None:
             vars(self.helper).update(_step=_second, _reset=_second)
 
-    def _unhook(self) -> None:
+    def unhook(self) -> None:
         object.__setattr__(self.env, "__class__", self._plain)
         del vars(self.env)["_boundary"]
         if self.helper is not None:
@@ -234,12 +229,33 @@ class _Transition(HostCallback):
             stepped = data.copy().set("next", _zeros(self._boundary.env, with_reward=True))
         return TensorDict({"stepped": stepped, "following": data}, data.batch_size)
 
-    def shortcut(self, inputs: dict[Key, Tensor], outputs: dict[Key, Tensor]) -> None:
-        return None
+    def shortcut(self, inputs: dict[Key, Tensor], outputs: dict[Key, Tensor]) -> Shortcut | None:
+        return parallel_shortcut(self._boundary.env, "step_and_maybe_reset", inputs, outputs)
+
+
+class KeptTraces:
+    """The base of what holds traces. Like a collector, it is no state of any step."""
 
 
 def is_collector(value: object) -> bool:
-    return issubclass(type(value), BaseCollector)
+    return issubclass(type(value), BaseCollector | KeptTraces)
+
+
+def reachable_tensors(envs: list[EnvBase]) -> list[Tensor] | None:
+    """Where the envs' attributes and the globals of their methods lead. None if too far."""
+    methods = [
+        member
+        for cls in dict.fromkeys(cls for env in envs for cls in type(innermost(env)[0]).__mro__)
+        for member in vars(cls).values()
+        if type(member) is FunctionType and not is_library(member.__module__)
+    ]
+    try:
+        found = Snapshot.of({"envs": envs}, _leads_nowhere)
+        for method in methods:
+            found.include(method.__code__, method.__globals__)
+    except Unfusable:
+        return None
+    return found.tensors
 
 
 def _leads_nowhere(value: object) -> bool:

@@ -4,14 +4,39 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase
 
+from torchrl_ext.collectors.stops import STOP
+
 TRAJ_IDS = ("collector", "traj_ids")
+
+
+class EnvStep(Protocol):
+    """A step that a `Planner` can run."""
+
+    @property
+    def env(self) -> EnvBase: ...
+
+    @property
+    def policy(self) -> object: ...
+
+    @property
+    def resets(self) -> bool:
+        """Whether it calls `step_and_maybe_reset`. If not, it calls `step`."""
+
+    @property
+    def masks(self) -> bool:
+        """Whether it may step only some envs of the batch."""
+
+    def __call__(self, carry: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]: ...
+
+    def resume(self, carry: TensorDictBase) -> TensorDictBase | None:
+        """The carry to go on with after one that has a stop, or None if the run is over."""
 
 
 @dataclass(eq=False)
@@ -37,6 +62,8 @@ class CollectorStep:
     next_id: Tensor | None
     random: bool = False
     done_keys: list[Any] = field(init=False)
+    resets: bool = field(default=True, init=False)
+    masks: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
         self.done_keys = list(self.env.done_keys)
@@ -60,6 +87,14 @@ class CollectorStep:
         if self.deviceless:
             following.clear_device_()
         return (row.exclude(*self.dropped) if self.dropped else row), following
+
+    def resume(self, carry: TensorDictBase) -> TensorDictBase:
+        """Make the reset that a step has left out. The trajectories have their numbers already."""
+        data = carry.exclude(STOP).copy()
+        following = self.env.maybe_reset(_moved(data, self.env.device))
+        if self.next_id is not None:
+            following.set("collector", carry.get("collector").copy())
+        return following.clear_device_() if self.deviceless else following
 
     def then_reset(self, carry: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
         """A step after which the first env is reset, whether or not it has ended."""

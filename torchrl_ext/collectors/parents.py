@@ -1,0 +1,38 @@
+"""Keeps the `parent` of TorchRL's common transforms out of the state that is watched.
+
+A parent is a cached env made of copies of all earlier transforms, each with a parent of its own.
+So they are most of the objects in a `TransformedEnv`. The transforms listed here only ask theirs
+for keys, shapes and the device, and TorchRL makes a new parent when those change.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+from torchrl import envs
+from torchrl.envs import EnvBase, SerialEnv, Transform, TransformedEnv
+
+from torchrl_ext.collectors.simulator import leaf_transforms
+
+_NAMES = (
+    *("CatFrames", "CatTensors", "ClipTransform", "DoubleToFloat", "InitTracker"),
+    *("ObservationNorm", "RewardClipping", "RewardScaling", "RewardSum", "StepCounter"),
+    *("VecNorm", "VecNormV2"),
+)
+_KINDS = frozenset(getattr(envs, name, None) for name in _NAMES)
+
+
+def idle_parents(env: EnvBase) -> Callable[[object], bool]:
+    """A test for whether an object is the parent of such a transform of this env."""
+    members = [vars(each) for each in _transforms(env) if type(each) in _KINDS]
+    return lambda value: (
+        type(value) is TransformedEnv and any(each.get("_parent") is value for each in members)
+    )
+
+
+def _transforms(env: EnvBase) -> Iterator[Transform]:
+    while isinstance(env, TransformedEnv):
+        yield from leaf_transforms(env.transform)
+        env = env.base_env
+    for member in vars(env).get("_envs", ()) if type(env) is SerialEnv else ():
+        yield from _transforms(member)
