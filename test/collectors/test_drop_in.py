@@ -400,13 +400,15 @@ def test_memory_stays_flat_without_the_garbage_collector():
     gc.disable()
     tracemalloc.start()
     try:
-        for _ in range(1000):
-            next(batches)
-        grown = tracemalloc.get_traced_memory()[0]
+        traced = []
+        for _ in range(2):  # In the first round, an audit replaces the one snapshot that is kept.
+            for _ in range(1000):
+                next(batches)
+            traced.append(tracemalloc.get_traced_memory()[0])
     finally:
         tracemalloc.stop()
         gc.enable()
-    assert grown < 200_000
+    assert traced[1] - traced[0] < 200_000
 
 
 def test_draws_differ_across_steps_envs_and_batches_and_follow_their_distributions():

@@ -33,6 +33,7 @@ from torchrl_ext.fusion.passes.random_hoisting import hoist_random
 from torchrl_ext.fusion.passes.sampling import expand_multinomial
 from torchrl_ext.fusion.passes.scheduling import schedule
 from torchrl_ext.fusion.passes.simplification import simplify
+from torchrl_ext.fusion.passes.unrolling import unroll
 from torchrl_ext.fusion.passes.upload_hoisting import hoist_uploads
 from torchrl_ext.fusion.passes.write_back import write_back
 from torchrl_ext.fusion.runtime.device_graph import DeviceGraphProgram
@@ -163,6 +164,8 @@ class Builder:
 
     def _prepare(self, tree: Tree, inductor: InductorBackend | None) -> Tree:
         """The passes that all programs of a tree share."""
+        if self.compiled:
+            tree = unroll(tree)
         if tree.accelerators:
             self._dump.tree("decomposition", tree := decompose(tree))
             self._dump.tree("constant-folding", tree := fold_constants(tree, self._hoist))

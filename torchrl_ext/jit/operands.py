@@ -25,7 +25,6 @@ FACTORIES = {
     "new_tensor": (1, "data"),
     "new_full": (2, "fill_value"),
 }
-FOREACH = {*ELEMENTWISE, "copy", "zero", "sqrt", "neg", "abs", "sign", "reciprocal", "norm"}
 
 
 class Operands(TorchFunctionMode):
@@ -44,10 +43,11 @@ class Operands(TorchFunctionMode):
         if name == "lstm" and args[0].is_cpu:
             return _as_cells(func, args, kwargs)
         self.differentiated |= name in ("backward", "grad")
-        traced = any(_numbers_in((args, *kwargs.values())))
-        if name.startswith("_foreach_") and (traced or (args[0] and args[0][0].is_cpu)):
+        if not any(_numbers_in((args, *kwargs.values()))):
+            return func(*args, **kwargs)
+        if name.startswith("_foreach_"):
             return _foreach(func, name.removeprefix("_foreach_"), args, kwargs)
-        return _call(func, name, args, kwargs) if traced else func(*args, **kwargs)
+        return _call(func, name, args, kwargs)
 
 
 def _as_cells(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -76,10 +76,10 @@ def _numbers_in(value: Any) -> Iterator[bool]:
 
 
 def _foreach(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    """One op for each tensor, which is how the CPU runs these anyway."""
+    """One op for each tensor, as no `_foreach_` op takes a tensor for each of its numbers."""
     stem = name.removesuffix("_")
     packed = stem in ("addcmul", "addcdiv") and isinstance([*args, None][3], Tensor)
-    if stem not in FOREACH or packed or kwargs.keys() - {"alpha", "value", "non_blocking"}:
+    if stem not in ELEMENTWISE or packed or kwargs.keys() - {"alpha", "value"}:
         return func(*plain(args), **plain(kwargs))
     results = []
     for i in range(len(next(each for each in args if type(each) in (list, tuple)))):
@@ -89,10 +89,8 @@ def _foreach(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         )
         if stem in ("addcmul", "addcdiv") and row[3:]:
             options["value"] = row.pop()
-        single = torch.linalg.vector_norm if stem == "norm" else getattr(Tensor, name)
-        single = torch.pow if name == "pow" else single
-        traced = any(_numbers_in((row, *options.values())))
-        results.append(_call(single, name, row, options) if traced else single(*row, **options))
+        single = torch.pow if name == "pow" else getattr(Tensor, name)
+        results.append(_call(single, name, row, options))
     return args[0] if name.endswith("_") else tuple(results)
 
 

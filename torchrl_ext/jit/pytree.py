@@ -119,10 +119,12 @@ class Unflattener:
             return tensor
         if tag == TENSORDICT:
             _, keys, items, batch_size, device, names, locked = structure
-            self.nodes.append(data := TensorDict._new_unsafe({}, batch_size, device, nested=False))
+            self.nodes.append(
+                data := TensorDict._new_unsafe(
+                    {}, batch_size, device, names and list(names), nested=False
+                )
+            )
             data._tensordict.update(zip(keys, map(self.build, items), strict=True))
-            if names:
-                data._td_dim_names = list(names)
             return data.lock_() if locked else data
         if tag == NUMBER:
             leaf = next(self._leaves)

@@ -247,6 +247,28 @@ def distances(x, y):
     return results
 
 
+def lists(x, y):
+    pair, others, own = [x, y[0]], [y, x[1]], [x.clone(), y[0].clone()]
+    results = [
+        *torch._foreach_norm(pair),
+        *torch._foreach_norm(pair, 1),
+        *torch._foreach_pow(pair, 2),
+    ]
+    for name in ("abs", "exp", "log", "neg", "reciprocal", "sqrt"):
+        results += getattr(torch, f"_foreach_{name}")(pair)
+    for name in ("add", "sub", "mul", "div"):
+        for operand in (others, 1.5, [2.0, -3.0]):
+            results += getattr(torch, f"_foreach_{name}")(pair, operand)
+    results += [*torch._foreach_clamp_min(pair, 0), *torch._foreach_clamp_max(pair, 0.5)]
+    results += [*torch._foreach_lerp(pair, others, 0.2), *torch._foreach_lerp(pair, others, pair)]
+    torch._foreach_zero_(own)
+    torch._foreach_copy_(own[:1], pair[:1], False)
+    torch._foreach_add_(own, others, alpha=0.5)
+    torch._foreach_mul_(own, x.sum())
+    torch._foreach_lerp_(own, pair, [0.1, 0.7])
+    return [*results, *own]
+
+
 def transposes(x, y):
     return [x.mT.contiguous(), y + x.mT, y[0] * x[1].t(), x.mT.clone().add_(y), x[0] @ x[1].t()]
 
@@ -263,6 +285,7 @@ def test_each_rule_is_used_and_agrees_with_torch(lowered):
     check(draws, torch.randn(70, 5), rtol=1e-5, atol=1e-5)
     check(products, torch.randn(7, 20), torch.randn(20, 3), rtol=1e-5, atol=1e-5)
     check(distances, torch.randn(12, 9), torch.randn(12, 9), rtol=1e-5, atol=1e-5)
+    check(lists, torch.randn(3, 4), torch.randn(3, 4), rtol=1e-5, atol=1e-5)
     check(transposes, torch.randn(2, 70, 83), torch.randn(2, 83, 70), rtol=1e-4, atol=1e-4)
     assert RULES.keys() - lowered == set()
 
