@@ -44,11 +44,13 @@ def _isolated(tmp_path_factory):
         for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
             patch.setenv(name, os.path.join(os.environ["TORCHRL_EXT_CACHE"], name))
         patch.setenv("OMP_NUM_THREADS", "1")
+        # A batched env raises torch's threads to this whenever it is freed, which changes rounding.
+        patch.setattr("torchrl._THREAD_POOL_INIT", 1)
         patch.setenv("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
         yield
 
 
 @pytest.fixture(autouse=True)
 def _seeded():
-    torch.set_num_threads(1)  # Each time, because TorchRL's worker pools raise it as they close.
+    torch.set_num_threads(1)
     torch.manual_seed(0)

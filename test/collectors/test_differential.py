@@ -12,6 +12,7 @@ from tensordict.nn import TensorDictSequential
 from torchrl import envs, modules
 
 from torchrl_ext import make_env
+from torchrl_ext.fusion import costs
 
 
 class Counted(Drift):
@@ -96,4 +97,7 @@ def test_every_key_equals_stock(
 
     path = "split" if env in ("python", "gym") else "fused"
     extra = {"auto_register_policy_transforms": policy == "recurrent"}
-    check_against_stock(build, path, 5, steps, between, fuse, 1e-3, **options, **extra)
+    # Batches of a few steps, each after a reset, would be left to Python for their cost.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(costs, "LOSING_RUNS", 99)
+        check_against_stock(build, path, 5, steps, between, fuse, 1e-3, **options, **extra)

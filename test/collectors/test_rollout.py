@@ -24,16 +24,6 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:torchrl_ext")]
 UNTIL = {"any": {}, "all": {"break_when_all_done": True}, "never": {"break_when_any_done": False}}
 
 
-@pytest.fixture(autouse=True, scope="module")
-def _one_thread():
-    """A batched env raises the number of threads when it is freed, and that changes rounding."""
-    torch.set_num_threads(1)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch, "set_num_threads", lambda _: None)
-        yield
-        gc.collect()
-
-
 def runners(env):
     return list(vars(env)[rollouts._ATTRIBUTE].kept.values())
 

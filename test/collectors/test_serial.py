@@ -18,16 +18,6 @@ THROUGH = "each env of the SerialEnv calls a simulator"
 INDEXED = {"categorical_action_encoding": True}
 
 
-@pytest.fixture(autouse=True, scope="module")
-def _one_thread():
-    """A batched env raises the number of threads when it is freed, and that changes rounding."""
-    torch.set_num_threads(1)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch, "set_num_threads", lambda _: None)
-        yield
-        gc.collect()
-
-
 def usual(limit=None):
     return [envs.StepCounter(limit), envs.RewardSum(), envs.DoubleToFloat(), envs.InitTracker()]
 

@@ -220,8 +220,8 @@ class FusedLoop:
         rows.takes(tree.row_spec)
         with DeferredInterrupt(program.stop_soon):
             stop = program.run(layout, tensors, snapshot, rows, first)
-            if tree.rebound:
-                snapshot.mark_rebound(tree.rebound)
+            if tree.rebound and stop.step > first:
+                snapshot.mark_rebound(tree.rebound, stop.layout)
             self._state.set_layout(stop.layout)
             self.carry, self._last_layout, steps = stop.carry, stop.layout, stop.step - first
         self._retrace_budget = min(RETRACES, self._retrace_budget + steps / STEPS_PER_RETRACE)

@@ -24,6 +24,7 @@ LIBRARIES = (sys.stdlib_module_names - {"__main__"}) | {
 REGISTRIES = {"_modules", "_buffers", "_parameters"}  # Where a module keeps its parts.
 # torch is retiring TorchScript. Nothing is an instance of an empty tuple.
 SCRIPT_MODULE = upstream.find("torch:_C.ScriptModule", ())
+SCRIPT_WRAPPER = upstream.find("torch.jit:ScriptModule", ())
 _SCRIPT_CODE = tuple(upstream.find(f"torch:_C.Script{kind}", ()) for kind in ("Function", "Method"))
 
 

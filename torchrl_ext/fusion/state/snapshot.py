@@ -9,23 +9,20 @@ A trace holds for as long as the tokens stay the same.
 from __future__ import annotations
 
 import types
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
-from operator import attrgetter
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
 
-from torchrl_ext import upstream
 from torchrl_ext.fusion.state import scopes
 from torchrl_ext.fusion.state.kinds import is_library
 from torchrl_ext.fusion.state.names import Names
 from torchrl_ext.fusion.state.refs import ConstantRef, ItemRef, Root
+from torchrl_ext.fusion.state.tensor_marks import TensorMarks
+from torchrl_ext.fusion.state.undo_log import Places
 from torchrl_ext.fusion.state.walk import NUMBERS, VALUES, LargeAttribute, Walk
 
 LARGE_TOKENS = 1000  # An attribute with more is worth a new trace to leave out.
-
-_MEASURES = (Tensor.size, Tensor.stride, attrgetter("requires_grad"))
 
 
 class Snapshot(Walk):
@@ -49,10 +46,9 @@ class Snapshot(Walk):
         with_gradients: bool = False,
     ) -> None:
         self.addresses: list[int] = []
-        self._distinct: list[Tensor] = []
-        self._memory: object = None
-        self._geometry: object = None
-        self._same_geometry: Callable[[], bool] = bool
+        self._rebound: set[int] = set()
+        self._lasting = self._passing = TensorMarks()
+        self._places: dict[Hashable, list[Places]] = {}  # Of the rebound slots, in each undo log.
         self._stale, roots = False, list(roots)
         while True:
             super().__init__(sealed, names or Names(), with_gradients)
@@ -148,18 +144,35 @@ class Snapshot(Walk):
         """Note the present objects and the memory of each tensor, for `untouched`."""
         self.user_objects.mark()
         self.library_objects.mark()
-        self._mark_tensors()
+        self._mark_tensors(set())
+        self._places = {}
 
-    def mark_rebound(self, slots: set[int]) -> None:
-        """`mark` after a replay. What a thread or a simulator has changed meanwhile stays new."""
-        if slots <= self.gradients.keys():
-            for i in slots:
-                self.addresses[i] = self.tensors[i].data_ptr()
+    def mark_rebound(self, slots: set[int], layout: Hashable) -> None:
+        """`mark` after a replay. What a thread or a simulator has changed meanwhile stays new.
+
+        Args:
+            slots: Those that it has given new tensors.
+            layout: Equal whenever the same slots share a tensor.
+        """
+        tensors = self.tensors
+        for i in slots:
+            self.addresses[i] = tensors[i].data_ptr()
+        if not (slots := slots - self.gradients.keys()):
             return
-        expected = {id(self.tensors[i]) for i in slots}
+        if slots != self._rebound:
+            self._mark_tensors(slots)
+            self._places = {}
+        self._passing = TensorMarks(tensors[i] for i in slots)
         logs = (self.user_objects, self.library_objects)
-        self._stale |= not all(log.mark_expecting(expected) for log in logs)
-        self._mark_tensors()
+        if layout in self._places:
+            for log, places in zip(logs, self._places[layout], strict=True):
+                log.mark_places(places, tensors)
+            return
+        expected = {id(tensors[i]): i for i in slots}
+        sound, found = zip(*(log.mark_expecting(expected) for log in logs), strict=True)
+        self._stale |= not all(sound)
+        if None not in found:
+            self._places[layout] = list(found)
 
     def untouched(self) -> bool:
         """Whether all is as at `mark`.
@@ -170,7 +183,8 @@ class Snapshot(Walk):
             not self._stale
             and self.user_objects.untouched()
             and self.library_objects.untouched()
-            and self._tensors_untouched()
+            and self._lasting.untouched()
+            and self._passing.untouched()
         )
 
     def restore(self) -> None:
@@ -186,36 +200,8 @@ class Snapshot(Walk):
                 case (type() as kind, value) if issubclass(kind, kinds):
                     yield path, kind, value
 
-    def _mark_tensors(self) -> None:
-        self.addresses = list(map(Tensor.data_ptr, self.tensors))
-        followed = (each for i, each in enumerate(self.tensors) if i not in self.gradients)
-        self._distinct = list({id(tensor): tensor for tensor in followed}.values())
-        self._memory, self._geometry = self._locate(), self._measure()
-        self._same_geometry, self._checks = bool, 0
-
-    def _tensors_untouched(self) -> bool:
-        if self._locate() != self._memory:
-            return False
-        if self._same_geometry():
-            return True
-        if self._measure() != self._geometry:
-            return False
-        self._checks += 1
-        if self._checks == 2:  # A mark that lasts repays making it.
-            self._same_geometry = _native_check(self._distinct)
-        return True
-
-    def _locate(self) -> object:
-        tensors = self._distinct
-        return list(map(Tensor.data_ptr, tensors)), sum(map(len, map(vars, tensors)))
-
-    def _measure(self) -> object:
-        return [list(map(measure, self._distinct)) for measure in _MEASURES]
-
-
-def _native_check(tensors: list[Tensor]) -> Callable[[], bool]:
-    """torch.compile's guard on sizes, strides and flags. It is quick, but only its yes counts."""
-    if (guards := upstream.find("torch:_C._dynamo.guards.TensorGuards")) is None:
-        return bool
-    made = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-    return partial(made.check, *tensors)
+    def _mark_tensors(self, rebound: set[int]) -> None:
+        self.addresses, self._rebound = list(map(Tensor.data_ptr, self.tensors)), set(rebound)
+        passing = rebound | self.gradients.keys()
+        self._lasting = TensorMarks(t for i, t in enumerate(self.tensors) if i not in passing)
+        self._passing = TensorMarks()

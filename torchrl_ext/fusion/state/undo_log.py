@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections import OrderedDict, deque
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import lru_cache, partial
-from itertools import chain, compress
+from itertools import chain, compress, count
 from operator import is_, is_not
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from torchrl_ext.fusion.state.refs import MISSING, AttributeRef, ItemRef, Ref, redirected
+
+Places = list[tuple[int, int]]  # A position among all that a log watches, and an index.
 
 
 class Edit(NamedTuple):
@@ -102,15 +104,29 @@ class UndoLog:
         self._saved_at_mark = False
         self._marked = (self._lengths(), self._contents(), self._bytes())
 
-    def mark_expecting(self, expected: Collection[int]) -> bool:
-        """`mark`, and say whether all that is new is a tuple or an object with one of these ids."""
+    def mark_expecting(self, expected: dict[int, int]) -> tuple[bool, Places | None]:
+        """`mark`, and say whether all that is new is a tuple or an expected object.
+
+        Args:
+            expected: An index for each such object, by its id.
+
+        Returns:
+            That, and where those objects are. None if anything else is new.
+        """
         lengths, contents, arrays = self._marked
         self.mark()
         now = self._marked[1]
-        new = compress(now, map(is_not, now, contents))
-        return (lengths, arrays) == self._marked[::2] and all(
-            id(each) in expected or issubclass(type(each), tuple) for each in new
-        )
+        new = list(compress(count(), map(is_not, now, contents)))
+        places = [(at, expected[id(now[at])]) for at in new if id(now[at]) in expected]
+        tuples = sum(issubclass(type(now[at]), tuple) for at in new)
+        sound = (lengths, arrays) == self._marked[::2] and len(places) + tuples == len(new)
+        return sound, places if sound and not tuples else None
+
+    def mark_places(self, places: Places, objects: Sequence[Any]) -> None:
+        """`mark`, as if only these places had changed. Each has the object of its index."""
+        self._saved_at_mark, contents = False, self._marked[1]
+        for at, index in places:
+            contents[at] = objects[index]
 
     def untouched(self) -> bool:
         """Whether every container holds the same objects as at `mark`."""

@@ -349,6 +349,8 @@ class Walk:
         own = not kinds.is_library_class(kind)
         if kind.__dictoffset__ and kind.__module__ != "collections":
             of_user = own or issubclass(kind, torch.nn.Module | types.SimpleNamespace)
+            # TorchScript reads its attributes in C++, where no name is seen.
+            of_user &= not issubclass(kind, kinds.SCRIPT_WRAPPER)
             self._enter_attributes(kinds.namespace(value), path, depth, of_user)
             if own:
                 self._undo_log.add_probe(value, "__dict__")
