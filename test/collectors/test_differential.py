@@ -86,6 +86,9 @@ OPTIONS = st.fixed_dictionaries(
 def test_every_key_equals_stock(
     env, num_envs, transforms, policy, steps, fuse, reset_after, options
 ):
+    if {"clip", "scale"} <= set(transforms):  # TorchRL cannot scale a bounded reward.
+        transforms = sorted(transforms, key="clip".__eq__)
+
     def build():
         base = ENVS[env](num_envs)
         wrapped = envs.TransformedEnv(base, envs.Compose(*(TRANSFORMS[t]() for t in transforms)))

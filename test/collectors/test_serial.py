@@ -1,7 +1,5 @@
 """`SerialEnv` and `ParallelEnv` over Gym envs, against TorchRL's collector."""
 
-import gc
-
 import gymnasium
 import pytest
 import torch

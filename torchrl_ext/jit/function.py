@@ -92,14 +92,14 @@ class FusedFunction(Generic[P, R]):
         name: str | None = None,
         sealed: Sequence[object] = (),
     ) -> None:
-        """`roots` name some of the function's objects, and `sealed` ones hold none of its state.
+        """`roots` name all of the function's state, and `sealed` objects hold none of it.
 
         `configure` is given each loop.
         """
         functools.update_wrapper(self, function, updated=())
         name = name or getattr(function, "__name__", type(function).__name__).strip("<>")
         self._context = Context(function, name, sealed)
-        self._roots = {**(roots or {}), name: function}
+        self._roots = roots or {name: function}
         self._configure = configure or _compile
         self._variants: dict[Hashable, Variants | None] = {}
         self._numbers: dict[int, Any] = {}  # By their order in the arguments; None if they vary.
@@ -151,7 +151,8 @@ class FusedFunction(Generic[P, R]):
         key = f"fused {function.__qualname__}"
         bound = vars(instance).get(key)
         if bound is None or getattr(bound.__wrapped__, "__self__", None) is not instance:
-            bound = FusedFunction(function.__get__(instance), {"self": instance})
+            roots = {"self": instance, function.__name__: function}
+            bound = FusedFunction(function.__get__(instance), roots)
             vars(instance)[key] = bound
         return bound
 
