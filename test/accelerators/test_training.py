@@ -93,10 +93,15 @@ def test_updates_are_replayed_and_nothing_touches_the_other_card(
 
 
 @pytest.mark.simulated
-def test_a_gradient_that_tracing_loses_in_an_unforeseen_way_is_caught(card, tmp_path, monkeypatch):
+@pytest.mark.parametrize("finding", ["tracing cannot see", "tracing changes its gradients"])
+def test_a_gradient_that_tracing_loses_in_an_unforeseen_way_is_caught(
+    card, tmp_path, monkeypatch, finding
+):
     monkeypatch.setattr(dispatcher, "has_derivative", lambda *_: True)
+    if "gradients" in finding:  # As for one that is too small for an audit to notice.
+        monkeypatch.setattr("torchrl_ext.fusion.safety_net.SafetyNet.begin", lambda *_: None)
     settings = {**SMALL, "env.name": "Pendulum-v1", "model.recurrent": "lstm", "total_frames": 32}
-    with pytest.warns(UserWarning, match="unfused: tracing changes its gradients"):
+    with pytest.warns(UserWarning, match=f"unfused: .*{finding}"):
         train("ppo", {**settings, "device": str(card), "run_dir": tmp_path})
     state = torch.load(next((tmp_path / "checkpoints").iterdir()), "cpu")["algorithm"]
     assert (state["optimizer"]["square"] > 0).float().mean() > 0.95
