@@ -9,11 +9,12 @@ from torch import Tensor
 from torchrl_ext.algorithms.batch_graph import BatchGraph
 from torchrl_ext.algorithms.minibatches import Data, draw_order_
 from torchrl_ext.algorithms.preparation import Preparation, explained_variance
+from torchrl_ext.algorithms.returns import advantages, running_sums
 from torchrl_ext.config.ppo import PPOConfig
 from torchrl_ext.devices.host_copies import upload_
 from torchrl_ext.distributed.ranks import Ranks
 from torchrl_ext.modules.agent import Policy
-from torchrl_ext.modules.normalizer import EPSILON, merged, moments
+from torchrl_ext.modules.normalizer import CLIP, EPSILON, merged, moments
 
 # Without gradients, the critic takes this many minibatches in about the memory of one update.
 MINIBATCHES_PER_PASS = 4
@@ -82,14 +83,28 @@ class CardPreparation(Preparation):
         seen = [each.measure(frames["observation", name]).flatten() for name, each in normalizers]
         return torch.cat([variances, self._return_moments, *seen])
 
+    def _estimate(self, frames: Data) -> tuple[Data, Tensor]:
+        """The advantages and the critic's targets, and their two variances before any scaling."""
+        config, reward = self._config, frames["reward"].float()
+        value, done, terminated = frames["value"], frames["done"], frames["terminated"]
+        if config.normalize_rewards:
+            discounted = running_sums(reward, done, self.carried["return"], config.gamma)
+            reward = (reward * self._reward_scale(discounted)).clamp(-CLIP, CLIP)
+        next_value = self._next_values(frames, done & ~terminated)
+        gae = advantages(
+            reward, value, next_value, terminated, done, config.gamma, config.gae_lambda
+        )
+        target = gae + value
+        mean, variance = self._over_ranks(moments(torch.stack([gae, target]).flatten(1).t()))
+        if config.normalize_advantages:
+            gae = (gae - mean[0]) / (variance[0] ** 0.5 + EPSILON)
+        return {"advantage": gae, "target": target}, variance
+
     def _reward_scale(self, discounted: Tensor) -> Tensor:
         self._return_moments.copy_(local := self.return_scale.measure(discounted))
         mean, variance = self._over_ranks(local.view(2, 1))
         count = discounted.numel() * self._ranks.world_size
         return (merged(self._return_totals[:, None], count, mean, variance)[2] + EPSILON).rsqrt()
-
-    def _pooled(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        return self._over_ranks(moments(values))
 
     def _over_ranks(self, local: Tensor) -> tuple[Tensor, Tensor]:
         """All ranks have as many frames. In float32, one sum of squares would lose the variance."""

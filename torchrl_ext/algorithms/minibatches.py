@@ -39,13 +39,16 @@ class Minibatches:
     def shuffle(self, data: Data, epochs: int, count: int) -> None:
         """Take a batch, and order it anew for each epoch. Rows that are left over sit it out."""
         some = next(iter(data.values()))
-        size = len(some) // count
-        order = torch.cat([torch.randperm(len(some))[: size * count] for _ in range(epochs)])
+        rows = some.shape[0]
         if not self.data:
-            self.allocate(data, order.view(-1, size), some.device)
-        for key, value in data.items():
-            self.data[key].copy_(value)
-        self._order.copy_(order.view(-1, size))
+            order = torch.zeros(epochs * count, rows // count, dtype=torch.int64)
+            self.allocate(data, order, some.device)
+        torch._foreach_copy_([self.data[key] for key in data], list(data.values()))
+        for epoch in self._order.view(epochs, -1).unbind():
+            if rows % count:
+                epoch.copy_(torch.randperm(rows)[: rows - rows % count])
+            else:
+                torch.randperm(rows, out=epoch)
 
     def rewind(self) -> None:
         self._cursor.zero_()

@@ -14,8 +14,8 @@ from torchrl.envs import EnvBase
 
 from torchrl_ext.algorithms.adam import FlatAdam
 from torchrl_ext.algorithms.card_preparation import CardPreparation
+from torchrl_ext.algorithms.cpu_preparation import CpuPreparation
 from torchrl_ext.algorithms.minibatches import Data
-from torchrl_ext.algorithms.preparation import Preparation
 from torchrl_ext.algorithms.updates import Updates
 from torchrl_ext.config.model import ModelConfig
 from torchrl_ext.config.ppo import PPOConfig
@@ -59,7 +59,7 @@ class PPO:
             ranks.broadcast_(tensor.data)
         self.policy = Policy(agent, num_envs)
         self._preparation = (
-            Preparation(self.policy, num_envs, config, ranks)
+            CpuPreparation(self.policy, num_envs, config, ranks)
             if ranks.device == CPU
             else CardPreparation(self.policy, num_envs, config, ranks, fuse, total_updates)
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from typing import Any
 
 import torch
@@ -9,15 +10,14 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from torchrl_ext.algorithms.minibatches import Data, Minibatches
-from torchrl_ext.algorithms.returns import advantages, running_sums
 from torchrl_ext.config.ppo import PPOConfig
 from torchrl_ext.distributed.ranks import Ranks
 from torchrl_ext.modules.agent import Policy
-from torchrl_ext.modules.normalizer import CLIP, EPSILON, Normalizer, moments, pooled_moments
+from torchrl_ext.modules.normalizer import EPSILON, Normalizer
 
 
-class Preparation:
-    """Prepares each batch, reading values as it goes. `CardPreparation` reads none.
+class Preparation(ABC):
+    """Prepares each batch. This is what `CpuPreparation` and `CardPreparation` share.
 
     Attributes:
         minibatches: What `begin` fills.
@@ -33,22 +33,17 @@ class Preparation:
         self.carried = {"return": torch.zeros(num_envs, device=ranks.device.torch)}
         self.carried |= self._agent.initial_hidden_states(num_envs)
 
+    @abstractmethod
     def begin(self, batch: TensorDictBase) -> None:
         """Fill `minibatches`."""
-        data, outcomes = self._read(batch)
-        estimates, self._variances = self._estimate(data | outcomes)
-        config = self._config
-        self.minibatches.shuffle(self._rows(data | estimates), config.epochs, config.minibatches)
 
+    @abstractmethod
     def finish(self, batch: TensorDictBase, metrics: Tensor) -> list[float]:
         """After the updates, add the batch to the statistics of the observations.
 
         Returns:
             The metrics, and then how much of the returns the critic explains.
         """
-        observations = self._agent.observations
-        observations.update(observations.read(batch), self._ranks)
-        return [*metrics.tolist(), explained_variance(*self._variances)]
 
     def _read(self, batch: TensorDictBase) -> tuple[Data, Data]:
         """What updates need of a batch, and what only the advantages do."""
@@ -70,39 +65,6 @@ class Preparation:
     def _rows(self, data: Data) -> Data:
         """A row is a frame, or for a recurrent policy the whole rollout of an env."""
         return data if "starts" in data else {k: v.flatten(0, 1) for k, v in data.items()}
-
-    def _estimate(self, frames: Data) -> tuple[Data, Any]:
-        """The advantages and the critic's targets, and their two variances before any scaling."""
-        config, reward = self._config, frames["reward"].float()
-        value, done, terminated = frames["value"], frames["done"], frames["terminated"]
-        if config.normalize_rewards:
-            discounted = running_sums(reward, done, self.carried["return"], config.gamma)
-            reward = (reward * self._reward_scale(discounted)).clamp(-CLIP, CLIP)
-        next_value = self._next_values(frames, done & ~terminated)
-        gae = advantages(
-            reward, value, next_value, terminated, done, config.gamma, config.gae_lambda
-        )
-        target = gae + value
-        mean, variance = self._pooled(torch.stack([gae, target]).flatten(1).t())
-        if config.normalize_advantages:
-            gae = (gae - mean[0]) / (variance[0] ** 0.5 + EPSILON)
-        return {"advantage": gae, "target": target}, variance
-
-    def _reward_scale(self, discounted: Tensor) -> Tensor:
-        self.return_scale.update(discounted, self._ranks)
-        return self.return_scale.scale
-
-    def _pooled(self, values: Tensor) -> tuple[Any, Any]:
-        """The mean and the variance of each column, over all ranks."""
-        _, mean, variance = pooled_moments(moments(values), len(values), self._ranks)
-        return mean.tolist(), variance.tolist()
-
-    def _next_values(self, frames: Data, truncated: Tensor) -> Tensor:
-        """The value after each step. Only time limits and the last step need the critic again."""
-        truncated[:, -1] = True
-        rows = truncated.flatten().nonzero().squeeze(1)
-        shifted = frames["value"].roll(-1, 1).flatten()
-        return shifted.index_copy_(0, rows, self._final_values(frames, rows)).view(truncated.shape)
 
     def _final_values(self, frames: Data, rows: Tensor | slice) -> Tensor:
         """The critic's values of the observations that follow some frames."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch import Tensor
 from torchrl_ext.algorithms.batch_graph import BatchGraph
 from torchrl_ext.algorithms.minibatches import Data
 from torchrl_ext.algorithms.returns import running_sums
+from torchrl_ext.devices import CPU
 from torchrl_ext.distributed.ranks import Ranks
 
 
@@ -19,7 +21,8 @@ class Episodes:
 
     def __init__(self, num_envs: int, device: torch.device) -> None:
         self.carried = torch.zeros(2, num_envs, device=device)
-        self._sum_up: Callable[[Data], Tensor] = self._totals
+        self._sum_up: Callable[[Data], Tensor]
+        self._sum_up = self._totals_in_numpy if device == CPU.torch else self._totals
 
     def use_graph(self, ranks: Ranks, fuse: bool | str, total_updates: int) -> None:
         """From now on, compute `totals` as a `BatchGraph`."""
@@ -41,6 +44,22 @@ class Episodes:
     def _totals(self, steps: Data) -> Tensor:
         done = steps["done"]
         return torch.cat([(self._sums(steps) * done).sum((1, 2)), done.sum()[None].float()])
+
+    def _totals_in_numpy(self, steps: Data) -> Tensor:
+        """The same on the CPU. Each env's steps are split at its last end, which needs no scan."""
+        reward, done = steps["reward"].float().numpy(), steps["done"].numpy()
+        carried, count = self.carried.numpy(), done.shape[1]
+        ended = done.any(1)
+        closed = (count - done[:, ::-1].argmax(1)) * ended  # Steps of episodes that end here.
+        is_closed = np.arange(count) < closed[:, None]
+        with np.errstate(all="ignore"):
+            returns, lengths = carried[:, ended].sum(1)
+            returns += reward[is_closed].sum()
+            carried[:, ended] = 0
+            carried[0] += np.where(is_closed, 0, reward).sum(1)
+        carried[1] += count - closed
+        totals = returns, lengths + closed.sum(), np.count_nonzero(done)
+        return torch.from_numpy(np.array(totals, np.float32))
 
 
 def _read(batch: TensorDictBase) -> Data:
