@@ -1,4 +1,7 @@
-"""From the rows of a rollout to the batch that TorchRL would have built."""
+"""From the rows of a rollout to the batch that TorchRL would have built.
+
+It uses private names of tensordict, for speed.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ from tensordict.utils import is_non_tensor
 from torch import Tensor
 
 from torchrl_ext.devices.compare import computable
-from torchrl_ext.fusion import Key, OutputBuffer, TreeSpec, Unfusable, flatten, unflatten
+from torchrl_ext.fusion import Key, OutputBuffer, TreeSpec, Unfusable, flatten, is_plain, unflatten
 
 _FLOATS = {
     *(torch.float64, torch.float32, torch.float16, torch.bfloat16),
@@ -35,6 +38,7 @@ class BatchBuilder:
         self._device, self._homes = device, {key: at for key, at in homes.items() if at}
         self._template = template
         self._spec: TreeSpec | None = None
+        self._fitting: object = None  # The last kind of output whose columns needed no change.
         if template is not None:
             try:
                 self._spec = flatten(template)[0]
@@ -51,6 +55,9 @@ class BatchBuilder:
         if self._spec is None:
             return self._placed(output.stacked())
         assert output.spec is not None
+        if (kind := (output.spec, output.device)) == self._fitting:
+            self._fitting = kind  # The next comparison is of the same objects, which is quicker.
+            return unflatten(self._spec, output.columns)
         columns = dict(zip(output.spec.leaves, output.columns, strict=True))
         tensors = []
         for key, (dtype, size, device) in self._spec.leaves.items():
@@ -60,6 +67,8 @@ class BatchBuilder:
             elif column.dtype is not dtype or column.device != device:
                 column = column.to(device, dtype)
             tensors.append(column)
+        if list(map(id, tensors)) == list(map(id, output.columns)):
+            self._fitting = kind
         return unflatten(self._spec, tensors)
 
     def _placed(self, data: TensorDictBase) -> TensorDictBase:
@@ -69,6 +78,44 @@ class BatchBuilder:
             if torch.is_tensor(value := data.get(key, None)):
                 data.set(key, value.to(device))
         return data
+
+
+def plain_tensors(data: Any) -> list[Tensor] | None:
+    """All tensors in nested TensorDicts. None if anything is of another class, or a subclass."""
+    if type(data) is not TensorDict:
+        return None
+    tensors: list[Tensor] = []
+    for value in data._tensordict.values():
+        if type(value) is Tensor:
+            tensors.append(value)
+        elif (inner := plain_tensors(value)) is not None:
+            tensors += inner
+        else:
+            return None
+    return tensors
+
+
+def may_have_private_keys(data: Any) -> bool:
+    """False only if no key begins with an underscore."""
+    if type(data) is not TensorDict:
+        return True
+    for name, value in data._tensordict.items():
+        if name[:1] == "_" or (type(value) is not Tensor and may_have_private_keys(value)):
+            return True
+    return False
+
+
+def is_surely_finite(batch: TensorDictBase) -> bool:
+    """A quick look at a plain batch on the host. If it says no, ask `find_non_finite`."""
+    if (tensors := plain_tensors(batch)) is None:
+        return False
+    total = 0.0
+    for value in tensors:
+        if value.dtype in _FLOATS:
+            if value.itemsize == 1 or not value.is_cpu or not is_plain(value):
+                return False
+            total += value.sum().item()
+    return math.isfinite(total)
 
 
 def find_non_finite(batch: TensorDictBase, dims: int) -> str | None:

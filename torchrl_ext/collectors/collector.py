@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partialmethod
 from typing import Any, Literal
 
@@ -14,7 +14,13 @@ from torchrl.collectors import Collector
 from torchrl.envs import DoubleToFloat, EnvBase, TransformedEnv, set_exploration_type
 
 from torchrl_ext import upstream
-from torchrl_ext.collectors.batch import BatchBuilder, find_non_finite
+from torchrl_ext.collectors.batch import (
+    BatchBuilder,
+    find_non_finite,
+    is_surely_finite,
+    may_have_private_keys,
+    plain_tensors,
+)
 from torchrl_ext.collectors.dispatch import Dispatch
 from torchrl_ext.collectors.plan import Planner, checked_fuse
 from torchrl_ext.collectors.seeding import TransformMemory
@@ -190,13 +196,22 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
         return self._incompatibility is None and self._final_plan is None
 
     def _check_finite(self, batch: TensorDictBase) -> None:
-        if not self._warned_non_finite and (problem := find_non_finite(batch, self.env.ndim)):
+        if self._warned_non_finite or is_surely_finite(batch):
+            return
+        if problem := find_non_finite(batch, self.env.ndim):
             self._warned_non_finite = True
             warnings.warn(
                 f"torchrl_ext: in batch {getattr(self, '_iter', '?')}, {problem}.",
                 RuntimeWarning,
                 2,
             )
+
+    def _postproc(self, batch: TensorDictBase) -> TensorDictBase:
+        """Most batches need nothing, and TorchRL's search for private keys is slow."""
+        idle = self._has_planner and not self.split_trajs and self.postproc is None
+        if idle and not may_have_private_keys(batch):
+            return batch
+        return super()._postproc(batch)
 
     def _should_use_random_frames(self) -> bool:
         random = super()._should_use_random_frames()
@@ -206,7 +221,9 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
             self._policy_output_keys = [] if random else self._planner.step.policy_keys
         return random
 
-    def _activated(self) -> ExitStack:
+    def _activated(self) -> AbstractContextManager[object]:
+        if all(device == CPU for device in self._devices):
+            return nullcontext()
         stack = ExitStack()
         for device in self._devices:
             stack.enter_context(device.activate())
@@ -292,7 +309,7 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
         if step.next_id is not None:
             step.next_id.fill_(first_id := int(self._traj_pool._traj_id))
         if self._cast_to_env_device and self.env_device is not None and self._devices:
-            self._carrier = self._carrier.apply(self._to_env_device, filter_empty=False)
+            self._move_carrier(self.env_device)
         # Rows go where the env is or to the host, and reach any other device once a batch.
         output = OutputBuffer(
             self.frames_per_batch, CPU.torch if self.storing_device == CPU.torch else None
@@ -314,8 +331,13 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
             batch = self._final_rollout.update_(batch)
         return self._maybe_set_truncated(batch)
 
-    def _to_env_device(self, value: Any) -> Any:
-        return value.to(self.env_device) if torch.is_tensor(value) else value
+    def _move_carrier(self, device: torch.device) -> None:
+        def moved(value: Any) -> Any:
+            return value.to(device) if torch.is_tensor(value) else value
+
+        tensors = plain_tensors(self._carrier)
+        if tensors is None or any(tensor.device != device for tensor in tensors):
+            self._carrier = self._carrier.apply(moved, filter_empty=False)
 
     def _claim_ids(self, numbered: list[TensorDictBase], first_id: int, count: int) -> None:
         """Take the ids that the step gave out from the pool, which other workers may share."""

@@ -9,7 +9,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase
 
-from torchrl_ext.collectors.batch import find_non_finite
+from torchrl_ext.collectors.batch import find_non_finite, is_surely_finite
 from torchrl_ext.collectors.collector import SyncDataCollector
 from torchrl_ext.devices import Device
 from torchrl_ext.errors import RunError
@@ -85,7 +85,7 @@ class ResumableCollector(SyncDataCollector):
         return self._planner.fused_state() if self.plan.path == "fused" else None
 
     def _check_finite(self, batch: TensorDictBase) -> None:
-        if find_non_finite(batch, 1) is None:
+        if is_surely_finite(batch) or find_non_finite(batch, 1) is None:
             return
         # NaN in place of a final observation is how TorchRL says that there is none.
         checked, done = batch.copy(), batch.get(("next", "done")).reshape(batch.shape)

@@ -14,7 +14,7 @@ from torchrl_ext.fusion.dump import Dump
 from torchrl_ext.fusion.errors import Miscompiled, Unfusable
 from torchrl_ext.fusion.ir.traces import Layout, storage_id
 from torchrl_ext.fusion.ir.tree import Tree
-from torchrl_ext.fusion.ir.tree_spec import flatten
+from torchrl_ext.fusion.ir.tree_spec import TreeSpec, flatten, flatten_like
 from torchrl_ext.fusion.runtime.interrupts import DeferredInterrupt
 from torchrl_ext.fusion.runtime.outputs import OutputBuffer
 from torchrl_ext.fusion.runtime.program import Program
@@ -208,7 +208,7 @@ class FusedLoop:
         snapshot, tree, start = self._snapshot, self._tree, self._at
         if tree.traces < TRACES_BEFORE_TRUST or (self._tracer.pending and not self._replays_calls):
             return False
-        spec, tensors = flatten(self.carry, self.builder.exact)
+        spec, tensors = self._flat_carry()
         if (layout := self._state.layout(spec)) not in tree.roots:
             return False
         program = self.builder.program(tree, layout, snapshot, output.device)
@@ -241,6 +241,11 @@ class FusedLoop:
             return True
         self.costs.replayed_part(steps, self.builder.compiled)
         return steps > 0 and stop.layout != layout
+
+    def _flat_carry(self) -> tuple[TreeSpec, list[Tensor]]:
+        if self._last_layout is None:
+            return flatten(self.carry, self.builder.exact)
+        return flatten_like(self.carry, self._last_layout.carry)
 
     def _conclude_audit(
         self, audit: Audit, row: TensorDictBase, calls: list[RecordedCall], output: OutputBuffer

@@ -65,6 +65,14 @@ def flatten(data: TensorDictBase, strides: bool = False) -> tuple[TreeSpec, list
     return replace(spec, strides=tuple(map(_strides_of, tensors))) if strides else spec, tensors
 
 
+def flatten_like(data: TensorDictBase, expected: TreeSpec) -> tuple[TreeSpec, list[Tensor]]:
+    """`flatten`, with strides if `expected` has them. It is quicker if the result is `expected`."""
+    tensors: list[Tensor] = []
+    if expected.strides is None and _matches(data, expected, tensors):
+        return expected, tensors
+    return flatten(data, expected.strides is not None)
+
+
 def flatten_row(data: TensorDictBase) -> tuple[TreeSpec, list[Tensor]]:
     """The same without the device of each TensorDict, which an `OutputBuffer` does not keep."""
     tensors: list[Tensor] = []
@@ -86,6 +94,25 @@ def _flatten(data: TensorDictBase, tensors: list[Tensor], key: Key, placed: bool
             entries.append((name, _flatten(value, tensors, (*key, name), placed)))
     names, device = data._td_dim_names, data.device if placed else None
     return TreeSpec(data.batch_size, device, None if not names else tuple(names), tuple(entries))
+
+
+def _matches(data: TensorDictBase, spec: TreeSpec, tensors: list[Tensor]) -> bool:
+    if type(data) is not TensorDict:
+        return False
+    source, names = data._tensordict, data._td_dim_names
+    found = len(source), data.batch_size, data.device, tuple(names) if names else None
+    if found != (len(spec.entries), spec.batch_size, spec.device, spec.names):
+        return False
+    for name, entry in spec.entries:
+        value = source.get(name)
+        if type(entry) is TreeSpec:
+            if not _matches(value, entry, tensors):
+                return False
+        elif is_plain(value) and (value.dtype, value.shape, value.device) == entry:
+            tensors.append(value)
+        else:
+            return False
+    return True
 
 
 def unflatten(spec: TreeSpec, tensors: Iterable[Tensor]) -> TensorDict:

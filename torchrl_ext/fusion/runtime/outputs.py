@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -46,11 +47,7 @@ class OutputBuffer:
         """Whether rows of this structure fit. The first one offered always does."""
         if self.spec is None:
             self.spec = spec
-            dim, steps = self.dim, self.steps
-            self.columns = [
-                _allocate((*size[:dim], steps, *size[dim:]), dtype, self.device or at)
-                for dtype, size, at in spec.leaves.values()
-            ]
+            self.columns = [make() for make in _allocators(spec, self.steps, self.device)]
         return spec is self.spec or spec == self.spec
 
     def write(self, step: int, row: TensorDictBase) -> None:
@@ -85,18 +82,33 @@ class OutputBuffer:
         return [self.irregular_rows.get(step, row) for step, row in enumerate(fitting)]
 
 
-def _allocate(size: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+@functools.lru_cache(maxsize=64)
+def _allocators(
+    spec: TreeSpec, steps: int, device: torch.device | None
+) -> list[Callable[[], Tensor]]:
+    """What makes each column for rows of this structure."""
+    dim = len(spec.batch_size)
+    allocators: list[Callable[[], Tensor]] = []
+    for dtype, row, home in spec.leaves.values():
+        size, at = (*row[:dim], steps, *row[dim:]), device or home
+        large = at == CPU.torch and math.prod(size) * dtype.itemsize >= LARGE_BYTES
+        strides = torch.empty(size, device="meta").stride()
+        make: Callable[..., Tensor] = _large_column if large else torch.empty_strided
+        allocators.append(functools.partial(make, size, strides, dtype=dtype, device=at))
+    return allocators
+
+
+def _large_column(
+    size: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Tensor:
     """Large columns come from NumPy, which asks for huge pages.
 
     glibc also reuses its freed blocks exactly. torch's aligned ones fit no longer, and pile up.
     """
     nbytes = math.prod(size) * dtype.itemsize
-    if device != CPU.torch or nbytes < LARGE_BYTES:
-        return torch.empty(size, dtype=dtype, device=device)
     memory = np.empty(nbytes + ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % ALIGNMENT
     storage = torch.from_numpy(memory[start : start + nbytes]).untyped_storage()
-    strides = torch.empty(size, device="meta").stride()
     return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, size, strides)
 
 

@@ -110,9 +110,10 @@ class Tracker:
 
     def layout(self, carry: TreeSpec) -> Layout:
         assert self.snapshot is not None
-        if self._layout is None or self._layout.carry != carry:
-            self._layout = Layout(carry, *slot_views(self.snapshot.tensors))
-        return self._layout
+        layout = self._layout
+        if layout is None or (layout.carry is not carry and layout.carry != carry):
+            layout = self._layout = Layout(carry, *slot_views(self.snapshot.tensors))
+        return layout
 
     def set_layout(self, layout: Layout | None) -> None:
         """Say how the slots lie now that some were rebound, or None if that is not known."""
