@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from torchrl_ext.devices import Device
+from torchrl_ext.devices.cores import usable_cores
 from torchrl_ext.devices.resolve import resolve_for_rank
 from torchrl_ext.distributed import shared
 from torchrl_ext.distributed.ranks import Ranks
@@ -125,5 +126,5 @@ def _choose_backend(rendezvous: Rendezvous, device: Device, share_cards: bool, r
 
 def _divide_threads() -> None:
     if "OMP_NUM_THREADS" not in os.environ:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        torch.set_num_threads(max(1, (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))))
+        share = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        torch.set_num_threads(max(1, share))

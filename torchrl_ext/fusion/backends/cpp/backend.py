@@ -21,14 +21,17 @@ from torchrl_ext.fusion.backends.cpp import (
 )
 from torchrl_ext.fusion.backends.cpp.call import Call
 from torchrl_ext.fusion.backends.cpp.driver import CppDriver, driver_source
-from torchrl_ext.fusion.backends.cpp.kernels import CppKernel, fuse
+from torchrl_ext.fusion.backends.cpp.kernels import CppKernel
 from torchrl_ext.fusion.backends.cpp.primitives import C_TYPES, Primitive, Unsupported
+from torchrl_ext.fusion.backends.cpp.tile_table import TileTable, tile_source
+from torchrl_ext.fusion.backends.cpp.tiling import TiledKernel, fuse
 from torchrl_ext.fusion.errors import KernelFault
 from torchrl_ext.fusion.ir import schemas
 from torchrl_ext.fusion.ir.interpreter import Resolver
 from torchrl_ext.fusion.ir.ops import Buffer, Op, View, on_cpu
 
 _KERNEL = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
+_TILE = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3, ctypes.c_int64)
 
 STEPS_TO_HOIST = 16  # Laying a large matrix out anew takes as long as several products with it.
 
@@ -80,22 +83,42 @@ class CppBackend(Backend):
             return None
         return call.primitives
 
-    def fuse(self, lowered: list[Primitive], live_out: set[Buffer]) -> list[CppKernel]:
-        return fuse(lowered, live_out)
+    def fuse(
+        self, lowered: list[Primitive], live_out: set[Buffer]
+    ) -> list[CppKernel | TiledKernel]:
+        return fuse(lowered, live_out, self._temporary)
 
-    def load(self, kernels: Sequence[CppKernel]) -> CppDriver:
-        self._functions = compiler.load([driver_source(), *(kernel.source for kernel in kernels)])
+    def load(self, kernels: Sequence[CppKernel | TiledKernel]) -> CppDriver:
+        sources = [driver_source(), tile_source()]
+        for kernel in kernels:
+            functions = kernel.functions if isinstance(kernel, TiledKernel) else [kernel]
+            sources += [function.source for function in functions]
+        self._functions = compiler.load(sources)
         return CppDriver(self._functions)
 
-    def bind(self, kernel: CppKernel, tensor: Resolver) -> Callable[[], None]:
-        function = _KERNEL(self._functions[kernel.source])
+    def bind(self, kernel: CppKernel | TiledKernel, tensor: Resolver) -> Callable[[], None]:
         pointers = [tensor(view).data_ptr() for view in kernel.operands]
         buffers = (ctypes.c_void_p * len(pointers))(*pointers)
+        if isinstance(kernel, TiledKernel):
+            return self._bind_tiled(kernel, buffers)
+        function = _KERNEL(self._functions[kernel.source])
         scalars = (ctypes.c_double * len(kernel.scalars))(*kernel.scalars)
 
         def launch() -> None:
             if function(buffers, scalars):
                 raise KernelFault
+
+        return launch
+
+    def _bind_tiled(self, kernel: TiledKernel, buffers: object) -> Callable[[], None]:
+        """On one thread. This serves only until the kernel is checked, and the driver takes it."""
+        run, table = _TILE(self._functions[tile_source()]), TileTable(kernel, self._functions)
+
+        def launch() -> None:
+            scratch = torch.empty(kernel.scratch_bytes, dtype=torch.uint8, device="cpu")
+            for tile in range(kernel.tiles):
+                if run(buffers, table.address, scratch.data_ptr(), tile):
+                    raise KernelFault
 
         return launch
 

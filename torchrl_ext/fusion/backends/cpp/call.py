@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +13,10 @@ from torchrl_ext.fusion.backends.cpp.primitives import (
     Map,
     Operand,
     Primitive,
+    Split,
     Unsupported,
+    loops,
+    position,
     transpose,
 )
 from torchrl_ext.fusion.ir.ops import Buffer, Op, View
@@ -66,21 +68,29 @@ class Call:
             return view
         if out.stride[-2] == 1 != out.stride[-1]:
             return transpose(self._aligned(transpose(view), transpose(out)))
-        (*batch, rows, columns), step = view.size, view.stride[-1]
-        crossed = view.stride[-2] == out.stride[-1] == 1 and step > 1
-        if not crossed or min(rows, columns) < MIN_TURNED:
+        crossed = view.stride[-2] == out.stride[-1] == 1 and view.stride[-1] > 1
+        if not crossed or min(view.size[-2:]) < MIN_TURNED:
             return view
-        turned, first = self.temporary(view.dtype, view.size), view.stride[0] if batch else 0
-        self.code(
-            f"for (i64 i = 0; i < {math.prod(batch)}; ++i) rx::pack<{rows}, {columns}, {columns}, "
-            f"1, {step}>($0 + i * {rows * columns}, $1 + i * {first});",
-            (turned,),
-            view,
-        )
-        return turned
+        return self.pack(self.temporary(view.dtype, view.size), view)
 
-    def code(self, body: str, writes: tuple[View, ...], *reads: View, **options: Any) -> None:
+    def pack(self, out: View, matrices: View, invariant: bool = False) -> View:
+        """Copy a matrix, or a batch of them, into contiguous rows. Longer rows end in zeros."""
+        splits = [Split((len(out.size) - 2,) * 2)]
+        self.code(_pack, (out,), matrices, invariant=invariant, splits=splits, cycles=out.numel)
+        return out
+
+    def code(
+        self, body: str | Callable[..., str], writes: tuple[View, ...], *reads: View, **options: Any
+    ) -> None:
         self.primitives.append(Code(body, writes, reads, **options))
+
+
+def _pack(out: View, matrices: View) -> str:
+    shape = (*matrices.size[-2:], out.size[-1], out.stride[-2], *matrices.stride[-2:])
+    return (
+        f"{loops(out.size[:-2])}rx::pack<{', '.join(map(str, shape))}>"
+        f"($0 + {position(out.stride[:-2])}, $1 + {position(matrices.stride[:-2])});"
+    )
 
 
 def require(condition: object) -> None:

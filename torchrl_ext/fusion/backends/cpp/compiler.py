@@ -29,7 +29,10 @@ FLAGS = (
     *("-std=c++17", "-O3", "-fPIC", "-fopenmp-simd", "-fwrapv", "-w"),
     *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing"),
 )
+# The first that the compiler takes counts: that for x86-64, that for Arm, or none.
+TUNINGS = (("-march=native", "-mprefer-vector-width=512"), ("-mcpu=native",), ())
 HERE = Path(__file__).parent
+HEADERS = ("arithmetic.h", "products.h", "random.h")  # What generated kernels call.
 
 _addresses: dict[str, int] = {}
 _libraries: dict[Path, ctypes.CDLL] = {}
@@ -37,7 +40,7 @@ _libraries: dict[Path, ctypes.CDLL] = {}
 
 class Compiler(NamedTuple):
     command: tuple[str, ...]
-    identity: str  # Covers its version, the flags, this CPU's features and runtime.h.
+    identity: str  # Covers its version, the flags, this CPU's features and the headers.
 
 
 def find_compiler() -> Compiler:
@@ -48,10 +51,11 @@ def find_compiler() -> Compiler:
 def _probe(chosen: str | None, path: str | None) -> Compiler:
     found = (shutil.which(name, path=path) for name in ("g++", "clang++", "c++"))
     command = shlex.split(chosen) if chosen else [*filter(None, found)][:1]
-    for tuning in (["-march=native"], ["-mcpu=native"], []) if command else ():
+    for tuning in TUNINGS if command else ():
         with suppress(CompileError):
             macros = _run([*command, *FLAGS, *tuning, "-dM", "-E", "-x", "c++", "-"], "")
-            identity = _digest(repr((FLAGS, sorted(macros.splitlines()), _runtime())).encode())
+            described = FLAGS, tuning, sorted(macros.splitlines()), read(*HEADERS)
+            identity = _digest(repr(described).encode())
             return Compiler((*command, *FLAGS, *tuning), identity)
     tried = f"CXX={chosen} does not work" if chosen else "none of g++, clang++ and c++ works"
     raise CompileError(f"no C++ compiler was found ({tried})", "cpp")
@@ -99,7 +103,7 @@ def _bind(name: str, library: Path) -> None:
 
 def _build(compiler: Compiler, sources: dict[str, str], cache: Path) -> None:
     cache.mkdir(parents=True, exist_ok=True, mode=0o700)
-    text = _runtime() + "".join(source.replace("NAME", name) for name, source in sources.items())
+    text = read(*HEADERS) + "".join(code.replace("NAME", name) for name, code in sources.items())
     with tempfile.TemporaryDirectory(dir=cache) as folder:
         built = Path(folder, "built.so").absolute()
         _run([*compiler.command, "-shared", "-o", str(built), "-x", "c++", "-"], text)
@@ -128,8 +132,9 @@ def _announce() -> None:
 
 
 @functools.cache
-def _runtime() -> str:
-    return (HERE / "runtime.h").read_text()
+def read(*names: str) -> str:
+    """The text of some C++ files of this package."""
+    return "".join((HERE / name).read_text() for name in names)
 
 
 def _digest(content: bytes) -> str:

@@ -1,8 +1,10 @@
 // Runs a table of instructions until the rollout ends or one of them needs Python.
 // The layouts here are mirrored in driver.py.
 
-enum { PYTHON, KERNEL, COPY, BRANCH, STORE, FINISH, SKIP };
-enum { DONE = -1, FAULT = -2 };
+enum { PYTHON, KERNEL, COPY, BRANCH, STORE, FINISH, SKIP, TILED };
+enum { DONE = -1, FAULT = -2, FLUSH = -3, PAUSED = -4 };
+
+constexpr i64 PART_BYTES = 32768;  // Copies are shared among threads in parts of about this size.
 
 struct Instruction {
   i64 code;
@@ -18,71 +20,143 @@ struct Column {
 };
 
 struct Machine {
-  i64 step, stop, flushed, steps, rows, depth, width, entry, finished;
+  i64 step, stop, flushed, steps, rows, row_bytes, depth, width, entry, finished;
   Column *columns;
   Instruction *table;
+  i64 threads, scratch_bytes;
+  char *scratch;  // So many bytes for each thread.
+  int (*parallel_for)(i64 begin, i64 end, i64 grain, void (*)(i64, i64, void *), void *);
+  Tuner tuner;
 };
 
-template <int BYTES> static void spread(const Machine &m, const Column &c, i64 bytes) {
-  const i64 size = BYTES ? BYTES : bytes, count = m.step - m.flushed, pitch = c.pitch;
-  for (i64 row = 0; row < m.rows; ++row) {
+template <int BYTES> static void spread(const Machine &m, const Column &c, i64 begin, i64 end) {
+  const i64 size = BYTES ? BYTES : c.bytes, count = m.step - m.flushed, pitch = c.pitch;
+  for (i64 row = begin; row < end; ++row) {
     char *__restrict out = c.data + (row * m.steps + m.flushed) * size;
     const char *__restrict in = c.stage + row * size;
+    for (i64 b = 0; b < count * size; b += 64) __builtin_prefetch(out + 8 * m.steps * size + b, 1);
     for (i64 t = 0; t < count; ++t) __builtin_memcpy(out + t * size, in + t * pitch, size);
   }
 }
 
-static void flush(Machine &m) {
+static void flush_rows(const Machine &m, i64 begin, i64 end) {
   for (Column *c = m.columns; c < m.columns + m.width; ++c) {
     if (!c->stage) continue;
     switch (c->bytes) {
-      case 1: spread<1>(m, *c, 0); break;
-      case 4: spread<4>(m, *c, 0); break;
-      case 8: spread<8>(m, *c, 0); break;
-      case 12: spread<12>(m, *c, 0); break;
-      case 16: spread<16>(m, *c, 0); break;
-      default: spread<0>(m, *c, c->bytes);
+      case 1: spread<1>(m, *c, begin, end); break;
+      case 4: spread<4>(m, *c, begin, end); break;
+      case 8: spread<8>(m, *c, begin, end); break;
+      case 12: spread<12>(m, *c, begin, end); break;
+      case 16: spread<16>(m, *c, begin, end); break;
+      default: spread<0>(m, *c, begin, end);
     }
   }
-  m.flushed = m.step;
 }
 
-static void store(const Machine &m, char **sources) {
+static void store_rows(const Machine &m, char **sources, i64 begin, i64 end) {
   for (i64 i = 0; i < m.width; ++i) {
     const Column &c = m.columns[i];
     if (c.stage)
-      __builtin_memcpy(c.stage + (m.step - m.flushed) * c.pitch, sources[i], m.rows * c.bytes);
+      __builtin_memcpy(c.stage + (m.step - m.flushed) * c.pitch + begin * c.bytes,
+                       sources[i] + begin * c.bytes, (end - begin) * c.bytes);
     else
-      for (i64 row = 0; row < m.rows; ++row)
+      for (i64 row = begin; row < end; ++row)
         __builtin_memcpy(c.data + (row * m.steps + m.step) * c.bytes, sources[i] + row * c.bytes, c.bytes);
   }
 }
 
-// Returns the position of an instruction for Python, DONE or FAULT. A negative position flushes.
-extern "C" int NAME(Machine *machine, int at) {
-  Machine &m = *machine;
-  if (at < 0) return flush(m), DONE;
-  for (;;) {
-    const Instruction &i = m.table[at++];
-    switch (i.code) {
-      case PYTHON:
-        return at - 1;
-      case KERNEL:
-        if (((int (*)(char **, const double *))i.a)(i.pointers, (const double *)i.b)) return FAULT;
-        break;
-      case COPY:
-        __builtin_memcpy(i.pointers[0], i.pointers[1], i.a);
-        break;
-      case BRANCH:
-        at = *i.pointers[0] ? i.b : i.a;
-        break;
-      case STORE:
-        store(m, i.pointers);
-        break;
-      case FINISH:
-        m.finished = at - 1, m.entry = at = i.a;
-        if (++m.step - m.flushed == m.depth) flush(m);
-        if (m.step == m.stop) return DONE;
+// One call of the driver. It runs alone up to the first tiled kernel, and from there on, if the
+// tuner says so, inside one parallel region of torch's.
+struct Runner {
+  Machine &m;
+  int at, result;
+  i64 began = 0;  // When this stretch reached a tiled kernel.
+  Team *team = nullptr;
+
+  template <class Work> int share(i64 parts, Work work) {
+    if (team && parts > 1)
+      return team->lead([](void *w, i64 thread, i64 part) { return (*(Work *)w)(thread, part); }, &work, parts);
+    for (i64 part = 0; part < parts; ++part)
+      if (work(0, part)) return 1;
+    return 0;
+  }
+
+  template <class Copy> void share_rows(i64 rows, i64 row_bytes, Copy copy) {
+    i64 parts = team ? rows * row_bytes / PART_BYTES : 1;
+    parts = parts < 1 ? 1 : parts < rows ? parts : rows;
+    share(parts, [=](i64, i64 part) { return copy(part * rows / parts, (part + 1) * rows / parts), 0; });
+  }
+
+  void flush() {
+    share_rows(m.rows, m.row_bytes * (m.step - m.flushed), [&](i64 a, i64 b) { flush_rows(m, a, b); });
+    m.flushed = m.step;
+  }
+
+  int tiled(const Instruction &i) {
+    auto run = (int (*)(char **, const i64 *, char *, i64))i.a;
+    const i64 *table = (const i64 *)i.b;
+    m.tuner.work += table[1];
+    return share(table[0], [=, scratch = m.scratch, bytes = m.scratch_bytes](i64 thread, i64 tile) {
+      return run(i.pointers, table, scratch + thread * bytes, tile);
+    });
+  }
+
+  int interpret() {
+    for (;;) {
+      const Instruction &i = m.table[at++];
+      switch (i.code) {
+        case PYTHON:
+          return at - 1;
+        case KERNEL:
+          if (((int (*)(char **, const double *))i.a)(i.pointers, (const double *)i.b)) return FAULT;
+          break;
+        case TILED:
+          if (!began && m.tuner.limit > 1) return --at, PAUSED;
+          if (tiled(i)) return FAULT;
+          break;
+        case COPY:
+          share_rows(i.a, 1, [&](i64 a, i64 b) { __builtin_memcpy(i.pointers[0] + a, i.pointers[1] + a, b - a); });
+          break;
+        case BRANCH:
+          at = *i.pointers[0] ? i.b : i.a;
+          break;
+        case STORE:
+          share_rows(m.rows, m.row_bytes, [&](i64 a, i64 b) { store_rows(m, i.pointers, a, b); });
+          break;
+        case FINISH:
+          m.finished = at - 1, m.entry = at = i.a;
+          if (++m.step - m.flushed == m.depth) flush();
+          if (m.step == m.stop) return DONE;
+          if (began && m.tuner.time + nanoseconds() - began >= Tuner::WINDOW) return PAUSED;
+      }
     }
   }
+
+  // A pool that has no thread to spare calls this once, and the leader then does all the work.
+  static void in_region(i64 thread, i64, void *self) {
+    Runner &runner = *(Runner *)self;
+    if (thread) return runner.team->help(thread);
+    runner.result = runner.interpret();
+    runner.team->dismiss();
+  }
+
+  void timed_stretch() {
+    began = nanoseconds(), result = FAULT;
+    if (m.tuner.threads > 1) {
+      Team threads(m.tuner.threads);
+      team = &threads, m.parallel_for(0, m.tuner.threads, 1, in_region, this), team = nullptr;
+    } else {
+      result = interpret();
+    }
+    m.tuner.record(nanoseconds() - began);
+  }
+};
+
+// Returns the position of an instruction for Python, DONE or FAULT.
+extern "C" int NAME(Machine *machine, int at) {
+  Runner runner{*machine, at};
+  if (at == FLUSH) return runner.flush(), DONE;
+  machine->tuner.allow(machine->threads);
+  for (runner.result = runner.interpret(); runner.result == PAUSED;) runner.timed_stretch();
+  return runner.result;
 }

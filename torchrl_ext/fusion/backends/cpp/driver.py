@@ -13,16 +13,19 @@ import torch
 from torch import Tensor
 
 from torchrl_ext.fusion.backends.base import Address
-from torchrl_ext.fusion.backends.cpp import compiler
+from torchrl_ext.fusion.backends.cpp import compiler, threads
 from torchrl_ext.fusion.backends.cpp.kernels import CppKernel
+from torchrl_ext.fusion.backends.cpp.tile_table import TileTable, tile_source
+from torchrl_ext.fusion.backends.cpp.tiling import TiledKernel
 from torchrl_ext.fusion.ir.ops import View
 
 STAGE_DEPTH = 16
 STAGE_BELOW_BYTES = 128
+FLUSH = -3  # In place of a position.
 
 
 class Opcode(IntEnum):
-    PYTHON, KERNEL, COPY, BRANCH, STORE, FINISH, SKIP = range(7)
+    PYTHON, KERNEL, COPY, BRANCH, STORE, FINISH, SKIP, TILED = range(8)
 
 
 class Machine(ctypes.Structure):
@@ -31,15 +34,33 @@ class Machine(ctypes.Structure):
     _fields_ = [
         (name, ctypes.c_int64)
         for name in (
-            *("step", "stop", "flushed", "steps", "rows", "depth", "width", "entry", "finished"),
-            *("columns", "table"),
+            *("step", "stop", "flushed", "steps", "rows", "row_bytes", "depth", "width", "entry"),
+            *(
+                "finished",
+                "columns",
+                "table",
+                "threads",
+                "scratch_bytes",
+                "scratch",
+                "parallel_for",
+            ),
+            *(
+                "limit",
+                "active_threads",
+                "best",
+                "wait",
+                "windows",
+                "upwards",
+                "time",
+                "work",
+                "cost",
+            ),
         )
     ]
 
 
-@functools.cache
 def driver_source() -> str:
-    return (compiler.HERE / "driver.cpp").read_text()
+    return compiler.read("threads.h", "driver.cpp")
 
 
 class CppDriver:
@@ -59,11 +80,21 @@ class CppDriver:
         self._operands: list[Address] = []
         self._scalars: list[np.ndarray] = []
         self._stages: tuple[object, list[Tensor]] = (None, [])
+        self._tables: list[TileTable] = []
 
-    def add_kernel(self, at: int, kernel: CppKernel, address: Callable[[View], Address]) -> None:
-        self._scalars.append(np.array(kernel.scalars, dtype=np.float64))
-        function, scalars = self._functions[kernel.source], self._scalars[-1].ctypes.data
-        self._add(at, Opcode.KERNEL, list(map(address, kernel.operands)), function, scalars)
+    def add_kernel(
+        self, at: int, kernel: CppKernel | TiledKernel, address: Callable[[View], Address]
+    ) -> None:
+        operands = list(map(address, kernel.operands))
+        if isinstance(kernel, TiledKernel):
+            self._tables.append(table := TileTable(kernel, self._functions))
+            self.cursor.scratch_bytes = max(self.cursor.scratch_bytes, kernel.scratch_bytes)
+            self._add(at, Opcode.TILED, operands, self._functions[tile_source()], table.address)
+        else:
+            self._scalars.append(scalars := np.array(kernel.scalars, dtype=np.float64))
+            self._add(
+                at, Opcode.KERNEL, operands, self._functions[kernel.source], scalars.ctypes.data
+            )
 
     def add_copy(self, at: int, target: Address, source: Address, nbytes: int) -> None:
         self._add(at, Opcode.COPY, [target, source], nbytes)
@@ -91,6 +122,12 @@ class CppDriver:
     def begin(self, columns: list[Tensor], rows: int, steps: int) -> None:
         machine = self.cursor
         machine.flushed = machine.step
+        if self._tables and (count := threads.thread_count()) != machine.threads:
+            self._scratch = torch.empty(
+                count * machine.scratch_bytes, dtype=torch.uint8, device="cpu"
+            )
+            machine.threads, machine.scratch = count, self._scratch.data_ptr()
+            machine.parallel_for = threads.parallel_for() if count > 1 else 0
         if self._stages[0] != (rows, steps):
             machine.rows, machine.steps, machine.width = rows, steps, len(columns)
             machine.depth = max(1, min(STAGE_DEPTH, steps // 4))
@@ -103,11 +140,14 @@ class CppDriver:
                     stages.append(torch.empty(machine.depth * pitch, dtype=torch.uint8))
                     row[1] = stages[-1].data_ptr()
             self._stages = ((rows, steps), stages)
-            machine.columns = self._columns.ctypes.data
+            machine.columns, machine.row_bytes = (
+                self._columns.ctypes.data,
+                self._columns[:, 2].sum(),
+            )
         self._columns[:, 0] = [column.data_ptr() for column in columns]
 
     def flush(self) -> None:
-        self.run(-1)
+        self.run(FLUSH)
 
     def _add(
         self, at: int, code: Opcode, operands: Sequence[Address], a: int = 0, b: int = 0

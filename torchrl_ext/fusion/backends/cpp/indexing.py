@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 import torch
 
 from torchrl_ext.fusion.backends.cpp.call import Call, require
-from torchrl_ext.fusion.backends.cpp.primitives import expand, loops, narrow, position, unsqueeze
+from torchrl_ext.fusion.backends.cpp.primitives import (
+    Split,
+    expand,
+    loops,
+    narrow,
+    position,
+    unsqueeze,
+)
 from torchrl_ext.fusion.ir.ops import View
 
 
@@ -51,9 +59,20 @@ def _gather(call: Call) -> None:
         index = _across(index, dim, out.size)
     require(index.size == out.size)
     read = f"$1[{position(_without(source.stride, dim, count))} + k * {source.stride[dim]}]"
-    statement = f"$0[{position(out.stride)}] = {read}"
-    body = _lookup(out.size, index, source.size[dim], statement, wrap=call.name == "index")
-    call.code(body, (out,), source, index)
+
+    def body(out: View, _: View, index: View) -> str:
+        statement = f"$0[{position(out.stride)}] = {read}"
+        return _lookup(out.size, index, source.size[dim], statement, wrap=call.name == "index")
+
+    in_source = [*range(dim), *[None] * count, *range(dim + 1, len(source.size))]
+    splits = [Split((d, in_source[d], d)) for d in range(len(out.size))]
+    call.code(body, (out,), source, index, splits=splits, cycles=_cycles(index))
+
+
+def _cycles(index: View) -> float:
+    """Each position is likely to miss the cache."""
+    positions = math.prod(n for n, step in zip(index.size, index.stride, strict=True) if step)
+    return 4 * positions + index.numel / 4
 
 
 def _scatter(call: Call) -> None:
@@ -69,7 +88,13 @@ def _scatter(call: Call) -> None:
     target = f"$0[{position(_without(out.stride, dim))} + k * {out.stride[dim]}]"
     assign = "+=" if call.name == "scatter_add" else "="
     statement = f"{target} {assign} $1[{position(source.stride)}]"
-    call.code(_lookup(index.size, index, out.size[dim], statement, False), (out,), source, index)
+
+    def body(out: View, _: View, index: View, __: View) -> str:
+        return _lookup(index.size, index, out.size[dim], statement, False)
+
+    splits = [Split((d,) * 4) for d in range(len(out.size)) if d != dim]
+    # What it does not write stays, so the result is an input too.
+    call.code(body, (out,), source, index, out, splits=splits, cycles=_cycles(index))
 
 
 def _put_by_mask(call: Call) -> None:

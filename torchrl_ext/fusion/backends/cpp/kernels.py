@@ -1,9 +1,9 @@
-"""Joins primitives into loops, and writes each loop as a C++ function."""
+"""Writes a group of primitives as a C++ function."""
 
 from __future__ import annotations
 
 import re
-from collections import Counter
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from torchrl_ext.fusion.backends.base import Kernel
@@ -14,13 +14,10 @@ from torchrl_ext.fusion.backends.cpp.primitives import (
     Operand,
     Primitive,
     collapse,
-    expand,
     loops,
     position,
 )
 from torchrl_ext.fusion.ir.ops import Buffer, View
-
-MAX_MAPS = 48  # In one loop. Longer ones run out of registers and compile slowly.
 
 
 @dataclass(eq=False)
@@ -64,95 +61,27 @@ class CppKernel(Kernel):
         return f"(({kind} *)(b{index} + {shift}))"
 
 
-def fuse(primitives: list[Primitive], needed: set[Buffer]) -> list[CppKernel]:
-    """The kernels for some primitives. Temporaries that are not `needed` later may vanish."""
-    groups: list[_Group] = []
-    for primitive in primitives:
-        _join(groups, _squeezed(primitive) if isinstance(primitive, Map) else primitive)
-    users = Counter(buffer for group in groups for buffer in group.touched)
-    kernels = []
-    for group in groups:
-        if isinstance(group.members[0], Code):
-            kernels.append(_write_code(group.members[0]))
-        else:
-            private = {b for b in group.touched if b.kind == "temp" and users[b] == 1} - needed
-            kernels.append(_write_loop([m for m in group.members if isinstance(m, Map)], private))
-        kernels[-1].writes = {view.buffer for member in group.members for view in member.writes}
-        kernels[-1].may_fail = bool(re.search("fault|return", kernels[-1].body))
-    return kernels
-
-
-def _squeezed(item: Map) -> Map:
-    """The same map with every view in the shape of the result, less its dimensions of one."""
-    dims = [d for d, n in enumerate(item.out.size) if n > 1]
-
-    def fit(view: View) -> View:
-        view = expand(view, item.out.size)
-        size, stride = (tuple(values[d] for d in dims) for values in (view.size, view.stride))
-        return view._replace(size=size, stride=stride)
-
-    inputs = tuple(fit(x) if isinstance(x, View) else x for x in item.inputs)
-    return Map(fit(item.out), item.expression, inputs, item.dtype, item.group)
-
-
-class _Group:
-    """The primitives of one kernel: a `Code` alone, or maps that share a loop."""
-
-    def __init__(self) -> None:
-        self.members: list[Primitive] = []
-        self.touched: dict[Buffer, list[tuple[View, bool, object]]] = {}
-
-    def add(self, primitive: Primitive) -> None:
-        self.members.append(primitive)
-        for access in _accesses(primitive):
-            self.touched.setdefault(access[0].buffer, []).append(access)
-
-    def conflicts(self, primitive: Primitive) -> list[bool]:
-        """For each access whose order matters, whether one loop would keep that order."""
-        return [
-            view == other or (group is not None and group is other_group)
-            for view, writes, group in _accesses(primitive)
-            for other, other_writes, other_group in self.touched.get(view.buffer, ())
-            if writes or other_writes
-        ]
-
-    def suits(self, item: Map) -> bool:
-        first = self.members[0]
-        return (
-            isinstance(first, Map)
-            and first.out.size == item.out.size
-            and len(self.members) < MAX_MAPS
-        )
-
-
-def _accesses(primitive: Primitive) -> list[tuple[View, bool, object]]:
-    group = primitive.group if isinstance(primitive, Map) else None
-    return [(v, False, None) for v in primitive.reads] + [
-        (v, True, group) for v in primitive.writes
-    ]
-
-
-def _join(groups: list[_Group], primitive: Primitive) -> None:
-    """Add a map to the latest loop that it can move up to, or start a new group."""
-    for group in reversed(groups[-16:]) if isinstance(primitive, Map) else ():
-        conflicts = group.conflicts(primitive)
-        if isinstance(primitive, Map) and group.suits(primitive) and all(conflicts):
-            group.add(primitive)
-            return
-        if conflicts:
-            break
-    groups.append(_Group())
-    groups[-1].add(primitive)
+def write_kernel(members: Sequence[Primitive], private: Collection[Buffer]) -> CppKernel:
+    """The kernel for a group. Nothing else reads the `private` buffers, so they may vanish."""
+    if isinstance(members[0], Code):
+        kernel = _write_code(members[0])
+    else:
+        kernel = _write_loop([m for m in members if isinstance(m, Map)], private)
+    kernel.writes = {view.buffer for member in members for view in member.writes}
+    kernel.may_fail = bool(re.search("fault|return", kernel.body))
+    return kernel
 
 
 def _write_code(code: Code) -> CppKernel:
     kernel = CppKernel(scalars=list(code.scalars), invariant=code.invariant)
-    pointers = [kernel.pointer(view) for view in (*code.writes, *code.reads)]
-    kernel.body = re.sub(r"\$(\d+)", lambda match: pointers[int(match[1])], code.body)
+    views = (*code.writes, *code.reads)
+    pointers = [kernel.pointer(view) for view in views]
+    body = code.body if isinstance(code.body, str) else code.body(*views)
+    kernel.body = re.sub(r"\$(\d+)", lambda match: pointers[int(match[1])], body)
     return kernel
 
 
-def _write_loop(maps: list[Map], private: set[Buffer]) -> CppKernel:
+def _write_loop(maps: list[Map], private: Collection[Buffer]) -> CppKernel:
     kernel = CppKernel()
     views = list(dict.fromkeys(view for item in maps for view in (item.out, *item.reads)))
     written = {item.out for item in maps}

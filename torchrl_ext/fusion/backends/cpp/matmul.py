@@ -7,13 +7,15 @@ from collections.abc import Callable
 import torch
 
 from torchrl_ext.fusion.backends.cpp.call import Call, require
-from torchrl_ext.fusion.backends.cpp.primitives import narrow, transpose
+from torchrl_ext.fusion.backends.cpp.primitives import Split, narrow, transpose
 from torchrl_ext.fusion.ir.ops import View
 
 LANES = 16  # Rows are padded to the widest vector of any CPU.
 MAX_SIDE = 1024 * 1024  # Elements of the smallest of the three matrices.
 MAX_MATRICES = 16  # In a batch. Each is a launch of its own.
-MAX_SHARED_WORK = 1 << 22  # With more multiplications than this, threads pay.
+MAX_SUMMED = 1 << 14  # Elements of a result of which each tile may have a copy.
+MULTIPLICATIONS_PER_CYCLE = 20
+FIRST_CACHE, SECOND_CACHE = 1 << 14, 1 << 16  # Elements of a matrix that about fits in each.
 
 
 def _product(call: Call) -> None:
@@ -21,7 +23,6 @@ def _product(call: Call) -> None:
     (rows, depth), columns = left.size[-2:], right.size[-1]
     require(call.out.dtype is torch.float32 and left.dtype is torch.float32)
     require(min(rows * depth, depth * columns, rows * columns) <= MAX_SIDE)
-    require(torch.get_num_threads() == 1 or rows * depth * columns <= MAX_SHARED_WORK)
     if call.name == "mm":
         _multiply(call, left, right, call.out)
     elif call.name == "bmm":  # As in an ensemble of critics.
@@ -40,10 +41,11 @@ def _matrix(view: View, index: int) -> View:
 
 def _multiply(call: Call, left: View, right: View, out: View | None) -> View:
     (rows, depth), columns = left.size, right.size[1]
-    if min(rows, columns) <= 4 and depth >= LANES and left.stride[1] == right.stride[0] == 1:
+    if depth == 1:  # An outer product fuses with what follows.
+        result = call.map(call.temporary(torch.float32, (rows, columns)), "{0} * {1}", left, right)
+    elif min(rows, columns) <= 4 and depth >= LANES and left.stride[1] == right.stride[0] == 1:
         result = call.temporary(torch.float32, (rows, columns))
-        shape = f"{rows}, {columns}, {depth}, {left.stride[0]}, {right.stride[1]}"
-        call.code(f"rx::dots<{shape}>($0, $1, $2);", (result,), left, right)
+        _add_product(call, _dots, result, left, right)
     elif columns < min(rows, LANES) and left.stride[0] == 1 and rows % LANES == 0:
         result = transpose(_multiply(call, transpose(right), transpose(left), None))
     else:
@@ -52,8 +54,7 @@ def _multiply(call: Call, left: View, right: View, out: View | None) -> View:
             right = _pack(call, right, width, rows)
         direct = out is not None and width == columns and out.contiguous and not call.op.writes
         padded = out if out and direct else call.temporary(torch.float32, (rows, width))
-        shape = f"{rows}, {width}, {depth}, {left.stride[0]}, {left.stride[1]}, {right.stride[0]}"
-        call.code(f"rx::gemm<{shape}>($0, $1, $2);", (padded,), left, right)
+        _add_product(call, _gemm, padded, left, right)
         if direct:
             return padded
         result = narrow(padded, 1, 0, columns)
@@ -64,10 +65,38 @@ def _pack(call: Call, matrix: View, width: int, uses: int) -> View:
     """A copy with contiguous rows, padded with zeros."""
     hoisted = matrix.buffer in call.invariant
     require(hoisted or uses >= 64 or matrix.numel <= 1 << 14)  # Or the copy is the main cost.
-    packed = call.temporary(torch.float32, (matrix.size[0], width), "packed" if hoisted else "temp")
-    shape = ", ".join(map(str, (*matrix.size, width, *matrix.stride)))
-    call.code(f"rx::pack<{shape}>($0, $1);", (packed,), matrix, invariant=hoisted)
-    return packed
+    pitch = width + LANES * (width % 128 == 0)  # Or the rows would share a few sets of the cache.
+    packed = call.temporary(torch.float32, (matrix.size[0], pitch), "packed" if hoisted else "temp")
+    return call.pack(narrow(packed, 1, 0, width), matrix, hoisted)
+
+
+def _add_product(call: Call, body: Callable[..., str], out: View, left: View, right: View) -> None:
+    (rows, depth), columns = left.size, out.size[1]
+    splits = [
+        Split((0, 0, None), _least_rows(right)),
+        Split((1, None, 1), 64),
+    ]
+    if columns > 4 * rows:
+        splits.reverse()
+    if out.numel <= MAX_SUMMED:  # As for the gradient of a weight, whose depth is the minibatch.
+        splits.insert(0 if depth > 4 * max(rows, columns) else 2, Split((None, 1, 0)))
+    cycles = depth * out.numel / MULTIPLICATIONS_PER_CYCLE + (left.numel + right.numel) / 8
+    call.code(body, (out,), left, right, splits=splits, cycles=cycles)
+
+
+def _least_rows(shared: View) -> int:
+    """Every tile reads all of one factor. The farther that lies, the more rows should use it."""
+    return 32 if shared.numel <= FIRST_CACHE else 64 if shared.numel <= SECOND_CACHE else 128
+
+
+def _gemm(out: View, left: View, right: View) -> str:
+    shape = (*out.size, left.size[1], out.stride[0], *left.stride, right.stride[0])
+    return f"rx::gemm<{', '.join(map(str, shape))}>($0, $1, $2);"
+
+
+def _dots(out: View, left: View, right: View) -> str:
+    shape = (*out.size, left.size[1], out.stride[0], left.stride[0], right.stride[1])
+    return f"rx::dots<{', '.join(map(str, shape))}>($0, $1, $2);"
 
 
 RULES: dict[str, Callable[[Call], None]] = dict.fromkeys(("mm", "bmm", "addmm"), _product)

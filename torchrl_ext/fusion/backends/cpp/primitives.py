@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -52,6 +53,19 @@ class Map:
         return (self.out,)
 
 
+class Split(NamedTuple):
+    """A way to cut a piece of work into tiles that do not depend on each other.
+
+    Attributes:
+        dims: For each view, the dimension that is cut. With None, every tile has all of the view.
+            If that view is the result, it is the sum of what the tiles give.
+        least: Tiles with fewer rows than this would be slow.
+    """
+
+    dims: tuple[int | None, ...]
+    least: int = 1
+
+
 @dataclass
 class Code:
     """C++ statements. `$0` points to the first element of `writes + reads`, and so on.
@@ -59,15 +73,20 @@ class Code:
     They may set `fault`, which hands the step back to Python so that torch raises its own error.
 
     Attributes:
+        body: The statements, or a function that writes them for any tile of `writes + reads`.
+        splits: How it can be tiled, the best first.
+        cycles: About how long a core takes for it.
         scalars: Available as `s[0]` and so on.
         invariant: The inputs are loop-invariant, so it is enough to run this before the first step.
     """
 
-    body: str
+    body: str | Callable[..., str]
     writes: tuple[View, ...]
     reads: tuple[View, ...] = ()
     scalars: tuple[float, ...] = ()
     invariant: bool = False
+    splits: Sequence[Split] = ()
+    cycles: float = 0
 
 
 Primitive = Map | Code
@@ -99,6 +118,10 @@ def transpose(view: View) -> View:
     """With its last two dimensions swapped."""
     size, stride = ((*each[:-2], each[-1], each[-2]) for each in (view.size, view.stride))
     return view._replace(size=size, stride=stride)
+
+
+def outermost_first(view: View) -> list[int]:
+    return sorted(range(len(view.size)), key=lambda dim: -view.stride[dim])
 
 
 def loops(size: Sequence[int], name: str = "i") -> str:

@@ -7,11 +7,11 @@ from collections.abc import Callable
 import torch
 
 from torchrl_ext.fusion.backends.cpp.call import Call, require
-from torchrl_ext.fusion.backends.cpp.primitives import unsqueeze
+from torchrl_ext.fusion.backends.cpp.primitives import Split, unsqueeze
 from torchrl_ext.fusion.backends.cpp.reductions import arg_best
 from torchrl_ext.fusion.ir.ops import View
 
-STATE_BYTES = 5056  # Of the serialised CPU generator that runtime.h describes.
+STATE_BYTES = 5056  # Of the serialised CPU generator that random.h describes.
 
 
 def _draw(call: Call, function: str, out: View, *scalars: float) -> View:
@@ -59,13 +59,16 @@ def _bernoulli(call: Call) -> None:
     call.map(call.out, "(fault |= !(({1} >= 0) & ({1} <= 1)), {0} < {1})", noise, chances)
 
 
+def _check_weights(weights: View) -> str:
+    return "fault |= rx::bad_weights<{}, {}>($0);".format(*weights.size)
+
+
 def _multinomial(call: Call) -> None:
     weights, out = call["self"], call.out
     require(call["num_samples"] == 1 and weights.dtype is torch.float32 and weights.contiguous)
     if len(weights.size) == 1:
         weights, out = unsqueeze(weights, 0), unsqueeze(out, 0)
-    rows, columns = weights.size
-    call.code(f"fault |= rx::bad_weights<{rows}, {columns}>($0);", (), weights)
+    call.code(_check_weights, (), weights, splits=[Split((0,))], cycles=weights.numel)
     noise = _draw(call, "exponential", call.temporary(torch.float32, weights.size), 1)
     scores = call.map(call.temporary(torch.float32, weights.size), "{0} / {1}", weights, noise)
     arg_best(call, out, scores, 1, ">")

@@ -4,11 +4,21 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
 from torchrl_ext.fusion.backends.cpp.call import Call, require
-from torchrl_ext.fusion.backends.cpp.primitives import C_TYPES, collapse, loops, position, unsqueeze
+from torchrl_ext.fusion.backends.cpp.primitives import (
+    C_TYPES,
+    Code,
+    Split,
+    collapse,
+    loops,
+    outermost_first,
+    position,
+    unsqueeze,
+)
 from torchrl_ext.fusion.ir.ops import View
 
 UNROLL = 8  # Up to this many elements are combined in one expression, which fuses with others.
@@ -64,9 +74,26 @@ def reduce(call: Call, kind: str, out: View, source: View, dims: list[int]) -> V
         for i in range(1, count):
             expression = COMBINE[kind].format(expression, f"{{{i}}}")
         return call.map(out, expression, *parts, dtype=out.dtype)
+    call.primitives.append(reduction(kind, out, source, dims))
+    return out
 
+
+def reduction(kind: str, out: View, source: View, dims: list[int]) -> Code:
+    summed = kind == "sum" and out.dtype.is_floating_point
+    splits = [
+        Split((None if dim in dims else dim, dim))
+        for dim in outermost_first(source)
+        if summed or dim not in dims
+    ]
+    body = partial(_reduction, kind, dims)
+    return Code(body, (out,), (source,), splits=splits, cycles=source.numel / 2)
+
+
+def _reduction(kind: str, dims: list[int], out: View, source: View) -> str:
+    count = source.numel // out.numel
     kept, (kept_in, kept_out) = collapse(out.size, [source.stride, out.stride])
     gone, (gone_in,) = collapse([source.size[d] for d in dims], [[source.stride[d] for d in dims]])
+    gone, gone_in = gone or [1], gone_in or [0]  # The last tile may have a single row.
     result = C_TYPES[out.dtype]
     total = {"float": "double" if kind == "sum" and count > 256 else "float", "bool": "u8"}
     accumulator = total.get(result, result)
@@ -77,21 +104,18 @@ def reduce(call: Call, kind: str, out: View, source: View, dims: list[int]) -> V
     if kept and kept_in[-1] < gone_in[-1] and kept[-1] <= 4096:  # Whole rows are combined.
         lane = f"i{len(kept) - 1}"
         row = f"for (i64 {lane} = 0; {lane} < {kept[-1]}; ++{lane})"
-        body = (
+        return (
             f"{loops(kept[:-1])}{{ {accumulator} a[{kept[-1]}]; {row} a[{lane}] = {start}; "
             f"{loops(gone, 'r')}{row} a[{lane}] = {COMBINE[kind].format(f'a[{lane}]', element)}; "
             f"{row} {target} = a[{lane}]; }}"
         )
-    else:
-        simd = '_Pragma("omp simd reduction(+:a)") ' if kind == "sum" and result != "bool" else ""
-        last = f"r{len(gone) - 1}"
-        body = (
-            f"{loops(kept)}{{ {accumulator} a = {start}; {loops(gone[:-1], 'r')}{{ {simd}"
-            f"for (i64 {last} = 0; {last} < {gone[-1]}; ++{last}) "
-            f"a = {COMBINE[kind].format('a', element)}; }} {target} = a; }}"
-        )
-    call.code(body, (out,), source)
-    return out
+    simd = '_Pragma("omp simd reduction(+:a)") ' if kind == "sum" and result != "bool" else ""
+    last = f"r{len(gone) - 1}"
+    return (
+        f"{loops(kept)}{{ {accumulator} a = {start}; {loops(gone[:-1], 'r')}{{ {simd}"
+        f"for (i64 {last} = 0; {last} < {gone[-1]}; ++{last}) "
+        f"a = {COMBINE[kind].format('a', element)}; }} {target} = a; }}"
+    )
 
 
 def _plain(call: Call) -> None:
@@ -209,16 +233,24 @@ def _layer_norm(call: Call) -> None:
 
 def arg_best(call: Call, out: View, source: View, dim: int, beats: str) -> None:
     """The first position of the best element along a dimension; NaN beats everything."""
-    kept, (kept_in, kept_out) = collapse(out.size, [source.stride, out.stride])
-    call.code(
-        f"{loops(kept)}{{ auto *x = $1 + {position(kept_in)}; auto best = x[0]; i32 at = 0; "
-        f"for (i32 k = 1; k < {source.size[dim]}; ++k) {{ "
-        f"auto v = x[(i64)k * {source.stride[dim]}]; "
-        f"bool wins = (v {beats} best) | ((v != v) & (best == best)); "
-        f"at = wins ? k : at; best = wins ? v : best; }} $0[{position(kept_out)}] = at; }}",
-        (out,),
-        source,
-    )
+
+    def body(out: View, source: View) -> str:
+        kept, (kept_in, kept_out) = collapse(out.size, [source.stride, out.stride])
+        return (
+            f"{loops(kept)}{{ auto *x = $1 + {position(kept_in)}; auto best = x[0]; i32 at = 0; "
+            f"for (i32 k = 1; k < {source.size[dim]}; ++k) {{ "
+            f"auto v = x[(i64)k * {source.stride[dim]}]; "
+            f"bool wins = (v {beats} best) | ((v != v) & (best == best)); "
+            f"at = wins ? k : at; best = wins ? v : best; }} $0[{position(kept_out)}] = at; }}"
+        )
+
+    _scan(call, body, out, source, dim)
+
+
+def _scan(call: Call, body: Callable[..., str], out: View, source: View, dim: int) -> None:
+    """Code that goes along one dimension in order, and so can be cut along any other."""
+    splits = [Split((other, other)) for other in outermost_first(source) if other != dim]
+    call.code(body, (out,), source, splits=splits, cycles=source.numel)
 
 
 def _arg(call: Call) -> None:
@@ -232,16 +264,18 @@ def _cumsum(call: Call) -> None:
     source, out = call["self"], call.out
     require(source.size and not call.op.writes and out.dtype is not torch.bool)
     (dim,) = _dims(call, source)
-    size = [1 if d == dim else n for d, n in enumerate(source.size)]
-    kept, (kept_in, kept_out) = collapse(size, [source.stride, out.stride])
-    call.code(
-        f"{loops(kept)}{{ {'double' if out.dtype.is_floating_point else 'i64'} a = 0; "
-        f"for (i64 k = 0; k < {source.size[dim]}; ++k) "
-        f"$0[{position(kept_out)} + k * {out.stride[dim]}] = "
-        f"a += ({C_TYPES[out.dtype]})$1[{position(kept_in)} + k * {source.stride[dim]}]; }}",
-        (out,),
-        source,
-    )
+
+    def body(out: View, source: View) -> str:
+        size = [1 if d == dim else n for d, n in enumerate(source.size)]
+        kept, (kept_in, kept_out) = collapse(size, [source.stride, out.stride])
+        return (
+            f"{loops(kept)}{{ {'double' if out.dtype.is_floating_point else 'i64'} a = 0; "
+            f"for (i64 k = 0; k < {source.size[dim]}; ++k) "
+            f"$0[{position(kept_out)} + k * {out.stride[dim]}] = "
+            f"a += ({C_TYPES[out.dtype]})$1[{position(kept_in)} + k * {source.stride[dim]}]; }}"
+        )
+
+    _scan(call, body, out, source, dim)
 
 
 def _loss(call: Call) -> None:
