@@ -30,7 +30,11 @@ class Image(nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         pixels = pixels.unsqueeze(-3) if self.flat else pixels
-        return (pixels.movedim(-1, -3) if self.channels_last else pixels).float() / 255
+        if self.channels_last:
+            pixels = pixels.movedim(-1, -3)
+        elif pixels.is_cpu:  # Its convolutions are faster if a pixel's channels are adjacent.
+            pixels = pixels.movedim(-3, -1).contiguous().movedim(-1, -3)
+        return pixels.float() / 255
 
 
 class OneHot(nn.Module):
