@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.graphs import fused_rows
 
+from torchrl_ext.fusion.backends.cpp import bfloat16
 from torchrl_ext.fusion.backends.cpp.backend import RULES, CppBackend
 from torchrl_ext.fusion.ir import schemas
 from torchrl_ext.fusion.runtime import checking
@@ -288,6 +289,34 @@ def test_each_rule_is_used_and_agrees_with_torch(lowered):
     check(lists, torch.randn(3, 4), torch.randn(3, 4), rtol=1e-5, atol=1e-5)
     check(transposes, torch.randn(2, 70, 83), torch.randn(2, 83, 70), rtol=1e-4, atol=1e-4)
     assert RULES.keys() - lowered == set()
+
+
+def halves(x, y, weight):
+    a, b, w = x.bfloat16(), y.bfloat16(), weight.bfloat16()
+    results = [a.float(), a + b, a - b[0], a * 0.3, a / b, -a, a + y, a.T.contiguous(), b.sum(0)]
+    results += [a.relu(), a.tanh(), a.sigmoid(), F.elu(a), F.silu(a), a.clone().mul_(b)]
+    results += [torch.cat([a, b]), torch.stack([a, y]), aten.threshold_backward(b, a, 0)]
+    results += [aten.tanh_backward(b, a), aten.sigmoid_backward(b, a), aten.silu_backward(b, a)]
+    results += [aten.elu_backward(b, 1, 1, 1, False, a), aten.select_backward(b, (2, 20, 70), 0, 1)]
+    return [*results, aten.slice_backward(b, (30, 70), 0, 2, 22, 1), F.linear(b, w, w[:, 0])]
+
+
+def test_bfloat16_is_computed_in_float32_and_rounded_once(lowered):
+    x, y = torch.randn(2, 20, 70)
+    x[0, : len(SPECIAL)] = torch.tensor(SPECIAL)
+    check(halves, x, y, torch.randn(3, 70), rtol=2**-7, atol=1e-30)
+    assert bfloat16.OPS - {"copy"} | {"addmm"} <= lowered
+
+
+def test_floats_round_to_torchs_bfloat16():
+    high, low = torch.arange(1 << 16)[:, None] << 16, torch.tensor([0, 0x7FFF, 0x8000, 0x8001])
+    x = (high + low).to(torch.int32).view(torch.float32)
+    check(lambda x: [x.bfloat16(), x.bfloat16() == 0.1], x, rtol=0, atol=0)
+
+
+def test_few_rows_times_a_large_matrix_that_changes(lowered):
+    check(lambda x, w: [x @ w.T], torch.randn(9, 203), torch.randn(150, 203), rtol=1e-4, atol=1e-4)
+    assert "mm" in lowered
 
 
 def test_elementary_functions_are_within_four_ulp():

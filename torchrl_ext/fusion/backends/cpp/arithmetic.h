@@ -3,6 +3,7 @@
 typedef unsigned char u8;
 typedef signed char i8;
 typedef short i16;
+typedef unsigned short u16;
 typedef int i32;
 typedef unsigned u32;
 typedef long long i64;
@@ -25,6 +26,12 @@ template <class To, class From> INLINE To bits(From x) {
   To y;
   __builtin_memcpy(&y, &x, sizeof y);
   return y;
+}
+
+INLINE float widen(u16 x) { return bits<float>((u32)x << 16); }
+INLINE u16 bfloat16(float x) {  // The nearest, and of two the even one.
+  u32 word = bits<u32>(x);
+  return (x != x ? 0x7fc00000 : word + 0x7fff + (word >> 16 & 1)) >> 16;
 }
 
 INLINE float poly(float, float c) { return c; }

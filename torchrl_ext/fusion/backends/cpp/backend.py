@@ -12,6 +12,7 @@ import torch
 
 from torchrl_ext.fusion.backends.base import Backend
 from torchrl_ext.fusion.backends.cpp import (
+    bfloat16,
     compiler,
     indexing,
     matmul,
@@ -78,7 +79,10 @@ class CppBackend(Backend):
         invariant = invariant if self._hoists else set()
         call = Call(op, name.removesuffix("_"), arguments, invariant, self._temporary)
         try:
-            rule(call)
+            if any(view.dtype is torch.bfloat16 for view in views):
+                bfloat16.lower(rule, call)
+            else:
+                rule(call)
         except Unsupported:
             return None
         return call.primitives

@@ -41,9 +41,10 @@ def _matrix(view: View, index: int) -> View:
 
 def _multiply(call: Call, left: View, right: View, out: View | None) -> View:
     (rows, depth), columns = left.size, right.size[1]
+    narrow_result = min(rows, columns) <= 4 or (rows <= LANES and not _packs(call, right, rows))
     if depth == 1:  # An outer product fuses with what follows.
         result = call.map(call.temporary(torch.float32, (rows, columns)), "{0} * {1}", left, right)
-    elif min(rows, columns) <= 4 and depth >= LANES and left.stride[1] == right.stride[0] == 1:
+    elif narrow_result and depth >= LANES and left.stride[1] == right.stride[0] == 1:
         result = call.temporary(torch.float32, (rows, columns))
         _add_product(call, _dots, result, left, right)
     elif columns < min(rows, LANES) and left.stride[0] == 1 and rows % LANES == 0:
@@ -61,10 +62,15 @@ def _multiply(call: Call, left: View, right: View, out: View | None) -> View:
     return result if out is None else call.map(out, "{0}", result)
 
 
+def _packs(call: Call, matrix: View, uses: int) -> bool:
+    """Whether a copy of it would not be the main cost."""
+    return matrix.buffer in call.invariant or uses >= 64 or matrix.numel <= FIRST_CACHE
+
+
 def _pack(call: Call, matrix: View, width: int, uses: int) -> View:
     """A copy with contiguous rows, padded with zeros."""
     hoisted = matrix.buffer in call.invariant
-    require(hoisted or uses >= 64 or matrix.numel <= 1 << 14)  # Or the copy is the main cost.
+    require(_packs(call, matrix, uses))
     pitch = width + LANES * (width % 128 == 0)  # Or the rows would share a few sets of the cache.
     packed = call.temporary(torch.float32, (matrix.size[0], pitch), "packed" if hoisted else "temp")
     return call.pack(narrow(packed, 1, 0, width), matrix, hoisted)

@@ -17,6 +17,7 @@ C_TYPES = {
     torch.int16: "i16",
     torch.int32: "i32",
     torch.int64: "i64",
+    torch.bfloat16: "u16",  # Its bits.
     torch.float32: "float",
     torch.float64: "double",
 }
