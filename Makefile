@@ -4,7 +4,7 @@ DEVICE ?= cpu
 TORCH ?= torch==2.13.0
 BIN = $(VENV)/bin
 
-.PHONY: demo check test test-extras test-ray test-mjlab test-wheel test-hardware extras lint bench
+.PHONY: demo check test test-compilers test-extras test-ray test-mjlab test-wheel test-hardware extras lint bench
 
 demo: $(VENV)/.with-base
 	$(BIN)/torchrl-ext train ppo/cartpole
@@ -18,6 +18,13 @@ check: lint
 test: $(VENV)/.with-dev
 	$(BIN)/pytest -q -n 2
 	$(BIN)/pytest -q -n 2 --simulated-npu test/accelerators
+
+# The kernels as clang++ builds them, and for Arm. `.ci/run` names the packages that this needs.
+KERNEL_TESTS = $(addprefix test/fusion/backends/cpp/test_,ops.py tiling.py vectorization.py)
+test-compilers: $(VENV)/.with-dev
+	CXX=clang++ $(BIN)/pytest -q -n 2 test/fusion/backends/cpp
+	$(BIN)/pytest -q -n 2 -m "not slow" --arm aarch64-linux-gnu-g++ $(KERNEL_TESTS)
+	$(BIN)/pytest -q -n 2 -m "not slow" --arm "clang++ --target=aarch64-linux-gnu" $(KERNEL_TESTS)
 
 # Every card of this machine. It is also a plain script, for a Python that you have set up yourself.
 test-hardware: $(VENV)/.with-dev

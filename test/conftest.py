@@ -20,6 +20,7 @@ def pytest_addoption(parser):
     parser.addoption("--simulated-npu", action="store_true", help="for test/accelerators")
     parser.addoption("--card", help="run test/accelerators on this one, as in cuda:0")
     parser.addoption("--extras", default="", help="run only the tests of these, as in newton,ray")
+    parser.addoption("--arm", help="a compiler for Arm, whose kernels then run under qemu")
     parser.addoption("--search", type=float, help="minutes to spend on random programs")
     parser.addoption("--search-seed", type=int, default=0, help="the first seed of that search")
 
