@@ -91,9 +91,21 @@ def test_auto_reserves_no_apple_gpu_on_ray(nodes, reserved):
     assert ray_resource_for_auto(nodes) == reserved
 
 
-@pytest.mark.parametrize("native", [False, True])
-def test_a_cpu_that_emulates_bfloat16_says_so(monkeypatch, recwarn, native):
-    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: native, False)
+@pytest.mark.parametrize(
+    ("machine", "onednn", "avx512_bf16", "native"),
+    [
+        ("x86_64", True, True, True),
+        ("x86_64", True, False, False),
+        ("aarch64", True, False, True),
+        ("aarch64", False, False, False),
+    ],
+)
+def test_a_cpu_that_emulates_bfloat16_says_so(
+    monkeypatch, recwarn, machine, onednn, avx512_bf16, native
+):
+    monkeypatch.setattr("platform.machine", lambda: machine)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: avx512_bf16)
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: onednn, False)
     with resolve_device("cpu").autocast("bfloat16")():
         assert (torch.eye(2) @ torch.eye(2)).dtype is torch.bfloat16
     assert sum("emulates bfloat16" in str(each.message) for each in recwarn) == (not native)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import platform
 import warnings
 
 import torch
@@ -24,9 +25,15 @@ class Cpu(Device):
     def default_generator(self) -> Generator:
         return torch.default_generator
 
-    def supports_bfloat16(self) -> bool:
+    def emulates_bfloat16(self) -> bool:
+        # oneDNN says that it supports bfloat16 on any CPU with AVX-512, where it emulates it too.
+        if platform.machine() == "x86_64" and not torch.cpu._is_avx512_bf16_supported():
+            return True
         # A build without oneDNN has neither the op nor the fast kernels.
-        if not getattr(ops.mkldnn, "_is_mkldnn_bf16_supported", bool)():
+        return not getattr(ops.mkldnn, "_is_mkldnn_bf16_supported", bool)()
+
+    def supports_bfloat16(self) -> bool:
+        if self.emulates_bfloat16():
             warnings.warn(
                 "torchrl_ext: this CPU emulates bfloat16, which can be ten times slower. "
                 "Use precision=float32.",
