@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from speed import PACKAGES, installed
+from results import PACKAGES, installed
 
 HERE = Path(__file__).absolute().parent
 CORRECTNESS = ("algorithms", "inductor", "training", "tests")

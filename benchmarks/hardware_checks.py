@@ -19,7 +19,6 @@ from io import StringIO
 from pathlib import Path
 from unittest import mock
 
-import launching
 import rows
 import speed
 import tasks
@@ -27,13 +26,9 @@ import torch
 import workloads
 
 from torchrl_ext import SyncDataCollector, resolve_device, train
-from torchrl_ext.config.loading import load_config
 from torchrl_ext.devices import CPU, interop
 from torchrl_ext.devices.resolve import available_devices
-from torchrl_ext.distributed import Ranks
-from torchrl_ext.training.learner import Learner
 from torchrl_ext.training.selftest import BRIEF_CASES, CASES, checks_of, inductor_checks_of
-from torchrl_ext.training.signals import StopRequest
 
 ROOT = Path(__file__).parents[1]
 
@@ -137,12 +132,6 @@ def benchmarks(device, quick):
             run = set_up()
         return run
 
-    def our_ppo(num_envs):
-        settings = {"total_frames": 1 << 50, "device": str(device), "fuse": True}
-        settings |= launching.task_settings(tasks.PENDULUM, num_envs)
-        learner = Learner(load_config("ppo", settings.items()), Ranks(device), None)
-        return lambda: learner.iterate(StopRequest()) and learner.batch_frames
-
     def collect(num_envs):
         def ours():
             env, policy = workloads.cartpole(num_envs, device.torch), workloads.discrete_policy()
@@ -153,12 +142,12 @@ def benchmarks(device, quick):
             return lambda collector=made[-1]: collector.rollout().numel()
 
         made = []
-        result = compare(rows.cartpole(num_envs, str(device)), ours)
+        result = compare(rows.cartpole(num_envs, str(device)).contenders, ours)
         return {**result, "reason": made[0].plan.reason}
 
     def ppo(num_envs):
-        row = rows.ppo(tasks.PENDULUM, num_envs, 1, str(device))
-        return compare(row, partial(our_ppo, num_envs))
+        row = rows.ppo(tasks.PENDULUM, num_envs, str(device)).contenders
+        return compare(row, row["ours"])
 
     sizes = [(4, 4)] if quick else [(4096, 1024)] + [(262_144, 32_768)] * (device != CPU)
     checks = {}

@@ -1,12 +1,20 @@
-"""Runs `torchrl-ext train` as a user would."""
+"""Runs `torchrl-ext train`: whole, as a user would, or one iteration at a time."""
 
+import io
 import json
 import subprocess
 import sys
 import tempfile
+import weakref
+from contextlib import closing, redirect_stdout
 from pathlib import Path
 
 from tasks import EPOCHS, MINIBATCHES, STEPS
+
+from torchrl_ext.config.loading import load_config
+from torchrl_ext.training import events, loop
+from torchrl_ext.training.signals import StopRequest
+from torchrl_ext.training.writer import RunWriter
 
 
 def task_settings(task, num_envs):
@@ -32,3 +40,35 @@ def train(preset, settings):
             raise RuntimeError(done.stderr)
         summary = json.loads(Path(folder, "summary.json").read_text())
         return {**summary, "metrics": Path(folder, "metrics.csv").read_text().splitlines()}
+
+
+def iterations(preset, settings):
+    """A function that does the next iteration of an endless run here, and returns its frames.
+
+    This is the command's own loop, so it also writes the metrics and the checkpoints.
+    """
+
+    def run_whole():
+        with tempfile.TemporaryDirectory() as folder:
+            endless = {**settings, "total_frames": 1 << 50, "run_dir": folder}
+            config = load_config(preset, endless.items())
+            with loop.join(config) as ranks, closing(RunWriter(config)) as writer:
+                for event in loop.learn(config, ranks, writer.open(), NoStopRequest()):
+                    writer.write(event)
+                    if isinstance(event, events.Iterated):
+                        yield config.env.num_envs * config.rollout_steps
+
+    def run():
+        with redirect_stdout(io.StringIO()):
+            return next(whole)
+
+    whole = run_whole()
+    weakref.finalize(run, whole.close)  # At the latest, before Python takes its modules apart.
+    return run
+
+
+class NoStopRequest(StopRequest):
+    """Leaves Ctrl-C to the benchmark, in which several runs are open at once."""
+
+    def __enter__(self):
+        return self

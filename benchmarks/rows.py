@@ -1,15 +1,18 @@
 """The rows of the speed table.
 
-A row maps each contender to a function that sets it up. That returns `run()`, which does some
-work and returns the frames in it, or else the frames per second, if it measured them itself.
+A contender is a function that sets it up. That returns `run()`, which does some work and returns
+the frames in it.
 """
 
 from functools import partial
 from importlib import import_module
+from typing import NamedTuple
 
 import gymnasium
 import launching
 import numpy as np
+import pixels
+import products
 import tasks
 import wide
 import workloads
@@ -17,9 +20,15 @@ from peers import stock
 from torchrl.envs import Compose, DoubleToFloat, GymEnv, GymWrapper, RewardSum, StepCounter
 
 from torchrl_ext import SyncDataCollector, make_env
+from torchrl_ext.devices import CPU
 
 STEPS = 64
 ours = partial(stock.collect, cls=SyncDataCollector, fuse=True)
+
+
+class Row(NamedTuple):
+    contenders: dict
+    flops_per_frame: float
 
 
 def peer(name, *args, **kwargs):
@@ -28,23 +37,27 @@ def peer(name, *args, **kwargs):
     return lambda: getattr(import_module(f"peers.{module}"), function)(*args, **kwargs)
 
 
-def collection(make, policy, num_envs, device):
+def collection(make, policy, widths, num_envs, device):
     def contender(collect):
         return lambda: collect(make(num_envs, device), policy(), STEPS, device)
 
-    return {
+    contenders = {
         "ours": contender(ours),
         "TorchRL": contender(stock.collect),
         "TorchRL compiled": contender(stock.collect_compiled),
     }
+    return Row(contenders, products.forward(products.mlp(*widths)))
 
 
 def cartpole(num_envs, device):
-    row = collection(workloads.cartpole, workloads.discrete_policy, num_envs, device)
-    return {**row, "JAX": peer("scan.collect_cartpole", num_envs, STEPS)}
+    row = collection(
+        workloads.cartpole, workloads.discrete_policy, (4, 64, 64, 2), num_envs, device
+    )
+    row.contenders["JAX"] = peer("scan.collect_cartpole", num_envs, STEPS)
+    return row
 
 
-def gym(name, num_envs, device):
+def gym(name, observations, actions, num_envs, device):
     def vector():
         made = [partial(gymnasium.make, name)] * num_envs
         return gymnasium.vector.SyncVectorEnv(made, autoreset_mode="SameStep")
@@ -55,77 +68,107 @@ def gym(name, num_envs, device):
     def contender(collect, make):
         def set_up():
             env = make().append_transform(Compose(DoubleToFloat(), StepCounter(), RewardSum()))
-            sizes = env.observation_spec["observation"].shape[-1], env.action_spec.shape[-1]
-            return collect(env, workloads.continuous_policy(*sizes), steps, device)
+            return collect(env, workloads.continuous_policy(observations, actions), steps, device)
 
         return set_up
 
     def alone():
         env = vector()
         env.reset(seed=0)
-        actions = np.stack([env.action_space.sample() for _ in range(steps)])
-        return lambda: sum(len(env.step(action)[1]) for action in actions)
+        drawn = np.stack([env.action_space.sample() for _ in range(steps)])
+        return lambda: sum(len(env.step(action)[1]) for action in drawn)
 
     steps = STEPS if num_envs > 1 else 4 * STEPS
-    return {
+    contenders = {
         "ours": contender(ours, wrapped),
         "ours, make_env": contender(ours, partial(make_env, name, num_envs)),
         "TorchRL": contender(stock.collect, wrapped),
         "SB3": peer("sb3.collect", name, num_envs, steps, device),
         **({"simulator alone": alone} if num_envs > 1 else {}),
     }
+    return Row(contenders, products.forward(products.mlp(observations, 64, 64, 2 * actions)))
 
 
-def ppo(task, num_envs, iterations, device):
-    settings = launching.task_settings(task, num_envs)
-    settings |= {
-        "total_frames": iterations * num_envs * tasks.STEPS,
-        "device": device,
-        "fuse": True,
+def trainers(preset, settings, device, bfloat16=False):
+    """Our contenders in a training row."""
+    settings = {**settings, "device": device, "fuse": True}
+    bfloat16 = bfloat16 and not (device == "cpu" and CPU.emulates_bfloat16())
+    precisions = {"ours": "float32"} | ({"ours, bfloat16": "bfloat16"} if bfloat16 else {})
+    return {
+        name: partial(launching.iterations, preset, {**settings, "precision": precision})
+        for name, precision in precisions.items()
     }
-    row = {
-        "ours": lambda: launching.train("ppo", settings)["frames_per_second"],
+
+
+def ppo(task, num_envs, device, bfloat16=False):
+    contenders = {
+        **trainers("ppo", launching.task_settings(task, num_envs), device, bfloat16),
         "TorchRL": partial(stock.ppo, task, num_envs, device),
+        "TorchRL compiled": partial(stock.ppo, task, num_envs, device, compiled=True),
         "SB3": peer("sb3.ppo", task, num_envs, device),
         "RSL-RL": peer("rsl.ppo", task, num_envs, device),
         "RSL-RL compiled": peer("rsl.ppo", task, num_envs, device, "default"),
     }
-    return {**row, "JAX": peer("scan.ppo_pendulum", num_envs)} if task is tasks.PENDULUM else row
+    if task is tasks.PENDULUM:
+        contenders["JAX"] = peer("scan.ppo_pendulum", num_envs)
+    networks = (products.mlp(task.observations, *task.hidden, n) for n in (task.actions, 1))
+    return Row(contenders, products.ppo(*networks))
 
 
-def off_policy(task, width, iterations, device):
+def ppo_from_pixels(device):
+    settings = {
+        "env.name": "gym:Catch-v0",
+        "env.num_envs": pixels.ENVS,
+        "rollout_steps": pixels.STEPS,
+        "algo.epochs": tasks.EPOCHS,
+        "algo.minibatches": tasks.MINIBATCHES,
+    }
+    contenders = trainers("ppo/atari", settings, device)
+    contenders["SB3"] = peer("sb3.ppo_from_pixels", device)
+    network = products.nature_cnn(pixels.FRAMES, pixels.SIDE, pixels.ACTIONS + 1)
+    return Row(contenders, products.ppo(network))
+
+
+def off_policy(task, width, device, bfloat16=False):
     settings = {
         "env.name": task.env,
         "env.num_envs": tasks.OFF_POLICY_ENVS,
         "rollout_steps": tasks.OFF_POLICY_STEPS,
-        "total_frames": iterations * tasks.OFF_POLICY_ENVS * tasks.OFF_POLICY_STEPS,
         "algo.batch_size": tasks.BATCH_SIZE,
+        "algo.buffer_frames": tasks.BUFFER_FRAMES,
         "algo.updates_per_frame": task.updates_per_frame,
-        "algo.random_frames": 512,
+        "algo.random_frames": 0,
         "model.hidden": [width] * 2,
-        "device": device,
-        "fuse": True,
     }
-    return {
-        "ours": lambda: launching.train(task.algorithm, settings)["frames_per_second"],
+    contenders = {
+        **trainers(task.algorithm, settings, device, bfloat16),
         "TorchRL": peer("stock_off_policy.learn", task, width, device),
+        "TorchRL compiled": peer("stock_off_policy.learn", task, width, device, compiled=True),
         "SB3": peer("sb3.learn", task, width, device),
     }
+    if task is tasks.SAC:
+        contenders["SBX"] = peer("sbx.sac", task, width, device)
+        if device == "cpu":
+            contenders["RLtools"] = peer("rl_tools.sac", task, width)
+    return Row(contenders, products.off_policy(task, width))
 
 
 ROWS = {
     "Collect cartpole, 16 envs": partial(cartpole, 16),
     "Collect cartpole, 256 envs": partial(cartpole, 256),
     "Collect cartpole, 4096 envs": partial(cartpole, 4096),
-    "Collect Gymnasium Pendulum, 1 env": partial(gym, "Pendulum-v1", 1),
-    "Collect Gymnasium Pendulum, 16 envs": partial(gym, "Pendulum-v1", 16),
-    "Collect Gymnasium HalfCheetah, 16 envs": partial(gym, "HalfCheetah-v5", 16),
-    "Collect wide, 256 envs": partial(collection, wide.wide, wide.policy, 256),
-    "PPO pendulum, 64 envs": partial(ppo, tasks.PENDULUM, 64, 400),
-    "PPO pendulum, 1024 envs": partial(ppo, tasks.PENDULUM, 1024, 30),
-    "PPO wide, 256 envs": partial(ppo, tasks.WIDE, 256, 6),
-    "SAC Pendulum, 64x64": partial(off_policy, tasks.SAC, 64, 100),
-    "SAC Pendulum, 256x256": partial(off_policy, tasks.SAC, 256, 20),
-    "DQN CartPole, 64x64": partial(off_policy, tasks.DQN, 64, 400),
-    "DQN CartPole, 256x256": partial(off_policy, tasks.DQN, 256, 80),
+    "Collect Gymnasium Pendulum, 1 env": partial(gym, "Pendulum-v1", 3, 1, 1),
+    "Collect Gymnasium Pendulum, 16 envs": partial(gym, "Pendulum-v1", 3, 1, 16),
+    "Collect Gymnasium HalfCheetah, 16 envs": partial(gym, "HalfCheetah-v5", 17, 6, 16),
+    "Collect wide, 256 envs": partial(
+        collection, wide.wide, wide.policy, (48, *wide.HIDDEN, 24), 256
+    ),
+    "PPO pendulum, 64 envs": partial(ppo, tasks.PENDULUM, 64),
+    "PPO pendulum, 1024 envs": partial(ppo, tasks.PENDULUM, 1024),
+    "PPO wide, 256 envs": partial(ppo, tasks.WIDE, 256, bfloat16=True),
+    "PPO from pixels, 8 envs": ppo_from_pixels,
+    "SAC Pendulum, 64x64": partial(off_policy, tasks.SAC, 64),
+    "SAC Pendulum, 256x256": partial(off_policy, tasks.SAC, 256, bfloat16=True),
+    "DQN CartPole, 64x64": partial(off_policy, tasks.DQN, 64),
+    "DQN CartPole, 256x256": partial(off_policy, tasks.DQN, 256),
 }

@@ -1,19 +1,28 @@
-"""Steady-state frames per second, ours beside each peer's, measured in turn in one run."""
+"""Steady-state frames per second, measured in turns in one run.
+
+The table "peers" puts ours beside other libraries, on one core. The table "threads" puts ours on
+several threads beside ours on one, and "busy" does that while another program spins on a core.
+"""
 
 import argparse
-import json
+import gc
 import logging
+import math
 import os
-import platform
 import re
 import statistics
+import subprocess
+import sys
 import time
 import warnings
-from importlib.metadata import PackageNotFoundError, version
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 
-ROUNDS, SECONDS = 15, 0.15
-PACKAGES = ("torch", "torchrl", "gymnasium", "stable-baselines3", "rsl-rl-lib", "jax")
+import results
+
+ROUNDS, FEWEST_ROUNDS, WARM_UPS = 15, 5, 8
+TURN_SECONDS, WARM_UP_SECONDS, ROW_SECONDS = 0.15, 1.5, 20
 
 
 def confine(threads):
@@ -23,94 +32,143 @@ def confine(threads):
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-threads:])
 
 
-def measure(contenders, synchronize, rounds=ROUNDS, warm_ups=8):
-    """The median over some rounds, in each of which every contender has a turn."""
-    runs, rates = {}, {}
+def warm_up(run, calls):
+    """Slow work stops early. It is told by its fastest call, as the others may have compiled."""
+    fastest = math.inf
+    for done in range(1, calls + 1):
+        start = time.perf_counter()
+        run()
+        fastest = min(fastest, time.perf_counter() - start)
+        if done > 2 and done * fastest > WARM_UP_SECONDS:
+            return
+
+
+def set_up_all(contenders, warm_ups):
+    runs = {}
     for name, set_up in contenders.items():
         try:
-            run = set_up()
-            for _ in (
-                range(warm_ups if name.startswith("ours") else warm_ups // 4)
-                if callable(run)
-                else ()
-            ):
-                run()
+            warm_up(run := set_up(), warm_ups)
+            runs[name] = run
         except Exception as error:
             if name.startswith("ours"):
                 raise
-            print(f"  {name} is left out: {type(error).__name__}: {str(error).splitlines()[0]}")
-            continue
-        rates[name] = [] if callable(run) else [run]
-        runs.update({name: run} if callable(run) else {})
-    for _ in range(rounds):
+            reason = str(error).strip().partition("\n")[0]
+            print(f"  {name} is left out: {type(error).__name__}: {reason}")
+    return runs
+
+
+def take_turns(runs, synchronize, rounds, seconds=math.inf):
+    """Each one's rate in every round. After `seconds`, it stops once it has `FEWEST_ROUNDS`."""
+    rates, began = {name: [] for name in runs}, time.perf_counter()
+    for done in range(1, rounds + 1):
         for name, run in runs.items():
-            frames, start = 0, time.perf_counter()
-            while time.perf_counter() - start < SECONDS:
-                frames += run()
+            work, start = 0, time.perf_counter()
+            while time.perf_counter() - start < TURN_SECONDS:
+                work += run()
                 synchronize()
-            rates[name].append(frames / (time.perf_counter() - start))
+            rates[name].append(work / (time.perf_counter() - start))
+        if done >= FEWEST_ROUNDS and time.perf_counter() - began > seconds:
+            break
+    return rates
+
+
+def measure(contenders, synchronize, rounds=ROUNDS, warm_ups=WARM_UPS):
+    """The median rate of each contender."""
+    rates = take_turns(set_up_all(contenders, warm_ups), synchronize, rounds)
     return {name: round(statistics.median(values)) for name, values in rates.items()}
 
 
-def draw(results, path):
-    from matplotlib.figure import Figure
+def on_threads(count, set_up):
+    """A contender that has this many threads whenever its turn comes."""
+    import torch
 
-    figure = Figure(figsize=(11, 1.45 * -(-len(results) // 2) + 0.5), layout="constrained")
-    grid = figure.subplots(-(-len(results) // 2), 2, squeeze=False)
-    for axes, (title, rates) in zip(grid.T.flat, results.items(), strict=False):
-        colours = ["#d1495b" if name.startswith("ours") else "#8d99ae" for name in rates]
-        bars = axes.barh(list(rates), list(rates.values()), color=colours)
-        axes.bar_label(bars, [f"{rate:,}" for rate in rates.values()], padding=3, fontsize=8)
-        axes.set(xticks=[], xlim=(0, 1.2 * max(rates.values())))
-        axes.set_title(title, fontsize=10, loc="left")
-        axes.tick_params(labelsize=8, length=0)
-        axes.spines[["top", "right", "bottom"]].set_visible(False)
-        axes.invert_yaxis()
-    figure.supxlabel("frames per second", fontsize=9)
-    figure.savefig(path, dpi=100)
+    def run():
+        if torch.get_num_threads() != count:  # Setting it empties oneDNN's cache.
+            torch.set_num_threads(count)
+        return work()
+
+    torch.set_num_threads(count)
+    work = set_up()
+    return run
 
 
-def installed(package):
-    try:
-        return version(package)
-    except PackageNotFoundError:
-        return None
-
-
-def main():
+def parse():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--rows", default="", help="a pattern that the rows' titles must contain")
-    parser.add_argument("--peers", default="", help="a pattern that the peers' names must contain")
-    parser.add_argument("--out", type=Path, help="write this .json, and a chart beside it")
+    add = parser.add_argument
+    add("table", nargs="?", choices=("peers", "threads", "busy"), default="peers")
+    add("--device", default="cpu")
+    add("--rows", default="", help="a pattern that the rows' titles must contain")
+    add("--peers", default="", help="a pattern for the names of those that run beside ours")
+    add("--rounds", type=int, help=f"by default {ROUNDS}, or down to {FEWEST_ROUNDS} on slow rows")
+    add("--out", type=Path, help="merge the results into this .json, and draw a chart beside it")
     options = parser.parse_args()
-    confine(options.threads)
+    if options.rounds is not None and options.rounds < 2:
+        parser.error("quartiles need at least 2 --rounds")
+    return options
+
+
+@contextmanager
+def busy_core():
+    spinner = subprocess.Popen([sys.executable, "-c", "while True: pass"])
+    try:
+        yield
+    finally:
+        spinner.kill()
+        spinner.wait()
+
+
+def main(options):
+    if options.table == "peers":
+        confine(1)
+    elif "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")  # As `torchrl-ext` does.
     if options.device == "cpu":
         os.environ["JAX_PLATFORMS"] = "cpu"
+    import products
+    import torch
     from rows import ROWS
 
     from torchrl_ext import resolve_device
 
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    device, results = resolve_device(options.device), {}
-    for title, row in ROWS.items():
-        if re.search(options.rows, title):
-            print(title, flush=True)
-            chosen = {
-                n: c for n, c in row(str(device)).items() if re.search(f"^ours|{options.peers}", n)
-            }
-            rates = results[title] = measure(chosen, device.synchronize)
-            for name, rate in rates.items():
-                print(f"  {name:<18}{rate:>12,}   ours is {rates['ours'] / rate:6.2f}x", flush=True)
-    if options.out:
-        setting = {"device": str(device), "threads": options.threads, "machine": platform.machine()}
-        versions = {package: installed(package) for package in PACKAGES}
-        report = {**setting, "versions": versions, "frames_per_second": results}
-        options.out.write_text(json.dumps(report, indent=2) + "\n")
-        draw(results, options.out.with_suffix(".png"))
+    device, default_threads = resolve_device(options.device), torch.get_num_threads()
+    peak = products.fastest() if (options.table, device.kind) == ("peers", "cpu") else None
+    limits = (options.rounds, math.inf) if options.rounds else (ROUNDS, ROW_SECONDS)
+
+    def contenders(row):
+        if options.table == "peers":
+            return {n: c for n, c in row.items() if n == "ours" or re.search(options.peers, n)}
+        names = {1: "ours"}
+        for count in sorted({2, default_threads} - {1}):
+            names[count] = f"ours, {count} threads" + " (default)" * (count == default_threads)
+        ours = {name: partial(on_threads, count, row["ours"]) for count, name in names.items()}
+        sizes = {"product": 1, "product, threads": default_threads}
+        return ours | {name: partial(on_threads, n, products.square) for name, n in sizes.items()}
+
+    for title, make_row in ROWS.items():
+        if not re.search(options.rows, title):
+            continue
+        print(title, flush=True)
+        torch.compiler.reset()
+        gc.collect()
+        row, began = make_row(str(device)), time.perf_counter()
+        runs = set_up_all(contenders(row.contenders), WARM_UPS)
+        rates = take_turns(runs | ({"peak": peak} if peak else {}), device.synchronize, *limits)
+        del runs
+        scale = [rates.pop(name) for name in ("product, threads", "product") if name in rates]
+        summary = results.summarize(rates, rates.pop("peak", None), row.flops_per_frame)
+        if scale:  # What the machine allows: virtual cores may be halves of one.
+            summary[list(summary)[-1]]["product_gain"] = results.ratios(*scale)
+        results.show(summary)
+        print(f"  {len(rates['ours'])} rounds, {time.perf_counter() - began:.0f} s", flush=True)
+        if options.out:
+            results.merge(options.out, str(device), options.table, title, summary, list(ROWS))
+    if options.out and options.table == "peers":
+        results.draw(options.out)
 
 
 if __name__ == "__main__":
-    main()
+    arguments = parse()
+    with busy_core() if arguments.table == "busy" else nullcontext():
+        main(arguments)

@@ -21,17 +21,19 @@ class Task(NamedTuple):
 PENDULUM = Task(workloads.pendulum, workloads.Pendulum, 3, 1, [64, 64])
 WIDE = Task(wide.wide, wide.Wide, 48, 12, wide.HIDDEN)
 
-BATCH_SIZE, OFF_POLICY_ENVS, OFF_POLICY_STEPS = 256, 4, 16
+BATCH_SIZE, OFF_POLICY_ENVS, OFF_POLICY_STEPS, BUFFER_FRAMES = 256, 4, 16, 100_000
 
 
 class OffPolicyTask(NamedTuple):
     algorithm: str
     env: str
+    observations: int
+    actions: int
     updates_per_frame: float
 
 
-SAC = OffPolicyTask("sac", "Pendulum-v1", 1.0)
-DQN = OffPolicyTask("dqn", "CartPole-v1", 0.5)
+SAC = OffPolicyTask("sac", "Pendulum-v1", 3, 1, 1.0)
+DQN = OffPolicyTask("dqn", "CartPole-v1", 4, 2, 0.5)
 
 
 class Bare:

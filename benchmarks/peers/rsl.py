@@ -3,7 +3,6 @@
 import io
 from contextlib import redirect_stdout
 
-import torch
 from rsl_rl.env import VecEnv
 from rsl_rl.runners import OnPolicyRunner
 from tasks import EPOCHS, MINIBATCHES, STEPS, TIME_LIMIT, Bare
@@ -31,7 +30,6 @@ class TaskEnv(VecEnv):
 
 
 def ppo(task, num_envs, device, compile_mode=None):
-    torch.compiler.reset()
     model = {"class_name": "MLPModel", "hidden_dims": task.hidden, "activation": "tanh"}
     config = {
         "num_steps_per_env": STEPS,

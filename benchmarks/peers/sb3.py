@@ -1,12 +1,22 @@
 """Stable-Baselines3."""
 
 import numpy as np
+import pixels
 import torch
 from gymnasium import spaces
 from stable_baselines3 import DQN, PPO, SAC
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecEnv
-from tasks import BATCH_SIZE, EPOCHS, MINIBATCHES, OFF_POLICY_ENVS, OFF_POLICY_STEPS, STEPS, Bare
+from tasks import (
+    BATCH_SIZE,
+    BUFFER_FRAMES,
+    EPOCHS,
+    MINIBATCHES,
+    OFF_POLICY_ENVS,
+    OFF_POLICY_STEPS,
+    STEPS,
+    Bare,
+)
 
 
 def collect(name, num_envs, steps, device):
@@ -58,22 +68,42 @@ def ppo(task, num_envs, device):
         policy_kwargs={"net_arch": {"pi": task.hidden, "vf": task.hidden}},
         device=device,
     )
+    return iterations(model)
+
+
+def ppo_from_pixels(device):
+    """Its `CnnPolicy` is the network of `ppo/atari`, and these are that preset's settings."""
+    model = PPO(
+        "CnnPolicy",
+        make_vec_env("Catch-v0", pixels.ENVS),
+        learning_rate=2.5e-4,
+        n_steps=pixels.STEPS,
+        n_epochs=EPOCHS,
+        batch_size=pixels.ENVS * pixels.STEPS // MINIBATCHES,
+        clip_range=0.1,
+        ent_coef=0.01,
+        device=device,
+    )
+    return iterations(model)
+
+
+def iterations(model):
     _, callback = model._setup_learn(1 << 60)
 
     def run():
-        model.collect_rollouts(model.env, callback, model.rollout_buffer, STEPS)
+        model.collect_rollouts(model.env, callback, model.rollout_buffer, model.n_steps)
         model.train()
-        return frames
+        return model.n_envs * model.n_steps
 
     return run
 
 
-def learn(task, width, device):
+def learn(task, width, device, cls=None):
     frames = OFF_POLICY_ENVS * OFF_POLICY_STEPS
-    model = {"sac": SAC, "dqn": DQN}[task.algorithm](
+    model = (cls or {"sac": SAC, "dqn": DQN}[task.algorithm])(
         "MlpPolicy",
         make_vec_env(task.env, OFF_POLICY_ENVS),
-        buffer_size=100_000,
+        buffer_size=BUFFER_FRAMES,
         learning_starts=0,
         batch_size=BATCH_SIZE,
         train_freq=OFF_POLICY_STEPS,

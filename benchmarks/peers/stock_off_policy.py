@@ -1,8 +1,8 @@
-"""TorchRL's eager loop for SAC and DQN, as its own examples write it."""
+"""TorchRL's loop for SAC and DQN, as its own examples write it."""
 
 import gymnasium
 import torch
-from tasks import BATCH_SIZE, OFF_POLICY_ENVS, OFF_POLICY_STEPS
+from tasks import BATCH_SIZE, BUFFER_FRAMES, OFF_POLICY_ENVS, OFF_POLICY_STEPS
 from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
 from torchrl.collectors import Collector
 from torchrl.data import LazyTensorStorage, ReplayBuffer
@@ -18,7 +18,7 @@ from torchrl.modules import (
 from torchrl.objectives import DQNLoss, SACLoss, SoftUpdate
 
 
-def learn(task, width, device):
+def learn(task, width, device, compiled=False):
     def mlp(inputs, outputs):
         return MLP(
             inputs, outputs, num_cells=[width] * 2, activation_class=torch.nn.ReLU, device=device
@@ -42,19 +42,29 @@ def learn(task, width, device):
         policy = TensorDictSequential(values, EGreedyModule(spec, 0.1, 0.1, device=device))
         loss = DQNLoss(values, double_dqn=True, action_space="categorical")
     targets, optimizer = SoftUpdate(loss, tau=0.005), torch.optim.Adam(loss.parameters(), 3e-4)
-    buffer = ReplayBuffer(storage=LazyTensorStorage(100_000, device=device), batch_size=BATCH_SIZE)
+    buffer = ReplayBuffer(
+        storage=LazyTensorStorage(BUFFER_FRAMES, device=device), batch_size=BATCH_SIZE
+    )
     frames = OFF_POLICY_ENVS * OFF_POLICY_STEPS
     options = {"policy_device": device, "auto_register_policy_transforms": False}
-    batches = iter(Collector(env, policy, frames_per_batch=frames, **options))
+    batches = iter(
+        Collector(env, policy, frames_per_batch=frames, compile_policy=compiled, **options)
+    )
+
+    def update(minibatch):
+        terms = loss(minibatch)
+        optimizer.zero_grad()
+        sum(value for name, value in terms.items() if name.startswith("loss")).backward()
+        optimizer.step()
+        targets.step()
+
+    if compiled:
+        update = torch.compile(update)
 
     def run():
         buffer.extend(next(batches).reshape(-1))
         for _ in range(round(frames * task.updates_per_frame)):
-            terms = loss(buffer.sample())
-            optimizer.zero_grad()
-            sum(value for name, value in terms.items() if name.startswith("loss")).backward()
-            optimizer.step()
-            targets.step()
+            update(buffer.sample())
         return frames
 
     return run
