@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase, is_tensor_collection
 from tensordict.utils import is_non_tensor
@@ -109,13 +110,11 @@ def is_surely_finite(batch: TensorDictBase) -> bool:
     """A quick look at a plain batch on the host. If it says no, ask `find_non_finite`."""
     if (tensors := plain_tensors(batch)) is None:
         return False
-    total = 0.0
-    for value in tensors:
-        if value.dtype in _FLOATS:
-            if value.itemsize == 1 or not value.is_cpu or not is_plain(value):
-                return False
-            total += value.sum().item()
-    return math.isfinite(total)
+    floats = [value for value in tensors if value.dtype in _FLOATS]
+    if not all(value.itemsize >= 4 and value.is_cpu and is_plain(value) for value in floats):
+        return False
+    # torch would wake its threads for this, and wait for any whose core is busy.
+    return all(np.isfinite(value.numpy(force=True)).all() for value in floats)
 
 
 def find_non_finite(batch: TensorDictBase, dims: int) -> str | None:
