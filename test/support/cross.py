@@ -44,6 +44,7 @@ def build(command, sources, *flags, more=""):
     """What the compiler prints. The sources' functions are called f0, f1 and so on."""
     text = compiler.read(*compiler.HEADERS)
     text += "".join(source.replace("NAME", f"f{i}") for i, source in enumerate(sources))
+    flags += () if "clang" in command else compiler.GCC_FLAGS
     whole = [*shlex.split(command), *compiler.FLAGS, *flags, "-x", "c++", "-"]
     return compiler._run(whole, text + more)
 

@@ -29,6 +29,8 @@ FLAGS = (
     *("-std=c++17", "-O3", "-fPIC", "-fopenmp-simd", "-fwrapv", "-w"),
     *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing"),
 )
+# These passes turn selects into branches, after which g++ does not vectorise a clamp or a `where`.
+GCC_FLAGS = ("-fno-tree-pre", "-fno-thread-jumps")
 # The first that the compiler takes counts: that for x86-64, that for Arm, or none.
 TUNINGS = (("-march=native", "-mprefer-vector-width=512"), ("-mcpu=native",), ())
 HERE = Path(__file__).parent
@@ -54,9 +56,10 @@ def _probe(chosen: str | None, path: str | None) -> Compiler:
     for tuning in TUNINGS if command else ():
         with suppress(CompileError):
             macros = _run([*command, *FLAGS, *tuning, "-dM", "-E", "-x", "c++", "-"], "")
-            described = FLAGS, tuning, sorted(macros.splitlines()), read(*HEADERS)
+            flags = (*FLAGS, *tuning, *(() if "__clang__" in macros else GCC_FLAGS))
+            described = flags, sorted(macros.splitlines()), read(*HEADERS)
             identity = _digest(repr(described).encode())
-            return Compiler((*command, *FLAGS, *tuning), identity)
+            return Compiler((*command, *flags), identity)
     tried = f"CXX={chosen} does not work" if chosen else "none of g++, clang++ and c++ works"
     raise CompileError(f"no C++ compiler was found ({tried})", "cpp")
 

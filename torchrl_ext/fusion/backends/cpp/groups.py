@@ -106,7 +106,12 @@ class Group:
 
 
 def _cycles(item: Map) -> float:
-    """Functions take longer than operators, and strided elements longer than adjacent ones."""
+    """Functions take longer than operators, and strided elements longer than adjacent ones.
+
+    A mere copy does not fuse with what made its input, which may lie in another core's cache.
+    """
+    if item.expression == "{0}" and item.reads and item.reads[0].dtype is item.out.dtype:
+        return item.out.numel * max(1, item.out.dtype.itemsize / 4)
     inner = outermost_first(item.out)[-1:]
     adjacent = all(view.stride[dim] <= 1 for view in (item.out, *item.reads) for dim in inner)
     return item.out.numel * ((0.2 if adjacent else 1) + 0.6 * item.expression.count("rx::"))

@@ -6,6 +6,8 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
+import torch
+
 from torchrl_ext.fusion.backends.base import Kernel
 from torchrl_ext.fusion.backends.cpp.primitives import (
     C_TYPES,
@@ -108,6 +110,8 @@ def _write_loop(maps: list[Map], private: Collection[Buffer]) -> CppKernel:
         kind = C_TYPES[item.dtype or item.out.dtype]
         if isinstance(value, View):
             name = values.get(value) or define(value, elements[value])
+            if value.dtype is torch.bool and item.out.dtype.is_floating_point:
+                name = f"((i32){name})"  # g++ does not vectorise the direct conversion.
             return name if item.dtype is None else f"(({kind}){name})"
         if isinstance(value, float):
             kernel.scalars.append(value)

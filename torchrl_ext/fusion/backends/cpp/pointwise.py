@@ -163,7 +163,10 @@ def _where(call: Call) -> None:
         operands = call["condition"], call["self"], call["other"]
     else:
         operands = call["mask"], call["value"], call["self"]
-    call.map(call.out, "{0} ? {1} : {2}", *operands)
+    if call.out.dtype is torch.bool:  # g++ does not vectorise a select of bools.
+        call.map(call.out, "({0} & {1}) | (!{0} & {2})", *operands, dtype=torch.bool)
+    else:
+        call.map(call.out, "{0} ? {1} : {2}", *operands)
 
 
 def _copy(call: Call) -> None:
