@@ -6,6 +6,7 @@ several threads beside ours on one, and "busy" does that while another program s
 
 import argparse
 import gc
+import itertools
 import logging
 import math
 import os
@@ -22,7 +23,7 @@ from pathlib import Path
 import results
 
 ROUNDS, FEWEST_ROUNDS, WARM_UPS = 15, 5, 8
-TURN_SECONDS, WARM_UP_SECONDS, ROW_SECONDS = 0.15, 1.5, 20
+TURN_SECONDS, WARM_UP_SECONDS, ROW_SECONDS = 0.15, 2, 20
 
 
 def confine(threads):
@@ -32,22 +33,26 @@ def confine(threads):
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-threads:])
 
 
-def warm_up(run, calls):
-    """Slow work stops early. It is told by its fastest call, as the others may have compiled."""
+def warm_up(run, calls, seconds):
+    """At least `calls` and `seconds`. Slow work stops early.
+
+    Time is told by the fastest call, as the others may have compiled.
+    """
     fastest = math.inf
-    for done in range(1, calls + 1):
+    for done in itertools.count(1):
         start = time.perf_counter()
         run()
         fastest = min(fastest, time.perf_counter() - start)
-        if done > 2 and done * fastest > WARM_UP_SECONDS:
+        spent = done * fastest
+        if (done >= calls and spent >= seconds) or (done > 2 and spent > WARM_UP_SECONDS):
             return
 
 
-def set_up_all(contenders, warm_ups):
+def set_up_all(contenders, warm_ups, seconds=0):
     runs = {}
     for name, set_up in contenders.items():
         try:
-            warm_up(run := set_up(), warm_ups)
+            warm_up(run := set_up(), warm_ups, seconds)
             runs[name] = run
         except Exception as error:
             if name.startswith("ours"):
@@ -153,7 +158,7 @@ def main(options):
         torch.compiler.reset()
         gc.collect()
         row, began = make_row(str(device)), time.perf_counter()
-        runs = set_up_all(contenders(row.contenders), WARM_UPS)
+        runs = set_up_all(contenders(row.contenders), WARM_UPS, WARM_UP_SECONDS)
         rates = take_turns(runs | ({"peak": peak} if peak else {}), device.synchronize, *limits)
         del runs
         scale = [rates.pop(name) for name in ("product, threads", "product") if name in rates]
