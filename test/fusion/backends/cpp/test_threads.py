@@ -4,6 +4,7 @@ import ctypes
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -67,14 +68,14 @@ def call(template, *arguments):
 def test_every_part_of_every_job_is_done_once(count):
     counts, takers = torch.zeros(100, dtype=torch.int64), torch.zeros(count, dtype=torch.int64)
     with on_threads(count):
-        call(TEAM, threads.parallel_for(), count, 500, counts, takers)
+        call(TEAM, threads.pool()[0], count, 500, counts, takers)
     assert counts.tolist() == [5 * (100 - part) for part in range(100)]
     assert takers.sum() >= min(count, 2)
 
 
 def test_a_team_larger_than_the_pool_does_not_wait_for_threads_that_never_come():
     counts, takers = torch.zeros(2, 100, dtype=torch.int64)
-    call(TEAM, threads.parallel_for(), 8, 100, counts, takers)
+    call(TEAM, threads.pool()[0], 8, 100, counts, takers)
     assert counts.tolist() == list(range(100, 0, -1)) and takers.sum() == 1
 
 
@@ -104,6 +105,12 @@ def test_batches_are_the_same_on_any_number_of_threads():
     alone = batches(1)
     assert alone["next", "done"].any()
     assert (batches(2) == alone).all() and (batches(9) == alone).all()
+
+
+def test_torch_keeps_its_threads_when_the_driver_takes_fewer():
+    with on_threads(6), mock.patch.object(threads, "usable_cores", lambda: 2):
+        fused_rows(lambda x: [x.tanh()], [torch.ones(1 << 18)], steps=8)
+        assert torch.get_num_threads() == 6
 
 
 def test_a_bad_index_in_any_tile_gives_torchs_error_and_leaves_the_state():

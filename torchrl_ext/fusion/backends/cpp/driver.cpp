@@ -26,8 +26,12 @@ struct Machine {
   i64 threads, scratch_bytes;
   char *scratch;  // So many bytes for each thread.
   int (*parallel_for)(i64 begin, i64 end, i64 grain, void (*)(i64, i64, void *), void *);
+  void (*resize_pool)(int);  // If there is one, the pool's other threads do not wake and spin.
+  i64 pool_threads;
   Tuner tuner;
 };
+
+static_assert(sizeof(Tuner) == 9 * 8);
 
 template <int BYTES> static void spread(const Machine &m, const Column &c, i64 begin, i64 end) {
   const i64 size = BYTES ? BYTES : c.bytes, count = m.step - m.flushed, pitch = c.pitch;
@@ -144,7 +148,9 @@ struct Runner {
     began = nanoseconds(), result = FAULT;
     if (m.tuner.threads > 1) {
       Team threads(m.tuner.threads);
+      if (m.resize_pool) m.resize_pool(m.tuner.threads);
       team = &threads, m.parallel_for(0, m.tuner.threads, 1, in_region, this), team = nullptr;
+      if (m.resize_pool) m.resize_pool(m.pool_threads);
     } else {
       result = interpret();
     }

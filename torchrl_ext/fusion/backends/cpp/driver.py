@@ -32,30 +32,15 @@ class Machine(ctypes.Structure):
     """The struct of that name in driver.cpp. It also serves as the `Cursor`."""
 
     _fields_ = [
-        (name, ctypes.c_int64)
-        for name in (
-            *("step", "stop", "flushed", "steps", "rows", "row_bytes", "depth", "width", "entry"),
-            *(
-                "finished",
-                "columns",
-                "table",
-                "threads",
-                "scratch_bytes",
-                "scratch",
-                "parallel_for",
-            ),
-            *(
-                "limit",
-                "active_threads",
-                "best",
-                "wait",
-                "windows",
-                "upwards",
-                "time",
-                "work",
-                "cost",
-            ),
-        )
+        *(
+            (name, ctypes.c_int64)
+            for name in (
+                *("step", "stop", "flushed", "steps", "rows", "row_bytes", "depth", "width"),
+                *("entry", "finished", "columns", "table", "threads", "scratch_bytes", "scratch"),
+                *("parallel_for", "resize_pool", "pool_threads"),
+            )
+        ),
+        ("tuner", ctypes.c_int64 * 9),
     ]
 
 
@@ -122,12 +107,8 @@ class CppDriver:
     def begin(self, columns: list[Tensor], rows: int, steps: int) -> None:
         machine = self.cursor
         machine.flushed = machine.step
-        if self._tables and (count := threads.thread_count()) != machine.threads:
-            self._scratch = torch.empty(
-                count * machine.scratch_bytes, dtype=torch.uint8, device="cpu"
-            )
-            machine.threads, machine.scratch = count, self._scratch.data_ptr()
-            machine.parallel_for = threads.parallel_for() if count > 1 else 0
+        if self._tables:
+            self._share_among(threads.thread_count())
         if self._stages[0] != (rows, steps):
             machine.rows, machine.steps, machine.width = rows, steps, len(columns)
             machine.depth = max(1, min(STAGE_DEPTH, steps // 4))
@@ -148,6 +129,15 @@ class CppDriver:
 
     def flush(self) -> None:
         self.run(FLUSH)
+
+    def _share_among(self, count: int) -> None:
+        machine = self.cursor
+        machine.pool_threads = torch.get_num_threads()
+        if count != machine.threads:
+            nbytes = count * machine.scratch_bytes
+            self._scratch = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+            machine.threads, machine.scratch = count, self._scratch.data_ptr()
+            machine.parallel_for, machine.resize_pool = threads.pool() if count > 1 else (0, 0)
 
     def _add(
         self, at: int, code: Opcode, operands: Sequence[Address], a: int = 0, b: int = 0
