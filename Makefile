@@ -55,6 +55,7 @@ lint: $(VENV)/.with-dev
 
 bench: $(VENV)/.with-bench
 	$(BIN)/python benchmarks/speed.py --device $(DEVICE) --out docs/speed.json
+	$(BIN)/python benchmarks/speed.py threads --device $(DEVICE) --out docs/speed.json
 
 # torch goes first and alone, so that no other package chooses a different build.
 $(VENV)/.with-base: pyproject.toml

@@ -114,7 +114,8 @@ def is_surely_finite(batch: TensorDictBase) -> bool:
     if not all(value.itemsize >= 4 and value.is_cpu and is_plain(value) for value in floats):
         return False
     # torch would wake its threads for this, and wait for any whose core is busy.
-    return all(np.isfinite(value.numpy(force=True)).all() for value in floats)
+    with np.errstate(all="ignore"):
+        return all(math.isfinite(np.add.reduce(value.numpy(force=True), None)) for value in floats)
 
 
 def find_non_finite(batch: TensorDictBase, dims: int) -> str | None:
