@@ -51,7 +51,8 @@ def test_two_nodes_resume_without_shared_files_and_then_at_another_size(tmp_path
     settings = {**SMALL, "env.name": "torch:Pendulum", "algo.lr_schedule": "adaptive", "fuse": True}
     for frames in (240, 480):
         outputs = list(map(finish, two_nodes(tmp_path, {**settings, "total_frames": frames})))
-    assert "Resuming at 240 frames" in outputs[0] and "frames" not in outputs[1]
+    for line in ("Resuming at 240 frames", "frames/s", "Evaluation return"):
+        assert line in outputs[0] and line not in outputs[1]
     assert not list((tmp_path / "node1").iterdir())
     finish(torchrun(tmp_path, *TRAIN, *words({**settings, "total_frames": 480})))
     assert summary(tmp_path / "node0")["weights_sha256"] == summary(tmp_path)["weights_sha256"]
