@@ -21,7 +21,7 @@ def _elsewhere(tmp_path, monkeypatch):
         ("dqn 8000", 60),
         ("ppo --env=torch:Pendulum --iterations=150 --gamma=0.95", -500),  # And -1,200 here.
         ("sac 7000", -400),
-        ("td3 7000", -400),
+        ("td3 12000", -400),
         ("mappo --iterations=4", 0.5),  # And -1 here.
     ],
 )
