@@ -14,7 +14,7 @@ from pathlib import Path
 
 from torchrl_ext.cluster.sweep_dir import Reports
 from torchrl_ext.training.reporting import plot
-from torchrl_ext.training.run_dir import read_rows
+from torchrl_ext.training.tables import read_rows
 
 SEEDS = (21, 22, 23)
 PRESETS = {

@@ -24,7 +24,7 @@ modules envs jit
 fusion distributed
 devices
 config
-functions upstream lazy scan
+functions upstream lazy scan seeds console
 errors
 """
 STAGES = """

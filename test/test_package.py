@@ -53,6 +53,9 @@ def describe(name, value):
         "Ranks",
         "Plan",
         "FusedFunction",
+        "Algorithm",
+        "Iteration",
+        "TrainedPolicy",
     ):  # Their constructors are private.
         # The metaclasses of TorchRL hide the arguments of a class.
         yield signature(name, value.__init__.__get__(value) if isinstance(value, type) else value)

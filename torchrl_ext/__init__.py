@@ -6,21 +6,28 @@ from torchrl_ext.errors import RunError, UsageError
 from torchrl_ext.lazy import exports
 
 if TYPE_CHECKING:
-    from torchrl_ext.api import train, tune
+    from torchrl_ext.algorithms.custom import Algorithm
+    from torchrl_ext.api import load_policy, train, tune
     from torchrl_ext.collectors import SyncDataCollector, rollout
     from torchrl_ext.devices import Device, resolve_device
     from torchrl_ext.envs import make_env, wrap_env
     from torchrl_ext.fusion import Plan
     from torchrl_ext.jit import FusedFunction, fuse
+    from torchrl_ext.training.callbacks import Iteration
+    from torchrl_ext.training.playing import TrainedPolicy
 
 __all__ = [
+    "Algorithm",
     "Device",
     "FusedFunction",
+    "Iteration",
     "Plan",
     "RunError",
     "SyncDataCollector",
+    "TrainedPolicy",
     "UsageError",
     "fuse",
+    "load_policy",
     "make_env",
     "resolve_device",
     "rollout",
@@ -32,6 +39,10 @@ __all__ = [
 __getattr__ = exports(
     __name__,
     {
+        "Algorithm": "algorithms.custom",
+        "Iteration": "training.callbacks",
+        "TrainedPolicy": "training.playing",
+        "load_policy": "api",
         "Device": "devices",
         "FusedFunction": "jit",
         "Plan": "fusion",

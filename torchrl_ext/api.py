@@ -6,17 +6,29 @@ torch and Ray are imported only once the config has been checked, as both take s
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from torchrl_ext.config.loading import load_config
 from torchrl_ext.config.run import Config
 from torchrl_ext.config.sweep import load_sweep
+from torchrl_ext.console import forgiving_output
 from torchrl_ext.errors import UsageError
+
+if TYPE_CHECKING:
+    import torch
+
+    from torchrl_ext.devices import Device
+    from torchrl_ext.training.callbacks import Iteration
+    from torchrl_ext.training.playing import TrainedPolicy
 
 
 def train(
-    source: str | os.PathLike[str] = "ppo", overrides: Mapping[str, Any] | None = None
+    source: str | os.PathLike[str] = "ppo",
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    callbacks: Sequence[Callable[[Iteration], object]] = (),
 ) -> dict[str, Any]:
     """Train, evaluate, and write the run directory. A `run_dir` that holds this run is resumed.
 
@@ -24,7 +36,11 @@ def train(
 
     Args:
         source: A preset such as "ppo" or "ppo/cartpole", or the path of a YAML file.
-        overrides: Config keys, dotted or nested. "model.factory" may be a function.
+        overrides: Config keys, dotted or nested. "env.name", "algo.name", "model.factory" and the
+            "wrappers" in "env.kwargs" may be classes and functions.
+        callbacks: Each is called with an `Iteration` after each update, on every rank. Checkpoints
+            hold the `state_dict()` of any that has one, for its `load_state_dict`. If one raises,
+            the run saves and then raises that error.
 
     Returns:
         What `summary.json` holds.
@@ -33,9 +49,39 @@ def train(
         UsageError: The config is wrong, or conflicts with the run already in `run_dir`.
         RunError: The run cannot go on.
     """
-    return launch(load_config(source, (overrides or {}).items()))
+    if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
+        raise UsageError("callbacks is a list of functions, or of objects that can be called.")
+    config = load_config(source, (overrides or {}).items())
+    config.callbacks = tuple(callbacks)
+    return launch(config)
 
 
+def load_policy(
+    source: str | os.PathLike[str],
+    device: str | torch.device | Device = "cpu",
+    overrides: Mapping[str, Any] | None = None,
+) -> TrainedPolicy:
+    """A trained policy, to call with the env's raw observations. No simulator is built.
+
+    Args:
+        source: A run directory, for its newest checkpoint, or one checkpoint such as `best.pt`.
+        device: Where the policy runs.
+        overrides: Config keys, such as a "model.factory" that has moved.
+
+    Raises:
+        UsageError: There is no such run or checkpoint, or it is damaged.
+    """
+    from torchrl_ext.devices import resolve_device
+    from torchrl_ext.seeds import keeping_generators
+    from torchrl_ext.training.playing import TrainedPolicy
+    from torchrl_ext.training.trained import TrainedRun
+
+    with keeping_generators():
+        run = TrainedRun(Path(source), (overrides or {}).items())
+        return TrainedPolicy(run, resolve_device(device))
+
+
+@forgiving_output()
 def tune(sweep: str | os.PathLike[str] | Mapping[str, Any]) -> list[dict[str, Any]]:
     """Run a sweep on Ray Tune. A `run_dir` that holds this sweep is resumed.
 
@@ -56,6 +102,7 @@ def tune(sweep: str | os.PathLike[str] | Mapping[str, Any]) -> list[dict[str, An
     return tuning.run(plan)
 
 
+@forgiving_output()
 def launch(config: Config) -> dict[str, Any]:
     """`train`, for a config that has been loaded already."""
     if not config.ray.learners:

@@ -1,9 +1,12 @@
 """Errors that speak to the user."""
 
 import inspect
+import os
+import re
 from collections.abc import Callable, Iterable
 from difflib import get_close_matches
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 
@@ -30,6 +33,23 @@ def check_call(label: str, function: Callable[..., Any], /, *args: Any, **kwargs
 def require(module: str, extra: str, purpose: str) -> None:
     if find_spec(module) is None:
         raise UsageError(f"{purpose} needs {module}: pip install 'torchrl-ext[{extra}]'")
+
+
+def expand(path: str | os.PathLike[str]) -> Path:
+    """A path that the user gave, with any home folder for its "~"."""
+    if "\0" in os.fspath(path):
+        raise UsageError(f"The path {path!r} holds a null character.")
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        raise UsageError(f"The home folder in {path} is unknown. Give the path in full.") from None
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On the host, torch says so only in the words of a RuntimeError."""
+    words = r"(?i)can(no|')t allocate memory|out of memory|not enough memory|bad_alloc"
+    named = type(error).__name__ == "OutOfMemoryError"
+    return isinstance(error, MemoryError) or named or bool(re.search(words, str(error)))
 
 
 class RunError(RuntimeError):

@@ -7,6 +7,7 @@ import pytest
 import torch
 from support import npu
 from support.launch import finish, torchrun
+from support.runs import saved_buffers
 
 from torchrl_ext import resolve_device, train
 from torchrl_ext.algorithms.replay import Replay
@@ -14,7 +15,7 @@ from torchrl_ext.config.off_policy import SACConfig
 from torchrl_ext.distributed import Ranks
 from torchrl_ext.fusion.ir import dispatcher
 from torchrl_ext.training.evaluation import evaluate_run
-from torchrl_ext.training.run_dir import read_rows
+from torchrl_ext.training.tables import read_rows
 from torchrl_ext.training.trained import TrainedRun
 
 pytestmark = [pytest.mark.accelerator, pytest.mark.filterwarnings("error:torchrl_ext")]
@@ -61,8 +62,7 @@ def test_off_policy_runs_learn_on_a_card_and_resume_on_the_cpu(card, tmp_path, n
     assert train(name, {**settings, "device": str(card)})["device"] == str(card)
     assert [row["updates"] for row in read_rows(tmp_path / "metrics.csv")] == ["8"] * 3
     train(name, {**settings, "device": "cpu", "total_frames": 128})
-    (own,) = torch.load(max((tmp_path / "checkpoints").iterdir()))["ranks"]
-    assert own["experience"]["frames"]["now.observation"].isfinite().all(1).sum() == 128
+    assert saved_buffers(tmp_path)[0]["now.observation"].isfinite().all(1).sum() == 128
 
 
 @pytest.mark.parametrize("on_host", [False, True])
@@ -76,7 +76,7 @@ def test_minibatches_reach_the_card_as_they_were_drawn(card, on_host):
     torch.manual_seed(0)
     drawn = torch.randint(1000, (400,), device="cpu" if on_host else card.torch)
     assert torch.equal(torch.cat(loads).cpu(), drawn.cpu())
-    assert replay.buffer[:]["n"].is_cpu == on_host and loads[0].device == card.torch
+    assert replay._room["n"].is_cpu == on_host and loads[0].device == card.torch
 
 
 @pytest.mark.simulated

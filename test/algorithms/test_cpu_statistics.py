@@ -7,8 +7,6 @@ from hypothesis import strategies as st
 
 from torchrl_ext.algorithms import cpu_statistics
 from torchrl_ext.devices import CPU
-from torchrl_ext.distributed import Ranks
-from torchrl_ext.modules.normalizer import Normalizer
 from torchrl_ext.training.episodes import Episodes
 
 SIZES = st.tuples(st.integers(1, 5), st.integers(1, 20))
@@ -33,12 +31,3 @@ def test_episodes_are_counted_alike(size, chance, seed):
         steps = {"reward": torch.randn(size), "done": torch.rand(size) < chance}
         torch.testing.assert_close(ours._totals_in_numpy(steps), plain._totals(steps))
         torch.testing.assert_close(ours.carried, plain.carried)
-
-
-def test_a_normalizer_absorbs_alike():
-    ours, plain, ranks = Normalizer((3,)), Normalizer((3,)), Ranks(CPU)
-    for rows in (1, 40, 7):
-        values = 5 + 3 * torch.randn(rows, 3)
-        cpu_statistics.absorb(ours, ours.measure(values).numpy(), rows, ranks)
-        plain.update(values, ranks)
-        torch.testing.assert_close(ours.state_dict(), plain.state_dict())

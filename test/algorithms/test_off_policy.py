@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support.runs import held
 from torchrl.objectives import SoftUpdate
 
 from torchrl_ext import make_env, resolve_device, train
@@ -88,10 +89,10 @@ def test_fused_updates_equal_the_eager_loss_and_optimiser(name):
 def test_every_frame_is_stored_once_and_only_termination_stops_the_bootstrap(name):
     algorithm, batch = set_up(name, False, random_frames=10**6, gamma=0.5)
     assert algorithm.update(batch, 0)["value_loss"] is None
-    stored, flat = algorithm.replay.buffer[:], batch.reshape(-1)
+    stored, flat = held(algorithm.replay), batch.reshape(-1)
     assert torch.equal(stored["now.observation"], flat["observation"])
     assert torch.equal(stored["next.observation"], flat["next", "observation"])
-    assert torch.equal(algorithm.agent.head.action(stored["sample"]), flat["action"])
+    assert torch.equal(algorithm.agent.head.action(stored["sample"])["action"], flat["action"])
     next(algorithm.replay.loads(1))
     data = algorithm.draw()
     assert (data["next", "done"] & ~data["next", "terminated"]).any()
@@ -119,13 +120,16 @@ def test_a_buffer_keeps_the_newest_and_is_dealt_to_any_number_of_ranks(capacity,
         first.add({"n": part})
     later = [replay(rank, ranks) for rank in range(ranks)]
     for each in later:
-        each.load([first.state()])
-    kept = [n for each in later for n in each.state()["frames"].get("n", numbers[:0]).tolist()]
+        each.begin_loading([first.state()])
+        for chunk in first.chunks():
+            each.load_chunk(0, chunk)
+    kept = [n for each in later for n in held(each).get("n", numbers[:0]).tolist()]
     assert sorted(kept) == numbers[:-2][-capacity:].tolist()
     if ranks == 1:
         for each in (first, *later):
             each.add({"n": numbers[-2:]})
-        assert torch.equal(first.state()["frames"]["n"], later[0].state()["frames"]["n"])
+        assert first.state() == later[0].state()
+        assert torch.equal(first._room["n"][: first.count], later[0]._room["n"][: first.count])
 
 
 @pytest.mark.slow
@@ -161,7 +165,11 @@ def test_a_resumed_run_equals_an_unbroken_one_and_exports(name, tmp_path):
         ("td3", {"model.recurrent": "gru"}, "needs ppo"),
         ("dqn", {"model.shared_cnn": True}, "needs ppo"),
         ("td3", {"algo.buffer_frames": 8}, "cannot hold the 64 frames"),
-        ("sac", {"algo.buffer_frames": 10**12}, r"replay buffer need 31,665.0 GiB"),
+        (
+            "sac",
+            {"algo.buffer_frames": 10**12},
+            r"replay buffer take 31,664.97 GiB: lower algo.buffer_frames",
+        ),
     ],
 )
 def test_what_cannot_work_is_refused(name, settings, message, tmp_path):

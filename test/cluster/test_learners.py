@@ -13,7 +13,7 @@ from support.launch import finish, start, torchrun, wait_for, words
 from support.troubles import SMALL
 
 from torchrl_ext import train
-from torchrl_ext.training.run_dir import read_rows
+from torchrl_ext.training.tables import read_rows
 
 pytestmark = pytest.mark.extra("ray")
 TRAIN = ["-m", "torchrl_ext", "train"]

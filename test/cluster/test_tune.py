@@ -10,7 +10,7 @@ from support import witness
 from support.launch import finish, start, wait_for
 
 from torchrl_ext import train, tune
-from torchrl_ext.training.run_dir import read_rows
+from torchrl_ext.training.tables import read_rows
 
 pytestmark = pytest.mark.extra("ray")
 

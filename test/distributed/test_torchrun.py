@@ -8,6 +8,7 @@ from contextlib import suppress
 import pytest
 import torch
 from support.launch import ROOT, finish, free_port, start, torchrun, words
+from support.runs import saved_buffers
 from support.troubles import SMALL, TROUBLED
 
 from torchrl_ext import train
@@ -68,8 +69,7 @@ def test_off_policy_ranks_keep_a_buffer_each_and_equal_weights(tmp_path):
     settings |= {"algo.random_frames": 80, "algo.batch_size": 8, "distributed.check_every": 1}
     settings |= {"env.name": "torch:Pendulum", "total_frames": 240, "fuse": True}
     assert "unfused" not in finish(torchrun(tmp_path, *TRAIN, "td3", *words(settings)))
-    saved = torch.load(max((tmp_path / "run" / "checkpoints").iterdir()))
-    first, second = (own["experience"]["frames"]["now.observation"] for own in saved["ranks"])
+    first, second = (own["now.observation"] for own in saved_buffers(tmp_path / "run"))
     assert len(first) == len(second) == 120 and not torch.equal(first, second)
 
 

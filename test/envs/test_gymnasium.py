@@ -12,7 +12,7 @@ from support.compare import assert_same
 from support.contract import Contract, classic, collect
 
 from torchrl_ext import make_env, train, wrap_env
-from torchrl_ext.training.run_dir import read_rows
+from torchrl_ext.training.tables import read_rows
 
 SHORT = {"max_episode_steps": 12}
 
@@ -153,7 +153,6 @@ class Deaf(gymnasium.vector.VectorEnv):
     ("make", "message"),
     [
         (lambda: wrap_env(Deaf()), "Deaf cannot reset some envs alone"),
-        (lambda: wrap_env(gymnasium.make("Blackjack-v1")), "Tuple"),
         (lambda: wrap_env([gymnasium.make("CartPole-v1")] * 2), "same env twice"),
         (lambda: wrap_env(vector(2), num_envs=3), r"batch size \[2\]"),
         (lambda: wrap_env("CartPole-v1"), "A str is not an env"),

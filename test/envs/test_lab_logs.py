@@ -9,7 +9,7 @@ from support.launch import finish, torchrun, words
 from torchrl.envs import InitTracker, StepCounter
 
 from torchrl_ext import train, wrap_env
-from torchrl_ext.training.run_dir import read_rows
+from torchrl_ext.training.tables import read_rows
 
 pytestmark = pytest.mark.filterwarnings("error:torchrl_ext")
 both = pytest.mark.parametrize("mjlab", [False, True], ids=["isaaclab", "mjlab"])

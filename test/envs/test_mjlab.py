@@ -8,7 +8,7 @@ from support.npu import HOST_READS
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchrl_ext import make_env, train, wrap_env
-from torchrl_ext.training.run_dir import read_rows
+from torchrl_ext.training.tables import read_rows
 
 pytestmark = [pytest.mark.extra("mjlab"), pytest.mark.filterwarnings("error:torchrl_ext")]
 TASK, LIMIT = "Mjlab-Cartpole-Balance", 6

@@ -12,6 +12,7 @@ import filelock
 import pytest
 import torch
 from support.launch import finish, start, wait_for, words
+from support.runs import saved_buffers
 from support.troubles import SMALL, TROUBLED
 
 from torchrl_ext import train
@@ -155,8 +156,8 @@ def test_what_cannot_be_resumed_is_refused_and_left_alone():
     with filelock.FileLock("run/.lock"), pytest.raises(ValueError, match="Another run"):
         train("ppo", QUICK)
     assert all(path.read_bytes() == content for path, content in before.items())
-    torch.save({"format": 2}, saved()[-1])
-    with pytest.raises(ValueError, match="format 2"):
+    torch.save({"format": 3}, saved()[-1])
+    with pytest.raises(ValueError, match="format 3"):
         train("ppo", QUICK)
 
 
@@ -177,4 +178,4 @@ def test_a_run_directory_of_format_1_still_opens(name):
     (was,) = torch.load("old/checkpoints/000000000080.pt")["ranks"]
     for part in ("tensors", "carrier", "generators", "rebound") if was["envs"] else ():
         assert sorted(own["envs"][part]) == sorted(was["envs"][part]), "see STORED_NAMES"
-    assert "ppo" in name or len(own["experience"]["frames"]["reward"]) == 160
+    assert "ppo" in name or len(saved_buffers("old")[0]["reward"]) == 160

@@ -7,18 +7,21 @@ from typing import Any, Protocol
 from tensordict import TensorDictBase
 from torch import nn
 
+from torchrl_ext.algorithms.custom import Hosted
 from torchrl_ext.algorithms.dqn import DQN
 from torchrl_ext.algorithms.ppo import PPO
+from torchrl_ext.algorithms.replay import Replay
 from torchrl_ext.algorithms.sac import SAC
 from torchrl_ext.algorithms.td3 import TD3
 from torchrl_ext.modules.agent import Agent
 
 
-class Algorithm(Protocol):
+class Trainable(Protocol):
     """Built as `cls(env, config, model, ranks, total_updates=, fuse=, autocast=)`."""
 
     agent: Agent
     policy: nn.Module  # For the collector.
+    replay: Replay | None  # The frames that this rank keeps to learn from again.
 
     @staticmethod
     def make_agent(env: Any, config: Any, model: Any) -> Agent:
@@ -35,12 +38,15 @@ class Algorithm(Protocol):
     def rank_state(self) -> dict[str, Any]:
         """The tensors that belong to this rank's envs. Loading writes into them."""
 
-    def experience(self) -> dict[str, Any]:
-        """The frames that this rank keeps to learn from again."""
+    def load_weights(self, state: dict[str, Any]) -> None:
+        """To start a new run: take what another run's `state_dict` has learnt beside its agent."""
 
-    def load_experience(self, parts: list[dict[str, Any]]) -> None:
-        """Take this rank's share of what the ranks of an earlier run kept."""
+    def count_weights(self) -> int: ...
 
 
 # The class for each value of `algo.name`.
 ALGORITHMS: dict[str, Any] = {"ppo": PPO, "sac": SAC, "td3": TD3, "dqn": DQN}
+
+
+def algorithm_class(name: str) -> Any:
+    return ALGORITHMS.get(name, Hosted)

@@ -8,15 +8,13 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from torchrl_ext.algorithms.cpu_statistics import (
-    absorb,
     moments,
-    pooled_moments,
     sums_so_far,
     sums_to_come,
 )
 from torchrl_ext.algorithms.minibatches import Data
 from torchrl_ext.algorithms.preparation import Preparation, explained_variance
-from torchrl_ext.modules.normalizer import CLIP, EPSILON
+from torchrl_ext.modules.normalizer import CLIP, EPSILON, pooled_moments
 
 
 class CpuPreparation(Preparation):
@@ -34,11 +32,7 @@ class CpuPreparation(Preparation):
 
     def finish(self, batch: TensorDictBase, metrics: Tensor) -> list[float]:
         observations = self._agent.observations
-        raw = observations.read(batch)
-        with np.errstate(all="ignore"):
-            for name, normalizer in observations.normalizers().items():
-                local = normalizer.measure(raw[name]).numpy()
-                absorb(normalizer, local, batch.numel(), self._ranks)
+        observations.update(observations.read(batch), self._ranks)
         return [*metrics.tolist(), explained_variance(*self._variances)]
 
     def _estimate(self, frames: Data) -> tuple[Data, list[float]]:
@@ -68,7 +62,7 @@ class CpuPreparation(Preparation):
         continued[:, 0] += gamma * carried
         discounted = sums_so_far(continued, goes_on * gamma)
         carried[:] = discounted[:, -1] * goes_on[:, -1]
-        absorb(self.return_scale, moments(discounted), discounted.size, self._ranks)
+        self.return_scale.absorb(moments(discounted), discounted.size, self._ranks)
         return (reward * self.return_scale.scale.item()).clip(-CLIP, CLIP)
 
     def _next_values(self, frames: Data, value: np.ndarray, truncated: np.ndarray) -> np.ndarray:

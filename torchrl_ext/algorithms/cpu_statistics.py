@@ -7,10 +7,6 @@ BLAS, whose threads would compete with torch's.
 from __future__ import annotations
 
 import numpy as np
-import torch
-
-from torchrl_ext.distributed.ranks import Ranks
-from torchrl_ext.modules.normalizer import EPSILON, Normalizer
 
 
 def sums_so_far(values: np.ndarray, decay: np.ndarray) -> np.ndarray:
@@ -44,28 +40,3 @@ def moments(values: np.ndarray) -> np.ndarray:
     """The mean and the variance of all values."""
     mean = values.sum() / values.size
     return np.array([mean, np.square(values - mean).sum() / values.size])
-
-
-def pooled_moments(
-    local: np.ndarray, rows: int, ranks: Ranks
-) -> tuple[float, np.ndarray, np.ndarray]:
-    """The count, mean and variance over all ranks in float64, from the moments of some rows."""
-    mean, variance = local.astype(np.float64)
-    if ranks.world_size == 1:
-        return rows, mean, variance
-    sums = np.array([np.ones_like(mean), mean, variance + mean**2]) * rows
-    count, total, squares = ranks.sum(torch.from_numpy(sums)).numpy()
-    mean = total / count
-    return float(count.flat[0]), mean, np.maximum(squares / count - mean**2, 0)
-
-
-def absorb(normalizer: Normalizer, local: np.ndarray, rows: int, ranks: Ranks) -> None:
-    """What `Normalizer.absorb` does."""
-    count, mean, variance = pooled_moments(local, rows, ranks)
-    totals = normalizer.get_extra_state().numpy()
-    seen, old_mean, old_variance = totals
-    share, shift = count / (seen + count), mean - old_mean
-    variance = old_variance + share * (variance - old_variance) + share * (1 - share) * shift**2
-    totals[...] = seen + count, old_mean + share * shift, variance
-    normalizer.mean.copy_(torch.from_numpy(totals[1, ...]))
-    normalizer.scale.copy_(torch.from_numpy(np.asarray((variance + EPSILON) ** -0.5)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, ClassVar
 
 import torch
@@ -15,8 +16,11 @@ from torchrl_ext.algorithms.off_policy import OffPolicy
 from torchrl_ext.config.model import ModelConfig
 from torchrl_ext.config.off_policy import DQNConfig
 from torchrl_ext.errors import UsageError
+from torchrl_ext.modules.actions import action_specs, choices
 from torchrl_ext.modules.agent import Agent
-from torchrl_ext.modules.heads import GreedyHead, action_spec, choices
+from torchrl_ext.modules.heads import GreedyHead
+
+MOST_COMBINATIONS = 4096
 
 
 class DQN(OffPolicy):
@@ -27,15 +31,26 @@ class DQN(OffPolicy):
 
     @staticmethod
     def make_agent(env: EnvBase, config: DQNConfig, model: ModelConfig) -> Agent:
-        if len(counts := choices(spec := action_spec(env))) != 1:
-            raise UsageError(
-                f"dqn needs one discrete action, and this env's is {type(spec).__name__} of shape "
-                f"{list(spec.shape[1:])}. Use ppo{'' if counts else ', sac or td3'}."
+        specs = action_specs(env)
+        each = [choices(spec, MOST_COMBINATIONS) for spec in specs.values()]
+        counts = [count for part in each for count in part]
+        if not all(each) or (counts[1:] and math.prod(counts) > MOST_COMBINATIONS):
+            kinds = ", ".join(
+                f"{type(s).__name__} of shape {list(s.shape[1:])}" for s in specs.values()
             )
-        return Agent(env, model, GreedyHead(spec, counts))
+            raise UsageError(
+                f"dqn needs one discrete action, or several with at most {MOST_COMBINATIONS:,} "
+                f"combinations, and this env's is {kinds}. "
+                f"Use ppo{'' if counts else ', sac or td3'}."
+            )
+        agent = Agent(env, model, GreedyHead(specs))
+        agent.has_critic = False
+        return agent
 
     def make_loss(self, model: ModelConfig) -> Any:
-        values = self.keyed(self.agent.actor, ["action_value"])
+        agent = self.agent
+        mask = (agent.head.masked, ["allowed"]) if agent.observations.mask_names else ()
+        values = self.keyed(agent.actor, ["action_value"], *mask)
         return DQNLoss(
             QValueActor(values, in_keys=values.in_keys, action_space="categorical"),
             loss_function="smooth_l1" if self.config.value_loss == "huber" else "l2",

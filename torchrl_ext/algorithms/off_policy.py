@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
@@ -20,10 +20,14 @@ from torchrl_ext.algorithms.replay import Replay
 from torchrl_ext.algorithms.updates import Updates
 from torchrl_ext.config.model import ModelConfig
 from torchrl_ext.distributed.ranks import Ranks
+from torchrl_ext.errors import UsageError
+from torchrl_ext.modules import batch_norm
 from torchrl_ext.modules.agent import Agent, Explorer
 from torchrl_ext.modules.networks import Network
+from torchrl_ext.modules.normalizer import LARGEST, too_large
 
 FLAGS = ("reward", "done", "terminated")
+LARGEST_UNSCALED = 1e8  # Of an observation that no normaliser clips: its gradients are squared.
 
 
 class OffPolicy:
@@ -53,6 +57,7 @@ class OffPolicy:
         self.config, self.ranks = config, ranks
         self.agent = agent = self.make_agent(env, config, model).to(ranks.device.torch)
         agent.autocast = autocast
+        self._check_network(agent.actor)
         self.loss = loss = self.make_loss(model)
         loss.make_value_estimator(gamma=config.gamma)
         self.optimizers = {
@@ -94,26 +99,37 @@ class OffPolicy:
         """The probability of a random action, once `random_frames` are over."""
         return 0.0
 
-    def keyed(self, network: Network, out_keys: list[str], then: Any = None) -> TensorDictModule:
-        """A network as the loss calls it. `then` turns its outputs into those of `out_keys`."""
-        keys = [name if name == "action" else ("inputs", name) for name in network.names]
-        return TensorDictModule(_Positional(network, self.agent.autocast, then), keys, out_keys)
+    def keyed(
+        self, network: Network, out_keys: list[str], then: Any = None, more: Sequence[str] = ()
+    ) -> TensorDictModule:
+        """A network as the loss calls it.
+
+        `then` turns its outputs, and the entries at `more`, into those of `out_keys`.
+        """
+        keys = ["action" if n == network.action_name else self._key(n) for n in network.names]
+        module = _Positional(network, self.agent.autocast, then)
+        return TensorDictModule(module, [*keys, *more], out_keys)
 
     def critics(self, model: ModelConfig) -> list[TensorDictModule]:
-        agent, size = self.agent, math.prod(self.agent.head.shape)
+        agent, size = self.agent, len(self.agent.head.get_buffer("low"))
         networks = [Network("critic", agent.observations, 1, 1.0, model, size) for _ in range(2)]
+        self._check_network(networks[0])
         return [self.keyed(n.to(self.ranks.device.torch), ["state_action_value"]) for n in networks]
 
     def draw(self) -> TensorDictBase:
         """The next minibatch, with observations scaled by the statistics of now."""
         data, observations = self.minibatches.next(), self.agent.observations
-        now, following = (
-            observations({name: data[prefix + name] for name in observations.names})
-            for prefix in ("now.", "next.")
-        )
-        after = {"inputs": following, **{name: data[name] for name in FLAGS}}
+
+        def seen(prefix: str) -> dict[Any, Tensor]:
+            raw = {name: data[prefix + name] for name in observations.names}
+            inputs = {self._key(name): value for name, value in observations(raw).items()}
+            return inputs | (
+                {"allowed": observations.allowed(raw)} if observations.mask_names else {}
+            )
+
+        now, after = seen("now."), {**seen("next."), **{name: data[name] for name in FLAGS}}
         return TensorDict(
-            {"inputs": now, "action": data["sample"], "next": after}, [self.config.batch_size]
+            {**now, "action": data["sample"], "next": after}, [self.config.batch_size]
         )
 
     def descend(self, part: str, loss: Tensor, measured: Sequence[Tensor]) -> Tensor:
@@ -133,8 +149,9 @@ class OffPolicy:
     @torch.no_grad()
     def update(self, batch: TensorDictBase, progress: float) -> dict[str, Any]:
         config, observations = self.config, self.agent.observations
-        self.replay.add(self._frames_of(batch))
+        self._check_sizes(frames := self._frames_of(batch))
         observations.update(observations.read(batch), self.ranks)
+        self.replay.add(frames)
         self._total_frames += batch.numel() * self.ranks.world_size
         self._explore()
         for optimizer in self.optimizers.values() if config.lr_schedule == "linear" else ():
@@ -170,11 +187,44 @@ class OffPolicy:
     def rank_state(self) -> dict[str, Tensor]:
         return {}
 
-    def experience(self) -> dict[str, Any]:
-        return self.replay.state()
+    def load_weights(self, state: dict[str, Any]) -> None:
+        for name, tensor in self._written().items():
+            if name.endswith((".weights", ".target")):
+                if (saved := state["tensors"][name]).shape != tensor.shape:
+                    raise UsageError(
+                        f"The critics of init_from do not fit: {name} has {len(saved):,} numbers "
+                        f"there and {len(tensor):,} here. Give them the same inputs and widths."
+                    )
+                tensor.copy_(saved)
 
-    def load_experience(self, parts: list[dict[str, Any]]) -> None:
-        self.replay.load(parts)
+    def count_weights(self) -> int:
+        return sum(len(optimizer.weights) for optimizer in self.optimizers.values())
+
+    def _key(self, name: str) -> str:
+        """Where an observation lies in a minibatch. Its own name may mean something to the loss."""
+        return f"input_{self.agent.observations.names.index(name)}"
+
+    def _check_network(self, network: Network) -> None:
+        if batch_norm.running_norms(network):
+            warnings.warn(
+                f"torchrl_ext: {self.config.name} never updates the statistics of BatchNorm "
+                "layers. Use LayerNorm, or ppo.",
+                stacklevel=2,
+            )
+
+    def _check_sizes(self, frames: Data) -> None:
+        """A frame that overflows the loss would stay in the buffer, and end every resumed run."""
+        scaled = self.agent.observations.normalizers()
+        limits = {
+            key: LARGEST if key == "reward" or key.partition(".")[2] in scaled else LARGEST_UNSCALED
+            for key, value in frames.items()
+            if key != "sample" and value.is_floating_point() and value.numel()
+        }
+        peaks = torch.stack([frames[key].abs().max() for key in limits]).tolist()
+        for (key, limit), peak in zip(limits.items(), peaks, strict=True):
+            if peak > limit:
+                name = key.partition(".")[2]
+                raise too_large(f"an observation {name!r}" if name else "a reward", limit)
 
     def _explore(self) -> None:
         random = self._total_frames < self.config.random_frames
@@ -223,7 +273,7 @@ class OffPolicy:
     def _frames_of(self, batch: TensorDictBase) -> Data:
         observations, after = self.agent.observations, batch.get("next")
         data = {name: after.get(name).reshape(*batch.shape, 1) for name in FLAGS}
-        data["sample"], now = batch.get("sample"), observations.read(batch)
+        data["sample"], now = batch.get(self.agent.keys["sample"]), observations.read(batch)
         for name, final in observations.read(after).items():
             # An env that has no final observation gives NaN. The last one before it stands in.
             data[f"now.{name}"], data[f"next.{name}"] = (
@@ -241,5 +291,6 @@ class _Positional(nn.Module):
 
     def forward(self, *inputs: Tensor) -> Any:
         with self._autocast():
-            outputs, _ = self.network(dict(zip(self.network.names, inputs, strict=True)), None)
-        return outputs if self._then is None else self._then(outputs)
+            outputs, _ = self.network(dict(zip(self.network.names, inputs, strict=False)), None)
+        more = inputs[len(self.network.names) :]
+        return outputs if self._then is None else self._then(outputs, *more)

@@ -21,6 +21,7 @@ from torchrl_ext.config.model import ModelConfig
 from torchrl_ext.config.ppo import PPOConfig
 from torchrl_ext.devices import CPU
 from torchrl_ext.distributed.ranks import Ranks
+from torchrl_ext.modules import batch_norm
 from torchrl_ext.modules.agent import ActorCritic, Policy
 
 METRICS = ("kl", "clip_fraction", "policy_loss", "value_loss", "entropy", "grad_norm")
@@ -38,6 +39,8 @@ class PPO:
     The observation statistics stay fixed from a rollout to the end of its update, so the first
     minibatch sees exactly the policy that acted.
     """
+
+    replay = None
 
     def __init__(
         self,
@@ -66,6 +69,7 @@ class PPO:
         self._minibatches = self._preparation.minibatches
         state = {"agent": agent, "optimizer": self.optimizer, "data": self._minibatches}
         self._updates = Updates(self._learn, state, ranks, fuse, total_updates)
+        self._has_batch_norm = model.version > 1 and bool(batch_norm.running_norms(agent))
 
     @staticmethod
     def make_agent(env: EnvBase, config: PPOConfig, model: ModelConfig) -> ActorCritic:
@@ -90,6 +94,8 @@ class PPO:
         metrics = torch.cat(rows)
         numbers = torch.cat([metrics.mean(0), self.optimizer.lr[None]])
         *means, lr, explained_variance = self._preparation.finish(batch, numbers)
+        if self._has_batch_norm:
+            batch_norm.refresh(self.agent, batch, self.ranks)
         extra = {"explained_variance": explained_variance, "lr": lr, "updates": len(metrics)}
         return {**dict(zip(METRICS, means, strict=True)), **extra}
 
@@ -109,11 +115,11 @@ class PPO:
     def rank_state(self) -> dict[str, Tensor]:
         return self._preparation.carried
 
-    def experience(self) -> dict[str, Any]:
-        return {}
+    def load_weights(self, state: dict[str, Any]) -> None:
+        self._preparation.return_scale.load_state_dict(state["return_scale"])
 
-    def load_experience(self, parts: list[dict[str, Any]]) -> None:
-        pass
+    def count_weights(self) -> int:
+        return len(self.optimizer.weights)
 
     def _evaluate(self, role: str, inputs: dict[str, Tensor], data: Data) -> Tensor:
         network = getattr(self.agent, role)
@@ -129,10 +135,9 @@ class PPO:
         def flat(key: Any) -> Tensor:
             return data[key].flatten(0, 1) if "starts" in data else data[key]
 
-        inputs = agent.preprocess(
-            {name: flat(("observation", name)) for name in agent.observations.names}
-        )
-        outputs = self._evaluate("actor", inputs, data)
+        raw = {name: flat(("observation", name)) for name in agent.observations.names}
+        inputs = agent.preprocess(raw)
+        outputs = agent.masked(self._evaluate("actor", inputs, data), raw)
         log_ratio = agent.head.log_prob(outputs, flat("sample")) - flat("log_prob")
         ratio, advantage = log_ratio.exp(), flat("advantage")
         clipped = ratio.clamp(1 - config.clip, 1 + config.clip)
@@ -158,7 +163,13 @@ class PPO:
         flat = self._updates.average(torch.cat([*gradients, torch.stack(measured)]))
         gradient, metrics = flat.split([len(optimizer.weights), len(measured)])
         if self.config.lr_schedule == "adaptive":
-            kl, target = metrics[0], self.config.target_kl
-            factor = torch.where(kl > 2 * target, 1 / 1.5, torch.where(kl < target / 2, 1.5, 1.0))
-            optimizer.lr.mul_(factor).clamp_(*ADAPTIVE_LR_RANGE)
+            self._adapt_lr(metrics[0])
         return torch.cat([metrics, optimizer.step(gradient)[None]])
+
+    def _adapt_lr(self, kl: Tensor) -> None:
+        config, (low, high) = self.config, ADAPTIVE_LR_RANGE
+        small = kl < config.target_kl / 2
+        if config.version > 1:  # A KL of 0 only says that no step has been taken yet.
+            small, low, high = small & (kl > 0), min(low, config.lr), max(high, config.lr)
+        factor = torch.where(kl > 2 * config.target_kl, 1 / 1.5, torch.where(small, 1.5, 1.0))
+        self.optimizer.lr.mul_(factor).clamp_(low, high)

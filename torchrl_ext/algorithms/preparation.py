@@ -49,14 +49,16 @@ class Preparation(ABC):
         """What updates need of a batch, and what only the advantages do."""
         observations, after = self._agent.observations, batch.get("next")
         data: Data = {("observation", k): v for k, v in observations.read(batch).items()}
-        data |= {name: batch.get(name) for name in ("sample", "log_prob", "value")}
+        data |= {
+            name: batch.get(self._agent.keys[name]) for name in ("sample", "log_prob", "value")
+        }
         finals = observations.read(after, self._agent.critic.names)
         outcomes: Data = {("final", name): value for name, value in finals.items()}
         for name in ("reward", "done", "terminated"):
             outcomes[name] = after.get(name).reshape(batch.shape)
         if self._policy.hidden_states:
             data["starts"] = batch.get("is_init").reshape(batch.shape)
-            outcomes["critic_hidden_state"] = batch.get("critic_hidden_state")
+            outcomes["critic_hidden_state"] = batch.get(self._agent.keys["critic_hidden_state"])
             for role, hidden_state in self._policy.hidden_states.items():
                 data[role] = self.carried[role].clone()
                 self.carried[role].copy_(hidden_state)

@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
-from tensordict import TensorDict
 from torch import Tensor
-from torchrl.data import ReplayBuffer, TensorStorage
 
 from torchrl_ext.algorithms.minibatches import Data, Minibatches
 from torchrl_ext.config.off_policy import OffPolicyConfig
 from torchrl_ext.devices import CPU
 from torchrl_ext.devices.transfer import Transfer
 from torchrl_ext.distributed.ranks import Ranks
-from torchrl_ext.errors import TooLarge
 
 LOAD_BYTES = 1 << 24  # Minibatches are drawn this many bytes at a time,
 LOAD_UPDATES = 32  # and for no more updates than this.
+CHUNK_BYTES = 1 << 22  # Frames are saved and loaded in pieces of at most this size,
+LEAST_CHUNKS = 64  # and a large buffer in at least so many.
 
 
 class Replay:
@@ -34,6 +32,7 @@ class Replay:
 
     Attributes:
         draws_on: The device whose generator picks the frames; at first the one that holds them.
+        count: How many frames it holds.
     """
 
     def __init__(self, frame: Data, config: OffPolicyConfig, ranks: Ranks, group: int) -> None:
@@ -41,21 +40,13 @@ class Replay:
         self._home = home = CPU if config.buffer_on_host else ranks.device
         self.draws_on = home
         size = sum(value.nbytes for value in frame.values())
-        sharers = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) if home == CPU else 1
-        if (need := sharers * size * self._capacity) > (have := home.total_memory()):
-            raise TooLarge(
-                f"{sharers * self._capacity:,} frames of replay buffer need {need / 2**30:,.1f} "
-                f"GiB, and {home} has {have / 2**30:,.1f} GiB. Lower algo.buffer_frames"
-                f"{'' if home == CPU else ', or set algo.buffer_on_host=true'}."
-            )
-        self._room = room = {
+        self._room = {
             name: value.new_empty((self._capacity, *value.shape), device=home.torch)
             for name, value in frame.items()
         }
-        storage = TensorStorage(TensorDict(room, [self._capacity], home.torch), device=home.torch)
-        self.buffer = ReplayBuffer(storage=storage)
-        self.buffer.empty()
-        self._cursor, self._rows = 0, group * config.batch_size
+        self.count, self._cursor, self._rows = 0, 0, group * config.batch_size
+        piece = min(CHUNK_BYTES, max(1 << 16, size * self._capacity // LEAST_CHUNKS))
+        self._chunk_frames, self._dealt, self._own_back = max(1, piece // size), 0, False
         self._updates = max(1, min(LOAD_UPDATES, LOAD_BYTES // (size * self._rows)))
         rows = self._updates * self._rows
         like = {name: value.expand(rows, *value.shape) for name, value in frame.items()}
@@ -70,16 +61,22 @@ class Replay:
             self._upload = Transfer(ranks.device, targets, list(self._staged.values()))
 
     def add(self, frames: Data) -> None:
-        moved = {name: value.to(self._home.torch) for name, value in frames.items()}
-        count = len(next(iter(moved.values())))
-        if count:
-            self.buffer.extend(TensorDict(moved, [count], self._home.torch))
-        self._cursor = (self._cursor + count) % self._capacity
+        count = len(next(iter(frames.values())))
+        for start in range(0, count, self._capacity):
+            size = min(count - start, self._capacity)
+            before_end = min(size, self._capacity - self._cursor)
+            for name, room in self._room.items():
+                values = frames[name][start : start + size]
+                room[self._cursor : self._cursor + before_end] = values[:before_end]
+                if before_end < size:
+                    room[: size - before_end] = values[before_end:]
+            self._cursor = (self._cursor + size) % self._capacity
+        self.count = min(self._capacity, self.count + count)
 
     def loads(self, updates: int) -> Iterator[int]:
         """Fill `minibatches` again and again, each time for as many updates as it yields."""
         count = updates * self._rows
-        indices = torch.randint(len(self.buffer), (count,), device=self.draws_on.torch)
+        indices = torch.randint(self.count, (count,), device=self.draws_on.torch)
         parts = indices.to(self._home.torch).split(self._updates * self._rows)
         if self._upload is None:
             for part in parts:
@@ -96,28 +93,32 @@ class Replay:
                 yield len(part) // self._rows
 
     def state(self) -> dict[str, Any]:
-        frames = self.buffer[: len(self.buffer)].items() if len(self.buffer) else ()
-        # Copies, because a view would be saved with all of the buffer.
-        kept = {name: value.to(CPU.torch, copy=True) for name, value in frames}
-        return {"frames": kept, "cursor": self._cursor}
+        """All but the frames, which `chunks` gives."""
+        return {"count": self.count, "cursor": self._cursor}
 
-    def load(self, parts: list[dict[str, Any]]) -> None:
-        """With as many ranks as before, each gets its own back. Otherwise the frames are dealt."""
+    def chunks(self) -> Iterator[Data]:
+        """Copies of the frames on the host, a few at a time and the oldest first."""
+        for start in range(0, self.count, self._chunk_frames):
+            ages = torch.arange(start, min(self.count, start + self._chunk_frames))
+            rows = ((ages + self._cursor - self.count) % self._capacity).to(self._home.torch)
+            yield {name: room.index_select(0, rows).cpu() for name, room in self._room.items()}
+
+    def begin_loading(self, states: list[dict[str, Any]]) -> None:
+        """With as many ranks as before, each gets its own frames back, each in its place."""
+        self._own_back = len(states) == self._ranks.world_size
+        if self._own_back:
+            own = states[self._ranks.rank]
+            self._cursor = (own["cursor"] - own["count"]) % self._capacity
+
+    def load_chunk(self, source: int, frames: Data) -> None:
+        """Take this rank's share of a chunk that an earlier run's rank `source` has saved."""
         rank, world_size = self._ranks.rank, self._ranks.world_size
-        if not parts[0]["frames"]:
-            return
-        if len(parts) == world_size:
-            frames, cursor = parts[rank]["frames"], parts[rank]["cursor"]
+        if not self._own_back:
+            first = (rank - self._dealt) % world_size
+            self._dealt += len(next(iter(frames.values())))
+            self.add({name: value[first::world_size] for name, value in frames.items()})
+        elif source == rank:
             self.add(frames)
-            if self._cursor != cursor:  # Writing the same frames again moves the cursor.
-                self.add({name: value[:cursor] for name, value in frames.items()})
-            return
-
-        def dealt(name: str) -> Tensor:
-            by_age = [part["frames"][name].roll(-part["cursor"], 0) for part in parts]
-            return torch.stack(by_age, 1).flatten(0, 1)[rank::world_size][-self._capacity :]
-
-        self.add({name: dealt(name) for name in parts[0]["frames"]})
 
     def _gather(self, indices: Tensor) -> None:
         for name, values in self._room.items():

@@ -13,8 +13,9 @@ from torchrl.objectives import SACLoss
 from torchrl_ext.algorithms.off_policy import OffPolicy
 from torchrl_ext.config.model import ModelConfig
 from torchrl_ext.config.off_policy import SACConfig
+from torchrl_ext.modules.actions import bounded_specs
 from torchrl_ext.modules.agent import Agent
-from torchrl_ext.modules.heads import SquashedHead, bounded_spec
+from torchrl_ext.modules.heads import SquashedHead
 
 
 class SAC(OffPolicy):
@@ -25,7 +26,7 @@ class SAC(OffPolicy):
 
     @staticmethod
     def make_agent(env: EnvBase, config: SACConfig, model: ModelConfig) -> Agent:
-        return Agent(env, model, SquashedHead(bounded_spec(env, "sac")))
+        return Agent(env, model, SquashedHead(bounded_specs(env, "sac")))
 
     def make_loss(self, model: ModelConfig) -> Any:
         head: Any = self.agent.head

@@ -12,8 +12,9 @@ from torchrl.objectives import TD3Loss
 from torchrl_ext.algorithms.off_policy import OffPolicy
 from torchrl_ext.config.model import ModelConfig
 from torchrl_ext.config.off_policy import TD3Config
+from torchrl_ext.modules.actions import bounded_specs
 from torchrl_ext.modules.agent import Agent
-from torchrl_ext.modules.heads import TanhHead, bounded_spec
+from torchrl_ext.modules.heads import TanhHead
 
 
 class TD3(OffPolicy):
@@ -24,7 +25,7 @@ class TD3(OffPolicy):
 
     @staticmethod
     def make_agent(env: EnvBase, config: TD3Config, model: ModelConfig) -> Agent:
-        return Agent(env, model, TanhHead(bounded_spec(env, "td3"), config.exploration_noise))
+        return Agent(env, model, TanhHead(bounded_specs(env, "td3"), config.exploration_noise))
 
     def make_loss(self, model: ModelConfig) -> Any:
         return TD3Loss(

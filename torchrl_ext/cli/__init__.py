@@ -10,7 +10,8 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from torchrl_ext.cli import doctor, evaluate, export, size, train, tune
+from torchrl_ext.cli import compare, doctor, evaluate, export, size, train, tune
+from torchrl_ext.console import drop_unwritable_output, forgiving_output
 from torchrl_ext.errors import RunError, UsageError
 from torchrl_ext.training.signals import Interrupted
 
@@ -18,6 +19,7 @@ COMMANDS: dict[str, Any] = {
     "train": train,
     "eval": evaluate,
     "export": export,
+    "compare": compare,
     "tune": tune,
     "size": size,
     "doctor": doctor,
@@ -48,12 +50,26 @@ def main(arguments: Sequence[str] | None = None) -> int:
     else:
         command = (options := parser.parse_args(rest)).command
     try:
+        return _run(command, options)
+    finally:
+        drop_unwritable_output()
+
+
+@forgiving_output()
+def _run(command: str, options: argparse.Namespace) -> int:
+    try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             return COMMANDS[command].run(options) or 0
     except (UsageError, RunError) as error:
         print(f"torchrl-ext: {error}", file=sys.stderr)
         return _failed(error, 2 if isinstance(error, UsageError) else 1)
+    except SystemExit as stop:
+        print(
+            f"torchrl-ext: the env, or other code of yours, called sys.exit({stop.code!r}).",
+            file=sys.stderr,
+        )
+        return _failed(stop, 1)
     except Interrupted as stop:
         if os.environ.get("RANK", "0") == "0":
             print(stop, file=sys.stderr)

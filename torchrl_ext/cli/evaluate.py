@@ -1,4 +1,4 @@
-"""Run the newest checkpoint's deterministic policy, and print its return."""
+"""Run a checkpoint's deterministic policy, and print its return."""
 
 from __future__ import annotations
 
@@ -9,7 +9,9 @@ from torchrl_ext.config.loading import parse_override
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run_dir", type=Path)
+    parser.add_argument(
+        "run_dir", type=Path, help="a run, for its newest checkpoint, or one of those"
+    )
     parser.add_argument(
         "overrides", nargs="*", metavar="key=value", help="such as eval.episodes=100"
     )

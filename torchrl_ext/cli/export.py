@@ -1,13 +1,18 @@
-"""Write the newest checkpoint's policy as a file that runs without this package."""
+"""Write a checkpoint's policy as a file that runs without this package."""
 
 from __future__ import annotations
 
 import argparse
 from pathlib import Path
 
+from torchrl_ext.config.loading import parse_override
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run_dir", type=Path)
+    parser.add_argument(
+        "run_dir", type=Path, help="a run, for its newest checkpoint, or one of those"
+    )
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="such as model.factory")
     parser.add_argument("--onnx", action="store_true", help="write policy.onnx beside policy.pt2")
 
 
@@ -15,5 +20,7 @@ def run(options: argparse.Namespace) -> None:
     from torchrl_ext.training.export import export_policy
     from torchrl_ext.training.trained import TrainedRun
 
-    for path in export_policy(TrainedRun(options.run_dir), options.onnx):
+    for path in export_policy(
+        TrainedRun(options.run_dir, map(parse_override, options.overrides)), options.onnx
+    ):
         print(f"Wrote {path}")

@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import copy
+import os
+import re
+import shlex
 import textwrap
 
 from torchrl_ext.api import launch
@@ -10,6 +14,8 @@ from torchrl_ext.config import yaml_text
 from torchrl_ext.config.loading import load_config, parse_override, preset_names
 from torchrl_ext.config.run import ALGORITHM_CONFIGS, Config
 from torchrl_ext.config.schema import leaves
+from torchrl_ext.errors import UsageError
+from torchrl_ext.training.signals import Interrupted
 
 
 def add_words(parser: argparse.ArgumentParser) -> None:
@@ -29,6 +35,7 @@ def read_words(words: list[str]) -> Config:
 def configure(parser: argparse.ArgumentParser) -> None:
     add_words(parser)
     parser.add_argument("--print-config", action="store_true", help="show every key and stop")
+    parser.add_argument("--seeds", metavar="0,1,2", help="train these in turn, in run_dir/seed_N")
     lines = [textwrap.fill(_presets())]
     for algorithm in ALGORITHM_CONFIGS:
         every = algorithm == "ppo"
@@ -45,8 +52,32 @@ def run(options: argparse.Namespace) -> None:
     config = read_words(options.words)
     if options.print_config:
         print(f"# {_presets()}\n{yaml_text.dump(config)}", end="")
-    else:
+    elif options.seeds is None:
         launch(config)
+    else:
+        _train_seeds(config, options.seeds)
+
+
+def _train_seeds(config: Config, listed: str) -> None:
+    """The same command resumes: seeds that have finished are only evaluated again."""
+    if not re.fullmatch(r"\d{1,18}(,\d{1,18})+,?|\d{1,18},", listed := listed.replace(" ", "")):
+        raise UsageError(f"--seeds takes a list such as 0,1,2, not {listed!r}.")
+    if "seed" in config.overridden:
+        raise UsageError("Give either --seeds or seed=, not both.")
+    from torchrl_ext.training.files import argument
+    from torchrl_ext.training.run_dir import fresh_path
+
+    folder = config.run_dir or str(fresh_path(config))
+    for seed in dict.fromkeys(map(int, filter(None, listed.split(",")))):
+        each = copy.deepcopy(config)
+        each.seed, each.run_dir, each.source = seed, os.path.join(folder, f"seed_{seed}"), None
+        try:
+            launch(each)
+        except Interrupted as stop:
+            hint = f"Seed {seed} is saved. To resume, add {argument('run_dir', folder)}"
+            raise Interrupted(stop.number, hint) from None
+    if os.environ.get("RANK", "0") == "0":
+        print(f"To compare them: torchrl-ext compare {shlex.quote(folder)}")
 
 
 def _presets() -> str:

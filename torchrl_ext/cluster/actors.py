@@ -19,6 +19,7 @@ import ray
 from torchrl_ext import functions
 from torchrl_ext.config.run import Config
 from torchrl_ext.distributed.collectives import broadcast_bytes
+from torchrl_ext.errors import RunError
 from torchrl_ext.training.events import Event, Iterated
 from torchrl_ext.training.signals import StopRequest
 
@@ -73,6 +74,7 @@ class Learner:
         origin.adopt()
         self._request = StopRequest()
         self._events: Iterator[Event] = iter(())
+        self._chunk = b""
 
     def locate(self) -> tuple[str, str]:
         return ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
@@ -104,8 +106,9 @@ class Learner:
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
         self._events = self._run(config, share, helpers, saved)
 
-    def advance(self, stop: int) -> bytes:
+    def advance(self, stop: int, chunk: bytes) -> bytes:
         """The next events, pickled; None among them once the rank is done."""
+        self._chunk = chunk
         self._request.number = self._request.number or stop
         report: list[Event | None] = []
         deadline = time.monotonic() + SECONDS_PER_REPORT
@@ -130,8 +133,15 @@ class Learner:
             if share < 1:
                 ranks.device.limit_memory(share)
             happenings = loop.learn(
-                config, ranks, broadcast_bytes(ranks, saved), self._request, start_workers
+                config,
+                ranks,
+                broadcast_bytes(ranks, saved),
+                iter(lambda: self._chunk, b""),
+                self._request,
+                start_workers,
             )
             for event in happenings:
-                if ranks.rank == 0 or not isinstance(event, events.Saved):
+                if isinstance(event, events.Failed):  # Any error can cross as text.
+                    event = event._replace(error=RunError(event.report))
+                if ranks.rank == 0 or not isinstance(event, events.Saving | events.Evaluated):
                     yield event

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 def run(config: Config) -> dict[str, Any]:
-    check_workers(config.env.name, config.env.num_envs, config.ray.helpers)
+    check_workers(config.env.name, config.env.kwargs, config.env.num_envs, config.ray.helpers)
     with closing(RunWriter(config)) as writer:
         saved = writer.open()
         with connected(config.ray.address) as embedded:
@@ -52,7 +52,7 @@ def supervise(
     for restarts in range(limit + 1):
         try:
             with closing(Group(config, where, origin)) as group:
-                for event in group.events(saved, request):
+                for event in group.events(saved, writer.dir.chunks(), request):
                     if isinstance(event, Stopped) and not request.number:
                         raise Lost("A learner was told to stop.")  # Its node is being drained.
                     writer.write(event)
@@ -64,4 +64,4 @@ def supervise(
             if restarts == limit or request.number:
                 raise RunError(f"{loss} That ends the run, after {restarts} restarts.") from None
             warnings.warn(f"torchrl_ext: {loss} Restart {restarts + 1} of {limit}.", stacklevel=2)
-            saved = writer.dir.checkpoints.newest() or b""
+            saved = writer.restart()

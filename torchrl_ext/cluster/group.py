@@ -44,14 +44,22 @@ class Group:
         self._learners: list[Any] = []
         self._helpers: list[list[Any]] = []
 
-    def events(self, saved: bytes, request: StopRequest) -> Iterator[Event]:
+    def events(
+        self, saved: bytes, chunks: Iterator[bytes], request: StopRequest
+    ) -> Iterator[Event]:
         """Those of rank 0, until every rank is done. Raises `Lost` if another try may succeed."""
         queues: dict[int, deque[Any]] = {}
+
+        def advance(rank: int) -> Any:
+            """Rank 0 takes one chunk of the saved replay buffers in each call, until they end."""
+            chunk = next(chunks, b"") if rank == 0 else b""
+            return self._learners[rank].advance.remote(request.number, chunk)
+
         try:
             self._start(saved, request)
             # Two calls are always under way, so that no learner waits for the driver.
-            for rank, learner in enumerate(self._learners):
-                queues[rank] = deque(learner.advance.remote(request.number) for _ in range(2))
+            for rank in range(len(self._learners)):
+                queues[rank] = deque(advance(rank) for _ in range(2))
             while queues:
                 heads = {queue[0]: rank for rank, queue in queues.items()}
                 (ready,), _ = ray.wait(list(heads))
@@ -60,7 +68,7 @@ class Group:
                 if report[-1] is None:
                     del queues[rank]
                 else:
-                    queues[rank].append(self._learners[rank].advance.remote(request.number))
+                    queues[rank].append(advance(rank))
                 yield from (event for event in report if rank == 0 and event is not None)
         except RayError as error:
             raise _cause(error, [queue[0] for queue in queues.values()]) from None

@@ -10,13 +10,14 @@ import time
 from pathlib import Path
 from typing import Any
 
-from torchrl_ext.config import yaml_text
-from torchrl_ext.config.loading import load_config
-from torchrl_ext.config.sweep import Sweep, Trial
-from torchrl_ext.errors import UsageError
-from torchrl_ext.training.files import lock_folder, write_atomically
+from torchrl_ext.config import saved, yaml_text
+from torchrl_ext.config.sweep import Sweep, Trial, value_at
+from torchrl_ext.console import print_table
+from torchrl_ext.errors import UsageError, expand
+from torchrl_ext.training import config_file
+from torchrl_ext.training.files import lock_folder, unused_path, write_atomically
 from torchrl_ext.training.reporting import plot
-from torchrl_ext.training.run_dir import check_same_run, read_rows
+from torchrl_ext.training.tables import read_rows
 
 STATUSES = ("finished", "stopped", "unfinished", "failed")  # In the order of the ranking.
 SHOWN = 20
@@ -26,8 +27,10 @@ class SweepDir:
     """Holds the folder for one sweep until `close`, and gives each trial its `run_dir`."""
 
     def __init__(self, sweep: Sweep) -> None:
-        chosen = sweep.options.run_dir or f"sweeps/{time.strftime('%Y%m%d-%H%M%S')}"
-        self.path, self._trials = Path(chosen).expanduser(), sweep.trials
+        chosen = sweep.options.run_dir or unused_path(
+            Path("sweeps", time.strftime("%Y%m%d-%H%M%S"))
+        )
+        self.path, self._trials = expand(chosen), sweep.trials
         self._lock = lock_folder(self.path)
         try:
             self._check_same_sweep()
@@ -50,7 +53,8 @@ class SweepDir:
     def outcome(self, trial: Trial) -> dict[str, Any]:
         folder, rows = self.path / trial.name, self.rows(trial)
         summary, mark = (_read_json(folder / name) for name in ("summary.json", "trial.json"))
-        finished = summary.get("frames", 0) >= trial.config.total_frames
+        early = bool(summary) and trial.config.eval.stop_return is not None
+        finished = early or summary.get("frames", 0) >= trial.config.total_frames
         reports = Reports(trial.config.total_frames).add_all(rows)
         return {
             "trial": trial.name,
@@ -72,11 +76,12 @@ class SweepDir:
         text = io.StringIO()
         csv.writer(text, lineterminator="\n").writerows([map(_inert, row) for row in table])
         write_atomically(self.path / "results.csv", text.getvalue().encode(errors="replace"))
-        _print(table[: SHOWN + 1])
+        print_table(table[: SHOWN + 1])
         by_name = {trial.name: trial for trial in self._trials}
         self._draw([by_name[outcome["trial"]] for outcome in ranked])
         if ranked[0]["status"] == "finished":
-            best = load_config(self.path / ranked[0]["trial"] / "config.yaml", [("run_dir", None)])
+            best = config_file.read(self.path / ranked[0]["trial"])
+            best.run_dir = None
             if best.ray.learners == 1 and not best.ray.helpers:
                 best.ray = type(best.ray)()
             write_atomically(self.path / "best.yaml", yaml_text.dump(best).encode())
@@ -88,7 +93,18 @@ class SweepDir:
             folder = self.path / trial.name
             trial.config.run_dir = str(folder.absolute())
             if (folder / "config.yaml").exists():
-                check_same_run(folder, trial.config)
+                before = config_file.read(folder)
+                if before.version == 1:  # It drew whole numbers between whole bounds for any key.
+                    drawn = {
+                        n: value_at(before, n)
+                        for n in trial.settings
+                        if n.startswith("env.kwargs.")
+                    }
+                    trial.settings.update(
+                        whole := {n: v for n, v in drawn.items() if type(v) is int}
+                    )
+                    saved.adopt(trial.config, whole)
+                saved.to_resume(trial.config, before, folder)
 
     def _draw(self, ranked: list[Trial]) -> None:
         with plot(self.path / "sweep.png", 1, 1, (9, 5)) as (axes,):
@@ -147,13 +163,3 @@ def _inert(value: Any) -> Any:
     return (
         f"'{value}" if isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value) else value
     )
-
-
-def _print(table: list[list[Any]]) -> None:
-    def show(value: Any) -> str:
-        return "" if value is None else f"{value:.5g}" if isinstance(value, float) else str(value)
-
-    cells = [[show(value)[:100] for value in row] for row in table]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())

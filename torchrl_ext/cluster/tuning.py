@@ -16,7 +16,7 @@ from torchrl_ext.training.signals import Interrupted
 
 def run(sweep: Sweep) -> list[dict[str, Any]]:
     for _, _, config in sweep.trials:
-        check_workers(config.env.name, config.env.num_envs, config.ray.helpers)
+        check_workers(config.env.name, config.env.kwargs, config.env.num_envs, config.ray.helpers)
     with closing(SweepDir(sweep)) as folder:
         due = [t for t in sweep.trials if folder.outcome(t)["status"] in ("unfinished", "failed")]
         print(f"Running {len(due)} of {len(sweep.trials)} trials, in {folder.path}", flush=True)

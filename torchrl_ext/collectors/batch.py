@@ -106,8 +106,8 @@ def may_have_private_keys(data: Any) -> bool:
     return False
 
 
-def is_surely_finite(batch: TensorDictBase) -> bool:
-    """A quick look at a plain batch on the host. If it says no, ask `find_non_finite`."""
+def _is_surely_finite(batch: TensorDictBase) -> bool:
+    """A quick look at a plain batch on the host."""
     if (tensors := plain_tensors(batch)) is None:
         return False
     floats = [value for value in tensors if value.dtype in _FLOATS]
@@ -120,6 +120,8 @@ def is_surely_finite(batch: TensorDictBase) -> bool:
 
 def find_non_finite(batch: TensorDictBase, dims: int) -> str | None:
     """Describe the earliest NaN or infinity in a batch whose first `dims` dimensions index envs."""
+    if _is_surely_finite(batch):
+        return None
     floats = list(_floats(batch, (), {}))
     sums: dict[torch.device, list[Tensor]] = {}
     for _, value, _ in floats:

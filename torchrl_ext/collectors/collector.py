@@ -17,7 +17,6 @@ from torchrl_ext import upstream
 from torchrl_ext.collectors.batch import (
     BatchBuilder,
     find_non_finite,
-    is_surely_finite,
     may_have_private_keys,
     plain_tensors,
 )
@@ -196,7 +195,7 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
         return self._incompatibility is None and self._final_plan is None
 
     def _check_finite(self, batch: TensorDictBase) -> None:
-        if self._warned_non_finite or is_surely_finite(batch):
+        if self._warned_non_finite:
             return
         if problem := find_non_finite(batch, self.env.ndim):
             self._warned_non_finite = True

@@ -9,7 +9,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase
 
-from torchrl_ext.collectors.batch import find_non_finite, is_surely_finite
+from torchrl_ext.collectors.batch import find_non_finite
 from torchrl_ext.collectors.collector import SyncDataCollector
 from torchrl_ext.devices import Device
 from torchrl_ext.errors import RunError
@@ -26,7 +26,7 @@ class ResumableCollector(SyncDataCollector):
 
     Args:
         env: The envs.
-        policy: The policy.
+        policy: The policy. If it has `observed_keys`, other observations may be NaN.
         device: Where the policy runs and batches are stored.
         steps: The steps of each env in a batch.
         fuse: As for `SyncDataCollector`.
@@ -44,6 +44,9 @@ class ResumableCollector(SyncDataCollector):
         fuse: Any,
         total_frames: int = -1,
     ) -> None:
+        self._policy_inputs = set(
+            getattr(policy, "observed_keys", env.observation_spec.keys(True, True))
+        )
         super().__init__(
             env,
             policy,
@@ -85,13 +88,15 @@ class ResumableCollector(SyncDataCollector):
         return self._planner.fused_state() if self.plan.path == "fused" else None
 
     def _check_finite(self, batch: TensorDictBase) -> None:
-        if is_surely_finite(batch) or find_non_finite(batch, 1) is None:
+        if find_non_finite(batch, 1) is None:
             return
         # NaN in place of a final observation is how TorchRL says that there is none.
         checked, done = batch.copy(), batch.get(("next", "done")).reshape(batch.shape)
         for key in self.env.observation_spec.keys(True, True):
             value: Tensor = checked.get(("next", key))
-            if torch.is_tensor(value) and value.is_floating_point():
+            if key not in self._policy_inputs:  # Such as an info that is only logged.
+                checked.exclude(key, ("next", key), inplace=True)
+            elif torch.is_tensor(value) and value.is_floating_point():
                 ended = done.reshape(*done.shape, *[1] * (value.ndim - 2))
                 checked.set(("next", key), value.masked_fill(ended & value.isnan(), 0))
         if problem := find_non_finite(checked, 1):

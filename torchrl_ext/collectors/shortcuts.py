@@ -75,7 +75,8 @@ def find_shortcut(
     """A quicker way to call the env's "_step" or "_reset", if there is one."""
     if isinstance(env, BatchedEnvBase):
         return parallel_shortcut(env, method, inputs, outputs)
-    given = inputs.get(("action",) if method == "_step" else ("_reset",))
+    action = env.action_entries[0].key if isinstance(env, Adapter) else ("action",)
+    given = inputs.get(action if method == "_step" else ("_reset",))
     if given is None:
         return None
     devices = {tensor.device for tensor in (given, *outputs.values())}
@@ -86,7 +87,7 @@ def find_shortcut(
         columns = {key: env.view(tensor) for key, tensor in outputs.items()}
         if method == "_step":
             return (UnguardedCall if env.unguarded else partial)(
-                env.step_into, env.view(given), columns
+                env.step_into, env.action_from(inputs), columns
             )
         return (
             partial(env.reset_into, env.view(given.view(-1)), columns)

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from torchrl_ext.config import yaml_text
+from torchrl_ext.config.custom import custom_config
 from torchrl_ext.config.run import ALGORITHM_CONFIGS, Config
 from torchrl_ext.config.schema import Typed, assign
-from torchrl_ext.errors import UsageError, nearest
+from torchrl_ext.errors import UsageError, expand, nearest
 from torchrl_ext.functions import name_function
 
 PRESETS = Path(__file__).with_name("presets")
@@ -33,22 +34,48 @@ def load_config(
         source: The name of a preset, or the path of a YAML file.
         overrides: Pairs of a dotted key and its value, or of a section and a mapping.
     """
-    layers = [*_layers(os.fspath(source)), flat(overrides, "the overrides")]
+    layers, last = list(_layers(name := os.fspath(source))), flat(overrides, "the overrides")
+    config = build_config([*layers, last])
+    config.given = config.overridden = frozenset(last)
+    if name.strip().lower() not in preset_names():
+        config.source = expand(name).absolute()
+        config.given |= frozenset(layers[-1])
+    return config
+
+
+def build_config(layers: list[dict[str, Any]], algo: Any = None) -> Config:
+    """From dotted keys. The `algo` section is that of the last `algo.name`, unless it is given."""
     names = [layer["algo.name"] for layer in layers if "algo.name" in layer]
-    name = str(names[-1]).strip().lower() if names else "ppo"
-    if name not in ALGORITHM_CONFIGS:
-        known = ", ".join(ALGORITHM_CONFIGS)
-        raise UsageError(f"algo.name must be one of {known}, not {name!r}.")
-    config = Config(algo=ALGORITHM_CONFIGS[name]())
-    if (defaults := PRESETS / f"{name}.yaml").exists():
-        layers.insert(0, flat(yaml_text.read_file(defaults).items(), name))
+    config = Config(algo=algo or _algorithm(names[-1] if names else "ppo"))
+    if (name := config.algo.name) in ALGORITHM_CONFIGS and (PRESETS / f"{name}.yaml").exists():
+        layers = [flat(yaml_text.read_file(PRESETS / f"{name}.yaml").items(), name), *layers]
     for layer in layers:
         for key, value in layer.items():
-            function = key == "model.factory" and callable(value)
-            assign(config, key, name_function(value) if function else value)
-    config.model.check()
-    config.algo.check(config.env.num_envs, config.rollout_steps, config.model)
+            if key != "algo.name":
+                assign(config, key, _with_names(key, value))
+    config.check()
     return config
+
+
+def _algorithm(name: Any) -> Any:
+    name = f"py:{name_function(name)}" if callable(name) else str(name).strip()
+    if name.lower().startswith("py:"):
+        return custom_config(name)
+    if name.lower() not in ALGORITHM_CONFIGS:
+        known = ", ".join(ALGORITHM_CONFIGS)
+        raise UsageError(f"algo.name must be one of {known} or py:FILE:CLASS, not {name!r}.")
+    return ALGORITHM_CONFIGS[name.lower()]()
+
+
+def _with_names(key: str, value: Any) -> Any:
+    """The value with names in place of functions, where the key takes those."""
+    if key == "env.kwargs" and isinstance(value, Mapping):
+        return {name: _with_names(f"{key}.{name}", item) for name, item in value.items()}
+    if key == "env.kwargs.wrappers" and isinstance(value, list | tuple):
+        return [name_function(f, str(i)) if callable(f) else f for i, f in enumerate(value)]
+    if key in ("model.factory", "env.name") and callable(value):
+        return ("py:" if key == "env.name" else "") + name_function(value)
+    return value
 
 
 def parse_override(argument: str) -> tuple[str, Any]:
@@ -69,7 +96,7 @@ def _layers(source: str) -> Iterator[dict[str, Any]]:
         if preset not in ALGORITHM_CONFIGS:
             yield flat(yaml_text.read_file(PRESETS / f"{preset}.yaml").items(), preset)
     elif preset.endswith((".yaml", ".yml")) or os.path.isfile(source):
-        layer = flat(yaml_text.read_file(Path(source).expanduser()).items(), source)
+        layer = flat(yaml_text.read_file(expand(source)).items(), source)
         if "base" in layer:
             if str(base := layer.pop("base")).strip().lower() not in preset_names():
                 raise _unknown_preset(str(base))

@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from torchrl_ext.config.schema import key
+from torchrl_ext.config.schema import derived, key
 from torchrl_ext.errors import UsageError
+
+Layout = Literal["hw", "hwc", "chw", "thwc", "tchw", "flat"]
 
 
 @dataclass(kw_only=True)
@@ -19,8 +21,14 @@ class ModelConfig:
     actor_keys: list[str] | None = key(None, "What the actor sees; null is all but 'critic'")
     critic_keys: list[str] | None = key(None, "What the critic sees; null is all")
     normalize_observations: bool = key(True, "Scale by the running mean and deviation")
+    image_layout: Layout | dict[str, Layout] | None = key(
+        None, "hw, hwc, chw, thwc, tchw or flat, or those by name; null goes by the shape"
+    )
+    action_mask: str | None = key("action_mask", "The observation that rules choices out, if any")
+    scale_actions: bool = key(True, "In PPO, actions from -1 to 1 are stretched to the bounds")
     log_std_init: float = key(0.0, "The first log deviation of continuous actions", low=-20, high=5)
     factory: str | None = key(None, "FILE:FUNCTION that builds your own networks")
+    version: int = derived(2)  # The run's.
 
     def check(self) -> None:
         if self.factory is not None and self.recurrent is not None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from torchrl_ext.config.model import ModelConfig
-from torchrl_ext.config.schema import key
+from torchrl_ext.config.schema import derived, key
 from torchrl_ext.errors import UsageError
 
 
@@ -30,6 +30,7 @@ class PPOConfig:
     max_grad_norm: float | None = key(0.5, "Clips the gradient's norm; null does not", above=0)
     normalize_advantages: bool = key(True, "Scale them to mean 0 and deviation 1 over all ranks")
     normalize_rewards: bool = key(True, "Divide by the deviation of the discounted return")
+    version: int = derived(2)  # The run's.
 
     def updates_per_batch(self, batch_frames: int) -> float:
         return self.epochs * self.minibatches

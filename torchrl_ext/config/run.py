@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from torchrl_ext.config.model import ModelConfig
 from torchrl_ext.config.off_policy import DQNConfig, SACConfig, TD3Config
 from torchrl_ext.config.ppo import PPOConfig
-from torchrl_ext.config.schema import key
+from torchrl_ext.config.schema import derived, key
+from torchrl_ext.errors import UsageError
 
 # The `algo` section for each value of `algo.name`.
 ALGORITHM_CONFIGS: dict[str, Any] = {
@@ -21,11 +23,14 @@ ALGORITHM_CONFIGS: dict[str, Any] = {
 
 @dataclass(kw_only=True)
 class EnvConfig:
-    name: str = key("gym:CartPole-v1", "KIND:ID, such as envpool:Pong-v5, or py:FILE:FACTORY")
+    name: str = key("gym:CartPole-v1", "KIND:ID, such as envpool:Pong-v5, or py:FILE:NAME")
     kwargs: dict[str, Any] = key({}, "Arguments for the simulator or the factory")
     num_envs: int = key(16, "Envs on each rank", low=1)
     num_workers: int = key(0, "Processes on each rank that step gym or envpool envs", low=0)
-    info_keys: list[str] = key([], "Numbers in the simulator's info to store and log")
+    info_keys: list[str] | dict[str, list[int]] = key(
+        [], "Entries of the simulator's info to log, or their shapes by name", low=1
+    )
+    leave_out: list[str] = key([], "Entries of the observation to drop, such as text")
 
 
 @dataclass(kw_only=True)
@@ -36,8 +41,11 @@ class CheckpointConfig:
 
 @dataclass(kw_only=True)
 class EvalConfig:
-    episodes: int = key(20, "Episodes of the deterministic policy at the end", low=1, high=10_000)
+    episodes: int = key(20, "Episodes of the deterministic policy", low=1, high=10_000)
     max_steps: int = key(10_000, "Cuts off an episode that has not ended by then", low=1)
+    every_frames: int = key(0, "Frames between evaluations; 0 evaluates only at the end", low=0)
+    stop_return: float | None = key(None, "Ends the run once such an evaluation reaches it")
+    video: bool = key(False, "Film an episode at each of them, into videos/")
 
 
 @dataclass(kw_only=True)
@@ -78,13 +86,31 @@ class Config:
         "auto", "Trace and compile: true, false, auto (if it pays) or exact (never compile)"
     )
     run_dir: str | None = key(None, "Where to write or resume; null makes a folder in runs/")
+    init_from: str | None = key(None, "A run or a checkpoint whose weights this run starts from")
     logger: Literal["tensorboard", "wandb"] | None = key(None, "Logs there too, besides the CSV")
+    version: int = key(
+        2, "Of the built-in rules; a run keeps those that it began with", low=1, high=2
+    )
     algo: Any
     model: ModelConfig = field(default_factory=ModelConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     distributed: DistributedConfig = field(default_factory=DistributedConfig)
     ray: RayConfig = field(default_factory=RayConfig)
+    callbacks: tuple[Any, ...] = derived(())
+    source: Path | None = derived(None)  # The file that it was read from.
+    overridden: frozenset[str] = derived(frozenset())  # The keys given beside that.
+    given: frozenset[str] = derived(frozenset())  # Those given in either.
+
+    def check(self) -> None:
+        """Refuse keys that do not go together, and tell the sections of the version."""
+        self.model.version = self.algo.version = self.version
+        self.model.check()
+        self.algo.check(self.env.num_envs, self.rollout_steps, self.model)
+        if not self.eval.every_frames and (self.eval.video or self.eval.stop_return is not None):
+            raise UsageError(
+                "eval.stop_return and eval.video need eval.every_frames. Set that too."
+            )
 
 
 # These may differ when a run is resumed, because they leave what it learns as it is.

@@ -12,6 +12,7 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from torchrl_ext.errors import UsageError, nearest
 
+_NULLS = ("", "~", "null")
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
@@ -29,21 +30,30 @@ def key(
     return dataclasses.field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
 
 
+def derived(default: Any) -> Any:
+    """A field that is no key: loading fills it in, and it is neither listed nor saved."""
+    return dataclasses.field(default=default, compare=False, metadata={"derived": True})
+
+
+def _keys(section: Any) -> list[dataclasses.Field[Any]]:
+    return [field for field in dataclasses.fields(section) if "derived" not in field.metadata]
+
+
 def leaves(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, str]]:
     """The dotted name, the value and the meaning of every key."""
-    for field in dataclasses.fields(section):
+    for field in _keys(section):
         value = getattr(section, field.name)
         if dataclasses.is_dataclass(value):
             yield from leaves(value, f"{prefix}{field.name}.")
         else:
-            yield prefix + field.name, value, field.metadata["meaning"]
+            yield prefix + field.name, value, field.metadata.get("meaning", "")
 
 
 def assign(config: Any, name: str, value: Any) -> None:
     """Set one dotted key, or a whole section from a mapping."""
     section, (head, *rest) = config, name.split(".")
     while True:
-        fields = {field.name: field for field in dataclasses.fields(section)}
+        fields = {field.name: field for field in _keys(section)}
         if head not in fields:
             raise _unknown(config, name)
         current = getattr(section, head)
@@ -51,16 +61,19 @@ def assign(config: Any, name: str, value: Any) -> None:
             break
         section, head, rest = current, rest[0], rest[1:]
     if dataclasses.is_dataclass(current):
-        if not isinstance(value, Mapping | None):
+        if not (isinstance(value, Mapping) or is_null(value)):
             example = next(leaves(current, name + "."))[0]
             raise UsageError(f"{name} is a section, not a value. Set its keys, such as {example}.")
-        for inner, item in (value or {}).items():
+        for inner, item in value.items() if isinstance(value, Mapping) else ():
             assign(config, f"{name}.{inner}", item)
-    elif rest and isinstance(current, dict):
+    elif rest and get_type_hints(type(section))[head] == dict[str, Any]:
         for part in rest[:-1]:
             if not isinstance(current := current.setdefault(part, {}), dict):
                 raise UsageError(f"{name} cannot be set, because {part} is not a mapping.")
-        current[rest[-1]] = _free(name, value)
+        current[rest[-1]] = untyped(name, value)
+    elif rest and any(get_origin(k) is dict for k in get_args(get_type_hints(type(section))[head])):
+        merged = {**(current if isinstance(current, dict) else {}), ".".join(rest): value}
+        assign(section, head, merged)
     elif rest:
         raise _unknown(config, name)
     else:
@@ -73,18 +86,25 @@ class Typed(str):
 
     def parsed(self) -> Any:
         word = self.lower()
-        if word in ("", "~", "null"):
+        if word in (*_NULLS, "none"):
             return None
-        if word in ("true", "false"):
-            return word == "true"
+        if word in _TRUTH:
+            return _TRUTH[word]
         if word.lstrip("+-") in (".inf", ".nan"):
             return float(word.replace(".", ""))
         for kind in (int, float) if any(map(str.isdigit, word)) else ():
             try:
-                return kind(word)
+                number = kind(word)
             except ValueError:
                 continue
+            # 1e3 is a whole number, as under any other key. Floats are saved so from 1e16 on.
+            return int(number) if "e" in word and abs(number) < 1e15 and number % 1 == 0 else number
         return str(self)
+
+
+def is_null(value: Any) -> bool:
+    """Whether nothing was given. The word "none" is null only where it cannot be text."""
+    return value is None or (isinstance(value, Typed) and value.lower() in _NULLS)
 
 
 def _unknown(config: Any, name: str) -> UsageError:
@@ -98,7 +118,7 @@ def _convert(name: str, value: Any, kind: Any, bounds: Mapping[str, Any]) -> Any
     options = get_args(kind) if get_origin(kind) in (Union, types.UnionType) else (kind,)
     if isinstance(value, Typed) and type(None) in options and value.lower() == "none":
         return None
-    if value is None or (isinstance(value, Typed) and value.parsed() is None):
+    if is_null(value):
         if type(None) in options:
             return None
         if get_origin(kind) is dict:
@@ -108,7 +128,9 @@ def _convert(name: str, value: Any, kind: Any, bounds: Mapping[str, Any]) -> Any
         if get_origin(option) is list and isinstance(value, list | tuple):
             return [_convert(name, item, get_args(option)[0], bounds) for item in value]
         if get_origin(option) is dict and isinstance(value, Mapping):
-            return _free(name, value)
+            if (inner := get_args(option)[1]) is Any:
+                return untyped(name, value)
+            return {str(k): _convert(f"{name}.{k}", v, inner, bounds) for k, v in value.items()}
         if (converted := _scalar(value, option)) is not None:
             return _bounded(name, converted, bounds)
     words = [
@@ -139,7 +161,7 @@ def _scalar(value: Any, kind: Any) -> Any:
 
 def _bounded(name: str, value: Any, bounds: Mapping[str, Any]) -> Any:
     if isinstance(value, int | float):
-        low, above, high = bounds["low"], bounds["above"], bounds["high"]
+        low, above, high = map(bounds.get, ("low", "above", "high"))
         if low is not None and value < low:
             raise UsageError(f"{name} must be at least {low}, not {value}.")
         if above is not None and value <= above:
@@ -149,14 +171,14 @@ def _bounded(name: str, value: Any, bounds: Mapping[str, Any]) -> Any:
     return value
 
 
-def _free(name: str, value: Any) -> Any:
+def untyped(name: str, value: Any) -> Any:
     """A value that no type is declared for. It has to survive being saved as YAML."""
     if isinstance(value, Typed):
         return value.parsed()
     if isinstance(value, Mapping):
-        return {str(inner): _free(f"{name}.{inner}", item) for inner, item in value.items()}
+        return {str(inner): untyped(f"{name}.{inner}", item) for inner, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_free(name, item) for item in value]
+        return [untyped(name, item) for item in value]
     if value is None or type(value) in (bool, int, float, str):
         return value
     raise UsageError(f"{name} must hold numbers, text, lists and mappings, not {value!r}.")

@@ -8,17 +8,17 @@ import os
 import random
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from torchrl_ext.config import yaml_text
 from torchrl_ext.config.loading import flat, load_config
 from torchrl_ext.config.run import Config
-from torchrl_ext.config.schema import Typed, assign, key, leaves
-from torchrl_ext.errors import UsageError, nearest
+from torchrl_ext.config.schema import Typed, assign, is_null, key, leaves
+from torchrl_ext.errors import UsageError, expand, nearest
 
 MAX_TRIALS = 10_000
-KINDS = ("uniform", "loguniform", "choice", "grid")
+KINDS = ("uniform", "loguniform", "randint", "choice", "grid")
+RANGES = KINDS[:3]
 SECTIONS = ("overrides", "space", "resources")
 _PER_SWEEP = ("run_dir", "ray.address", "ray.timeout")
 
@@ -45,9 +45,7 @@ class Sweep(NamedTuple):
 
 def load_sweep(source: str | os.PathLike[str] | Mapping[str, Any]) -> Sweep:
     """Draw every trial and check its config, before anything starts."""
-    given = dict(
-        source if isinstance(source, Mapping) else yaml_text.read_file(Path(source).expanduser())
-    )
+    given = dict(source if isinstance(source, Mapping) else yaml_text.read_file(expand(source)))
     overrides, space, resources = (_section(given, n) for n in SECTIONS)
     options, known = Options(), [field.name for field in fields(Options)]
     for name, value in given.items():
@@ -83,19 +81,19 @@ def load_sweep(source: str | os.PathLike[str] | Mapping[str, Any]) -> Sweep:
     points = itertools.product(range(options.samples), *grid.values())
     for index, (_, *point) in enumerate(points):
         drawn = {
-            name: _draw(kind, values, _value(defaults, name), f"{options.seed} {index} {name}")
+            name: _draw(kind, values, _is_whole(defaults, name), f"{options.seed} {index} {name}")
             for name, (kind, values) in space.items()
         }
         config = configure(drawn | dict(zip(grid, point, strict=True)))
         trials.append(
-            Trial(f"trial_{index:04d}", {name: _value(config, name) for name in space}, config)
+            Trial(f"trial_{index:04d}", {name: value_at(config, name) for name in space}, config)
         )
     return Sweep(options, trials)
 
 
 def _section(given: dict[str, Any], name: str) -> Mapping[str, Any]:
     value = given.pop(name, None)
-    if value is None or (isinstance(value, Typed) and value.parsed() is None):
+    if is_null(value):
         return {}
     if not isinstance(value, Mapping):
         raise UsageError(f"A sweep's {name} is a mapping such as {{key: value}}, not {value!r}.")
@@ -116,33 +114,38 @@ def _dimensions(space: Mapping[str, Any], prefix: str) -> dict[str, tuple[str, l
                 f"In the space, {name} needs one of {', '.join(KINDS)} with a list, as in "
                 f"{{uniform: [0.1, 0.3]}}.{nearest(kind, KINDS) if kind not in KINDS else ''}"
             )
-        found.append(
-            (name, (kind, _range(name, kind, values) if "uniform" in kind else list(values)))
-        )
+        found.append((name, (kind, _range(name, kind, values) if kind in RANGES else list(values))))
     return flat(found, "the space")
 
 
 def _range(name: str, kind: str, values: Any) -> list[Any]:
     ends = [Typed(value).parsed() for value in values]
     numbers = len(ends) == 2 and all(type(end) in (int, float) and abs(end) < 1e300 for end in ends)
-    if not (numbers and ends[0] < ends[1] and (kind == "uniform" or ends[0] > 0)):
-        above = " above 0" if kind == "loguniform" else ""
-        raise UsageError(f"The {kind} of {name} needs [low, high]: two rising numbers{above}.")
+    numbers = numbers and (kind != "randint" or all(type(end) is int for end in ends))
+    if not (numbers and ends[0] < ends[1] and (kind != "loguniform" or ends[0] > 0)):
+        more = {"loguniform": " above 0", "randint": ", both whole"}.get(kind, "")
+        raise UsageError(f"The {kind} of {name} needs [low, high]: two rising numbers{more}.")
     return ends
 
 
-def _draw(kind: str, values: list[Any], example: Any, seed: str) -> Any:
+def _is_whole(config: Config, name: str) -> bool:
+    """Whether a key takes only whole numbers. Of an env's arguments, only one is known to."""
+    free = name.startswith("env.kwargs.") and name != "env.kwargs.max_episode_steps"
+    return not free and type(value_at(config, name)) is int
+
+
+def _draw(kind: str, values: list[Any], whole: bool, seed: str) -> Any:
     """It uses only `random()`, whose numbers for a seed Python keeps from version to version."""
     share = random.Random(seed).random()
-    if "uniform" not in kind:
+    if kind not in RANGES:
         return values[int(share * len(values))]
-    whole = type(example) is int
+    whole |= kind == "randint"
     low, high = (values[0], values[1] + whole)
-    value = low + share * (high - low) if kind == "uniform" else low * (high / low) ** share
+    value = low * (high / low) ** share if kind == "loguniform" else low + share * (high - low)
     return math.floor(value) if whole else min(max(float(f"{value:.4g}"), low), high)
 
 
-def _value(config: Config, name: str) -> Any:
+def value_at(config: Config, name: str) -> Any:
     """What a dotted key holds. It may lead into a free mapping, such as `env.kwargs`."""
     value: Any = config
     for part in name.split("."):

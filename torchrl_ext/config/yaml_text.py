@@ -17,8 +17,7 @@ MAX_DEPTH = 16
 MAX_VALUES = 10_000
 
 
-def read_file(path: Path) -> dict[str, Any]:
-    """The mapping that a config or sweep file holds, as `parse` gives it."""
+def read_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -26,7 +25,12 @@ def read_file(path: Path) -> dict[str, Any]:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
     if len(content) > MAX_BYTES:
         raise UsageError(f"{path} is larger than the {MAX_BYTES:,} bytes that a config may have.")
-    value = parse(content, str(path))
+    return content
+
+
+def read_file(path: Path) -> dict[str, Any]:
+    """The mapping that a config or sweep file holds, as `parse` gives it."""
+    value = parse(read_bytes(path), str(path))
     if not isinstance(value, dict):
         raise UsageError(f"{path} should hold lines of 'key: value', such as 'total_frames: 1e6'.")
     return value
@@ -68,14 +72,22 @@ def _build(node: yaml.Node, origin: str, depth: int, budget: Iterator[int]) -> A
     if isinstance(node, yaml.SequenceNode):
         return [_build(item, origin, depth + 1, budget) for item in node.value]
     mapping: dict[str, Any] = {}
+    merged: dict[str, Any] = {}
     for name, item in node.value:
         line = f"{origin}, line {name.start_mark.line + 1}"
         if not isinstance(name, yaml.ScalarNode):
             raise UsageError(f"{line}: a key must be plain text.")
         if name.value in mapping:
             raise UsageError(f"{line}: duplicate key {name.value!r}. Keep one of the two.")
-        mapping[name.value] = _build(item, origin, depth + 1, budget)
-    return mapping
+        value = _build(item, origin, depth + 1, budget)
+        if name.value != "<<" or name.style:
+            mapping[name.value] = value
+            continue
+        for source in value if isinstance(value, list) else [value]:
+            if not isinstance(source, dict):
+                raise UsageError(f"{line}: '<<' merges mappings, as in '<<: *defaults'.")
+            merged = source | merged
+    return merged | mapping
 
 
 def _too_large(origin: str) -> UsageError:
@@ -93,7 +105,8 @@ def dump(config: Any) -> str:
         if parents and parents != section[: len(parents)]:
             lines.append(f"{'  ' * (len(parents) - 1)}{parents[-1]}:")
         section = parents
-        lines.append(f"{'  ' * len(parents) + f'{last}: {flow(value)}':<34}  # {meaning}")
+        line = f"{'  ' * len(parents)}{last}: {flow(value)}"
+        lines.append(f"{line:<34}  # {meaning}" if meaning else line)
     return "\n".join(lines) + "\n"
 
 
@@ -104,7 +117,7 @@ def flow(value: Any) -> str:
     if isinstance(value, list):
         return "[" + ", ".join(map(flow, value)) + "]"
     if isinstance(value, str):
-        quoted = not isinstance(Typed(value).parsed(), str) or value.lower() == "none"
+        quoted = not isinstance(Typed(value).parsed(), str)
         style = '"' if quoted or not value.isprintable() else None
         text = yaml.safe_dump(
             [value],

@@ -1,10 +1,12 @@
-"""How many of the machine's cores this process may use."""
+"""How many of the machine's cores, and how much of its memory, this process may use."""
 
 from __future__ import annotations
 
 import functools
 import math
 import os
+import re
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,7 +14,8 @@ from pathlib import Path
 def usable_cores() -> int:
     """Those of its affinity, or fewer if a cgroup grants less time than they have."""
     # With OMP_PROC_BIND, OpenMP has narrowed the affinity of each thread to one core.
-    if hasattr(os, "sched_getaffinity") and "OMP_PROC_BIND" not in os.environ:
+    bound = os.environ.get("OMP_PROC_BIND", "false").lower() != "false"
+    if hasattr(os, "sched_getaffinity") and not bound:
         cores = len(os.sched_getaffinity(0))
     else:
         cores = os.cpu_count() or 1
@@ -31,6 +34,29 @@ def cpu_quota(root: Path = Path("/")) -> float:
         if len(words) == 2 and words[0].isdigit():
             quota = min(quota, int(words[0]) / int(words[1]))
     return quota
+
+
+def memory_quota(root: Path = Path("/")) -> float:
+    """The bytes that the strictest cgroup grants to all of its processes together."""
+    names = ("memory.max", "memory.limit_in_bytes")
+    files = (folder / name for folder in _cgroups(root, "memory") for name in names)
+    words = (file.read_text().strip() for file in files if os.access(file, os.R_OK))
+    return min((int(word) for word in words if word.isdigit()), default=math.inf)
+
+
+def memory_held(field: str = "RssAnon") -> int:
+    """The bytes that this process has, by a field of Linux's account. 0 on other systems."""
+    status = Path("/proc/self/status")
+    found = re.search(rf"{field}:\s+(\d+)", status.read_text()) if status.exists() else None
+    return 1024 * int(found[1]) if found else 0
+
+
+def memory_left_by_ulimit() -> float:
+    """The bytes that this process may still allocate."""
+    kinds = {resource.RLIMIT_DATA: "VmData", resource.RLIMIT_AS: "VmSize"}
+    limits = {field: resource.getrlimit(kind)[0] for kind, field in kinds.items()}
+    left = (n - memory_held(field) for field, n in limits.items() if n != resource.RLIM_INFINITY)
+    return min(left, default=math.inf)
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

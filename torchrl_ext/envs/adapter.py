@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,12 +14,14 @@ from torchrl.data import Composite, Unbounded
 from torchrl.envs import EnvBase
 
 from torchrl_ext.devices import CPU, Device
+from torchrl_ext.envs import infos, state
 from torchrl_ext.envs import spaces as specs
+from torchrl_ext.envs.conversion import ActionEncoder, as_array, fitted, from_env, pick
+from torchrl_ext.envs.infos import InfoKeys
+from torchrl_ext.envs.spaces import Entry, Key
 from torchrl_ext.errors import UsageError
 
-Key = tuple[str, ...]
 Columns = dict[Key, Any]  # Tensors, or NumPy's views of them.
-InfoKeys = Sequence[str] | Mapping[str, Sequence[int]]
 
 ALL = slice(None)
 
@@ -37,8 +39,11 @@ class Adapter(EnvBase):
         action_space: Of one env.
         info_keys: Dotted names of entries of `info` to store, or their shapes by name.
         home: Where the simulator runs, if not on `device`.
+        leave_out: Dotted names of entries of the observation to drop.
 
     Attributes:
+        observation_entries: The arrays of an observation.
+        action_entries: Those of an action.
         unguarded: Whether a step is sure to run no user code and to draw nothing from torch.
     """
 
@@ -52,20 +57,19 @@ class Adapter(EnvBase):
         action_space: spaces.Space,
         info_keys: InfoKeys = (),
         home: Device | None = None,
+        leave_out: Sequence[str] = (),
     ) -> None:
         at = device.torch
         super().__init__(batch_size=[num_envs], device=at)
         self.home = home or device
         self.spaces = observation_space, action_space
-        self.info_shapes = specs.info_shapes(info_keys)
-        self.observation_spec = specs.observation_spec(
-            observation_space, self.info_shapes, num_envs, at
-        )
-        self.action_spec = specs.action_spec(action_space, num_envs, at)
+        self.info_shapes, self.leave_out = infos.info_shapes(info_keys), leave_out
+        self.observation_entries = entries = specs.observation_entries(observation_space, leave_out)
+        self.action_entries = specs.action_entries(action_space)
+        self.observation_spec = specs.observation_spec(entries, self.info_shapes, num_envs, at)
+        self.full_action_spec = specs.action_spec(self.action_entries, num_envs, at)
         self.reward_spec = Unbounded((num_envs, 1), device=at)
         self.done_spec = specs.flag_specs(num_envs, at)
-        self.first_action = specs.first_value(action_space)
-        self._parts = specs.observation_parts(observation_space)
         self._observed = self._views(self._zeros(self.full_observation_spec))
         # Where the simulator has already begun the next episode, and what it showed of it.
         self._ahead = self.view(torch.zeros(num_envs, dtype=torch.bool, device=self.home.torch))
@@ -84,12 +88,46 @@ class Adapter(EnvBase):
     def release(self) -> None:
         """Free the simulator."""
 
+    def simulators(self) -> list[Any]:
+        """The simulator's own objects: one for each env, one for all, or none."""
+        return []
+
+    def save_envs(self) -> list[dict[str, Any]]:
+        """The state of each of `simulators`. Nothing, if none has any."""
+        saved = list(map(state.save_layers, self.simulators()))
+        return saved if any(saved) else []
+
+    def load_envs(self, saved: list[dict[str, Any]], frozen: bool) -> None:
+        """The reverse, given an item for each env."""
+        for simulator, each in zip(self.simulators(), saved, strict=False):
+            state.load_layers(simulator, each, frozen)
+
+    def set_on_envs(self, name: str, value: Any) -> None:
+        for simulator in self.simulators() or [self]:
+            state.set_on_layers(simulator, name, value)
+
+    def render(self) -> Any:
+        """A picture of the first env, or None."""
+        simulators = self.simulators()
+        return simulators[0].render() if simulators else None
+
+    def action_from(self, tensors: Any) -> Any:
+        """What `step_into` takes, from tensors by key: one array, or for several a dict by key."""
+        if not self.action_entries[0].path:
+            return self.view(tensors["action",].detach().to(self.home.torch))
+        keys = (entry.key for entry in self.action_entries)
+        return {key: self.view(tensors[key].detach().to(self.home.torch)) for key in keys}
+
     def view(self, tensor: Tensor) -> Any:
         """The tensor's memory, in the form that the simulator speaks."""
         return tensor
 
+    def checked(self, values: Any, shape: tuple[int, ...], what: str) -> Any:
+        """What the simulator gave for a batch of envs, in its form of memory and in this shape."""
+        return fitted(torch.as_tensor(values, device=self.home.torch), shape, 1, what)
+
     def put(self, column: Any, rows: Any, values: Any) -> None:
-        column[rows] = torch.as_tensor(values, dtype=column.dtype, device=column.device)
+        column[rows] = values.to(column.dtype)
 
     def blend(self, column: Any, mask: Any, values: Any) -> None:
         """Copy the rows of the mask. Indexing by it would make the host wait for a card."""
@@ -127,12 +165,7 @@ class Adapter(EnvBase):
 
     def look_up(self, info: Any, name: str) -> tuple[Any, Any] | None:
         """An entry's values for all envs, and which of them have one. None if none has."""
-        present = True
-        for part in (name,) if name in info else name.split("."):
-            if not isinstance(info, Mapping) or part not in info:
-                return None
-            info, present = info[part], info.get(f"_{part}", present)
-        return info, present
+        return infos.look_up(info, name)
 
     def step_into(self, action: Any, out: Columns) -> None:
         """Step every env, and fill in the observations, the reward and the done flags."""
@@ -140,7 +173,8 @@ class Adapter(EnvBase):
             self._ahead[:] = False
         results = self.advance(action)
         for name, values in zip(("reward", "terminated", "truncated"), results, strict=True):
-            self.put(out[name,], (ALL, 0), values)
+            column = out[name,]
+            self.put(column, (ALL, 0), self.checked(values, column.shape[:1], f"a {name}"))
         out["done",][:] = out["terminated",] | out["truncated",]
         for key, column in self._observed.items():
             out[key][:] = column
@@ -177,8 +211,8 @@ class Adapter(EnvBase):
             self.seed_each((words >> 1).tolist())
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        out, action = self.columns(reward=True), tensordict.get("action").detach()
-        self.step_into(self.view(action.to(self.home.torch)), self._views(out))
+        out = self.columns(reward=True)
+        self.step_into(self.action_from(tensordict), self._views(out))
         return self._result(out)
 
     def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
@@ -189,33 +223,23 @@ class Adapter(EnvBase):
         return self._result(out)
 
     def _write(self, columns: Columns, observation: Any, info: Any, rows: Any) -> None:
-        for key, path, first in self._parts:
-            values = observation
-            for name in path:
-                values = values[name]
-            self.put(columns[key], rows, values if first is None else np.asarray(values) - first)
-        for name, shape in self.info_shapes.items():
+        count = len(self._seeds)
+        for entry in self.observation_entries:
+            column = columns[entry.key]
+            shape = column.shape if rows is ALL else (int(rows.sum()), *entry.shape)
+            values = self.checked(pick(observation, entry.path), shape, described(entry))
+            self.put(column, rows, from_env(entry, values))
+        for name, info_shape in self.info_shapes.items():
             column, present = columns["info", name], columns["has_info", name]
             column[rows], present[rows] = 0, False
             if (found := self.look_up(info, name)) is not None:
-                values, given = (
-                    self._per_env(name, *x) for x in ((found[0], shape), (found[1], ()))
-                )
-                self.put(column, rows, values.reshape(column.shape)[rows])
-                self.put(present, rows, given.reshape(present.shape)[rows])
-
-    def _per_env(self, name: str, values: Any, shape: tuple[int, ...]) -> Any:
-        try:
-            if self.home != CPU and isinstance(values, int | float):  # This needs no upload.
-                values = torch.full((), float(values), device=self.home.torch)
-            tensor = torch.as_tensor(values, device=self.home.torch)
-            size = (len(self._seeds), *shape)
-            return self.view(tensor.expand(size) if tensor.ndim == 0 else tensor.reshape(size))
-        except (TypeError, ValueError, RuntimeError):
-            raise UsageError(
-                f"info[{name!r}] does not hold numbers of shape {list(shape)} for each env. "
-                f"For an array, give its shape: info_keys={{{name!r}: [...]}}."
-            ) from None
+                tensor = infos.read_all(name, found[0], info_shape, count, self.home.torch)
+                given = tensor.isfinite().reshape(count, -1).all(1, True)
+                if found[1] is not True:
+                    given &= infos.read_all(name, found[1], (), count, self.home.torch) != 0
+                tensor = tensor.where(given.view(-1, *[1] * (tensor.ndim - 1)), 0)
+                self.put(column, rows, self.view(tensor.detach())[rows])
+                self.put(present, rows, self.view(given)[rows])
 
     def _zeros(self, *composites: Composite) -> dict[Key, Tensor]:
         return {
@@ -244,28 +268,30 @@ class ArrayAdapter(Adapter):
         observation_space: spaces.Space,
         action_space: spaces.Space,
         info_keys: InfoKeys = (),
+        leave_out: Sequence[str] = (),
     ) -> None:
-        super().__init__(num_envs, device, observation_space, action_space, info_keys, CPU)
-        self._shifted = bool(np.any(self.first_action))
+        super().__init__(
+            num_envs, device, observation_space, action_space, info_keys, CPU, leave_out
+        )
+        self.encode = ActionEncoder(action_space, self.action_entries)
 
     def view(self, tensor: Tensor) -> np.ndarray:
         return tensor.numpy()
 
+    def checked(self, values: Any, shape: tuple[int, ...], what: str) -> np.ndarray:
+        return fitted(as_array(values, what), shape, 1, what)
+
     def put(self, column: np.ndarray, rows: Any, values: Any) -> None:
+        if values.dtype.kind == "f" and column.dtype.kind in "iu" and (values % 1 != 0).any():
+            raise UsageError(
+                "The env gave fractions for an observation whose space holds whole numbers. "
+                "Give the space a float dtype, or return whole numbers."
+            )
         column[rows] = values
 
     def blend(self, column: np.ndarray, mask: np.ndarray, values: np.ndarray) -> None:
         column[mask] = values[mask]
 
-    def encode(self, action: np.ndarray) -> np.ndarray:
-        """A copy of the actions, as the action space has them."""
-        return (action + self.first_action if self._shifted else action).astype(
-            self.spaces[1].dtype
-        )
 
-
-def take(batch: Any, rows: Any) -> Any:
-    """Some envs' part of an observation, which may be a nested dict."""
-    if isinstance(batch, Mapping):
-        return {name: take(part, rows) for name, part in batch.items()}
-    return batch[rows]
+def described(entry: Entry) -> str:
+    return f"an observation {entry.name!r}" if entry.path else "an observation"

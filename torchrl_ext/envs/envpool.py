@@ -12,7 +12,8 @@ import numpy as np
 from torchrl.envs import EnvBase
 
 from torchrl_ext.devices import Device
-from torchrl_ext.envs.adapter import ArrayAdapter, InfoKeys
+from torchrl_ext.envs.adapter import ArrayAdapter
+from torchrl_ext.envs.infos import InfoKeys
 from torchrl_ext.errors import UsageError, nearest
 
 
@@ -47,6 +48,9 @@ class EnvPoolEnv(ArrayAdapter):
             self._reseed(seeds)
         observation, info = self.pool.reset(np.flatnonzero(mask).astype(np.int32))
         self.store(observation, _spread(info, mask) if self.info_shapes else {}, mask)
+
+    def render(self) -> Any:
+        return self.pool.render()
 
     def release(self) -> None:
         self.pool.close()

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -15,51 +16,118 @@ from gymnasium import spaces
 from torchrl.envs import EnvBase
 
 from torchrl_ext.devices import Device
-from torchrl_ext.envs.adapter import ArrayAdapter, InfoKeys
+from torchrl_ext.envs import infos
+from torchrl_ext.envs.adapter import ArrayAdapter, described
+from torchrl_ext.envs.conversion import as_array, fitted, from_env, pick, take
+from torchrl_ext.envs.infos import InfoKeys
 from torchrl_ext.errors import UsageError
-from torchrl_ext.functions import load_function
+from torchrl_ext.functions import load_function, search_working_directory
+
+Wrappers = Sequence[str | Callable[..., Any]]
+# How the old Gym API fails in our calls, or in those of Gymnasium's wrappers.
+_OLD_API = re.compile(r"unpack \(expected 5, got 4|reset\(\) got an unexpected .* '(seed|options)'")
 
 
 class GymnasiumEnv(ArrayAdapter):
-    """Some Gymnasium envs, stepped one after the other. None of them ever resets itself."""
+    """Some Gymnasium envs, stepped one after the other. None of them ever resets itself.
 
-    def __init__(self, envs: Sequence[Any], device: Device, info_keys: InfoKeys = ()) -> None:
-        first = envs[0]
-        super().__init__(len(envs), device, first.observation_space, first.action_space, info_keys)
+    What one returns is copied before the next runs, so they may even share an array.
+    """
+
+    def __init__(
+        self,
+        envs: Sequence[Any],
+        device: Device,
+        info_keys: InfoKeys = (),
+        leave_out: Sequence[str] = (),
+    ) -> None:
+        both = envs[0].observation_space, envs[0].action_space
+        super().__init__(len(envs), device, *both, info_keys, leave_out)
         self.envs = list(envs)
+        self._outcome = np.zeros(len(envs)), np.zeros(len(envs), bool), np.zeros(len(envs), bool)
+        # An observation of this shape and dtype needs no further look.
+        entry, self._usual = self.observation_entries[0], None
+        if not (entry.path or self.info_shapes or entry.start is not None):
+            self._usual = entry.shape, entry.space.dtype
 
-    def advance(self, action: np.ndarray) -> tuple[Any, Any, Any]:
-        pairs = zip(self.envs, self.encode(action), strict=True)
-        results = [env.step(each) for env, each in pairs]
-        observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
-        self.store(gather(self.spaces[0], observations), infos)
-        return rewards, terminated, truncated
+    def advance(self, action: Any) -> tuple[Any, Any, Any]:
+        actions, (rewards, terminations, truncations) = self.encode(action), self._outcome
+        if isinstance(self.spaces[1], spaces.Dict | spaces.Tuple) or self.encode.numbers:
+            actions = [self.encode.single(take(actions, i)) for i in range(len(self.envs))]
+        usual, column = self._usual, self._observed[self.observation_entries[0].key]
+        try:
+            for i, env in enumerate(self.envs):
+                seen, reward, terminated, truncated, info = env.step(actions[i])
+                if type(seen) is np.ndarray and (seen.shape, seen.dtype) == usual:
+                    column[i] = seen
+                else:
+                    self._store_one(i, seen, info)
+                rewards[i] = reward if isinstance(reward, float) else _number(reward, "a reward")
+                terminations[i] = terminated is not False and _number(terminated, "a terminated")
+                truncations[i] = truncated is not False and _number(truncated, "a truncated")
+        except ValueError as error:
+            name_old_api(error)
+            raise
+        return self._outcome
 
     def restart(self, mask: np.ndarray, seeds: list[int | None]) -> None:
-        observations = []
-        infos: list[Any] = [{}] * len(self.envs)
-        for i in np.flatnonzero(mask):
-            observation, infos[i] = self.envs[i].reset(seed=seeds[i])
-            observations.append(observation)
-        self.store(gather(self.spaces[0], observations), infos, mask)
+        for i in np.flatnonzero(mask).tolist():
+            self._store_one(i, *reset(self.envs[i], seed=seeds[i]))
 
-    def look_up(self, info: Any, name: str) -> tuple[Any, Any] | None:
-        found = [ArrayAdapter.look_up(self, each, name) for each in info]
-        if (some := next(filter(None, found), None)) is None:
-            return None
-        values = [entry[0] if entry else np.zeros_like(some[0]) for entry in found]
-        return np.array(values), [entry is not None for entry in found]
+    def simulators(self) -> list[Any]:
+        return self.envs
 
     def release(self) -> None:
         for env in self.envs:
             env.close()
 
+    def _store_one(self, i: int, observation: Any, info: Any) -> None:
+        for entry in self.observation_entries:
+            column, what = self._observed[entry.key], described(entry)
+            values = fitted(
+                as_array(pick(observation, entry.path), what), column.shape[1:], 0, what
+            )
+            self.put(column, i, from_env(entry, values))
+        for name, shape in self.info_shapes.items():
+            found = infos.look_up(info, name) if info else None
+            value = None if found is None else infos.read_one(name, found[0], shape)
+            self._observed["info", name][i] = 0 if value is None else value
+            self._observed["has_info", name][i] = value is not None
 
-def gather(space: spaces.Space, observations: Sequence[Any]) -> Any:
-    """One observation that holds those of several envs."""
-    if not isinstance(space, spaces.Dict):
-        return observations
-    return {name: gather(part, [o[name] for o in observations]) for name, part in space.items()}
+
+def _number(value: Any, what: str) -> Any:
+    if isinstance(value, int | np.generic):
+        return value
+    return fitted(as_array(value, what), (), 0, what).item()
+
+
+def reset(env: Any, **arguments: Any) -> tuple[Any, Any]:
+    """The observation and the info that an env or a vector env begins with."""
+    try:
+        result = env.reset(**arguments)
+    except TypeError as error:
+        name_old_api(error)
+        raise
+    if not (
+        isinstance(result, tuple | list)
+        and len(result) == 2
+        and isinstance(result[1], Mapping | None)
+    ):
+        raise old_api("Its reset returns no (observation, info).")
+    return result[0], result[1] or {}
+
+
+def name_old_api(error: Exception) -> None:
+    if _OLD_API.search(str(error)):
+        raise old_api(f"({error}.)") from None
+
+
+def old_api(symptom: str) -> UsageError:
+    return UsageError(
+        f"This env follows the old Gym API. {symptom} In Gymnasium's, reset(seed=, options=) "
+        "returns (observation, info), and step returns (observation, reward, terminated, "
+        "truncated, info). Update it, or wrap it in shimmy.GymV21CompatibilityV0."
+    )
 
 
 def make(name: str, num_envs: int, device: Device, /, **kwargs: Any) -> EnvBase:
@@ -70,12 +138,25 @@ def portable(
     name: str,
     /,
     info_keys: InfoKeys = (),
-    wrappers: Sequence[str | Callable[..., Any]] = (),
+    leave_out: Sequence[str] = (),
+    wrappers: Wrappers = (),
     **kwargs: Any,
 ) -> Callable[[int, Device], GymnasiumEnv]:
     """What builds the envs in any process, also if they were registered only in this one."""
+    if ":" in name:
+        search_working_directory()
+    one = partial(_make_one, gymnasium.registry.get(name, name), name, kwargs)
+    return batcher(one, wrappers, info_keys, leave_out)
+
+
+def batcher(
+    make_one: Callable[[], Any], wrappers: Wrappers, info_keys: InfoKeys, leave_out: Sequence[str]
+) -> Callable[[int, Device], GymnasiumEnv]:
+    """What builds a batch of the envs that a function makes, each in these wrappers."""
+    if isinstance(wrappers, str) or callable(wrappers):
+        raise UsageError(f"wrappers is a list, such as [{wrappers}].")
     functions = [load_function(each) if isinstance(each, str) else each for each in wrappers]
-    return partial(_build, gymnasium.registry.get(name, name), name, functions, info_keys, kwargs)
+    return partial(_build, make_one, functions, info_keys, leave_out)
 
 
 @contextmanager
@@ -99,28 +180,41 @@ def _quiet_mujoco(spec: Any) -> Iterator[None]:
             warnings.warn(f"MuJoCo: {message}", stacklevel=2)
 
 
-def _build(
-    spec: Any,
-    name: str,
-    wrappers: list[Callable[..., Any]],
-    info_keys: InfoKeys,
-    kwargs: dict[str, Any],
-    num_envs: int,
-    device: Device,
-) -> GymnasiumEnv:
+def _make_one(spec: Any, name: str, kwargs: dict[str, Any]) -> Any:
     try:
         with _quiet_mujoco(spec):
-            envs = [gymnasium.make(spec, **kwargs) for _ in range(num_envs)]
+            return gymnasium.make(spec, **kwargs)
     except gymnasium.error.DependencyNotInstalled as error:
         raise UsageError(f"gym:{name} needs another package. {error}") from None
     except (gymnasium.error.Error, ImportError) as error:
         raise UsageError(f"Gymnasium cannot make {name!r}. {error}") from None
     except TypeError as error:
+        if "gym.Env" in str(error) or "inherit from the gymnasium.Env" in str(error):
+            raise old_api("It is no gymnasium.Env.") from None
         if not kwargs:
             raise
         raise UsageError(
             f"gym:{name} does not take {kwargs}: {str(error).split(' was raised')[0]}."
         ) from None
-    for wrapper in wrappers:
-        envs = list(map(wrapper, envs))
-    return GymnasiumEnv(envs, device, info_keys)
+
+
+def _build(
+    make_one: Callable[[], Any],
+    wrappers: list[Callable[..., Any]],
+    info_keys: InfoKeys,
+    leave_out: Sequence[str],
+    num_envs: int,
+    device: Device,
+) -> GymnasiumEnv:
+    with ExitStack() as made:  # If one cannot be built, those before it are closed.
+        envs = []
+        for _ in range(num_envs):
+            envs.append(env := make_one())
+            made.callback(env.close)
+        if len({id(env.unwrapped) for env in envs}) < num_envs:
+            raise UsageError("The function returns the same env each time. Make a new one in it.")
+        for wrapper in wrappers:
+            envs = list(map(wrapper, envs))
+        batch = GymnasiumEnv(envs, device, info_keys, leave_out)
+        made.pop_all()
+    return batch

@@ -12,7 +12,9 @@ from torch import Tensor
 from torchrl.envs import EnvBase
 
 from torchrl_ext.devices import Device, interop
-from torchrl_ext.envs.adapter import Adapter, InfoKeys, take
+from torchrl_ext.envs.adapter import Adapter
+from torchrl_ext.envs.conversion import take
+from torchrl_ext.envs.infos import InfoKeys
 from torchrl_ext.envs.spaces import box_like
 from torchrl_ext.errors import UsageError, nearest
 

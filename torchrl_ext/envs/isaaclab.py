@@ -17,7 +17,7 @@ import gymnasium
 from torchrl.envs import EnvBase
 
 from torchrl_ext.devices import Device, interop
-from torchrl_ext.envs.adapter import InfoKeys
+from torchrl_ext.envs.infos import InfoKeys
 from torchrl_ext.envs.lab import LabEnv, configure
 from torchrl_ext.errors import UsageError, nearest
 
@@ -34,6 +34,7 @@ def make(
     info_keys: InfoKeys = (),
     app: dict[str, Any] | None = None,
     overrides: Sequence[str] = (),
+    render_mode: str | None = None,
     **settings: Any,
 ) -> EnvBase:
     home = interop.simulation_device(device)
@@ -49,7 +50,8 @@ def make(
     if import_module("isaaclab.sim").SimulationContext.instance() is not None:
         raise UsageError("Isaac Lab simulates one env at a time in a process. Close the other one.")
     with home.activate(), redirect_stdout(StringIO()):  # It prints pages of tables.
-        env = gymnasium.make(task, cfg=config)
+        rendering: dict[str, Any] = {"render_mode": render_mode} if render_mode else {}
+        env = gymnasium.make(task, cfg=config, **rendering)
         try:
             return LabEnv(env, device, info_keys)
         except BaseException:

@@ -16,9 +16,11 @@ from torch import Tensor
 from torchrl.data import Categorical
 
 from torchrl_ext.devices import Device, resolve_device
-from torchrl_ext.envs.adapter import Adapter, Columns, InfoKeys, take
+from torchrl_ext.envs.adapter import Adapter, Columns
+from torchrl_ext.envs.conversion import take
+from torchrl_ext.envs.infos import InfoKeys, info_shapes
 from torchrl_ext.envs.lab_logs import PREFIX, LogTerms, terms_of
-from torchrl_ext.envs.spaces import box_like, info_shapes, space_of
+from torchrl_ext.envs.spaces import box_like, space_of
 from torchrl_ext.errors import UsageError, nearest
 
 IS_INIT = ("is_init",)
@@ -53,7 +55,8 @@ class LabEnv(Adapter):
             logged = set(terms_of(extras))
             idle = torch.zeros(base.num_envs, *(actions.shape or (1,)), device=home.torch)
             logged |= set(terms_of(env.step(idle)[4]))
-        shapes = {**dict.fromkeys(sorted(logged), ()), **info_shapes(info_keys)}
+        shapes: dict[str, Any] = {**dict.fromkeys(sorted(logged), ()), **info_shapes(info_keys)}
+        shapes |= {k: () for k, v in shapes.items() if v is None and k.startswith(PREFIX)}
         space = space_of(observation)
         super().__init__(base.num_envs, device or home, space, actions, shapes, home)
         self.env, self._manual = env, manual
@@ -145,13 +148,16 @@ class LabEnv(Adapter):
         found = super().look_up(info.get("log", {}), name.removeprefix(PREFIX))
         return found and (found[0], info["_log"])
 
+    def simulators(self) -> list[Any]:
+        return [self.env]
+
     def release(self) -> None:
         self.env.close()
 
     def _unknown(self) -> Any:
         """NaN for a final observation, or the one before where the dtype has no NaN."""
         final: dict[str, Any] = {}
-        for key, path, _ in self._parts:
+        for key, path, _ in self.observation_entries:
             group, last = final, self._observed[key]
             for name in path[:-1]:
                 group = group.setdefault(name, {})

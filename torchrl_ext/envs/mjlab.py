@@ -11,13 +11,19 @@ from mjlab.tasks import registry
 from torchrl.envs import EnvBase
 
 from torchrl_ext.devices import Device, interop
-from torchrl_ext.envs.adapter import InfoKeys
+from torchrl_ext.envs.infos import InfoKeys
 from torchrl_ext.envs.lab import LabEnv, configure
 from torchrl_ext.errors import UsageError, nearest
 
 
 def make(
-    name: str, num_envs: int, device: Device, /, info_keys: InfoKeys = (), **settings: Any
+    name: str,
+    num_envs: int,
+    device: Device,
+    /,
+    info_keys: InfoKeys = (),
+    render_mode: str | None = None,
+    **settings: Any,
 ) -> EnvBase:
     if name not in (known := registry.list_tasks()):
         raise UsageError(f"mjlab has no {name!r}.{nearest(name, known)}")
@@ -25,5 +31,5 @@ def make(
     configure(config, settings)
     config.scene.num_envs = num_envs
     with interop.compiling_warp(), redirect_stdout(StringIO()):  # It prints pages of tables.
-        env = ManagerBasedRlEnv(config, str(interop.simulation_device(device)))
+        env = ManagerBasedRlEnv(config, str(interop.simulation_device(device)), render_mode)
         return LabEnv(env, device, info_keys)

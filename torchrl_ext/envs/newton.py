@@ -13,7 +13,8 @@ from torch import Tensor
 from torchrl.envs import EnvBase
 
 from torchrl_ext.devices import Device, interop, resolve_device
-from torchrl_ext.envs.adapter import Adapter, InfoKeys
+from torchrl_ext.envs.adapter import Adapter
+from torchrl_ext.envs.infos import InfoKeys
 from torchrl_ext.envs.spaces import space_of
 
 __all__ = ["NewtonEnv"]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any, Literal, NamedTuple
 
@@ -10,8 +10,9 @@ import torch
 from torchrl.envs import EnvBase
 
 from torchrl_ext.devices import CPU, Device, interop, resolve_device
-from torchrl_ext.envs import workers
-from torchrl_ext.envs.adapter import InfoKeys
+from torchrl_ext.envs import factory, workers
+from torchrl_ext.envs.infos import InfoKeys
+from torchrl_ext.envs.wrapping import ONLY_GYMNASIUM
 from torchrl_ext.errors import UsageError, nearest, require
 
 
@@ -50,36 +51,45 @@ def make_env(
     *,
     info_keys: InfoKeys = (),
     num_workers: int = 0,
+    leave_out: Sequence[str] = (),
     **kwargs: Any,
 ) -> EnvBase:
     """Build a TorchRL env with the batch size `[num_envs]`.
 
     Args:
         name: "KIND:ID", where KIND is gym (the default), envpool, torch, newton, gymnax, isaaclab
-            or mjlab; or "py:MODULE_OR_FILE:FACTORY" for a `factory(num_envs, device, **kwargs)`.
+            or mjlab; or "py:MODULE_OR_FILE:NAME" for a Gymnasium env's class, a function that
+            returns one env, or a `factory(num_envs, device, **kwargs)`.
         num_envs: How many envs step together.
         device: Where its tensors lie.
         seed: Passed to `set_seed`, unless None.
         info_keys: Entries of the simulator's `info` to store under "info": their dotted names
             if each is one number, or else their shapes by name.
-        num_workers: Processes that share the stepping of gym or envpool envs.
+        num_workers: Processes that share the stepping of Gymnasium's or EnvPool's envs.
+        leave_out: Dotted names of entries of a Gymnasium env's observation to drop, such as text.
         **kwargs: For the simulator or the factory.
 
     Raises:
         UsageError: An argument is wrong, a space is not supported, or a package is missing.
     """
     kwargs |= {"info_keys": info_keys} if info_keys else {}
+    kwargs |= {"leave_out": leave_out} if leave_out else {}
     return build(name, num_envs, resolve_device(device), seed, kwargs, num_workers)
 
 
-def home_for(name: str, device: Device) -> Device:
+def where_it_runs(name: str, kwargs: dict[str, Any]) -> str:
+    """The `runs` of its family. Single envs of the user's run as those of `gym:` do."""
+    kind, rest = split_name(name)
+    return ADAPTERS["gym" if kind == "py" and factory.makes_one(rest, kwargs) else kind].runs
+
+
+def home_for(name: str, kwargs: dict[str, Any], device: Device) -> Device:
     """The device, if this env can simulate there, or else the host."""
-    runs = ADAPTERS[split_name(name)[0]].runs
     return {
         "on the host": CPU,
         "in Warp or JAX": interop.simulation_device(device),
         "in torch": device,
-    }[runs]
+    }[where_it_runs(name, kwargs)]
 
 
 def build(
@@ -94,8 +104,10 @@ def build(
     for label, count, least in (("num_envs", num_envs, 1), ("num_workers", num_workers, 0)):
         if isinstance(count, bool) or not isinstance(count, int) or count < least:
             raise UsageError(f"{label} must be a whole number of at least {least}, not {count!r}.")
-    check_workers(name, num_envs, num_workers)
+    check_workers(name, kwargs, num_envs, num_workers)
     kind, rest = split_name(name)
+    if "leave_out" in kwargs and kind not in ("gym", "py"):
+        raise UsageError(ONLY_GYMNASIUM)
     if package := ADAPTERS[kind].package:
         require(package, package, f"{kind}:{rest}")
     adapter = import_module(f"{__package__}.{ADAPTERS[kind].module}")
@@ -110,9 +122,12 @@ def build(
     return env
 
 
-def check_workers(name: str, num_envs: int, count: int) -> None:
-    if count and ADAPTERS[split_name(name)[0]].runs != "on the host":
-        raise UsageError(f"Only gym: and envpool: envs can be stepped by workers, not {name}.")
+def check_workers(name: str, kwargs: dict[str, Any], num_envs: int, count: int) -> None:
+    if count and where_it_runs(name, kwargs) != "on the host":
+        raise UsageError(
+            f"Only gym: and envpool: envs, and single ones of py:, can be stepped by workers, "
+            f"not {name}."
+        )
     if count > num_envs:
         raise UsageError(f"{count} workers cannot share {num_envs} envs. Ask for fewer workers.")
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
 import pickle
 import signal
 import socket
 import subprocess
 import sys
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -18,19 +20,22 @@ import cloudpickle
 import numpy as np
 import torch
 
+from torchrl_ext.console import forgiving_output
 from torchrl_ext.devices import CPU, Device
 from torchrl_ext.devices.resolve import hidden_cards
 from torchrl_ext.envs.adapter import ArrayAdapter, Columns
+from torchrl_ext.envs.conversion import take
 from torchrl_ext.errors import Lost, RunError, UsageError
+from torchrl_ext.seeds import seed_everything
 
 SECONDS_TO_EXIT = 10
 
 
 class Worker(NamedTuple):
-    """The line to a process that runs `serve`, and what waits for its end."""
+    """The line to a process that runs `serve`, and what ends it within so many seconds."""
 
     line: Connection
-    join: Callable[[], object]
+    join: Callable[[float], object]
 
 
 class DividedEnv(ArrayAdapter):
@@ -42,33 +47,53 @@ class DividedEnv(ArrayAdapter):
         parts = np.array_split(np.arange(num_envs), len(workers))
         rows = [slice(part[0], part[-1] + 1) for part in parts]
         try:
-            messages = [(sys.path, cloudpickle.dumps(build), len(part)) for part in parts]
-            (observations, actions), info_shapes = _ask(workers, messages)[0]
-            super().__init__(num_envs, device, observations, actions, info_shapes)
-        except BaseException:
-            _dismiss(workers)
+            # Envs may draw from the global generators, as they would in this process.
+            seeds, task = np.random.randint(2**31, size=len(parts)), cloudpickle.dumps(build)
+            pairs = zip(parts, seeds.tolist(), strict=True)
+            messages = [(sys.path, task, len(part), seed) for part, seed in pairs]
+            super().__init__(num_envs, device, *_ask(workers, messages)[0])
+        except BaseException as error:
+            _dismiss(workers, error)
             raise
         self._workers, self._rows = workers, rows
 
-    def step_into(self, action: np.ndarray, out: Columns) -> None:
-        self._fill([(None, None, action[rows]) for rows in self._rows], out)
+    def step_into(self, action: Any, out: Columns) -> None:
+        self._fill([("step", take(action, rows)) for rows in self._rows], out)
 
     def reset_into(self, mask: np.ndarray, out: Columns) -> None:
         seeds, self._seeds = self._seeds, [None] * len(mask)
-        self._fill([(seeds[rows], mask[rows], None) for rows in self._rows], out)
+        self._fill([("reset", seeds[rows], mask[rows]) for rows in self._rows], out)
+
+    def save_envs(self) -> list[dict[str, Any]]:
+        return [each for part in self._ask([("save_envs",)] * len(self._rows)) for each in part]
+
+    def load_envs(self, saved: list[dict[str, Any]], frozen: bool) -> None:
+        self._ask([("load_envs", saved[rows], frozen) for rows in self._rows])
+
+    def set_on_envs(self, name: str, value: Any) -> None:
+        self._ask([("set_on_envs", name, value)] * len(self._rows))
 
     def release(self) -> None:
         _dismiss(self._workers)
 
     def _fill(self, messages: list[Any], out: Columns) -> None:
-        try:
-            replies = _ask(self._workers, messages)
-        except BaseException:
-            self.close()  # Replies may be left unread, and would pass for those of the next step.
-            raise
-        for rows, reply in zip(self._rows, replies, strict=True):
+        for rows, reply in zip(self._rows, self._ask(messages), strict=True):
             for key, values in reply.items():
                 out[key][rows] = values
+
+    def _ask(self, messages: list[Any]) -> list[Any]:
+        try:
+            return _ask(self._workers, messages)
+        except _Refusal as refusal:
+            raise UsageError(refusal) from None
+        except BaseException as error:
+            self.is_closed = True  # Unread replies would pass for those of the next step.
+            _dismiss(self._workers, error)
+            raise
+
+
+class _Refusal(Exception):
+    """A request was wrong, and the worker goes on."""
 
 
 def _ask(workers: list[Worker], messages: list[Any]) -> list[Any]:
@@ -86,25 +111,28 @@ def _ask(workers: list[Worker], messages: list[Any]) -> list[Any]:
     return replies
 
 
-def _dismiss(workers: list[Worker]) -> None:
+def _dismiss(workers: list[Worker], error: BaseException | None = None) -> None:
+    """They get time to close their envs, unless the user has run out of patience."""
     for worker in workers:
         worker.line.close()
+    deadline = time.monotonic() + (0 if isinstance(error, KeyboardInterrupt) else SECONDS_TO_EXIT)
     for worker in workers:
-        worker.join()
+        worker.join(max(0, deadline - time.monotonic()))
 
 
 def serve(line: Connection) -> None:
     """Step envs for the other end, until it closes the line or dies."""
     torch.set_num_threads(1)
     with line, suppress(EOFError, ConnectionError):
-        paths, build, count = pickle.loads(line.recv_bytes())
+        paths, build, count, seed = pickle.loads(line.recv_bytes())
         sys.path += [path for path in paths if path not in sys.path]
+        seed_everything(seed)
         try:
             with closing(pickle.loads(build)(count, CPU)) as env:
                 _answer(line, env)
         except UsageError as error:
             line.send_bytes(pickle.dumps(error))
-        except Exception:
+        except (Exception, SystemExit):
             line.send_bytes(pickle.dumps(RunError(f"In an env worker:\n{traceback.format_exc()}")))
 
 
@@ -112,19 +140,26 @@ def _answer(line: Connection, env: ArrayAdapter) -> None:
     stepped, begun = (
         {k: v.numpy() for k, v in env.columns(reward=r).items()} for r in (True, False)
     )
-    reply: Any = (env.spaces, env.info_shapes)
+    reply: Any = (*env.spaces, env.info_shapes, env.leave_out)
     while True:
         try:
             line.send_bytes(pickle.dumps(reply, 5))
-            seeds, mask, action = pickle.loads(line.recv_bytes())
+            request, *arguments = pickle.loads(line.recv_bytes())
         except (EOFError, ConnectionError):
             return
-        if action is not None:
-            env.step_into(action, reply := stepped)
-            continue
-        if None not in seeds:
-            env.seed_each(seeds)
-        env.reset_into(mask, reply := begun)
+        if request == "step":
+            env.step_into(arguments[0], reply := stepped)
+        elif request == "reset":
+            seeds, mask = arguments
+            if None not in seeds:
+                seed_everything(seeds[0])
+                env.seed_each(seeds)
+            env.reset_into(mask, reply := begun)
+        else:
+            try:
+                reply = getattr(env, request)(*arguments)
+            except UsageError as error:
+                reply = _Refusal(str(error))
 
 
 def spawn(count: int) -> list[Worker]:
@@ -133,24 +168,35 @@ def spawn(count: int) -> list[Worker]:
 
 
 def _spawn_one() -> Worker:
-    ours, theirs = socket.socketpair()
-    with theirs:
+    (ours, theirs), (lifeline, held) = socket.socketpair(), os.pipe()
+    with theirs, open(lifeline, "rb"):
+        ends = [theirs.fileno(), lifeline]
         process = subprocess.Popen(
-            [sys.executable, "-m", __name__, str(theirs.fileno())],
-            pass_fds=[theirs.fileno()],
+            [sys.executable, "-c", f"from {__name__} import main; main(*{ends})"],
+            pass_fds=ends,
             env={**os.environ, **hidden_cards()},
             start_new_session=True,  # A Ctrl-C must leave them alive while the run saves.
         )
+    holder = open(held, "wb")  # noqa: SIM115
 
-    def join() -> None:
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(SECONDS_TO_EXIT)
-        process.kill()
-        process.wait()
+    def join(seconds: float) -> None:
+        with holder:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(seconds)
+            process.kill()
+            process.wait()
 
     return Worker(Connection(ours.detach()), join)
 
 
-if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Likewise. They end when the line does.
-    serve(Connection(int(sys.argv[1])))
+def main(line: int, lifeline: int) -> None:
+    """Be a worker. It ends when the line does, and not on a signal to the whole job.
+
+    Nothing is ever written to the lifeline. When its other end dies, Linux sends SIGIO to this
+    process and its children, which ends them even if an env hangs in C.
+    """
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    with forgiving_output():
+        serve(Connection(line))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium
@@ -9,11 +10,13 @@ import torch
 from torchrl.envs import EnvBase
 
 from torchrl_ext.devices import CPU, Device, resolve_device
-from torchrl_ext.envs.adapter import InfoKeys
-from torchrl_ext.envs.gym import GymnasiumEnv
+from torchrl_ext.envs.gym import GymnasiumEnv, old_api
 from torchrl_ext.envs.gym_vector import GymnasiumVectorEnv
+from torchrl_ext.envs.infos import InfoKeys
 from torchrl_ext.envs.lab import LabEnv
 from torchrl_ext.errors import UsageError
+
+ONLY_GYMNASIUM = "leave_out is for Gymnasium's envs. Choose with model.actor_keys instead."
 
 
 def wrap_env(
@@ -23,6 +26,7 @@ def wrap_env(
     seed: int | None = None,
     *,
     info_keys: InfoKeys = (),
+    leave_out: Sequence[str] = (),
 ) -> EnvBase:
     """Make a batched TorchRL env of a simulator's own, as `make_env` would. Closing it closes both.
 
@@ -33,11 +37,15 @@ def wrap_env(
         device: Where the tensors lie. By default that of an Isaac Lab env, or else the CPU.
         seed: Passed to `set_seed`, unless None.
         info_keys: As for `make_env`.
+        leave_out: Likewise.
 
     Raises:
         UsageError: The env or one of its spaces is not supported.
     """
-    wrapped = _adapt(env, num_envs, None if device is None else resolve_device(device), info_keys)
+    handle = None if device is None else resolve_device(device)
+    wrapped = _adapt(env, num_envs, handle, info_keys, leave_out)
+    if leave_out and not isinstance(wrapped, GymnasiumEnv | GymnasiumVectorEnv):
+        raise UsageError(ONLY_GYMNASIUM)
     if num_envs is not None and tuple(wrapped.batch_size) != (num_envs,):
         raise UsageError(
             f"The env has the batch size {list(wrapped.batch_size)}. "
@@ -48,7 +56,13 @@ def wrap_env(
     return wrapped
 
 
-def _adapt(env: Any, num_envs: int | None, device: Device | None, info_keys: InfoKeys) -> EnvBase:
+def _adapt(
+    env: Any,
+    num_envs: int | None,
+    device: Device | None,
+    info_keys: InfoKeys,
+    leave_out: Sequence[str],
+) -> EnvBase:
     if isinstance(env, EnvBase):
         if info_keys:
             raise UsageError("A TorchRL env chooses its own entries. Leave info_keys out.")
@@ -61,16 +75,18 @@ def _adapt(env: Any, num_envs: int | None, device: Device | None, info_keys: Inf
 
         return EnvPoolEnv(env, device, info_keys)
     if isinstance(env, gymnasium.vector.VectorEnv):
-        return GymnasiumVectorEnv(env, device, info_keys)
+        return GymnasiumVectorEnv(env, device, info_keys, leave_out)
     parts = list(env) if isinstance(env, list | tuple) else [env]
     if parts and all(isinstance(part, gymnasium.Env) for part in parts):
         if len({id(part.unwrapped) for part in parts}) < len(parts):
             raise UsageError("The list holds the same env twice. Make one env for each place.")
-        return GymnasiumEnv(parts, device, info_keys)
+        return GymnasiumEnv(parts, device, info_keys, leave_out)
     if len(parts) == 2 and callable(getattr(parts[0], "action_space", None)):
         from torchrl_ext.envs.gymnax import GymnaxEnv
 
         return GymnaxEnv(parts[0], parts[1], num_envs or 1, device, info_keys)
+    if parts and all(hasattr(parts[0], name) for name in ("step", "reset", "action_space")):
+        raise old_api(f"{type(parts[0]).__name__} is no gymnasium.Env.")
     raise UsageError(
         f"A {type(env).__name__} is not an env of TorchRL, Gymnasium, EnvPool, Isaac Lab or mjlab, "
         "nor the (env, params) of gymnax."

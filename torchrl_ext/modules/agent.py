@@ -13,9 +13,12 @@ from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
 from torchrl_ext.config.model import ModelConfig
+from torchrl_ext.errors import UsageError
 from torchrl_ext.modules.heads import Head, make_head
-from torchrl_ext.modules.networks import Network
+from torchrl_ext.modules.networks import Network, unused
 from torchrl_ext.modules.observations import Observations
+
+RECORDED = ("sample", "log_prob", "value", "critic_hidden_state")
 
 
 class Agent(nn.Module):
@@ -23,14 +26,51 @@ class Agent(nn.Module):
 
     Attributes:
         autocast: Gives the context in which the networks run.
+        keys: Where a policy writes each of `RECORDED`, so that no observation is overwritten.
+        acting_names: The observations that it takes to act: the actor's, and any mask.
     """
+
+    has_critic = True
 
     def __init__(self, env: EnvBase, config: ModelConfig, head: Head) -> None:
         super().__init__()
         self.head = head
-        self.observations = Observations(env, config)
+        self.observations = observations = Observations(env, config, bool(head.counts))
         self.actor = Network("actor", self.observations, head.inputs, 0.01, config)
         self.autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
+        self.action_keys = list(env.full_action_spec.keys(True, True))
+        taken = {
+            *env.observation_spec.keys(),
+            *env.input_spec["full_state_spec"].keys(),
+            *env.full_action_spec.keys(),
+        }
+        self.keys = {name: unused(name, taken) for name in RECORDED}
+        self.acting_names = list(dict.fromkeys([*self.actor.names, *observations.mask_names]))
+        size = sum(observations.raw[name].numel() for name in observations.mask_names)
+        if size not in (0, sum(head.counts)):
+            raise UsageError(
+                f"The action mask {observations.mask_names[0]!r} has {size} entries, and the "
+                f"action's choices have {sum(head.counts)} options in all. Give it one entry for "
+                "each, or set model.action_mask=null if it is no mask."
+            )
+
+    def masked(self, outputs: Tensor, raw: Mapping[str, Tensor]) -> Tensor:
+        """The actor's outputs, without the options that these observations rule out."""
+        if not self.observations.mask_names:
+            return outputs
+        return self.head.masked(outputs, self.observations.allowed(raw))
+
+    def describe(self, weights: int) -> list[str]:
+        """What each network sees, how actions are drawn, and how many weights are trained."""
+        observations, with_cnn = self.observations, self.actor.encoders is not None
+        roles = {"actor": observations.actor_names, "critic": observations.critic_names}
+        lines = [
+            f"{role} sees: {'; '.join(observations.describe(name, with_cnn) for name in names)}"
+            for role, names in roles.items()
+            if role == "actor" or self.has_critic
+        ]
+        mask = f", masked by {', '.join(observations.mask_names)}" * bool(observations.mask_names)
+        return [*lines, f"actions: {self.head.describe()}{mask}", f"weights: {weights:,}"]
 
     def preprocess(self, raw: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The networks' inputs for raw observations. For an image, that includes a shared CNN."""
@@ -49,7 +89,7 @@ class ActorCritic(Agent):
     """An agent with a separate network, the critic, for the value of a state."""
 
     def __init__(self, env: EnvBase, config: ModelConfig) -> None:
-        super().__init__(env, config, make_head(env, config.log_std_init))
+        super().__init__(env, config, make_head(env, config))
         self.critic = Network("critic", self.observations, 1, 1.0, config)
 
 
@@ -65,23 +105,23 @@ class Policy(TensorDictModuleBase):
         super().__init__()
         self.agent, self.deterministic = agent, deterministic
         self.hidden_states = agent.initial_hidden_states(num_envs)
-        self.names = agent.actor.names if deterministic else agent.observations.names
+        self.names = agent.acting_names if deterministic else agent.observations.names
         self.in_keys = [agent.observations.keys[name] for name in self.names]
-        extra = ["sample", "log_prob", "value", *["critic_hidden_state"] * bool(self.hidden_states)]
-        self.out_keys = ["action"] if deterministic else ["action", *extra]
+        self.observed_keys = list(agent.observations.keys.values())
+        recorded = () if deterministic else RECORDED[: 3 + bool(self.hidden_states)]
+        self.out_keys = [*agent.action_keys, *(agent.keys[name] for name in recorded)]
 
     def forward(self, data: TensorDictBase) -> TensorDictBase:
-        head = self.agent.head
-        inputs = self.agent.preprocess(self.agent.observations.read(data, self.names))
-        outputs = self._run("actor", inputs, data)
+        agent, head, keys = self.agent, self.agent.head, self.agent.keys
+        inputs = agent.preprocess(raw := agent.observations.read(data, self.names))
+        outputs = agent.masked(self._run("actor", inputs, data), raw)
         if self.deterministic:
-            return data.set("action", head.action(head.mode(outputs)))
-        sample = head.sample(outputs)
-        data.set("action", head.action(sample))
-        data.set("sample", sample).set("log_prob", head.log_prob(outputs, sample))
-        data.set("value", self._run("critic", inputs, data).squeeze(-1))
+            return _with_action(data, head, head.mode(outputs))
+        _with_action(data, head, sample := head.sample(outputs))
+        data.set(keys["sample"], sample).set(keys["log_prob"], head.log_prob(outputs, sample))
+        data.set(keys["value"], self._run("critic", inputs, data).squeeze(-1))
         if self.hidden_states:
-            data.set("critic_hidden_state", self.hidden_states["critic"])
+            data.set(keys["critic_hidden_state"], self.hidden_states["critic"])
         return data
 
     def _run(self, role: str, inputs: dict[str, Tensor], data: TensorDictBase) -> Tensor:
@@ -106,41 +146,23 @@ class Explorer(TensorDictModuleBase):
         super().__init__()
         self.agent = agent
         self.epsilon = next(agent.parameters()).new_ones(())
-        self.in_keys = [agent.observations.keys[name] for name in agent.actor.names]
-        self.out_keys = ["action", "sample"]
+        self.in_keys = [agent.observations.keys[name] for name in agent.acting_names]
+        self.observed_keys = list(agent.observations.keys.values())
+        self.out_keys = [*agent.action_keys, agent.keys["sample"]]
 
     def forward(self, data: TensorDictBase) -> TensorDictBase:
         agent, head = self.agent, self.agent.head
-        inputs = agent.observations(agent.observations.read(data, agent.actor.names))
+        raw = agent.observations.read(data, agent.acting_names)
+        inputs = agent.observations(raw)
         with agent.autocast():
             outputs, _ = agent.actor(inputs, None)
+        outputs = agent.masked(outputs, raw)
         random = torch.rand_like(outputs[:, :1]) < self.epsilon
         sample = torch.where(random, head.uniform(outputs), head.sample(outputs))
-        return data.set("action", head.action(sample)).set("sample", sample)
+        return _with_action(data, head, sample).set(agent.keys["sample"], sample)
 
 
-class DeployedPolicy(nn.Module):
-    """The deterministic actor over raw observations, with nothing that needs this package.
-
-    The arguments of `forward` name the inputs of exported policies, so they must not be renamed.
-
-    Args:
-        agent: The trained agent.
-        first_action: Added to discrete actions, for a space that does not count from 0.
-    """
-
-    first_action: Tensor | None
-
-    def __init__(self, agent: Agent, first_action: Tensor | None) -> None:
-        super().__init__()
-        self.observations, self.actor, self.head = agent.observations, agent.actor, agent.head
-        self.register_buffer("first_action", first_action)
-
-    def forward(
-        self, observation: Tensor | Mapping[str, Tensor], memory: Tensor | None = None
-    ) -> Any:
-        raw = {self.actor.names[0]: observation} if isinstance(observation, Tensor) else observation
-        outputs, hidden_state = self.actor(self.observations(raw), memory)
-        action = self.head.action(self.head.mode(outputs))
-        action = action if self.first_action is None else action + self.first_action
-        return action if hidden_state is None else (action, hidden_state)
+def _with_action(data: TensorDictBase, head: Head, sample: Tensor) -> TensorDictBase:
+    for key, action in head.action(sample).items():
+        data.set(key, action)
+    return data

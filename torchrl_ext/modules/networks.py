@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from itertools import pairwise
 
 import torch
@@ -39,7 +39,8 @@ class Network(nn.Module):
         super().__init__()
         names = observations.actor_names if role == "actor" else observations.critic_names
         shapes = {name: observations.shapes[name] for name in names}
-        shapes |= {"action": (action_size,)} if action_size else {}
+        self.action_name = unused("action", observations.names) if action_size else None
+        shapes |= {self.action_name: (action_size,)} if self.action_name else {}
         self.names = list(shapes)
         self.cell: nn.Module | None = None
         self.encoders: nn.ModuleList | None = None
@@ -101,6 +102,11 @@ class Network(nn.Module):
             return hidden, hidden
         hidden, state = self.cell(features, hidden_state.chunk(2, -1))
         return hidden, torch.cat([hidden, state], -1).float()
+
+
+def unused(name: str, taken: Container[str]) -> str:
+    """The name, lengthened until it is not taken."""
+    return unused(f"{name}_", taken) if name in taken else name
 
 
 class Flatten(nn.Module):

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from torchrl_ext.algorithms import ALGORITHMS
+from torchrl_ext.algorithms import algorithm_class
 from torchrl_ext.config.run import Config
 from torchrl_ext.devices import CPU, Device
-from torchrl_ext.training.envs import build_env
+from torchrl_ext.training.envs import build_env, fewest_envs
 
 
 def choose_device(
@@ -39,8 +39,8 @@ def choose_device(
 
 def _forward_flops(config: Config) -> float:
     """Of the actor, on a minibatch or on a step of all envs, whichever is larger."""
-    with closing(build_env(config, 1, CPU, 0)) as env:
-        agent = ALGORITHMS[config.algo.name].make_agent(env, config.algo, config.model)
+    with closing(build_env(config, fewest_envs(config), CPU, 0)) as env:
+        agent = algorithm_class(config.algo.name).make_agent(env, config.algo, config.model)
     raw = {name: agent.observations.raw[name].unsqueeze(0) for name in agent.actor.names}
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
         agent.actor(agent.preprocess(raw), agent.initial_hidden_states(1).get("actor"))

@@ -1,4 +1,4 @@
-"""Runs the deterministic policy on fresh envs."""
+"""Runs the deterministic policy for whole episodes."""
 
 from __future__ import annotations
 
@@ -12,66 +12,104 @@ from torchrl.envs import EnvBase
 from torchrl_ext.collectors.resumable import ResumableCollector
 from torchrl_ext.config.run import Config
 from torchrl_ext.devices import Device, resolve_device
+from torchrl_ext.envs.registry import split_name
 from torchrl_ext.modules.agent import Agent, Policy
+from torchrl_ext.seeds import EVALUATION, derive_seed, seed_everything
 from torchrl_ext.training.device_choice import choose_device
-from torchrl_ext.training.envs import build_env
+from torchrl_ext.training.envs import fewest_envs
 from torchrl_ext.training.episodes import Episodes
-from torchrl_ext.training.seeds import EVALUATION, derive_seed, seed_everything
 from torchrl_ext.training.trained import TrainedRun
 
 STEPS_PER_BATCH = 50
 
 
+def envs_at_once(config: Config) -> int:
+    """The user's own envs are never asked for in a number that training has not shown to work."""
+    env, episodes = config.env, config.eval.episodes
+    if not _is_users_own(config):
+        return episodes
+    return max(fewest_envs(config), min(episodes, env.num_envs))
+
+
+def suits_training_envs(config: Config) -> bool:
+    """Whether the last evaluation can use those, which a simulator that exists only once needs."""
+    return _is_users_own(config) and envs_at_once(config) == config.env.num_envs
+
+
+def _is_users_own(config: Config) -> bool:
+    as_before = config.version == 1 and config.env.num_envs > 1
+    return split_name(config.env.name)[0] in ("gym", "py") and not as_before
+
+
 def evaluate_run(run: TrainedRun) -> dict[str, Any]:
-    """Evaluate a run's newest checkpoint, on the device that its config names."""
+    """Evaluate a checkpoint, on the device that its config names."""
+    run.refuse_code()
     device, _ = choose_device(run.config, resolve_device(run.config.device))
-    with device.activate():
-        return evaluate_fresh(lambda env: run.agent(env, device), run.config, device)
+    seed_everything(seed := derive_seed(run.config.seed, EVALUATION))
+    with device.activate(), closing(run.env(envs_at_once(run.config), device, seed)) as env:
+        return evaluate(run.agent(env, device), env, run.config, device)
 
 
-def evaluate_fresh(
-    agent_for: Callable[[EnvBase], Agent], config: Config, device: Device
-) -> dict[str, Any]:
-    """Evaluate on `eval.episodes` new envs, which the run's seed determines."""
-    seed_everything(seed := derive_seed(config.seed, EVALUATION))
-    env = build_env(config, config.eval.episodes, device, seed)
-    return evaluate(agent_for(env), env, config, device, seed)
+def evaluate(agent: Agent, env: EnvBase, config: Config, device: Device) -> dict[str, Any]:
+    with closing(Evaluator(agent, env, config, device)) as evaluator:
+        return evaluator.evaluate()
 
 
-def evaluate(
-    agent: Agent,
-    env: EnvBase,
-    config: Config,
-    device: Device,
-    seed: int,
-    after_step: Callable[[], None] | None = None,
-) -> dict[str, Any]:
-    """Statistics of the first episode of each env, so that short episodes are not favoured."""
-    (count,) = env.batch_size
-    steps = STEPS_PER_BATCH if after_step is None else 1
-    policy = Policy(agent, count, deterministic=True)
-    fuse = "auto" if config.fuse is True else config.fuse
-    collector = ResumableCollector(env, policy, device, steps, fuse=fuse)
-    episodes, finished = Episodes(count, device.torch), torch.zeros(count, dtype=torch.bool)
-    results = torch.zeros(2, count)
-    with closing(env):
+class Evaluator:
+    """Takes the first episode of each env, so that short episodes are not favoured.
+
+    With fewer envs than episodes it takes several rounds. The run's seed determines them all.
+    """
+
+    def __init__(
+        self,
+        agent: Agent,
+        env: EnvBase,
+        config: Config,
+        device: Device,
+        steps: int = STEPS_PER_BATCH,
+    ) -> None:
+        self._config, self._device, self._steps = config, device, steps
+        (self._count,) = env.batch_size
+        policy = Policy(agent, self._count, deterministic=True)
+        fuse = "auto" if config.fuse is True else config.fuse
+        self._collector, self._used = ResumableCollector(env, policy, device, steps, fuse), False
+
+    def evaluate(self) -> dict[str, Any]:
+        total = self._config.eval.episodes
+        starts = enumerate(range(0, total, self._count))
+        returns, lengths = torch.cat([self.play(i, total - done) for i, done in starts], 1)
+        return {
+            "eval_return": float(returns.mean()),
+            "eval_return_std": float(returns.std(correction=0)),
+            "eval_return_min": float(returns.min()),
+            "eval_return_max": float(returns.max()),
+            "eval_length": float(lengths.mean()),
+            "eval_episodes": total,
+        }
+
+    def play(
+        self, number: int, most: int, after_step: Callable[[], None] | None = None
+    ) -> torch.Tensor:
+        """The return and the length of an episode in each of the first `most` envs, as rows."""
+        collector, max_steps = self._collector, self._config.eval.max_steps
+        seed_everything(seed := derive_seed(self._config.seed, EVALUATION, iteration=number))
         collector.set_seed(seed)
-        for taken in range(0, config.eval.max_steps, steps):
+        if self._used:
+            collector.reset()
+        self._used, episodes = True, Episodes(self._count, self._device.torch)
+        finished, results = torch.zeros(self._count, dtype=torch.bool), torch.zeros(2, self._count)
+        for taken in range(0, max_steps, self._steps):
             sums, done = (tensor.cpu() for tensor in episodes.advance(collector.rollout()))
             done = done.clone()
-            done[:, config.eval.max_steps - taken - 1 :] = True
+            done[:, max_steps - taken - 1 :] = True
             first = done & (done.cumsum(1) == 1) & ~finished[:, None]
             results += (sums * first).sum(2)
-            if (finished := finished | done.any(1)).all():
+            if (finished := finished | done.any(1))[:most].all():
                 break
             if after_step is not None:
                 after_step()
-        collector.shutdown(close_env=False)
-    return {
-        "eval_return": float(results[0].mean()),
-        "eval_return_std": float(results[0].std(correction=0)),
-        "eval_return_min": float(results[0].min()),
-        "eval_return_max": float(results[0].max()),
-        "eval_length": float(results[1].mean()),
-        "eval_episodes": count,
-    }
+        return results[:, :most]
+
+    def close(self) -> None:
+        self._collector.shutdown(close_env=False)

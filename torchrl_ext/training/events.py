@@ -5,18 +5,41 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 
+class Loaded(NamedTuple):
+    """The ranks have taken one chunk of the saved replay buffers, and want the next."""
+
+
 class Began(NamedTuple):
     frames: int
     last_frame: int
     setting: str
+    model: list[str]
 
 
 class Iterated(NamedTuple):
     row: dict[str, Any]
 
 
-class Saved(NamedTuple):
+class Evaluated(NamedTuple):
+    """`state` is for `best.pt`, should this be the best result so far."""
+
+    row: dict[str, Any]
     state: dict[str, Any]
+    video: bytes | None
+
+
+class Saving(NamedTuple):
+    """A checkpoint begins. Any `Chunk` of it follows, and then `Saved`."""
+
+    state: dict[str, Any]
+
+
+class Chunk(NamedTuple):
+    content: bytes
+
+
+class Saved(NamedTuple):
+    pass
 
 
 class Stopped(NamedTuple):
@@ -26,8 +49,15 @@ class Stopped(NamedTuple):
     signal: int
 
 
+class Failed(NamedTuple):
+    """The run has saved and will not go on, because a callback raised this error."""
+
+    error: BaseException
+    report: str
+
+
 class Ended(NamedTuple):
     summary: dict[str, Any]
 
 
-Event = Began | Iterated | Saved | Stopped | Ended
+Event = Loaded | Began | Iterated | Evaluated | Saving | Chunk | Saved | Stopped | Failed | Ended

@@ -62,11 +62,14 @@ class InfoMeans:
 
 
 def _batch_totals(batch: TensorDictBase, known: dict[str, Tensor]) -> dict[str, Tensor]:
-    """For each other number under "info": its sum and its count, over the steps that have it."""
+    """For each other entry under "info": the sum and the count of the finite numbers given."""
     info, totals = batch.get(("next", "info"), None), {}
     for name in set(info.keys()) - set(known) if isinstance(info, TensorDictBase) else ():
         value = info.get(name)
-        if torch.is_tensor(value) and value.numel() == batch.numel():
-            given = batch.get(("next", "has_info", name), torch.ones_like(value, dtype=torch.bool))
-            totals[name] = torch.stack([(value.float() * given).sum(), given.float().sum()])
+        if torch.is_tensor(value):
+            value = value.float().reshape(*batch.shape, -1)
+            given = value.isfinite()
+            if (present := batch.get(("next", "has_info", name), None)) is not None:
+                given &= present.reshape(*batch.shape, -1)
+            totals[name] = torch.stack([value.where(given, 0).sum(), given.float().sum()])
     return totals

@@ -3,42 +3,49 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Generator, Iterator
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, ExitStack, chdir, closing, contextmanager
 from typing import Any
 
 import torch
 
 from torchrl_ext.config.run import Config
+from torchrl_ext.config.saved import adopt
 from torchrl_ext.config.schema import leaves
 from torchrl_ext.distributed.collectives import broadcast_bytes, call_on_rank_zero
 from torchrl_ext.distributed.launch import join_ranks
 from torchrl_ext.distributed.ranks import Ranks
+from torchrl_ext.distributed.watchdog import StallReport
 from torchrl_ext.envs.registry import WorkerFactory
 from torchrl_ext.envs.workers import spawn
-from torchrl_ext.errors import RunError
-from torchrl_ext.training import checkpoints, events, limits
-from torchrl_ext.training.evaluation import evaluate_fresh
+from torchrl_ext.errors import RunError, is_out_of_memory
+from torchrl_ext.training import checkpoints, events, limits, replay_transfer
 from torchrl_ext.training.learner import Learner
+from torchrl_ext.training.monitor import Monitor
 from torchrl_ext.training.signals import Interrupted, StopRequest
 from torchrl_ext.training.writer import RunWriter
 
 
 def run(config: Config) -> dict[str, Any]:
     """Be one rank of a run. Rank 0 writes the run directory, so nodes need share no files."""
-    with join(config) as ranks, closing(RunWriter(config)) as writer:
-        saved = call_on_rank_zero(ranks, writer.open)
-        with closing(learn(config, ranks, saved, StopRequest())) as happenings:
+    with chdir(os.curdir), join(config) as ranks, closing(RunWriter(config)) as writer:
+        start = [call_on_rank_zero(ranks, writer.open)]  # Nothing here is to keep it in memory.
+        happenings = learn(config, ranks, start.pop(), writer.dir.chunks(), StopRequest())
+        with closing(happenings):
             for event in happenings:
                 if ranks.rank == 0:
                     writer.write(event)
                 elif isinstance(event, events.Stopped):
                     raise Interrupted(event.signal, "Rank 0 has saved the run.")
+                elif isinstance(event, events.Failed):
+                    raise event.error
         return json.loads(broadcast_bytes(ranks, json.dumps(writer.summary).encode()))
 
 
 def join(config: Config) -> AbstractContextManager[Ranks]:
     same = {n: json.dumps(v) for n, v, _ in leaves(config) if n not in ("device", "run_dir")}
+    same["callbacks"] = str(len(config.callbacks))
     options = config.distributed
     return join_ranks(
         config.device, timeout=options.timeout, share_cards=options.share_cards, same=same
@@ -48,53 +55,76 @@ def join(config: Config) -> AbstractContextManager[Ranks]:
 def learn(
     config: Config,
     ranks: Ranks,
-    saved: bytes,
+    start: bytes,
+    chunks: Iterator[bytes],
     request: StopRequest,
     start_workers: WorkerFactory = spawn,
 ) -> Generator[events.Event, None, None]:
-    """Train from a checkpoint, if one is `saved`, and then evaluate."""
-    try:
-        learner = Learner(
-            config, ranks, checkpoints.decode(saved) if saved else None, start_workers
-        )
-        del saved
-        with closing(learner), request:
-            for event in _iterate(learner, request):
+    """Train and then evaluate.
+
+    Args:
+        config: The run's.
+        ranks: This rank.
+        start: What `RunDir.start` gave.
+        chunks: On rank 0, what `RunDir.chunks` gave.
+        request: Notes signals while the run trains.
+        start_workers: Starts env workers.
+    """
+    with _explaining(ranks), ExitStack() as stack:
+        stalls = stack.enter_context(closing(StallReport(ranks.rank, config.distributed.timeout)))
+        folder, given = os.getcwd(), checkpoints.decode(start)
+        adopt(config, given["settings"])
+        learner = Learner(config, ranks, given["checkpoint"], start_workers, given["weights"])
+        stack.enter_context(closing(learner))
+        if given["checkpoint"] and learner.algorithm.replay is not None:
+            yield from replay_transfer.load(learner.algorithm.replay, ranks, chunks)
+        del start, given
+        monitor = stack.enter_context(closing(Monitor(learner, folder)))
+        with request:
+            for event in _iterate(learner, monitor, request):
+                stalls.progress()
                 yield event
-                if isinstance(event, events.Stopped):
+                if isinstance(event, events.Stopped | events.Failed):
                     return
-            summary = _describe(learner)
-        # Every rank evaluates alike, so that none waits for another.
-        agent = learner.algorithm.agent
-        yield events.Ended(summary | evaluate_fresh(lambda _: agent, config, ranks.device))
-    except torch.OutOfMemoryError as error:
-        raise RunError(f"{ranks.device} ran out of memory. {limits.REMEDY}") from error
+            summary = learner.summary()
+        summary |= monitor.conclude()
+    yield events.Ended(summary)
 
 
-def _iterate(learner: Learner, request: StopRequest) -> Iterator[events.Event]:
-    every, ranks = learner.config.checkpoint.every_frames, learner.ranks
-    reason = f" (auto: {learner.device_reason})" if learner.device_reason else ""
-    setting = (
-        f"{ranks.world_size} x {ranks.device}{reason}, {learner.collector.plan.path} collector"
-    )
-    yield events.Began(learner.frames, learner.last_frame, setting)
-    while learner.frames < learner.last_frame:
-        row, stop = learner.iterate(request)
+def _iterate(learner: Learner, monitor: Monitor, request: StopRequest) -> Iterator[events.Event]:
+    config, callbacks = learner.config, learner.callbacks
+    yield events.Began(learner.frames, learner.last_frame, *learner.describe())
+    while not learner.finished:
+        row, signal = learner.iterate(request)
         yield events.Iterated(row)
-        due = every and learner.frames % every < learner.batch_frames
-        if due or stop or learner.frames == learner.last_frame:
-            yield events.Saved(learner.checkpoint())
-        if stop:
-            yield events.Stopped(learner.frames, stop)
+        if config.eval.every_frames and learner.is_due(config.eval.every_frames):
+            yield monitor.evaluate()
+        if learner.is_due(config.checkpoint.every_frames) or signal or callbacks.failure:
+            yield from _save(learner)
+        if callbacks.failure is not None:
+            yield events.Failed(callbacks.failure, callbacks.report)
+        if signal:
+            yield events.Stopped(learner.frames, signal)
 
 
-def _describe(learner: Learner) -> dict[str, Any]:
-    plan = learner.collector.plan
-    return {
-        "frames": learner.frames,
-        "world_size": learner.ranks.world_size,
-        "device": str(learner.ranks.device),
-        "collector_path": plan.path,
-        "collector_reason": plan.reason,
-        "weights_sha256": learner.check_agreement(),
-    }
+def _save(learner: Learner) -> Iterator[events.Event]:
+    yield events.Saving(learner.checkpoint())
+    if learner.algorithm.replay is not None:
+        yield from replay_transfer.save(learner.algorithm.replay, learner.ranks)
+    yield events.Saved()
+    learner.ranks.sum(torch.zeros(()))  # A launcher ends all ranks as soon as one has exited.
+
+
+@contextmanager
+def _explaining(ranks: Ranks) -> Iterator[None]:
+    try:
+        yield
+    except SystemExit as error:
+        raise RunError(
+            f"The env, or other code of yours, called sys.exit({error.code!r}) on rank "
+            f"{ranks.rank} before the run had ended. Earlier checkpoints are intact."
+        ) from error
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, RunError) or not is_out_of_memory(error):
+            raise
+        raise RunError(f"{ranks.device} ran out of memory. {limits.REMEDY}") from error

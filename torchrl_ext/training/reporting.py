@@ -1,4 +1,4 @@
-"""Shows a run's progress: on the terminal, in a logger, and as curves."""
+"""Shows a run's progress: on the terminal, and as curves."""
 
 from __future__ import annotations
 
@@ -13,18 +13,20 @@ from typing import Any
 from tqdm import tqdm
 
 from torchrl_ext.training.files import write_atomically
+from torchrl_ext.training.tables import Row
 
 SECONDS_BETWEEN_LINES = 5.0
-CURVES = (  # The first six of these that the algorithm has.
+CURVES = (  # The first six of these that a run has, and then its other metrics.
     *("episode_return", "episode_length", "frames_per_second", "kl", "value_loss", "entropy"),
     *("q_value", "policy_loss", "epsilon"),
 )
+UNDRAWN = ("frames", "iteration", "episodes", "updates", "seconds")
 
 
 class Progress:
     """A bar on a terminal, and a line every few seconds elsewhere."""
 
-    def __init__(self, frames: int, total: int, logger: str | None, run_dir: Path) -> None:
+    def __init__(self, frames: int, total: int) -> None:
         self._total, self._return, self._printed = total, "-", float("-inf")
         self._bar = None
         if sys.stdout.isatty():
@@ -33,13 +35,6 @@ class Progress:
             )
             self._bar = tqdm(
                 initial=frames, total=total, unit_scale=True, bar_format=layout, file=sys.stdout
-            )
-        self._logger: Any = None
-        if logger is not None:
-            from torchrl.record.loggers import get_logger
-
-            self._logger = get_logger(
-                logger, str(run_dir), logger if logger != "wandb" else run_dir.name
             )
 
     def show(self, row: dict[str, Any]) -> None:
@@ -53,16 +48,14 @@ class Progress:
         elif frames >= self._total or time.monotonic() - self._printed >= SECONDS_BETWEEN_LINES:
             self._printed = time.monotonic()
             print(f"{frames:,}/{self._total:,} frames, {text}", flush=True)
-        for name, value in row.items() if self._logger is not None else ():
-            if value is not None and name != "frames":
-                self._logger.log_scalar(name, value, step=frames)
+
+    def say(self, line: str) -> None:
+        tqdm.write(line, sys.stdout)
+        sys.stdout.flush()
 
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
-        if self._logger is not None:
-            experiment = self._logger.experiment
-            (experiment.finish if hasattr(experiment, "finish") else experiment.close)()
 
 
 @contextmanager
@@ -79,10 +72,20 @@ def plot(path: Path, rows: int, columns: int, size: tuple[int, int] = (10, 4)) -
     write_atomically(path, image.getvalue())
 
 
-def draw_curves(rows: list[dict[str, str]], path: Path) -> None:
-    names = (name for name in CURVES if rows and name in rows[0])
+def draw_curves(rows: list[Row], evaluations: list[Row], path: Path) -> None:
+    columns = list(rows[0]) if rows else []
+    names = [name for name in CURVES if name in columns]
+    names += [name for name in columns if name not in (*names, *UNDRAWN)]
+
+    def draw(axes: Any, table: list[Row], name: str, **style: Any) -> None:
+        points = [(int(row["frames"]), float(row[name])) for row in table if row.get(name)]
+        axes.plot(*zip(*points, strict=True), marker="." if len(points) < 30 else None, **style)
+
     with plot(path, 2, 3, (12, 6)) as grid:
         for axes, name in zip(grid, names, strict=False):
-            points = [(int(row["frames"]), float(row[name])) for row in rows if row[name]]
-            axes.plot(*zip(*points, strict=True), marker="." if len(points) < 30 else None)
-            axes.set(title=name.replace("_", " "), xlabel="frames")
+            draw(axes, rows, name, label="training")
+            axes.set_title(name.replace("_", " "), parse_math=False)
+            axes.set_xlabel("frames")
+        if evaluations:
+            draw(grid[0], evaluations, "eval_return", label="evaluation")
+            grid[0].legend()

@@ -2,82 +2,107 @@
 
 from __future__ import annotations
 
-import csv
-import io
 import json
 import os
 import re
 import time
-from contextlib import suppress
+import zlib
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
 import filelock
 
-from torchrl_ext.config import yaml_text
-from torchrl_ext.config.loading import load_config
-from torchrl_ext.config.run import FREE_ON_RESUME, Config
-from torchrl_ext.config.schema import leaves
-from torchrl_ext.errors import UsageError
-from torchrl_ext.training.checkpoints import Checkpoints
-from torchrl_ext.training.files import cannot_write, lock_folder, write_atomically
+from torchrl_ext.config import saved, yaml_text
+from torchrl_ext.config.run import Config
+from torchrl_ext.errors import UsageError, expand
+from torchrl_ext.training import config_file
+from torchrl_ext.training.checkpoints import Checkpoint, Checkpoints, encode
+from torchrl_ext.training.files import (
+    lock_folder,
+    remove_partial_files,
+    unused_path,
+    write_atomically,
+    writing,
+)
+from torchrl_ext.training.tables import Table
+from torchrl_ext.training.trained import TrainedRun
 
 
 class RunDir:
-    """Holds a run directory for one run, from `open` to `close`."""
+    """Holds a run directory for one run, from `open` to `close`.
+
+    Attributes:
+        path: Absolute, because an env may change the working directory.
+        shown: The path as the user gave it.
+    """
 
     def __init__(self, config: Config) -> None:
         self._config = config
-        self.path = Path(config.run_dir).expanduser() if config.run_dir else _fresh_path(config)
-        self.checkpoints = Checkpoints(self.path)
-        self._metrics = self.path / "metrics.csv"
-        self._columns: list[str] = []
         self._lock: filelock.BaseFileLock | None = None
+        self._resumed: Checkpoint | None = None
+        self._saved_text: str | None = None
 
-    def open(self) -> bytes:
-        """Lock the folder, check that it is this run's, and return any newest checkpoint."""
+    def open(self) -> None:
+        config = self._config
+        if (moved := config_file.folder_of_source(config)) is not None:
+            config.run_dir = str(moved)
+        self.shown = expand(config.run_dir) if config.run_dir else fresh_path(config)
+        self.path = self.shown.absolute()
+        self.checkpoints = Checkpoints(self.path)
+        self.metrics, self.evaluations = (
+            Table(self.path / f"{name}.csv") for name in ("metrics", "evaluations")
+        )
         self._lock = lock_folder(self.path)
-        if (self.path / "config.yaml").exists():
-            check_same_run(self.path, self._config)
-        elif self._metrics.exists() or self.checkpoints.paths():
-            raise UsageError(
-                f"{self.path} holds results but no config.yaml. Choose another run_dir."
-            )
-        return self.checkpoints.newest() or b""
+
+    def start(self) -> bytes:
+        """Check that the folder is this run's. Returns what the ranks start from, encoded.
+
+        That is "settings" to take over, and any "checkpoint" to resume or "weights" to begin with.
+        """
+        config, start = self._config, dict[str, Any](settings={}, checkpoint=None, weights=None)
+        self._resumed = self.checkpoints.newest()
+        if self._resumed is not None:
+            start["checkpoint"] = state = self._resumed.state
+            self._saved_text = state["config"]
+            before = saved.read_saved(state["config"], str(self._resumed.path))
+            start["settings"] = saved.to_resume(config, before, self.shown)
+            has_file = (self.path / config_file.NAME).exists()
+            if has_file and not config_file.is_untouched(self.path, self._saved_text):
+                config_file.refuse_ignored_edits(self.path, config, before)
+        else:
+            self._refuse_to_restart()
+            if config.init_from is not None:
+                start["weights"], start["settings"] = _weights_for(config)
+        saved.adopt(config, start["settings"])
+        return encode(start)
+
+    def chunks(self) -> Iterator[bytes]:
+        """The replay buffers of the checkpoint that `start` has found."""
+        resumed, self._resumed = self._resumed, None
+        return iter(()) if resumed is None else resumed.chunks()
 
     def begin(self, frames: int) -> float:
         """Write the config, and drop the metrics of iterations that will be run again.
 
         Returns the seconds that the iterations before them took.
         """
-        write_atomically(self.path / "config.yaml", yaml_text.dump(self._config).encode())
-        (self.path / "summary.json").unlink(missing_ok=True)
-        kept = [row for row in self.rows() if int(row["frames"]) <= frames]
-        self._columns = list(kept[0]) if kept else []
-        write_atomically(self._metrics, _as_csv(kept, self._columns, header=True))
-        return float(kept[-1]["seconds"]) if kept else 0.0
+        with writing(self.path):
+            remove_partial_files(self.path)
+            config_file.write(self.path, self._config, self._saved_text)
+            (self.path / "summary.json").unlink(missing_ok=True)
+        self.evaluations.rewind(frames)
+        kept = self.metrics.rewind(frames)
+        return float(kept[-1].get("seconds") or 0) if kept else 0.0
 
-    def append(self, row: dict[str, Any]) -> None:
-        """Add a row. A metric that is new gets a column, which is empty in the earlier rows."""
-        if new := [name for name in row if name not in self._columns]:
-            self._columns += new
-            rows = [*self.rows(), row]
-            write_atomically(self._metrics, _as_csv(rows, self._columns, header=True))
-            return
-        try:
-            with self._metrics.open("ab") as file:
-                file.write(_as_csv([row], self._columns, header=not file.tell()))
-        except OSError as error:
-            raise cannot_write(self._metrics, error) from None
+    def saving(self, state: dict[str, Any]) -> AbstractContextManager[Any]:
+        self.metrics.sync()
+        self.evaluations.sync()
+        return self.checkpoints.saving(self._with_config(state), self._config.checkpoint.keep)
 
-    def rows(self) -> list[dict[str, str]]:
-        return read_rows(self._metrics)
-
-    def save_checkpoint(self, state: dict[str, Any]) -> None:
-        with self._metrics.open("ab") as file:
-            os.fsync(file.fileno())
-        config = yaml_text.dump(self._config)
-        self.checkpoints.save({"config": config, **state}, self._config.checkpoint.keep)
+    def save_best(self, state: dict[str, Any]) -> None:
+        self.checkpoints.save_best(self._with_config(state))
 
     def finish(self, summary: dict[str, Any]) -> None:
         write_atomically(
@@ -86,45 +111,60 @@ class RunDir:
 
     def close(self) -> None:
         if self._lock is not None and self._lock.is_locked:
-            unused = [path.name for path in self.path.iterdir()] == [".lock"]
             self._lock.release()
-            if unused:
-                with suppress(OSError):
+            with suppress(OSError):
+                if {path.name for path in self.path.iterdir()} <= {".lock"}:
                     (self.path / ".lock").unlink(missing_ok=True)
                     self.path.rmdir()
 
+    def _with_config(self, state: dict[str, Any]) -> dict[str, Any]:
+        return {"config": yaml_text.dump(self._config), **state}
 
-def check_same_run(path: Path, config: Config) -> None:
-    before = {name: value for name, value, _ in leaves(load_config(path / "config.yaml"))}
-    for name, value, _ in leaves(config):
-        if not name.startswith(FREE_ON_RESUME) and value != before.get(name):
+    def _refuse_to_restart(self) -> None:
+        """Without a checkpoint, only this same run may begin again, if it never got to save."""
+        rows, finished = self.metrics.rows(), (self.path / "summary.json").exists()
+        if not (finished or (self.metrics.path.exists() and self.metrics.path.stat().st_size)):
+            return
+        if not (self.path / config_file.NAME).exists():
             raise UsageError(
-                f"{path} holds a run with {name}={before.get(name)}, not {value}. "
-                "Resume it with the same settings, or choose another run_dir."
+                f"{self.shown} holds results but no config.yaml. Choose another run_dir."
             )
+        before = config_file.read(self.path)
+        every = before.checkpoint.every_frames
+        if finished or (every and sum(int(row["frames"]) >= every for row in rows) > 1):
+            raise UsageError(
+                f"{self.shown} holds the results of a run whose checkpoints are gone, so it cannot "
+                "be resumed. Restore them, or choose another run_dir."
+            )
+        saved.to_resume(self._config, before, self.shown)
 
 
-def read_rows(metrics: Path) -> list[dict[str, str]]:
-    """The whole rows of a file of metrics. A last line that was cut short is left out."""
-    text = metrics.read_text("utf-8", "replace") if metrics.exists() else ""
-    rows = csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1]))
-    return [r for r in rows if None not in (*r, *r.values()) and r.get("frames", "").isdecimal()]
+def _weights_for(config: Config) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The algorithm's state in `init_from`, and the settings that go with it."""
+    source = TrainedRun(Path(str(config.init_from)))
+    theirs, ours = source.config, config
+    names = [each.algo.name for each in (theirs, ours)]
+    if len({name.rpartition(":")[2] for name in names}) > 1:
+        raise UsageError(
+            f"init_from={config.init_from} holds weights of {names[0]}, which {names[1]} cannot "
+            f"start from. Train {names[0]}, or leave init_from out."
+        )
+    if theirs.model.activation != ours.model.activation:
+        raise UsageError(
+            f"The weights of init_from={config.init_from} were trained with model.activation="
+            f"{theirs.model.activation}, not {ours.model.activation}. Set that."
+        )
+    return source.state["algorithm"], saved.inherited(config, theirs)
 
 
-def _fresh_path(config: Config) -> Path:
-    name = re.sub(r"[^\w-]+", "-", f"{config.algo.name}-{config.env.name.rpartition(':')[2]}")
+def fresh_path(config: Config) -> Path:
+    """A folder in runs/ for this launch alone. Ranks that torchrun restarts find it again."""
+    parts = (name.rpartition(":")[2] for name in (config.algo.name, config.env.name))
+    name = re.sub(r"[^\w-]+", "-", "-".join(parts))[:100]
+    if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") == "0":
+        return unused_path(Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"))
     launch = os.environ.get("TORCHELASTIC_RUN_ID", "none")
-    if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0":  # A restart has to find it again.
-        return Path("runs", name + "-" + re.sub(r"[^\w-]+", "-", launch))
-    return Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
-
-
-def _as_csv(rows: list[dict[str, Any]], columns: list[str], header: bool) -> bytes:
-    if not rows:
-        return b""
-    text = io.StringIO()
-    writer = csv.DictWriter(text, columns, lineterminator="\n")
-    if header:
-        writer.writeheader()
-    writer.writerows(rows)
-    return text.getvalue().encode()
+    if launch == "none" or os.environ.get("GROUP_WORLD_SIZE") == "1":  # Rank 0 keeps its launcher.
+        logs = os.environ.get("TORCHELASTIC_ERROR_FILE", "").partition("attempt_")[0]
+        launch += f"{os.getppid()}{logs}"
+    return Path("runs", f"{name}-{zlib.crc32((launch + yaml_text.dump(config)).encode()):08x}")

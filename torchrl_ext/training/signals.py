@@ -1,4 +1,4 @@
-"""Turns SIGINT and SIGTERM into a request to stop after the iteration."""
+"""Turns SIGINT, SIGTERM and SIGHUP into a request to stop after the iteration."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import signal
 import threading
 import time
 from typing import Any, Self
+
+SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 
 
 class Interrupted(KeyboardInterrupt):
@@ -26,7 +28,9 @@ class StopRequest:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in SIGNALS:
+                if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
+                    continue  # Under nohup.
                 self._previous[number] = signal.signal(number, self._on_signal)
         return self
 

@@ -15,6 +15,8 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import cloudpickle
+
 from torchrl_ext.config.run import Config
 from torchrl_ext.errors import RunError, TooLarge, UsageError
 
@@ -64,7 +66,7 @@ def _try(base: Config, count: int, seconds: float, timeout: float) -> Trial:
         command = [sys.executable, "-m", __name__, str(result), str(seconds)]
         try:
             done = subprocess.run(
-                command, input=pickle.dumps(config), capture_output=True, timeout=timeout
+                command, input=cloudpickle.dumps(config), capture_output=True, timeout=timeout
             )
         except subprocess.TimeoutExpired:
             return Trial(count, failure=f"it took over {timeout:g} s")

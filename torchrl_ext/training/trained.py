@@ -1,39 +1,136 @@
-"""A finished or stopped run, read back from its directory."""
+"""A trained policy, read back from a run directory or from one checkpoint."""
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from torchrl.envs import EnvBase
 
-from torchrl_ext.algorithms import ALGORITHMS
-from torchrl_ext.config.loading import load_config
-from torchrl_ext.devices import Device
-from torchrl_ext.errors import UsageError
+from torchrl_ext.algorithms import algorithm_class
+from torchrl_ext.config import saved, yaml_text
+from torchrl_ext.devices import CPU, Device
+from torchrl_ext.envs import state as env_state
+from torchrl_ext.errors import UsageError, expand
 from torchrl_ext.modules.agent import Agent
-from torchrl_ext.training import checkpoints
+from torchrl_ext.training import interface
+from torchrl_ext.training.checkpoints import Checkpoint, Checkpoints
+from torchrl_ext.training.envs import build_env
+from torchrl_ext.training.files import argument
 
 
 class TrainedRun:
-    """The config of a run directory and its newest checkpoint. It can be read while it trains."""
+    """A config and a checkpoint: the one that is named, or a run's newest. The run may be live.
+
+    A config can name Python to import. That is taken from a run's `config.yaml`, which anyone can
+    read, or from the overrides, and never from inside a checkpoint.
+
+    Args:
+        path: A run directory, or a checkpoint.
+        overrides: Of the config.
+
+    Attributes:
+        path: The run directory, or for a lone checkpoint the folder that it lies in.
+        stem: The name for files that are made from it.
+    """
 
     def __init__(self, path: Path, overrides: Iterable[tuple[str, Any]] = ()) -> None:
-        self.path = path.expanduser()
-        if not (self.path / "config.yaml").is_file():
+        given, overrides = expand(path).absolute(), list(overrides)
+        checkpoint: Checkpoint | None
+        if given.is_file():
+            checkpoint, self.stem = Checkpoint(given), f"policy-{given.stem}"
+            in_run = given.parent.name == "checkpoints"
+            self.path = given.parent.parent if in_run else given.parent
+        elif not given.exists():
+            raise UsageError(f"There is no run or checkpoint at {path}.")
+        elif not (given / "config.yaml").is_file():
             raise UsageError(f"{path} is not a run directory: it has no config.yaml.")
-        self.config = load_config(self.path / "config.yaml", overrides)
-        if (content := checkpoints.Checkpoints(self.path).newest()) is None:
+        else:
+            checkpoint, self.stem, self.path, in_run = (
+                Checkpoints(given).newest(),
+                "policy",
+                given,
+                True,
+            )
+        if checkpoint is None:
             raise UsageError(f"{path} has no checkpoint yet. Let the run go on, or train again.")
-        self._weights = checkpoints.decode(content)["algorithm"]["agent"]
+        self.state, self._unvouched = checkpoint.state, {}
+        if in_run and (file := self.path / "config.yaml").is_file():
+            self.config = saved.read_saved(yaml_text.read_bytes(file), str(file), overrides)
+            return
+        self.config = saved.read_saved(self.state["config"], str(path), overrides)
+        named = {key for key, _ in overrides}
+        self._unvouched = {k: v for k, v in saved.code_in(self.config).items() if k not in named}
+
+    def env(self, num_envs: int, device: Device, seed: int, **kwargs: Any) -> EnvBase:
+        """Fresh envs, in the state that training left its own in."""
+        self.refuse_code("env.")
+        env = build_env(self.config, num_envs, device, seed, **kwargs)
+        match_training(env, self.state["ranks"][0])
+        return env
 
     def agent(self, env: EnvBase, device: Device) -> Agent:
         """An agent for this env, with the checkpoint's weights."""
+        self.refuse_code("model.")
         config = self.config
-        agent = ALGORITHMS[config.algo.name].make_agent(env, config.algo, config.model)
-        try:
-            agent.load_state_dict(self._weights)
-        except RuntimeError as error:
-            raise UsageError(f"The checkpoint does not fit this env and model. {error}") from None
+        agent = algorithm_class(config.algo.name).make_agent(env, config.algo, config.model)
+        load_weights(agent, self.state["algorithm"]["agent"], "The checkpoint does not fit")
         return agent.to(device.torch)
+
+    def stand_in(self) -> tuple[EnvBase, Agent]:
+        """An env that only describes the real one, and the agent, on the CPU.
+
+        A checkpoint of format 1 holds no such description, so its env is built once.
+        """
+        if (described := self.state["interface"]) is None:
+            with closing(self.env(1, CPU, 0)) as real:
+                described = interface.describe(real, self.agent(real, CPU))
+        if env_state.has_statistics(self.state["ranks"][0]["env_state"]):
+            warnings.warn(
+                "torchrl_ext: this run's env scales observations by running statistics of its own, "
+                "as NormalizeObservation does, and the policy takes them so scaled. To deploy it "
+                "on raw ones, train with model.normalize_observations instead.",
+                stacklevel=3,
+            )
+        env = interface.StandIn(described)
+        return env, self.agent(env, CPU)
+
+    def refuse_code(self, section: str = "") -> None:
+        """Stop if these keys name code, and only the checkpoint says so."""
+        for key, value in self._unvouched.items():
+            if key.startswith(section):
+                raise UsageError(
+                    "This checkpoint names code to import, and a checkpoint is never trusted to. "
+                    f"Put it into its run directory, or give {argument(key, value)} yourself."
+                )
+
+
+def match_training(env: EnvBase, saved_rank: dict[str, Any]) -> None:
+    """Give an env what training had made of its own, and keep its running statistics still."""
+    for name, value in env_state.restored(saved_rank["env_settings"]).items():
+        env_state.set_attribute(env, name, value)
+    env_state.load_state(env, saved_rank["env_state"], frozen=True)
+
+
+def load_weights(agent: Agent, weights: dict[str, Any], problem: str) -> None:
+    """Load an agent's state, or name all that does not fit."""
+    own = agent.state_dict()
+
+    def shape(state: dict[str, Any], name: str) -> str:
+        return str(list(getattr(state[name], "shape", ()))) if name in state else "absent"
+
+    misfits = [
+        f"{name} is {shape(weights, name)} there and {shape(own, name)} here"
+        for name in own | weights
+        if shape(own, name) != shape(weights, name) and not name.endswith("_extra_state")
+    ]
+    if misfits:
+        more = f"; and {len(misfits) - 4} more" * (len(misfits) > 4)
+        raise UsageError(
+            f"{problem} this env and model: {'; '.join(misfits[:4])}{more}. Use the observations, "
+            "the actions and the model keys that it was trained with."
+        )
+    agent.load_state_dict(weights)

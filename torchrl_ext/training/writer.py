@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import time
 import warnings
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from torchrl_ext.config.run import Config
-from torchrl_ext.errors import require
+from torchrl_ext.errors import RunError, require
 from torchrl_ext.training import events
+from torchrl_ext.training.files import argument, write_atomically
+from torchrl_ext.training.loggers import Logger
 from torchrl_ext.training.reporting import Progress, draw_curves
 from torchrl_ext.training.run_dir import RunDir
 from torchrl_ext.training.signals import Interrupted
+from torchrl_ext.training.tables import Row
 
 
 class RunWriter:
@@ -21,71 +25,115 @@ class RunWriter:
         summary: What `summary.json` holds, once the run has ended.
     """
 
+    _progress: Progress
+    _logger: Logger
+
     def __init__(self, config: Config) -> None:
         self._config, self.dir = config, RunDir(config)
-        self._progress: Progress | None = None
+        self._displays, self._checkpoint = ExitStack(), ExitStack()
         self._started = 0.0
         self.summary: dict[str, Any] = {}
 
     def open(self) -> bytes:
-        """Take the run directory. Returns the checkpoint to resume from, if any."""
+        """Take the run directory. Returns what the ranks start from."""
         if (logger := self._config.logger) is not None:
             require(logger, logger, f"logger={logger}")
-        return self.dir.open()
+        self.dir.open()
+        return self.restart()
+
+    def restart(self) -> bytes:
+        """Like `open`, for new ranks in place of some that were lost."""
+        self._abandon_checkpoint()
+        return self.dir.start()
 
     def write(self, event: events.Event) -> None:
-        """Save and show one event. A `Stopped` event raises `Interrupted`."""
+        """Save and show one event. `Stopped` raises `Interrupted`, and `Failed` its error."""
         match event:
             case events.Began():
                 self._begin(event)
             case events.Iterated(row):
-                assert self._progress is not None
                 row = {**row, "seconds": time.perf_counter() - self._started}
-                self.dir.append(row)
+                self.dir.metrics.append(row)
                 self._progress.show(row)
-            case events.Saved(state):
-                self.dir.save_checkpoint(state)
+                self._logger.log(row)
+            case events.Evaluated():
+                self._note_evaluation(event)
+            case events.Saving(state):
+                self._logger.flush()
+                self._add_chunk = self._checkpoint.enter_context(self.dir.saving(state))
+            case events.Chunk(content):
+                with self._checkpoint:  # It hears of any error, and otherwise stays open.
+                    self._add_chunk(content)
+                    still_open = self._checkpoint.pop_all()
+                self._checkpoint = still_open
+            case events.Saved():
+                self._checkpoint.close()
             case events.Stopped(frames, signal):
-                message = f"Saved at {frames:,} frames. To resume, add run_dir={self.dir.path}"
-                raise Interrupted(signal, message)
+                hint = argument("run_dir", self.dir.shown)
+                raise Interrupted(signal, f"Saved at {frames:,} frames. To resume, add {hint}")
+            case events.Failed(error):
+                error.add_note(f"The run is saved in {self.dir.shown}.")
+                raise error
             case events.Ended(summary):
                 self._finish(summary)
 
     def close(self) -> None:
-        self._stop_progress()
+        self._abandon_checkpoint()
+        self._displays.close()
         self.dir.close()
 
+    def _abandon_checkpoint(self) -> None:
+        with suppress(RunError), self._checkpoint:
+            raise RunError("The checkpoint is not whole.")
+
     def _begin(self, event: events.Began) -> None:
-        config, path = self._config, self.dir.path
-        self._stop_progress()
+        config = self._config
+        self._displays.close()
         self._started = time.perf_counter() - self.dir.begin(event.frames)
+        self._best = self.dir.checkpoints.best_return()
         start = f"Resuming at {event.frames:,} frames:" if event.frames else "Training"
-        print(
-            f"{start} {config.algo.name} on {config.env.name}, {event.setting}, in {path}",
-            flush=True,
-        )
-        self._progress = Progress(event.frames, event.last_frame, config.logger, path)
+        title = f"{start} {config.algo.name} on {config.env.name}, {event.setting}"
+        print(f"{title}, in {self.dir.shown}", *event.model, sep="\n  ", flush=True)
+        self._progress = Progress(event.frames, event.last_frame)
+        self._logger = Logger(config.logger, self.dir.path, event.frames)
+        self._displays.callback(self._progress.close)
+        self._displays.callback(self._logger.close)
+
+    def _note_evaluation(self, event: events.Evaluated) -> None:
+        row, frames = event.row, event.row["frames"]
+        if better := self._best is None or row["eval_return"] > self._best:
+            self.dir.save_best(event.state)
+            self._best = row["eval_return"]
+        self.dir.evaluations.append(row)
+        self._logger.log(row)
+        self._progress.say(f"{frames:,} frames: {describe(row)}{', the best so far' * better}")
+        if event.video is not None:
+            try:
+                write_atomically(self.dir.path / "videos" / f"{frames:012d}.gif", event.video)
+            except RunError as error:
+                warnings.warn(f"torchrl_ext: a video is lost. {error}", stacklevel=2)
 
     def _finish(self, summary: dict[str, Any]) -> None:
-        self._stop_progress()
-        rows, path = self.dir.rows(), self.dir.path
-        self.summary = {**summary, "frames_per_second": _rate(rows), "run_dir": str(path)}
+        self._displays.close()
+        rows, shown = self.dir.metrics.rows(), self.dir.shown
+        self.summary = {**summary, "frames_per_second": _rate(rows), "run_dir": str(shown)}
+        if self._best is not None:
+            self.summary["best_eval_return"] = self._best
         for name in self._config.env.info_keys:
             if rows and not any(row.get(f"info/{name}") for row in rows):
                 warnings.warn(f"torchrl_ext: the env never gave the info {name!r}.", stacklevel=2)
-        draw_curves(rows, path / "curves.png")
+        try:
+            draw_curves(rows, self.dir.evaluations.rows(), self.dir.path / "curves.png")
+        except Exception as error:
+            warnings.warn(f"torchrl_ext: curves.png could not be drawn: {error!r}", stacklevel=2)
         self.dir.finish(self.summary)
-        print(f"{describe(summary)}. Results are in {path}", flush=True)
-
-    def _stop_progress(self) -> None:
-        if self._progress is not None:
-            self._progress.close()
-            self._progress = None
+        print(f"{describe(summary)}. Results are in {shown}", flush=True)
 
 
-def _rate(rows: list[dict[str, str]]) -> float:
+def _rate(rows: list[Row]) -> float:
     """Frames per second from the end of the first iteration that learnt, which also compiled."""
-    learning = [row for row in rows if row["updates"] != "0"] or rows
+    timed = [row for row in rows if row.get("seconds")]
+    learning = [row for row in timed if row.get("updates") != "0"] or timed
     points = [(0, 0.0), *((int(row["frames"]), float(row["seconds"])) for row in learning)]
     (first, start), (last, end) = points[len(points) > 2], points[-1]
     return (last - first) / (end - start) if end > start else 0.0

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -20,3 +22,17 @@ def seed_everything(seed: int) -> None:
     torch.manual_seed(seed)
     np.random.seed(seed)
     random.seed(seed)
+
+
+@contextmanager
+def keeping_generators(*further: torch.Generator) -> Iterator[None]:
+    """Whatever is seeded or drawn inside, the global generators and these go on as before."""
+    states = {each: each.get_state() for each in (torch.default_generator, *further)}
+    numpys, pythons = np.random.get_state(), random.getstate()
+    try:
+        yield
+    finally:
+        for generator, state in states.items():
+            generator.set_state(state)
+        np.random.set_state(numpys)
+        random.setstate(pythons)

@@ -1,0 +1,227 @@
+"""The base class of the user's own algorithms, and what fits one into the training loop."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+from torchrl.envs import EnvBase
+
+from torchrl_ext.config.model import ModelConfig
+from torchrl_ext.distributed.collectives import adopt_rank_zero
+from torchrl_ext.distributed.ranks import Ranks
+from torchrl_ext.envs.state import plain, restored
+from torchrl_ext.errors import UsageError
+from torchrl_ext.functions import load_function
+from torchrl_ext.modules import batch_norm
+from torchrl_ext.modules.agent import ActorCritic, Policy
+
+
+class Prediction(NamedTuple):
+    log_prob: Tensor
+    entropy: Tensor
+    value: Tensor
+
+
+class Algorithm:
+    """An algorithm of your own, for `algo.name=py:FILE:CLASS`. Define `setup` and `update`.
+
+    The annotated attributes of an inner class `Config` become its `algo` keys. The trainer builds
+    an actor and a critic from the `model` keys, and collects with them. Learn with `predict`,
+    `value` and `step`. Checkpoints hold what `state_dict` returns, for `load_state_dict`.
+
+    Attributes:
+        config: The values of its keys.
+        agent: The actor and the critic, as one module.
+        ranks: This process's place among the ranks.
+        progress: The share of `total_frames` that was done before this batch.
+
+    Example:
+        >>> import torch
+        >>> from torchrl_ext import Algorithm
+        >>> class Greedy(Algorithm):
+        ...     class Config:
+        ...         lr: float = 1e-2
+        ...     def setup(self):
+        ...         self.optimizer = torch.optim.Adam(self.agent.parameters(), self.config.lr)
+        ...     def update(self, batch):
+        ...         reward = batch["next", "reward"].squeeze(-1)
+        ...         loss = -(self.predict(batch).log_prob * reward).mean()
+        ...         self.step(self.optimizer, loss)
+        ...         return {"policy_loss": loss}
+    """
+
+    class Config:
+        pass
+
+    config: Any
+    agent: Any
+    ranks: Ranks
+    progress = 0.0
+    _steps = 0
+
+    def setup(self) -> None:
+        """Make optimisers and any further networks. It is called once, on every rank."""
+
+    def update(self, batch: TensorDictBase) -> Mapping[str, Any] | None:
+        """Learn from this rank's [envs, steps] frames. Returns metrics, by name."""
+        raise UsageError(f"{type(self).__name__} needs a method update(self, batch).")
+
+    def predict(self, frames: TensorDictBase) -> Prediction:
+        """What the agent now makes of some frames of a batch, with gradients.
+
+        Returns:
+            The `log_prob` of each action taken, the mean `entropy`, and each frame's `value`.
+        """
+        agent, raw = self.agent, self._read(frames)
+        inputs, sample = agent.preprocess(raw), frames.get(agent.keys["sample"])
+        with agent.autocast():
+            outputs, value = (network(inputs, None)[0] for network in (agent.actor, agent.critic))
+        outputs = agent.masked(outputs, raw)
+        log_prob = agent.head.log_prob(outputs, sample.reshape(len(outputs), -1))
+        entropy = agent.head.entropy(outputs)
+        return Prediction(log_prob.reshape(frames.shape), entropy, value.reshape(frames.shape))
+
+    def value(self, frames: TensorDictBase) -> Tensor:
+        """The critic's value of each frame's observations, such as those of `batch["next"]`."""
+        inputs = self.agent.preprocess(self._read(frames))
+        with self.agent.autocast():
+            return self.agent.critic(inputs, None)[0].reshape(frames.shape)
+
+    def step(
+        self, optimizer: torch.optim.Optimizer, loss: Tensor, max_grad_norm: float | None = None
+    ) -> None:
+        """Take a step on the mean of all ranks' gradients. Every rank has to call it alike."""
+        groups = optimizer.param_groups
+        weights = [each for group in groups for each in group["params"] if each.requires_grad]
+        gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
+        flat = self.ranks.average_(torch.cat([each.reshape(-1) for each in gradients]))
+        for each, part in zip(weights, flat.split([w.numel() for w in weights]), strict=True):
+            each.grad = part.view_as(each)
+        if max_grad_norm is not None:
+            nn.utils.clip_grad_norm_(weights, max_grad_norm)
+        optimizer.step()
+        self._steps += 1
+
+    def state_dict(self) -> dict[str, Any]:
+        """By default: each attribute that is a number or a tensor, or has a `state_dict`.
+
+        That of rank 0 is saved, and all ranks load it. The agent is saved anyway.
+        """
+        return {
+            name: value.state_dict() if hasattr(value, "state_dict") else value
+            for name, value in vars(self).items()
+            if name != "agent"
+            and (hasattr(value, "state_dict") or isinstance(value, Tensor | int | float))
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, saved in state.items():
+            own = getattr(self, name, None)
+            if hasattr(own, "load_state_dict"):
+                own.load_state_dict(saved)  # type: ignore[union-attr]
+            elif isinstance(own, Tensor) and own.shape == saved.shape:
+                own.detach().copy_(saved)
+            else:
+                setattr(
+                    self,
+                    name,
+                    saved.to(self.ranks.device.torch) if torch.is_tensor(saved) else saved,
+                )
+
+    def _read(self, frames: TensorDictBase) -> dict[str, Tensor]:
+        observations = self.agent.observations
+        return {
+            name: value.reshape(-1, *observations.raw[name].shape)
+            for name, value in observations.read(frames).items()
+        }
+
+
+class Hosted:
+    """The user's algorithm as the training loop wants it."""
+
+    replay = None
+
+    def __init__(
+        self,
+        env: EnvBase,
+        config: Any,
+        model: ModelConfig,
+        ranks: Ranks,
+        *,
+        total_updates: int,
+        fuse: bool | str = "auto",
+        autocast: Callable[[], AbstractContextManager[Any]] = nullcontext,
+    ) -> None:
+        self.agent = agent = self.make_agent(env, config, model).to(ranks.device.torch)
+        agent.autocast = autocast
+        for tensor in (*agent.parameters(), *agent.buffers()):
+            ranks.broadcast_(tensor.data)
+        self.policy = Policy(agent, env.batch_size[0])
+        self._own = own = load_function(config.name[len("py:") :])()
+        if not isinstance(own, Algorithm):
+            raise UsageError(f"{config.name} has to be a subclass of torchrl_ext.Algorithm.")
+        own.config, own.agent, own.ranks = copy.deepcopy(config), agent, ranks
+        own.setup()
+
+    @staticmethod
+    def make_agent(env: EnvBase, config: Any, model: ModelConfig) -> ActorCritic:
+        return ActorCritic(env, model)
+
+    def update(self, batch: TensorDictBase, progress: float) -> dict[str, Any]:
+        own, agent, ranks = self._own, self.agent, self._own.ranks
+        own.progress, own._steps, raw = progress, 0, agent.observations.read(batch)
+        for name, final in agent.observations.read(batch.get("next")).items():
+            # An env that has no final observation gives NaN. The last one before it stands in.
+            batch.set(
+                ("next", agent.observations.keys[name]), raw[name].where(final.isnan(), final)
+            )
+        with torch.enable_grad():
+            metrics = as_metrics(own.update(batch) or {}, f"{type(own).__name__}.update")
+        with torch.no_grad():
+            adopt_rank_zero(ranks, [each.data for each in agent.parameters()])
+            agent.observations.update(raw, ranks)
+            if batch_norm.running_norms(agent):
+                batch_norm.refresh(agent, batch, ranks)
+        given = sorted(name for name, value in metrics.items() if value is not None)
+        means = ranks.sum(torch.tensor([0, *map(metrics.get, given)], dtype=torch.float64))
+        means = means[1:] / ranks.world_size
+        return {"updates": own._steps, **metrics, **dict(zip(given, means.tolist(), strict=True))}
+
+    def state_dict(self) -> dict[str, Any]:
+        own = plain(self._own.state_dict(), type(self._own).__name__)
+        return {"agent": self.agent.state_dict(), "own": own}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.agent.load_state_dict(state["agent"])
+        self._own.load_state_dict(restored(state["own"]))
+
+    def load_weights(self, state: dict[str, Any]) -> None:
+        pass
+
+    def rank_state(self) -> dict[str, Tensor]:
+        return {}
+
+    def count_weights(self) -> int:
+        return sum(each.numel() for each in self.agent.parameters())
+
+
+def as_metrics(given: Any, source: str) -> dict[str, float | None]:
+    """The user's metrics as plain numbers, under names that no spreadsheet takes for a formula."""
+    if not isinstance(given, Mapping):
+        raise UsageError(f"{source} gave a {type(given).__name__}, not metrics by name.")
+    metrics: dict[str, float | None] = {}
+    for name, value in given.items():
+        if not (isinstance(name, str) and name[:1].isalpha() and name.isprintable()):
+            raise UsageError(f"{source} gave the metric {name!r}. A name begins with a letter.")
+        try:
+            value = value.detach() if isinstance(value, Tensor) else value
+            metrics[name] = value if value is None or type(value) is int else float(value)
+        except (TypeError, ValueError, RuntimeError):
+            raise UsageError(f"The metric {name!r} of {source} is not one number.") from None
+    return metrics

@@ -1,0 +1,183 @@
+"""What an env has learnt or been told, apart from its episodes: for checkpoints and evaluation.
+
+That is the running statistics of wrappers and transforms, and whatever the `state_dict` of an env
+or a wrapper returns.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.envs import EnvBase, TransformedEnv
+
+from torchrl_ext.errors import UsageError, nearest
+
+MAX_DEPTH = 32
+_NUMPY = "numpy value"  # The only key of a dict that stands for one.
+
+
+def plain(value: Any, owner: str, depth: int = 0) -> Any:
+    """A copy that a checkpoint can hold. `restored` turns it back."""
+    if depth > MAX_DEPTH:
+        raise UsageError(f"The state of {owner} is nested deeper than {MAX_DEPTH}.")
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
+        return {_NUMPY: (torch.tensor(np.array(value)), isinstance(value, np.generic))}
+    if isinstance(value, Tensor):
+        return value.detach().to("cpu", copy=True)
+    if isinstance(value, Mapping | TensorDictBase):
+        return {_plain_key(k, owner): plain(v, owner, depth + 1) for k, v in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(
+            plain(v, owner, depth + 1) for v in value
+        )
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    raise UsageError(
+        f"The state of {owner} holds a {type(value).__name__}. A checkpoint takes numbers, text, "
+        "arrays, tensors, and lists and dicts of them."
+    )
+
+
+def _plain_key(key: Any, owner: str) -> Any:
+    return key.item() if isinstance(key, np.generic) else plain(key, owner)
+
+
+def restored(value: Any) -> Any:
+    if isinstance(value, dict):
+        if value.keys() != {_NUMPY}:
+            return {name: restored(item) for name, item in value.items()}
+        tensor, scalar = value[_NUMPY]
+        return tensor.numpy().copy()[() if scalar else ...]
+    if isinstance(value, list | tuple):
+        return type(value)(map(restored, value))
+    return value.clone() if isinstance(value, Tensor) else value
+
+
+def layers(env: Any) -> Iterator[Any]:
+    """A Gymnasium env's wrappers from the outside in, and then the env."""
+    yield env
+    if isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
+        yield from layers(env.env)
+
+
+def save_layers(env: Any) -> dict[str, Any]:
+    """The state of a simulator's own env and its wrappers, by their place and class."""
+    saved = {}
+    for name, layer in _named(env):
+        state = {key: vars(each) for key, each in _statistics(layer).items()}
+        if hasattr(type(layer), "state_dict"):
+            state["own"] = layer.state_dict()
+        if state:
+            saved[name] = plain(state, type(layer).__name__)
+    return saved
+
+
+def load_layers(env: Any, saved: dict[str, Any], frozen: bool) -> None:
+    """The reverse. With `frozen`, running statistics then stay as they are."""
+    for name, layer in _named(env):
+        state = restored(saved.get(name, {}))
+        for key, statistics in _statistics(layer).items():
+            if key in state:
+                vars(statistics).update(state[key])
+                if hasattr(layer, "update_running_mean"):
+                    layer.update_running_mean &= not frozen
+        if "own" in state:
+            layer.load_state_dict(state["own"])
+
+
+def set_on_layers(env: Any, name: str, value: Any) -> None:
+    """Set an attribute on the outermost layer that has it."""
+    for layer in layers(env):
+        if name in vars(layer) or hasattr(type(layer), name):
+            return setattr(layer, name, value)
+    raise UsageError(
+        f"{type(layer).__name__} has no attribute {name!r} to set.{nearest(name, vars(layer))}"
+    )
+
+
+def save_state(env: EnvBase) -> dict[str, Any]:
+    """The state of a batched env. Its "envs" has one item for each env, or one for all."""
+    base, transforms = _unwrapped(env)
+    with warnings.catch_warnings(action="ignore"):  # Of statistics that are still empty.
+        state = {"transforms": plain([each.state_dict() for each in transforms], "a transform")}
+    if hasattr(type(base), "save_envs"):
+        state["envs"] = base.save_envs()
+    if _keeps_state(base):
+        state["own"] = plain(base.state_dict(), type(base).__name__)
+    return state
+
+
+def load_state(env: EnvBase, state: dict[str, Any], frozen: bool = False) -> None:
+    """Into an env of any batch size. With `frozen`, running statistics then stay as they are."""
+    base, transforms = _unwrapped(env)
+    if "own" in state:
+        base.load_state_dict(restored(state["own"]))
+    if each := state.get("envs"):
+        base.load_envs([each[i % len(each)] for i in range(env.batch_size.numel())], frozen)
+    for transform, saved in zip(transforms, restored(state["transforms"]), strict=False):
+        own = transform.state_dict() if saved else {}
+        misfits = [k for k, v in own.items() if _shape(v) not in (None, _shape(saved.get(k)))]
+        with warnings.catch_warnings(action="ignore"):  # They hold a row for each env.
+            transform.load_state_dict({k: saved[k] for k in saved.keys() - misfits}, strict=False)
+        for module in transform.modules() if frozen and saved else ():
+            if hasattr(type(module), "freeze"):
+                module.freeze()
+
+
+def has_statistics(state: dict[str, Any]) -> bool:
+    """Whether observations depend on what `save_state` gave: on running means and deviations."""
+    keys = (key for each in state["transforms"] for key in each.get("_extra_state", each))
+    wrapped = "obs_rms" in repr(state.get("envs", [])[:1])
+    return wrapped or any("_extra_state" in key or key.startswith("loc") for key in keys)
+
+
+def set_attribute(env: EnvBase, name: str, value: Any) -> None:
+    """On every env of the batch, in whichever process it is."""
+    base, _ = _unwrapped(env)
+    if hasattr(type(base), "set_on_envs"):
+        base.set_on_envs(name, value)
+    elif not hasattr(base, name):
+        set_on_layers(base, name, value)
+    elif isinstance(old := getattr(base, name), Tensor):
+        with torch.no_grad():
+            old.copy_(torch.as_tensor(value))  # In place, which a fused env needs no new trace for.
+    else:
+        setattr(base, name, value)
+
+
+def _unwrapped(env: EnvBase) -> tuple[Any, list[Any]]:
+    transforms = []
+    while isinstance(env, TransformedEnv):
+        transforms.append(env.transform)
+        env = env.base_env
+    return env, transforms
+
+
+def _keeps_state(env: EnvBase) -> bool:
+    """Every TorchRL env has a `state_dict`. Only one that the user has written counts."""
+    methods = type(env).state_dict, type(env).get_extra_state
+    return not all(method.__module__.startswith(("torch.", "torchrl.")) for method in methods)
+
+
+def _named(env: Any) -> Iterator[tuple[str, Any]]:
+    """Rendering adds wrappers, so a layer is counted only among those of its class."""
+    kinds: list[str] = []
+    for layer in layers(env):
+        kinds.append(kind := type(layer).__name__)
+        yield f"{kind}.{kinds.count(kind)}", layer
+
+
+def _statistics(layer: Any) -> dict[str, Any]:
+    return {k: v for k, v in vars(layer).items() if type(v).__name__ == "RunningMeanStd"}
+
+
+def _shape(value: Any) -> Any:
+    lazy = torch.nn.parameter.is_lazy(value)
+    return value.shape if isinstance(value, Tensor) and not lazy else None

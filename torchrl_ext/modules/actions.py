@@ -1,0 +1,116 @@
+"""An env's action specs, as flat numbers and choices for a head to draw."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchrl.data import Bounded, Categorical, MultiCategorical, OneHot, Unbounded
+from torchrl.envs import EnvBase
+
+from torchrl_ext.errors import UsageError
+
+Specs = dict[Any, Any]  # The spec of each part of the action, by its key.
+Actions = dict[Any, Tensor]
+
+MOST_INTEGER_CHOICES = 64  # PPO takes a wider range of whole numbers for a continuous one.
+
+
+def action_specs(env: EnvBase) -> Specs:
+    if env.reward_keys != ["reward"] or "done" not in env.done_keys or not env.action_keys:
+        raise UsageError(
+            "Training takes an env with one 'reward' and 'done' at the top level; this one has "
+            f"{env.action_keys} and {env.reward_keys}. SyncDataCollector takes any env."
+        )
+    return dict(env.full_action_spec.items(True, True))
+
+
+def choices(spec: Any, most: float = MOST_INTEGER_CHOICES) -> list[int]:
+    """How many options each entry of a discrete action has; nothing for any other action."""
+    size = math.prod(spec.shape[1:])
+    if isinstance(spec, MultiCategorical):
+        return spec.nvec.expand(spec.shape)[0].flatten().tolist()
+    if isinstance(spec, Categorical):
+        return [spec.n] * size
+    if isinstance(spec, Bounded) and not spec.dtype.is_floating_point:
+        low, high = (bound.tolist() for bound in _bounds(spec))
+        counts = [top - bottom + 1 for bottom, top in zip(low, high, strict=True)]
+        return counts if max(counts) <= most else []
+    return [size] if type(spec) is OneHot and size == spec.n else []
+
+
+def is_numeric(spec: Any) -> bool:
+    return isinstance(spec, Bounded | Unbounded)
+
+
+def bounded_specs(env: EnvBase, algorithm: str) -> Specs:
+    for spec in (specs := action_specs(env)).values():
+        if not (isinstance(spec, Bounded) and (spec.high.float() - spec.low).isfinite().all()):
+            raise UsageError(
+                f"{algorithm} needs continuous actions with finite bounds, and this env's are "
+                f"{type(spec).__name__}. Give them bounds, or use "
+                f"{'dqn or ' * all(map(choices, specs.values()))}ppo."
+            )
+    return specs
+
+
+def float_bounds(specs: Specs) -> tuple[Tensor, Tensor]:
+    """The lowest and the highest value of each number of the action."""
+    lows, highs = zip(*map(_bounds, specs.values()), strict=True)
+    return torch.cat([x.float() for x in lows]), torch.cat([x.float() for x in highs])
+
+
+def _bounds(spec: Any) -> tuple[Tensor, Tensor]:
+    ends = (
+        (spec.low, spec.high) if isinstance(spec, Bounded) else torch.tensor([-math.inf, math.inf])
+    )
+    low, high = (end.expand(spec.shape)[0].flatten().cpu().clone() for end in ends)
+    return low, high
+
+
+class Part(nn.Module):
+    """Gives some columns of a sample the shape and the dtype of their spec.
+
+    Args:
+        key: Of the action.
+        spec: Likewise.
+        chosen: Whether the columns count options from 0, or else are the numbers themselves.
+    """
+
+    low: Tensor | None
+    high: Tensor | None
+
+    def __init__(self, key: Any, spec: Any, chosen: bool) -> None:
+        super().__init__()
+        self.key, self.shape, self.dtype = key, tuple(spec.shape[1:]), spec.dtype
+        self.chosen, self.one_hot = chosen, isinstance(spec, OneHot)
+        self.columns = 1 if self.one_hot else math.prod(self.shape)
+        whole = isinstance(spec, Bounded) and not spec.dtype.is_floating_point
+        for name, bound in zip(
+            ("low", "high"), _bounds(spec) if whole else (None, None), strict=True
+        ):
+            self.register_buffer(name, None if bound is None else bound.long(), persistent=False)
+
+    def forward(self, values: Tensor) -> Tensor:
+        if self.one_hot:
+            values = values == torch.arange(self.shape[-1], device=values.device)
+        elif self.low is not None and self.chosen:
+            values = values + self.low
+        elif not (self.chosen or self.dtype.is_floating_point):
+            values = values.round().long()
+            values = values if self.low is None else values.clamp(self.low, self.high)
+        return values.reshape(-1, *self.shape).to(self.dtype)
+
+
+class Parts(nn.ModuleList):
+    """Splits flat samples into the actions of these specs."""
+
+    def __init__(self, specs: Specs, chosen: bool) -> None:
+        super().__init__(Part(key, spec, chosen) for key, spec in specs.items())
+
+    def forward(self, flat: Tensor) -> Actions:
+        parts: list[Any] = list(self)
+        pieces = flat.split([part.columns for part in parts], -1) if parts[1:] else (flat,)
+        return {part.key: part(piece) for part, piece in zip(parts, pieces, strict=True)}

@@ -1,0 +1,31 @@
+"""Moves the ranks' replay buffers to and from rank 0, one small chunk at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+
+from torchrl_ext.algorithms.replay import Replay
+from torchrl_ext.distributed.collectives import broadcast_bytes, gather_bytes
+from torchrl_ext.distributed.ranks import Ranks
+from torchrl_ext.training import events
+from torchrl_ext.training.checkpoints import decode, encode
+
+
+def save(replay: Replay, ranks: Ranks) -> Iterator[events.Event]:
+    """The ranks take turns, so that the chunks of all lie in the order of their age."""
+    chunks = replay.chunks()
+    while True:
+        frames = next(chunks, None)
+        if not ranks.sum(torch.tensor(frames is not None)):
+            return
+        own = b"" if frames is None else encode({"rank": ranks.rank, "frames": frames})
+        yield from map(events.Chunk, filter(None, gather_bytes(ranks, own)))
+
+
+def load(replay: Replay, ranks: Ranks, chunks: Iterator[bytes]) -> Iterator[events.Event]:
+    while content := broadcast_bytes(ranks, next(chunks, b"") if ranks.rank == 0 else b""):
+        chunk = decode(content)
+        replay.load_chunk(chunk["rank"], chunk["frames"])
+        yield events.Loaded()
