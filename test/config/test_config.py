@@ -49,6 +49,23 @@ def test_overrides():
     assert (config.algo.stop_kl, config.env.kwargs) == (None, {"a": {"b": "x: y"}})
 
 
+@pytest.mark.parametrize(
+    ("word", "meant"),
+    [("no", False), ("On", True), ("None", None), ("1e3", 1000), ("1e-3", 0.001), ("'no'", "no")],
+)
+def test_a_word_under_kwargs_means_what_it_does_under_any_key(word, meant, tmp_path):
+    (tmp_path / "mine.yaml").write_text(f"env:\n  kwargs:\n    x: {word}\n")
+    for config in load_config("mine.yaml"), load_config("ppo", [parse_override(f"env.kwargs.x={word}")]):
+        assert repr(config.env.kwargs["x"]) == repr(meant)
+
+
+def test_empty_sections_merges_and_another_algorithm(tmp_path):
+    text = "algo:\n  # lr: 1\nenv.kwargs:\n  a: &a {x: 1, y: 1}\n  b: {<<: *a, y: 2}\n"
+    (tmp_path / "mine.yaml").write_text(text)
+    config = load_config("mine.yaml", [("algo.name", "sac")])
+    assert config.env.kwargs["b"] == {"x": 1, "y": 2} and config.algo == load_config("sac").algo
+
+
 VALUES = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text()
 
 

@@ -30,6 +30,12 @@ def test_draws_keep_their_bounds_and_more_samples_only_add_trials(seed, samples)
     assert len({trial.config.algo.lr for trial in more}) > samples
 
 
+def test_over_an_envs_arguments_uniform_draws_fractions_and_randint_whole_numbers():
+    space = {"env.kwargs.g": {"uniform": [0, 1]}, "env.kwargs.n": {"randint": [0, 1]}}
+    drawn = [trial.config.env.kwargs for trial in load_sweep({"space": space, "samples": 9}).trials]
+    assert all(0 < each["g"] < 1 for each in drawn) and {each["n"] for each in drawn} == {0, 1}
+
+
 @pytest.mark.parametrize("path", sorted(ROOT.glob("sota-implementations/*/sweep*.yaml")))
 def test_the_example_sweeps_load(path):
     assert len(load_sweep(path).trials) > 1

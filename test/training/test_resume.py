@@ -27,11 +27,6 @@ QUICK = {**SMALL, "env.name": "torch:CartPole", "total_frames": 200, "fuse": Fal
 TIMES = {"frames_per_second", "collect_seconds", "learn_seconds", "seconds"}
 
 
-@pytest.fixture(autouse=True)
-def _in_tmp(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def metrics(folder="run"):
     rows = csv.DictReader(Path(folder, "metrics.csv").read_text().splitlines())
     return [{name: value for name, value in row.items() if name not in TIMES} for row in rows]

@@ -127,12 +127,10 @@ class Algorithm:
                 own.load_state_dict(saved)  # type: ignore[union-attr]
             elif isinstance(own, Tensor) and own.shape == saved.shape:
                 own.detach().copy_(saved)
+            elif isinstance(saved, Tensor):
+                setattr(self, name, saved.to(self.ranks.device.torch))
             else:
-                setattr(
-                    self,
-                    name,
-                    saved.to(self.ranks.device.torch) if torch.is_tensor(saved) else saved,
-                )
+                setattr(self, name, saved)
 
     def _read(self, frames: TensorDictBase) -> dict[str, Tensor]:
         observations = self.agent.observations

@@ -1,12 +1,10 @@
-"""How many of the machine's cores, and how much of its memory, this process may use."""
+"""How many of the machine's cores this process may use."""
 
 from __future__ import annotations
 
 import functools
 import math
 import os
-import re
-import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -26,7 +24,7 @@ def usable_cores() -> int:
 def cpu_quota(root: Path = Path("/")) -> float:
     """The cores' worth of time that the strictest cgroup grants, in either version of cgroups."""
     quota = math.inf
-    for folder in _cgroups(root, "cpu"):
+    for folder in cgroups(root, "cpu"):
         files = (folder / name for name in ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"))
         words = [
             word for file in files if os.access(file, os.R_OK) for word in file.read_text().split()
@@ -36,30 +34,7 @@ def cpu_quota(root: Path = Path("/")) -> float:
     return quota
 
 
-def memory_quota(root: Path = Path("/")) -> float:
-    """The bytes that the strictest cgroup grants to all of its processes together."""
-    names = ("memory.max", "memory.limit_in_bytes")
-    files = (folder / name for folder in _cgroups(root, "memory") for name in names)
-    words = (file.read_text().strip() for file in files if os.access(file, os.R_OK))
-    return min((int(word) for word in words if word.isdigit()), default=math.inf)
-
-
-def memory_held(field: str = "RssAnon") -> int:
-    """The bytes that this process has, by a field of Linux's account. 0 on other systems."""
-    status = Path("/proc/self/status")
-    found = re.search(rf"{field}:\s+(\d+)", status.read_text()) if status.exists() else None
-    return 1024 * int(found[1]) if found else 0
-
-
-def memory_left_by_ulimit() -> float:
-    """The bytes that this process may still allocate."""
-    kinds = {resource.RLIMIT_DATA: "VmData", resource.RLIMIT_AS: "VmSize"}
-    limits = {field: resource.getrlimit(kind)[0] for kind, field in kinds.items()}
-    left = (n - memory_held(field) for field, n in limits.items() if n != resource.RLIM_INFINITY)
-    return min(left, default=math.inf)
-
-
-def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+def cgroups(root: Path, controller: str) -> Iterator[Path]:
     """The folders of the process's cgroup and of those above. A container sees only the top."""
     listing = root / "proc/self/cgroup"
     for line in listing.read_text().splitlines() if listing.exists() else ():

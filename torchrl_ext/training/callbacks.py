@@ -36,12 +36,8 @@ class Iteration:
     """
 
     def __init__(self, owner: Callbacks, metrics: dict[str, Any], batch: TensorDictBase) -> None:
-        self._owner, self.frames, self.metrics, self.batch = (
-            owner,
-            metrics["frames"],
-            metrics,
-            batch,
-        )
+        self._owner, self.batch = owner, batch
+        self.frames, self.metrics = metrics["frames"], metrics
         self.env, self.ranks = owner.env, owner.ranks
 
     def set_env(self, name: str, value: Any) -> None:

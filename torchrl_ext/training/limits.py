@@ -12,7 +12,7 @@ from torchrl.envs import EnvBase
 
 from torchrl_ext.config.off_policy import OffPolicyConfig
 from torchrl_ext.config.run import Config
-from torchrl_ext.devices import CPU, Device, cores
+from torchrl_ext.devices import CPU, Device, memory
 from torchrl_ext.envs.registry import where_it_runs
 from torchrl_ext.errors import TooLarge
 from torchrl_ext.modules.actions import choices
@@ -59,10 +59,10 @@ def check_memory(config: Config, device: Device, env: EnvBase | None) -> None:
     needs = list(_needs(config, Sizes() if env is None else _sizes(config, env)))
     on_host = [need for need in needs if need.on_host or device == CPU]
     sharers = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    machine = min(CPU.total_memory(), cores.memory_quota()) / sharers - cores.memory_held()
+    machine = min(CPU.total_memory(), memory.memory_quota()) / sharers - memory.memory_held()
     whose = "this machine" if sharers == 1 else f"each of this machine's {sharers} ranks"
     _refuse(on_host, machine, f"{whose} has")
-    _refuse([n for n in on_host if n.in_process], cores.memory_left_by_ulimit(), "ulimit leaves")
+    _refuse([n for n in on_host if n.in_process], memory.memory_left_by_ulimit(), "ulimit leaves")
     if device != CPU:
         _refuse([n for n in needs if not n.on_host], device.total_memory(), f"{device} has")
 

@@ -49,12 +49,8 @@ class TrainedRun:
         elif not (given / "config.yaml").is_file():
             raise UsageError(f"{path} is not a run directory: it has no config.yaml.")
         else:
-            checkpoint, self.stem, self.path, in_run = (
-                Checkpoints(given).newest(),
-                "policy",
-                given,
-                True,
-            )
+            checkpoint, self.stem = Checkpoints(given).newest(), "policy"
+            self.path, in_run = given, True
         if checkpoint is None:
             raise UsageError(f"{path} has no checkpoint yet. Let the run go on, or train again.")
         self.state, self._unvouched = checkpoint.state, {}

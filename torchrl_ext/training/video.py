@@ -25,6 +25,7 @@ from torchrl_ext.training.evaluation import Evaluator
 from torchrl_ext.training.files import write_atomically
 from torchrl_ext.training.trained import TrainedRun
 
+SUFFIXES = (".gif", ".mp4", ".mkv", ".mov", ".avi", ".mpg", ".mpeg", ".wmv", ".webm")
 ASKED_TO_RENDER = ("gym", "envpool", "isaaclab", "mjlab")
 
 
@@ -41,17 +42,7 @@ def record_video(run: TrainedRun, target: Path) -> None:
 
 def check_format(suffix: str) -> None:
     require("imageio", "video", "A video")
-    if suffix.lower() not in (
-        ".gif",
-        ".mp4",
-        ".mkv",
-        ".mov",
-        ".avi",
-        ".mpg",
-        ".mpeg",
-        ".wmv",
-        ".webm",
-    ):
+    if suffix.lower() not in SUFFIXES:
         raise UsageError(f"A video's name ends in .gif, .mp4 or the like, not in {suffix!r}.")
     if suffix.lower() != ".gif":
         require("imageio_ffmpeg", "video", f"A {suffix} file")
