@@ -1,14 +1,17 @@
 """Collection beside the simulator stepped alone, and with one Ray helper beside two.
 
-Name the parts to run: envpool, newton, helpers. Each needs its extra, and helpers needs ray.
+Name the parts to run: envpool, mujoco, newton, helpers. Each needs its extra, and helpers needs ray.
 """
 
+import io
 import os
 import statistics
 import sys
 import tempfile
 import time
+from contextlib import redirect_stdout
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -51,6 +54,38 @@ def envpool():
         return lambda: sum(len(pool.step(action)[1]) for action in actions)
 
     compare("envpool:HalfCheetah-v5", 16, 64, alone)
+
+
+def mujoco():
+    from mujoco.batch import Batch
+
+    def alone(num_envs):
+        """Under actions that the policy has drawn."""
+        env = make_env("mujoco:HalfCheetah", num_envs, seed=0)
+        actions = env.rollout(64, workloads.continuous_policy(17, 6))["action"].detach()
+        worlds, controls = Batch(env.model, num_envs, 1), actions.transpose(0, 1).double().numpy()
+        written = worlds.ctrl
+
+        def run():
+            if worlds.time[0] > env.dt * env.max_episode_steps:
+                worlds.reset()
+            for control in controls:
+                written[:] = control
+                worlds.step(nstep=env.frame_skip)
+            return len(controls) * num_envs
+
+        return run
+
+    for num_envs in (8, 64):
+        compare("mujoco:HalfCheetah", num_envs, 64, partial(alone, num_envs))
+
+    names = ["mujoco:HalfCheetah", "gym:HalfCheetah-v5"]
+    names += ["envpool:HalfCheetah-v5"] * bool(find_spec("envpool"))
+    for name in names:
+        with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
+            short = {"total_frames": 200_000, "eval.episodes": 1, "run_dir": folder}
+            summary = train("ppo/halfcheetah", {"env.name": name, "device": "cpu", **short})
+        print(f"ppo/halfcheetah on {name}: {summary['frames_per_second']:,.0f} frames/s")
 
 
 def newton():
@@ -101,4 +136,4 @@ def helpers():
 if __name__ == "__main__":
     torch.set_num_threads(1)
     for part in sys.argv[1:] or sys.exit(__doc__):
-        {"envpool": envpool, "newton": newton, "helpers": helpers}[part]()
+        {"envpool": envpool, "mujoco": mujoco, "newton": newton, "helpers": helpers}[part]()

@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch
@@ -49,7 +50,9 @@ def _isolated(tmp_path_factory):
         # A batched env raises torch's threads to this whenever it is freed, which changes rounding.
         patch.setattr("torchrl._THREAD_POOL_INIT", 1)
         patch.setenv("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
+        hangup = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Also under nohup, runs hear of it.
         yield
+        signal.signal(signal.SIGHUP, hangup)
 
 
 @pytest.fixture(autouse=True)

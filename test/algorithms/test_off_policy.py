@@ -168,7 +168,7 @@ def test_a_resumed_run_equals_an_unbroken_one_and_exports(name, tmp_path):
         (
             "sac",
             {"algo.buffer_frames": 10**12},
-            r"replay buffer take 31,664.97 GiB: lower algo.buffer_frames",
+            r"replay buffer take at least .* GiB: lower algo.buffer_frames",
         ),
     ],
 )
@@ -180,6 +180,6 @@ def test_what_cannot_work_is_refused(name, settings, message, tmp_path):
 
 @pytest.mark.parametrize(("frames", "fused"), [(3000, False), (5000, True)])
 def test_auto_fuses_the_update_of_a_run_that_has_many(frames, fused):
-    settings = {"total_frames": frames, "algo.updates_per_frame": 0.25}
+    settings = {"total_frames": frames, "algo.updates_per_frame": 0.25, "algo.random_frames": 0}
     learner = Learner(load_config("dqn", settings.items()), Ranks(CPU), None)
     assert learner.algorithm._updates.fused == fused

@@ -55,7 +55,10 @@ def test_overrides():
 )
 def test_a_word_under_kwargs_means_what_it_does_under_any_key(word, meant, tmp_path):
     (tmp_path / "mine.yaml").write_text(f"env:\n  kwargs:\n    x: {word}\n")
-    for config in load_config("mine.yaml"), load_config("ppo", [parse_override(f"env.kwargs.x={word}")]):
+    for config in (
+        load_config("mine.yaml"),
+        load_config("ppo", [parse_override(f"env.kwargs.x={word}")]),
+    ):
         assert repr(config.env.kwargs["x"]) == repr(meant)
 
 
@@ -100,7 +103,7 @@ MISTAKES = {
     "device=gpu": "Available:",
     "env.name=CartPol-v1": "CartPole",
     "env.name=torch:Cartpole": "Did you mean 'CartPole'",
-    "env.name=mujoco:Ant": "Unknown kind of env",
+    "env.name=bullet:Ant": "Unknown kind of env",
     "env.name=py:none.py:make": "There is no file",
     "env.kwargs.gravty=1": "gravty",
     "env.name=gym:support.tasks:Words-v0": "Text",

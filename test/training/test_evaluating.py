@@ -90,7 +90,8 @@ class Drawn(Toy):
 def test_any_env_that_renders_is_filmed_also_during_training():
     run(Drawn, {**OFTEN, "eval.video": True})
     assert main(["eval", "run", "--video", "last.gif"]) == 0
-    assert len(films := [*Path("run/videos").iterdir(), "last.gif"]) == 4
+    films = [*Path("run/videos").iterdir(), "last.gif"]
+    assert len(films) == 4
     for film in films:
         assert [int(picture.flat[0]) for picture in imageio.mimread(film)] == [40, 80, 120, 160]
 

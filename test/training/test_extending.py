@@ -70,9 +70,9 @@ def test_a_callbacks_mistake_is_named(callback, message):
 def test_the_example_algorithm_learns_from_outside_the_package(tmp_path):
     shutil.copy(ROOT / "sota-implementations/a2c/a2c.py", tmp_path)
     command = Path("a2c.py").read_text().partition("torchrl-ext ")[2].splitlines()[0].split()
-    finish(start(tmp_path, "-m", "torchrl_ext", *command, "run_dir=run", "device=cpu"))
+    finish(start(tmp_path, "-m", "torchrl_ext", *command, "total_frames=2e5", "run_dir=run"))
     assert sum(column("updates")) == len(frames()) and min(column("entropy")) > 0
-    assert train("run/config.yaml")["eval_return"] > 150
+    assert train("run/config.yaml")["eval_return"] > 200
     assert_deployed_as_trained({"run_dir": "run"})
 
 

@@ -14,10 +14,22 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.launch import finish, start, torchrun, wait_for, words
-from support.runs import Toy, box, files_in, frames, rows, run, saved_buffers, settings_for, toy, weights
+from support.runs import (
+    Toy,
+    box,
+    files_in,
+    frames,
+    rows,
+    run,
+    saved_buffers,
+    settings_for,
+    toy,
+    weights,
+)
 
 from torchrl_ext import RunError, UsageError, train
 from torchrl_ext.cli import main
+from torchrl_ext.training.trained import TrainedRun
 
 HERE = {"run_dir": "run", "checkpoint.every_frames": 16}
 LONGER = {**HERE, "total_frames": 80}
@@ -167,7 +179,8 @@ def test_tensorboard_shows_each_step_once():
 
 
 def edit(old, new, path="run/config.yaml"):
-    assert old in (text := Path(path).read_text())
+    text = Path(path).read_text()
+    assert old in text
     Path(path).write_text(text.replace(old, new))
 
 
@@ -191,7 +204,6 @@ def test_a_moved_run_resumes_where_it_now_is():
 
 
 def test_a_changed_env_is_named():
-
 
     sizes = [3]
     env = lambda: Toy(obs=box(sizes[-1]))  # noqa: E731
@@ -221,8 +233,8 @@ def test_a_run_of_format_1_keeps_what_its_words_meant():
     before = weights({"run_dir": "old"}).keys()
     train("old/config.yaml", {"run_dir": "old", "total_frames": 120})
     assert weights({"run_dir": "old"}).keys() == before
-    assert "\nversion: 1\n" in (text := Path("old/config.yaml").read_text())
-    assert "scale_actions: false" in text
+    config = TrainedRun(Path("old")).config
+    assert (config.version, config.model.scale_actions) == (1, False)
 
 
 @pytest.mark.slow
@@ -246,7 +258,6 @@ def test_a_hung_worker_does_not_outlive_its_run(tmp_path):
 
 @pytest.mark.slow
 def test_a_buffer_survives_any_sequence_of_rank_counts(tmp_path):
-
 
     odd = {"env.num_envs": 1, "rollout_steps": 5}
     assert main(command("sac", **odd, total_frames=25)) == 0

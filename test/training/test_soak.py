@@ -18,7 +18,9 @@ def launch(folder, ranks, total, kind="none", victim=0, writes=0):
     """Without torchrun, which would take longer to start than the run does."""
     world = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     processes = [
-        start(folder, RANK, total, kind if rank == victim else "none", writes, RANK=str(rank), **world)
+        start(
+            folder, RANK, total, kind if rank == victim else "none", writes, RANK=str(rank), **world
+        )
         for rank in range(ranks)
     ]
     return "".join(process.communicate(timeout=200)[0] for process in processes)
@@ -37,7 +39,11 @@ def test_it_finishes_with_each_frame_count_once(tmp_path, pytestconfig):
     finish(start(tmp_path, RANK, total, "none", 0))
     counts = frames()
     assert [int(row["iteration"]) for row in rows("run")] == list(range(1, len(counts) + 1))
-    assert {after - before for before, after in zip([0, *counts], counts, strict=False)} <= {16, 32, 48}
+    assert {after - before for before, after in zip([0, *counts], counts, strict=False)} <= {
+        16,
+        32,
+        48,
+    }
     assert len(Path("run/metrics.csv").read_text().splitlines()) == 1 + len(counts)
     assert counts[-1] >= total and len(saved_buffers("run")[0]["reward"]) == min(500, counts[-1])
     assert not list(Path("run").rglob("*.partial"))

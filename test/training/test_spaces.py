@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from support.deployment import assert_deployed_as_trained
 from support.runs import box, exported, run, toy, weights
@@ -33,7 +33,9 @@ def nested(leaves):
         leaves,
         lambda inner: (
             st.lists(inner, min_size=1, max_size=2).map(spaces.Tuple)
-            | st.dictionaries(st.sampled_from(NAMES), inner, min_size=1, max_size=2).map(spaces.Dict)
+            | st.dictionaries(st.sampled_from(NAMES), inner, min_size=1, max_size=2).map(
+                spaces.Dict
+            )
         ),
         max_leaves=3,
     )
@@ -46,7 +48,7 @@ TASKS = st.one_of(
 )
 
 
-@settings(max_examples=25)
+@settings(max_examples=25, phases=[Phase.generate])  # Shrinking would take minutes.
 @given(observed=nested(FLOATS | WHOLE), task=TASKS)
 def test_random_spaces_train_and_are_deployed_as_trained(observed, task):
     algo, acted = task
@@ -131,7 +133,7 @@ def test_the_start_shows_the_model(capsys):
     run(toy(obs=observed, act=spaces.Box(18, 26, (2,))))
     assert capsys.readouterr().out.splitlines()[1:5] == [
         "  actor sees: policy [3] normalised",
-        "  critic sees: critic [] one-hot of 5; policy [3] normalised",
+        "  critic sees: policy [3] normalised; critic [] one-hot of 5",
         "  actions: Gaussian over 2 in [18, 26], stretched from [-1, 1]",
         f"  weights: {(3 * 8 + 8 + 8 * 2 + 2) + 2 + (8 * 8 + 8 + 8 + 1)}",
     ]

@@ -120,6 +120,10 @@ class Replay:
         elif source == rank:
             self.add(frames)
 
+    def release(self) -> None:
+        """Free the frames now. The algorithm may wait long for the garbage collector."""
+        self._room, self.count = {}, 0
+
     def _gather(self, indices: Tensor) -> None:
         for name, values in self._room.items():
             torch.index_select(values, 0, indices, out=self._staged[name][: len(indices)])

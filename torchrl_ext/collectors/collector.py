@@ -11,6 +11,7 @@ from typing import Any, Literal
 import torch
 from tensordict import TensorDictBase
 from torchrl.collectors import Collector
+from torchrl.data import Composite
 from torchrl.envs import DoubleToFloat, EnvBase, TransformedEnv, set_exploration_type
 
 from torchrl_ext import upstream
@@ -149,6 +150,16 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
         if batch is not None:
             self._check_finite(batch)
         return batch
+
+    def _maybe_make_final_rollout(self, make_rollout: bool) -> None:
+        """TorchRL mistakes a new entry of a new group for a group of the same name beside that."""
+        spec = self.env.full_action_spec
+        new = isinstance(spec.get("action", None), Composite) and "action" not in self._carrier
+        if new:
+            self._carrier.set("action", spec["action"].zero().empty(recurse=True))
+        super()._maybe_make_final_rollout(make_rollout)
+        if new:
+            self._carrier.del_("action")
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         """Seed the env and torch. Before the first batch, the first observation is drawn again."""

@@ -23,7 +23,16 @@ from torchrl_ext.collectors.stops import has_stop
 from torchrl_ext.collectors.versions import PolicyVersions
 from torchrl_ext.envs.adapter import Adapter
 from torchrl_ext.errors import UsageError
-from torchrl_ext.fusion import FusedLoop, OutputBuffer, Plan, SavedState, Step
+from torchrl_ext.fusion import (
+    FusedLoop,
+    HostCallback,
+    OutputBuffer,
+    Plan,
+    SavedState,
+    Step,
+    calling_kernels,
+    is_kernel,
+)
 
 _EnvWrapper = upstream.find("torchrl.envs.common:_EnvWrapper")
 
@@ -190,7 +199,7 @@ class Planner(Generic[S]):
         roots: dict[str, object] = {"env": step.env, "policy": step.policy, "collector": step}
         if versions := self._versions.tensors:
             roots["policy_version"] = versions
-        seals: list[Callable[[object], bool]] = [is_collector]
+        seals: list[Callable[[object], bool]] = [is_collector, is_kernel]
         if boundary is not None:
             roots["specs"] = boundary.specs
             seals.append(boundary.seals)
@@ -209,7 +218,13 @@ class Planner(Generic[S]):
     def _as_traced(self, step: Step) -> Step:
         if not isinstance(self._boundary, WholeEnv):  # There, Python runs the transforms.
             step = self._versions.around(step)
-        return step if self._boundary is None else self._boundary.around(step)
+        if self._boundary is None:
+            return calling_kernels(step, self._call_back)
+        return self._boundary.around(step)
+
+    def _call_back(self, callback: HostCallback, data: TensorDictBase) -> TensorDictBase:
+        assert self._loop is not None
+        return self._loop.call(callback, data)
 
     def _dry_run(self, carry: TensorDictBase) -> None:
         self._examined = True

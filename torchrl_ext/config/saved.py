@@ -78,7 +78,10 @@ def code_in(config: Config) -> dict[str, str]:
     }
     if re.match(r"\s*py:|.*:.*:", config.env.name, re.IGNORECASE | re.DOTALL):
         names["env.name"] = config.env.name
-    return {name: yaml_text.flow(value) for name, value in names.items() if value}
+    given = {name: value for name, value in names.items() if value}
+    return {
+        n: value if isinstance(value, str) else yaml_text.flow(value) for n, value in given.items()
+    }
 
 
 def _as_read_now(value: Any) -> Any:

@@ -32,5 +32,3 @@ def memory_left_by_ulimit() -> float:
     limits = {field: resource.getrlimit(kind)[0] for kind, field in kinds.items()}
     left = (n - memory_held(field) for field, n in limits.items() if n != resource.RLIM_INFINITY)
     return min(left, default=math.inf)
-
-

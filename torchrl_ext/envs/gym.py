@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -160,12 +160,8 @@ def batcher(
 
 
 @contextmanager
-def _quiet_mujoco(spec: Any) -> Iterator[None]:
+def quiet_mujoco() -> Iterator[None]:
     """For each env, MuJoCo would print and log to a file what is deprecated in Gymnasium's XML."""
-    entry_point = str(getattr(spec, "entry_point", ""))
-    if not ("gymnasium.envs.mujoco" in entry_point and find_spec("mujoco")):
-        yield
-        return
     import mujoco
 
     said: list[str] = []
@@ -181,8 +177,9 @@ def _quiet_mujoco(spec: Any) -> Iterator[None]:
 
 
 def _make_one(spec: Any, name: str, kwargs: dict[str, Any]) -> Any:
+    on_mujoco = "gymnasium.envs.mujoco" in str(getattr(spec, "entry_point", ""))
     try:
-        with _quiet_mujoco(spec):
+        with quiet_mujoco() if on_mujoco and find_spec("mujoco") else nullcontext():
             return gymnasium.make(spec, **kwargs)
     except gymnasium.error.DependencyNotInstalled as error:
         raise UsageError(f"gym:{name} needs another package. {error}") from None

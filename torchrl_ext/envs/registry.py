@@ -25,13 +25,14 @@ class Family(NamedTuple):
     """
 
     module: str
-    runs: Literal["on the host", "in Warp or JAX", "in torch"]
+    runs: Literal["on the host", "on threads", "in Warp or JAX", "in torch"]
     package: str | None = None
 
 
 ADAPTERS = {
     "gym": Family("gym", "on the host"),
     "envpool": Family("envpool", "on the host", "envpool"),
+    "mujoco": Family("mujoco_tasks", "on threads", "mujoco"),
     "torch": Family("tasks", "in torch"),
     "py": Family("factory", "in torch"),
     "newton": Family("newton_tasks", "in Warp or JAX", "newton"),
@@ -57,9 +58,9 @@ def make_env(
     """Build a TorchRL env with the batch size `[num_envs]`.
 
     Args:
-        name: "KIND:ID", where KIND is gym (the default), envpool, torch, newton, gymnax, isaaclab
-            or mjlab; or "py:MODULE_OR_FILE:NAME" for a Gymnasium env's class, a function that
-            returns one env, or a `factory(num_envs, device, **kwargs)`.
+        name: "KIND:ID", where KIND is gym (the default), envpool, mujoco, torch, newton, gymnax,
+            isaaclab or mjlab; or "py:MODULE_OR_FILE:NAME" for a Gymnasium env's class, a function
+            that returns one env, or a `factory(num_envs, device, **kwargs)`.
         num_envs: How many envs step together.
         device: Where its tensors lie.
         seed: Passed to `set_seed`, unless None.
@@ -87,6 +88,7 @@ def home_for(name: str, kwargs: dict[str, Any], device: Device) -> Device:
     """The device, if this env can simulate there, or else the host."""
     return {
         "on the host": CPU,
+        "on threads": CPU,
         "in Warp or JAX": interop.simulation_device(device),
         "in torch": device,
     }[where_it_runs(name, kwargs)]

@@ -98,7 +98,7 @@ def set_on_layers(env: Any, name: str, value: Any) -> None:
         if name in vars(layer) or hasattr(type(layer), name):
             return setattr(layer, name, value)
     raise UsageError(
-        f"{type(layer).__name__} has no attribute {name!r} to set.{nearest(name, vars(layer))}"
+        f"{type(layer).__name__} has no attribute {name!r} to set.{nearest(name, dir(layer))}"
     )
 
 

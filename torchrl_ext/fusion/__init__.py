@@ -29,6 +29,7 @@ from torchrl_ext.fusion.state.settings import torch_settings
 from torchrl_ext.fusion.state.snapshot import Snapshot
 from torchrl_ext.fusion.state.walk import PARTS
 from torchrl_ext.fusion.trace.callbacks import HostCallback, RecordedCall, Shortcut, UnguardedCall
+from torchrl_ext.fusion.trace.host_kernels import HostKernel, calling_kernels, is_kernel
 from torchrl_ext.fusion.trace.watch import Step, locate
 
 __all__ = [
@@ -39,6 +40,7 @@ __all__ = [
     "ConstantRef",
     "FusedLoop",
     "HostCallback",
+    "HostKernel",
     "Key",
     "OutputBuffer",
     "Plan",
@@ -54,8 +56,10 @@ __all__ = [
     "TupleItemRef",
     "Unfusable",
     "UnguardedCall",
+    "calling_kernels",
     "describe_compiler",
     "flatten",
+    "is_kernel",
     "is_library",
     "is_plain",
     "locate",

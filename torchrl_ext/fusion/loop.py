@@ -25,6 +25,7 @@ from torchrl_ext.fusion.state.settings import torch_settings
 from torchrl_ext.fusion.state.snapshot import Snapshot
 from torchrl_ext.fusion.state.tracker import Tracker
 from torchrl_ext.fusion.trace.callbacks import HostCallback, RecordedCall
+from torchrl_ext.fusion.trace.host_kernels import is_kernel
 from torchrl_ext.fusion.trace.tracer import Tracer
 from torchrl_ext.fusion.trace.watch import Step
 
@@ -304,7 +305,8 @@ class FusedLoop:
         tree, self._tree = self._tree, Tree()
         trusted, novel = tree.traces >= TRACES_BEFORE_TRUST, tree.add(trace)
         self._tree, self._last_layout = tree, trace.result.layout
-        again = self.builder.repeatable and self.builder.compiled and not recorder.calls
+        undoable = all(is_kernel(call.callback) for call in recorder.calls)
+        again = self.builder.repeatable and self.builder.compiled and undoable
         if again and (novel or not trusted):
             recorder.undo()
             self.carry, self._at = before, self._at - 1

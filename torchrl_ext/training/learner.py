@@ -215,7 +215,8 @@ class Learner:
     def snapshot(self) -> dict[str, Any]:
         """A checkpoint of this rank alone: enough to use the policy, but not to resume."""
         state = self.algorithm.state_dict()
-        sums = [x.sum() for x in tree_leaves(state) if torch.is_tensor(x) and x.is_floating_point()]
+        learnt = tree_leaves(_without_bounds(state))
+        sums = [x.sum() for x in learnt if torch.is_tensor(x) and x.is_floating_point()]
         if not all(map(math.isfinite, sums)):
             raise RunError(
                 f"Training diverged at {self.frames:,} frames: the weights or their optimiser's "
@@ -251,6 +252,8 @@ class Learner:
     def close(self) -> None:
         self.collector.shutdown(close_env=False)
         self.env.close(raise_if_closed=False)
+        if self.algorithm.replay is not None:
+            self.algorithm.replay.release()
 
     def _carried(self) -> dict[str, torch.Tensor]:
         return {**self.algorithm.rank_state(), "episodes": self._episodes.carried}
@@ -271,10 +274,8 @@ class Learner:
 
     def _start_from(self, weights: dict[str, Any]) -> None:
         """The bounds of actions stay those of this env."""
-        agent = self.algorithm.agent
-        bounds = {f"head.{name}" for name, _ in agent.head.named_buffers()}
-        theirs = {k: v for k, v in weights["agent"].items() if not re.fullmatch(BOUNDS, k)}
-        ours = {k: v for k, v in agent.state_dict().items() if k in bounds}
+        agent, theirs = self.algorithm.agent, _without_bounds(weights["agent"])
+        ours = {k: v for k, v in agent.state_dict().items() if re.fullmatch(BOUNDS, k)}
         load_weights(agent, theirs | ours, f"The weights of {self.config.init_from} do not fit")
         self.algorithm.load_weights(weights)
 
@@ -308,3 +309,10 @@ class Learner:
             tensor.copy_(own["carried"][name])
         torch.set_rng_state(own["generators"]["cpu"])
         device.default_generator().set_state(own["generators"][device.kind])
+
+
+def _without_bounds(state: Any) -> Any:
+    """Those of actions belong to the env, and may be infinite."""
+    if not isinstance(state, dict):
+        return state
+    return {k: _without_bounds(v) for k, v in state.items() if not re.fullmatch(BOUNDS, str(k))}

@@ -72,7 +72,7 @@ def _refuse(needs: list[Need], have: float, limit: str) -> None:
         most = max(needs, key=lambda need: need.size)
         raise TooLarge(
             f"This run needs at least {total / 2**30:,.2f} GiB of memory, and {limit} "
-            f"{max(0, have) / 2**30:,.2f} GiB. {most.what} {most.size / 2**30:,.2f} GiB: "
+            f"{max(0, have) / 2**30:,.2f} GiB. {most.what} at least {most.size / 2**30:,.2f} GiB: "
             f"{most.remedy}."
         )
 
