@@ -1,6 +1,6 @@
 """Collection beside the simulator stepped alone, and with one Ray helper beside two.
 
-Name the parts to run: envpool, mujoco, newton, helpers. Each needs its extra, and helpers needs ray.
+Name the parts to run: envpool, mujoco, newton, helpers. Each needs its extra; helpers needs ray.
 """
 
 import io

@@ -121,7 +121,7 @@ class MuJoCoEnv(EnvBase):
             self.generator.manual_seed(seed)
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        action = tensordict.get("action").cpu().double()
+        action = tensordict.get("action").detach().cpu().double()
         self._rows_before.copy_(self._rows)
         self.act(action)
         self._rows.copy_(self._physics.apply(self._rows))
