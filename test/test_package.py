@@ -19,7 +19,10 @@ from torchrl_ext.config.run import ALGORITHM_CONFIGS
 from torchrl_ext.config.schema import leaves
 from torchrl_ext.config.sweep import SECTIONS, Options
 
-PUBLIC_MODULES = ["torchrl_ext", "torchrl_ext.distributed", "torchrl_ext.envs.newton"]
+PUBLIC_MODULES = ["torchrl_ext", "torchrl_ext.distributed", "torchrl_ext.envs.mujoco"]
+PUBLIC_MODULES += ["torchrl_ext.envs.newton"]
+PRIVATE_CONSTRUCTORS = {"Device", "Ranks", "Plan", "FusedFunction"}
+PRIVATE_CONSTRUCTORS |= {"Algorithm", "Iteration", "TrainedPolicy"}
 
 
 @pytest.fixture
@@ -48,15 +51,7 @@ def describe(name, value):
     """Of a class, the methods and attributes that its docstring names are public."""
     if isinstance(value, type) and issubclass(value, Exception):
         yield f"class {name}({value.__base__.__name__})"
-    elif name not in (
-        "Device",
-        "Ranks",
-        "Plan",
-        "FusedFunction",
-        "Algorithm",
-        "Iteration",
-        "TrainedPolicy",
-    ):  # Their constructors are private.
+    elif name not in PRIVATE_CONSTRUCTORS:
         # The metaclasses of TorchRL hide the arguments of a class.
         yield signature(name, value.__init__.__get__(value) if isinstance(value, type) else value)
     if isinstance(value, type):

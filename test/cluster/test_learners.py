@@ -9,7 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from support import witness
+from support.extended import go
 from support.launch import finish, start, torchrun, wait_for, words
+from support.runs import run, saved_buffers, toy
 from support.troubles import SMALL
 
 from torchrl_ext import train
@@ -99,6 +101,35 @@ def test_an_npu_share_is_held_and_the_users_error_is_not_retried(cluster, tmp_pa
     (note,) = witness.notes(tmp_path)
     assert note["held"]["NPU"] == 0.5 and note["cards"][1] == "0"
     assert_nothing_is_reserved()
+
+
+def test_callbacks_an_own_algorithm_and_evaluation_work_as_in_one_process(cluster, tmp_path):
+    folder = tmp_path / "run"
+    with pytest.raises(RuntimeError, match="(?s)failed on rank 1.*ArithmeticError: too hard"):
+        go({**TWO, "run_dir": folder}, fail=2)
+    assert go({**TWO, "run_dir": folder}, stop=4)["best_eval_return"] == 20
+    assert [row["paid"] for row in read_rows(folder / "metrics.csv")] == [
+        "0.0",
+        "1.0",
+        "2.0",
+        "3.0",
+    ]
+
+
+def test_a_buffer_is_resumed_from_before_a_damaged_checkpoint_after_a_loss(cluster, tmp_path):
+    def die_once(env, action):
+        if not (died := tmp_path / "died").exists() and "RANK" in os.environ:
+            died.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return 1.0
+
+    env, settings = toy(pay=die_once), {"run_dir": tmp_path / "run", "checkpoint.every_frames": 16}
+    run(env, settings, "sac")
+    (tmp_path / "run/checkpoints/000000000048.pt").write_bytes(b"damaged")
+    with pytest.warns(UserWarning) as warned:
+        run(env, {**settings, **TWO, "total_frames": 96}, "sac")
+    assert "Restart 1" in " ".join(str(each.message) for each in warned)
+    assert [len(each["reward"]) for each in saved_buffers(tmp_path / "run")] == [48, 48]
 
 
 def test_restarts_are_bounded(cluster, tmp_path):

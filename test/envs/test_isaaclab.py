@@ -13,6 +13,7 @@ from torchrl.envs import StepCounter
 
 from torchrl_ext import UsageError, make_env, train, wrap_env
 from torchrl_ext.training.tables import read_rows
+from torchrl_ext.training.trained import TrainedRun
 
 NAME, STAND_IN = "isaaclab:Isaac-Manager-v0", ROOT / "test" / "support" / "isaac"
 
@@ -38,6 +39,18 @@ def test_each_config_goes_through_the_launch_on_our_device():
         with closing(make_env(NAME, 2, overrides=["physics=physx"], app={"device": "x"})) as env:
             assert env.env.unwrapped.cfg.sim.physics == "ovphysx"
     assert sys.modules["isaaclab.app"].launches[-1]["device"] == "cpu"
+
+
+def test_a_run_takes_what_is_not_given_from_the_tasks_rsl_rl_config(tmp_path):
+    settings = {"env.name": NAME, "settings_from": "rsl_rl", "env.num_envs": 4, "algo.epochs": 1}
+    with pytest.warns(UserWarning, match="no equal, and are left out: algorithm.optimizer=sgd.$"):
+        summary = train("ppo/locomotion", {**settings, "model.hidden": [7], "run_dir": tmp_path})
+    config = TrainedRun(tmp_path).config
+    assert (summary["frames"], config.algo.lr, config.algo.epochs) == (3 * 6 * 4, 0.002, 1)
+    model = config.model
+    assert (model.hidden, model.critic_hidden, model.action_range) == ([7], [5], 2)
+    with pytest.raises(UsageError, match="no RSL-RL config"):
+        train("ppo", {**settings, "env.name": "isaaclab:Isaac-Direct-v0"})
 
 
 def test_kit_starts_once_outlives_the_run_and_does_not_hide_a_failure(tmp_path):

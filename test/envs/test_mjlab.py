@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchrl_ext import make_env, train, wrap_env
 from torchrl_ext.training.tables import read_rows
+from torchrl_ext.training.trained import TrainedRun
 
 pytestmark = [pytest.mark.extra("mjlab"), pytest.mark.filterwarnings("error:torchrl_ext")]
 TASK, LIMIT = "Mjlab-Cartpole-Balance", 6
@@ -126,3 +127,13 @@ def test_ppo_learns_a_task_and_logs_its_episodes(tmp_path):
     for row in ended:  # mjlab logs the reward per second.
         logged = 5 * float(row["info/log.Episode_Reward/smooth_reward"])
         assert math.isclose(logged, float(row["episode_return"]), rel_tol=1e-3)
+
+
+def test_a_run_takes_its_settings_from_the_tasks_rsl_rl_config(tmp_path):
+    settings = {"env.name": f"mjlab:{TASK}", "settings_from": "rsl_rl", "env.num_envs": 4}
+    settings |= {"total_frames": 128, "eval.episodes": 1, "eval.max_steps": 2, "run_dir": tmp_path}
+    with pytest.warns(UserWarning, match="left out: actor.distribution_cfg.std_type=scalar.$"):
+        train("ppo/locomotion", settings)
+    config = TrainedRun(tmp_path).config
+    assert (config.rollout_steps, config.model.hidden) == (32, [64, 64])
+    assert config.model.critic_keys == ["critic"] and config.env.random_first_lengths

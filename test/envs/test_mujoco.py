@@ -2,9 +2,11 @@
 
 import re
 import sys
+from ctypes.util import find_library
 from pathlib import Path
 
 import gymnasium
+import imageio.v2 as imageio
 import numpy as np
 import pytest
 import torch
@@ -154,7 +156,7 @@ def test_a_mujoco_without_batch_is_named(monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_policy_gets_its_return_in_gymnasium_and_is_filmed(tmp_path):
+def test_a_policy_gets_its_return_in_gymnasium():
     settings = {"env.name": "mujoco:InvertedPendulum", "total_frames": 50_000, "run_dir": "run"}
     summary = train("ppo", {**settings, "algo.lr": 2e-3, "eval.episodes": 2, "device": "cpu"})
     policy, env, total = load_policy("run"), gymnasium.make("InvertedPendulum-v5"), 0
@@ -164,8 +166,11 @@ def test_a_policy_gets_its_return_in_gymnasium_and_is_filmed(tmp_path):
         total += reward
     assert total == summary["eval_return"] == 1000
 
+
+@pytest.mark.slow
+@pytest.mark.skipif(not find_library("OSMesa"), reason="draws with libosmesa6")
+def test_an_episode_is_filmed(tmp_path):
+    run("mujoco:Hopper", {"run_dir": "run"})
     film = "eval", "run", "eval.max_steps=3", "--video", "film.gif"
     finish(start(tmp_path, "-m", "torchrl_ext", *film, MUJOCO_GL="osmesa"))
-    import imageio.v2 as imageio
-
     assert imageio.mimread("film.gif")[0].std() > 5

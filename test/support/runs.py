@@ -61,7 +61,7 @@ def toy(**arguments):
 
 
 def settings_for(algo="ppo", more=None):
-    own = ON_POLICY if algo == "ppo" else OFF_POLICY if algo in ("sac", "td3", "dqn") else {}
+    own = {"ppo": ON_POLICY, "distill": ON_POLICY, "own": {}}.get(algo, OFF_POLICY)
     return {**TINY, **own, **(more or {})}
 
 

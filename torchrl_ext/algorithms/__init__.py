@@ -8,6 +8,7 @@ from tensordict import TensorDictBase
 from torch import nn
 
 from torchrl_ext.algorithms.custom import Hosted
+from torchrl_ext.algorithms.distill import Distillation
 from torchrl_ext.algorithms.dqn import DQN
 from torchrl_ext.algorithms.ppo import PPO
 from torchrl_ext.algorithms.replay import Replay
@@ -45,7 +46,13 @@ class Trainable(Protocol):
 
 
 # The class for each value of `algo.name`.
-ALGORITHMS: dict[str, Any] = {"ppo": PPO, "sac": SAC, "td3": TD3, "dqn": DQN}
+ALGORITHMS: dict[str, Any] = {
+    "ppo": PPO,
+    "sac": SAC,
+    "td3": TD3,
+    "dqn": DQN,
+    "distill": Distillation,
+}
 
 
 def algorithm_class(name: str) -> Any:

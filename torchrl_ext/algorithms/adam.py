@@ -21,12 +21,21 @@ def flatten_(tensors: Sequence[Tensor]) -> Tensor:
 
 
 class FlatAdam:
-    """Makes the parameters views of `weights`, so that one all-reduce and a few ops serve all."""
+    """Makes the parameters views of `weights`, so that one all-reduce and a few ops serve all.
 
-    def __init__(self, parameters: Iterable[nn.Parameter], lr: float, max_grad_norm: float | None):
+    The gradient of the last `apart` weights is clipped by a norm of its own.
+    """
+
+    def __init__(
+        self,
+        parameters: Iterable[nn.Parameter],
+        lr: float,
+        max_grad_norm: float | None,
+        apart: int = 0,
+    ) -> None:
         self.parameters = [parameter for parameter in parameters if parameter.requires_grad]
         self.weights = flatten_(self.parameters)
-        self.max_grad_norm = max_grad_norm
+        self.max_grad_norm, self._apart = max_grad_norm, apart
         self.lr = self.weights.new_tensor(lr)
         self.steps = self.weights.new_zeros((), dtype=torch.int64)
         self.mean, self.square = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
@@ -39,8 +48,11 @@ class FlatAdam:
     def step(self, gradient: Tensor) -> Tensor:
         """Clip, update, and return the norm from before clipping."""
         norm = torch.linalg.vector_norm(gradient)
-        if self.max_grad_norm is not None:
-            gradient = gradient * (self.max_grad_norm / (norm + 1e-6)).clamp_max(1)
+        if self.max_grad_norm is not None and self._apart:
+            parts = gradient.split([len(gradient) - self._apart, self._apart])
+            gradient = torch.cat([self._clipped(x, torch.linalg.vector_norm(x)) for x in parts])
+        elif self.max_grad_norm is not None:
+            gradient = self._clipped(gradient, norm)
         self.steps += 1
         self.mean.lerp_(gradient, 1 - BETAS[0])
         self.square.lerp_(gradient.square(), 1 - BETAS[1])
@@ -51,3 +63,7 @@ class FlatAdam:
 
     def state(self) -> dict[str, Tensor]:
         return {"lr": self.lr, "steps": self.steps, "mean": self.mean, "square": self.square}
+
+    def _clipped(self, gradient: Tensor, norm: Tensor) -> Tensor:
+        assert self.max_grad_norm is not None
+        return gradient * (self.max_grad_norm / (norm + 1e-6)).clamp_max(1)

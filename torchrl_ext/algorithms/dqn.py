@@ -18,7 +18,7 @@ from torchrl_ext.config.off_policy import DQNConfig
 from torchrl_ext.errors import UsageError
 from torchrl_ext.modules.actions import action_specs, choices
 from torchrl_ext.modules.agent import Agent
-from torchrl_ext.modules.heads import GreedyHead
+from torchrl_ext.modules.heads.discrete import GreedyHead
 
 MOST_COMBINATIONS = 4096
 

@@ -15,7 +15,9 @@ from torchrl.envs import EnvBase
 from torchrl.objectives import SoftUpdate
 
 from torchrl_ext.algorithms.adam import FlatAdam, flatten_
+from torchrl_ext.algorithms.distributional import Support
 from torchrl_ext.algorithms.minibatches import Data
+from torchrl_ext.algorithms.n_step import STEPS, NStep
 from torchrl_ext.algorithms.replay import Replay
 from torchrl_ext.algorithms.updates import Updates
 from torchrl_ext.config.model import ModelConfig
@@ -58,6 +60,9 @@ class OffPolicy:
         self.agent = agent = self.make_agent(env, config, model).to(ranks.device.torch)
         agent.autocast = autocast
         self._check_network(agent.actor)
+        self.support = (
+            Support(config).to(ranks.device.torch) if getattr(config, "atoms", 0) else None
+        )
         self.loss = loss = self.make_loss(model)
         loss.make_value_estimator(gamma=config.gamma)
         self.optimizers = {
@@ -71,11 +76,15 @@ class OffPolicy:
         self.policy = Explorer(agent)
         self._total_frames, self._owed = 0, 0.0
         self._explore()
-        self.replay = Replay(self._frame(), config, ranks, self.group)
+        frame, self._n_step = self._frame(), None
+        if config.n_step > 1:
+            self._n_step = NStep(frame, env.batch_size[0], config, ranks.device.torch)
+            frame |= {STEPS: torch.zeros(1)}
+        self.replay = Replay(frame, config, ranks, self.group)
         self.minibatches = self.replay.minibatches
         state = {
             **{"agent": agent, "loss": loss, "optimizers": self.optimizers},
-            **{"targets": self._targets, "data": self.minibatches},
+            **{"targets": self._targets, "data": self.minibatches, "support": self.support},
         }
         self._updates = Updates(self.learn, state, ranks, fuse, total_updates)
 
@@ -112,9 +121,12 @@ class OffPolicy:
 
     def critics(self, model: ModelConfig) -> list[TensorDictModule]:
         agent, size = self.agent, len(self.agent.head.get_buffer("low"))
-        networks = [Network("critic", agent.observations, 1, 1.0, model, size) for _ in range(2)]
+        outputs, keys = self.config.atoms or 1, ["state_action_value"]
+        networks = [Network("critic", agent.observations, outputs, 1.0, model, size) for _ in "ab"]
         self._check_network(networks[0])
-        return [self.keyed(n.to(self.ranks.device.torch), ["state_action_value"]) for n in networks]
+        then = () if self.support is None else (self.support.outputs,)
+        keys += ["log_chances"] * len(then)
+        return [self.keyed(each.to(self.ranks.device.torch), keys, *then) for each in networks]
 
     def draw(self) -> TensorDictBase:
         """The next minibatch, with observations scaled by the statistics of now."""
@@ -128,6 +140,7 @@ class OffPolicy:
             )
 
         now, after = seen("now."), {**seen("next."), **{name: data[name] for name in FLAGS}}
+        now |= {STEPS: data[STEPS]} if STEPS in data else {}
         return TensorDict(
             {**now, "action": data["sample"], "next": after}, [self.config.batch_size]
         )
@@ -151,12 +164,12 @@ class OffPolicy:
         config, observations = self.config, self.agent.observations
         self._check_sizes(frames := self._frames_of(batch))
         observations.update(observations.read(batch), self.ranks)
-        self.replay.add(frames)
+        self.replay.add(frames if self._n_step is None else self._n_step(frames))
         self._total_frames += batch.numel() * self.ranks.world_size
         self._explore()
         for optimizer in self.optimizers.values() if config.lr_schedule == "linear" else ():
             optimizer.lr.fill_(config.lr * (1 - progress))
-        if self._total_frames >= config.random_frames:
+        if self._total_frames >= config.random_frames and self.replay.count:
             self._owed += batch.numel() * config.updates_per_frame / self.group
         count, self._owed = divmod(self._owed, 1)
         rows = []
@@ -185,7 +198,7 @@ class OffPolicy:
         self._explore()
 
     def rank_state(self) -> dict[str, Tensor]:
-        return {}
+        return {} if self._n_step is None else self._n_step.state()
 
     def load_weights(self, state: dict[str, Any]) -> None:
         for name, tensor in self._written().items():

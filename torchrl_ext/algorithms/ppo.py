@@ -15,8 +15,12 @@ from torchrl.envs import EnvBase
 from torchrl_ext.algorithms.adam import FlatAdam
 from torchrl_ext.algorithms.card_preparation import CardPreparation
 from torchrl_ext.algorithms.cpu_preparation import CpuPreparation
+from torchrl_ext.algorithms.curiosity import Curiosity
+from torchrl_ext.algorithms.extension import Extension
 from torchrl_ext.algorithms.minibatches import Data
+from torchrl_ext.algorithms.symmetry import Symmetry
 from torchrl_ext.algorithms.updates import Updates
+from torchrl_ext.algorithms.value_scale import ValueNormalization, ValueScale
 from torchrl_ext.config.model import ModelConfig
 from torchrl_ext.config.ppo import PPOConfig
 from torchrl_ext.devices import CPU
@@ -24,7 +28,6 @@ from torchrl_ext.distributed.ranks import Ranks
 from torchrl_ext.modules import batch_norm
 from torchrl_ext.modules.agent import ActorCritic, Policy
 
-METRICS = ("kl", "clip_fraction", "policy_loss", "value_loss", "entropy", "grad_norm")
 ADAPTIVE_LR_RANGE = (1e-5, 1e-2)
 
 
@@ -41,6 +44,7 @@ class PPO:
     """
 
     replay = None
+    metrics: tuple[str, ...] = ("kl", "clip_fraction", "policy_loss", "value_loss", "entropy")
 
     def __init__(
         self,
@@ -57,30 +61,46 @@ class PPO:
         device, (num_envs,) = ranks.device.torch, env.batch_size
         self.agent = agent = self.make_agent(env, config, model).to(device)
         agent.autocast = autocast
-        self.optimizer = FlatAdam(agent.parameters(), config.lr, config.max_grad_norm)
+        critic = sum(each.numel() for each in agent.critic.parameters() if each.requires_grad)
+        apart = critic * config.separate_grad_norms  # Its weights come last.
+        self.optimizer = FlatAdam(agent.parameters(), config.lr, config.max_grad_norm, apart)
         for tensor in (*agent.parameters(), *agent.buffers()):
             ranks.broadcast_(tensor.data)
-        self.policy = Policy(agent, num_envs)
+        self.policy = self._make_policy(env)
+        self.extensions = self._make_extensions(fuse, total_updates)
+        self._loss_hooks = [each for each in self.extensions.values() if each.changes_loss]
+        self.metrics += tuple(n for each in self.extensions.values() for n in each.loss_metrics)
         self._preparation = (
             CpuPreparation(self.policy, num_envs, config, ranks)
             if ranks.device == CPU
             else CardPreparation(self.policy, num_envs, config, ranks, fuse, total_updates)
         )
         self._minibatches = self._preparation.minibatches
-        state = {"agent": agent, "optimizer": self.optimizer, "data": self._minibatches}
+        state: dict[str, object] = {
+            "agent": agent,
+            "optimizer": self.optimizer,
+            "data": self._minibatches,
+        }
         self._updates = Updates(self._learn, state, ranks, fuse, total_updates)
         self._has_batch_norm = model.version > 1 and bool(batch_norm.running_norms(agent))
 
     @staticmethod
     def make_agent(env: EnvBase, config: PPOConfig, model: ModelConfig) -> ActorCritic:
-        return ActorCritic(env, model)
+        agent = ActorCritic(env, model)
+        if config.normalize_values:
+            agent.critic.body.add_module("scale", ValueScale())
+        return agent
 
     @torch.no_grad()
     def update(self, batch: TensorDictBase, progress: float) -> dict[str, Any]:
         config, minibatches = self.config, self._minibatches
         if config.lr_schedule == "linear":
             self.optimizer.lr.fill_(config.lr * (1 - progress))
+        for extension in self.extensions.values():
+            batch = extension.rewarded(batch, progress)
         self._preparation.begin(batch)
+        for extension in self.extensions.values():
+            extension.prepare(minibatches.data)
         written = (self.optimizer.weights, *self.optimizer.state().values())
         self._updates.warm_up(written, minibatches.rewind)
         minibatches.rewind()
@@ -97,13 +117,16 @@ class PPO:
         if self._has_batch_norm:
             batch_norm.refresh(self.agent, batch, self.ranks)
         extra = {"explained_variance": explained_variance, "lr": lr, "updates": len(metrics)}
-        return {**dict(zip(METRICS, means, strict=True)), **extra}
+        for extension in self.extensions.values():
+            extra |= extension.metrics()
+        return {**dict(zip([*self.metrics, "grad_norm"], means, strict=True)), **extra}
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "agent": self.agent.state_dict(),
             "optimizer": self.optimizer.state(),
             "return_scale": self._preparation.return_scale.state_dict(),
+            **{name: extension.state_dict() for name, extension in self.extensions.items()},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -111,6 +134,8 @@ class PPO:
         self._preparation.return_scale.load_state_dict(state["return_scale"])
         for name, tensor in self.optimizer.state().items():
             tensor.copy_(state["optimizer"][name])
+        for name, extension in self.extensions.items():
+            extension.load_state_dict(state[name])
 
     def rank_state(self) -> dict[str, Tensor]:
         return self._preparation.carried
@@ -121,6 +146,19 @@ class PPO:
     def count_weights(self) -> int:
         return len(self.optimizer.weights)
 
+    def _make_policy(self, env: EnvBase) -> Policy:
+        return Policy(self.agent, env.batch_size[0])
+
+    def _make_extensions(self, fuse: bool | str, total_updates: int) -> dict[str, Extension]:
+        config, agent, found = self.config, self.agent, dict[str, Extension]()
+        if config.rnd.enabled:
+            found["rnd"] = Curiosity(agent, config.rnd, self.ranks, fuse, total_updates)
+        if config.normalize_values:
+            found["value_scale"] = ValueNormalization(agent, self.ranks)
+        if config.symmetry.mirror is not None:
+            found["symmetry"] = Symmetry(agent, config.symmetry)
+        return found
+
     def _evaluate(self, role: str, inputs: dict[str, Tensor], data: Data) -> Tensor:
         network = getattr(self.agent, role)
         with self.agent.autocast():
@@ -129,30 +167,42 @@ class PPO:
             return network(inputs, None)[0]
 
     def _loss(self, data: Data) -> tuple[Tensor, list[Tensor]]:
-        """The loss of a minibatch, and the first five of METRICS."""
-        agent, config = self.agent, self.config
-
-        def flat(key: Any) -> Tensor:
-            return data[key].flatten(0, 1) if "starts" in data else data[key]
-
-        raw = {name: flat(("observation", name)) for name in agent.observations.names}
+        """The loss of a minibatch, and its `metrics`."""
+        agent, config, real = self.agent, self.config, data["advantage"].numel()
+        for extension in self._loss_hooks:
+            data = extension.augmented(data)
+        frames = data
+        if "starts" in data:
+            frames = {k: v.flatten(0, 1) for k, v in data.items() if k not in ("actor", "critic")}
+        raw = {name: frames["observation", name] for name in agent.observations.names}
         inputs = agent.preprocess(raw)
         outputs = agent.masked(self._evaluate("actor", inputs, data), raw)
-        log_ratio = agent.head.log_prob(outputs, flat("sample")) - flat("log_prob")
-        ratio, advantage = log_ratio.exp(), flat("advantage")
+        value = self._evaluate("critic", inputs, data).squeeze(-1)
+        errors = (value - frames["target"]).square()
+        if (limit := config.value_clip) is not None:
+            near = frames["value"] + (value - frames["value"]).clamp(-limit, limit)
+            errors = torch.maximum(errors, (near - frames["target"]).square())
+        terms = {"value_loss": errors.mean(), **self._policy_terms(outputs, frames, real)}
+        for extension in self._loss_hooks:
+            extension.adjust(terms, frames, outputs)
+        loss = terms["loss"] + config.value_coef * terms["value_loss"]
+        return loss, [terms[name] for name in self.metrics]
+
+    def _policy_terms(self, outputs: Tensor, frames: Data, real: int) -> dict[str, Tensor]:
+        """The actor's "loss", and metrics. Only the first `real` frames are the policy's own."""
+        head, config = self.agent.head, self.config
+        log_ratio = head.log_prob(outputs, frames["sample"]) - frames["log_prob"]
+        ratio, advantage = log_ratio.exp(), frames["advantage"]
         clipped = ratio.clamp(1 - config.clip, 1 + config.clip)
         policy_loss = -torch.minimum(ratio * advantage, clipped * advantage).mean()
-
-        value = self._evaluate("critic", inputs, data).squeeze(-1)
-        errors = (value - flat("target")).square()
-        if (limit := config.value_clip) is not None:
-            near = flat("value") + (value - flat("value")).clamp(-limit, limit)
-            errors = torch.maximum(errors, (near - flat("target")).square())
-        value_loss, entropy = errors.mean(), agent.head.entropy(outputs)
-
-        loss = policy_loss + config.value_coef * value_loss - config.entropy_coef * entropy
-        kl, clip_fraction = (ratio - 1 - log_ratio).mean(), (ratio != clipped).float().mean()
-        return loss, [kl, clip_fraction, policy_loss, value_loss, entropy]
+        entropy = head.entropy(outputs)
+        return {
+            "loss": policy_loss - config.entropy_coef * entropy,
+            "kl": (ratio - 1 - log_ratio)[:real].mean(),
+            "clip_fraction": (ratio != clipped)[:real].float().mean(),
+            "policy_loss": policy_loss,
+            "entropy": entropy,
+        }
 
     def _learn(self) -> Tensor:
         """One minibatch. The metrics travel with the gradient, so all ranks decide alike."""

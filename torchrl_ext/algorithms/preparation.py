@@ -52,6 +52,7 @@ class Preparation(ABC):
         data |= {
             name: batch.get(self._agent.keys[name]) for name in ("sample", "log_prob", "value")
         }
+        data |= {name: batch.get(key) for name, key in self._policy.labels.items()}
         finals = observations.read(after, self._agent.critic.names)
         outcomes: Data = {("final", name): value for name, value in finals.items()}
         for name in ("reward", "done", "terminated"):

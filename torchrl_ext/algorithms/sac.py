@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, ClassVar
 
 import torch
+from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase
 from torchrl.modules import ProbabilisticActor, TanhNormal
@@ -15,7 +16,7 @@ from torchrl_ext.config.model import ModelConfig
 from torchrl_ext.config.off_policy import SACConfig
 from torchrl_ext.modules.actions import bounded_specs
 from torchrl_ext.modules.agent import Agent
-from torchrl_ext.modules.heads import SquashedHead
+from torchrl_ext.modules.heads.continuous import SquashedHead
 
 
 class SAC(OffPolicy):
@@ -26,7 +27,8 @@ class SAC(OffPolicy):
 
     @staticmethod
     def make_agent(env: EnvBase, config: SACConfig, model: ModelConfig) -> Agent:
-        return Agent(env, model, SquashedHead(bounded_specs(env, "sac")))
+        specs = bounded_specs(env, "sac", model.action_range is not None)
+        return Agent(env, model, SquashedHead(specs, model))
 
     def make_loss(self, model: ModelConfig) -> Any:
         head: Any = self.agent.head
@@ -45,9 +47,20 @@ class SAC(OffPolicy):
 
     def learn(self) -> Tensor:
         with torch.enable_grad():
-            terms = self.loss(self.draw())
+            terms = self.loss(data := self.draw())
+            if self.support is not None:
+                terms["loss_qvalue"] = self.support.loss(self.loss, data, *self._following(data))[0]
             total = terms["loss_qvalue"] + terms["loss_actor"] + terms["loss_alpha"]
             measured = [terms[name] for name in ("loss_qvalue", "loss_actor", "entropy", "alpha")]
             metrics = self.descend("all", total, measured)
         self.move_targets(self.config.tau)
         return metrics
+
+    @torch.no_grad()
+    def _following(self, data: TensorDictBase) -> tuple[Tensor, Tensor]:
+        """An action for each next state, and the bonus for its entropy."""
+        loss = self.loss
+        with loss.actor_network_params.to_module(loss.actor_network):
+            distribution = loss.actor_network.get_dist(data["next"].copy())
+        action = distribution.rsample()
+        return action, -loss.log_alpha.exp() * distribution.log_prob(action).unsqueeze(-1)

@@ -15,7 +15,7 @@ from torchrl_ext.devices import Device
 from torchrl_ext.errors import RunError
 from torchrl_ext.fusion import SavedState
 
-NOT_STATE = r"^policy\.agent\.|\._specs\["  # The weights are saved apart, and specs are constant.
+NOT_STATE = r"^policy\.(agent|teacher)\.|\._specs\["  # Weights are saved apart; specs are constant.
 
 
 class ResumableCollector(SyncDataCollector):

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from torchrl_ext.config import yaml_text
+from torchrl_ext.config import rsl_rl, yaml_text
 from torchrl_ext.config.custom import custom_config
 from torchrl_ext.config.run import ALGORITHM_CONFIGS, Config
 from torchrl_ext.config.schema import Typed, assign
@@ -34,12 +34,16 @@ def load_config(
         source: The name of a preset, or the path of a YAML file.
         overrides: Pairs of a dotted key and its value, or of a section and a mapping.
     """
-    layers, last = list(_layers(name := os.fspath(source))), flat(overrides, "the overrides")
+    preset, layers, own = _layers(name := os.fspath(source))
+    last = flat(overrides, "the overrides")
+    given = frozenset({*(own or ()), *last})
+    layers += [own or {}]
     config = build_config([*layers, last])
-    config.given = config.overridden = frozenset(last)
-    if name.strip().lower() not in preset_names():
-        config.source = expand(name).absolute()
-        config.given |= frozenset(layers[-1])
+    if config.settings_from is not None:
+        config = build_config([*layers, rsl_rl.settings_of_task(config, given), last])
+    config.given, config.overridden = given, frozenset(last)
+    config.preset = preset
+    config.source = None if own is None else expand(name).absolute()
     return config
 
 
@@ -69,11 +73,11 @@ def _algorithm(name: Any) -> Any:
 
 def _with_names(key: str, value: Any) -> Any:
     """The value with names in place of functions, where the key takes those."""
-    if key == "env.kwargs" and isinstance(value, Mapping):
+    if key in ("env.kwargs", "algo.symmetry") and isinstance(value, Mapping):
         return {name: _with_names(f"{key}.{name}", item) for name, item in value.items()}
     if key == "env.kwargs.wrappers" and isinstance(value, list | tuple):
         return [name_function(f, str(i)) if callable(f) else f for i, f in enumerate(value)]
-    if key in ("model.factory", "env.name") and callable(value):
+    if key in ("model.factory", "algo.symmetry.mirror", "env.name") and callable(value):
         return ("py:" if key == "env.name" else "") + name_function(value)
     return value
 
@@ -88,22 +92,21 @@ def parse_override(argument: str) -> tuple[str, Any]:
     return key, yaml_text.parse(text, key) if structured and key != "run_dir" else Typed(text)
 
 
-def _layers(source: str) -> Iterator[dict[str, Any]]:
-    """What a preset or a file sets, after what the preset named by its `base` key does."""
-    preset = source.strip().lower()
-    if preset in preset_names():
-        yield {"algo.name": preset.partition("/")[0]}
+def _layers(source: str) -> tuple[str | None, list[dict[str, Any]], dict[str, Any] | None]:
+    """The preset that is named, or is a file's `base`; what it sets; and what the file does."""
+    if (preset := source.strip().lower()) in preset_names():
+        layers = [{"algo.name": preset.partition("/")[0]}]
         if preset not in ALGORITHM_CONFIGS:
-            yield flat(yaml_text.read_file(PRESETS / f"{preset}.yaml").items(), preset)
-    elif preset.endswith((".yaml", ".yml")) or os.path.isfile(source):
-        layer = flat(yaml_text.read_file(expand(source)).items(), source)
-        if "base" in layer:
-            if str(base := layer.pop("base")).strip().lower() not in preset_names():
-                raise _unknown_preset(str(base))
-            yield from _layers(base)
-        yield layer
-    else:
+            layers += [flat(yaml_text.read_file(PRESETS / f"{preset}.yaml").items(), preset)]
+        return preset, layers, None
+    if not (preset.endswith((".yaml", ".yml")) or os.path.isfile(source)):
         raise _unknown_preset(source)
+    own = flat(yaml_text.read_file(expand(source)).items(), source)
+    if "base" not in own:
+        return None, [], own
+    if (base := str(own.pop("base"))).strip().lower() not in preset_names():
+        raise _unknown_preset(base)
+    return *_layers(base)[:2], own
 
 
 def _unknown_preset(name: str) -> UsageError:

@@ -14,6 +14,9 @@ Layout = Literal["hw", "hwc", "chw", "thwc", "tchw", "flat"]
 @dataclass(kw_only=True)
 class ModelConfig:
     hidden: list[int] = key([64, 64], "Widths of the hidden layers", low=1, high=16_384)
+    critic_hidden: list[int] | None = key(
+        None, "Those of the critic; null is the same", low=1, high=16_384
+    )
     activation: Literal["tanh", "relu", "elu", "silu"] = key("tanh", "tanh, relu, elu or silu")
     recurrent: Literal["gru", "lstm"] | None = key(None, "A gru or lstm before the hidden layers")
     recurrent_size: int = key(64, "The width of its state", low=1, high=16_384)
@@ -26,11 +29,27 @@ class ModelConfig:
     )
     action_mask: str | None = key("action_mask", "The observation that rules choices out, if any")
     scale_actions: bool = key(True, "In PPO, actions from -1 to 1 are stretched to the bounds")
+    action_scale: float = key(1.0, "In PPO, multiplies continuous actions", above=0)
+    action_range: float | list[float] | None = key(
+        None, "Clips them to +/- this, or to [low, high]; sac and td3 span it"
+    )
+    state_dependent_std: bool = key(False, "In PPO, the actor gives their deviation too")
     log_std_init: float = key(0.0, "The first log deviation of continuous actions", low=-20, high=5)
     factory: str | None = key(None, "FILE:FUNCTION that builds your own networks")
     version: int = derived(2)  # The run's.
 
+    def hidden_of(self, role: str) -> list[int]:
+        return self.hidden if role == "actor" or self.critic_hidden is None else self.critic_hidden
+
     def check(self) -> None:
+        stated = self.action_range
+        ends = stated if isinstance(stated, list) else [0, 1 if stated is None else stated]
+        if len(ends) != 2 or ends[0] >= ends[1]:
+            raise UsageError(
+                f"model.action_range is a number above 0 or [low, high], not {stated}."
+            )
+        if self.factory is not None and self.critic_hidden is not None:
+            raise UsageError("model.factory builds whole networks; leave model.critic_hidden out.")
         if self.factory is not None and self.recurrent is not None:
             raise UsageError("model.factory builds whole networks; leave model.recurrent out.")
         if [] in (self.actor_keys, self.critic_keys):

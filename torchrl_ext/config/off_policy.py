@@ -16,6 +16,7 @@ class OffPolicyConfig:
     lr: float = key(3e-4, "Adam's learning rate at the start", above=0)
     lr_schedule: Literal["constant", "linear"] = key("constant", "constant, or linear down to 0")
     gamma: float = key(0.99, "The discount", low=0, high=1)
+    n_step: int = key(1, "Rewards that a target sums before it bootstraps", low=1, high=100)
     batch_size: int = key(256, "Frames in each rank's minibatch", low=1)
     updates_per_frame: float = key(
         1.0, "Updates for each frame that a rank collects", above=0, high=1000
@@ -39,6 +40,11 @@ class OffPolicyConfig:
             raise UsageError(f"{self.name} replays single steps, so model.recurrent needs ppo.")
         if model.shared_cnn:
             raise UsageError(f"{self.name} trains each network apart; model.shared_cnn needs ppo.")
+        if model.state_dependent_std or model.action_scale != 1:
+            raise UsageError(
+                f"model.state_dependent_std and model.action_scale need ppo, not {self.name}. "
+                "For the size of actions, there is model.action_range."
+            )
         if self.buffer_frames < num_envs * rollout_steps:
             raise UsageError(
                 f"algo.buffer_frames={self.buffer_frames} cannot hold the "
@@ -47,14 +53,32 @@ class OffPolicyConfig:
 
 
 @dataclass(kw_only=True)
-class SACConfig(OffPolicyConfig):
+class TwinCriticConfig(OffPolicyConfig):
+    atoms: int | None = key(
+        None, "The critics give a distribution over so many returns", low=2, high=1001
+    )
+    value_range: list[float] | None = key(None, "The [lowest, highest] of those returns")
+
+    def check(self, num_envs: int, rollout_steps: int, model: ModelConfig) -> None:
+        super().check(num_envs, rollout_steps, model)
+        if self.atoms is None:
+            return
+        if len(ends := self.value_range or []) != 2 or ends[0] >= ends[1]:
+            raise UsageError(
+                "algo.atoms needs algo.value_range=[low, high], wide enough for all discounted "
+                "returns: about the range of a reward over 1 - algo.gamma."
+            )
+
+
+@dataclass(kw_only=True)
+class SACConfig(TwinCriticConfig):
     name: Literal["sac"] = key("sac", "The algorithm")
     alpha_init: float = key(1.0, "The first weight of the entropy, which is then learnt", above=0)
     target_entropy: float | None = key(None, "What it aims at; null is minus the action's size")
 
 
 @dataclass(kw_only=True)
-class TD3Config(OffPolicyConfig):
+class TD3Config(TwinCriticConfig):
     name: Literal["td3"] = key("td3", "The algorithm")
     policy_delay: int = key(2, "Updates of the critics for each of the actor", low=1, high=8)
     exploration_noise: float = key(0.1, "On actions, whose range counts as -1 to 1", low=0)
@@ -71,3 +95,11 @@ class DQNConfig(OffPolicyConfig):
         0.05, "The last chance of a random action; the first is 1", low=0, high=1
     )
     epsilon_frames: int = key(100_000, "Frames over which that chance falls, over all ranks", low=1)
+
+    def check(self, num_envs: int, rollout_steps: int, model: ModelConfig) -> None:
+        super().check(num_envs, rollout_steps, model)
+        if model.action_range is not None or model.critic_hidden is not None:
+            raise UsageError(
+                "dqn has discrete actions and one network. Leave out model.action_range and "
+                "model.critic_hidden."
+            )

@@ -2,12 +2,54 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from torchrl_ext.config.model import ModelConfig
 from torchrl_ext.config.schema import derived, key
 from torchrl_ext.errors import UsageError
+
+
+@dataclass(kw_only=True)
+class SymmetryConfig:
+    mirror: str | None = key(None, "FILE:FUNCTION that mirrors observations and actions")
+    augment: bool = key(True, "Learn from the mirror image of each frame too")
+    loss_coef: float = key(0.0, "The weight of a loss on the policy's lack of symmetry", low=0)
+
+    def check(self, model: ModelConfig) -> None:
+        if self.loss_coef and not self.mirror:
+            raise UsageError("algo.symmetry.loss_coef needs a function in algo.symmetry.mirror.")
+        if self.mirror and model.recurrent:
+            raise UsageError(
+                "A hidden state has no mirror image. Leave out model.recurrent or algo.symmetry."
+            )
+
+
+@dataclass(kw_only=True)
+class RNDConfig:
+    weight: float = key(0.0, "Of the reward for novel observations; 0 is no curiosity", low=0)
+    final_weight: float | None = key(None, "What that weight moves to; null keeps it", low=0)
+    from_frames: int = key(0, "Where it starts to move", low=0)
+    until_frames: int | None = key(None, "Where it arrives; null is total_frames", low=0)
+    keys: list[str] | None = key(None, "What is to be novel; null is what the critic sees")
+    hidden: list[int] = key([64, 64], "Widths of its two networks", low=1, high=16_384)
+    outputs: int = key(16, "The numbers that one predicts of the other", low=1, high=16_384)
+    lr: float = key(1e-3, "Adam's learning rate for that one", above=0)
+    updates: int = key(4, "Its updates on each batch", low=1, high=32)
+
+    @property
+    def enabled(self) -> bool:
+        return bool(self.weight or self.final_weight)
+
+    def check(self, batch_frames: int) -> None:
+        if self.final_weight is None and (self.from_frames or self.until_frames is not None):
+            raise UsageError("algo.rnd.from_frames and until_frames need algo.rnd.final_weight.")
+        if self.until_frames is not None and self.until_frames < self.from_frames:
+            raise UsageError("algo.rnd.until_frames cannot come before algo.rnd.from_frames.")
+        if self.keys == []:
+            raise UsageError("algo.rnd.keys cannot be empty; null is what the critic sees.")
+        if self.enabled and self.updates > batch_frames:
+            raise UsageError(f"algo.rnd.updates is above the {batch_frames} frames of a batch.")
 
 
 @dataclass(kw_only=True)
@@ -28,8 +70,12 @@ class PPOConfig:
     value_coef: float = key(0.5, "The weight of the critic's squared error", low=0)
     entropy_coef: float = key(0.0, "The weight of the entropy bonus", low=0)
     max_grad_norm: float | None = key(0.5, "Clips the gradient's norm; null does not", above=0)
+    separate_grad_norms: bool = key(False, "Clip those of the actor and the critic apart")
     normalize_advantages: bool = key(True, "Scale them to mean 0 and deviation 1 over all ranks")
     normalize_rewards: bool = key(True, "Divide by the deviation of the discounted return")
+    normalize_values: bool = key(False, "The critic learns targets of mean 0 and deviation 1")
+    symmetry: SymmetryConfig = field(default_factory=SymmetryConfig)
+    rnd: RNDConfig = field(default_factory=RNDConfig)
     version: int = derived(2)  # The run's.
 
     def updates_per_batch(self, batch_frames: int) -> float:
@@ -39,6 +85,13 @@ class PPOConfig:
         return batch_frames / self.minibatches
 
     def check(self, num_envs: int, rollout_steps: int, model: ModelConfig) -> None:
+        self.symmetry.check(model)
+        self.rnd.check(num_envs * rollout_steps)
+        if self.normalize_values and model.factory:
+            raise UsageError(
+                "algo.normalize_values rescales the last layer of the built-in critic. With "
+                "model.factory, use algo.normalize_rewards."
+            )
         if model.recurrent and self.minibatches > num_envs:
             raise UsageError(
                 f"A recurrent policy learns from whole rollouts, so algo.minibatches="

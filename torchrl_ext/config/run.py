@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from torchrl_ext.config.distill import DistillConfig
 from torchrl_ext.config.model import ModelConfig
 from torchrl_ext.config.off_policy import DQNConfig, SACConfig, TD3Config
 from torchrl_ext.config.ppo import PPOConfig
@@ -18,6 +19,7 @@ ALGORITHM_CONFIGS: dict[str, Any] = {
     "sac": SACConfig,
     "td3": TD3Config,
     "dqn": DQNConfig,
+    "distill": DistillConfig,
 }
 
 
@@ -31,6 +33,7 @@ class EnvConfig:
         [], "Entries of the simulator's info to log, or their shapes by name", low=1
     )
     leave_out: list[str] = key([], "Entries of the observation to drop, such as text")
+    random_first_lengths: bool = key(False, "First episodes start part-way to their time limit")
 
 
 @dataclass(kw_only=True)
@@ -87,6 +90,9 @@ class Config:
     )
     run_dir: str | None = key(None, "Where to write or resume; null makes a folder in runs/")
     init_from: str | None = key(None, "A run or a checkpoint whose weights this run starts from")
+    settings_from: Literal["rsl_rl"] | None = key(
+        None, "rsl_rl takes what you do not set from an isaaclab: or mjlab: task's own config"
+    )
     logger: Literal["tensorboard", "wandb"] | None = key(None, "Logs there too, besides the CSV")
     version: int = key(
         2, "Of the built-in rules; a run keeps those that it began with", low=1, high=2
@@ -98,6 +104,7 @@ class Config:
     distributed: DistributedConfig = field(default_factory=DistributedConfig)
     ray: RayConfig = field(default_factory=RayConfig)
     callbacks: tuple[Any, ...] = derived(())
+    preset: str | None = derived(None)
     source: Path | None = derived(None)  # The file that it was read from.
     overridden: frozenset[str] = derived(frozenset())  # The keys given beside that.
     given: frozenset[str] = derived(frozenset())  # Those given in either.

@@ -17,6 +17,10 @@ from torchrl_ext.functions import UNNAMED_PARTIAL
 # Keys that format 1 lacks, and the values by which its runs behave as they did. Weights mean
 # something else under other values, so these follow a run and its weights unless they are given.
 BEFORE_THE_KEY = {"version": 1, "model.scale_actions": False, "model.action_mask": None}
+BEFORE_THE_KEY |= {"model.action_scale": 1}
+
+# Values that presets once had. A run that has one goes on with it, under the same command.
+FORMER_PRESETS: dict[str, dict[str, Any]] = {}
 
 
 def read_saved(text: str | bytes, origin: str, overrides: Iterable[tuple[str, Any]] = ()) -> Config:
@@ -41,6 +45,13 @@ def inherited(config: Config, earlier: Config) -> dict[str, Any]:
     return {name: before[name] for name in BEFORE_THE_KEY if name not in config.given}
 
 
+def env_of(teacher: Config, config: Config) -> dict[str, Any]:
+    """The teacher's env, with any arguments that a student gives."""
+    left_out = {} if "env.leave_out" in config.given else {"env.leave_out": teacher.env.leave_out}
+    kwargs = teacher.env.kwargs | config.env.kwargs
+    return {"env.name": teacher.env.name, "env.kwargs": kwargs, **left_out}
+
+
 def to_resume(config: Config, saved: Config, where: object) -> dict[str, Any]:
     """The values that a config has to take over, to go on with a run as that was trained.
 
@@ -48,8 +59,12 @@ def to_resume(config: Config, saved: Config, where: object) -> dict[str, Any]:
         UsageError: It differs in a key that changes what is learnt.
     """
     before, now, taken = values_of(saved), values_of(config), inherited(config, saved)
+    former = FORMER_PRESETS.get(config.preset or "", {}).items()
+    taken |= {n: value for n, value in former if n not in config.given and before.get(n) == value}
     if "init_from" not in config.given:
         taken["init_from"] = saved.init_from
+    if saved.algo.name == "distill" and "env.name" not in config.given:
+        taken |= env_of(saved, config)
     if saved.version == 1:
         if config.env.kwargs in (saved.env.kwargs, _as_read_now(saved.env.kwargs)):
             taken["env.kwargs"] = saved.env.kwargs

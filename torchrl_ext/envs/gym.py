@@ -19,7 +19,9 @@ from torchrl_ext.devices import Device
 from torchrl_ext.envs import infos
 from torchrl_ext.envs.adapter import ArrayAdapter, described
 from torchrl_ext.envs.conversion import as_array, fitted, from_env, pick, take
+from torchrl_ext.envs.first_lengths import no_time_limit
 from torchrl_ext.envs.infos import InfoKeys
+from torchrl_ext.envs.state import layers
 from torchrl_ext.errors import UsageError
 from torchrl_ext.functions import load_function, search_working_directory
 
@@ -73,6 +75,14 @@ class GymnasiumEnv(ArrayAdapter):
     def restart(self, mask: np.ndarray, seeds: list[int | None]) -> None:
         for i in np.flatnonzero(mask).tolist():
             self._store_one(i, *reset(self.envs[i], seed=seeds[i]))
+
+    def age_episodes(self, shares: Any) -> None:
+        for env, share in zip(self.envs, shares.tolist(), strict=True):
+            limits: Any = [x for x in layers(env) if isinstance(x, gymnasium.wrappers.TimeLimit)]
+            if not limits:
+                raise no_time_limit(env.unwrapped)
+            for limit in limits:
+                limit._elapsed_steps = int(share * limit._max_episode_steps)
 
     def simulators(self) -> list[Any]:
         return self.envs

@@ -148,6 +148,10 @@ class LabEnv(Adapter):
         found = super().look_up(info.get("log", {}), name.removeprefix(PREFIX))
         return found and (found[0], info["_log"])
 
+    def age_episodes(self, shares: Tensor) -> None:
+        base = self.env.unwrapped
+        base.episode_length_buf.copy_(shares * int(base.max_episode_length))
+
     def simulators(self) -> list[Any]:
         return [self.env]
 

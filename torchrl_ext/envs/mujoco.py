@@ -28,8 +28,9 @@ __all__ = ["MuJoCoEnv"]
 class MuJoCoEnv(EnvBase):
     """Copies of one MJCF model, each an env. A task has an `xml_file`, `observe` and `score`.
 
-    It may also define `act`, `randomize` and `info`. Written in torch, they fuse around the
-    physics. The class itself serves as a `py:` factory. Actions lie in the actuators' ranges.
+    It may also define `act`, `randomize` and `info`, and draw from `uniform`. Written in torch,
+    they fuse around the physics. The class itself serves as a `py:` factory. Actions lie in the
+    actuators' ranges.
 
     Args:
         num_envs: How many worlds.
@@ -107,6 +108,9 @@ class MuJoCoEnv(EnvBase):
     def uniform(self, like: Tensor, low: float = -1.0, high: float = 1.0) -> Tensor:
         """Random numbers from `generator`, in the shape of a tensor."""
         return low + (high - low) * torch.rand(like.shape, generator=self.generator)
+
+    def age_episodes(self, shares: Tensor) -> None:
+        self.steps.copy_(shares[:, None] * self.max_episode_steps)
 
     def render(self) -> np.ndarray:
         """A picture of the first env."""

@@ -133,6 +133,9 @@ class NewtonEnv(Adapter):
             # Picking the rows would make a card wait for the host. TorchRL takes only those.
             self.store(self.observe(), self.info() if self.info_shapes else {})
 
+    def age_episodes(self, shares: Tensor) -> None:
+        self._steps.copy_(shares * self.max_episode_steps)
+
     def _make_worlds(self, count: int, home: Device) -> None:
         builder = newton.ModelBuilder()
         builder.replicate(self.build(), count)

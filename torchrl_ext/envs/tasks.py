@@ -57,6 +57,9 @@ class TensorTask(EnvBase):
             torch.rand(*self.batch_size, size, generator=self.generator, device=self.device) * 2 - 1
         )
 
+    def age_episodes(self, shares: Tensor) -> None:
+        self.steps.copy_(shares[:, None] * self.max_episode_steps)
+
     def to(self, device: Any) -> EnvBase:
         env = super().to(device)
         if env.device != self.generator.device:

@@ -73,6 +73,9 @@ class DividedEnv(ArrayAdapter):
     def set_on_envs(self, name: str, value: Any) -> None:
         self._ask([("set_on_envs", name, value)] * len(self._rows))
 
+    def age_episodes(self, shares: Any) -> None:
+        self._ask([("age_episodes", shares[rows].clone()) for rows in self._rows])
+
     def release(self) -> None:
         _dismiss(self._workers)
 

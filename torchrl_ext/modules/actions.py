@@ -45,13 +45,15 @@ def is_numeric(spec: Any) -> bool:
     return isinstance(spec, Bounded | Unbounded)
 
 
-def bounded_specs(env: EnvBase, algorithm: str) -> Specs:
+def bounded_specs(env: EnvBase, algorithm: str, has_range: bool) -> Specs:
     for spec in (specs := action_specs(env)).values():
-        if not (isinstance(spec, Bounded) and (spec.high.float() - spec.low).isfinite().all()):
+        low, high = float_bounds({"": spec})
+        if not (is_numeric(spec) and (has_range or (high - low).isfinite().all())):
+            others = f"use {'dqn or ' * all(map(choices, specs.values()))}ppo"
+            remedy = "State their range, as in model.action_range=1, or" * is_numeric(spec)
             raise UsageError(
                 f"{algorithm} needs continuous actions with finite bounds, and this env's are "
-                f"{type(spec).__name__}. Give them bounds, or use "
-                f"{'dqn or ' * all(map(choices, specs.values()))}ppo."
+                f"{type(spec).__name__}. {remedy or 'For those,'} {others}."
             )
     return specs
 
@@ -103,6 +105,12 @@ class Part(nn.Module):
             values = values if self.low is None else values.clamp(self.low, self.high)
         return values.reshape(-1, *self.shape).to(self.dtype)
 
+    def inverse(self, action: Tensor) -> Tensor:
+        values = action.unsqueeze(-1).flatten(1)
+        if self.one_hot:
+            return values.long().argmax(-1, keepdim=True)
+        return values - self.low if self.low is not None and self.chosen else values
+
 
 class Parts(nn.ModuleList):
     """Splits flat samples into the actions of these specs."""
@@ -114,3 +122,7 @@ class Parts(nn.ModuleList):
         parts: list[Any] = list(self)
         pieces = flat.split([part.columns for part in parts], -1) if parts[1:] else (flat,)
         return {part.key: part(piece) for part, piece in zip(parts, pieces, strict=True)}
+
+    def inverse(self, actions: Actions) -> Tensor:
+        parts: list[Any] = list(self)
+        return torch.cat([part.inverse(actions[part.key]) for part in parts], -1)

@@ -105,6 +105,7 @@ class Policy(TensorDictModuleBase):
         super().__init__()
         self.agent, self.deterministic = agent, deterministic
         self.hidden_states = agent.initial_hidden_states(num_envs)
+        self.labels: dict[str, str] = {}  # Where it writes anything else for the update, by name.
         self.names = agent.acting_names if deterministic else agent.observations.names
         self.in_keys = [agent.observations.keys[name] for name in self.names]
         self.observed_keys = list(agent.observations.keys.values())

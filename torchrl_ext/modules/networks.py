@@ -61,9 +61,10 @@ class Network(nn.Module):
                 config.recurrent_size,
             )
         layers: list[nn.Module] = []
-        for fan_in, size in pairwise([width, *config.hidden]):
+        widths = [width, *config.hidden_of(role)]
+        for fan_in, size in pairwise(widths):
             layers += [initialised(nn.Linear(fan_in, size)), ACTIVATIONS[config.activation]()]
-        last = nn.Linear([width, *config.hidden][-1], outputs)
+        last = nn.Linear(widths[-1], outputs)
         self.body = nn.Sequential(*layers, initialised(last, gain))
 
     def forward(

@@ -41,7 +41,8 @@ def build_env(
     env = registry.build(name, num_envs, home, seed, kwargs, num_workers, start_workers)
     if isinstance(base := innermost(env)[0], LabEnv):
         base.logs.totalled = True
-    if config.model.recurrent and "is_init" not in env.observation_spec:
+    remembers = config.model.recurrent or config.algo.name == "distill"  # Its teacher may.
+    if remembers and "is_init" not in env.observation_spec:
         if isinstance(env, LabEnv):
             env.track_starts()
         else:

@@ -20,10 +20,12 @@ from torchrl_ext.devices import CPU
 from torchrl_ext.devices.host_copies import Download
 from torchrl_ext.distributed.collectives import check_equal, gather_bytes
 from torchrl_ext.distributed.ranks import Ranks
+from torchrl_ext.envs.first_lengths import randomize_first_lengths
 from torchrl_ext.envs.registry import WorkerFactory
 from torchrl_ext.envs.state import load_state, save_state
 from torchrl_ext.envs.workers import spawn
 from torchrl_ext.errors import RunError, UsageError
+from torchrl_ext.modules.weights import load_weights
 from torchrl_ext.seeds import ENVS, WEIGHTS, derive_seed, seed_everything
 from torchrl_ext.training import checkpoints, interface, limits
 from torchrl_ext.training.callbacks import Callbacks
@@ -32,7 +34,6 @@ from torchrl_ext.training.envs import build_env
 from torchrl_ext.training.episodes import Episodes
 from torchrl_ext.training.infos import InfoMeans
 from torchrl_ext.training.signals import SIGNALS, StopRequest
-from torchrl_ext.training.trained import load_weights
 
 BOUNDS = r"head\.(numbers\.)?(low|high|centre|reach)"
 COUNTED = ("frames", "iteration", "episodes", "episode_return", "episode_length")
@@ -127,6 +128,8 @@ class Learner:
         self._infos = InfoMeans(self.env, ranks)
         seed_everything(seed)
         self.collector.restart(seed)
+        if config.env.random_first_lengths:
+            randomize_first_lengths(self.env)
         if checkpoint:
             self._resume_episodes(checkpoint)
 

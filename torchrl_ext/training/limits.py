@@ -108,20 +108,21 @@ def _needs(config: Config, sizes: Sizes) -> Iterator[Need]:
     gates = {None: 0, "gru": 3, "lstm": 4}[model.recurrent] * model.recurrent_size
     cells = [gates * (width + model.recurrent_size) for width in sizes.inputs]
     firsts = [model.recurrent_size if gates else width for width in sizes.inputs]
+    lasts = sizes.outputs, getattr(algo, "atoms", None) or 1
     actor, critic = (
-        sum(a * b for a, b in pairwise([first, *hidden, last])) * (not model.factory)
-        for first, last in zip(firsts, (sizes.outputs, 1), strict=True)
+        sum(a * b for a, b in pairwise([first, *model.hidden_of(role), last])) * (not model.factory)
+        for role, first, last in zip(("actor", "critic"), firsts, lasts, strict=True)
     )
     critics = {"dqn": 0, "sac": 2, "td3": 2}.get(algo.name, 1)
     layers = actor + critics * critic + sizes.encoders * (1 if model.shared_cnn else 1 + critics)
-    smaller = "lower model.hidden, or give the env fewer inputs and options"
+    smaller = "lower model.hidden or model.critic_hidden, or give the env fewer inputs and options"
     yield Need("The weights and their optimiser take", BYTES_PER_WEIGHT * layers, smaller)
     yield Need(
         "The recurrent cells take", BYTES_PER_WEIGHT * sum(cells), "lower model.recurrent_size"
     )
 
     replays = isinstance(algo, OffPolicyConfig)
-    row = 4 * (sizes.inputs[0] + sizes.outputs) + 8 * (sum(hidden) + gates)
+    row = 4 * (sizes.inputs[0] + sizes.outputs + 4 * lasts[1]) + 8 * (sum(hidden) + gates)
     smaller = "lower algo.batch_size" if replays else "raise algo.minibatches, or " + fewer
     yield Need("A minibatch takes", algo.minibatch_frames(frames) * row, smaller)
     if replays:
@@ -136,7 +137,15 @@ def _needs(config: Config, sizes: Sizes) -> Iterator[Need]:
         yield Need(
             "The indices of an iteration's minibatches take", drawn, remedy, algo.buffer_on_host
         )
+        windows = 2 * env.num_envs * (algo.n_step - 1) * (sizes.used + 8 * config.rollout_steps)
+        yield Need("The steps that wait for their returns take", windows, "lower algo.n_step")
     else:
+        if (rnd := getattr(algo, "rnd", None)) and rnd.enabled:
+            widths = [sizes.inputs[1], *rnd.hidden, rnd.outputs]
+            size = BYTES_PER_WEIGHT * sum(a * b for a, b in pairwise(widths)) + 4 * frames * max(
+                widths
+            )
+            yield Need("Curiosity takes", size, "lower algo.rnd.hidden, or " + fewer)
         order = 8 * getattr(algo, "epochs", 0) * (env.num_envs if gates else frames)
         yield Need("The order of the minibatches takes", order, f"lower algo.epochs, or {fewer}")
 

@@ -74,6 +74,8 @@ def learn(
         stalls = stack.enter_context(closing(StallReport(ranks.rank, config.distributed.timeout)))
         folder, given = os.getcwd(), checkpoints.decode(start)
         adopt(config, given["settings"])
+        if "teacher" in given:
+            config.algo.loaded = given["teacher"]
         learner = Learner(config, ranks, given["checkpoint"], start_workers, given["weights"])
         stack.enter_context(closing(learner))
         if given["checkpoint"] and learner.algorithm.replay is not None:

@@ -17,7 +17,7 @@ import filelock
 from torchrl_ext.config import saved, yaml_text
 from torchrl_ext.config.run import Config
 from torchrl_ext.errors import UsageError, expand
-from torchrl_ext.training import config_file
+from torchrl_ext.training import config_file, sources
 from torchrl_ext.training.checkpoints import Checkpoint, Checkpoints, encode
 from torchrl_ext.training.files import (
     lock_folder,
@@ -27,7 +27,6 @@ from torchrl_ext.training.files import (
     writing,
 )
 from torchrl_ext.training.tables import Table
-from torchrl_ext.training.trained import TrainedRun
 
 
 class RunDir:
@@ -59,7 +58,8 @@ class RunDir:
     def start(self) -> bytes:
         """Check that the folder is this run's. Returns what the ranks start from, encoded.
 
-        That is "settings" to take over, and any "checkpoint" to resume or "weights" to begin with.
+        That is "settings" to take over, and any "checkpoint" to resume or "weights" to begin with,
+        and any "teacher".
         """
         config, start = self._config, dict[str, Any](settings={}, checkpoint=None, weights=None)
         self._resumed = self.checkpoints.newest()
@@ -74,7 +74,10 @@ class RunDir:
         else:
             self._refuse_to_restart()
             if config.init_from is not None:
-                start["weights"], start["settings"] = _weights_for(config)
+                start["weights"], start["settings"] = sources.initial_weights(config)
+        if config.algo.name == "distill":
+            start["teacher"], settings = sources.teacher(config, start["checkpoint"])
+            start["settings"] |= settings
         saved.adopt(config, start["settings"])
         return encode(start)
 
@@ -137,24 +140,6 @@ class RunDir:
                 "be resumed. Restore them, or choose another run_dir."
             )
         saved.to_resume(self._config, before, self.shown)
-
-
-def _weights_for(config: Config) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The algorithm's state in `init_from`, and the settings that go with it."""
-    source = TrainedRun(Path(str(config.init_from)))
-    theirs, ours = source.config, config
-    names = [each.algo.name for each in (theirs, ours)]
-    if len({name.rpartition(":")[2] for name in names}) > 1:
-        raise UsageError(
-            f"init_from={config.init_from} holds weights of {names[0]}, which {names[1]} cannot "
-            f"start from. Train {names[0]}, or leave init_from out."
-        )
-    if theirs.model.activation != ours.model.activation:
-        raise UsageError(
-            f"The weights of init_from={config.init_from} were trained with model.activation="
-            f"{theirs.model.activation}, not {ours.model.activation}. Set that."
-        )
-    return source.state["algorithm"], saved.inherited(config, theirs)
 
 
 def fresh_path(config: Config) -> Path:

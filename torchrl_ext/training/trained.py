@@ -16,6 +16,7 @@ from torchrl_ext.devices import CPU, Device
 from torchrl_ext.envs import state as env_state
 from torchrl_ext.errors import UsageError, expand
 from torchrl_ext.modules.agent import Agent
+from torchrl_ext.modules.weights import load_weights
 from torchrl_ext.training import interface
 from torchrl_ext.training.checkpoints import Checkpoint, Checkpoints
 from torchrl_ext.training.envs import build_env
@@ -109,24 +110,3 @@ def match_training(env: EnvBase, saved_rank: dict[str, Any]) -> None:
     for name, value in env_state.restored(saved_rank["env_settings"]).items():
         env_state.set_attribute(env, name, value)
     env_state.load_state(env, saved_rank["env_state"], frozen=True)
-
-
-def load_weights(agent: Agent, weights: dict[str, Any], problem: str) -> None:
-    """Load an agent's state, or name all that does not fit."""
-    own = agent.state_dict()
-
-    def shape(state: dict[str, Any], name: str) -> str:
-        return str(list(getattr(state[name], "shape", ()))) if name in state else "absent"
-
-    misfits = [
-        f"{name} is {shape(weights, name)} there and {shape(own, name)} here"
-        for name in own | weights
-        if shape(own, name) != shape(weights, name) and not name.endswith("_extra_state")
-    ]
-    if misfits:
-        more = f"; and {len(misfits) - 4} more" * (len(misfits) > 4)
-        raise UsageError(
-            f"{problem} this env and model: {'; '.join(misfits[:4])}{more}. Use the observations, "
-            "the actions and the model keys that it was trained with."
-        )
-    agent.load_state_dict(weights)

@@ -22,6 +22,7 @@ class Manager(gymnasium.Env):
         self.num_envs = count = cfg.scene.num_envs
         self.physics, self.extras = CartPole(count, self.device), {}
         self.ages, self.reward = (torch.zeros(count, device=self.device) for _ in range(2))
+        self.episode_length_buf, self.max_episode_length = self.ages, cfg.limit
         self.groups = {
             name: torch.zeros(count, size, device=self.device)
             for name, size in (("policy", 4), ("critic", 1))

@@ -1,0 +1,104 @@
+"""Distributions over choices."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torchrl_ext.modules.actions import Actions, Parts, Specs, choices
+from torchrl_ext.modules.heads.base import Head
+
+RULED_OUT = -1e30  # Finite, so that it still gives 0 when multiplied by its probability.
+
+
+class CategoricalHead(Head):
+    """One or more independent choices. Samples are [batch, choices]."""
+
+    def __init__(self, specs: Specs) -> None:
+        super().__init__()
+        self.counts = [count for spec in specs.values() for count in choices(spec, math.inf)]
+        self.inputs, self.parts = sum(self.counts), Parts(specs, chosen=True)
+
+    def describe(self) -> str:
+        return f"categorical over {_listed(self.counts)}"
+
+    def masked(self, logits: Tensor, allowed: Tensor) -> Tensor:
+        return logits.masked_fill(self._forbidden(allowed), RULED_OUT)
+
+    def sample(self, logits: Tensor) -> Tensor:
+        gumbel = -(-torch.rand_like(logits).clamp_min(1e-20).log()).log()
+        return self.mode(logits + gumbel)
+
+    def mode(self, logits: Tensor) -> Tensor:
+        return torch.stack([part.argmax(-1) for part in self._split(logits)], -1)
+
+    def log_prob(self, logits: Tensor, sample: Tensor) -> Tensor:
+        pairs = zip(self._split(logits), sample.split(1, -1), strict=True)
+        return torch.cat([part.log_softmax(-1).gather(-1, i) for part, i in pairs], -1).sum(-1)
+
+    def entropy(self, logits: Tensor) -> Tensor:
+        logs = torch.cat([part.log_softmax(-1) for part in self._split(logits)], -1)
+        return -(logs.exp() * logs).sum() / len(logits)
+
+    def action(self, sample: Tensor) -> Actions:
+        return self.parts(sample)
+
+    def sample_of(self, actions: Actions) -> Tensor:
+        return self.parts.inverse(actions).long()
+
+    def distance(self, logits: Tensor, sample: Tensor) -> Tensor:
+        """An option that the student's mask rules out teaches nothing."""
+        log_prob = self.log_prob(logits, sample)
+        return -log_prob.masked_fill(log_prob < RULED_OUT / 2, 0).mean()
+
+    def _split(self, logits: Tensor) -> tuple[Tensor, ...]:
+        return (logits,) if len(self.counts) == 1 else logits.split(list(self.counts), -1)
+
+    def _forbidden(self, allowed: Tensor) -> Tensor:
+        """A choice with no option, as often at an episode's end, counts as having all."""
+        parts = [~part & part.any(-1, keepdim=True) for part in self._split(allowed)]
+        return torch.cat(parts, -1) if parts[1:] else parts[0]
+
+
+class GreedyHead(CategoricalHead):
+    """One choice, among all combinations of the action's: that of the highest value."""
+
+    combinations: Tensor | None
+
+    def __init__(self, specs: Specs) -> None:
+        super().__init__(specs)
+        self.inputs, ranges = math.prod(self.counts), map(torch.arange, self.counts)
+        table = torch.cartesian_prod(*ranges) if self.counts[1:] else None
+        self.register_buffer("combinations", table, persistent=False)
+
+    def describe(self) -> str:
+        return f"the best of {self.inputs} options"
+
+    def mode(self, values: Tensor) -> Tensor:
+        return values.argmax(-1, keepdim=True)
+
+    def sample(self, values: Tensor) -> Tensor:
+        return self.mode(values)
+
+    def uniform(self, values: Tensor) -> Tensor:
+        return self.mode(torch.rand_like(values) - (values == RULED_OUT).float())
+
+    def masked(self, values: Tensor, allowed: Tensor) -> Tensor:
+        forbidden = self._forbidden(allowed)
+        if self.combinations is not None:
+            pairs = zip(self._split(forbidden), self.combinations.unbind(1), strict=True)
+            forbidden = torch.stack([part.index_select(1, i) for part, i in pairs]).any(0)
+        return values.masked_fill(forbidden, RULED_OUT)
+
+    def action(self, sample: Tensor) -> Actions:
+        table = self.combinations
+        return self.parts(sample if table is None else table.index_select(0, sample[:, 0]))
+
+
+def _listed(counts: Sequence[int]) -> str:
+    if len(set(counts)) > 1:
+        return f"{list(counts)} options"
+    return f"{counts[0]} options" + f", {len(counts)} times" * (len(counts) > 1)
