@@ -35,7 +35,7 @@ test-extras:
 	$(MAKE) -j2 --output-sync test-ray test-mjlab
 
 test-ray:
-	$(MAKE) extras VENV=$(VENV)-ray EXTRAS=envpool,newton,ray
+	$(MAKE) extras VENV=$(VENV)-ray EXTRAS=envpool,newton,ray,third-party
 	$(VENV)-ray/bin/pytest -q --extras ray test/cluster
 
 test-mjlab:

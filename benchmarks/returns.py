@@ -4,40 +4,40 @@ Runs that are already finished in the folder are not run again.
 """
 
 import argparse
+import io
 import json
-import os
 import re
 import statistics
-import subprocess
-import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
+import torch
+
+from torchrl_ext import train
 from torchrl_ext.cluster.sweep_dir import Reports
 from torchrl_ext.training.reporting import plot
 from torchrl_ext.training.tables import read_rows
 
-SEEDS = (21, 22, 23)
-PRESETS = {
-    **{f"ppo/{n}": SEEDS for n in ("cartpole", "pendulum", "halfcheetah", "hopper", "walker2d")},
-    **dict.fromkeys(("dqn/cartpole", "sac/pendulum", "td3/pendulum"), SEEDS),
-    "sac/halfcheetah": SEEDS[:1],
-}
+FIRST_SEED = 101  # Tuning has used seeds under 100.
+SMALL = ("ppo/cartpole", "dqn/cartpole", "ppo/pendulum", "sac/pendulum", "td3/pendulum")
+MUJOCO = {f"ppo/{name.lower()}": f"mujoco:{name}" for name in ("HalfCheetah", "Hopper", "Walker2d")}
+SEEDS = {**dict.fromkeys(SMALL, 20), **dict.fromkeys(MUJOCO, 5), "ppo/ant": 1}
 
 
 def result(preset, seed, folder):
     run_dir = folder / f"{preset.replace('/', '-')}-{seed}"
     if not (run_dir / "summary.json").exists():
-        words = [preset, f"seed={seed}", "device=cpu", f"run_dir={run_dir}"]
-        command = [sys.executable, "-m", "torchrl_ext", "train", *words]
-        environment = {**os.environ, "OMP_NUM_THREADS": "1"}
-        subprocess.run(command, env=environment, stdout=subprocess.DEVNULL, check=True)
+        env = {"env.name": MUJOCO[preset]} if preset in MUJOCO else {}
+        with redirect_stdout(io.StringIO()):
+            train(preset, {**env, "seed": seed, "device": "cpu", "run_dir": run_dir})
     return json.loads((run_dir / "summary.json").read_text()), read_rows(run_dir / "metrics.csv")
 
 
 def draw(axes, preset, runs):
     for summary, rows in runs:
         reports = Reports(summary["frames"]).add_all(rows)
-        axes.plot([r["frames"] / 1000 for r in reports], [r["episode_return"] for r in reports])
+        curve = [r["frames"] / 1000 for r in reports], [r["episode_return"] for r in reports]
+        axes.plot(*curve, color="C0", alpha=0.5, lw=1)
     axes.set(title=preset, xlabel="thousand frames")
 
 
@@ -47,14 +47,16 @@ def main():
     parser.add_argument("--presets", default="", help="a pattern that their names must contain")
     parser.add_argument("--out", type=Path, default=Path("returns.png"))
     options = parser.parse_args()
-    chosen = [preset for preset in PRESETS if re.search(options.presets, preset)]
+    torch.set_num_threads(1)
+    chosen = [preset for preset in SEEDS if re.search(options.presets, preset)]
+    print("| Preset | Seeds | Median | Worst | Best |\n|---|---|---|---|---|")
     with plot(options.out, -(-len(chosen) // 3), 3, (11, 7.5)) as grid:
         for axes, preset in zip(grid, chosen, strict=False):
-            runs = [result(preset, seed, options.folder) for seed in PRESETS[preset]]
+            seeds = range(FIRST_SEED, FIRST_SEED + SEEDS[preset])
+            runs = [result(preset, seed, options.folder) for seed in seeds]
             returns = [summary["eval_return"] for summary, _ in runs]
-            seconds = statistics.median(float(rows[-1]["seconds"]) for _, rows in runs)
-            each = ", ".join(f"{value:,.0f}" for value in returns)
-            print(f"| `{preset}` | {statistics.median(returns):,.0f} | {each} | {seconds:.0f} s |")
+            spread = " | ".join(f"{f(returns):,.0f}" for f in (statistics.median, min, max))
+            print(f"| `{preset}` | {len(runs)} | {spread} |")
             draw(axes, preset, runs)
 
 

@@ -24,7 +24,7 @@ def pytest_addoption(parser):
     parser.addoption("--arm", help="a compiler for Arm, whose kernels then run under qemu")
     parser.addoption("--search", type=float, help="minutes to spend on random programs")
     parser.addoption("--search-seed", type=int, default=0, help="the first seed of that search")
-    parser.addoption("--soak", type=int, default=4, help="faults for test_soak.py")
+    parser.addoption("--soak", type=int, default=6, help="faults for test_soak.py")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -26,7 +26,7 @@ def note(iteration):
 
 noted, seen = {}, np.zeros(2500, np.float32)
 env = toy(obs=box(2500), see=lambda env: seen)
-settings = {"env.num_envs": 4, "rollout_steps": 32, "algo.buffer_frames": 10240, "run_dir": "run"}
+settings = {"env.num_envs": 32, "rollout_steps": 4, "algo.buffer_frames": 10240, "run_dir": "run"}
 settings |= {"algo.random_frames": 1e9, "checkpoint.every_frames": 9984}
 run(env, {**settings, "total_frames": 128, "run_dir": "warm"}, "sac")
 for total in (10240, 10368):

@@ -174,3 +174,19 @@ def test_a_run_directory_of_format_1_still_opens(name):
     for part in ("tensors", "carrier", "generators", "rebound") if was["envs"] else ():
         assert sorted(own["envs"][part]) == sorted(was["envs"][part]), "see STORED_NAMES"
     assert "ppo" in name or len(saved_buffers("old")[0]["reward"]) == 160
+
+
+@pytest.mark.filterwarnings("error:torchrl_ext")
+@pytest.mark.parametrize("name", ["ppo", "td3", "distill", "mujoco"])
+def test_a_run_directory_of_format_2_still_opens(name):
+    """They have every optional method on, and a fused env that goes on without a warning."""
+    shutil.copytree(Path(__file__).with_name("format_2") / name, "old")
+    before = json.loads(Path("old/summary.json").read_text())
+    assert main(["export", "old/checkpoints/best.pt"]) == 0
+    again = train("old/config.yaml", {"run_dir": "old"})
+    assert again["weights_sha256"] == before["weights_sha256"]
+    assert again["eval_return"] == pytest.approx(before["eval_return"], rel=1e-3)
+    assert train("old/config.yaml", {"run_dir": "old", "total_frames": 64})["frames"] == 64
+    (was,), (own,) = (torch.load(f"old/checkpoints/{n:012d}.pt")["ranks"] for n in (32, 64))
+    assert own["envs"]["tensors"].keys() == was["envs"]["tensors"].keys(), "see STORED_NAMES"
+    assert name != "td3" or len(saved_buffers("old")[0]["reward"]) == 64 - 2 * 2

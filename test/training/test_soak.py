@@ -1,29 +1,35 @@
 """A run under a seeded mix of faults always finishes. `--soak N` sets their number."""
 
+import multiprocessing
 import random
 import re
 from pathlib import Path
 
 import pytest
-from support.launch import ROOT, finish, free_port, start
+from support import soaked
+from support.launch import free_port
 from support.runs import frames, rows, saved_buffers
 
 pytestmark = pytest.mark.slow
 
-RANK = ROOT / "test/support/soaked.py"
 KINDS = ["SIGKILL", "SIGTERM", "SIGINT", "SIGHUP", "ENOSPC"]
 
 
-def launch(folder, ranks, total, kind="none", victim=0, writes=0):
-    """Without torchrun, which would take longer to start than the run does."""
+def launch(folder, ranks, total, kind=None, victim=0, count=0):
+    """Forks the ranks from a server that has imported torch, which takes longer than a run."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torchrl_ext.training.loop", "torch._dynamo"])
     world = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    processes = [
-        start(
-            folder, RANK, total, kind if rank == victim else "none", writes, RANK=str(rank), **world
-        )
-        for rank in range(ranks)
-    ]
-    return "".join(process.communicate(timeout=200)[0] for process in processes)
+    Path("log").write_text("")
+    processes = []
+    for index in range(ranks):
+        own = folder, {**world, "RANK": str(index)}, total, kind if index == victim else None, count
+        processes.append(context.Process(target=soaked.rank, args=own))
+        processes[-1].start()
+    for process in processes:
+        process.join(200)
+        process.kill()
+    return Path("log").read_text()
 
 
 def test_it_finishes_with_each_frame_count_once(tmp_path, pytestconfig):
@@ -36,7 +42,7 @@ def test_it_finishes_with_each_frame_count_once(tmp_path, pytestconfig):
         assert f"strikes: {kind}" in output and "Traceback" not in output, output
         assert not re.search("damaged|kept as", output), output
     total = frames()[-1] + 100
-    finish(start(tmp_path, RANK, total, "none", 0))
+    assert "Evaluation return" in launch(tmp_path, 1, total).splitlines()[-1]
     counts = frames()
     assert [int(row["iteration"]) for row in rows("run")] == list(range(1, len(counts) + 1))
     assert {after - before for before, after in zip([0, *counts], counts, strict=False)} <= {

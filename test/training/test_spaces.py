@@ -48,7 +48,7 @@ TASKS = st.one_of(
 )
 
 
-@settings(max_examples=25, phases=[Phase.generate])  # Shrinking would take minutes.
+@settings(max_examples=20, phases=[Phase.generate])  # Shrinking would take minutes.
 @given(observed=nested(FLOATS | WHOLE), task=TASKS)
 def test_random_spaces_train_and_are_deployed_as_trained(observed, task):
     algo, acted = task

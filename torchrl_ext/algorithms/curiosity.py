@@ -44,7 +44,7 @@ class Curiosity(Extension):
         self, agent: Any, config: RNDConfig, ranks: Ranks, fuse: bool | str, total_updates: int
     ) -> None:
         self._observations = observations = agent.observations
-        self._config, self._ranks, self._frames = config, ranks, 0
+        self._config, self._ranks, self._frames_seen = config, ranks, 0
         self._names = _chosen(config.keys, observations.names) or observations.critic_names
         zeros = {name: observations.raw[name][None] for name in self._names}
         width = self._features(zeros).shape[1]
@@ -70,8 +70,11 @@ class Curiosity(Extension):
         inputs.update(features := self._features(seen), self._ranks)
         results = self._graph({"features": features})
         adopt_rank_zero(self._ranks, [x for x in self._written if x.is_floating_point()])
-        self._error, self._weight = results[-1], weight_at(self._config, self._frames, progress)
-        self._frames += batch.numel() * self._ranks.world_size
+        self._error, self._weight = (
+            results[-1],
+            weight_at(self._config, self._frames_seen, progress),
+        )
+        self._frames_seen += batch.numel() * self._ranks.world_size
         reward = batch.get(("next", "reward"))
         return batch.copy().set(
             ("next", "reward"), reward + self._weight * results[:-1].view_as(reward)
@@ -82,13 +85,13 @@ class Curiosity(Extension):
 
     def state_dict(self) -> dict[str, Any]:
         state = {"networks": self.networks.state_dict(), "optimizer": self.optimizer.state()}
-        return {**state, "frames": self._frames}
+        return {**state, "frames": self._frames_seen}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.networks.load_state_dict(state["networks"])
         for name, tensor in self.optimizer.state().items():
             tensor.copy_(state["optimizer"][name])
-        self._frames = state["frames"]
+        self._frames_seen = state["frames"]
 
     def _features(self, raw: dict[str, Tensor]) -> Tensor:
         parts = dict(zip(self._observations.names, self._observations.parts, strict=True))

@@ -27,7 +27,7 @@ class NStep:
     def __init__(
         self, frame: Data, num_envs: int, config: OffPolicyConfig, device: torch.device
     ) -> None:
-        self._envs, self._steps, self._gamma = num_envs, config.n_step, config.gamma
+        self._num_envs, self._steps, self._gamma = num_envs, config.n_step, config.gamma
         self._waiting = {
             name: value.new_zeros((num_envs, config.n_step - 1, *value.shape), device=device)
             for name, value in frame.items()
@@ -38,7 +38,7 @@ class NStep:
         """From a batch's frames, env after env, to those whose sums are now complete."""
         waited, joined = int(self._count), {}
         for name, kept in self._waiting.items():
-            new = frames[name].unflatten(0, (self._envs, -1))
+            new = frames[name].unflatten(0, (self._num_envs, -1))
             joined[name] = torch.cat([kept[:, :waited], new], 1)
         length = joined["reward"].shape[1]
         ready = max(0, length - self._steps + 1)
