@@ -46,7 +46,9 @@ def inherited(config: Config, earlier: Config) -> dict[str, Any]:
 
 
 def env_of(teacher: Config, config: Config) -> dict[str, Any]:
-    """The teacher's env, with any arguments that a student gives."""
+    """For a student that names no env: that of its teacher, with any arguments that it gives."""
+    if config.algo.name != "distill" or "env.name" in config.given:
+        return {}
     left_out = {} if "env.leave_out" in config.given else {"env.leave_out": teacher.env.leave_out}
     kwargs = teacher.env.kwargs | config.env.kwargs
     return {"env.name": teacher.env.name, "env.kwargs": kwargs, **left_out}
@@ -63,8 +65,6 @@ def to_resume(config: Config, saved: Config, where: object) -> dict[str, Any]:
     taken |= {n: value for n, value in former if n not in config.given and before.get(n) == value}
     if "init_from" not in config.given:
         taken["init_from"] = saved.init_from
-    if saved.algo.name == "distill" and "env.name" not in config.given:
-        taken |= env_of(saved, config)
     if saved.version == 1:
         if config.env.kwargs in (saved.env.kwargs, _as_read_now(saved.env.kwargs)):
             taken["env.kwargs"] = saved.env.kwargs

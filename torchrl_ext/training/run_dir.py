@@ -62,12 +62,15 @@ class RunDir:
         and any "teacher".
         """
         config, start = self._config, dict[str, Any](settings={}, checkpoint=None, weights=None)
-        self._resumed = self.checkpoints.newest()
+        self._resumed, env = self.checkpoints.newest(), {}
+        if config.algo.name == "distill" and (self.path / config_file.NAME).exists():
+            # An env can name code, so this one is not taken from a checkpoint.
+            saved.adopt(config, env := saved.env_of(config_file.read(self.path), config))
         if self._resumed is not None:
             start["checkpoint"] = state = self._resumed.state
             self._saved_text = state["config"]
             before = saved.read_saved(state["config"], str(self._resumed.path))
-            start["settings"] = saved.to_resume(config, before, self.shown)
+            start["settings"] = env | saved.to_resume(config, before, self.shown)
             has_file = (self.path / config_file.NAME).exists()
             if has_file and not config_file.is_untouched(self.path, self._saved_text):
                 config_file.refuse_ignored_edits(self.path, config, before)

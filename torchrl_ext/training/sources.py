@@ -43,13 +43,12 @@ def teacher(config: Config, resumed: Any) -> tuple[dict[str, Any], dict[str, Any
             return kept, {}
     if config.algo.teacher is None:
         raise UsageError("distill needs a teacher. Add algo.teacher=RUN_OR_CHECKPOINT.")
-    source, settings = TrainedRun(Path(config.algo.teacher)), {}
+    source = TrainedRun(Path(config.algo.teacher))
     source.refuse_code("model.")
     if resumed is not None:
         return {**kept, "config": yaml_text.dump(source.config)}, {}
-    if "env.name" not in config.given:
+    if settings := saved.env_of(source.config, config):
         source.refuse_code("env.")
-        settings = saved.env_of(source.config, config)
     if has_statistics(source.state["ranks"][0]["env_state"]):
         warnings.warn(
             "torchrl_ext: the teacher's env scaled observations by running statistics of its own, "
