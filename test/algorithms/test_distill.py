@@ -70,11 +70,13 @@ def test_on_other_observations_a_student_with_memory_beats_one_without():
 
 
 def test_a_student_takes_its_teachers_env_and_resumes_without_it():
-    run("torch:Pendulum", {"run_dir": "teacher", "env.kwargs.max_episode_steps": 4})
+    limits = {"env.kwargs.max_episode_steps": 4, "model.action_range": 0.5}
+    run("torch:Pendulum", {"run_dir": "teacher", **limits})
     settings = {"algo.teacher": "teacher", "run_dir": "run", "fuse": False, "eval.episodes": 1}
     train("distill", {**settings, "total_frames": 512})
     shutil.rmtree("teacher")
     assert train("distill", {**settings, "total_frames": 1024})["eval_length"] == 4
+    assert load_policy("run")(torch.randn(200, 3), sample=True).abs().max() == 0.5
 
 
 def linear(role, shapes, outputs):

@@ -18,6 +18,8 @@ from support.troubles import SMALL, TROUBLED
 
 from torchrl_ext import train
 from torchrl_ext.cli import main
+from torchrl_ext.config.loading import load_config
+from torchrl_ext.config.saved import FORMER_PRESETS, values_of
 from torchrl_ext.training.evaluation import evaluate_run
 from torchrl_ext.training.trained import TrainedRun
 
@@ -67,6 +69,17 @@ def test_a_longer_total_goes_on_as_if_never_stopped(more):
     assert resumed["weights_sha256"] == unbroken["weights_sha256"]
     assert train("ppo", settings)["eval_return"] == resumed["eval_return"]
     assert metrics() == metrics("unbroken")
+
+
+@pytest.mark.parametrize("preset", FORMER_PRESETS)
+def test_a_run_keeps_the_values_that_its_preset_had(preset):
+    env = "torch:CartPole" if preset.startswith("dqn") else "torch:Pendulum"
+    small = {"env.name": env, "rollout_steps": 8, "eval.max_steps": 5, "fuse": False}
+    small |= {"device": "cpu", "run_dir": "run"}
+    train(preset, {**small, **FORMER_PRESETS[preset], "total_frames": 64})
+    assert train(preset, {**small, "total_frames": 128})["frames"] == 128
+    kept, new = values_of(load_config("run/config.yaml")), values_of(load_config(preset))
+    assert all(new[key] != kept[key] == value for key, value in FORMER_PRESETS[preset].items())
 
 
 def test_other_envs_reset_and_log_only_whole_episodes():

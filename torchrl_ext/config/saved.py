@@ -20,7 +20,32 @@ BEFORE_THE_KEY = {"version": 1, "model.scale_actions": False, "model.action_mask
 BEFORE_THE_KEY |= {"model.action_scale": 1}
 
 # Values that presets once had. A run that has one goes on with it, under the same command.
-FORMER_PRESETS: dict[str, dict[str, Any]] = {}
+FORMER_PRESETS: dict[str, dict[str, Any]] = {
+    "dqn/cartpole": {
+        "algo.lr": 2e-3,
+        "algo.gamma": 0.99,
+        "algo.n_step": 1,
+        "algo.updates_per_frame": 0.5,
+        "algo.epsilon_end": 0.04,
+        "model.hidden": [128, 128],
+        "model.normalize_observations": False,
+    },
+    "ppo/halfcheetah": {
+        "algo.lr": 3e-4,
+        "algo.minibatches": 16,
+        "algo.gamma": 0.98,
+        "algo.gae_lambda": 0.92,
+        "model.activation": "relu",
+        "model.log_std_init": -1.5,
+    },
+    "ppo/walker2d": {
+        "algo.lr": 3e-4,
+        "algo.gamma": 0.995,
+        "algo.gae_lambda": 0.95,
+        "algo.entropy_coef": 0.003,
+        "model.log_std_init": -0.7,
+    },
+}
 
 
 def read_saved(text: str | bytes, origin: str, overrides: Iterable[tuple[str, Any]] = ()) -> Config:
@@ -46,12 +71,22 @@ def inherited(config: Config, earlier: Config) -> dict[str, Any]:
 
 
 def env_of(teacher: Config, config: Config) -> dict[str, Any]:
-    """For a student that names no env: that of its teacher, with any arguments that it gives."""
+    """For a student that names no env: that of its teacher, with any arguments that it gives.
+
+    The range of actions goes with the env, as the teacher was never tried beyond it.
+    """
     if config.algo.name != "distill" or "env.name" in config.given:
         return {}
-    left_out = {} if "env.leave_out" in config.given else {"env.leave_out": teacher.env.leave_out}
-    kwargs = teacher.env.kwargs | config.env.kwargs
-    return {"env.name": teacher.env.name, "env.kwargs": kwargs, **left_out}
+    kept = {
+        "env.leave_out": teacher.env.leave_out,
+        "model.action_range": teacher.model.action_range,
+    }
+    kept = {name: value for name, value in kept.items() if name not in config.given}
+    return {
+        "env.name": teacher.env.name,
+        "env.kwargs": teacher.env.kwargs | config.env.kwargs,
+        **kept,
+    }
 
 
 def to_resume(config: Config, saved: Config, where: object) -> dict[str, Any]:
