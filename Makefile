@@ -4,7 +4,7 @@ DEVICE ?= cpu
 TORCH ?= torch==2.13.0
 BIN = $(VENV)/bin
 
-.PHONY: demo check test test-compilers test-extras test-ray test-mjlab test-wheel test-hardware extras lint bench
+.PHONY: demo check test test-compilers test-extras test-ray test-mjlab test-wheel test-hardware extras lint docs bench
 
 demo: $(VENV)/.with-base
 	$(BIN)/torchrl-ext train ppo/cartpole
@@ -52,6 +52,13 @@ lint: $(VENV)/.with-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The pages are copied as they lie in the checkout, so that their links work in both places.
+docs: $(VENV)/.with-dev
+	$(BIN)/python docs/reference.py
+	rm -rf build/pages && mkdir -p build/pages
+	cp -R README.md LICENSE docs sota-implementations build/pages
+	$(BIN)/zensical build --strict --clean
 
 bench: $(VENV)/.with-bench
 	$(BIN)/python benchmarks/speed.py --device $(DEVICE) --out docs/speed.json

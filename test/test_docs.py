@@ -1,39 +1,127 @@
-"""The Python examples in the README and the docs run."""
+"""The docs are true: their examples run, and what they list is what the code has."""
 
+import ast
 import re
 import runpy
 import shlex
+from importlib import import_module
+from pathlib import Path
 
 import pytest
+import reference
+from support.docs import PAGES, blocks, commands, follow, run_docstring
 from support.launch import ROOT
 
 from torchrl_ext.cli import main
-
-pytestmark = pytest.mark.slow
+from torchrl_ext.config.loading import load_config
+from torchrl_ext.config.run import ALGORITHM_CONFIGS
+from torchrl_ext.config.schema import leaves
+from torchrl_ext.config.sweep import load_sweep
 
 EXAMPLES = {
-    f"{page.stem}-{index}": code
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    f"{page.stem}-{index}": text
+    for page in PAGES
+    for index, (language, text, _) in enumerate(blocks(page))
+    if language == "python"
 }
+# Those of `tune` and `NewtonEnv` run with the tests of their extras.
+PUBLIC = {
+    name: getattr(module, name)
+    for module in (import_module(f"torchrl_ext{path}") for path in reference.MODULES[:-1])
+    for name in module.__all__
+    if name != "tune"
+}
+FOLLOWED = ("speed-up-a-script", "train-your-env", "scale-up", "workflow")
+NEEDS_MORE = (
+    r"^s?run|^torchrun|cuda|ray\.|isaaclab:|mjlab:"  # Of these, only the config is checked.
+)
 
 
-def test_the_page_on_the_work_around_a_run_can_be_followed(tmp_path, monkeypatch, capsys):
+@pytest.fixture(autouse=True)
+def _elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+def test_the_reference_is_up_to_date_and_whole():
+    pages = reference.pages()
+    assert all(page.read_text() == text for page, text in pages.items()), "Run `make docs`."
+    whole = "".join(pages.values())
+    for line in (ROOT / "test/public.txt").read_text().splitlines():
+        name = re.sub(r"^(class|preset|key|sweep key) | ?(\(|--).*", "", line)
+        assert re.search(rf"[` ]({name}|{name.rpartition('.')[2]})[`(\n]", whole), line
+
+
+def test_each_key_that_a_page_names_exists():
+    keys = {key for name in ALGORITHM_CONFIGS for key, *_ in leaves(load_config(name))}
+    keys |= {key.rpartition(".")[0] for key in keys} | {"env.position", "env.rollout"}
+    pattern = r"`((?:algo|model|env|eval|checkpoint|distributed|ray)\.[\w.]*\w)[`=]"
+    named = {key for page in PAGES for key in re.findall(pattern, page.read_text())}
+    assert {key for key in named - keys if not key.startswith("env.kwargs.")} == set()
+
+
+def test_each_reason_for_a_slower_path_is_explained():
+    rows = re.findall(r"(?m)^\| (`.*?) \|", page := (ROOT / "docs/not-fast.md").read_text())
+    rows.append(page.partition("## A fault of ours")[2].partition(" mean ")[0])
+    phrases = re.findall("`(.*?)`", " ".join(rows))
+    givers, missing = ("Unfusable", "NeedsHost", "refuse", "_refuse"), []
+    for path in (ROOT / "torchrl_ext").rglob("*.py"):
+        for call in ast.walk(ast.parse(path.read_text())):
+            if isinstance(call, ast.Call) and ast.unparse(call.func).split(".")[-1] in givers:
+                parts = (n.value for n in ast.walk(call) if isinstance(n, ast.Constant))
+                text = "".join(map(str, parts))
+                missing += [text] * (len(text) > 15 and not any(p in text for p in phrases))
+    assert not missing
+
+
+@pytest.mark.slow
+def test_a_script_is_sped_up():
+    *lines, _, _ = follow("speed-up-a-script.md")[-1].splitlines()
+    assert max(map(float, re.findall(r"return (\d+)", "\n".join(lines)))) > 200
+
+
+@pytest.mark.slow
+def test_an_env_is_trained_and_deployed():
+    assert float(follow("train-your-env.md")[2].split()[-1]) < 0.2
+
+
+@pytest.mark.slow
+def test_the_work_around_a_run_can_be_followed(tmp_path, monkeypatch, capsys):
     monkeypatch.syspath_prepend(tmp_path)
-    blocks = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/workflow.md").read_text(), re.DOTALL)
-    (tmp_path / "reach.py").write_text(blocks[0][1])
-    for language, code in blocks[1:-1]:
+    Path("reach.py").write_text(blocks(ROOT / "docs/train-your-env.md")[0][1])
+    for language, code, _ in blocks(ROOT / "docs/workflow.md")[:-1]:  # The last has its own test.
         if language == "bash":
-            assert main(shlex.split(code.replace("\\\n", ""))[1:]) == 0
+            assert main(shlex.split(*commands(code))[1:]) == 0
         else:
             exec(code, {"__name__": "__main__"})
-    assert float(capsys.readouterr().out.split()[-1]) < 0.3
+    assert float(capsys.readouterr().out.split()[-1]) > -8
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [p for p in PAGES if p.stem not in FOLLOWED], ids=lambda p: p.stem)
+def test_the_commands_of_a_page_run_in_small(page):
+    for language, text, file in blocks(page):
+        if file:
+            Path(file).write_text(text)
+            assert file != "sweep.yaml" or load_sweep(file).trials
+        for line in commands(text) if language == "bash" else ():
+            words = shlex.split(re.sub(r".*torchrl[-_]ext |.*", "", line, count=1), comments=True)
+            if words[:1] == ["train"] and "--help" not in words:
+                words = [w for w in words if not re.match("total_frames=|settings_from=", w)]
+                words += ["total_frames=256", "eval={episodes: 1, max_steps: 9}", "fuse=false"]
+                words += ["--print-config"] * bool(re.search(NEEDS_MORE, line))
+            if words and not {"--help", "doctor", "size"} & {*words}:  # See test/cli for these.
+                assert main(words) == 0, line
+
+
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:torchrl_ext")
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_example(name, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "example.py").write_text(EXAMPLES[name])
+def test_example(name):
+    Path("example.py").write_text(EXAMPLES[name])
     assert runpy.run_path("example.py", run_name="__main__")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PUBLIC)
+def test_the_example_of_a_docstring(name):
+    run_docstring(PUBLIC[name])

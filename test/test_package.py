@@ -58,7 +58,7 @@ def describe(name, value):
         for member, method in vars(value).items():
             if inspect.isfunction(method) and f"`{member}`" in value.__doc__:
                 yield signature(f"{name}.{member}", method)
-        attributes = value.__doc__.partition("Attributes:")[2]
+        attributes = value.__doc__.partition("Attributes:")[2].partition("Examples:")[0]
         yield from (f"{name}.{each}" for each in re.findall(r"(?m)^ +(\w+):", attributes))
 
 

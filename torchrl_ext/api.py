@@ -48,6 +48,12 @@ def train(
     Raises:
         UsageError: The config is wrong, or conflicts with the run already in `run_dir`.
         RunError: The run cannot go on.
+
+    Examples:
+        >>> from torchrl_ext import train
+        >>> summary = train("ppo/cartpole", {"total_frames": 2048, "algo": {"lr": 3e-4}})
+        >>> summary["frames"]
+        2048
     """
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise UsageError("callbacks is a list of functions, or of objects that can be called.")
@@ -70,6 +76,12 @@ def load_policy(
 
     Raises:
         UsageError: There is no such run or checkpoint, or it is damaged.
+
+    Examples:
+        >>> from torchrl_ext import load_policy, train
+        >>> summary = train("ppo/pendulum", {"total_frames": 2048, "eval.episodes": 1})
+        >>> load_policy(summary["run_dir"])([1.0, 0.0, 0.0]).shape
+        (1,)
     """
     from torchrl_ext.devices import resolve_device
     from torchrl_ext.seeds import keeping_generators
@@ -95,6 +107,14 @@ def tune(sweep: str | os.PathLike[str] | Mapping[str, Any]) -> list[dict[str, An
     Raises:
         UsageError: The sweep is wrong, or conflicts with the one already in `run_dir`.
         RunError: The cluster cannot hold a trial, or every trial failed.
+
+    Examples:
+        >>> from torchrl_ext import tune
+        >>> space = {"algo.lr": {"grid": [1e-4, 1e-3]}}
+        >>> short = {"total_frames": 512}
+        >>> trials = tune({"base": "ppo/cartpole", "overrides": short, "space": space})
+        >>> sorted(trial["settings"]["algo.lr"] for trial in trials)
+        [0.0001, 0.001]
     """
     plan = load_sweep(sweep)
     from torchrl_ext.cluster import tuning

@@ -11,7 +11,14 @@ from typing import Any
 
 
 class UsageError(ValueError):
-    """Bad input. The message names the cause and the remedy, and needs no traceback."""
+    """Bad input. The message names the cause and the remedy, and needs no traceback.
+
+    Examples:
+        >>> from torchrl_ext import train
+        >>> train("ppo", {"algo.gama": 0.9})
+        Traceback (most recent call last):
+        torchrl_ext.errors.UsageError: Unknown key 'algo.gama'. Did you mean 'algo.gamma'? ...
+    """
 
 
 def nearest(word: str, known: Iterable[str]) -> str:
@@ -53,7 +60,14 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 class RunError(RuntimeError):
-    """A run cannot go on. The message says why, and needs no traceback."""
+    """A run cannot go on. The message says why, and needs no traceback.
+
+    Examples:
+        >>> from torchrl_ext import train
+        >>> train("ppo/pendulum", {"env.kwargs.g": float("nan")})
+        Traceback (most recent call last):
+        torchrl_ext.errors.RunError: ...
+    """
 
 
 class PeerLost(RunError):

@@ -50,7 +50,7 @@ def test_the_names_of_earlier_versions():
 
 
 def test_the_table_in_the_docs_has_each_field():
-    lines = (ROOT / "docs/rsl-rl.md").read_text().splitlines()
+    lines = (ROOT / "docs/from-rsl-rl.md").read_text().splitlines()
     pairs = [set(re.findall("`(.*?)`", line)) for line in lines if line.startswith("|")]
     for theirs, ours in (rsl_rl.RENAMED | rsl_rl.OF_BOTH).items():
         assert any({theirs.removeprefix("algorithm."), ours} <= pair for pair in pairs), theirs

@@ -14,6 +14,7 @@ from support.launch import ROOT, finish, start
 from support.runs import run
 
 from torchrl_ext import SyncDataCollector, UsageError, load_policy, make_env, train
+from torchrl_ext.envs.mujoco import MuJoCoEnv
 from torchrl_ext.envs.mujoco_tasks import TASKS
 
 OTHER_SETTINGS = [
@@ -109,6 +110,35 @@ def test_each_world_simulates_with_its_own_model_fields():
     env.step(data.set("action", torch.ones(3, 1)))
     assert len(masses.unique()) == 3
     assert torch.equal(env.data.qvel[:, 0].argsort(), masses.argsort(descending=True))
+
+
+class Placed(MuJoCoEnv):
+    max_episode_steps, seen = 3, "moved"
+
+    def randomize(self):
+        self.data.qpos = self.uniform(self.data.qpos)
+        self.data.qvel = 0.5
+
+    def observe(self):
+        return {self.seen: self.data.qpos - self.before.qpos, "speed": self.data.qvel}
+
+    def score(self, action):
+        return self.data.qpos[:, 0], self.data.time.flatten() < 0
+
+
+@pytest.mark.parametrize("fuse", [False, True])
+def test_assigning_to_a_field_reaches_the_physics_and_before_follows_a_reset(fuse):
+    example_task()
+    env = Placed(2, xml_file="cart.xml")
+    collector = SyncDataCollector(env, frames_per_batch=24, fuse=fuse)
+    batch = next(iter(collector))
+    assert collector.plan.path == ("fused" if fuse else "stock"), collector.plan.reason
+    assert (batch["speed"][:, ::3] == 0.5).all() and not batch["moved"][:, ::3].any()
+    assert (batch["next", "moved"][:, ::3] > 0).all()
+    with pytest.raises(AttributeError, match="'xpos'. List it in data_fields"):
+        env.data.xpos = 0
+    with pytest.raises(UsageError, match="'reward' itself"):
+        Placed(2, xml_file="cart.xml", seen="reward")
 
 
 @pytest.mark.parametrize("name", ["HalfCheetah", "Ant"])

@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 from support.contract import Case, Contract
+from support.docs import run_docstring
 from support.launch import ROOT, finish, torchrun
 
 from torchrl_ext import SyncDataCollector, make_env, train
@@ -64,6 +65,12 @@ def test_a_users_task_is_a_factory(tmp_path):
     data = env.rollout(3)["next"]
     assert torch.equal(data["info", "x_position"], data["policy"][..., :1])
     assert torch.equal(data["critic"][:, -1], env.joint_qd) and env.joint_qd.abs().max() > 0.05
+
+
+def test_the_example_of_the_docstring():
+    from torchrl_ext.envs.newton import NewtonEnv
+
+    run_docstring(NewtonEnv)
 
 
 def test_the_task_in_the_docs_swings(tmp_path):

@@ -41,9 +41,9 @@ class Algorithm:
         ranks: This process's place among the ranks.
         progress: The share of `total_frames` that was done before this batch.
 
-    Example:
+    Examples:
         >>> import torch
-        >>> from torchrl_ext import Algorithm
+        >>> from torchrl_ext import Algorithm, train
         >>> class Greedy(Algorithm):
         ...     class Config:
         ...         lr: float = 1e-2
@@ -54,6 +54,7 @@ class Algorithm:
         ...         loss = -(self.predict(batch).log_prob * reward).mean()
         ...         self.step(self.optimizer, loss)
         ...         return {"policy_loss": loss}
+        >>> summary = train("ppo", {"algo.name": Greedy, "total_frames": 2048})
     """
 
     class Config:
@@ -121,6 +122,7 @@ class Algorithm:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back what `state_dict` returned, on resuming."""
         for name, saved in state.items():
             own = getattr(self, name, None)
             if hasattr(own, "load_state_dict"):

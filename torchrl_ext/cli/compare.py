@@ -16,7 +16,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="append",
         help="a column of metrics.csv or evaluations.csv; episode_return by default; may repeat",
     )
-    parser.add_argument("--plot", type=Path, default=Path("compare.png"), metavar="FILE.png")
+    parser.add_argument(
+        "--plot", type=Path, default=Path("compare.png"), metavar="FILE.png", help="the chart"
+    )
 
 
 def run(options: argparse.Namespace) -> None:

@@ -13,10 +13,12 @@ from torchrl_ext.training import sizing
 def configure(parser: argparse.ArgumentParser) -> None:
     train.add_words(parser)
     parser.add_argument("--min-envs", type=int, help="by default a quarter of env.num_envs")
-    parser.add_argument("--max-envs", type=int, default=1 << 20)
+    parser.add_argument("--max-envs", type=int, default=1 << 20, help="the most to try")
     parser.add_argument("--seconds", type=float, default=3, help="to measure each count for")
     parser.add_argument("--timeout", type=float, default=600, help="seconds for each count")
-    parser.add_argument("--plot", type=Path, default=Path("size.png"), metavar="FILE.png")
+    parser.add_argument(
+        "--plot", type=Path, default=Path("size.png"), metavar="FILE.png", help="the chart"
+    )
 
 
 def run(options: argparse.Namespace) -> None:

@@ -9,7 +9,7 @@ from torchrl_ext.api import tune
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("sweep", type=Path, metavar="SWEEP.yaml")
+    parser.add_argument("sweep", type=Path, metavar="SWEEP.yaml", help="its base and its space")
 
 
 def run(options: argparse.Namespace) -> None:

@@ -46,9 +46,19 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
         fuse: True takes the fastest correct path at once, and warns if that is "stock". False
             takes "stock". "auto" traces and compiles only where the run is long enough to repay it.
             "exact" is as True, but compiles nothing, and on the CPU is bit-equal to `Collector`.
+        **kwargs: Those of `Collector`, such as `frames_per_batch`, `total_frames` and `device`.
 
     Attributes:
         plan: The `Plan` by which it runs at present.
+
+    Examples:
+        >>> from torchrl_ext import SyncDataCollector, make_env
+        >>> env = make_env("torch:CartPole", num_envs=16)
+        >>> collector = SyncDataCollector(env, frames_per_batch=4096, total_frames=8192)
+        >>> [tuple(batch.shape) for batch in collector]
+        [(16, 256), (16, 256)]
+        >>> collector.plan.path
+        'fused'
     """
 
     _carrier: TensorDictBase

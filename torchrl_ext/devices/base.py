@@ -57,6 +57,14 @@ class Device:
         torch: The `torch.device`.
         collective_backend: The `torch.distributed` backend through which its ranks talk.
         supports_float64: Whether tensors on it can be float64.
+
+    Examples:
+        >>> import torch
+        >>> from torchrl_ext import resolve_device
+        >>> device = resolve_device("auto")
+        >>> with device.activate():
+        ...     weights = torch.ones(3, device=device.torch)
+        >>> device.synchronize()
     """
 
     kind: ClassVar[str]

@@ -28,8 +28,17 @@ def resolve_device(device: str | torch.device | Device = "auto") -> Device:
     Without an index, a rank gets the card of its `LOCAL_RANK`, and a lone process the current
     card. Only "auto" ever falls back to the CPU.
 
+    Args:
+        device: A name, a `torch.device` or a `Device`. "auto" takes the first of CUDA, NPU, XPU,
+            MPS and the CPU that is present.
+
     Raises:
         UsageError: The device is unknown, absent or out of range.
+
+    Examples:
+        >>> from torchrl_ext import resolve_device
+        >>> resolve_device("cpu").torch
+        device(type='cpu')
     """
     return resolve_for_rank(device, share_cards=False)
 

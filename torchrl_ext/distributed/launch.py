@@ -47,6 +47,12 @@ def join_ranks(
     Raises:
         UsageError: The ranks differ in `same`, or outnumber the cards.
         RunError: Another rank failed or fell silent. The message says which.
+
+    Examples:
+        >>> from torchrl_ext.distributed import join_ranks
+        >>> with join_ranks("cpu") as ranks:
+        ...     ranks.rank, ranks.world_size
+        (0, 1)
     """
     handle = resolve_for_rank(device, share_cards)
     world_size = int(os.environ.get("WORLD_SIZE", "1"))

@@ -26,6 +26,13 @@ class Ranks:
         rank: From 0 to `world_size - 1`, over all nodes.
         world_size: How many ranks there are.
         device: This rank's device.
+
+    Examples:
+        >>> import torch
+        >>> from torchrl_ext.distributed import join_ranks
+        >>> with join_ranks("cpu") as ranks:
+        ...     ranks.sum(torch.tensor([64])).item() == 64 * ranks.world_size
+        True
     """
 
     def __init__(

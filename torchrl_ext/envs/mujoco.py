@@ -6,7 +6,6 @@ import inspect
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -18,7 +17,7 @@ from torchrl.envs import EnvBase
 
 from torchrl_ext.devices import Device, resolve_device
 from torchrl_ext.envs.mujoco_physics import Physics, load_model
-from torchrl_ext.envs.spaces import flag_specs
+from torchrl_ext.envs.spaces import RESERVED, flag_specs
 from torchrl_ext.errors import UsageError, expand, nearest
 from torchrl_ext.fusion import HostKernel
 
@@ -46,10 +45,23 @@ class MuJoCoEnv(EnvBase):
         model_fields: Those of MjModel that each env has its own values of, as "body_mass".
         default_camera_config: Attributes of the camera, as in Gymnasium.
         data: Those fields and the state (qpos, qvel, ctrl, time...), with the envs first.
-        before: The same, from before the last step.
+        before: The same, from before the last step. After a reset it equals `data`.
         dt: The seconds of one step.
         model: The MjModel.
         generator: For `randomize` to draw from, so that seeds reproduce.
+
+    Examples:
+        >>> from gymnasium.envs.mujoco.mujoco_env import expand_model_path
+        >>> from torchrl_ext.envs.mujoco import MuJoCoEnv
+        >>> class Balance(MuJoCoEnv):
+        ...     def observe(self):
+        ...         return {"position": self.data.qpos, "velocity": self.data.qvel}
+        ...     def score(self, action):
+        ...         angle = self.data.qpos[:, 1]
+        ...         return angle.cos(), angle.abs() > 0.2
+        >>> env = Balance(4, xml_file=expand_model_path("inverted_pendulum.xml"))
+        >>> env.reset()["position"].shape
+        torch.Size([4, 2])
     """
 
     xml_file: str | Path = ""
@@ -79,7 +91,7 @@ class MuJoCoEnv(EnvBase):
         self._pose = HostKernel("mj_forward", physics.pose) if self.data_fields else None
         self._first = torch.tensor(physics.first)
         self._rows, self._rows_before = self._first.clone(), self._first.clone()
-        self.data, self.before = (_fields(physics, r) for r in (self._rows, self._rows_before))
+        self.data, self.before = (Fields(physics, r) for r in (self._rows, self._rows_before))
         self.steps = torch.zeros(num_envs, 1, dtype=torch.int64)
         self.generator = torch.Generator().manual_seed(int(torch.randint(1 << 62, ())))
         self._info_keys = list(info_keys)
@@ -152,12 +164,15 @@ class MuJoCoEnv(EnvBase):
         if self._pose is not None:
             self._rows[:, -1:] = mask
             self._rows.copy_(self._pose.apply(self._rows))
+        self._rows_before.copy_(torch.where(mask, self._rows, self._rows_before))
         self.steps.masked_fill_(mask, 0)
         return self._result({}, stepped=False)
 
     def _result(self, entries: dict[Any, Tensor], stepped: bool) -> TensorDictBase:
         seen = self.observe()
         seen = seen if isinstance(seen, Mapping) else {"observation": seen}
+        if taken := RESERVED.intersection(seen):
+            raise UsageError(f"TorchRL uses the name {min(taken)!r} itself. Rename it in observe.")
         entries |= {name: value.to(torch.float32, copy=True) for name, value in seen.items()}
         info = self.info() if self._info_keys else {}
         for name in self._info_keys:
@@ -209,8 +224,21 @@ class MuJoCoEnv(EnvBase):
         return path if given or path.is_absolute() else Path(inspect.getfile(owner)).parent / path
 
 
-def _fields(physics: Physics, rows: Tensor) -> Any:
-    """Views of the rows, by name. "opt.gravity" becomes `opt_gravity`."""
-    places = physics.places.items()
-    views = {name: rows[:, columns].view(len(rows), *shape) for name, (columns, shape) in places}
-    return SimpleNamespace(**{name.replace(".", "_"): view for name, view in views.items()})
+class Fields:
+    """Views of the worlds' rows, by name. "opt.gravity" becomes `opt_gravity`.
+
+    Assigning to a field writes into it, as the physics reads only the rows.
+    """
+
+    def __init__(self, physics: Physics, rows: Tensor) -> None:
+        for name, (columns, shape) in physics.places.items():
+            vars(self)[name.replace(".", "_")] = rows[:, columns].view(len(rows), *shape)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if value is not (field := getattr(self, name)):
+            field[...] = value
+
+    def __getattr__(self, name: str) -> Tensor:
+        raise AttributeError(
+            f"This env keeps no field {name!r}. List it in data_fields or model_fields."
+        )

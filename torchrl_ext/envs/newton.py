@@ -64,6 +64,25 @@ class NewtonEnv(Adapter):
         state: Its `State`.
         control: Its `Control`.
         solver: What `make_solver` returned.
+
+    Examples:
+        >>> import newton
+        >>> from torchrl_ext.envs.newton import NewtonEnv
+        >>> class Slide(NewtonEnv):
+        ...     action_size, dt = 1, 0.02
+        ...     def build(self):
+        ...         world = newton.ModelBuilder()
+        ...         world.add_shape_sphere(ball := world.add_link(), radius=0.1)
+        ...         world.add_articulation([world.add_joint_prismatic(-1, ball, axis=(1, 0, 0))])
+        ...         return world
+        ...     def act(self, action):
+        ...         self.joint_f[:] = action
+        ...     def observe(self):
+        ...         return self.joint_q
+        ...     def score(self, action):
+        ...         return self.joint_qd[:, 0], self.joint_q[:, 0] > 1
+        >>> Slide(4).rollout(5)["observation"].shape
+        torch.Size([4, 5, 1])
     """
 
     action_size: int

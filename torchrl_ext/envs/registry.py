@@ -72,6 +72,12 @@ def make_env(
 
     Raises:
         UsageError: An argument is wrong, a space is not supported, or a package is missing.
+
+    Examples:
+        >>> from torchrl_ext import make_env
+        >>> env = make_env("gym:Pendulum-v1", num_envs=4, seed=0, g=9.81)
+        >>> env.rollout(10)["observation"].shape
+        torch.Size([4, 10, 3])
     """
     kwargs |= {"info_keys": info_keys} if info_keys else {}
     kwargs |= {"leave_out": leave_out} if leave_out else {}

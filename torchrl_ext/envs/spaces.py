@@ -15,7 +15,7 @@ from torchrl_ext.errors import UsageError, nearest
 
 FLAGS = ("done", "terminated", "truncated")
 # TorchRL or the adapter would overwrite an entry of such a name, or drop a private one.
-_RESERVED = {"action", "reward", "next", "collector", "info", "has_info", "is_init", *FLAGS}
+RESERVED = {"action", "reward", "next", "collector", "info", "has_info", "is_init", *FLAGS}
 _FIXED = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
 
 Key = tuple[str, ...]
@@ -83,7 +83,7 @@ def observation_entries(space: spaces.Space, leave_out: Sequence[str] = ()) -> l
     if len(entries) == 1:
         return [entries[0]._replace(key=("observation",))]
     paths = [entry.path for entry in entries]
-    return [entry._replace(key=_key(entry.path, paths, _RESERVED)) for entry in entries]
+    return [entry._replace(key=_key(entry.path, paths, RESERVED)) for entry in entries]
 
 
 def action_entries(space: spaces.Space) -> list[Entry]:

@@ -41,6 +41,12 @@ def wrap_env(
 
     Raises:
         UsageError: The env or one of its spaces is not supported.
+
+    Examples:
+        >>> import gymnasium
+        >>> from torchrl_ext import wrap_env
+        >>> wrap_env(gymnasium.make_vec("CartPole-v1", 4), seed=0).batch_size
+        torch.Size([4])
     """
     handle = None if device is None else resolve_device(device)
     wrapped = _adapt(env, num_envs, handle, info_keys, leave_out)

@@ -15,6 +15,12 @@ class Plan:
             (TorchRL's own loop, or the function as it is written).
         reason: What keeps it from a faster path.
         compiled: Whether the graph runs as native code.
+
+    Examples:
+        >>> from torchrl_ext import SyncDataCollector, make_env
+        >>> plan = SyncDataCollector(make_env("gym:CartPole-v1", 4), frames_per_batch=64).plan
+        >>> plan.path, plan.reason
+        ('split', '... calls a simulator')
     """
 
     path: Literal["fused", "split", "stock"]

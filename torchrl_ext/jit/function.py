@@ -51,7 +51,7 @@ def fuse(function: Callable[P, R]) -> FusedFunction[P, R]:
 
     The function may run a loss, `backward()`, an optimiser and target updates. After each call
     the world is as the plain function would leave it, to within rounding. What cannot be fused
-    runs as it is written, with one warning. See docs/fuse.md.
+    runs as it is written, with one warning.
 
     Args:
         function: It takes and returns tensors, TensorDicts, numbers and plain containers of them.
@@ -82,6 +82,16 @@ class FusedFunction(Generic[P, R]):
 
     Attributes:
         plan: How its last call ran.
+
+    Examples:
+        >>> import torch
+        >>> from torchrl_ext import fuse
+        >>> total = torch.zeros(())
+        >>> add = fuse(lambda row: total.add_(row.sum()).item())
+        >>> add.map(torch.ones(3, 2))
+        [2.0, 4.0, 6.0]
+        >>> add.repeat(2, torch.ones(2))
+        [8.0, 10.0]
     """
 
     def __init__(

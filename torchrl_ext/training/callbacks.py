@@ -27,7 +27,7 @@ class Iteration:
         env: This rank's batch of envs, as a TorchRL env.
         ranks: This process's place among the ranks.
 
-    Example:
+    Examples:
         >>> from torchrl_ext import train
         >>> def harder(iteration):
         ...     iteration.set_env("force_mag", 5.0 if iteration.frames > 1000 else 10.0)

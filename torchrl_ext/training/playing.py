@@ -19,6 +19,15 @@ class TrainedPolicy:
     """What `load_policy` returns. Use `__call__` at each step, and `reset` at each new episode.
 
     A recurrent policy keeps a hidden state for each env from call to call.
+
+    Examples:
+        >>> import gymnasium
+        >>> from torchrl_ext import load_policy, train
+        >>> summary = train("ppo/cartpole", {"total_frames": 512, "model.recurrent": "gru"})
+        >>> policy, envs = load_policy(summary["run_dir"]), gymnasium.make_vec("CartPole-v1", 4)
+        >>> observations, _ = envs.reset(seed=0)
+        >>> observations, _, terminated, truncated, _ = envs.step(policy(observations))
+        >>> policy.reset(terminated | truncated)
     """
 
     def __init__(self, run: TrainedRun, device: Device) -> None:
