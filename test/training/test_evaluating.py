@@ -14,6 +14,7 @@ from support.runs import Toy, files_in, frames, rows, run, settings_for, toy
 
 from torchrl_ext import UsageError
 from torchrl_ext.cli import main
+from torchrl_ext.training.comparison import read_runs
 
 OFTEN = {"run_dir": "run", "eval.every_frames": 16, "checkpoint.every_frames": 16}
 
@@ -104,6 +105,22 @@ def test_an_env_that_draws_nothing_is_refused_before_training():
 
 def seeded_wage(wage=1.0):
     return Toy(pay=lambda env, action: wage, info=lambda env: {"twice": 2 * wage})
+
+
+@pytest.mark.parametrize(
+    ("edit", "frames"),
+    [
+        (str.rstrip, [16, 32, 48]),
+        (lambda text: text.replace("\n32,", "\nn/a,"), [16, 48]),
+        (lambda text: text.replace(",", ";"), []),
+    ],
+)
+def test_comparing_reads_every_row_of_an_edited_table_or_says_so(edit, frames, recwarn):
+    table = Path(run(Toy, {"run_dir": "run"})["run_dir"], "metrics.csv")
+    table.write_text(edit(table.read_text()))
+    (read,) = read_runs([table.parent])
+    assert list(read.series.get("lr", [[]])[0]) == frames
+    assert any("rows of" in str(each.message) for each in recwarn) == (len(frames) < 3)
 
 
 def test_seeds_are_trained_by_one_command_and_compared_by_their_settings(capsys):

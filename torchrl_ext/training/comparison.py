@@ -43,21 +43,24 @@ def read_runs(paths: list[Path]) -> list[Run]:
 def _read(folder: Path) -> Run:
     file, points = folder / "config.yaml", defaultdict(list)
     settings = values_of(read_saved(yaml_text.read_bytes(file), str(file)))
-    rows: list[Any] = read_rows(folder / "metrics.csv")
-    evaluations = read_rows(folder / "evaluations.csv")
-    if not evaluations and (summary := folder / "summary.json").exists():
-        try:
-            last = json.loads(summary.read_bytes())
-            evaluations = [
-                {k: v for k, v in last.items() if k == "frames" or k.startswith("eval_")}
-            ]
-        except (ValueError, AttributeError):
-            raise UsageError(f"{summary} is damaged. Delete it, or resume the run.") from None
-    for row in (*rows, *evaluations):
+    final = _final_evaluation(folder / "summary.json")
+    rows, evaluations = (
+        read_rows(folder / name, final.get("frames", 0))
+        for name in ("metrics.csv", "evaluations.csv")
+    )
+    for row in (*rows, *(evaluations or [final])):
         for name, cell in row.items():
             if cell != "" and np.isfinite(float(cell)):
                 points[name].append((int(row["frames"]), float(cell)))
     return Run(folder, settings, {name: np.array(each).T for name, each in points.items()})
+
+
+def _final_evaluation(summary: Path) -> dict[str, Any]:
+    try:
+        last = json.loads(summary.read_bytes()) if summary.exists() else {}
+        return {k: v for k, v in last.items() if k == "frames" or k.startswith("eval_")}
+    except (ValueError, AttributeError):
+        raise UsageError(f"{summary} is damaged. Delete it, or resume the run.") from None
 
 
 def group(runs: list[Run]) -> dict[str, list[Run]]:

@@ -6,6 +6,7 @@ import csv
 import io
 import math
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,7 @@ class Table:
             file.write(_as_csv([row], self._columns, header=not file.tell()))
 
     def rows(self) -> list[Row]:
-        return read_rows(self.path)
+        return _parse(self.path, 0)[0]
 
     def sync(self) -> None:
         """Put it on the disk, so that it has every row of the checkpoint that follows."""
@@ -50,9 +51,16 @@ class Table:
                 os.fsync(file.fileno())
 
 
-def read_rows(path: Path) -> list[Row]:
+def read_rows(path: Path, saved_frames: int = 0) -> list[Row]:
     """The rows that hold only numbers, in order. A last line that was cut short is left out."""
-    return _parse(path, 0)[0]
+    rows, whole = _parse(path, saved_frames)
+    if not whole:
+        warnings.warn(
+            f"torchrl_ext: only {len(rows)} rows of {path} can be read. Save it with commas, one "
+            "line of the original column names, and plain numbers.",
+            stacklevel=2,
+        )
+    return rows
 
 
 def _parse(path: Path, saved_frames: int) -> tuple[list[Row], bool]:
