@@ -21,7 +21,7 @@ from torchrl_ext.training.tables import read_rows
 FIRST_SEED = 101  # Tuning has used seeds under 100.
 SMALL = ("ppo/cartpole", "dqn/cartpole", "ppo/pendulum", "sac/pendulum", "td3/pendulum")
 MUJOCO = {f"ppo/{name.lower()}": f"mujoco:{name}" for name in ("HalfCheetah", "Hopper", "Walker2d")}
-SEEDS = {**dict.fromkeys(SMALL, 20), **dict.fromkeys(MUJOCO, 5), "ppo/ant": 1}
+SEEDS = {**dict.fromkeys(SMALL, 20), **dict.fromkeys(MUJOCO, 5), "ppo/ant": 3}
 
 
 def result(preset, seed, folder):
