@@ -81,20 +81,18 @@ def test_it_marks_the_starts_of_episodes_as_torchrl_would(mjlab, cut):
     assert_same(*(roll(env, 9).exclude("action") for env in envs), 0)
 
 
-def test_a_late_term_gets_a_column_that_a_resumed_run_keeps_and_a_logger_hears(
-    tmp_path, monkeypatch
-):
+def test_a_late_term_gets_a_column_that_a_resumed_run_keeps_and_a_logger_hears(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
     settings = {**SMALL, "env.kwargs.late": 9, "run_dir": tmp_path, "model.recurrent": "gru"}
     train("ppo", {**settings, "total_frames": 12})
     assert "info/log.Late/0" not in read_rows(tmp_path / "metrics.csv")[0]
     train("ppo", {**settings, "total_frames": 36})  # Each run's env begins to count anew.
-    heard = []
-    logger = "torchrl.record.loggers.tensorboard.TensorboardLogger.log_scalar"
-    monkeypatch.setattr(logger, lambda _, *scalar, step: heard.append((*scalar, step)))
     train("ppo", {**settings, "total_frames": 60, "logger": "tensorboard"})
     assert column(tmp_path, "Late/0") == [None, None, 7, None, 7]
     assert column(tmp_path, "Lengths") == [2.4] * 5
-    assert ("info/log.Late/0", 7, 60) in heard
+    heard = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("info/log.Late/0")
+    assert [(each.step, each.value) for each in heard] == [(60, 7)]
 
 
 def test_ranks_may_log_different_terms_from_different_times(tmp_path):
