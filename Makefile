@@ -31,15 +31,16 @@ test-hardware: $(VENV)/.with-dev
 	$(BIN)/python benchmarks/hardware.py $(ARGS)
 
 # Two environments, because Newton and mjlab need different versions of MuJoCo.
+# Gymnasium-Robotics needs the older one too.
 test-extras:
 	$(MAKE) -j2 --output-sync test-ray test-mjlab
 
 test-ray:
-	$(MAKE) extras VENV=$(VENV)-ray EXTRAS=envpool,newton,ray,third-party
+	$(MAKE) extras VENV=$(VENV)-ray EXTRAS=envpool,newton,ray
 	$(VENV)-ray/bin/pytest -q --extras ray test/cluster
 
 test-mjlab:
-	$(MAKE) extras VENV=$(VENV)-mjlab EXTRAS=gymnax,mjlab
+	$(MAKE) extras VENV=$(VENV)-mjlab EXTRAS=gymnax,mjlab,third-party
 
 extras: $(VENV)/.with-base
 	$(BIN)/pip install -q $(TORCH) -e ".[mujoco,$(EXTRAS)]" hypothesis psutil pytest

@@ -53,7 +53,7 @@ def iterations(preset, settings):
             endless = {**settings, "total_frames": 1 << 50, "run_dir": folder}
             config = load_config(preset, endless.items())
             with loop.join(config) as ranks, closing(RunWriter(config)) as writer:
-                for event in loop.learn(config, ranks, writer.open(), NoStopRequest()):
+                for event in loop.learn(config, ranks, writer.open(), iter(()), NoStopRequest()):
                     writer.write(event)
                     if isinstance(event, events.Iterated):
                         yield config.env.num_envs * config.rollout_steps

@@ -6,7 +6,6 @@ from ctypes.util import find_library
 from pathlib import Path
 
 import gymnasium
-import imageio.v2 as imageio
 import numpy as np
 import pytest
 import torch
@@ -14,6 +13,8 @@ from support.launch import ROOT, finish, start
 from support.runs import run
 
 from torchrl_ext import SyncDataCollector, UsageError, load_policy, make_env, train
+
+pytest.importorskip("mujoco.batch", exc_type=ImportError)  # mjlab pins an older MuJoCo.
 from torchrl_ext.envs.mujoco import MuJoCoEnv
 from torchrl_ext.envs.mujoco_tasks import TASKS
 
@@ -200,6 +201,8 @@ def test_a_policy_gets_its_return_in_gymnasium():
 @pytest.mark.slow
 @pytest.mark.skipif(not find_library("OSMesa"), reason="draws with libosmesa6")
 def test_an_episode_is_filmed(tmp_path):
+    import imageio.v2 as imageio
+
     run("mujoco:Hopper", {"run_dir": "run"})
     film = "eval", "run", "eval.max_steps=3", "--video", "film.gif"
     finish(start(tmp_path, "-m", "torchrl_ext", *film, MUJOCO_GL="osmesa"))

@@ -24,7 +24,7 @@ try:
     from mujoco import batch
 except ImportError:
     raise UsageError(
-        f"MuJoCo {mujoco.__version__} has no mujoco.batch: pip install 'mujoco>=4.2'. "
+        f"MuJoCo {mujoco.__version__} has no mujoco.batch: pip install 'mujoco>=4.1'. "
         "gym: envs work without it."
     ) from None
 
