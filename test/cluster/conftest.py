@@ -15,6 +15,7 @@ def _loopback(tmp_path_factory, pytestconfig):
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
         patch.setenv("RAY_USAGE_STATS_REPORT_URL", "http://127.0.0.1:9/")
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+        patch.setenv("RAY_worker_niceness", "0")  # Other tests run beside these.
         patch.delenv("RAY_ADDRESS", raising=False)
         if "ray" in pytestconfig.getoption("--extras"):  # It may have read the variable already.
             patch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)

@@ -48,7 +48,9 @@ def connected(address: str | None) -> Iterator[bool]:
             usual, ours = (Path(folder, ".ray", "auth_token") for folder in (Path.home(), home))
             _offer(usual, ours)
             stack.enter_context(_on_loopback())
-            with variables({"HOME": home, "PYTHONUSERBASE": site.getuserbase()}):
+            # Ray's workers run at a low priority, so any busy program would starve the learners.
+            eager = {"RAY_worker_niceness": os.environ.get("RAY_worker_niceness", "0")}  # noqa: SIM112
+            with variables({"HOME": home, "PYTHONUSERBASE": site.getuserbase(), **eager}):
                 ray.init("local", include_dashboard=False, logging_level=logging.ERROR)
             _offer(ours, usual)
         stack.callback(ray.shutdown)
