@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,6 +16,7 @@ from support.runs import run, saved_buffers, toy
 from support.troubles import SMALL
 
 from torchrl_ext import train
+from torchrl_ext.functions import name_function
 from torchrl_ext.training.tables import read_rows
 
 pytestmark = pytest.mark.extra("ray")
@@ -133,6 +135,7 @@ def test_a_buffer_is_resumed_from_before_a_damaged_checkpoint_after_a_loss(clust
 
 
 def test_restarts_are_bounded(cluster, tmp_path):
+    name_function(threading.Lock().acquire)  # As for an earlier run. It cannot be pickled.
     settings = {**SMALL, "env.name": "gym:support.tasks:Fatal-v0", "run_dir": tmp_path}
     with pytest.warns(UserWarning), pytest.raises(RuntimeError, match="died.*after 1 restarts"):
         train("ppo", {**settings, "ray.learners": 1, "ray.max_restarts": 1})

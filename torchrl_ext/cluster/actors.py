@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ipaddress
+import json
 import os
 import pickle
 import socket
@@ -18,6 +19,7 @@ import ray
 
 from torchrl_ext import functions
 from torchrl_ext.config.run import Config
+from torchrl_ext.config.saved import values_of
 from torchrl_ext.distributed.collectives import broadcast_bytes
 from torchrl_ext.errors import RunError
 from torchrl_ext.training.events import Event, Iterated
@@ -32,19 +34,22 @@ class Origin(NamedTuple):
     folder: str
     paths: list[str]
     variables: dict[str, str]
-    functions: dict[str, Any]
+    functions: bytes  # Unpickling them may import the user's modules, so it waits for `paths`.
 
     @classmethod
-    def here(cls, embedded: bool) -> Origin:
+    def here(cls, embedded: bool, configs: list[Config]) -> Origin:
         home = {"HOME": os.path.expanduser("~")} if embedded else {}
-        return cls(os.getcwd(), list(map(os.path.abspath, sys.path)), home, dict(functions.GIVEN))
+        named = json.dumps(list(map(values_of, configs)))
+        given = {n: f for n, f in functions.GIVEN.items() if json.dumps(n)[1:-1] in named}
+        paths = list(map(os.path.abspath, sys.path))
+        return cls(os.getcwd(), paths, home, ray.cloudpickle.dumps(given))
 
     def adopt(self) -> None:
         with suppress(OSError):  # Another node may lack the folder.
             os.chdir(self.folder)
         sys.path += [path for path in self.paths if path not in sys.path]
         os.environ.update(self.variables)
-        functions.GIVEN.update(self.functions)
+        functions.GIVEN.update(pickle.loads(self.functions))
 
 
 class Helper:
