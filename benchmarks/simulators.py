@@ -3,17 +3,16 @@
 Name the parts to run: envpool, mujoco, newton, helpers. Each needs its extra; helpers needs ray.
 """
 
-import io
 import os
 import statistics
 import sys
 import tempfile
 import time
-from contextlib import redirect_stdout
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
+import launching
 import numpy as np
 import torch
 import workloads
@@ -36,12 +35,15 @@ def rate(run):
     return run() / (time.perf_counter() - start)
 
 
-def compare(name, num_envs, steps, alone):
+def in_turns(title, run, other):
     """Many short turns, and the median of their ratios: the machine's speed drifts."""
-    runs = ours(name, num_envs, steps), alone()
-    rates = [[rate(run) for run in runs] for _ in range(8 + ROUNDS)][8:]
-    low, median, high = statistics.quantiles(collected / bare for collected, bare in rates)
-    print(f"{name}, {num_envs} envs: {median:.0%} (quartiles {low:.0%}, {high:.0%})", flush=True)
+    rates = [(rate(run), rate(other)) for _ in range(8 + ROUNDS)][8:]
+    low, median, high = statistics.quantiles(ours / theirs for ours, theirs in rates)
+    print(f"{title}: {median:.2f}x (quartiles {low:.2f}, {high:.2f})", flush=True)
+
+
+def compare(name, num_envs, steps, alone):
+    in_turns(f"{name}, {num_envs} envs", ours(name, num_envs, steps), alone())
 
 
 def envpool():
@@ -79,13 +81,12 @@ def mujoco():
     for num_envs in (8, 64):
         compare("mujoco:HalfCheetah", num_envs, 64, partial(alone, num_envs))
 
-    names = ["mujoco:HalfCheetah", "gym:HalfCheetah-v5"]
-    names += ["envpool:HalfCheetah-v5"] * bool(find_spec("envpool"))
-    for name in names:
-        with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
-            short = {"total_frames": 200_000, "eval.episodes": 1, "run_dir": folder}
-            summary = train("ppo/halfcheetah", {"env.name": name, "device": "cpu", **short})
-        print(f"ppo/halfcheetah on {name}: {summary['frames_per_second']:,.0f} frames/s")
+    def training(name):
+        return launching.iterations("ppo/halfcheetah", {"env.name": name, "device": "cpu"})
+
+    for family in ["gym"] + ["envpool"] * bool(find_spec("envpool")):
+        runs = training("mujoco:HalfCheetah"), training(f"{family}:HalfCheetah-v5")
+        in_turns(f"ppo/halfcheetah on mujoco:, over {family}:", *runs)
 
 
 def newton():
