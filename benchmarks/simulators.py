@@ -10,6 +10,7 @@ import tempfile
 import time
 from functools import partial
 from importlib.util import find_spec
+from itertools import cycle
 from pathlib import Path
 
 import launching
@@ -18,7 +19,7 @@ import torch
 import workloads
 from peers import stock
 
-from torchrl_ext import SyncDataCollector, make_env, train
+from torchrl_ext import SyncDataCollector, make_env, rollout, train
 
 ROUNDS = 100
 
@@ -26,6 +27,7 @@ ROUNDS = 100
 def ours(name, num_envs, steps):
     env = make_env(name, num_envs, seed=0)
     sizes = env.observation_spec["observation"].shape[-1], env.action_spec.shape[-1]
+    torch.manual_seed(0)
     policy = workloads.continuous_policy(*sizes)
     return stock.collect(env, policy, steps, "cpu", cls=SyncDataCollector, fuse=True)
 
@@ -62,19 +64,21 @@ def mujoco():
     from mujoco.batch import Batch
 
     def alone(num_envs):
-        """Under actions that the policy has drawn."""
+        """Under the actions that the same policy drew for an episode: contacts set the cost."""
         env = make_env("mujoco:HalfCheetah", num_envs, seed=0)
-        actions = env.rollout(64, workloads.continuous_policy(17, 6))["action"].detach()
+        torch.manual_seed(0)
+        policy = workloads.continuous_policy(17, 6)
+        actions = rollout(env, 1024, policy, break_when_any_done=False)["action"].detach()
         worlds, controls = Batch(env.model, num_envs, 1), actions.transpose(0, 1).double().numpy()
-        written = worlds.ctrl
+        written, turns = worlds.ctrl, cycle(np.split(controls, 16))
 
         def run():
             if worlds.time[0] > env.dt * env.max_episode_steps:
                 worlds.reset()
-            for control in controls:
+            for control in next(turns):
                 written[:] = control
                 worlds.step(nstep=env.frame_skip)
-            return len(controls) * num_envs
+            return 64 * num_envs
 
         return run
 
