@@ -18,6 +18,7 @@ import numpy as np
 import torch
 import workloads
 from peers import stock
+from torchrl.envs import ExplorationType, set_exploration_type
 
 from torchrl_ext import SyncDataCollector, make_env, rollout, train
 
@@ -68,7 +69,8 @@ def mujoco():
         env = make_env("mujoco:HalfCheetah", num_envs, seed=0)
         torch.manual_seed(0)
         policy = workloads.continuous_policy(17, 6)
-        actions = rollout(env, 1024, policy, break_when_any_done=False)["action"].detach()
+        with set_exploration_type(ExplorationType.RANDOM):  # As a collector does.
+            actions = rollout(env, 1024, policy, break_when_any_done=False)["action"].detach()
         worlds, controls = Batch(env.model, num_envs, 1), actions.transpose(0, 1).double().numpy()
         written, turns = worlds.ctrl, cycle(np.split(controls, 16))
 
