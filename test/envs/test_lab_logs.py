@@ -6,9 +6,11 @@ import torch
 from support.compare import assert_same
 from support.isaac.chatty import Chatty
 from support.launch import finish, torchrun, words
+from torchrl.collectors import Collector
 from torchrl.envs import InitTracker, StepCounter
 
-from torchrl_ext import train, wrap_env
+from torchrl_ext import SyncDataCollector, train, wrap_env
+from torchrl_ext.envs.lab import LabEnv
 from torchrl_ext.training.tables import read_rows
 
 pytestmark = pytest.mark.filterwarnings("error:torchrl_ext")
@@ -79,6 +81,27 @@ def test_it_marks_the_starts_of_episodes_as_torchrl_would(mjlab, cut):
     envs = [ours, theirs.append_transform(InitTracker())]
     envs = [env.append_transform(StepCounter(3)) if cut else env for env in envs]
     assert_same(*(roll(env, 9).exclude("action") for env in envs), 0)
+
+
+@both
+def test_the_collector_steps_it_without_tensordicts_and_passes_on_a_policys_keys(
+    mjlab, monkeypatch
+):
+    def policy(data):
+        seen = data["policy"][:, :1]
+        total = data.get("total", torch.zeros_like(seen)) + seen
+        return data.update({"action": total, "total": total, "next": {"total": -seen}})
+
+    def collector(kind, **options):
+        env = wrap_env(Chatty(3, "cpu", mjlab))
+        env.track_starts()
+        return kind(env, policy, frames_per_batch=18, trust_policy=True, **options)
+
+    ours, theirs = collector(SyncDataCollector, fuse=True), collector(Collector)
+    assert_same(ours.next(), theirs.next(), 0)
+    expected = theirs.next()
+    monkeypatch.setattr(LabEnv, "step", None)
+    assert_same(ours.next(), expected, 0)
 
 
 def test_a_late_term_gets_a_column_that_a_resumed_run_keeps_and_a_logger_hears(tmp_path):

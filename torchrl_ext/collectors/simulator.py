@@ -15,6 +15,7 @@ from torchrl.collectors import BaseCollector
 from torchrl.envs import EnvBase, Transform, TransformedEnv, VecGymEnvTransform
 from torchrl.envs.transforms import Compose
 
+from torchrl_ext.collectors.lab import lab_shortcut
 from torchrl_ext.collectors.parallel import parallel_shortcut
 from torchrl_ext.collectors.shortcuts import find_shortcut, fingerprint
 from torchrl_ext.fusion import (
@@ -230,7 +231,9 @@ class _Transition(HostCallback):
         return TensorDict({"stepped": stepped, "following": data}, data.batch_size)
 
     def shortcut(self, inputs: dict[Key, Tensor], outputs: dict[Key, Tensor]) -> Shortcut | None:
-        return parallel_shortcut(self._boundary.env, "step_and_maybe_reset", inputs, outputs)
+        env = self._boundary.env
+        found = lab_shortcut(env, inputs, outputs)
+        return found or parallel_shortcut(env, "step_and_maybe_reset", inputs, outputs)
 
 
 class KeptTraces:

@@ -114,16 +114,20 @@ class LabEnv(Adapter):
     ) -> tuple[TensorDictBase, TensorDictBase]:
         """As TorchRL's, but without its reset, which reads the done flags on the host many times.
 
-        Only an env under transforms needs that, because they may end other episodes.
+        Only an env under transforms needs that, because they may end other episodes. A policy's
+        own keys outlive an episode here: state to be reset needs a primer, which is a transform.
         """
         if tensordict.device != self.device:
             tensordict = tensordict.to(self.device)
         stepped = self.step(tensordict)
-        self.take_starts(self._ahead)
-        starts = self.columns(reward=False)
-        for key, column in self._observed.items():
-            starts[key].copy_(column)
+        self.starts_into(starts := self.columns(reward=False))
         return stepped, self.step_mdp(stepped).update(self._result(starts))
+
+    def starts_into(self, out: Columns) -> None:
+        """After a step: fill in what each env shows now, in a new episode if its last has ended."""
+        self.take_starts(self._ahead)
+        for key, column in out.items():
+            column[:] = self._observed.get(key, False)
 
     def restart(self, mask: Tensor, seeds: list[int | None]) -> None:
         base, seed = self.env.unwrapped, next((s for s in seeds if s is not None), None)
