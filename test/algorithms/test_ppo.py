@@ -197,6 +197,23 @@ def test_the_adaptive_rate_follows_the_kl(target, rises):
     assert ppo.update(collector.rollout(), 0)["lr"] == pytest.approx(1e-2 if rises else 1e-5)
 
 
+@pytest.mark.parametrize(("minibatches", "factor"), [(1, 1), (2, 1.5)])
+def test_the_kl_before_the_first_step_does_not_raise_the_rate(minibatches, factor):
+    settings = {"lr_schedule": "adaptive", "target_kl": 10.0, "epochs": 1, "lr": 1e-3}
+    ppo, collector = set_up(short("Pendulum"), minibatches=minibatches, **settings)
+    batch = collector.rollout()
+    ppo.optimizer.weights += 1e-3  # As rounding might, only more.
+    assert ppo.update(batch, 0)["lr"] == pytest.approx(1e-3 * factor)
+
+
+@pytest.mark.parametrize(("epsilon", "step"), [(1e-5, 0.5), (1e-8, 1 / 1.001)])
+def test_adams_epsilon_damps_a_small_gradient(epsilon, step):
+    optimizer = set_up(short("Pendulum"), lr=1.0, adam_eps=epsilon)[0].optimizer
+    optimizer.weights.zero_()
+    optimizer.step(torch.full_like(optimizer.weights, 1e-5))
+    assert optimizer.weights[0].item() == pytest.approx(-step, rel=1e-4)
+
+
 def test_early_stopping_skips_the_remaining_epochs():
     ppo, collector = set_up(short("Pendulum"), stop_kl=1e-9, minibatches=4)
     assert ppo.update(collector.rollout(), 0)["updates"] == 4

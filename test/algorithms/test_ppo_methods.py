@@ -18,6 +18,7 @@ from torchrl_ext.config.ppo import RNDConfig
 from torchrl_ext.devices import CPU
 from torchrl_ext.distributed import Ranks
 from torchrl_ext.envs.first_lengths import randomize_first_lengths
+from torchrl_ext.modules.weights import load_weights
 
 pytestmark = pytest.mark.filterwarnings("error:torchrl_ext")
 UNBOUNDED = spaces.Box(-np.inf, np.inf, (1,))
@@ -69,6 +70,31 @@ def test_a_deviation_for_each_state():
     assert head.entropy(outputs).item() == pytest.approx(-0.5 + 0.5 + constant)
     drawn = head.sample(outputs.repeat(5000, 1)).view(-1, 2)
     assert drawn.std(0).tolist() == pytest.approx([1, math.exp(-1)], rel=0.05)
+
+
+@pytest.mark.parametrize("std", [0.5, -0.5])
+def test_a_scalar_deviation_is_learnt_as_itself_on_either_side_of_zero(std):
+    settings = {"model.std_type": "scalar", "model.log_std_init": math.log(0.5)}
+    head = ppo_with(settings)[0].agent.head
+    assert head.std.item() == pytest.approx(0.5)
+    head.std.data.fill_(std)
+    log_prob = head.log_prob(torch.zeros(1, 1), torch.ones(1, 1))
+    assert log_prob.item() == pytest.approx(-2 + math.log(2) - 0.5 * math.log(2 * math.pi))
+    assert torch.autograd.grad(log_prob, head.std)[0].item() == pytest.approx(1 / std**3 - 1 / std)
+
+
+@pytest.mark.parametrize("types", [("log", "scalar"), ("scalar", "log")])
+def test_a_deviation_carries_over_to_the_other_type(types):
+    first = ppo_with({"model.std_type": types[0], "model.log_std_init": -1})[0].agent
+    second = ppo_with({"model.std_type": types[1]})[0].agent
+    load_weights(second, first.state_dict(), "They do not fit")
+    assert second.head.log_deviation().item() == pytest.approx(-1)
+
+
+def test_uniform_first_weights_span_what_torchs_do():
+    body = ppo_with({"model.init": "uniform"})[0].agent.actor.body
+    for values in (body[2].weight, body[2].bias, body[4].weight):
+        assert 0.1 < values.abs().max() <= 64**-0.5
 
 
 def test_each_network_is_clipped_by_its_own_norm():

@@ -132,8 +132,8 @@ def test_ppo_learns_a_task_and_logs_its_episodes(tmp_path):
 def test_a_run_takes_its_settings_from_the_tasks_rsl_rl_config(tmp_path):
     settings = {"env.name": f"mjlab:{TASK}", "settings_from": "rsl_rl", "env.num_envs": 4}
     settings |= {"total_frames": 128, "eval.episodes": 1, "eval.max_steps": 2, "run_dir": tmp_path}
-    with pytest.warns(UserWarning, match="left out: actor.distribution_cfg.std_type=scalar.$"):
-        train("ppo/locomotion", settings)
+    train("ppo", settings)
     config = TrainedRun(tmp_path).config
     assert (config.rollout_steps, config.model.hidden) == (32, [64, 64])
+    assert (config.model.std_type, config.model.init) == ("scalar", "uniform")
     assert config.model.critic_keys == ["critic"] and config.env.random_first_lengths

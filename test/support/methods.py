@@ -25,6 +25,7 @@ ALL_OF_PPO = {
     **{"algo.normalize_values": True, "algo.separate_grad_norms": True, "algo.rnd.hidden": [8]},
     **{"model.state_dependent_std": True, "model.critic_hidden": [6], "model.action_scale": 0.5},
     **{"model.action_range": 1.5, "algo.lr_schedule": "constant"},
+    **{"model.std_type": "scalar", "model.init": "uniform"},
 }
 ALL_OFF_POLICY = {
     **PENDULUM,

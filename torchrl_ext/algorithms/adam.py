@@ -32,10 +32,11 @@ class FlatAdam:
         lr: float,
         max_grad_norm: float | None,
         apart: int = 0,
+        epsilon: float = EPSILON,
     ) -> None:
         self.parameters = [parameter for parameter in parameters if parameter.requires_grad]
         self.weights = flatten_(self.parameters)
-        self.max_grad_norm, self._apart = max_grad_norm, apart
+        self.max_grad_norm, self._apart, self._epsilon = max_grad_norm, apart, epsilon
         self.lr = self.weights.new_tensor(lr)
         self.steps = self.weights.new_zeros((), dtype=torch.int64)
         self.mean, self.square = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
@@ -57,7 +58,7 @@ class FlatAdam:
         self.mean.lerp_(gradient, 1 - BETAS[0])
         self.square.lerp_(gradient.square(), 1 - BETAS[1])
         mean_bias, square_bias = (-(self.steps * math.log(beta)).expm1() for beta in BETAS)
-        deviation = (self.square / square_bias).sqrt() + EPSILON
+        deviation = (self.square / square_bias).sqrt() + self._epsilon
         self.weights -= self.lr / mean_bias * self.mean / deviation
         return norm
 

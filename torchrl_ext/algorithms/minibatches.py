@@ -53,6 +53,10 @@ class Minibatches:
     def rewind(self) -> None:
         self._cursor.zero_()
 
+    def past_first(self) -> Tensor:
+        """Whether another minibatch came before the one that `next` gave last."""
+        return self._cursor[0] > 1
+
     def next(self) -> Data:
         rows = self._order.index_select(0, self._cursor)[0]
         self._cursor += 1

@@ -63,7 +63,9 @@ class PPO:
         agent.autocast = autocast
         critic = sum(each.numel() for each in agent.critic.parameters() if each.requires_grad)
         apart = critic * config.separate_grad_norms  # Its weights come last.
-        self.optimizer = FlatAdam(agent.parameters(), config.lr, config.max_grad_norm, apart)
+        self.optimizer = FlatAdam(
+            agent.parameters(), config.lr, config.max_grad_norm, apart, config.adam_eps
+        )
         for tensor in (*agent.parameters(), *agent.buffers()):
             ranks.broadcast_(tensor.data)
         self.policy = self._make_policy(env)
@@ -219,7 +221,8 @@ class PPO:
     def _adapt_lr(self, kl: Tensor) -> None:
         config, (low, high) = self.config, ADAPTIVE_LR_RANGE
         small = kl < config.target_kl / 2
-        if config.version > 1:  # A KL of 0 only says that no step has been taken yet.
-            small, low, high = small & (kl > 0), min(low, config.lr), max(high, config.lr)
+        if config.version > 1:  # Before the first step the KL is 0, but for rounding.
+            small = small & self._minibatches.past_first()
+            low, high = min(low, config.lr), max(high, config.lr)
         factor = torch.where(kl > 2 * config.target_kl, 1 / 1.5, torch.where(small, 1.5, 1.0))
         self.optimizer.lr.mul_(factor).clamp_(low, high)

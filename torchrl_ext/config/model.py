@@ -18,6 +18,9 @@ class ModelConfig:
         None, "Those of the critic; null is the same", low=1, high=16_384
     )
     activation: Literal["tanh", "relu", "elu", "silu"] = key("tanh", "tanh, relu, elu or silu")
+    init: Literal["orthogonal", "uniform"] = key(
+        "orthogonal", "First weights of the hidden and last layers; uniform is torch's default"
+    )
     recurrent: Literal["gru", "lstm"] | None = key(None, "A gru or lstm before the hidden layers")
     recurrent_size: int = key(64, "The width of its state", low=1, high=16_384)
     shared_cnn: bool = key(False, "In PPO, the actor and the critic share each image's CNN")
@@ -34,6 +37,9 @@ class ModelConfig:
         None, "Clips them to +/- this, or to [low, high]; sac and td3 span it"
     )
     state_dependent_std: bool = key(False, "In PPO, the actor gives their deviation too")
+    std_type: Literal["log", "scalar"] = key(
+        "log", "PPO learns the deviation's log, or as a scalar the deviation itself"
+    )
     log_std_init: float = key(0.0, "The first log deviation of continuous actions", low=-20, high=5)
     factory: str | None = key(None, "FILE:FUNCTION that builds your own networks")
     version: int = derived(2)  # The run's.

@@ -70,6 +70,7 @@ class PPOConfig:
     value_coef: float = key(0.5, "The weight of the critic's squared error", low=0)
     entropy_coef: float = key(0.0, "The weight of the entropy bonus", low=0)
     max_grad_norm: float | None = key(0.5, "Clips the gradient's norm; null does not", above=0)
+    adam_eps: float = key(1e-5, "What Adam adds to each gradient's scale", low=1e-15, high=1)
     separate_grad_norms: bool = key(False, "Clip those of the actor and the critic apart")
     normalize_advantages: bool = key(True, "Scale them to mean 0 and deviation 1 over all ranks")
     normalize_rewards: bool = key(True, "Divide by the deviation of the discounted return")

@@ -23,6 +23,7 @@ RENAMED = {
     "obs_groups.critic": "model.critic_keys",
     "actor.hidden_dims": "model.hidden",
     "critic.hidden_dims": "model.critic_hidden",
+    "actor.distribution_cfg.std_type": "model.std_type",
     "algorithm.num_learning_epochs": "algo.epochs",
     "algorithm.num_mini_batches": "algo.minibatches",
     "algorithm.learning_rate": "algo.lr",
@@ -42,10 +43,11 @@ OF_BOTH = {
     "rnn_type": "model.recurrent",
     "rnn_hidden_dim": "model.recurrent_size",
 }
-# What RSL-RL does whatever its config says.
+# What RSL-RL does where its config is silent.
 ALWAYS = {
     **{"algo.normalize_rewards": False, "algo.separate_grad_norms": True},
     **{"model.scale_actions": False, "env.random_first_lengths": True},
+    **{"model.init": "uniform", "model.std_type": "scalar", "algo.adam_eps": 1e-8},
 }
 # Earlier versions' names, which Isaac Lab still takes.
 FORMERLY = {
@@ -64,8 +66,8 @@ FORMERLY = {
 # By the last part of a field's name: the values with which we do as RSL-RL does.
 AS_WE_DO: dict[str, Any] = {
     "class_name": ["OnPolicyRunner", "PPO", "MLPModel", "RNNModel", "GaussianDistribution"],
-    **{"optimizer": ["adam"], "rnn_num_layers": [1], "std_type": ["log"], "learn_std": [True]},
-    **{"noise_std_type": ["scalar", "log"], "std_range": [[1e-6, 1e6]]},
+    **{"optimizer": ["adam"], "rnn_num_layers": [1], "learn_std": [True]},
+    "std_range": [[1e-6, 1e6]],
 }
 AS_WE_DO["class_name"] += ["ActorCritic", "ActorCriticRecurrent"]
 # These do not bear on what is learnt.

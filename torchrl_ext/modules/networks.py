@@ -62,10 +62,15 @@ class Network(nn.Module):
             )
         layers: list[nn.Module] = []
         widths = [width, *config.hidden_of(role)]
+        orthogonal = config.init == "orthogonal"
         for fan_in, size in pairwise(widths):
-            layers += [initialised(nn.Linear(fan_in, size)), ACTIVATIONS[config.activation]()]
+            layer = nn.Linear(fan_in, size)
+            layers += [
+                initialised(layer) if orthogonal else layer,
+                ACTIVATIONS[config.activation](),
+            ]
         last = nn.Linear(widths[-1], outputs)
-        self.body = nn.Sequential(*layers, initialised(last, gain))
+        self.body = nn.Sequential(*layers, initialised(last, gain) if orthogonal else last)
 
     def forward(
         self, inputs: Mapping[str, Tensor], hidden_state: Tensor | None

@@ -6,11 +6,13 @@ from typing import Any
 
 from torchrl_ext.errors import UsageError
 from torchrl_ext.modules.agent import Agent
+from torchrl_ext.modules.heads.continuous import log_of_scalar
 
 
 def load_weights(agent: Agent, weights: dict[str, Any], problem: str) -> None:
     """Load an agent's state, or name all that does not fit."""
     own = agent.state_dict()
+    weights = dict(_as_learnt_here(name, value, own) for name, value in weights.items())
 
     def shape(state: dict[str, Any], name: str) -> str:
         return str(list(getattr(state[name], "shape", ()))) if name in state else "absent"
@@ -27,3 +29,13 @@ def load_weights(agent: Agent, weights: dict[str, Any], problem: str) -> None:
             "the actions and the model keys that it was trained with."
         )
     agent.load_state_dict(weights)
+
+
+def _as_learnt_here(name: str, value: Any, own: dict[str, Any]) -> tuple[str, Any]:
+    """A deviation carries over from one `model.std_type` to the other."""
+    path, _, last = name.rpartition(".")
+    if name not in own and last == "log_std" and f"{path}.std" in own:
+        return f"{path}.std", value.exp()
+    if name not in own and last == "std" and f"{path}.log_std" in own:
+        return f"{path}.log_std", log_of_scalar(value)
+    return name, value

@@ -14,7 +14,13 @@ from torchrl_ext.modules.heads.base import Head
 
 HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
 LOG_STD_RANGE = (-10.0, 2.0)
+LEAST_STD = 1e-6
 NO_BOUND = 1e9  # A bound this large is how some envs say that there is none.
+
+
+def log_of_scalar(std: Tensor) -> Tensor:
+    """A step may carry a deviation that is learnt as itself past 0. It goes on learning there."""
+    return std.abs().clamp_min(LEAST_STD).log()
 
 
 class _BoxHead(Head):
@@ -59,7 +65,14 @@ class GaussianHead(_BoxHead):
 
     def __init__(self, specs: Specs, config: ModelConfig) -> None:
         super().__init__(specs)
-        self.log_std = nn.Parameter(torch.full((self.size,), config.log_std_init))
+        first, self._scalar = (
+            torch.full((self.size,), config.log_std_init),
+            config.std_type != "log",
+        )
+        if self._scalar:
+            self.std = nn.Parameter(first.exp())
+        else:
+            self.log_std = nn.Parameter(first)
         low, high = self.low, self.high
         centre, reach = torch.zeros_like(low), torch.ones_like(low)
         if config.scale_actions:
@@ -90,18 +103,22 @@ class GaussianHead(_BoxHead):
         stretched = ", stretched from [-1, 1]" * (self.centre is not None)
         return f"Gaussian over {self._span()}{stretched}"
 
+    def log_deviation(self) -> Tensor:
+        return log_of_scalar(self.std) if self._scalar else self.log_std
+
     def sample(self, mean: Tensor) -> Tensor:
-        return mean + torch.randn_like(mean) * self.log_std.exp()
+        return mean + torch.randn_like(mean) * self.log_deviation().exp()
 
     def mode(self, mean: Tensor) -> Tensor:
         return mean
 
     def log_prob(self, mean: Tensor, sample: Tensor) -> Tensor:
-        deviations = (sample - mean) * (-self.log_std).exp()
-        return -0.5 * deviations.square().sum(-1) - (self.log_std + HALF_LOG_TAU).sum()
+        log_std = self.log_deviation()
+        deviations = (sample - mean) * (-log_std).exp()
+        return -0.5 * deviations.square().sum(-1) - (log_std + HALF_LOG_TAU).sum()
 
     def entropy(self, mean: Tensor) -> Tensor:
-        return (self.log_std + (0.5 + HALF_LOG_TAU)).sum()
+        return (self.log_deviation() + (0.5 + HALF_LOG_TAU)).sum()
 
 
 class TanhHead(_BoxHead):

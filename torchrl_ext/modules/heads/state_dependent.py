@@ -38,4 +38,4 @@ class StateDependentHead(GaussianHead):
         return (self._log_std(outputs) + (0.5 + HALF_LOG_TAU)).sum() / len(outputs)
 
     def _log_std(self, outputs: Tensor) -> Tensor:
-        return self.log_std + outputs[:, self.size :].clamp(-MOST_CHANGE, MOST_CHANGE)
+        return self.log_deviation() + outputs[:, self.size :].clamp(-MOST_CHANGE, MOST_CHANGE)

@@ -11,7 +11,13 @@ algo:
   value_coef: 1
   entropy_coef: 0.005
   max_grad_norm: 1
+  adam_eps: 1.0e-8
   separate_grad_norms: true
   normalize_rewards: false
-model: {hidden: [512, 256, 128], activation: elu, scale_actions: false}
+model:
+  hidden: [512, 256, 128]
+  activation: elu
+  init: uniform
+  std_type: scalar
+  scale_actions: false
 checkpoint: {every_frames: 4_915_200}
