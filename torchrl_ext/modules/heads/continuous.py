@@ -65,10 +65,8 @@ class GaussianHead(_BoxHead):
 
     def __init__(self, specs: Specs, config: ModelConfig) -> None:
         super().__init__(specs)
-        first, self._scalar = (
-            torch.full((self.size,), config.log_std_init),
-            config.std_type != "log",
-        )
+        first = torch.full((self.size,), config.log_std_init)
+        self._scalar = config.std_type == "scalar"
         if self._scalar:
             self.std = nn.Parameter(first.exp())
         else:
