@@ -5,7 +5,7 @@ import os
 import time
 from pathlib import Path
 
-from gymnasium import register
+from gymnasium import Wrapper, register
 from gymnasium.envs.classic_control import CartPoleEnv
 
 CARDS = ("CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES")
@@ -36,6 +36,14 @@ class Witness(CartPoleEnv):
         if (self.folder / "slow").exists():
             time.sleep(0.05)
         time.sleep(self.pause)
+        return super().step(action)
+
+
+class Paced(Wrapper):
+    """Gives a run a least duration, so that a request to stop finds it running on any machine."""
+
+    def step(self, action):
+        time.sleep(0.0005)
         return super().step(action)
 
 

@@ -8,7 +8,6 @@ import signal
 import tempfile
 from contextlib import ExitStack, closing, redirect_stdout, suppress
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import ray
@@ -16,6 +15,7 @@ from ray import tune
 
 from torchrl_ext.cluster import driver, placement
 from torchrl_ext.cluster.actors import Origin
+from torchrl_ext.cluster.asha import Asha
 from torchrl_ext.cluster.connection import variables
 from torchrl_ext.cluster.sweep_dir import Reports, SweepDir
 from torchrl_ext.config.sweep import Sweep, Trial
@@ -23,7 +23,7 @@ from torchrl_ext.training.events import Iterated
 from torchrl_ext.training.signals import Interrupted, StopRequest
 from torchrl_ext.training.writer import RunWriter
 
-FIRST_RUNG_PERCENT = 20
+HALT = "halt"  # The flag that stops every trial. Each also has one of its own name.
 _SETTINGS = {
     "RAY_AIR_NEW_OUTPUT": "0",  # The new output names the temporary folder at any verbosity.
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
@@ -46,18 +46,20 @@ class Run(tune.Trainable):
         self._events = driver.supervise(
             self._settings, writer, writer.open(), where, origin, self._request
         )
-        self._reports, self._halt = Reports(self._settings.total_frames), Path(config["halt"])
+        self._reports = Reports(self._settings.total_frames)
+        self._reports.add_all(writer.dir.metrics.rows())
+        self._halt, self._stop = (Path(config["flags"], name) for name in (HALT, config["trial"]))
 
     def step(self) -> dict[str, Any]:
         try:
             for event in self._events:
-                if self._halt.exists():
+                if self._halt.exists() or self._stop.exists():
                     self._request.number = signal.SIGTERM
                 report = self._reports.add(event.row) if isinstance(event, Iterated) else None
                 if report and report["percent"] < 100:
                     return report
         except Interrupted:
-            return {"done": True, "halted": True}
+            return {"done": True, "stopped": self._stop.exists()}
         return {"done": True}
 
     def cleanup(self) -> None:
@@ -65,6 +67,9 @@ class Run(tune.Trainable):
         with self._stack, suppress(Interrupted):
             for _ in self._events if self.iteration else ():
                 pass
+        # All is saved. Ray sends SIGTERM while this process exits, and its own handler would raise
+        # inside whichever finalizer is running, which prints a traceback.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 class Watcher(tune.Callback):
@@ -82,8 +87,7 @@ class Notes(Watcher):
 
     def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         ours = self._due[trial.config["trial"]]
-        halted = trial.last_result.get("halted")
-        if self._folder.outcome(ours)["status"] != "finished" and not halted:
+        if trial.last_result.get("stopped"):
             self._folder.mark(ours, "stopped")
         self._tell(ours)
 
@@ -143,33 +147,19 @@ def run(sweep: Sweep, due: list[Trial], folder: SweepDir, embedded: bool) -> int
     with tempfile.TemporaryDirectory() as storage, variables(_SETTINGS), ExitStack() as stack:
         stack.callback(logger.setLevel, logger.level)
         logger.setLevel(logging.CRITICAL)
-        request, halt = stack.enter_context(StopRequest()), Path(storage, "halt")
+        request, flags = stack.enter_context(StopRequest()), Path(storage)
         stack.enter_context(suppress(Halted))
-        shared = {"plans": ray.put(plans), "halt": str(halt)}
+        shared = {"plans": ray.put(plans), "flags": storage}
+        scheduler = Asha(sweep.trials, folder, flags) if sweep.options.scheduler else None
         tune.Tuner(
             trainable,
             param_space={"trial": tune.grid_search(list(plans)), **shared},
-            tune_config=tune.TuneConfig(scheduler=_scheduler(sweep, folder)),
+            tune_config=tune.TuneConfig(scheduler=scheduler),
             run_config=tune.RunConfig(
                 storage_path=storage,
                 verbose=0,
-                callbacks=[Notes(folder, due), Halting(request, halt)],
+                callbacks=[Notes(folder, due), Halting(request, flags / HALT)],
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
             ),
         ).fit()
     return request.number
-
-
-def _scheduler(sweep: Sweep, folder: SweepDir) -> Any:
-    """ASHA, which has been told how the trials that are over did."""
-    if sweep.options.scheduler is None:
-        return None
-    asha = tune.schedulers.ASHAScheduler(
-        "percent", "episode_return", "max", 100, FIRST_RUNG_PERCENT, reduction_factor=2
-    )
-    for trial in sweep.trials:
-        if folder.outcome(trial)["status"] in ("finished", "stopped"):
-            asha.on_trial_add(None, past := SimpleNamespace(trial_id=trial.name))
-            for report in Reports(trial.config.total_frames).add_all(folder.rows(trial)):
-                asha.on_trial_result(None, past, report)
-    return asha
