@@ -11,7 +11,7 @@ from gymnasium.wrappers import vector as wrappers
 from support.compare import assert_same
 from support.contract import Contract, classic, collect
 
-from torchrl_ext import make_env, train, wrap_env
+from torchrl_ext import SyncDataCollector, make_env, train, wrap_env
 from torchrl_ext.training.tables import read_rows
 
 SHORT = {"max_episode_steps": 12}
@@ -164,3 +164,25 @@ class Deaf(gymnasium.vector.VectorEnv):
 def test_what_cannot_work_is_refused(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+@pytest.mark.parametrize("change", ["nothing", "its step", "a wrapper"])
+def test_a_single_env_that_begins_to_draw_from_torch_gives_the_plain_data(change):
+    """Gymnasium's own env is stepped unwatched, but only for as long as it is Gymnasium's own."""
+
+    def batches(fuse):
+        env = make_env("CartPole-v1", 1)
+        collector = SyncDataCollector(env, frames_per_batch=100, fuse=fuse)
+        collector.set_seed(0)
+        found, inner = [collector.next() for _ in range(3)], env.envs[0]
+        if change == "its step":
+            step = inner.unwrapped.step
+            inner.unwrapped.step = lambda action: step(action * (torch.rand(()).item() < 0.8))
+        if change == "a wrapper":
+            env.envs[0] = gymnasium.wrappers.TransformReward(inner, lambda _: torch.rand(()).item())
+        found += [collector.next() for _ in range(3)]
+        assert collector.plan.path == ("split" if fuse else "stock")
+        return found
+
+    for fast, plain in zip(batches(True), batches(False), strict=True):
+        assert (fast == plain).all()

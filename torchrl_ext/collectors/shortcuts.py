@@ -22,6 +22,7 @@ from torchrl.envs.libs.gym import terminal_obs_reader
 from torchrl_ext.collectors.parallel import parallel_shortcut
 from torchrl_ext.devices import CPU
 from torchrl_ext.envs.adapter import Adapter
+from torchrl_ext.envs.gym import GymnasiumEnv
 from torchrl_ext.fusion import Key, Shortcut, UnguardedCall, is_library
 
 Plain = Callable[[TensorDictBase], TensorDictBase]
@@ -38,9 +39,16 @@ def fingerprint(env: EnvBase) -> Hashable:
         names = ("_step", "_reset", "step_and_maybe_reset")
         own = vars(env)  # A `ParallelEnv` that is started again has other buffers and pipes.
         workers = (id(own.get(name)) for name in ("shared_tensordict_parent", "parent_channels"))
-        return *(name in own for name in names), *workers, own.get("is_closed")
+        unguarded = isinstance(env, Adapter) and _is_unguarded(env)
+        return *(name in own for name in names), *workers, own.get("is_closed"), unguarded
     readers, patched = len(env.info_dict_reader), _is_patched(env)
     return id(env._env), env.wrapper_frame_skip, readers, patched, _is_gymnasiums_own(env._env)
+
+
+def _is_unguarded(env: Adapter) -> bool:
+    if type(env) is GymnasiumEnv:  # To look at many envs at each batch costs more than it saves.
+        return len(env.envs) == 1 and _is_gymnasiums_own(env.envs[0])
+    return env.unguarded
 
 
 def _is_gymnasiums_own(simulator: Any) -> bool:
@@ -86,7 +94,7 @@ def find_shortcut(
             return None
         columns = {key: env.view(tensor) for key, tensor in outputs.items()}
         if method == "_step":
-            return (UnguardedCall if env.unguarded else partial)(
+            return (UnguardedCall if _is_unguarded(env) else partial)(
                 env.step_into, env.action_from(inputs), columns
             )
         return (

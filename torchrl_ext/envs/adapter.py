@@ -171,13 +171,16 @@ class Adapter(EnvBase):
         """Step every env, and fill in the observations, the reward and the done flags."""
         if self._starts:
             self._ahead[:] = False
-        results = self.advance(action)
-        for name, values in zip(("reward", "terminated", "truncated"), results, strict=True):
-            column = out[name,]
-            self.put(column, (ALL, 0), self.checked(values, column.shape[:1], f"a {name}"))
+        self.store_outcome(self.advance(action), out)
         out["done",][:] = out["terminated",] | out["truncated",]
         for key, column in self._observed.items():
             out[key][:] = column
+
+    def store_outcome(self, results: tuple[Any, Any, Any], out: Columns) -> None:
+        """Check and store what `advance` has returned."""
+        for name, values in zip(("reward", "terminated", "truncated"), results, strict=True):
+            column = out[name,]
+            self.put(column, (ALL, 0), self.checked(values, column.shape[:1], f"a {name}"))
 
     def reset_into(self, mask: Any, out: Columns) -> None:
         """Reset the envs in the mask, and fill in the observations of all."""

@@ -17,7 +17,7 @@ from torchrl.envs import EnvBase
 
 from torchrl_ext.devices import Device
 from torchrl_ext.envs import infos
-from torchrl_ext.envs.adapter import ArrayAdapter, described
+from torchrl_ext.envs.adapter import ArrayAdapter, Columns, described
 from torchrl_ext.envs.conversion import as_array, fitted, from_env, pick, take
 from torchrl_ext.envs.first_lengths import no_time_limit
 from torchrl_ext.envs.infos import InfoKeys
@@ -47,6 +47,7 @@ class GymnasiumEnv(ArrayAdapter):
         super().__init__(len(envs), device, *both, info_keys, leave_out)
         self.envs = list(envs)
         self._outcome = np.zeros(len(envs)), np.zeros(len(envs), bool), np.zeros(len(envs), bool)
+        self._in_parts = isinstance(both[1], spaces.Dict | spaces.Tuple) or self.encode.numbers
         # An observation of this shape and dtype needs no further look.
         entry, self._usual = self.observation_entries[0], None
         if not (entry.path or self.info_shapes or entry.start is not None):
@@ -54,7 +55,7 @@ class GymnasiumEnv(ArrayAdapter):
 
     def advance(self, action: Any) -> tuple[Any, Any, Any]:
         actions, (rewards, terminations, truncations) = self.encode(action), self._outcome
-        if isinstance(self.spaces[1], spaces.Dict | spaces.Tuple) or self.encode.numbers:
+        if self._in_parts:
             actions = [self.encode.single(take(actions, i)) for i in range(len(self.envs))]
         usual, column = self._usual, self._observed[self.observation_entries[0].key]
         try:
@@ -71,6 +72,10 @@ class GymnasiumEnv(ArrayAdapter):
             name_old_api(error)
             raise
         return self._outcome
+
+    def store_outcome(self, results: tuple[Any, Any, Any], out: Columns) -> None:
+        """`advance` has checked each number."""
+        out["reward",][:, 0], out["terminated",][:, 0], out["truncated",][:, 0] = results
 
     def restart(self, mask: np.ndarray, seeds: list[int | None]) -> None:
         for i in np.flatnonzero(mask).tolist():
