@@ -27,7 +27,7 @@ TRIAL_TRACES, TRIAL_STEPS, RECENT_TRACES = 36, 4, 16
 MAX_UNPAID_TRACES = 256
 INVESTMENT = 0.05  # Of a run whose length is known, this share may go into further traces.
 
-AUDIT_SHARE = 0.02
+AUDIT_SHARE = 0.015  # The garbage collection that audits set off takes over half as much again.
 FIRST_AUDIT = 32  # Steps. The gap doubles from there, until the audits take only their share.
 EARLY_AUDIT_BYTES = (
     16 << 20
@@ -46,6 +46,7 @@ class Costs:
         self.enforced = self._audit_now = False
         self.steps_ahead = 0.0
         self._python = self._ops = self._callbacks = self._written = self._objects = 0.0
+        self._fewest_callbacks = 0.0
         self._unpaid, self._losing, self._steps = 0.0, 0, 0
         self._traced_at: deque[int] = deque(maxlen=RECENT_TRACES)
         self._since_audit, self._steps_since_audit, self._audit_gap = 0.0, 0, FIRST_AUDIT
@@ -57,6 +58,8 @@ class Costs:
         self._ops = sum(isinstance(node, Op) for node in trace.nodes)
         guards = [node for node in trace.nodes if isinstance(node, Guard)]
         self._callbacks = sum(guard.kind == "callback" for guard in guards)
+        fewest = self._fewest_callbacks if self._traced_at else self._callbacks
+        self._fewest_callbacks = min(fewest, self._callbacks)
         ops = (node for node in trace.nodes if isinstance(node, Op))
         written = {view.buffer for op in ops for view in op.writes}
         sizes = dict(zip((v.buffer for v in trace.layout.slots), trace.layout.nbytes, strict=True))
@@ -81,9 +84,10 @@ class Costs:
             walked: The objects that snapshots visited for it.
             shared: The objects that are looked at after each callback.
         """
-        watching = WALK * walked + GLANCE * (self._objects + steps * self._callbacks * shared)
+        looking = WALK * walked + GLANCE * self._objects
+        watching = looking + GLANCE * steps * self._callbacks * shared
         cost = RUN + watching + self.replayed_part(steps, compiled)
-        self._since_audit += RUN + watching
+        self._since_audit += RUN + looking
         # TorchRL's own loop has about the same cost for each batch.
         self._losing = self._losing + 1 if cost > MARGIN * (RUN + steps * self._python) else 0
         if self.enforced and self._losing >= LOSING_RUNS:
@@ -92,13 +96,14 @@ class Costs:
 
     def replayed_part(self, steps: int, compiled: bool) -> float:
         """Count some steps of a run, and return their cost."""
-        ops = self._ops * (COMPILED_OP if compiled else OP)
-        cost = steps * (ops + self._callbacks * CALLBACK + self._written / BYTES)
+        graph = self._ops * (COMPILED_OP if compiled else OP) + self._written / BYTES
+        cost = steps * (graph + self._callbacks * CALLBACK)
         saved = max(0.0, steps * self._python - cost)
         self._unpaid = max(0.0, self._unpaid - saved / (TRACING * self._python))
         self._steps += steps
         self._steps_since_audit += steps
-        self._since_audit += cost
+        # Audits are paid from the least that a step costs: few steps reset, and some go unwatched.
+        self._since_audit += steps * (graph + self._fewest_callbacks * CALLBACK)
         return cost
 
     def audit_first_replay(self) -> None:
