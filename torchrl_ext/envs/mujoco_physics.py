@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import math
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
@@ -79,6 +78,7 @@ class Physics(HostKernel):
         self._frame_skip, self._data, self._told = frame_skip, mujoco.MjData(model), False
         self._model, self._state = copy.copy(model), slice(worlds.nstate)
         self._unstable = worlds.warning[:, UNSTABLE, 1]
+        self._stable = bytes(self._unstable.nbytes)
         self.places: dict[str, tuple[slice, tuple[int, ...]]] = {}
         arrays = {name: worlds.bind(name) for name in (*STATE, *derived)}
         arrays |= {name: worlds.expand(name) for name in varied}
@@ -116,7 +116,9 @@ class Physics(HostKernel):
             for columns, values in self._late:
                 out[world, columns] = values
         out[:, -1] = 0
-        if failed is not None or np.count_nonzero(self._unstable) or not math.isfinite(out.sum()):
+        # Bytes are searched in a fraction of the time that NumPy takes to set up a reduction.
+        unstable = self._unstable.tobytes() != self._stable
+        if failed is not None or unstable or 0 in np.isfinite(out).tobytes():
             bad = self._unstable.any(1) | ~np.isfinite(out).all(1) | (worlds.status != 0)
             out[bad], out[bad, -1] = rows[bad], 1
             self._report(np.flatnonzero(bad))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -76,7 +77,16 @@ class Callbacks:
             outputs = dict(zip(usual.leaves, exits[usual][0], strict=True))
             shortcut = callback.shortcut(dict(zip(spec.leaves, inputs, strict=True)), outputs)
         call = shortcut or (lambda: callback(unflatten(spec, map(torch.clone, inputs))))
-        usual_exit, always_guarded = exits.get(usual), not isinstance(shortcut, UnguardedCall)
+        usual_exit: Any = exits.get(usual)
+        always_guarded = not isinstance(shortcut, UnguardedCall)
+
+        def record(result: Any, outcome: Any, states: Any, redo: Any) -> RecordedCall:
+            kept = unflatten(outcome, exits[outcome][0]) if outcome in exits else result
+            given = unflatten(spec, inputs).clone()
+            kept = strided_copy(kept) if strided else kept.clone()
+            return RecordedCall(callback, given, kept, states, redo, strided)
+
+        record_usual = partial(record, None, usual, [], None)
 
         def action() -> int:
             guarded = always_guarded or bool(self.answers)
@@ -94,6 +104,11 @@ class Callbacks:
                 self.calling = False
                 if guarded:
                     generators.pull()
+            if self._made_in_step != (step := cursor.step):
+                self._made_in_step, self._made = step, []
+            if result is None and not guarded:
+                self._made.append(record_usual)
+                return usual_exit[1]
             states = generators.states() if guarded else []
             if result is None:  # The shortcut has filled the outputs.
                 outcome, way = usual, usual_exit
@@ -104,16 +119,7 @@ class Callbacks:
             redo = None
             if guarded and not self.shared.untouched():
                 redo = self._undo_shared()
-
-            def record() -> RecordedCall:
-                kept = result if way is None else unflatten(outcome, way[0])
-                given = unflatten(spec, inputs).clone()
-                kept = strided_copy(kept) if strided else kept.clone()
-                return RecordedCall(callback, given, kept, states, redo, strided)
-
-            if self._made_in_step != cursor.step:
-                self._made_in_step, self._made = cursor.step, []
-            self._made.append(record)
+            self._made.append(partial(record, result, outcome, states, redo))
             return MISS if way is None or redo is not None else way[1]
 
         return action
