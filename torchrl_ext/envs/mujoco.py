@@ -88,7 +88,7 @@ class MuJoCoEnv(EnvBase):
         self.metadata = {"render_fps": round(1 / self.dt)}
         fields = self.data_fields, self.model_fields
         self._physics = physics = Physics(self.model, num_envs, self.frame_skip, *fields)
-        self._pose = HostKernel("mj_forward", physics.pose) if self.data_fields else None
+        self._pose = HostKernel("mj_forward", physics.bind_pose) if self.data_fields else None
         self._first = torch.tensor(physics.first)
         self._rows, self._rows_before = self._first.clone(), self._first.clone()
         self.data, self.before = (Fields(physics, r) for r in (self._rows, self._rows_before))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -63,7 +63,7 @@ class Physics(HostKernel):
     def __init__(
         self, model: Any, count: int, frame_skip: int, derived: Sequence[str], varied: Sequence[str]
     ) -> None:
-        super().__init__("mj_step", self.step)
+        super().__init__("mj_step", self.bind_step)
         self._renderer: Any = None
         for names, known, kind in (
             (derived, batch.DATA_FIELDS, "MjData"),
@@ -78,7 +78,6 @@ class Physics(HostKernel):
         self._frame_skip, self._data, self._told = frame_skip, mujoco.MjData(model), False
         self._model, self._state = copy.copy(model), slice(worlds.nstate)
         self._unstable = worlds.warning[:, UNSTABLE, 1]
-        self._stable = bytes(self._unstable.nbytes)
         self.places: dict[str, tuple[slice, tuple[int, ...]]] = {}
         arrays = {name: worlds.bind(name) for name in (*STATE, *derived)}
         arrays |= {name: worlds.expand(name) for name in varied}
@@ -100,38 +99,48 @@ class Physics(HostKernel):
             self.places[name] = slice(start, start + size), array.shape[1:]
         self.first = np.zeros((count, width + 1))
         worlds.reset()
-        self._write(self.first)
+        for target, values in self._results(self.first):
+            target[...] = values
 
-    def step(self, rows: np.ndarray, out: np.ndarray) -> None:
+    def bind_step(self, rows: np.ndarray, out: np.ndarray) -> Callable[[], None]:
         """A world that diverges stays as it was, and is flagged."""
-        worlds, failed = self._batch, None
-        self._read(rows)
-        try:
-            worlds.step(nstep=self._frame_skip)
-        except batch.SimulationError:
-            failed = worlds.status != 0
-        self._write(out)
-        for world in range(len(out)) if self._late else ():
-            mujoco.mj_rnePostConstraint(self._model_of(world), worlds.get_data(world, self._data))
-            for columns, values in self._late:
-                out[world, columns] = values
-        out[:, -1] = 0
-        # Bytes are searched in a fraction of the time that NumPy takes to set up a reduction.
-        unstable = self._unstable.tobytes() != self._stable
-        if failed is not None or unstable or 0 in np.isfinite(out).tobytes():
-            bad = self._unstable.any(1) | ~np.isfinite(out).all(1) | (worlds.status != 0)
-            out[bad], out[bad, -1] = rows[bad], 1
-            self._report(np.flatnonzero(bad))
+        worlds, given, flags = self._batch, rows[:, self._state], out[:, -1]
+        results, stable = self._results(out), bytes(self._unstable.nbytes)
 
-    def pose(self, rows: np.ndarray, out: np.ndarray) -> None:
-        """Bring the derived fields of the flagged worlds up to date."""
-        due = rows[:, -1] != 0
-        self._read(rows)
-        with suppress(batch.SimulationError):  # Its next step fails too, and reports that.
-            self._batch.forward(due)
-        out[:] = rows
-        for columns, values in self._outputs:
-            out[due, columns] = values[due]
+        def step() -> None:
+            worlds.state[...], failed = given, False
+            if self._inputs:
+                self._read_model_fields(rows)
+            try:
+                worlds.step(nstep=self._frame_skip)
+            except batch.SimulationError:
+                failed = True
+            for target, values in results:
+                target[...] = values
+            if self._late:
+                self._write_late_fields(out)
+            flags.fill(0)
+            # Bytes are searched in a fraction of the time that NumPy takes to set up a reduction.
+            if failed or self._unstable.tobytes() != stable or 0 in np.isfinite(out).tobytes():
+                bad = self._unstable.any(1) | ~np.isfinite(out).all(1) | (worlds.status != 0)
+                out[bad], flags[bad] = rows[bad], 1
+                self._report(np.flatnonzero(bad))
+
+        return step
+
+    def bind_pose(self, rows: np.ndarray, out: np.ndarray) -> Callable[[], None]:
+        """Brings the derived fields of the flagged worlds up to date."""
+
+        def pose() -> None:
+            due = rows[:, -1] != 0
+            self._read(rows)
+            with suppress(batch.SimulationError):  # Its next step fails too, and reports that.
+                self._batch.forward(due)
+            out[:] = rows
+            for columns, values in self._outputs:
+                out[due, columns] = values[due]
+
+        return pose
 
     def render(self, rows: np.ndarray, camera: dict[str, Any]) -> np.ndarray:
         """A picture of the first world."""
@@ -151,17 +160,28 @@ class Physics(HostKernel):
 
     def _read(self, rows: np.ndarray) -> None:
         self._batch.state[:] = rows[:, self._state]
+        if self._inputs:
+            self._read_model_fields(rows)
+
+    def _read_model_fields(self, rows: np.ndarray) -> None:
         changed: Any = False
         for columns, values in self._inputs:
             changed |= (values != rows[:, columns]).any(1)
             values[:] = rows[:, columns]
-        if self._inputs and changed.any():
+        if changed.any():
             self._batch.set_const(changed)
 
-    def _write(self, out: np.ndarray) -> None:
-        out[:, self._state] = self._batch.state
-        for columns, values in (*self._outputs, *self._inputs):
-            out[:, columns] = values
+    def _results(self, out: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Parts of the rows, each with the batch's array that fills it."""
+        parts = (self._state, self._batch.state), *self._outputs, *self._inputs
+        return [(out[:, columns], values) for columns, values in parts]
+
+    def _write_late_fields(self, out: np.ndarray) -> None:
+        for world in range(len(out)):
+            model, data = self._model_of(world), self._batch.get_data(world, self._data)
+            mujoco.mj_rnePostConstraint(model, data)
+            for columns, values in self._late:
+                out[world, columns] = values
 
     def _report(self, worlds: np.ndarray) -> None:
         self._unstable[:] = 0

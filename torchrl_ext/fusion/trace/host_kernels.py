@@ -23,11 +23,12 @@ class HostKernel(HostCallback):
 
     Args:
         name: For dumps.
-        function: Reads its first NumPy array, and fills its second.
+        bind: Given two NumPy arrays, returns a function that reads the first and fills the second.
+            A replay binds once, and calls that at every step.
     """
 
-    def __init__(self, name: str, function: Callable[..., None]) -> None:
-        self._name, self._function = name, function
+    def __init__(self, name: str, bind: Callable[..., Callable[[], None]]) -> None:
+        self._name, self._bind = name, bind
 
     def __str__(self) -> str:
         return self._name
@@ -38,14 +39,14 @@ class HostKernel(HostCallback):
 
     def __call__(self, data: TensorDictBase) -> TensorDictBase:
         result = (given := data.get("values")).new_empty(given.shape)
-        self._function(given.numpy(), result.numpy())
+        self._bind(given.numpy(), result.numpy())()
         return TensorDict(values=result)
 
     def fake(self, data: TensorDictBase) -> TensorDictBase:
         return data.clone()
 
     def shortcut(self, inputs: dict[Key, Tensor], outputs: dict[Key, Tensor]) -> Shortcut:
-        return UnguardedCall(self._function, inputs["values",].numpy(), outputs["values",].numpy())
+        return UnguardedCall(self._bind(inputs["values",].numpy(), outputs["values",].numpy()))
 
 
 def is_kernel(value: object) -> bool:
