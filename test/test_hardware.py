@@ -20,6 +20,7 @@ for name in ("first", "trouble", "last"):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("trouble", "ending", "last"),
     [("os._exit(7)", "exit status 7", "passed"), ("time.sleep(600)", "out of time", "failed")],

@@ -35,6 +35,7 @@ def test_the_loss_on_numbers_and_choices():
     assert loss.item() == pytest.approx(1 + math.log(4))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", ["ppo", "sac", "dqn"])
 def test_a_student_does_what_its_teacher_does(algo):
     env = toy(act=spaces.Discrete(3) if algo == "dqn" else spaces.Box(2, 6, (2,)))

@@ -71,6 +71,7 @@ OPTIONS = st.fixed_dictionaries(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:torchrl_ext")
 @settings(max_examples=40)
 @given(

@@ -74,6 +74,7 @@ def check(program, fuse):
     return ours.plan.path
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(PROGRAMS)
 def test_every_path_gives_stocks_data(program):

@@ -35,6 +35,7 @@ def best():
     return torch.load("run/checkpoints/best.pt")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algo", "env", "more"),
     [

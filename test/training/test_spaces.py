@@ -48,6 +48,7 @@ TASKS = st.one_of(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=20, phases=[Phase.generate])  # Shrinking would take minutes.
 @given(observed=nested(FLOATS | WHOLE), task=TASKS)
 def test_random_spaces_train_and_are_deployed_as_trained(observed, task):

@@ -1,5 +1,6 @@
 """Ops on strided memory as a function of tensors."""
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -34,6 +35,7 @@ PARTS = st.lists(
 )
 
 
+@pytest.mark.slow
 @given(st.permutations(range(3)), PARTS, st.integers(0, 9))
 def test_any_slice_of_state_or_of_a_result_is_read_and_written_without_as_strided(
     order, parts, shift
