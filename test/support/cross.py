@@ -8,8 +8,7 @@ import numpy as np
 import torch
 
 from torchrl_ext.fusion.backends.cpp import compiler
-from torchrl_ext.fusion.backends.cpp.driver import driver_source
-from torchrl_ext.fusion.backends.cpp.tile_table import tile_source
+from torchrl_ext.fusion.backends.cpp.driver import runtime_sources
 from torchrl_ext.fusion.backends.cpp.tiling import TiledKernel
 from torchrl_ext.fusion.errors import KernelFault
 from torchrl_ext.fusion.ir.interpreter import as_bytes
@@ -68,7 +67,7 @@ class Emulator:
         if sources := sorted(sources):
             program = str(self._folder / f"server{len(self._servers)}")
             main = SERVER % ", ".join(f"f{i}" for i in range(len(sources)))
-            everything = [*sources, driver_source(), tile_source()]
+            everything = [*sources, *runtime_sources()]
             build(self._command, everything, "-static", "-o", program, more=main)
             self._servers.append(subprocess.Popen(["qemu-aarch64", program], stdin=-1, stdout=-1))
             self._functions |= {source: (self._servers[-1], i) for i, source in enumerate(sources)}

@@ -218,7 +218,7 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
     def _check_finite(self, batch: TensorDictBase) -> None:
         if self._warned_non_finite:
             return
-        if problem := find_non_finite(batch, self.env.ndim):
+        if problem := find_non_finite(batch, batch.ndim - 1):
             self._warned_non_finite = True
             warnings.warn(
                 f"torchrl_ext: in batch {getattr(self, '_iter', '?')}, {problem}.",

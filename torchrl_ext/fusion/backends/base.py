@@ -16,6 +16,7 @@ from torch import Tensor
 
 from torchrl_ext.fusion.ir.interpreter import Resolver
 from torchrl_ext.fusion.ir.ops import Buffer, Op, View
+from torchrl_ext.fusion.state.undo_log import Scan
 
 # Besides the position of the next instruction, running one can give these.
 MISS = 0  # A guard has an outcome that no trace has had, so Python has to run this step.
@@ -121,9 +122,11 @@ class Driver(Protocol):
 
     Attributes:
         run: Runs from a position. Returns the next position that needs Python, `DONE` or `FAULT`.
+        scan: Looks for changes in Python's containers, for an `UndoLog`.
     """
 
     run: Callable[[int], int]
+    scan: Scan
 
     @property
     def cursor(self) -> Cursor: ...

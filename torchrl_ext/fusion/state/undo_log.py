@@ -15,6 +15,8 @@ from torchrl_ext.fusion.state.refs import MISSING, AttributeRef, ItemRef, Ref, r
 
 Places = list[tuple[int, int]]  # A position among all that a log watches, and an index.
 
+_DICT_VALUES: type = type({}.values())
+
 
 class Edit(NamedTuple):
     """One change to a container."""
@@ -23,15 +25,46 @@ class Edit(NamedTuple):
     redo: Callable[[], None]
 
 
+def scan_in_python(
+    empty: list[Collection[Any]],
+    sized: list[Collection[Any]],
+    lengths: list[int],
+    views: list[Iterable[Any]],
+    dicts: list[dict[Any, Any] | None],
+    contents: list[Any],
+) -> int:
+    """How many objects some containers hold, or -1 if they are not as recorded.
+
+    Args:
+        empty: Those that were empty.
+        sized: Those that had `lengths`.
+        lengths: One for each of them.
+        views: What they hold. One after the other, it has to be how `contents` begins.
+        dicts: For a view of a dict's values, that dict, in which native code reads them quicker.
+        contents: The record.
+    """
+    if any(empty) or list(map(len, sized)) != lengths:
+        return -1
+    found = [*chain.from_iterable(views)]
+    return len(found) if len(found) <= len(contents) and all(map(is_, found, contents)) else -1
+
+
+Scan = Callable[..., int]  # As `scan_in_python`.
+
+
 class UndoLog:
     """Watches dicts, lists, sets, deques, NumPy arrays, classes and single references.
 
     It answers two questions. `untouched` says whether anything has changed since `mark`; it runs
     before every batch, so it only compares identities. `edits` lists the changes since the
     containers were added or `save` was called, each with a way to undo and to redo it.
+
+    Attributes:
+        scan: Does most of the work of `untouched`. A driver has a quicker one.
     """
 
     def __init__(self) -> None:
+        self.scan: Scan = scan_in_python
         self._saved: list[tuple[Any, Any]] = []
         self._options: list[tuple[bool, Collection[str]]] = []
         self._refs: list[Ref] = []
@@ -43,6 +76,7 @@ class UndoLog:
         self._empty: list[Collection[Any]] = []  # Most are: the hooks of modules.
         self._saved_at_mark = False
         self._views: list[Iterable[Any]] = []
+        self._dicts: list[dict[Any, Any] | None] = []
         self._arrays: list[np.ndarray] = []
         self._marked: tuple[list[int], list[Any], list[Any]] = ([], [], [])
 
@@ -73,9 +107,14 @@ class UndoLog:
             live, views = {}, [container if kind is _base(kind) else _Items(container)]
         (self._sized if views[0] else self._empty).append(views[0])
         if skip and any(name in live for name in skip):
-            self._views.append(_Values(live, [key for key in live if key not in skip]))
-        elif views[0]:
-            self._views += views if keys else views[:1]
+            views = [_Values(live, [key for key in live if key not in skip])]
+        elif not views[0]:
+            return
+        for view in views if keys else views[:1]:
+            self._views.append(view)
+            self._dicts.append(
+                container if type(view) is _DICT_VALUES and live is container else None
+            )
 
     def add_probe(self, owner: object, name: str) -> None:
         """Notice when an attribute such as `__class__` is replaced. That cannot be undone."""
@@ -85,12 +124,13 @@ class UndoLog:
     def add_size(self, container: Collection[Any]) -> None:
         """Notice only when a container grows or shrinks."""
         self._measured.append(container)
+        self._sized.append(container)
 
     def redirect(self, copies: dict[int, Any]) -> None:
         """Watch the copy of each object that has one, by its id, from now on."""
         entries = zip(self._saved, self._options, strict=True)
-        self._saved, self._options = [], []
-        self._sized, self._empty, self._views, self._arrays = [], [], [], []
+        self._saved, self._options, self._sized = [], [], list(self._measured)
+        self._empty, self._views, self._dicts, self._arrays = [], [], [], []
         for (container, _), options in entries:
             self.add(copies.get(id(container), container), *options)
         self._probed = [copies.get(id(owner), owner) for owner in self._probed]
@@ -102,7 +142,8 @@ class UndoLog:
 
     def mark(self) -> None:
         self._saved_at_mark = False
-        self._marked = (self._lengths(), self._contents(), self._bytes())
+        contents = [*chain.from_iterable(self._views), *self._attributes()]
+        self._marked = (list(map(len, self._sized)), contents, self._bytes())
 
     def mark_expecting(self, expected: dict[int, int]) -> tuple[bool, Places | None]:
         """`mark`, and say whether all that is new is a tuple or an expected object.
@@ -131,11 +172,9 @@ class UndoLog:
     def untouched(self) -> bool:
         """Whether every container holds the same objects as at `mark`."""
         lengths, contents, arrays = self._marked
+        at = self.scan(self._empty, self._sized, lengths, self._views, self._dicts, contents)
         return (
-            not any(self._empty)
-            and self._lengths() == lengths
-            and all(map(is_, self._contents(), contents))
-            and self._bytes() == arrays
+            at >= 0 and all(map(is_, self._attributes(), contents[at:])) and self._bytes() == arrays
         )
 
     def save(self) -> None:
@@ -153,12 +192,8 @@ class UndoLog:
             edits += _edit(ref, old)
         return edits
 
-    def _lengths(self) -> list[int]:
-        return list(map(len, chain(self._sized, self._measured)))
-
-    def _contents(self) -> list[Any]:
+    def _attributes(self) -> list[Any]:
         return [
-            *chain.from_iterable(self._views),
             *map(object.__getattribute__, self._probed, self._probes),
             *[ref.get() for ref in self._refs],
         ]

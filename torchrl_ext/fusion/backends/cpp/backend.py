@@ -21,7 +21,7 @@ from torchrl_ext.fusion.backends.cpp import (
     reductions,
 )
 from torchrl_ext.fusion.backends.cpp.call import Call
-from torchrl_ext.fusion.backends.cpp.driver import CppDriver, driver_source
+from torchrl_ext.fusion.backends.cpp.driver import CppDriver, runtime_sources
 from torchrl_ext.fusion.backends.cpp.kernels import CppKernel
 from torchrl_ext.fusion.backends.cpp.primitives import C_TYPES, Primitive, Unsupported
 from torchrl_ext.fusion.backends.cpp.tile_table import TileTable, tile_source
@@ -93,7 +93,7 @@ class CppBackend(Backend):
         return fuse(lowered, live_out, self._temporary)
 
     def load(self, kernels: Sequence[CppKernel | TiledKernel]) -> CppDriver:
-        sources = [driver_source(), tile_source()]
+        sources = runtime_sources()
         for kernel in kernels:
             functions = kernel.functions if isinstance(kernel, TiledKernel) else [kernel]
             sources += [function.source for function in functions]

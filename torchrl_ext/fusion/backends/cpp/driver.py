@@ -15,6 +15,7 @@ from torch import Tensor
 from torchrl_ext.fusion.backends.base import Address
 from torchrl_ext.fusion.backends.cpp import compiler, threads
 from torchrl_ext.fusion.backends.cpp.kernels import CppKernel
+from torchrl_ext.fusion.backends.cpp.scan import bind_scan, scan_source
 from torchrl_ext.fusion.backends.cpp.tile_table import TileTable, tile_source
 from torchrl_ext.fusion.backends.cpp.tiling import TiledKernel
 from torchrl_ext.fusion.ir.ops import View
@@ -48,11 +49,16 @@ def driver_source() -> str:
     return compiler.read("threads.h", "driver.cpp")
 
 
+def runtime_sources() -> list[str]:
+    """The functions that every driver needs."""
+    return [driver_source(), tile_source(), scan_source()]
+
+
 class CppDriver:
     """A `Driver`: a table of instructions, and the C++ loop that runs it.
 
     Args:
-        functions: The address of the compiled driver and of each kernel, by their source.
+        functions: The address of each of `runtime_sources` and of each kernel, by their source.
     """
 
     def __init__(self, functions: dict[str, int]) -> None:
@@ -61,6 +67,7 @@ class CppDriver:
         signature = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
         loop = signature(functions[driver_source()])
         self.run: Callable[[int], int] = functools.partial(loop, ctypes.addressof(self.cursor))
+        self.scan = bind_scan(functions[scan_source()])
         self._rows: dict[int, tuple[int, int, int, int]] = {}
         self._operands: list[Address] = []
         self._scalars: list[np.ndarray] = []
