@@ -18,7 +18,7 @@ def _elsewhere(tmp_path, monkeypatch):
 def test_one_config_trains_alone_under_torchrun_and_on_ray():
     *outputs, hashes = follow("scale-up.md")
     returns = re.findall(r"Evaluation return (\S+)", "".join(outputs))
-    assert len(returns) == 3 and min(map(float, returns)) > -300
+    assert len(returns) == 3 and min(map(float, returns)) > -250
     alone, on_ray, under_torchrun = re.findall("[0-9a-f]{64}", hashes)
     assert alone != on_ray == under_torchrun
 
