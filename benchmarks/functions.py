@@ -66,12 +66,14 @@ def main():
     parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
     options = parser.parse_args()
     confine(1)
+    import torch
     import updates
 
     from torchrl_ext import resolve_device
 
     device = resolve_device(options.device)
     for width, name in itertools.product((64, 256), updates.BATCH):
+        torch.compiler.reset()  # Past its limit of recompilations, it would run the plain function.
         entries = contenders(name, width, device.torch, not options.no_compile)
         rates = measure(entries, device.synchronize)
         plain = rates.pop("plain")

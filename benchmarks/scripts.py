@@ -1,10 +1,12 @@
 """Whole scripts of sota-implementations, from start to exit, with and without their `--stock` flag.
 
 The settings are those of TorchRL's own scripts, in shorter runs. The kernel cache starts empty.
+The two ways take turns, because the machine's speed drifts.
 """
 
 import argparse
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -31,7 +33,7 @@ def seconds(name, *flags):
     command = [sys.executable, SCRIPTS / name / f"{name}.py", *RUNS[name].split(), *flags]
     with tempfile.TemporaryDirectory() as folder:
         start, environment = time.perf_counter(), {**os.environ, "TORCHRL_EXT_CACHE": folder}
-        subprocess.run(command, cwd=folder, env=environment, check=True, capture_output=True)
+        subprocess.run(command, cwd=folder, env=environment, check=True, stdout=subprocess.DEVNULL)
         return time.perf_counter() - start
 
 
@@ -39,12 +41,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--scripts", nargs="+", choices=RUNS, default=list(RUNS))
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     confine(1)
     for name in options.scripts:
-        device = f"--device={options.device}"
-        ours, stock = seconds(name, device), seconds(name, device, "--stock")
-        print(f"{name}: {ours:.0f} s, stock {stock:.0f} s, {stock / ours:.1f}x", flush=True)
+        device, ratios = f"--device={options.device}", []
+        for _ in range(options.rounds):
+            ours, stock = seconds(name, device), seconds(name, device, "--stock")
+            ratios.append(stock / ours)
+            print(f"  {name}: {ours:.0f} s, stock {stock:.0f} s", flush=True)
+        spread = f"{min(ratios):.1f} to {max(ratios):.1f}"
+        print(f"{name}: {statistics.median(ratios):.1f}x ({spread})", flush=True)
 
 
 if __name__ == "__main__":
