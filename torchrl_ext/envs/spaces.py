@@ -46,8 +46,10 @@ class Entry(NamedTuple):
     @property
     def start(self) -> Any:
         """Specs count from 0, where a discrete space may start anywhere. None if it does at 0."""
-        start = getattr(self.space, "start", 0)
-        return np.asarray(start, np.int64) if np.any(start) else None
+        start = getattr(self.space, "start", None)
+        if start is None or not np.count_nonzero(start):  # Read at every step: np.any is too slow.
+            return None
+        return np.asarray(start, np.int64)
 
     @property
     def peak(self) -> float:
