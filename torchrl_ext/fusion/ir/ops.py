@@ -148,6 +148,7 @@ class Op:
     Attributes:
         target: The overload, such as `aten.add.Tensor`.
         results: The tensors that it returned in new storage, flat; None for any other result.
+            Several may lie in one buffer.
         writes: The arguments that it wrote in place.
         rng: The generator that it drew from.
         where: The line of Python that ran it.
@@ -175,6 +176,11 @@ class Op:
     @cached_property
     def outputs(self) -> tuple[View, ...]:
         return (*(view for view in self.results if view is not None), *self.writes)
+
+    @cached_property
+    def results_share_a_buffer(self) -> bool:
+        buffers = [view.buffer for view in self.results if view is not None]
+        return len(set(buffers)) < len(buffers)
 
     @cached_property
     def buffers(self) -> tuple[Buffer, ...]:

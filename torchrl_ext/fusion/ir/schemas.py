@@ -18,6 +18,10 @@ _BATCH_NORMS = {
     *("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats"),
     *("batch_norm_gather_stats", "batch_norm_gather_stats_with_counts"),
 }
+# These work in the `reserve` that their forward op left, also without saying so.
+_RNN_BACKWARDS = {"_cudnn_rnn_backward", "miopen_rnn_backward"}
+# Attention's results for its backward op, which are left as they were allocated without dropout.
+_DROPOUT_RESULTS = {"philox_seed", "philox_offset", "rng_state", "unused", "debug_attn_mask"}
 # C++ reads tensors of these names straight from memory, to choose sizes or which ops to run. No tag
 # says so. A test goes through all of aten's schemas for more.
 SIZE_ARGUMENTS = {
@@ -49,6 +53,8 @@ def written(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[
         named = arguments(target, args, kwargs)
         if named.get("training", True):
             return list(tensors_in([named["running_mean"], named["running_var"]]))
+    if name_of(target) in _RNN_BACKWARDS:
+        return [arguments(target, args, kwargs)["reserve"]]
     if not target._schema.is_mutable or only_reshapes(target):
         return []
     values = [
@@ -86,6 +92,21 @@ def only_reshapes(target: Any) -> bool:
 
 def only_allocates(target: Any) -> bool:
     return target is RECEIVE or name_of(target).removeprefix("new_").startswith("empty")
+
+
+def workspaces(op: Op) -> set[View]:
+    """The outputs that only a library can read, and of which it need not write every byte.
+
+    Two runs of the op may differ in them, so no check compares them. Most are raw bytes beside
+    floating-point results, such as cuDNN's `reserve`.
+    """
+    if len(op.outputs) < 2 or op.target is RECEIVE or name_of(op.target).startswith("_foreach_"):
+        return set()
+    returns = zip(op.target._schema.returns, op.results, strict=False)
+    found = {view for result, view in returns if view and result.name in _DROPOUT_RESULTS}
+    if any(view.dtype.is_floating_point for view in op.outputs):
+        found.update(view for view in op.outputs if view.dtype is torch.uint8)
+    return found
 
 
 def fill_value(op: Op) -> bool | int | float | None:

@@ -200,7 +200,9 @@ class _Scheduler:
 
     def _lower(self, op: Op, block: Block, invariant: set[Buffer]) -> tuple[Backend, list[Any]]:
         may_vary = op in block.variants or (block.sized and not self._after_sizes)
-        in_python = may_vary or any(view.buffer in self.journaled for view in op.writes)
+        journaled = any(view.buffer in self.journaled for view in op.writes)
+        # Generated code takes each result for a buffer of its own.
+        in_python = may_vary or journaled or op.results_share_a_buffer
         for backend in self.result.backends:
             if not (in_python and backend.generates_code):
                 lowered = backend.lower(op, invariant)

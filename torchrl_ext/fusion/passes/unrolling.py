@@ -45,6 +45,8 @@ def _unrolled(op: Op) -> list[Op]:
     in_place = name.endswith("_")
     if not in_place and (len(op.results) != count or None in op.results):
         return [op]
+    if op.results_share_a_buffer:  # Only one op may make a buffer.
+        return [op]
     ops = []
     for i in range(count):
         args: tuple[Any, ...] = tuple(

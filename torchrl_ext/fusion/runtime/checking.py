@@ -9,6 +9,7 @@ import torch
 
 from torchrl_ext.devices.compare import agree
 from torchrl_ext.fusion.errors import KernelFault, Miscompiled
+from torchrl_ext.fusion.ir import schemas
 from torchrl_ext.fusion.ir.interpreter import Scratch, bind
 from torchrl_ext.fusion.passes.instructions import Run
 from torchrl_ext.fusion.runtime.memory import Memory
@@ -61,11 +62,13 @@ class FirstUseCheck:
             return
         tensor = memory.resolver(run.block)
         results = [(tensor(view), scratch(view)) for view in run.checked]
+        workspaces = {view for op in run.ops for view in schemas.workspaces(op)}
+        compared = [(tensor(v), scratch(v)) for v in run.checked if v not in workspaces]
         words = [(actual[:WORDS_END], expected[:WORDS_END]) for actual, expected in states]
         halves = any(v.dtype in HALF_PRECISION for op in run.ops for v in op.outputs)
         tolerance = HALF_TOLERANCE if halves else TOLERANCE
         self.passed = self.failure is None and all(
-            agree(*pair, tolerance) for pair in (*results, *words)
+            agree(*pair, tolerance) for pair in (*compared, *words)
         )
         if not self.passed:
             for actual, expected in (*results, *states):

@@ -8,6 +8,7 @@ from functools import partial
 from torchrl_ext.devices import resolve_device
 from torchrl_ext.devices.capture import Captured, Effects
 from torchrl_ext.fusion.errors import Miscompiled
+from torchrl_ext.fusion.ir import schemas
 from torchrl_ext.fusion.ir.interpreter import as_bytes
 from torchrl_ext.fusion.passes.instructions import Run
 from torchrl_ext.fusion.runtime.checking import FirstUseCheck
@@ -94,6 +95,9 @@ def _effects(runs: Sequence[Run], memory: Memory) -> Effects:
     for op in ops:
         kept = (view for view in op.outputs if view in lasting or view.buffer.kind != "temp")
         makers.update((view, op) for view in kept if view not in makers)
+    for op in ops:
+        for view in schemas.workspaces(op):
+            makers.pop(view, None)
     drawn_from = {op.rng for op in ops}
     return Effects(
         [as_bytes(memory.storage(allocation)) for allocation in written],

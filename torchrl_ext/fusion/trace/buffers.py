@@ -101,6 +101,22 @@ class Buffers:
         self._name(tensor, buffer, given=kind == "callback")
         return View.of(buffer, tensor)
 
+    def results(self, returned: list[Any]) -> tuple[View | None, ...]:
+        """Name the new storages among what an op returned, and give each tensor in them its view.
+
+        Several may lie in one, as the weight gradients of cuDNN's recurrent layers do.
+        """
+        is_new = [isinstance(item, Tensor) and item not in self for item in returned]
+        views: list[View | None] = []
+        for item, new in zip(returned, is_new, strict=True):
+            if not new:
+                views.append(None)
+            elif item in self:
+                views.append(self.view(item))
+            else:
+                views.append(self.create(item, "temp"))
+        return tuple(views)
+
     def note_state(self) -> None:
         """Take in the slots and generators that have joined the snapshot."""
         for i in range(len(self.before), len(self._snapshot.tensors)):

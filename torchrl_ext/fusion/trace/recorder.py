@@ -311,12 +311,7 @@ class Recorder:
             probe = Op(op.target, op.args, op.kwargs, where=op.where)
             self.nodes.append(Guard("shape", probe, tuple(tuple(t.shape) for t in tensors)))
         op.writes = tuple(self.buffers.view(tensor) for tensor in written)
-        op.results = tuple(
-            self.buffers.create(item, "temp")
-            if isinstance(item, Tensor) and item not in self.buffers
-            else None
-            for item in returned
-        )
+        op.results = self.buffers.results(returned)
         if op.outputs or not tensors:  # Otherwise it returned a view.
             self.nodes.append(op)
             if op.rng is not None:
