@@ -79,6 +79,21 @@ def inductor_obstacle() -> str | None:
     return f"this version of torch lacks {absent[0]}" if absent else None
 
 
+def extension_problem() -> str | None:
+    """What to tell a user if TorchRL's C++ extension does not load."""
+    try:
+        import_module("torchrl._torchrl")
+    except (ImportError, OSError) as error:
+        mismatch = "symbol" in str(error).lower()
+        cause = "it was built for another torch" if mismatch else str(error)
+        return (
+            f"TorchRL's C++ extension does not load ({cause}), so its PrioritizedSampler and "
+            "prioritized replay buffers fail. torchrl_ext itself does not need it. To use them, "
+            "install the torch that this TorchRL was released for, or build TorchRL from source."
+        )
+    return None
+
+
 def obstacle(collector: object = None) -> str | None:
     """Which name is missing, if any: of the libraries, or of a `Collector` that is built."""
     absent = [name for name in NAMES if find(name, NAMES) is NAMES]

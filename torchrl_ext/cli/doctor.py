@@ -8,7 +8,10 @@ import platform
 import threading
 from collections.abc import Callable
 
-PACKAGES = ("torchrl-ext", "torch", "torchrl", "tensordict", "gymnasium", "numpy", "torch-npu")
+PACKAGES = (
+    *("torchrl-ext", "torch", "torchrl", "tensordict", "gymnasium", "numpy"),
+    *("triton", "torch-npu", "triton-ascend"),
+)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -35,13 +38,19 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _examine_devices(chosen: str | None) -> int:
+    from torchrl_ext import upstream
     from torchrl_ext.devices.resolve import BACKENDS, available_devices, resolve_device
+    from torchrl_ext.devices.selftest import unusable_accelerators
     from torchrl_ext.fusion import describe_compiler
     from torchrl_ext.training.selftest import BRIEF_CASES, CASES, checks_of, inductor_checks_of
 
+    if problem := upstream.extension_problem():
+        print(problem)
     print(f"compiler: {describe_compiler()}")
+    unusable = unusable_accelerators()
     for kind, backend in BACKENDS.items():
-        print(f"{kind}: {backend.device_count() or 'none. ' + backend.why_absent()}")
+        absent = unusable.get(kind, f"none. {backend.why_absent()}")
+        print(f"{kind}: {backend.device_count() or absent}")
     devices = [resolve_device(chosen)] if chosen else available_devices()
     results = [
         _report(f"{device}: {name}", check)

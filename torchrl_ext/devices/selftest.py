@@ -5,10 +5,21 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from torchrl_ext.devices import traps
 from torchrl_ext.devices.base import Device
 from torchrl_ext.devices.capture import Captured, Effects
 from torchrl_ext.devices.cpu import CPU
+from torchrl_ext.devices.resolve import BACKENDS
 from torchrl_ext.devices.transfer import Transfer
+
+
+def unusable_accelerators() -> dict[str, str]:
+    """For each kind that this machine shows signs of and torch cannot use, what to tell of it."""
+    return {
+        kind: f"{sign}, but torch can use no {kind} device. {BACKENDS[kind].why_absent()}"
+        for kind, sign in traps.signs_of_accelerators().items()
+        if not BACKENDS[kind].device_count()
+    }
 
 
 def expect(actual: Tensor, expected: Tensor, what: str, tolerance: float = 1e-4) -> None:

@@ -1,9 +1,11 @@
-"""Checks, for `doctor`, that learning and collectives work on a device."""
+"""Checks, for `doctor`, that collecting, learning and collectives work on a device."""
 
 from __future__ import annotations
 
+import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,21 +14,28 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from tensordict import TensorDictBase
-from torch import Tensor
+from tensordict.nn import TensorDictModule
+from torch import Tensor, nn
 
 from torchrl_ext.algorithms import ALGORITHMS
 from torchrl_ext.algorithms.updates import COMPILE_UPDATES
+from torchrl_ext.collectors import SyncDataCollector
 from torchrl_ext.collectors.resumable import ResumableCollector
 from torchrl_ext.config.loading import load_config
 from torchrl_ext.config.run import Config
 from torchrl_ext.devices import CPU, Device
 from torchrl_ext.devices.selftest import check_capture, check_streams, check_transfers, expect
 from torchrl_ext.distributed.ranks import Ranks
+from torchrl_ext.envs.tasks import Pendulum
 from torchrl_ext.functions import name_function
 from torchrl_ext.training.envs import build_env
 
 ENVS, STEPS = 4, 4
 TOLERANCE = 0.05  # Of a parameter's gradient, by its norm. cuDNN convolves in TF32.
+INDUCTOR = "TORCHRL_EXT_INDUCTOR"
+# Enough for a step to be traced, checked and captured, and then replayed several at a time.
+STEP_BATCHES, STEPS_PER_BATCH = 3, 12
+WHOLE_STEP = "the whole step runs as one graph"
 
 
 class Case(NamedTuple):
@@ -60,6 +69,7 @@ def checks_of(device: Device, cases: list[Case]) -> dict[str, Callable[[], None]
         "streams": check_streams,
         "transfers": check_transfers,
         **({"capture against eager": check_capture} if device.can_capture else {}),
+        "compiled step against the plain one": check_step,
         "PPO update against the CPU": check_update,
         **{str(case): partial(check_update, case=case) for case in cases if case != CASES[0]},
     }
@@ -67,9 +77,74 @@ def checks_of(device: Device, cases: list[Case]) -> dict[str, Callable[[], None]
 
 
 def inductor_checks_of(device: Device, cases: list[Case]) -> dict[str, Callable[[], None]]:
-    """The same updates through Inductor, where the device has it. Each takes a compilation."""
-    usable = cases if device.has_inductor() else []
-    return {f"{case}, with Inductor": partial(check_update, device, case, True) for case in usable}
+    """The step and these updates through Inductor, if it is on. Each takes a compilation."""
+    if not device.has_inductor() or os.environ.get(INDUCTOR, "").strip().lower() == "off":
+        return {}
+    checks = {"compiled step": partial(check_step, device, True)}
+    checks |= {str(case): partial(check_update, device, case, True) for case in cases}
+    return {f"{name}, with Inductor": check for name, check in checks.items()}
+
+
+def check_step(device: Device, inductor: bool = False) -> None:
+    """A collector's compiled step must give the data of TorchRL's own loop on the CPU.
+
+    It must also be one graph: C++ on the CPU, and captured on an accelerator that can capture.
+    """
+    expected = _collect(_collector(CPU, fuse=False))
+    with device.activate(), _inductor(inductor), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        collector = _collector(device, fuse=True)
+        actual = _collect(collector)
+        plan = collector.plan
+    if plan.reason != WHOLE_STEP:
+        raise RuntimeError(plan.reason)
+    if not plan.compiled:
+        told = [str(each.message) for each in caught if "torchrl_ext: " in str(each.message)]
+        raise RuntimeError(told[0].removeprefix("torchrl_ext: ") if told else "it runs uncompiled")
+    for key, tensor in expected.items(include_nested=True, leaves_only=True):
+        expect(actual[key], tensor, f"the entry {key!r} of a batch", 1e-2)
+
+
+@contextmanager
+def _inductor(allowed: bool) -> Iterator[None]:
+    before = os.environ.get(INDUCTOR)
+    if not allowed:
+        os.environ[INDUCTOR] = "off"
+    try:
+        yield
+    finally:
+        if before is None:
+            os.environ.pop(INDUCTOR, None)
+        else:
+            os.environ[INDUCTOR] = before
+
+
+class _FixedStarts(Pendulum):
+    """Each device draws its own random numbers, so this pendulum draws none."""
+
+    def _uniform(self, size: int) -> Tensor:
+        return torch.arange(ENVS * size, device=self.device).view(ENVS, size).sin()
+
+
+def _collector(device: Device, fuse: bool) -> SyncDataCollector:
+    torch.manual_seed(0)
+    network = nn.Sequential(nn.Linear(3, 16), nn.Tanh(), nn.Linear(16, 1)).to(device.torch)
+    env = _FixedStarts(ENVS, device.torch, max_episode_steps=5)
+    collector = SyncDataCollector(
+        env,
+        TensorDictModule(network, ["observation"], ["action"]),
+        frames_per_batch=ENVS * STEPS_PER_BATCH,
+        device=device,
+        auto_register_policy_transforms=False,
+        fuse=fuse,
+    )
+    env.steps.copy_(torch.arange(ENVS)[:, None])  # So that episodes end at different steps.
+    return collector
+
+
+def _collect(collector: SyncDataCollector) -> TensorDictBase:
+    batches: list[Any] = [collector.rollout().clone() for _ in range(STEP_BATCHES)]
+    return torch.cat(batches, -1)
 
 
 def check_update(device: Device, case: Case = CASES[0], inductor: bool = False) -> None:
