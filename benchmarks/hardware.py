@@ -1,137 +1,178 @@
-"""Tests and times torchrl_ext on every card of this machine, and writes one JSON report.
+"""Tests and times torchrl_ext on the accelerators of this machine, and writes one JSON report.
 
 It runs from a checkout with any Python that has the package's dependencies, and uses no network.
-Without a card it tests the CPU. The exit status is 1 if any check failed.
+The most telling checks come first, and the report is saved after each, so it can be stopped at any
+time. Without an accelerator it tests the CPU. The exit status is 1 if a check failed or was left
+unfinished, or if the machine seems to have an accelerator that torch cannot use.
 """
 
 import argparse
-import json
 import os
 import platform
 import signal
-import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
+sys.path.append(str(Path(__file__).absolute().parents[1]))  # A checkout is enough.
+
+from hardware_jobs import Job, run_jobs
+from hardware_report import Report
 from results import PACKAGES, installed
 
-HERE = Path(__file__).absolute().parent
-CORRECTNESS = ("algorithms", "inductor", "training", "tests")
-SECTIONS = (*CORRECTNESS, "benchmarks")
-CORRECTNESS_SHARE = 0.55  # Of the time limit. The benchmarks get the rest, and have it alone.
+from torchrl_ext.devices import traps
+
+ROOT = Path(__file__).absolute().parents[1]
+# In order of value. The sections of a round run side by side, but rates have the machine alone.
+ROUNDS = (
+    ("basics", "inductor", "compile_ppo", "compile_collect"),
+    ("rates",),
+    ("training", "algorithms", "tests", "inductor_algorithms", "compile_large"),
+    ("large_rates",),
+)
+SECTIONS = [section for sections in ROUNDS for section in sections]
+NEED_INDUCTOR = {name for name in SECTIONS if name.startswith(("inductor", "compile"))}
+LARGE = {"compile_large", "large_rates"}
+# The share of the time left that a round may take, so that one hang does not cost all later ones.
+ROUND_SHARE = 0.75
 
 
-def run_section(section, device, options, deadline, script=HERE / "hardware_checks.py"):
-    """The outcome of each check. After one that fails or crashes, a new process goes on."""
-    checks = {}
-    with tempfile.TemporaryDirectory() as folder:
-        (progress := Path(folder, "progress")).touch()
-        flags = {"quick": options.quick, "simulated": options.simulated_npu}
-        task = {"section": section, "device": device, "progress": str(progress), **flags}
-        while True:
-            status, output = run_process([script, json.dumps(task)], folder, deadline)
-            lines = [json.loads(line) for line in progress.read_text().splitlines()]
-            new = {line["check"]: line for line in lines if line["check"] not in checks}
-            ending = "out of time" if status is None else f"exit status {status}"
-            failure = {"status": "failed", "reason": f"{output[-4000:]}\n{ending}"}
-            for name, line in new.items():
-                checks[name] = {**line, **failure} if line["status"] == "began" else line
-            if status == 0:
-                break
-            if status is None or not new:
-                checks["rest"] = {"check": "the remaining checks", **failure}
-                break
-    results = [{"device": device, "section": section, **check} for check in checks.values()]
-    for result in results if section in SECTIONS else ():
-        print(summarise(result), flush=True)
-    return results
+def environment():
+    """The variables of the checks' processes. They share their caches, as do later runs."""
+    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    cache = Path(os.environ.get("TORCHRL_EXT_CACHE") or Path(home, "torchrl_ext")).absolute()
+    # The tests keep Inductor's and Triton's caches under these names.
+    caches = {name: str(cache / name) for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
+    variables = {"OMP_NUM_THREADS": "1", **caches, **os.environ, "TORCHRL_EXT_CACHE": str(cache)}
+    variables.pop("TORCHRL_EXT_INDUCTOR", None)  # Each check says for itself whether it uses it.
+    paths = filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)])
+    return {**variables, "PYTHONPATH": os.pathsep.join(paths)}
 
 
-def run_process(arguments, folder, deadline):
-    """The exit status, or None if it ran out of time, and the output."""
-    paths = os.pathsep.join(filter(None, [str(HERE.parent), os.environ.get("PYTHONPATH")]))
-    variables = {"OMP_NUM_THREADS": "1", "TORCHRL_EXT_CACHE": folder, **os.environ}
-    process = subprocess.Popen(
-        [sys.executable, *arguments],
-        env={**variables, "PYTHONPATH": paths},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        errors="replace",
-        start_new_session=True,  # So that all that it starts can be ended with it.
-    )
-    try:
-        output = process.communicate(timeout=max(0, deadline - time.monotonic()))[0]
-        return process.returncode, output
-    except subprocess.TimeoutExpired as late:
-        return None, (late.output or b"").decode(errors="replace")
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+def is_stand_in(device, description, simulated_npu):
+    if device.startswith("cuda") and "CUDA_STAND_IN" in os.environ:
+        return True
+    return "stand-in" in description["name"] or (device.startswith("npu") and simulated_npu)
 
 
-def summarise(result):
-    detail = result.get("reason") or result.get("result") or ""
-    detail = detail.strip().splitlines()[-1] if detail and isinstance(detail, str) else detail
-    return f"{result['device']}: {result['check']}: {result['status']}  {detail}".rstrip()
+def choose_devices(present, named):
+    """Those to test in full, and those that get only the basics.
+
+    In full means the last accelerator of each model, because index 0 hides mistakes.
+    """
+    if named:
+        last_of_kind = {name.partition(":")[0]: name for name in present}
+        return list(dict.fromkeys(last_of_kind.get(name, name) for name in named)), []
+    accelerators = [name for name in present if name != "cpu"]
+    last_of_model = {present[name]["name"]: name for name in accelerators}
+    full = list(last_of_model.values())
+    return full or ["cpu"], [name for name in accelerators if name not in full]
 
 
-def examine(options, results, report):
-    start, limit = time.monotonic(), 60 * options.minutes
-    found = run_section("devices", "cpu", options, start + limit)
-    if found[0]["status"] != "passed":
-        print(f"torchrl_ext cannot start: {found[0]['reason']}")
-        results += found
+def plan_rounds(present, full, others, options):
+    """For each round that has any, its pairs of a section and a device."""
+
+    def applies(section, device):
+        if section in NEED_INDUCTOR and not present[device]["inductor"]:
+            return False
+        return section not in LARGE or not (options.quick or device == "cpu")
+
+    rounds = [[(s, d) for s in sections for d in full if applies(s, d)] for sections in ROUNDS]
+    rounds[2] += [("basics", device) for device in others]
+    rounds = [[pair for pair in pairs if pair[0] in options.only] for pairs in rounds]
+    return [pairs for pairs in rounds if pairs]
+
+
+def examine(options, report, folder):
+    deadline = time.monotonic() + 60 * options.minutes
+    flags, variables = {"quick": options.quick, "simulated": options.simulated_npu}, environment()
+
+    def fail(device, check, reason):
+        place = {"device": device, "section": "devices"}
+        report.findings.append({**place, "check": check, "status": "failed", "reason": reason})
+
+    search = Job("devices", "cpu", flags, folder, variables)
+    run_jobs([search], 1, deadline, report.update)
+    found = next(iter(search.checks.values()))
+    error = None if found["status"] == "passed" else RuntimeError(found["reason"])
+    report.facts["traps"] = list(traps.explain(error))
+    for advice in report.facts["traps"]:
+        print(advice)
+    if error is not None:
+        print(error)
+        fail("cpu", "torchrl_ext starts", str(error))
         return
-    report["devices"] = present = found[0]["result"]
-    devices = options.device or [name for name in present if name != "cpu"] or ["cpu"]
-    print(f"Testing {', '.join(devices)}", flush=True)
-    cores = os.cpu_count() or 1
-    phases = ((CORRECTNESS, CORRECTNESS_SHARE, cores), (["benchmarks"], 1, max(1, cores // 4)))
-    for sections, share, workers in phases:
-        jobs = [(s, device) for s in sections if s in options.only for device in devices]
-        deadline = start + share * limit
-        with ThreadPoolExecutor(workers) as pool:
-            for future in [pool.submit(run_section, *job, options, deadline) for job in jobs]:
-                results += future.result()
+    report.facts["devices"] = present = found["result"]["devices"]
+    full, others = choose_devices(present, options.device)
+    unusable = found["result"]["unusable"]
+    for kind in [] if options.device else unusable:
+        fail(kind, "torch can use it", unusable[kind])
+    for device in [name for name in full if name not in present]:
+        full.remove(device)
+        fail(device, "torch can use it", f"It is not among {', '.join(present)}.")
+    tested = [*full, *others]
+    report.stand_ins = [d for d in tested if is_stand_in(d, present[d], options.simulated_npu)]
+    print(f"Testing {', '.join(tested) or 'nothing'}. {report.notice() or ''}".strip(), flush=True)
+
+    rounds = [
+        [Job(section, device, flags, folder, variables) for section, device in pairs]
+        for pairs in plan_rounds(present, full, others, options)
+    ]
+    report.jobs = [job for jobs in rounds for job in jobs]
+    for jobs in rounds:
+        now, share = time.monotonic(), 1 if jobs is rounds[-1] else ROUND_SHARE
+        workers = 1 if jobs[0].section.endswith("rates") else options.workers
+        run_jobs(jobs, workers, now + share * (deadline - now), report.update)
 
 
-def main():
+def usable_cores():
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+
+
+def parse(arguments):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", nargs="+", help="only these, as in cuda:0 cpu")
-    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
-    parser.add_argument("--out", type=Path, default=Path("hardware-report.json"))
-    parser.add_argument("--minutes", type=float, default=9.5, help="the time limit for all of it")
-    parser.add_argument("--quick", action="store_true", help="tiny sizes, whose rates mean nothing")
-    parser.add_argument("--simulated-npu", action="store_true", help="the tests' own card")
-    options = parser.parse_args()
-    packages = (*PACKAGES, "tensordict", "triton", "torch-npu")
-    report = {
-        "system": f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores",
+    add = parser.add_argument
+    add("--device", nargs="+", help="only these, each in full, as in cuda:0 cpu")
+    add("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
+    add("--out", type=Path, default=Path("hardware-report.json"))
+    add("--minutes", type=float, default=9.5, help="the time limit for all of it")
+    add("--workers", type=int, default=usable_cores(), help="how many sections run side by side")
+    add("--quick", action="store_true", help="tiny sizes, whose rates mean nothing")
+    add("--simulated-npu", action="store_true", help="add the tests' simulated accelerator")
+    options = parser.parse_args(arguments)
+    options.out = options.out.resolve()
+    if options.workers < 1 or not options.minutes > 0:
+        parser.error("--workers and --minutes must be above 0")
+    if options.out.exists() and not options.out.is_file():
+        parser.error(f"cannot write {options.out}: it is not a regular file")
+    if not os.access(options.out.parent, os.W_OK):
+        parser.error(f"cannot write {options.out}: its folder is missing or read-only")
+    return options
+
+
+def main(arguments=None):
+    options = parse(arguments)
+    packages = (*PACKAGES, "tensordict", "triton", "torch-npu", "triton-ascend")
+    facts = {
+        "system": f"{platform.system()} {platform.machine()}, {usable_cores()} cores",
         "versions": {"python": platform.python_version(), **{p: installed(p) for p in packages}},
         "quick": options.quick,
-        "simulated": options.simulated_npu,
     }
+    report = Report(options.out, facts)
+    report.update()
+    complete = False
     try:
-        file = options.out.open("w")
-    except OSError as error:
-        parser.error(f"cannot write {options.out}: {error.strerror}")
-    results, start = [], time.monotonic()
-    with file:
-        try:
-            examine(options, results, report)
-        finally:
-            statuses = [result["status"] for result in results]
-            report |= {name: statuses.count(name) for name in ("passed", "failed", "skipped")}
-            report |= {"seconds": round(time.monotonic() - start), "checks": results}
-            print(json.dumps(report, indent=2), file=file)
-    totals = ", ".join(f"{report[name]} {name}" for name in ("passed", "failed", "skipped"))
-    print(f"{totals}, in {report['seconds']} s. The report is {options.out}")
-    return int(report["failed"] > 0)
+        with tempfile.TemporaryDirectory() as folder:
+            examine(options, report, folder)
+        complete = not report.totals()["unfinished"]
+    except KeyboardInterrupt:
+        print("Interrupted.")
+    report.update(complete)
+    report.print_summary()
+    return int(not complete or report.totals()["failed"] > 0)
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.exit(main())

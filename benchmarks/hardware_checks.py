@@ -7,8 +7,10 @@ import json
 import logging
 import os
 import re
+import signal
 import sys
 import tempfile
+import threading
 import time
 import traceback
 import warnings
@@ -17,40 +19,90 @@ from functools import partial
 from importlib.util import find_spec
 from io import StringIO
 from pathlib import Path
-from unittest import mock
+from statistics import median
 
 import rows
 import speed
 import tasks
 import torch
 import workloads
+from hardware_usage import Usage
 
 from torchrl_ext import SyncDataCollector, resolve_device, train
 from torchrl_ext.devices import CPU, interop
 from torchrl_ext.devices.resolve import available_devices
+from torchrl_ext.devices.selftest import unusable_accelerators
+from torchrl_ext.training import selftest
 from torchrl_ext.training.selftest import BRIEF_CASES, CASES, checks_of, inductor_checks_of
 
 ROOT = Path(__file__).parents[1]
+# The numbers of envs to collect from and to train on.
+QUICK, USUAL, LARGE = (4, 4), (4096, 1024), (262_144, 32_768)
 
 
 class Skipped(Exception):
     """A check cannot run here; the message says why."""
 
 
+def fastest_backend(device, inductor=True):
+    if device == CPU:
+        return "cpp"
+    return "inductor" if inductor and device.has_inductor() else "eager"
+
+
+def prove(check, device, inductor):
+    """Run a check, and add to its result which back ends it ran on."""
+    with Usage().watching() as usage:
+        result = check() or {}
+    expected = fastest_backend(device, inductor)
+    if problem := usage.problem(expected, device.can_capture):
+        raise RuntimeError(problem)
+    return {**result, "ran": usage.describe()}
+
+
+def proved(checks, device, inductor):
+    fused = (selftest.check_step, selftest.check_update)
+    return {
+        name: partial(prove, check, device, inductor) if check.func in fused else check
+        for name, check in checks.items()
+    }
+
+
 def devices(*_):
     def describe():
-        found = available_devices()
-        return {str(d): {"name": d.model_name(), "bytes": d.total_memory()} for d in found}
+        found = {
+            str(each): {
+                "name": each.model_name(),
+                "bytes": each.total_memory(),
+                "inductor": each.has_inductor(),
+            }
+            for each in available_devices()
+        }
+        return {"devices": found, "unusable": unusable_accelerators()}
 
     return {"devices": describe}
 
 
-def algorithms(device, quick):
-    return checks_of(device, CASES)
+def basics(device, quick):
+    return proved(checks_of(device, CASES[:1]), device, inductor=False)
 
 
 def inductor(device, quick):
-    return inductor_checks_of(device, [CASES[0], *BRIEF_CASES])
+    return proved(inductor_checks_of(device, CASES[:1]), device, inductor=True)
+
+
+def algorithms(device, quick):
+    checks = proved(checks_of(device, CASES), device, inductor=False)
+    return without(checks, basics(device, quick))
+
+
+def inductor_algorithms(device, quick):
+    checks = proved(inductor_checks_of(device, BRIEF_CASES), device, inductor=True)
+    return without(checks, inductor(device, quick))
+
+
+def without(checks, earlier):
+    return {name: check for name, check in checks.items() if name not in earlier}
 
 
 def run_training(device, folder, **settings):
@@ -87,13 +139,14 @@ def training(device, quick):
         assert moved["frames"] == 192
         return {"largest_difference": difference}
 
-    return {"resume, there and on the CPU": resume, "CartPole is learnt": learn}
+    checks = {"CartPole is learnt": learn, "resume, there and on the CPU": resume}
+    return {name: partial(prove, check, device, inductor=True) for name, check in checks.items()}
 
 
 def tests(device, quick):
     def run():
         if device == CPU:
-            raise Skipped("they are for cards")
+            raise Skipped("they are for accelerators")
         if missing := [name for name in ("pytest", "hypothesis") if not find_spec(name)]:
             raise Skipped(f"they need {' and '.join(missing)}")
         import pytest
@@ -108,62 +161,134 @@ def tests(device, quick):
     return {"pytest test/accelerators": run}
 
 
-def benchmarks(device, quick):
-    def compare(row, ours):
-        contenders = {"ours": ours, "TorchRL": row["TorchRL"]}
-        if device.has_inductor():
-            contenders["ours, without Inductor"] = partial(without_inductor, contenders["ours"])
-        contenders["JAX"] = partial(on_jax, row["JAX"])
-        rounds = (1, 1) if quick else (5, 4)
-        with device.activate(), redirect_stdout(output := StringIO()):
-            rates = speed.measure(contenders, device.synchronize, *rounds)
-        return {"frames_per_second": rates, "left_out": re.findall(r"\S.*", output.getvalue())}
+def collect_row(device, num_envs):
+    def ours():
+        collector = SyncDataCollector(
+            workloads.cartpole(num_envs, device.torch),
+            workloads.discrete_policy(),
+            frames_per_batch=rows.STEPS * num_envs,
+            device=device,
+            fuse=True,
+            auto_register_policy_transforms=False,
+        )
+        return lambda: collector.rollout().numel()
 
-    def without_inductor(set_up):
-        with mock.patch.dict(os.environ, TORCHRL_EXT_INDUCTOR="off"):  # It is read at set-up.
-            return set_up()
+    return {**rows.cartpole(num_envs, str(device)).contenders, "ours": ours}
 
-    def on_jax(set_up):
-        """On the same device, or not at all."""
-        interop.confine_jax(device)
-        import jax
 
-        with jax.default_device(interop.jax_device(device)):
-            run = set_up()
-        return run
+def ppo_row(device, num_envs):
+    return rows.ppo(tasks.PENDULUM, num_envs, str(device)).contenders
 
-    def collect(num_envs):
-        def ours():
-            env, policy = workloads.cartpole(num_envs, device.torch), workloads.discrete_policy()
-            options = {"device": device, "fuse": True, "auto_register_policy_transforms": False}
-            made.append(
-                SyncDataCollector(env, policy, frames_per_batch=rows.STEPS * num_envs, **options)
-            )
-            return lambda collector=made[-1]: collector.rollout().numel()
 
-        made = []
-        result = compare(rows.cartpole(num_envs, str(device)).contenders, ours)
-        return {**result, "reason": made[0].plan.reason}
+def with_inductor(mode, set_up):
+    """Sets up a contender that has this mode at each call, as a trainer reads it in its first."""
 
-    def ppo(num_envs):
-        row = rows.ppo(tasks.PENDULUM, num_envs, str(device)).contenders
-        return compare(row, row["ours"])
+    def run():
+        os.environ[selftest.INDUCTOR] = mode
+        return work()
 
-    sizes = [(4, 4)] if quick else [(4096, 1024)] + [(262_144, 32_768)] * (device != CPU)
-    checks = {}
-    for to_collect, to_train in sizes:
-        checks[f"collect cartpole, {to_collect} envs"] = partial(collect, to_collect)
-        checks[f"PPO pendulum, {to_train} envs"] = partial(ppo, to_train)
-    return checks
+    os.environ[selftest.INDUCTOR] = mode
+    work = set_up()
+    return run
+
+
+def on_jax(device, set_up):
+    """On the same device, or not at all."""
+    interop.confine_jax(device)
+    import jax
+
+    with jax.default_device(interop.jax_device(device)):
+        return set_up()
+
+
+def compare(device, quick, row):
+    """The rate of each contender, and for ours the back end that the rate was measured on."""
+    contenders = {"ours": partial(with_inductor, "auto", row["ours"])}
+    backends = {"ours": fastest_backend(device)}
+    if device.has_inductor():
+        contenders["ours, without Inductor"] = partial(with_inductor, "off", row["ours"])
+        backends["ours, without Inductor"] = "eager"
+    contenders |= {"TorchRL": row["TorchRL"], "JAX": partial(on_jax, device, row["JAX"])}
+    rounds, warm_ups = (1, 1) if quick else (5, 4)
+    ran, problems = {}, []
+    with device.activate(), Usage().watching() as usage, redirect_stdout(StringIO()) as output:
+        runs = speed.set_up_all(contenders, warm_ups)
+        rates = speed.take_turns(runs, device.synchronize, rounds)
+        for name, backend in backends.items():
+            usage.clear()
+            runs[name]()
+            ran[name] = usage.describe()
+            if problem := usage.problem(backend, device.can_capture):
+                problems.append(f"{name}: {problem}")
+    result = {
+        "frames_per_second": {name: round(median(values)) for name, values in rates.items()},
+        "ran": ran,
+        "left_out": re.findall(r"\S.*", output.getvalue()),
+    }
+    if problems:
+        raise RuntimeError(f"{'; '.join(problems)}. It measured {result}")
+    return result
+
+
+def rates_at(sizes, device, quick):
+    to_collect, to_train = sizes
+    makers = {
+        f"PPO pendulum, {to_train} envs": partial(ppo_row, device, to_train),
+        f"collect cartpole, {to_collect} envs": partial(collect_row, device, to_collect),
+    }
+    return {name: lambda make=make: compare(device, quick, make()) for name, make in makers.items()}
+
+
+def rates(device, quick):
+    return rates_at(QUICK if quick else USUAL, device, quick)
+
+
+def large_rates(device, quick):
+    return rates_at(LARGE, device, quick)
+
+
+def compile_row(name, make_row, num_envs, device):
+    """Fills the caches for a row of rates, while other checks have the other cores."""
+
+    def run():
+        with device.activate():
+            speed.warm_up(make_row(device, num_envs)["ours"](), calls=3, seconds=0)
+
+    return {f"{name}, {num_envs} envs, compiles": partial(prove, run, device, inductor=True)}
+
+
+def compile_collect(device, quick):
+    return compile_row("collect cartpole", collect_row, (QUICK if quick else USUAL)[0], device)
+
+
+def compile_ppo(device, quick):
+    return compile_row("PPO pendulum", ppo_row, (QUICK if quick else USUAL)[1], device)
+
+
+def compile_large(device, quick):
+    checks = compile_row("PPO pendulum", ppo_row, LARGE[1], device)
+    return checks | compile_row("collect cartpole", collect_row, LARGE[0], device)
 
 
 SECTIONS = {
-    each.__name__: each for each in (devices, algorithms, inductor, training, tests, benchmarks)
+    each.__name__: each
+    for each in (
+        *(devices, basics, inductor, algorithms, inductor_algorithms, training, tests),
+        *(compile_collect, compile_ppo, compile_large, rates, large_rates),
+    )
 }
 
 
-def main(section, device, quick, simulated, progress):
+def end_with(parent):
+    """A parent that is killed cannot end this process, which would go on holding the device."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
+def main(section, device, quick, simulated, progress, parent):
     """Run the checks of a section that `progress` does not name yet."""
+    threading.Thread(target=end_with, args=[parent], daemon=True).start()
     if simulated:
         sys.path.append(str(ROOT / "test"))
         from support import npu
@@ -175,7 +300,7 @@ def main(section, device, quick, simulated, progress):
         for name, check in SECTIONS[section](resolve_device(device), quick).items():
             if name in begun:
                 continue
-            print(json.dumps({"check": name, "status": "began"}), file=file, flush=True)
+            print(json.dumps({"check": name, "status": "running"}), file=file, flush=True)
             start = time.perf_counter()
             with warnings.catch_warnings(record=True) as caught:
                 try:
