@@ -100,7 +100,7 @@ def test_audits_change_no_bit_of_a_sound_run(cls, monkeypatch):
 
 
 def test_generated_code_that_goes_wrong_after_its_first_use_is_given_up(monkeypatch):
-    monkeypatch.setattr(checking, "agree", lambda *_: True)
+    monkeypatch.setattr(checking, "first_difference", lambda *_: None)
     monkeypatch.setitem(backend.RULES, "cos", lambda c: c.map(c.out, "{0} + 5", c["self"]))
     env = drift(reward=lambda env: total(env).cos())
     with pytest.warns(UserWarning, match="generated code disagrees with Python.*'reward'"):

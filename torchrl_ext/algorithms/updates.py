@@ -5,19 +5,18 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Callable, Iterable
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from torchrl_ext.devices import CPU
-from torchrl_ext.devices.compare import agree
 from torchrl_ext.distributed.collectives import adopt_rank_zero
 from torchrl_ext.distributed.ranks import Ranks
 from torchrl_ext.fusion import TRACES_BEFORE_TRUST, CallLoop, Plan
 from torchrl_ext.jit import FusedFunction
 
 COMPILE_UPDATES = 1000  # With fuse="auto", a run of fewer updates is not worth compiling.
+WARM_UP_UPDATES = TRACES_BEFORE_TRUST + 2  # Enough to trace, to check the code and to capture.
 
 
 class Updates:
@@ -79,8 +78,8 @@ class Updates:
         """The first time, trace and compile on updates that are then undone.
 
         A traced update rounds differently from a compiled one. This way every update that counts
-        is compiled, wherever a run was resumed. The first trace is also compared with a plain
-        update, as a gradient that tracing loses would otherwise pass for zero.
+        is compiled, wherever a run was resumed. The first replay is audited, so a gradient that
+        tracing loses is found here too.
 
         Args:
             written: The weights and the optimisers' state.
@@ -92,25 +91,13 @@ class Updates:
         start = [tensor.clone() for tensor in tensors]
         devices = (CPU, self._ranks.device)
         generators = {g: g.get_state() for g in (each.default_generator() for each in devices)}
-
-        def attempt(*updates: Callable[[], object]) -> list[Tensor]:
-            for update in updates:
-                before_each()
-                update()
-            results = [tensor.clone() for tensor in tensors]
-            for tensor, value in zip(tensors, start, strict=True):
-                tensor.copy_(value)
-            for generator, state in generators.items():
-                generator.set_state(state)
-            return results
-
-        once = partial(self.run, 1)
-        plain, traced = attempt(self._update), attempt(once)
-        if self.fused and not all(map(_same_change, start, traced, plain)):
-            self._function = None
-            reason = "tracing changes its gradients"
-            warnings.warn(f"torchrl_ext: the update runs unfused: {reason}.", stacklevel=2)
-        attempt(*[once] * (TRACES_BEFORE_TRUST + 1))
+        for _ in range(WARM_UP_UPDATES):
+            before_each()
+            self.run(1)
+        for tensor, value in zip(tensors, start, strict=True):
+            tensor.copy_(value)
+        for generator, state in generators.items():
+            generator.set_state(state)
 
     def synchronize(self, written: Iterable[Tensor]) -> None:
         """Make the ranks' weights and optimisers bit-equal again, after an iteration's updates.
@@ -119,9 +106,3 @@ class Updates:
         fixed order, and nodes may have different CPUs. Left alone, those last bits would drift.
         """
         adopt_rank_zero(self._ranks, [tensor for tensor in written if tensor.is_floating_point()])
-
-
-def _same_change(start: Tensor, actual: Tensor, expected: Tensor) -> bool:
-    """Small gradients hide within any tolerance, so it also counts the values that never moved."""
-    unmoved = ((actual == start) & (expected != start)).sum()
-    return agree(actual, expected, 1e-2) and int(unmoved) <= start.numel() // 1000

@@ -7,12 +7,12 @@ import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 from torch import Generator, Tensor
 
 from torchrl_ext.devices.base import Device, Stream
-from torchrl_ext.devices.compare import agree
+from torchrl_ext.devices.compare import Pair, first_difference
 
-TOLERANCE = 1e-3  # The same kernels run, but some add in no fixed order.
 TRIAL_ROUNDS = 2  # The second shows a graph that draws the same numbers at every replay.
 
 _capture_lock = threading.Lock()  # Work of another thread on the capture stream would be captured.
@@ -26,11 +26,14 @@ class Effects(NamedTuple):
         results: The part of that which matters afterwards, and all that its random ops draw. Each
             has a label for messages.
         generators: Those that it draws from.
+        reference: Does the same with torch's own ops, if the work has generated kernels. It shows
+            how far rounding can move each result.
     """
 
     memory: list[Tensor]
     results: list[tuple[str, Tensor]]
     generators: list[Generator]
+    reference: Callable[[], None] | None = None
 
 
 class Captured:
@@ -96,25 +99,38 @@ class Captured:
             return self._work
         finally:
             _set_states(generators, states)
-        for (label, expected), (_, actual) in zip(
-            *map(self._try, (self._work, replay)), strict=True
-        ):
-            if not agree(actual, expected, TOLERANCE):
-                self._on_failure(f"it runs uncaptured, as a replay differs in {label}")
-                return self._work
-        return replay
+        try:
+            pair = self._trial(replay)
+            reason = None if pair is None else f"a replay differs in {pair.name}"
+        except torch.OutOfMemoryError:
+            reason = "there is not enough memory to check its graph"
+        if reason is None:
+            return replay
+        self._on_failure(f"it runs uncaptured, as {reason}")
+        return self._work
 
-    def _try(self, run: Callable[[], None]) -> list[tuple[str, Tensor]]:
+    def _trial(self, replay: Callable[[], None]) -> Pair | None:
+        """The first result in which replays differ from the work. It leaves all as it was."""
+        memory, results, _, reference = self._effects
+        originals = [tensor.clone() for tensor in memory]
+        expected, actual = self._try(self._work, originals), self._try(replay, originals)
+        # Each result is back at its value from before the work.
+        pairs = [
+            Pair(label, actual[i], expected[i], before)
+            for i, (label, before) in enumerate(results * TRIAL_ROUNDS)
+        ]
+        return first_difference(pairs, rerun=lambda: self._try(reference or self._work, originals))
+
+    def _try(self, run: Callable[[], None], originals: list[Tensor]) -> list[Tensor]:
         """The results of a few rounds from the same memory, as generators go on. All is undone."""
-        memory, results, generators = self._effects
-        states = [generator.get_state() for generator in generators]
-        originals, found = [tensor.clone() for tensor in memory], []
+        memory, results, generators, _ = self._effects
+        states, found = [generator.get_state() for generator in generators], []
         try:
             for _ in range(TRIAL_ROUNDS):
                 try:
                     run()
-                    found += [(label, tensor.clone()) for label, tensor in results]
-                finally:
+                    found += [tensor.clone() for _, tensor in results]
+                finally:  # This allocates nothing, so it works when memory has run out.
                     for tensor, original in zip(memory, originals, strict=True):
                         tensor.copy_(original)
         finally:

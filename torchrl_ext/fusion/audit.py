@@ -8,20 +8,20 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from torchrl_ext.devices.compare import agree, largest_difference
+from torchrl_ext.devices.compare import Pair, first_difference, largest_difference, tolerance_for
 from torchrl_ext.fusion.errors import Unfusable
 from torchrl_ext.fusion.ir.interpreter import as_bytes
 from torchrl_ext.fusion.ir.traces import Layout
-from torchrl_ext.fusion.ir.tree import Tree
+from torchrl_ext.fusion.ir.tree import Block, Tree
 from torchrl_ext.fusion.ir.tree_spec import dense_copy, flatten, unflatten
-from torchrl_ext.fusion.runtime.checking import HALF_PRECISION, HALF_TOLERANCE, TOLERANCE
 from torchrl_ext.fusion.runtime.reference import Outcome, run_reference
 from torchrl_ext.fusion.state.snapshot import Snapshot
 from torchrl_ext.fusion.state.tracker import Tracker
@@ -29,6 +29,7 @@ from torchrl_ext.fusion.trace.callbacks import HostCallback, RecordedCall
 from torchrl_ext.fusion.trace.watch import Step
 
 MAX_READ_BYTES = 16 << 20  # A larger tensor that the step only reads is taken to stay as it is.
+NEXT_STEPS = "the next step's {}"
 
 Values = dict[str, Tensor]  # All that a step gives, by the names that messages use.
 
@@ -57,18 +58,24 @@ class _OtherCalls(BaseException):
 class Footprint:
     """The state that steps from a layout use, as slots that stand for their storages."""
 
-    def __init__(self, tree: Tree, layout: Layout) -> None:
+    def __init__(self, tree: Tree, layout: Layout, tensors: list[Tensor]) -> None:
         ops = [op for root in tree.roots.values() for block in root.walk() for op in block.all_ops]
         written = {view.buffer for op in ops for view in op.writes}
         slots = list(enumerate(zip(layout.slots, layout.nbytes, strict=True)))
-        self.written = {i for i, (view, _) in slots if view.buffer in written}
-        self.read = {
-            i
-            for i, (view, nbytes) in slots
+        read = {
+            view.buffer
+            for _, (view, nbytes) in slots
             if view.buffer in tree.capacity and nbytes <= MAX_READ_BYTES
-        } - self.written
+        }
+        # An optimiser skips a parameter without a gradient. So if tracing has lost one, Python
+        # writes a parameter that the traces only read.
+        parameters = {view.buffer for i, (view, _) in slots if tensors[i].requires_grad}
+        if parameters & written:
+            written |= parameters & read
+        self.written = {i for i, (view, _) in slots if view.buffer in written}
+        self.read = {i for i, (view, _) in slots if view.buffer in read} - self.written
         self.nbytes = sum(layout.nbytes[i] for i in self.written | self.read)
-        self.halves = any(view.dtype in HALF_PRECISION for op in ops for view in op.outputs)
+        self.tolerance = tolerance_for(view.dtype for op in ops for view in op.outputs)
 
 
 class _Moment:
@@ -106,6 +113,9 @@ class Audit:
         footprint: That of the tree and the layout.
         carry: The tensors that the step begins with.
         exact: Whether the results have to be bit-equal.
+
+    Attributes:
+        interpreted: How often it has run the traces on torch's own kernels.
     """
 
     def __init__(
@@ -122,7 +132,9 @@ class Audit:
         self._tree, self._layout, self._footprint, self._carry = tree, layout, footprint, carry
         self._before = _Moment(self._snapshot, footprint.written | footprint.read, tree)
         self._compared = sorted(footprint.written | tree.rebound)
-        self._tolerance = HALF_TOLERANCE if footprint.halves else TOLERANCE
+        self._old = self._old_values()
+        self.interpreted = 0
+        self._outcomes: dict[Block, Hashable] = {}
         self._bitwise = exact and not tree.accelerators
         self._answers: deque[RecordedCall] = deque()
         self._asked: list[TensorDictBase] = []
@@ -174,33 +186,62 @@ class Audit:
         python = _Moment(after, (), self._tree)
         traced = self._interpret(calls)
         excused = self._was_disturbed(python, calls)
+        suspect: str | None = difference
+        difference = None
+        if traced and not excused:
+            rerun = partial(self._interpret, calls)
+            difference = self._difference(plain, traced, rerun)
+            if difference is None and not self._tree.accelerators:
+                suspect = self._difference(plain, replayed, rerun)
         python.restore_generators()
-        if not changed and (excused or (traced and self._difference(plain, traced) is None)):
-            return keep_replay(suspect=None if excused else difference)
-        difference = None if excused or not traced else self._difference(plain, traced)
+        if not changed and (excused or (traced and difference is None)):
+            return keep_replay(suspect=None if excused else suspect)
         if not changed and self._difference(_inputs(self._asked), replayed) is not None:
             return keep_replay(difference=difference)  # The simulator has acted on the replay's.
         return Finding(*result, difference, changed=changed)
 
     def _values(self, outcome: Outcome) -> Values:
         row, carry, given, slots = outcome
-        values = {**_inputs(given), **_named(row, "{}"), **_named(carry, "the next step's {}")}
+        values = {**_inputs(given), **_named(row, "{}"), **_named(carry, NEXT_STEPS)}
         if slots is not None:
             values.update(
                 (self._snapshot.slots[i].path, dense_copy(slots[i])) for i in self._compared
             )
         return values
 
-    def _difference(self, expected: Values, actual: Values) -> str | None:
+    def _old_values(self) -> Values:
+        """What the carry and the slots hold before the step."""
+        before = self._before
+        values = _named(unflatten(self._layout.carry, self._carry), NEXT_STEPS)
+        for i in self._compared:
+            view, old = self._layout.slots[i], before.tensors[i]
+            if i in before.contents and view.numel:
+                old = view.over(before.contents[i].untyped_storage())
+            values[self._snapshot.slots[i].path] = old
+        return values
+
+    def _difference(
+        self, expected: Values, actual: Values, rerun: Callable[[], Values] | None = None
+    ) -> str | None:
+        pairs = []
         for name, value in expected.items():
-            other = actual.get(name)
+            other, old = actual.get(name), self._old.get(name)
             if other is None or (other.shape, other.dtype) != (value.shape, value.dtype):
                 return f"{name} has another shape or dtype, or is missing"
-            other = other.to(value.device)
-            size = largest_difference(other, value) if self._bitwise else None
-            if size or not agree(other, value, self._tolerance):
-                return f"{name} differs by {size or largest_difference(other, value):.3g}"
-        return None
+            comparable = old is not None and _form(old) == _form(value)
+            pairs.append(Pair(name, other.to(value.device), value, old if comparable else None))
+
+        def rerun_in_order() -> list[Tensor]:
+            values = rerun() if rerun else {}
+            return [values[name] for name in expected]
+
+        if self._bitwise:
+            pair = next((p for p in pairs if largest_difference(p.actual, p.expected)), None)
+        else:
+            pair = first_difference(pairs, self._footprint.tolerance, rerun and rerun_in_order)
+        if pair is None:
+            return None
+        return f"{pair.name} differs by {largest_difference(pair.actual, pair.expected):.3g}"
 
     def _was_disturbed(self, python: _Moment, calls: list[RecordedCall]) -> bool:
         """Whether a simulator, a thread or a process may have changed what the step began with."""
@@ -216,12 +257,17 @@ class Audit:
         """What the traces give from where the step began. Empty if none holds."""
         before = self._before
         slots = [before.contents.get(i, tensor) for i, tensor in enumerate(before.tensors)]
-        slots = [
-            each.clone() if i in self._footprint.written else each for i, each in enumerate(slots)
-        ]
+        for i in self._footprint.written:
+            if self._layout.slots[i].buffer.name == i:  # The first slot stands for its storage.
+                slots[i] = slots[i].clone()
+        self.interpreted += 1
         before.restore_generators()
-        outcome = run_reference(self._tree, self._layout, slots, self._carry, calls)
+        outcome = run_reference(self._tree, self._layout, slots, self._carry, calls, self._outcomes)
         return {} if outcome is None else self._values(outcome)
+
+
+def _form(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.dtype, tensor.device
 
 
 def _inputs(given: list[TensorDictBase]) -> Values:

@@ -18,6 +18,7 @@ TRACING = 40  # A traced step takes as long as this many plain ones.
 WALK, GLANCE = 5.0, 0.1  # For each object: to take a snapshot, and to see that it is untouched.
 RUN = 300  # To start and end a replay.
 OP, COMPILED_OP, CALLBACK = 4.0, 0.05, 20
+JITTERED_OP = 300  # In a rerun that measures the noise of rounding.
 BYTES = 10_000  # That are copied in a microsecond.
 
 # A path is left after this many runs in a row that cost more than Python, by this factor.
@@ -40,10 +41,11 @@ class Costs:
     Attributes:
         enforced: Whether to refuse a step whose replay does not pay.
         steps_ahead: How many more steps there will be, if that is known.
+        audit_now: Whether the next replay is to be audited, whatever that costs.
     """
 
     def __init__(self) -> None:
-        self.enforced = self._audit_now = False
+        self.enforced = self.audit_now = False
         self.steps_ahead = 0.0
         self._python = self._ops = self._callbacks = self._written = self._objects = 0.0
         self._fewest_callbacks = 0.0
@@ -107,20 +109,22 @@ class Costs:
         return cost
 
     def audit_first_replay(self) -> None:
-        self._audit_now = True
+        self.audit_now = True
 
     def audit_is_due(self, nbytes: int, early: bool) -> bool:
         """`nbytes` are those of the state. `early` also allows audits at doubling gaps."""
         cost = 3 * RUN + 4 * self._python + 2 * WALK * self._objects + 4 * nbytes / BYTES
         return (
-            self._audit_now
+            self.audit_now
             or self._since_audit * AUDIT_SHARE >= cost
             or (
                 early and nbytes <= EARLY_AUDIT_BYTES and self._steps_since_audit >= self._audit_gap
             )
         )
 
-    def audited(self) -> None:
-        self._since_audit, self._steps_since_audit = 0.0, 0
-        self._audit_gap *= 1 if self._audit_now else 2
-        self._audit_now = False
+    def audited(self, interpreted: int) -> None:
+        """An audit that has also run the traces so many times puts the next one off to match."""
+        self._since_audit = -interpreted * self._ops * JITTERED_OP / AUDIT_SHARE
+        self._steps_since_audit = 0
+        self._audit_gap *= 1 if self.audit_now else 2
+        self.audit_now = False

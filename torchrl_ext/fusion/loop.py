@@ -258,7 +258,7 @@ class FusedLoop:
             self._audit = None
         self._tree, self._walked = tree, self._state.walked
         self._advance(output, finding.row, finding.carry)
-        self.safety_net.act_on(finding, tree)
+        self.safety_net.act_on(finding, tree, audit.interpreted)
         if finding.changed:
             self._discard("an object that the step uses")
 

@@ -38,16 +38,20 @@ class SafetyNet:
         """An audit of the next step, if one is due."""
         # An audit winds generators back, and a background thread shares them with the main one.
         background = threading.current_thread() is not threading.main_thread()
-        if not self.enabled or (background and tree.generators):
+        # A function's first replay is audited even so, as tracing it has just done the same.
+        if not self.enabled or (background and tree.generators and not self._costs.audit_now):
             return None
+        assert self._state.snapshot is not None
         if (footprint := self._footprints.get(key := (tree, tree.version, layout))) is None:
-            self._footprints = {key: (footprint := Footprint(tree, layout))}
+            self._footprints = {
+                key: (footprint := Footprint(tree, layout, self._state.snapshot.tensors))
+            }
         # On a card, each audit waits for all the work that is queued.
         if self._suspicions or self._costs.audit_is_due(footprint.nbytes, not tree.accelerators):
             return Audit(self._state, tree, layout, footprint, carry, self._builder.exact)
         return None
 
-    def act_on(self, finding: Finding, tree: Tree) -> None:
+    def act_on(self, finding: Finding, tree: Tree, interpreted: int) -> None:
         found = f"In {self.unit} {self.batch}, {finding.difference or finding.suspect}"
         found += f". All from {self.unit} {self._sound_batch} on may be affected"
         if finding.difference:
@@ -60,5 +64,5 @@ class SafetyNet:
             self._suspicions = 0
             self._builder.stop_compiling(f"generated code disagrees with Python. {found}")
         if not self._suspicions:
-            self._costs.audited()
+            self._costs.audited(interpreted)
             self._sound_batch = self.batch

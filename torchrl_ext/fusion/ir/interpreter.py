@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -92,3 +92,11 @@ class Scratch:
             return view.empty()
         own = self._own.get(view.buffer)
         return view.over(self._given(view.buffer) if own is None else own)
+
+
+def try_out(ops: Sequence[Op], given: Callable[[Buffer], torch.UntypedStorage]) -> Scratch:
+    """Run ops in a `Scratch`, and return that."""
+    scratch = Scratch(ops, given)
+    for op in ops:
+        bind(op, scratch)()
+    return scratch

@@ -13,7 +13,7 @@ from dataclasses import replace
 import torch
 
 from torchrl_ext.fusion.ir import schemas
-from torchrl_ext.fusion.ir.interpreter import Scratch, bind
+from torchrl_ext.fusion.ir.interpreter import try_out
 from torchrl_ext.fusion.ir.ops import Buffer, Constant, Op, View, is_transfer, map_views, on_cpu
 from torchrl_ext.fusion.ir.tree import Block, Tree
 from torchrl_ext.fusion.passes.instructions import invariant_buffers
@@ -65,8 +65,7 @@ def _evaluate(op: Op, known: Known) -> None:
             constant.tensor.untyped_storage() if isinstance(constant, Constant) else known[buffer]
         )
 
-    scratch = Scratch([op], storage)
-    bind(op, scratch)()
+    scratch = try_out([op], storage)
     known.update((view.buffer, scratch(view).untyped_storage()) for view in op.outputs)
 
 

@@ -9,7 +9,7 @@ from torchrl_ext.devices import resolve_device
 from torchrl_ext.devices.capture import Captured, Effects
 from torchrl_ext.fusion.errors import Miscompiled
 from torchrl_ext.fusion.ir import schemas
-from torchrl_ext.fusion.ir.interpreter import as_bytes
+from torchrl_ext.fusion.ir.interpreter import as_bytes, try_out
 from torchrl_ext.fusion.passes.instructions import Run
 from torchrl_ext.fusion.runtime.checking import FirstUseCheck
 from torchrl_ext.fusion.runtime.memory import Memory
@@ -75,8 +75,21 @@ class Launcher:
         accelerator, ops = self._runs[0].accelerator, sum(len(run.ops) for run in self._runs)
         if self._on_failure is None or accelerator is None or ops < MIN_CAPTURED_OPS:
             return work
-        effects = _effects(self._runs, self._memory)
+        reference = partial(_call_all, [self._interpret] * times)
+        effects = _effects(self._runs, self._memory)._replace(reference=reference)
         return Captured(resolve_device(accelerator), work, effects, self._on_failure)
+
+    def _interpret(self) -> None:
+        """Do what one launch does, with torch's own ops in place of generated kernels."""
+        block = self._runs[0].block
+        tensor = self._memory.resolver(block)
+        for run, (_, calls) in zip(self._runs, self._parts, strict=False):
+            if not run.backend.generates_code:
+                _call_all(calls)
+                continue
+            scratch = try_out(run.ops, partial(self._memory.storage_in, block))
+            for view in run.checked:
+                tensor(view).copy_(scratch(view))
 
 
 def _call_all(calls: list[Call]) -> None:

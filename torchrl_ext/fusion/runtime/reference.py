@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from torchrl_ext.fusion.ir.interpreter import allocate, bind, bind_guard
 from torchrl_ext.fusion.ir.ops import Buffer, Constant, Guard, View
 from torchrl_ext.fusion.ir.traces import Layout
-from torchrl_ext.fusion.ir.tree import Sizes, Tree
+from torchrl_ext.fusion.ir.tree import Block, Sizes, Tree
 from torchrl_ext.fusion.ir.tree_spec import dense_copy, flatten, unflatten
 from torchrl_ext.fusion.trace.callbacks import RecordedCall
 
@@ -27,9 +28,16 @@ class Outcome(NamedTuple):
 
 
 def run_reference(
-    tree: Tree, layout: Layout, slots: list[Tensor], carry: list[Tensor], calls: list[RecordedCall]
+    tree: Tree,
+    layout: Layout,
+    slots: list[Tensor],
+    carry: list[Tensor],
+    calls: list[RecordedCall],
+    outcomes: dict[Block, Hashable],
 ) -> Outcome | None:
     """It writes in the storages of `slots`, and draws from the real generators.
+
+    It notes the outcome of each guard in `outcomes`, and follows those that are there already.
 
     Returns:
         None if no trace holds, or if the one that does makes other calls than these.
@@ -60,7 +68,9 @@ def run_reference(
         op = block.variant(end.op, sizes)
         received: list[Tensor] = []
         if end.kind != "callback":
-            outcome = bind_guard(end, op, tensor)()
+            if block not in outcomes:
+                outcomes[block] = bind_guard(end, op, tensor)()
+            outcome = outcomes[block]
         elif pending and pending[0].callback is op.target:
             given.append(unflatten(op.kwargs["spec"], map(tensor, op.args)))
             result = pending.popleft().repeat(op.target, given[-1].clone())

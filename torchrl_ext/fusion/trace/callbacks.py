@@ -14,7 +14,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from torchrl_ext.devices.compare import agree
+from torchrl_ext.devices.compare import Pair, first_difference
 from torchrl_ext.fusion.ir.tree_spec import Key, strided_copy
 
 Shortcut = Callable[[], TensorDictBase | None]
@@ -71,7 +71,7 @@ class RecordedCall(NamedTuple):
         # The call may have changed a tensor that the policy reads. Its real input is what counts.
         for key, value in data.items(True, True):
             first = self.given.get(key, value)
-            if isinstance(value, Tensor) and not agree(value, first, 1e-4):
+            if isinstance(value, Tensor) and first_difference([Pair(str(key), value, first)], 1e-4):
                 value.copy_(first)
         for generator, state in self.generators:
             generator.set_state(state)

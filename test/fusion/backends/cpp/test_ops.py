@@ -43,7 +43,7 @@ def lowered(monkeypatch):
         return primitives
 
     monkeypatch.setattr(CppBackend, "lower", spy)
-    monkeypatch.setattr(checking, "agree", lambda *_: True)
+    monkeypatch.setattr(checking, "first_difference", lambda *_: None)
     return names
 
 

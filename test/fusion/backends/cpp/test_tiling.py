@@ -24,7 +24,7 @@ def tiled(monkeypatch):
         return load(self, kernels)
 
     monkeypatch.setattr(CppBackend, "load", spy)
-    monkeypatch.setattr(checking, "agree", lambda *_: True)
+    monkeypatch.setattr(checking, "first_difference", lambda *_: None)
     return found
 
 
