@@ -8,9 +8,10 @@ Ops compute real values on the host, and are as strict as a real card about the 
 - what a side stream writes reaches other streams only once they have waited for it;
 - a graph replays the captured ops at the captured addresses, and capture allows no host read;
 - a CPU index is uploaded by the op that takes it, which capture does not allow either;
-- a capture that fails leaves its generators unusable until another succeeds, as in torch 2.11.
+- a failed capture leaves its generators unusable until another succeeds, as in torch_npu 2.11;
+- no capture begins under TASK_QUEUE_ENABLE=2.
 
-Single ops have the faults that they have on CUDA, MPS or Ascend: see the sets below and npu_ops.py.
+Single ops have the faults that they have on Ascend or MPS: see the sets below and npu_ops.py.
 
 `counts` tallies ops, copies, waits, host reads, streams, captures and replays. Two of its keys
 are totals. "launches" are the ops and copies outside any graph. "synchronisations" are all that
@@ -41,6 +42,7 @@ aten = torch.ops.aten
 CARDS = 2
 HOST_READS = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2"}
 UNCAPTURABLE = {"bernoulli", "bernoulli_", "exponential_", "randperm"}
+OLD_STYLE = {"npu_lstm_cell", "npu_lstm_cell_backward"}  # "aclop" kernels, which capture refuses.
 SILENT_IN_CAPTURE = {"normal"}  # They launch nothing there, and raise nothing.
 NONDETERMINISTIC = {"linalg_vector_norm"}
 # Their `out=` forms have no kernel, and run on the CPU.
@@ -187,6 +189,8 @@ class NPUGraph:
 
     def capture_begin(self, pool=None, capture_error_mode="global"):
         global _capturing
+        if os.environ.get("TASK_QUEUE_ENABLE") == "2":
+            raise RuntimeError("no graph can be captured with TASK_QUEUE_ENABLE = 2")
         self.stream = current_stream()
         if self.stream.is_default:
             raise RuntimeError("a graph must be captured on a side stream")
@@ -201,6 +205,12 @@ class NPUGraph:
             raise RuntimeError("operation failed due to a previous error during capture")
         _stuck_generators.difference_update(self.generators)
         counts["captures"] += 1
+
+    def reset(self):
+        self.calls.clear()
+
+    def reset(self):
+        self.calls = []
 
     def replay(self):
         counts["replays"] += 1
@@ -247,6 +257,11 @@ def synchronize(device=None):
             each.finish()
 
 
+def empty_cache():
+    """The simulated allocator keeps no free blocks."""
+    _refuse_in_capture("emptying the cache")
+
+
 def _launch(index, call):
     if _capturing is None:
         counts["launches"] += 1
@@ -286,7 +301,7 @@ def _copy(source, target, non_blocking=False):
 
 
 def _copy_each(targets, sources, non_blocking=False):
-    """As on CUDA, it is one launch only for contiguous tensors of one dtype, on one card."""
+    """It is one launch only for contiguous tensors of one dtype, on one card."""
     before = counts["launches"]
     for target, source in zip(targets, sources, strict=True):
         target.copy_(source, non_blocking)
@@ -351,6 +366,8 @@ def _run(op, *args, **kwargs):
         _count_wait("cpu fallbacks")
     if _capturing is not None and name in UNCAPTURABLE:
         raise RuntimeError(f"{name} cannot take its generator's state during a capture")
+    if _capturing is not None and name in OLD_STYLE:
+        raise RuntimeError(f"{name} is an aclop, which cannot run during a capture")
     if name in ("mm", "addmm", "bmm"):
         counts["hf32 products" if matmul.allow_hf32 else "float32 products"] += 1
     generator = None
@@ -406,8 +423,6 @@ def _run(op, *args, **kwargs):
         return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=place)
 
     result = tree_map(place_result, sample)
-    if name == "_scaled_dot_product_efficient_attention":  # Its seed and offset stay on the CPU.
-        result = (*result[:2], *sample[2:])
     outputs = tree_leaves(tree_map(_host, result))
 
     def call(touch):
@@ -496,8 +511,7 @@ def _out_overloads():
 def install():
     global backend
     backend = _build()
-    backend.peak_bytes.restype = backend.used_bytes.restype = ctypes.c_longlong
-    backend.limit_bytes.argtypes = [ctypes.c_longlong]
+    backend.peak_bytes.restype = ctypes.c_longlong
     backend.install()
     module = sys.modules[__name__]
     vars(module).update(

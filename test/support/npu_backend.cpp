@@ -23,7 +23,7 @@ thread_local DeviceIndex current = 0;
 struct Books {
   std::mutex lock;
   std::map<const char *, std::pair<int, size_t>> blocks;
-  long long used[CARDS + 1] = {}, peak[CARDS + 1] = {}, limit = 1LL << 40;
+  long long used[CARDS + 1] = {}, peak[CARDS + 1] = {};
 } &books = *new Books;
 
 void release(void *data) {
@@ -38,7 +38,6 @@ struct Pool : Allocator {
   DataPtr allocate(size_t size) override {
     int pool = pinned ? PINNED : current;
     std::lock_guard guard(books.lock);
-    TORCH_CHECK_WITH(OutOfMemoryError, books.used[pool] + (long long)size <= books.limit, "NPU out of memory");
     void *data = std::aligned_alloc(64, size / 64 * 64 + 64);
     std::memset(data, 0xff, size);
     books.blocks[(char *)data] = {pool, size};
@@ -121,7 +120,4 @@ void install() {
 int current_card() { return current; }
 void choose_card(int index) { current = index; }
 long long peak_bytes(int index) { return books.peak[index]; }
-void forget_peak(int index) { books.peak[index] = books.used[index]; }
-long long used_bytes(int index) { return books.used[index]; }
-void limit_bytes(long long limit) { books.limit = limit; }
 }

@@ -1,6 +1,4 @@
-"""The simulated card's ops that the CPU lacks, or that reach their gradient by another way."""
-
-import math
+"""Ascend's ops that the CPU lacks, or that reach their gradient by another way."""
 
 import torch
 
@@ -8,8 +6,33 @@ aten = torch.ops.aten
 
 
 def lstm_cell(x, hx, w_ih, w_hh, b_ih=None, b_hh=None):
-    """As in torch_npu: a kernel of the card with no backward, which has ops with one inside."""
-    return aten._thnn_fused_lstm_cell(x @ w_ih.t(), hx[0] @ w_hh.t(), hx[1], b_ih, b_hh)[:2]
+    """As in torch_npu: it has no backward of its own, and calls an old-style op that has one."""
+    return torch.ops.npu.npu_lstm_cell(x, w_ih.t(), w_hh.t(), *hx, b_ih, b_hh)[:2]
+
+
+class OldStyleLstmCell(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, w_ih, w_hh, hidden, before, b_ih=None, b_hh=None):
+        with torch._C._AutoDispatchBelowAutograd():
+            results = torch.ops.npu.npu_lstm_cell(x, w_ih, w_hh, hidden, before, b_ih, b_hh)
+        context.save_for_backward(x, w_ih, w_hh, hidden, before, *results[1:])
+        context.mark_non_differentiable(results[2])
+        return results
+
+    @staticmethod
+    def backward(context, d_hidden, d_cell, _):
+        found = torch.ops.npu.npu_lstm_cell_backward(d_hidden, d_cell, *context.saved_tensors)
+        wanted = zip((*found, found[-1]), context.needs_input_grad, strict=False)
+        return tuple(gradient if needed else None for gradient, needed in wanted)
+
+
+def old_style_lstm(x, w_ih, w_hh, hidden, before, b_ih=None, b_hh=None):
+    return fused_lstm(x @ w_ih, hidden @ w_hh, before, b_ih, b_hh)
+
+
+def old_style_lstm_backward(d_hidden, d_cell, x, w_ih, w_hh, hidden, before, cell, gates):
+    d_gates, d_before, d_bias = fused_lstm_backward(d_hidden, d_cell, before, cell, gates, True)
+    return d_gates @ w_ih.T, x.T @ d_gates, hidden.T @ d_gates, d_gates @ w_hh.T, d_before, d_bias
 
 
 class Gather(torch.autograd.Function):
@@ -46,48 +69,25 @@ def fused_lstm_backward(d_hidden, d_cell, before, cell, workspace, has_bias):
     return d_gates, d_cell * f, d_gates.sum(0) if has_bias else None
 
 
-def fused_gru(from_input, from_hidden, hidden, b_ih=None, b_hh=None):
+def gru_from_plain_ops(from_input, from_hidden, hidden, b_ih=None, b_hh=None):
+    """As in torch_npu: no kernel, but ops that autograd sees, and no workspace."""
     if b_ih is not None:
         from_input, from_hidden = from_input + b_ih, from_hidden + b_hh
     (ir, iz, new), (hr, hz, hn) = from_input.chunk(3, 1), from_hidden.chunk(3, 1)
     r, z = (ir + hr).sigmoid(), (iz + hz).sigmoid()
     n = (new + r * hn).tanh()
-    return n + z * (hidden - n), torch.cat([r, z, n, hidden, hn], 1)
+    return n + z * (hidden - n), hidden.new_empty(0)
 
 
-def fused_gru_backward(grad, workspace, has_bias):
-    r, z, n, hidden, hn = workspace.chunk(5, 1)
-    d_n = grad * (1 - z) * (1 - n**2)
-    d_r, d_z = d_n * hn * r * (1 - r), grad * (hidden - n) * z * (1 - z)
-    d_input, d_hidden = torch.cat([d_r, d_z, d_n], 1), torch.cat([d_r, d_z, d_n * r], 1)
-    biases = [d.sum(0) if has_bias else None for d in (d_input, d_hidden)]
-    return d_input, d_hidden, grad * z, *biases
-
-
-def _attention_weights(query, key):
-    return (query @ key.mT / math.sqrt(query.shape[-1])).softmax(-1)
-
-
-def attention(query, key, value, *options, **more):
-    """CUDA's efficient kernel, without a mask or dropout. `_run` leaves the last two on the CPU."""
-    seed, offset = torch.tensor(0), torch.tensor(0)
-    return _attention_weights(query, key) @ value, torch.zeros(query.shape[:-1]), seed, offset
-
-
-def attention_backward(grad, query, key, value, *options, **more):
-    weights, d_weights = _attention_weights(query, key), grad @ value.mT
-    d_scores = weights * (d_weights - (weights * d_weights).sum(-1, keepdim=True))
-    d_scores = d_scores / math.sqrt(query.shape[-1])
-    return d_scores @ key, d_scores.mT @ query, weights.mT @ grad, None
-
-
-ON_THE_HOST = {
-    "_thnn_fused_lstm_cell": fused_lstm,
-    "_thnn_fused_lstm_cell_backward_impl": fused_lstm_backward,
-    "_thnn_fused_gru_cell": fused_gru,
-    "_thnn_fused_gru_cell_backward": fused_gru_backward,
-    "_scaled_dot_product_efficient_attention": attention,
-    "_scaled_dot_product_efficient_attention_backward": attention_backward,
+# The ops of torch_npu's own namespace. Those of the LSTM keep fewer tensors than the real ones.
+OWN_OPS = {
+    "npu_gather_backward(Tensor grad, int[] size, int dim, Tensor index, bool sparse_grad)"
+    " -> Tensor": gather_backward,
+    "npu_lstm_cell(Tensor x, Tensor w_ih, Tensor w_hh, Tensor hidden, Tensor before,"
+    " Tensor? b_ih=None, Tensor? b_hh=None) -> (Tensor, Tensor, Tensor)": old_style_lstm,
+    "npu_lstm_cell_backward(Tensor d_hidden, Tensor d_cell, Tensor x, Tensor w_ih, Tensor w_hh,"
+    " Tensor hidden, Tensor before, Tensor cell, Tensor gates)"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)": old_style_lstm_backward,
 }
 
 
@@ -99,13 +99,14 @@ def install(run):
 
     globals()["__name__"] = "torch.npu.ops"  # A part of torch, as npu.py is.
     own, kernels = torch.library.Library("npu", "DEF"), torch.library.Library("aten", "IMPL")
-    own.define(
-        "npu_gather_backward(Tensor grad, int[] size, int dim, Tensor index, bool sparse_grad)"
-        " -> Tensor"
-    )
-    own.impl("npu_gather_backward", gather_backward, "CPU")
-    for name, function in ON_THE_HOST.items():
-        kernels.impl(name, function, "CPU")
+    for schema, function in OWN_OPS.items():
+        own.impl(own.define(schema), function, "CPU")
+    own.impl("npu_lstm_cell", OldStyleLstmCell.apply, "AutogradPrivateUse1")
+    # Ascend has these two kernels, although its `lstm_cell` does not use them.
+    kernels.impl("_thnn_fused_lstm_cell", fused_lstm, "CPU")
+    kernels.impl("_thnn_fused_lstm_cell_backward_impl", fused_lstm_backward, "CPU")
+    for key in ("PrivateUse1", "AutogradPrivateUse1"):
+        kernels.impl("_thnn_fused_gru_cell", gru_from_plain_ops, key)
     kernels.impl("lstm_cell", lstm_cell, "PrivateUse1")
     kernels.impl("lstm_cell", torch.library.fallthrough_kernel, "AutogradPrivateUse1")
     kernels.impl("gather", lambda *args, **_: Gather.apply(*args), "AutogradPrivateUse1")

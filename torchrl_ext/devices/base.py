@@ -6,7 +6,7 @@ import os
 import platform
 import resource
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, ClassVar, Self
@@ -79,6 +79,9 @@ class Device:
     # With device=auto, the trainer prefers the CPU below this many operations per forward pass.
     min_useful_flops: ClassVar[float] = 0
     runs_warp_and_jax: ClassVar[bool] = False  # Whether Warp and JAX can run on it.
+    # By name, such as "bernoulli_", the ops that no graph can hold, and what to do about each.
+    uncapturable: ClassVar[Mapping[str, str]] = {}
+    inductor_options: ClassVar[Mapping[str, object]] = {}  # The settings that its code needs.
 
     def __init__(self, index: int | None = None) -> None:
         self.torch = TorchDevice(self.kind if index is None else f"{self.kind}:{index}")
@@ -123,9 +126,9 @@ class Device:
         """Record work on a stream without running it, and return what replays it."""
         raise NotImplementedError
 
-    def can_capture_op(self, name: str) -> bool:
-        """Whether a graph can hold the op of this name, such as "bernoulli_"."""
-        return True
+    @classmethod
+    def can_capture_op(cls, name: str) -> bool:
+        return name not in cls.uncapturable
 
     @classmethod
     def owns_op(cls, op: Any) -> bool:

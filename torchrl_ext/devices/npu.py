@@ -12,13 +12,19 @@ from typing import Any
 from torchrl_ext.devices.accelerator import THIS_THREAD_ONLY, Accelerator
 
 # They take their seed on the host, which a capture forbids. `exponential_` does so on newer cards.
+SEEDED_ON_HOST = (
+    *("bernoulli", "bernoulli_", "exponential", "exponential_"),
+    *("randperm", "_npu_dropout"),
+)
+# They exist only as old-style ("aclop") kernels, which torch_npu refuses in a capture. `nn.LSTM`
+# and `nn.GRU` come down to them where CANN lacks the newer kernels.
+OLD_STYLE_RECURRENT = (
+    *("lstm_cell", "npu_lstm_cell", "npu_lstm_cell_backward", "npu_gru", "npu_gru_backward"),
+    *("npu_lstm", "npu_lstm_backward", "npu_lstm_data", "npu_lstm_data_backward"),
+)
 UNCAPTURABLE = {
-    "bernoulli",
-    "bernoulli_",
-    "exponential",
-    "exponential_",
-    "randperm",
-    "_npu_dropout",
+    **dict.fromkeys(SEEDED_ON_HOST, "It could be computed from torch.rand instead"),
+    **dict.fromkeys(OLD_STYLE_RECURRENT, "The cells of torchrl.modules can be captured"),
 }
 # An op of torch_npu with such an argument is a collective, which must not be run twice.
 GROUP_ARGUMENTS = {"hcom", "group", "group_ep", "group_tp"}
@@ -33,6 +39,7 @@ class Npu(Accelerator):
     visibility_variable = "ASCEND_RT_VISIBLE_DEVICES"
     graph_class = "NPUGraph"
     capture_options = THIS_THREAD_ONLY
+    uncapturable = UNCAPTURABLE
 
     @classmethod
     def why_absent(cls) -> str:
@@ -46,11 +53,11 @@ class Npu(Accelerator):
     def prepare_inductor(self) -> str | None:
         if find_spec("triton") is None:
             return "triton-ascend is not installed"
+        # Ascend's Triton and NVIDIA's are two packages, and both are imported as `triton`.
+        if find_spec("triton.backends.ascend") is None:
+            return "the installed Triton has no Ascend back end; install triton-ascend in its place"
         import_module("torch_npu._inductor")  # It registers its code generator.
         return None
-
-    def can_capture_op(self, name: str) -> bool:
-        return name not in UNCAPTURABLE
 
     @classmethod
     def owns_op(cls, op: Any) -> bool:

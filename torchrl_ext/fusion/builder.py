@@ -236,12 +236,13 @@ class Builder:
 
     def _capturable(self, op: Op) -> bool:
         device = resolve_device(accelerator_of(op) or CPU)
-        if device.can_capture_op(schemas.name_of(op.target)):
+        remedy = device.uncapturable.get(schemas.name_of(op.target))
+        if remedy is None:
             return True
         if self.compile:
             self._note(
                 f"{op.where} runs {op.target}, which {device} cannot capture, so the graph is cut "
-                "there. It could be computed from torch.rand instead"
+                f"there. {remedy}"
             )
         return False
 

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from torchrl_ext.config.model import ModelConfig
+from torchrl_ext.devices import Device
+from torchrl_ext.devices.resolve import BACKENDS
 from torchrl_ext.errors import UsageError, check_call
 from torchrl_ext.functions import load_function
 from torchrl_ext.modules.layers import cnn, initialised
@@ -102,12 +104,25 @@ class Network(nn.Module):
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
     def _recur(self, features: Tensor, hidden_state: Tensor) -> tuple[Tensor, Tensor]:
-        assert self.cell is not None
         if isinstance(self.cell, nn.GRUCell):
             hidden = self.cell(features, hidden_state).float()
             return hidden, hidden
-        hidden, state = self.cell(features, hidden_state.chunk(2, -1))
+        assert isinstance(self.cell, nn.LSTMCell)
+        hidden, state = _step_lstm(self.cell, features, *hidden_state.chunk(2, -1))
         return hidden, torch.cat([hidden, state], -1).float()
+
+
+def _step_lstm(
+    cell: nn.LSTMCell, features: Tensor, hidden: Tensor, state: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The cell's own kernel, or plain ops on a device whose graphs cannot hold that kernel."""
+    if BACKENDS.get(features.device.type, Device).can_capture_op("lstm_cell"):
+        return cell(features, (hidden, state))
+    gates = nn.functional.linear(features, cell.weight_ih, cell.bias_ih)
+    gates = gates + nn.functional.linear(hidden, cell.weight_hh, cell.bias_hh)
+    input_gate, forget_gate, candidate, output_gate = gates.chunk(4, -1)
+    state = forget_gate.sigmoid() * state + input_gate.sigmoid() * candidate.tanh()
+    return output_gate.sigmoid() * state.tanh(), state
 
 
 def unused(name: str, taken: Container[str]) -> str:

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -143,7 +144,7 @@ def _collector(device: Device, fuse: bool) -> SyncDataCollector:
 
 
 def _collect(collector: SyncDataCollector) -> TensorDictBase:
-    batches: list[Any] = [collector.rollout().clone() for _ in range(STEP_BATCHES)]
+    batches = [batch.clone() for batch in islice(collector, STEP_BATCHES)]
     return torch.cat(batches, -1)
 
 
