@@ -32,6 +32,7 @@ import workloads
 from torchrl_ext import SyncDataCollector
 from torchrl_ext.config.loading import load_config
 from torchrl_ext.devices import CPU
+from torchrl_ext.devices.mps import Mps
 from torchrl_ext.distributed import Ranks
 from torchrl_ext.fusion import builder
 from torchrl_ext.fusion.backends.inductor.backend import InductorBackend
@@ -88,8 +89,8 @@ class Generated(BaseException):
     """Stops Inductor once it has written its code, which is the argument."""
 
 
-def triton_code(kernel):
-    """The module that Inductor writes for a kernel: Triton functions, and a `call` of them."""
+def generated_code(kernel, device):
+    """The module that Inductor writes for a kernel, with the settings that this device gets."""
     from torch._inductor import config
     from torch._inductor.graph import GraphLowering
     from torch.utils import _triton
@@ -104,10 +105,30 @@ def triton_code(kernel):
         settings = {"cpu_backend": "triton", "fx_graph_cache": False, "compile_threads": 1}
         stack.enter_context(config.patch(settings))
         try:
-            COMPILE(InductorBackend(CPU), *kernel.traced)
+            COMPILE(InductorBackend(device), *kernel.traced)
         except Generated as generated:
             return generated.args[0]
     raise RuntimeError("Inductor wrote no code")
+
+
+def triton_code(kernel):
+    """Triton functions, and a `call` of them."""
+    return generated_code(kernel, CPU)
+
+
+def metal_code(kernel):
+    """Metal functions. The tensors lie on the CPU, which is lent the code generator of MPS."""
+    from torch._inductor.codegen import common
+
+    common.init_backend_registration()
+    with mock.patch.dict(common.device_codegens, cpu=common.device_codegens["mps"]):
+        return generated_code(kernel, Mps(0))
+
+
+def metal_buffers(code):
+    """How many buffers each Metal kernel of a module takes."""
+    signatures = re.findall(r"kernel void \w+\((.*?)\) \{", code, re.DOTALL)
+    return [len(re.findall(r"^\s*(?:device|constant) ", each, re.MULTILINE)) for each in signatures]
 
 
 def launches_in(code):

@@ -7,6 +7,9 @@ from torch import Generator
 
 from torchrl_ext.devices.base import Device, Event, Stream
 
+KERNEL_BUFFERS = 31  # The most that a Metal kernel takes. Inductor may use one to report errors.
+INDUCTOR_OPTIONS = {"max_fusion_unique_io_buffers": KERNEL_BUFFERS - 1}
+
 
 class Mps(Device):
     kind = "mps"
@@ -14,6 +17,7 @@ class Mps(Device):
     # An estimate, not a measurement. MPS launches each of an update's 160 or so ops on its own, at
     # tens of microseconds each. In that time one core finishes an update of this size.
     min_useful_flops = 5e7
+    inductor_options = INDUCTOR_OPTIONS
 
     @classmethod
     def device_count(cls) -> int:

@@ -9,6 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from torchrl_ext.devices import resolve_device
 from torchrl_ext.fusion.errors import Miscompiled
 from torchrl_ext.fusion.ir.traces import Layout
 from torchrl_ext.fusion.passes.instructions import MemoryPlan, Run
@@ -55,6 +56,7 @@ class DeviceGraphProgram:
             self._alive, self._count = tensor(graph.alive), tensor(graph.count)
         self._position, self._packed = tensor(step.position), tensor(step.packed)
         self._rows = self._packed.new_empty(0, len(self._packed))
+        self._captures = resolve_device(self._packed.device).can_capture
         self._checks: dict[Run, FirstUseCheck] = {}
         self._launchers: list[Launcher] = []
         self._replay_many: Callable[[], None] | None = None
@@ -105,14 +107,17 @@ class DeviceGraphProgram:
         """Run steps into the first rows. It runs fewer only if generated code is found wrong."""
         self._position.fill_(-1)
         done, (first, *others) = 0, self._launchers
+        one_graph = self._captures and not others
         while done < steps:
-            if steps - done >= STEPS_PER_REPLAY and first.checked and not others:
+            if one_graph and first.checked and steps - done >= STEPS_PER_REPLAY:
                 self._replay_many = self._replay_many or first.repeated(STEPS_PER_REPLAY)
                 self._replay_many()
                 done += STEPS_PER_REPLAY
                 continue
             for launch in self._launchers:
                 launch()
+            if not self._captures:
+                self._rows[done].copy_(self._packed)
             done += 1
             if failure := next(filter(None, (each.failure for each in self._launchers)), None):
                 return done, failure
@@ -121,14 +126,18 @@ class DeviceGraphProgram:
     def _bind(self, rows: int) -> None:
         """One graph for the whole step, unless an op that no graph can hold cuts it in several."""
         self._rows = self._packed.new_empty(rows, len(self._packed))
-        # As words, which take a quarter of the work of bytes.
-        words, row = self._rows.view(torch.int32), self._packed.view(torch.int32).unsqueeze(0)
-        keep_row = partial(words.index_copy_, 0, self._position, row)
+        # A graph has to find the row's place on the device. Without one, `_advance` copies it,
+        # because `index_copy_` runs over all rows on MPS with torch 2.11.
+        then = []
+        if self._captures:
+            # As words, which take a quarter of the work of bytes.
+            words, row = self._rows.view(torch.int32), self._packed.view(torch.int32).unsqueeze(0)
+            then.append(partial(words.index_copy_, 0, self._position, row))
         grouped = itertools.groupby(self._plan.schedule.runs(), lambda run: run.accelerator)
         groups = [list(runs) for _, runs in grouped]
         options = (self._memory, self._checks, self._on_failure)
         self._launchers = [Launcher(runs, *options) for runs in groups[:-1]]
-        self._launchers.append(Launcher(groups[-1], *options, then=[keep_row]))
+        self._launchers.append(Launcher(groups[-1], *options, then=then))
         self._replay_many = None
 
     def _columns(self, rows: Tensor) -> list[Tensor]:

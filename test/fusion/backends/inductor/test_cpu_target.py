@@ -118,6 +118,17 @@ def test_launches_stay_few_and_every_kernel_compiles_for_an_h100(tmp_path):
     assert all(5 < counts[name] <= limit for name, limit in limits.items()), counts
 
 
+def test_rows_are_kept_without_index_copy_where_nothing_is_captured(monkeypatch):
+    """On MPS with torch 2.11, it would run over the whole output at each step."""
+    monkeypatch.setattr(InductorBackend, "compile", lambda _, graph, inputs: graph)
+    monkeypatch.setattr("torchrl_ext.fusion.backends.inductor.backend._compiled", {})
+    monkeypatch.setattr(torch.Tensor, "index_copy_", None)
+    count = torch.zeros(3)
+    loop, rows = fused_rows(lambda _: [count.add_(1) * 2], [count], steps=20)
+    assert not loop.builder.notes and loop.builder._device_graphs
+    assert [row[0][0] for row in rows] == list(range(2, 42, 2))
+
+
 def test_an_unknown_mode_is_refused(monkeypatch):
     monkeypatch.setenv("TORCHRL_EXT_INDUCTOR", "yes")
     with pytest.raises(UsageError, match="must be auto, off or cpu, not 'yes'"):

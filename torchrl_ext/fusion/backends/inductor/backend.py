@@ -27,6 +27,7 @@ from torchrl_ext.fusion.ir.ops import Buffer, Op
 
 # They hold for these compilations alone.
 OPTIONS = {
+    "deterministic": True,  # Otherwise timing picks a reduction's blocks, and so how it rounds.
     "emulate_precision_casts": True,  # Round bfloat16 where the uncompiled ops do.
     "shape_padding": False,  # It decides by timing, and adds launches.
     "size_asserts": False,  # The sizes are fixed.
@@ -120,9 +121,10 @@ class InductorBackend(Backend):
         from torch._guards import TracingContext, detect_fake_mode, tracing
         from torch._inductor.compile_fx import compile_fx
 
+        options = {**OPTIONS, **self.device.inductor_options}
         with _plain_torch(), tracing(TracingContext(detect_fake_mode(inputs))):
             # It takes the graph over and changes it, so it gets a copy.
-            compiled: Any = compile_fx(copy.deepcopy(graph), inputs, config_patches=OPTIONS)
+            compiled: Any = compile_fx(copy.deepcopy(graph), inputs, config_patches=options)
         return compiled
 
     def _key(self, kernel: InductorKernel) -> str:
