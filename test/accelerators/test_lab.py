@@ -16,6 +16,7 @@ from torchrl_ext.training.signals import StopRequest
 
 pytestmark = [
     pytest.mark.accelerator,
+    pytest.mark.also_simulated,
     pytest.mark.filterwarnings("error:torchrl_ext"),
     pytest.mark.parametrize("mjlab", [False, True], ids=["isaaclab", "mjlab"]),
 ]
@@ -30,7 +31,7 @@ def dearest_step(simulator):
     return max(reads), max(cost["uploads"] for cost in costs)
 
 
-def test_a_step_of_the_collector_reads_at_most_once_and_uploads_nothing(card, mjlab):
+def test_a_step_of_the_collector_reads_and_uploads_nothing(card, mjlab):
     env = wrap_env(simulator := Chatty(ENVS, card, mjlab), info_keys=["speed", "gravity"])
     policy = TensorDictModule(torch.nn.Linear(1, 1).to(card.torch), ["policy"], ["action"])
     collector = SyncDataCollector(env, policy, frames_per_batch=ENVS * STEPS, device=card)
@@ -38,8 +39,7 @@ def test_a_step_of_the_collector_reads_at_most_once_and_uploads_nothing(card, mj
     batch = collector.rollout()
     assert collector.plan.path == "split"
     collector.shutdown()
-    # mjlab has to be told which envs to reset.
-    assert npu.backend is None or dearest_step(simulator) == (mjlab, 0)
+    assert npu.backend is None or dearest_step(simulator) == (0, 0)
 
     now, then = (data.apply(torch.Tensor.cpu, device="cpu") for data in (batch, batch["next"]))
     limits = torch.tensor([[2], [3]])
@@ -68,7 +68,7 @@ def test_so_does_the_trainer_with_a_term_that_comes_late(card, mjlab):
         learner = Learner(load_config("ppo", settings.items()), Ranks(card), None)
         first, second = (learner.iterate(StopRequest())[0] for _ in range(2))
         learner.close()
-    assert npu.backend is None or dearest_step(learner.env.env) == (mjlab, 0)
+    assert npu.backend is None or dearest_step(learner.env.env) == (0, 0)
     assert "info/log.Late/0" not in first
     logged = [second[f"info/log.{name}"] for name in ("Term/0", "Term/1", "Lengths", "Late/0")]
     assert logged == pytest.approx([2.4, 3.4, 2.4, 7])

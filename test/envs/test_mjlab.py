@@ -8,6 +8,7 @@ from support.npu import HOST_READS
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchrl_ext import make_env, train, wrap_env
+from torchrl_ext.envs import lab_resets
 from torchrl_ext.training.tables import read_rows
 from torchrl_ext.training.trained import TrainedRun
 
@@ -89,7 +90,7 @@ class TestMjlab(Contract):
         )
 
 
-def test_a_step_reads_once_however_many_terms_are_logged():
+def test_a_step_adds_no_read_however_many_terms_are_logged():
     reads, inner = HostReads(), logging(3)
     inner.step, inner.reset = reads.leave_out(inner.step), reads.leave_out(inner.reset)
     with closing(wrap_env(inner)) as env:
@@ -97,9 +98,39 @@ def test_a_step_reads_once_however_many_terms_are_logged():
         with reads:
             for _ in range(LIMIT):
                 stepped, data = env.step_and_maybe_reset(data.update(env.full_action_spec.zero()))
-    assert reads.count == LIMIT
+    assert reads.count == 0
     assert sum(given.all() for given in stepped["next", "has_info"].values()) >= 20
     assert (stepped["next", "info", "log.Curriculum/c3"] == 1.5).all()
+
+
+def test_a_step_reads_as_often_as_one_of_mjlab_alone():
+    alone, env = simulator(3), wrap_env(simulator(3))
+    alone.reset()
+    data = env.reset().update(env.full_action_spec.zero())
+    with closing(alone), HostReads() as theirs:
+        alone.step(torch.zeros(3, 1))
+    with closing(env), HostReads() as ours:
+        env.step_and_maybe_reset(data)
+    assert ours.count == theirs.count > 0
+
+
+def test_another_version_keeps_its_mask_and_gives_the_same_data(monkeypatch):
+    def rollout():
+        with closing(make(4, seed=0)) as env:
+            data = env.rollout(3 * LIMIT, break_when_any_done=False)
+            return data, type(env.env._manual_reset_pending)
+
+    actual, kind = rollout()
+    monkeypatch.setattr(lab_resets, "KNOWN_VERSION", "0.")
+    expected, plain_kind = rollout()
+    assert (kind, plain_kind) == (lab_resets.PendingResets, torch.Tensor)
+    assert actual["next", "done"].sum() >= 12 and (actual == expected).all()
+
+
+def test_mjlab_still_refuses_a_step_before_a_reset_that_is_due():
+    with closing(make(2, seed=0)) as env, pytest.raises(RuntimeError, match=r"\[0, 1\] must be"):
+        for _ in range(LIMIT + 1):
+            env.env.step(torch.zeros(2, 1))
 
 
 def test_late_terms_and_vectors_reach_the_metrics(tmp_path):

@@ -20,6 +20,7 @@ from torchrl_ext.envs.adapter import Adapter, Columns
 from torchrl_ext.envs.conversion import take
 from torchrl_ext.envs.infos import InfoKeys, info_shapes
 from torchrl_ext.envs.lab_logs import PREFIX, LogTerms, terms_of
+from torchrl_ext.envs.lab_resets import watch_resets
 from torchrl_ext.envs.spaces import box_like, space_of
 from torchrl_ext.errors import UsageError, nearest
 
@@ -29,8 +30,8 @@ IS_INIT = ("is_init",)
 class LabEnv(Adapter):
     """A batched env on tensors that resets in the step that ends an episode.
 
-    A step never asks the card which episodes ended, except that mjlab has to be told which envs
-    to reset. All else is done for every env, and kept where a mask says so.
+    A step never asks the device which episodes ended. mjlab is told to reset the envs that it has
+    found itself. All else is done for every env, and kept where a mask says so.
 
     Attributes:
         logs: The terms of `extras["log"]`, which are stored as the info "log.NAME".
@@ -48,6 +49,7 @@ class LabEnv(Adapter):
         manual = hasattr(base.cfg, "auto_reset")
         if manual:
             base.cfg.auto_reset = False
+        pending = watch_resets(base) if manual else None
         actions = base.single_action_space
         actions = actions if isinstance(actions, spaces.Space) else box_like(actions)
         with home.activate():  # One reset and one step show most of the terms that it logs.
@@ -59,7 +61,7 @@ class LabEnv(Adapter):
         shapes |= {k: () for k, v in shapes.items() if v is None and k.startswith(PREFIX)}
         space = space_of(observation)
         super().__init__(base.num_envs, device or home, space, actions, shapes, home)
-        self.env, self._manual = env, manual
+        self.env, self._manual, self._pending = env, manual, pending
         self._finite_horizon = getattr(base.cfg, "is_finite_horizon", False)
         self.logs = LogTerms(shapes, base.num_envs, home.torch)
         # `logs` fills all of its columns at once, so `store` is spared them.
@@ -89,7 +91,8 @@ class LabEnv(Adapter):
             info = {**extras, "_log": ended}
             if self._manual:
                 self.store(observation, info)
-                if len(ids := ended.nonzero()[:, 0]):
+                ids = ended.nonzero()[:, 0] if self._pending is None else self._pending.ids
+                if ids is not None and len(ids):
                     starts, extras = self.env.unwrapped.reset(env_ids=ids)
                     self.keep_starts(starts, {}, ended)
                     self.logs.add(extras, ended)

@@ -42,6 +42,8 @@ class Chatty(gymnasium.Env):
         self.cfg = SimpleNamespace(**{"is_finite_horizon": False, **mode, **fields})
         self.limits = torch.arange(num_envs, device=self.device) + shortest
         self.ages, self.extras, self.steps = torch.zeros(num_envs, device=self.device), {}, 0
+        if mjlab:
+            self._manual_reset_pending = torch.zeros_like(self.ages, dtype=torch.bool)
         self.each_step = lambda steps: {}
         self.tallies = []  # The simulated card's, at each step.
 
@@ -59,18 +61,30 @@ class Chatty(gymnasium.Env):
 
     @uncounted
     def reset(self, env_ids=None, *, seed=None, options=None):
-        self.restart(slice(None) if env_ids is None else env_ids)
+        ids = slice(None) if env_ids is None else env_ids
+        self.restart(ids)
+        if hasattr(self.cfg, "auto_reset"):
+            self._manual_reset_pending[ids] = False
         return self.observe(), self.extras
 
-    @uncounted
     def step(self, action):
+        """As mjlab does, it first asks whether a reset is due. That read is counted."""
+        if hasattr(self.cfg, "auto_reset") and torch.any(self._manual_reset_pending):
+            raise RuntimeError("an env that has ended was not reset")
+        return self.advance()
+
+    @uncounted
+    def advance(self):
         self.tallies.append(npu.counts.copy())
         self.ages += 1
         self.steps += 1
         time_outs = self.ages >= self.limits
+        ids = time_outs.nonzero()[:, 0]
         if hasattr(self.cfg, "auto_reset"):
             self.extras["log"] = {}
-        elif len(ids := time_outs.nonzero()[:, 0]):
+            if len(ids):
+                self._manual_reset_pending[ids] = True
+        elif len(ids):
             self.extras["final_obs"] = self.observe()
             self.restart(ids)
         self.extras["log"].update(self.each_step(self.steps))
