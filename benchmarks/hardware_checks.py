@@ -55,7 +55,8 @@ def prove(check, device, inductor):
     with Usage().watching() as usage:
         result = check() or {}
     expected = fastest_backend(device, inductor)
-    if problem := usage.problem(expected, device.can_capture):
+    # What is too short to repay compiling, such as an evaluation, runs on torch's own kernels.
+    if problem := usage.problem(expected, device.can_capture, besides=["eager"]):
         raise RuntimeError(problem)
     return {**result, "ran": usage.describe()}
 

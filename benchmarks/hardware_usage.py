@@ -29,10 +29,13 @@ class Usage:
             programs.update(names or ["eager"])
         return {"programs": dict(programs), "graph_replays": self._replays}
 
-    def problem(self, backend, captured):
-        """What is wrong, unless all programs ran on this back end, and as graphs if `captured`."""
+    def problem(self, backend, captured, besides=()):
+        """What is wrong, unless programs ran on this back end, and as graphs if `captured`.
+
+        Any other back end is wrong too, unless it is in `besides`.
+        """
         found = self.describe()
-        if set(found["programs"]) != {backend}:
+        if backend not in found["programs"] or set(found["programs"]) - {backend, *besides}:
             return f"it should run on the {backend} back end, but ran {found}"
         if captured and not found["graph_replays"]:
             return f"it should replay captured graphs, but ran {found}"
