@@ -104,12 +104,17 @@ def _bind(name: str, library: Path) -> None:
     _addresses[name] = ctypes.cast(_libraries[library][name], ctypes.c_void_p).value or 0
 
 
+def link(compiler: Compiler, sources: dict[str, str], library: Path) -> None:
+    """Write a shared library with one function for each source, named by its key."""
+    text = read(*HEADERS) + "".join(code.replace("NAME", name) for name, code in sources.items())
+    _run([*compiler.command, "-shared", "-o", str(library), "-x", "c++", "-"], text)
+
+
 def _build(compiler: Compiler, sources: dict[str, str], cache: Path) -> None:
     cache.mkdir(parents=True, exist_ok=True, mode=0o700)
-    text = read(*HEADERS) + "".join(code.replace("NAME", name) for name, code in sources.items())
     with tempfile.TemporaryDirectory(dir=cache) as folder:
         built = Path(folder, "built.so").absolute()
-        _run([*compiler.command, "-shared", "-o", str(built), "-x", "c++", "-"], text)
+        link(compiler, sources, built)
         library = built.replace(cache / f"{_digest(built.read_bytes())}.so")
         for name in sources:
             _bind(name, library)
