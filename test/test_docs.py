@@ -37,6 +37,20 @@ NEEDS_MORE = (
 )
 
 
+def arguments_of(line):
+    """What a shell line passes to our command. Those that test/cli runs are left out."""
+    words = shlex.split(re.sub(r".*torchrl[-_]ext |.*", "", line, count=1), comments=True)
+    return [] if {"--help", "doctor", "size"} & {*words} else words
+
+
+def has_commands(page):
+    scripts = [text for language, text, _ in blocks(page) if language == "bash"]
+    return any(arguments_of(line) for script in scripts for line in commands(script))
+
+
+WITH_COMMANDS = [page for page in PAGES if page.stem not in FOLLOWED and has_commands(page)]
+
+
 @pytest.fixture(autouse=True)
 def _elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -74,8 +88,16 @@ def test_each_reason_for_a_slower_path_is_explained():
 
 
 @pytest.mark.slow
+def test_the_script_that_is_to_be_sped_up_runs(capsys):
+    """For one of its 20 iterations. It is TorchRL's code alone, and slow."""
+    script = blocks(ROOT / "docs/speed-up-a-script.md")[0][1]
+    exec(script.replace("total_frames=20 * 2048", "total_frames=2048"), {"__name__": "__main__"})
+    assert capsys.readouterr().out.count("frames/s") == 1
+
+
+@pytest.mark.slow
 def test_a_script_is_sped_up():
-    *lines, _, _ = follow("speed-up-a-script.md")[-1].splitlines()
+    *lines, _, _ = follow("speed-up-a-script.md", only_edited=True)[-1].splitlines()
     assert max(map(float, re.findall(r"return (\d+)", "\n".join(lines)))) > 200
 
 
@@ -97,28 +119,28 @@ def test_the_work_around_a_run_can_be_followed(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [p for p in PAGES if p.stem not in FOLLOWED], ids=lambda p: p.stem)
+@pytest.mark.parametrize("page", WITH_COMMANDS, ids=lambda page: page.stem)
 def test_the_commands_of_a_page_run_in_small(page):
     for language, text, file in blocks(page):
         if file:
             Path(file).write_text(text)
             assert file != "sweep.yaml" or load_sweep(file).trials
         for line in commands(text) if language == "bash" else ():
-            words = shlex.split(re.sub(r".*torchrl[-_]ext |.*", "", line, count=1), comments=True)
-            if words[:1] == ["train"] and "--help" not in words:
+            words = arguments_of(line)
+            if words[:1] == ["train"]:
                 words = [w for w in words if not re.match("total_frames=|settings_from=", w)]
                 words += ["total_frames=256", "eval={episodes: 1, max_steps: 9}", "fuse=false"]
                 words += ["--print-config"] * bool(re.search(NEEDS_MORE, line))
-            if words and not {"--help", "doctor", "size"} & {*words}:  # See test/cli for these.
+            if words:
                 assert main(words) == 0, line
 
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error:torchrl_ext")
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_example(name):
+def test_an_example_runs_without_a_warning(name):
     Path("example.py").write_text(EXAMPLES[name])
-    assert runpy.run_path("example.py", run_name="__main__")
+    runpy.run_path("example.py", run_name="__main__")
 
 
 @pytest.mark.slow

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from support.launch import finish, start
 
@@ -20,5 +22,6 @@ def test_it_outlives_a_count_that_is_killed(tmp_path):
     )
     words = ["env.name=py:greedy.py:make", "rollout_steps=8", "fuse=false", "algo.epochs=1"]
     output = finish(start(tmp_path, "-m", "torchrl_ext", "size", *words, "--seconds=0.1"))
-    assert "8 killed, probably for lack of memory" in output and "Use env.num_envs=4" in output
+    assert "8 killed, probably for lack of memory" in output
+    assert re.search(r"Use env.num_envs=[124]\b", output)  # Which is fastest depends on the load.
     assert (tmp_path / "size.png").exists() and not (tmp_path / "runs").exists()

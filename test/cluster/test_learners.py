@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -24,18 +23,12 @@ TRAIN = ["-m", "torchrl_ext", "train"]
 TWO = {"ray.learners": 2, "ray.resources.gpu": 1}
 
 
-def until(condition):
-    deadline = time.monotonic() + 200
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
 def assert_nothing_is_reserved():
     import ray
 
-    until(lambda: all(g["state"] == "REMOVED" for g in ray.util.placement_group_table().values()))
-    until(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"])
+    groups = ray.util.placement_group_table
+    wait_for(lambda: all(group["state"] == "REMOVED" for group in groups().values()))
+    wait_for(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"])
 
 
 @pytest.mark.parametrize(
@@ -67,13 +60,13 @@ def test_helpers_stay_beside_their_learner_and_the_run_survives_losses(cluster, 
 
     def disturb():
         try:
-            until(saved)
+            wait_for(saved)
             held = ray.available_resources()
             assert (held["CPU"], held["GPU"]) == (12 - 2 * 2, 1)
             os.kill(witness.notes(tmp_path)[0]["pid"], signal.SIGKILL)
-            until(lambda: len(witness.notes(tmp_path)) == 4)
+            wait_for(lambda: len(witness.notes(tmp_path)) == 4)
             frames = saved()
-            until(lambda: saved() > frames)
+            wait_for(lambda: saved() > frames)
             lost = witness.notes(tmp_path)[-1]["node"]
             cluster.remove_node(next(n for n in cluster.worker_nodes if n.node_id == lost), False)
         finally:

@@ -30,23 +30,21 @@ def one_gpu():
 def test_two_trials_of_two_learners_share_a_card_and_learn_apart(one_gpu, tmp_path):
     more = {"total_frames": 64 * 20, "ray.learners": 2, "algo.lr_schedule": "constant"}
     sweep = {
-        "overrides": witness.settings(tmp_path, **more, **{"env.kwargs.pause": 0.02}),
+        "overrides": witness.settings(tmp_path, **more, **{"env.kwargs.company": 4}),
         "space": {"algo.lr": {"grid": [0.001, 0.004]}},
         "resources": {"cpu": 1, "gpu": 0.25},
         "run_dir": tmp_path / "sweep",
     }
     ranked = tune(sweep)
-    spans, digests = [], set()
+    digests = set()
     for trial in ranked:
         folder = tmp_path / "sweep" / trial["trial"]
         rows = read_rows(folder / "metrics.csv")
         assert [float(row["lr"]) for row in rows] == pytest.approx(
             [trial["settings"]["algo.lr"]] * 20
         )
-        end = (folder / "metrics.csv").stat().st_mtime
-        spans.append((end - float(rows[-1]["seconds"]), end))
         digests.add(json.loads((folder / "summary.json").read_text())["weights_sha256"])
-    assert len(digests) == 2 and max(s for s, _ in spans) < min(e for _, e in spans)
+    assert len(digests) == 2
     notes = witness.notes(tmp_path)
     assert [(note["held"]["GPU"], note["cards"][0]) for note in notes] == [(0.25, "0")] * 4
     assert len({note["port"] for note in notes}) == 2

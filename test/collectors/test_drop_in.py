@@ -2,7 +2,6 @@
 
 import gc
 import itertools
-import time
 import tracemalloc
 from functools import partial
 
@@ -12,6 +11,7 @@ import torch
 import workloads
 from support.compare import assert_same, check_against_stock, collect
 from support.envs import Drift, gaussian_policy, linear_policy
+from support.launch import wait_for
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
@@ -262,12 +262,15 @@ def test_start_fills_the_buffer_from_a_thread():
     buffer = ReplayBuffer(storage=LazyTensorStorage(1000, ndim=2))
     collector = SyncDataCollector(*drift(), frames_per_batch=50, replay_buffer=buffer, fuse=True)
     collector.start()
-    deadline = time.monotonic() + 120
-    while buffer.write_count < 2000 and time.monotonic() < deadline:
-        torch.rand(1)
-        time.sleep(0.001)
-    collector.async_shutdown()
-    assert buffer.write_count >= 2000
+
+    def filled():
+        torch.rand(1)  # This thread draws from the generator too.
+        return buffer.write_count >= 2000
+
+    try:
+        wait_for(filled)
+    finally:
+        collector.async_shutdown()
     assert collector.plan.path == "fused"
 
 

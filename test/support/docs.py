@@ -22,8 +22,12 @@ def commands(text):
     return [line for line in text.replace("\\\n", "").splitlines() if line and line[0] != "#"]
 
 
-def follow(name, leaving_out="device=cuda"):
-    """Follows a page in the current folder, and returns what each command has printed."""
+def follow(name, leaving_out="device=cuda", only_edited=False):
+    """Follows a page in the current folder, and returns what each command has printed.
+
+    With `only_edited`, the commands before the page's first diff are left out.
+    """
+    waiting = only_edited
     printed, saved = [], None
     for language, text, file in blocks(ROOT / "docs" / name):
         if file:
@@ -33,6 +37,9 @@ def follow(name, leaving_out="device=cuda"):
             code = saved.read_text()
             assert old in code
             saved.write_text(code.replace(old, new) if old else code + new)
+            waiting = False
+        elif waiting:
+            continue
         elif language == "bash":
             printed += [_shell(line) for line in commands(text) if not re.search(leaving_out, line)]
         else:

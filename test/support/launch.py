@@ -11,7 +11,8 @@ ROOT = Path(__file__).parents[2]
 
 
 def start(folder, *arguments, **variables):
-    paths = os.pathsep.join([str(ROOT), str(ROOT / "test"), str(ROOT / "benchmarks")])
+    folders = ROOT, ROOT / "test", ROOT / "test/support/startup", ROOT / "benchmarks"
+    paths = os.pathsep.join(map(str, folders))
     return subprocess.Popen(
         [sys.executable, *map(str, arguments)],
         cwd=folder,
@@ -53,9 +54,10 @@ def words(settings):
     return [f"{key}={value}" for key, value in settings.items()]
 
 
-def wait_for(condition, process):
+def wait_for(condition, process=None):
+    """The deadline only ends a test that would otherwise hang."""
     deadline = time.monotonic() + 300
     while not condition():
-        assert process.poll() is None, process.communicate()[0]
+        assert process is None or process.poll() is None, process.communicate()[0]
         assert time.monotonic() < deadline
-        time.sleep(0.01)
+        time.sleep(0.02)

@@ -8,15 +8,19 @@ from pathlib import Path
 from gymnasium import Wrapper, register
 from gymnasium.envs.classic_control import CartPoleEnv
 
+from support.launch import wait_for
+
 CARDS = ("CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES")
 
 
 class Witness(CartPoleEnv):
-    def __init__(self, folder, pause=0.0, broken=False):
+    """It takes no step until `company` processes have made one like it."""
+
+    def __init__(self, folder, company=0, broken=False):
         import ray
 
         super().__init__()
-        self.folder, self.pause, self.broken = Path(folder), pause, broken
+        self.folder, self.company, self.broken = Path(folder), company, broken
         context = ray.get_runtime_context()
         note = {
             "pid": os.getpid(),
@@ -35,7 +39,7 @@ class Witness(CartPoleEnv):
             raise ArithmeticError("the simulator exploded")
         if (self.folder / "slow").exists():
             time.sleep(0.05)
-        time.sleep(self.pause)
+        wait_for(lambda: len(list(self.folder.glob("*.note"))) >= self.company)
         return super().step(action)
 
 

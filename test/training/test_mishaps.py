@@ -104,8 +104,14 @@ def test_exiting_and_a_vanished_folder_are_failures():
 
 
 def test_a_hung_env_is_reported_with_its_rank(capsys):
-    run(once(10, lambda: time.sleep(1.5)), {"distributed.timeout": 1})
-    assert "rank 0 has made no progress" in capsys.readouterr().err
+    printed = []
+
+    def reported():
+        printed.append(capsys.readouterr().err)
+        return "rank 0 has made no progress" in "".join(printed)
+
+    run(once(10, lambda: wait_for(reported)), {"distributed.timeout": 1})
+    assert reported()
 
 
 def test_a_killed_save_leaves_no_litter_for_good():
