@@ -1,9 +1,14 @@
 import os
+import runpy
 import signal
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+STARTUP = Path(__file__).parent / "support" / "startup"
+runpy.run_path(str(STARTUP / "sitecustomize.py"))
 
 pytest.register_assert_rewrite("support.twins")
 settings.register_profile(
@@ -47,6 +52,7 @@ def _isolated(tmp_path_factory):
         for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
             patch.setenv(name, os.path.join(os.environ["TORCHRL_EXT_CACHE"], name))
         patch.setenv("OMP_NUM_THREADS", "1")
+        patch.setenv("PYTHONPATH", str(STARTUP), prepend=os.pathsep)
         # A batched env raises torch's threads to this whenever it is freed, which changes rounding.
         patch.setattr("torchrl._THREAD_POOL_INIT", 1)
         patch.setenv("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
@@ -59,3 +65,10 @@ def _isolated(tmp_path_factory):
 def _seeded():
     torch.set_num_threads(1)
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _no_curves(request, monkeypatch):
+    """Drawing them takes five times as long as a toy run. Other processes still draw theirs."""
+    if not request.node.get_closest_marker("curves"):
+        monkeypatch.setattr("torchrl_ext.training.writer.draw_curves", lambda *_: None)

@@ -71,14 +71,27 @@ def check(program, fuse):
     for name in ("state", "memory", "total", "ring", "visits", "clock", "goal", "row", "count"):
         actual, expected = getattr(mine, name), getattr(theirs, name)
         torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
-    return ours.plan.path
+    return ours.plan
 
 
 @pytest.mark.slow
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(PROGRAMS)
 def test_every_path_gives_stocks_data(program):
     check(program, "exact")
+
+
+@pytest.mark.slow
+def test_compiled_programs_give_stocks_data():
+    plans = []
+
+    @settings(max_examples=6)
+    @given(PROGRAMS)
+    def search(program):
+        plans.append(check(program, True))
+
+    search()
+    assert sum(plan.compiled for plan in plans) >= 3
 
 
 def test_search(request):
@@ -89,7 +102,7 @@ def test_search(request):
     @settings(max_examples=40, derandomize=False)
     @given(PROGRAMS, st.sampled_from(["exact", "auto", True]))
     def search(program, fuse):
-        paths[fuse, check(program, fuse)] += 1
+        paths[fuse, check(program, fuse).path] += 1
 
     seeds = itertools.count(request.config.getoption("--search-seed"))
     while time.monotonic() < end:

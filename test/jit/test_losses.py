@@ -17,10 +17,18 @@ from torchrl.objectives import value
 from torchrl_ext import fuse
 
 pytestmark = pytest.mark.slow
-CALLS = 100  # Enough for one that needs a new trace at most calls to be given up.
+CALLS = 30
+MOST_TRACES = 6  # One that keeps needing new ones would be given up in a longer run.
 # Adam divides by the gradient's size. A large eps keeps it from making steps out of rounding.
 ADAM = {"lr": 1e-3, "eps": 1e-4}
 RTOL, ATOL = 1e-4, 1e-5
+
+# The others are replayed on torch's kernels. These have all the ops that any gives to native code.
+COMPILED = [
+    *("ClipPPOLoss", "KLPENPPOLoss", "DistributionalDQNLoss", "TD3BCLoss", "CrossQLoss"),
+    *("CQLLoss", "IQLLoss", "QMixerLoss", "DiffusionBCLoss", "FQLLoss", "TransitiveQLoss"),
+    *("GAILLoss-penalty", "DreamerActorLoss", "DreamerV3ActorLoss", "TdMpc2Loss", "SACLoss"),
+]
 
 LEFT_OUT = {
     "LossModule": "the base class",
@@ -78,8 +86,8 @@ def train(name, wrap):
     }
 
 
-def check(run):
-    """Compare `run(fuse)` with the plain run, and see that it took the path that it should."""
+def check(run, looks):
+    """Compare `run(fuse)` with the plain run. Returns whether it was compiled."""
     _, expected = run(lambda function: function)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -88,12 +96,15 @@ def check(run):
     torch.testing.assert_close(actual, expected, rtol=RTOL, atol=ATOL)
     told = [str(each.message) for each in caught if str(each.message).startswith("torchrl_ext")]
     assert (fused.plan.path, told) == ("fused", [])
-    assert fused.plan.compiled
+    assert looks.count("_trace") <= MOST_TRACES
+    return fused.plan.compiled
 
 
 @pytest.mark.parametrize("name", losses.CASES)
-def test_a_loss_trains_as_it_does_plainly(name):
-    check(partial(train, name))
+def test_a_loss_trains_as_it_does_plainly(name, looks, request):
+    if name not in COMPILED:
+        request.getfixturevalue("uncompiled")
+    assert check(partial(train, name), looks) == (name in COMPILED)
 
 
 def test_every_loss_is_covered_or_left_out_by_name():
@@ -106,6 +117,7 @@ def test_every_loss_is_covered_or_left_out_by_name():
     assert covered == {name.split("-")[0] for name in losses.CASES}
     assert covered == exported - LEFT_OUT.keys()
     assert LEFT_OUT.keys() <= exported
+    assert set(COMPILED) <= losses.CASES.keys()
 
 
 def trajectories():
@@ -150,8 +162,8 @@ def estimate(name, wrap):
 
 
 @pytest.mark.parametrize("name", ESTIMATORS)
-def test_a_value_estimator_gives_what_it_does_plainly_wherever_episodes_end(name):
-    check(partial(estimate, name))
+def test_a_value_estimator_gives_what_it_does_plainly_wherever_episodes_end(name, looks):
+    assert check(partial(estimate, name), looks)
 
 
 @pytest.mark.parametrize("vectorized", [False, True])

@@ -26,6 +26,7 @@ def toy(task, folder, **settings):
     return train("ppo", {**quick, **named, "run_dir": folder, "device": "cpu", **settings})
 
 
+@pytest.mark.curves
 def test_cartpole_is_solved_and_the_run_directory_is_whole(tmp_path, capsys):
     folder = tmp_path / "café run"
     assert (
@@ -52,6 +53,7 @@ def test_cartpole_is_solved_and_the_run_directory_is_whole(tmp_path, capsys):
     assert len(imageio.mimread(video)) > 1
 
 
+@pytest.mark.curves
 @pytest.mark.parametrize(
     ("name", "task"), [("sac", "DeferredAim"), ("td3", "DeferredAim"), ("dqn", "Deferred")]
 )
