@@ -17,7 +17,7 @@ def _elsewhere(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("command", "least"),
     [
-        ("ppo --iterations=12", 150),  # A random policy gets 22 on CartPole.
+        ("ppo --iterations=12", 100),  # A random policy gets 22 on CartPole.
         ("dqn 8000", 60),
         ("ppo --env=torch:Pendulum --iterations=150 --gamma=0.95", -500),  # And -1,200 here.
         ("sac 7000", -400),

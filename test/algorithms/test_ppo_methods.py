@@ -221,7 +221,15 @@ def test_the_bonus_is_the_predictors_error_over_its_mean():
 
 @pytest.mark.slow
 def test_curiosity_finds_a_reward_that_plain_ppo_misses():
-    settings = {"env.name": Corridor, "total_frames": 30_000, "eval.episodes": 1}
-    curious = {"algo.rnd.weight": 1, "algo.rnd.final_weight": 0}
-    returns = [train("ppo/cartpole", {**settings, **more})["eval_return"] for more in ({}, curious)]
-    assert returns == [0, 100]
+    def finds_it(more):
+        """While it explores. Acting deterministically, an untrained policy may walk there too."""
+        settings = {"env.name": Corridor, "total_frames": 12_000, "eval.episodes": 1, **more}
+        summary = train("ppo/cartpole", settings, callbacks=[stop_once_found])
+        return summary["frames"] < settings["total_frames"]
+
+    def stop_once_found(iteration):
+        if (iteration.metrics.get("episode_return") or 0) > 50:
+            iteration.stop()
+
+    assert finds_it({"algo.rnd.weight": 1, "algo.rnd.final_weight": 0})
+    assert not finds_it({})

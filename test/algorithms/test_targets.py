@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support.runs import held
+from support.runs import held, until_return
 
 from torchrl_ext import make_env, train
 from torchrl_ext.algorithms import ALGORITHMS
@@ -111,4 +111,5 @@ def test_the_target_is_the_distribution_of_the_lower_critic(terminated):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["td3", "sac"])
 def test_the_preset_for_many_envs_solves_the_pendulum(name, tmp_path):
-    assert train(f"{name}/many_envs", {"run_dir": tmp_path, "device": "cpu"})["eval_return"] > -220
+    settings = {"run_dir": tmp_path, "device": "cpu", **until_return(-220, 100_000)}
+    assert train(f"{name}/many_envs", settings)["eval_return"] >= -220

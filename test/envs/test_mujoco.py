@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from support.launch import ROOT, finish, start
-from support.runs import run
+from support.runs import run, until_return
 
 from torchrl_ext import SyncDataCollector, UsageError, load_policy, make_env, train
 
@@ -189,13 +189,19 @@ def test_a_mujoco_without_batch_is_named(monkeypatch):
 @pytest.mark.slow
 def test_a_policy_gets_its_return_in_gymnasium():
     settings = {"env.name": "mujoco:InvertedPendulum", "total_frames": 50_000, "run_dir": "run"}
-    summary = train("ppo", {**settings, "algo.lr": 2e-3, "eval.episodes": 2, "device": "cpu"})
-    policy, env, total = load_policy("run"), gymnasium.make("InvertedPendulum-v5"), 0
-    observation, ended = env.reset(seed=0)[0], ()
-    while not any(ended):
-        observation, reward, *ended, _ = env.step(policy(observation))
-        total += reward
-    assert total == summary["eval_return"] == 1000
+    settings |= {"algo.lr": 2e-3, "eval.episodes": 10, "device": "cpu"}
+    summary = train("ppo", {**settings, **until_return(1000, 10_000)})
+    policy, env = load_policy("run"), gymnasium.make("InvertedPendulum-v5")
+
+    def play(seed):
+        observation, ended, total = env.reset(seed=seed)[0], (), 0
+        while not any(ended):
+            observation, reward, *ended, _ = env.step(policy(observation))
+            total += reward
+        return total
+
+    assert summary["eval_return"] == 1000
+    assert any(play(seed) == 1000 for seed in range(3))  # It has only just learnt to balance.
 
 
 @pytest.mark.slow

@@ -51,7 +51,10 @@ class Hidden(Recall):
 
 
 class Corridor(gymnasium.Env):
-    """Pays only at its far end, 24 places away, with 30 steps to get there."""
+    """Pays only at its far end, 24 places away, with 30 steps to get there.
+
+    A step towards it costs a little. Otherwise a policy would often drift there by accident.
+    """
 
     observation_space, action_space = spaces.Box(0, 1, (1,)), spaces.Discrete(2)
 
@@ -62,7 +65,8 @@ class Corridor(gymnasium.Env):
     def step(self, action):
         self.place, self.age = max(0, self.place + 2 * int(action) - 1), self.age + 1
         there = self.place == 24
-        return np.float32([self.place / 24]), 100.0 * there, there, self.age == 30, {}
+        reward = 100.0 * there - 0.01 * int(action)
+        return np.float32([self.place / 24]), reward, there, self.age == 30, {}
 
 
 def asymmetry(policy):

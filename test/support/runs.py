@@ -71,6 +71,14 @@ def run(env, more=None, algo="ppo", **options):
     return train(algo, settings_for(algo, named), **options)
 
 
+def until_return(mark, every_frames):
+    """Settings that end a run at the first evaluation that reaches the mark.
+
+    Learning may fall back for a while, so where a run stands at its very end is partly luck.
+    """
+    return {"eval.stop_return": mark, "eval.every_frames": every_frames}
+
+
 def rows(folder, name="metrics.csv"):
     return read_rows(Path(folder["run_dir"] if isinstance(folder, dict) else folder, name))
 

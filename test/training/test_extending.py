@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from support.deployment import assert_deployed_as_trained
 from support.extended import A2C, Curriculum, Graded, go
-from support.launch import ROOT, finish, start, torchrun
-from support.runs import Toy, frames, rows, run
+from support.launch import ROOT, finish, start, torchrun, words
+from support.runs import Toy, frames, rows, run, until_return
 
 from torchrl_ext import Algorithm, UsageError, train
 from torchrl_ext.config.sweep import load_sweep
@@ -70,9 +70,10 @@ def test_a_callbacks_mistake_is_named(callback, message):
 def test_the_example_algorithm_learns_from_outside_the_package(tmp_path):
     shutil.copy(ROOT / "sota-implementations/a2c/a2c.py", tmp_path)
     command = Path("a2c.py").read_text().partition("torchrl-ext ")[2].splitlines()[0].split()
-    finish(start(tmp_path, "-m", "torchrl_ext", *command, "total_frames=2e5", "run_dir=run"))
+    settings = {"total_frames": "2e5", "run_dir": "run", **until_return(400, 10_000)}
+    finish(start(tmp_path, "-m", "torchrl_ext", *command, *words(settings)))
     assert sum(column("updates")) == len(frames()) and min(column("entropy")) > 0
-    assert train("run/config.yaml")["eval_return"] > 200
+    assert train("run/config.yaml")["eval_return"] >= 400
     assert_deployed_as_trained({"run_dir": "run"})
 
 
