@@ -4,6 +4,11 @@ DEVICE ?= cpu
 TORCH ?= torch==2.13.0
 BIN = $(VENV)/bin
 
+# With an older Python, pip would only say that it finds no torch. Any Python can run this line.
+CHECK_PYTHON = $(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else \
+	"torchrl_ext needs Python 3.11 or later, and $(PYTHON) is " + sys.version.split()[0] + \
+	". Install a newer one and name it, as in: make $(or $(MAKECMDGOALS),demo) PYTHON=python3.12")'
+
 .PHONY: demo check test test-compilers test-extras test-ray test-mjlab test-wheel test-hardware extras lint docs bench
 
 demo: $(VENV)/.with-base
@@ -16,15 +21,18 @@ check: lint
 
 # The simulated NPU changes torch for good, so its tests get processes of their own.
 test: $(VENV)/.with-dev
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist worksteal
 	$(BIN)/pytest -q -n 2 --simulated-npu test/accelerators
 
-# The kernels as clang++ builds them, and for Arm. `.ci/run` names the packages that this needs.
+# The kernels as clang++ builds them, for Arm and for macOS. `.ci/packages` has what this needs.
+# The searches over shapes run once more, where compiler and processor both differ from `make test`.
 KERNEL_TESTS = $(addprefix test/fusion/backends/cpp/test_,ops.py tiling.py vectorization.py)
-test-compilers: $(VENV)/.with-dev
-	CXX=clang++ $(BIN)/pytest -q -n 2 test/fusion/backends/cpp
-	$(BIN)/pytest -q -n 2 -m "not slow" --arm aarch64-linux-gnu-g++ $(KERNEL_TESTS)
-	$(BIN)/pytest -q -n 2 -m "not slow" --arm "clang++ --target=aarch64-linux-gnu" $(KERNEL_TESTS)
+FIXED_CASES = -m "not slow and not hypothesis"
+test-compilers: $(VENV)/.with-dev $(VENV)/.with-zig
+	$(BIN)/pytest -q -m "not slow" --arm "clang++ --target=aarch64-linux-gnu" $(KERNEL_TESTS)
+	$(BIN)/pytest -q $(FIXED_CASES) --arm aarch64-linux-gnu-g++ $(KERNEL_TESTS)
+	CXX=clang++ $(BIN)/pytest -q $(FIXED_CASES) test/fusion/backends/cpp
+	$(BIN)/pytest -q --extras zig test/fusion/backends/cpp/test_macos.py
 
 # Every card of this machine. It is also a plain script, for a Python that you have set up yourself.
 test-hardware: $(VENV)/.with-dev
@@ -47,7 +55,8 @@ extras: $(VENV)/.with-base
 	$(BIN)/pytest -q --extras $(EXTRAS) test/envs
 
 test-wheel:
-	PYTHON=$(PYTHON) TORCH=$(TORCH) .ci/wheel
+	@$(CHECK_PYTHON)
+	PYTHON=$(PYTHON) TORCH=$(TORCH) BASE=$(abspath $(BASE)) .ci/wheel
 
 lint: $(VENV)/.with-dev
 	$(BIN)/ruff check .
@@ -67,6 +76,7 @@ bench: $(VENV)/.with-bench
 
 # torch goes first and alone, so that no other package chooses a different build.
 $(VENV)/.with-base: pyproject.toml
+	@$(CHECK_PYTHON)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q $(TORCH)
 	$(BIN)/pip install -q $(TORCH) -e .
