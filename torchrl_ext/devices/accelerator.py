@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import warnings
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from importlib import import_module
 from typing import Any, ClassVar, Self
 
@@ -78,6 +79,16 @@ class Accelerator(Device):
     def capture(
         self, work: Callable[[], None], stream: Any, generators: list[Generator]
     ) -> Callable[[], None]:
+        with suppress(torch.OutOfMemoryError):
+            return self._capture(work, stream, generators)
+        gc.collect()  # Programs that were replaced lie in cycles, with their graphs' memory.
+        return self._capture(work, stream, generators)
+
+    def _capture(
+        self, work: Callable[[], None], stream: Any, generators: list[Generator]
+    ) -> Callable[[], None]:
+        # A graph has memory of its own, and during a capture the allocator can release no other.
+        self._module().empty_cache()
         graph = getattr(self._module(), self.graph_class)()
         try:
             self._record(graph, work, stream, generators)
@@ -88,6 +99,8 @@ class Accelerator(Device):
             with suppress(RuntimeError), warnings.catch_warnings(action="ignore"):  # It is empty.
                 empty = getattr(self._module(), self.graph_class)()
                 self._record(empty, lambda: None, stream, generators)
+            with suppress(RuntimeError):
+                graph.reset()
             raise
         return graph.replay
 
@@ -100,12 +113,15 @@ class Accelerator(Device):
                     graph.register_generator_state(generator)
         # Not the `graph` context, which synchronises the current card and, if the capture fails,
         # leaves its stream current.
-        with stream:
-            graph.capture_begin(**self.capture_options)
-            try:
-                work()
-            finally:
-                graph.capture_end()
+        with _no_garbage_collection(), stream:
+            self._capture_into(graph, work)
+
+    def _capture_into(self, graph: Any, work: Callable[[], None]) -> None:
+        graph.capture_begin(**self.capture_options)
+        try:
+            work()
+        finally:
+            graph.capture_end()
 
     def has_inductor(self) -> bool:
         return True
@@ -137,6 +153,18 @@ class Accelerator(Device):
     def default_generator(self) -> Generator:
         self._module().init()
         return self._module().default_generators[self.torch.index]
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """It could destroy an old graph, and that breaks a capture which is under way."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class AcceleratorStream(Stream):

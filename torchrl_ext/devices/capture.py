@@ -36,6 +36,10 @@ class Effects(NamedTuple):
     reference: Callable[[], None] | None = None
 
 
+class _NoGraph(Exception):
+    """Says why there is no sound graph."""
+
+
 class Captured:
     """Does `work` whenever it is called. The work must use only memory that stays in place.
 
@@ -86,40 +90,43 @@ class Captured:
             after.wait()
 
     def _capture(self) -> Callable[[], None]:
-        generators = self._effects.generators
-        states = [generator.get_state() for generator in generators]
         try:
-            with _capture_lock:
-                replay = self._device.capture(self._work, _capture_stream(self._device), generators)
-        except Exception as error:
-            cause = error.__context__ or error  # Ending a broken capture raises as well.
-            self._on_failure(
-                f"capture failed ({(str(cause).strip() or repr(cause)).splitlines()[0]})"
-            )
-            return self._work
-        finally:
-            _set_states(generators, states)
-        try:
-            pair = self._trial(replay)
-            reason = None if pair is None else f"a replay differs in {pair.name}"
+            return self._checked_graph()
+        except _NoGraph as failure:
+            self._on_failure(str(failure))
         except torch.OutOfMemoryError:
-            reason = "there is not enough memory to check its graph"
-        if reason is None:
-            return replay
-        self._on_failure(f"it runs uncaptured, as {reason}")
+            self._on_failure("it runs uncaptured, as there is not enough memory to check its graph")
         return self._work
 
-    def _trial(self, replay: Callable[[], None]) -> Pair | None:
-        """The first result in which replays differ from the work. It leaves all as it was."""
+    def _checked_graph(self) -> Callable[[], None]:
+        """What replays the work, and has given the same results. It leaves all as it was."""
         memory, results, _, reference = self._effects
         originals = [tensor.clone() for tensor in memory]
-        expected, actual = self._try(self._work, originals), self._try(replay, originals)
+        # Before the graph takes memory for its temporaries, so that they need room only once.
+        expected = self._try(self._work, originals)
+        replay = self._graph()
+        actual = self._try(replay, originals)
         # Each result is back at its value from before the work.
         pairs = [
             Pair(label, actual[i], expected[i], before)
             for i, (label, before) in enumerate(results * TRIAL_ROUNDS)
         ]
-        return first_difference(pairs, rerun=lambda: self._try(reference or self._work, originals))
+        pair = first_difference(pairs, rerun=lambda: self._try(reference or self._work, originals))
+        if pair is not None:
+            raise _NoGraph(f"it runs uncaptured, as a replay differs in {pair.name}")
+        return replay
+
+    def _graph(self) -> Callable[[], None]:
+        generators = self._effects.generators
+        states = [generator.get_state() for generator in generators]
+        try:
+            with _capture_lock:
+                return self._device.capture(self._work, _capture_stream(self._device), generators)
+        except Exception as error:
+            # Ending a broken capture raises as well, so the cause is the error before that.
+            raise _NoGraph(f"capture failed ({_first_line(error.__context__ or error)})") from None
+        finally:
+            _set_states(generators, states)
 
     def _try(self, run: Callable[[], None], originals: list[Tensor]) -> list[Tensor]:
         """The results of a few rounds from the same memory, as generators go on. All is undone."""
@@ -146,6 +153,10 @@ def _capture_stream(device: Device) -> Stream:
     workspace can be freed while a graph that uses it lives on.
     """
     return device.stream()
+
+
+def _first_line(error: BaseException) -> str:
+    return (str(error).strip() or repr(error)).splitlines()[0]
 
 
 def _set_states(generators: list[Generator], states: list[Tensor]) -> None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import torch
 
@@ -21,7 +22,6 @@ class Cuda(Accelerator):
     )
     visibility_variable = "CUDA_VISIBLE_DEVICES"
     graph_class = "CUDAGraph"
-    capture_options = THIS_THREAD_ONLY
     runs_warp_and_jax = True
 
     @contextmanager
@@ -34,6 +34,29 @@ class Cuda(Accelerator):
         if not torch.backends.cuda.is_built():
             return f"torch {torch.__version__} was built without CUDA; install a CUDA build."
         return f"Check the driver (nvidia-smi) and {cls.visibility_variable}."
+
+    def _capture_into(self, graph: Any, work: Callable[[], None]) -> None:
+        pool = torch.cuda.graph_pool_handle()
+        graph.capture_begin(pool, **THIS_THREAD_ONLY)
+        try:
+            work()
+        finally:
+            try:
+                graph.capture_end()
+            except RuntimeError:
+                self._release_refused(pool)
+                raise
+
+    def _release_refused(self, pool: Any) -> None:
+        """Free the memory of a capture that the driver has refused, where torch does not.
+
+        Before 2.14 it keeps the pool for good. 2.11 even takes the capture to go on, and so never
+        again gives any memory back to the driver.
+        """
+        if torch.__version__ < "2.14":
+            with suppress(RuntimeError):  # A newer torch has done it.
+                torch._C._cuda_endAllocateToPool(self.torch.index, pool)
+            torch._C._cuda_releasePool(self.torch.index, pool)
 
     def supports_bfloat16(self) -> bool:
         with self.activate():
