@@ -82,6 +82,28 @@ def _size_arguments(name: str) -> set[tuple[int, str]]:
     }
 
 
+def draws_from_own_state(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether a call belongs to a recurrent network whose dropout a library draws by itself."""
+    if name_of(target).endswith("init_dropout_state"):
+        return True
+    if _dropout_state_place(target) is None:
+        return False
+    named = arguments(target, args, kwargs)
+    return bool(named["train"] and named["dropout"])
+
+
+def without_dropout_state(target: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Once that state exists, torch also passes it to networks that have no use for it."""
+    place = _dropout_state_place(target)
+    return args if place is None else (*args[:place], None, *args[place + 1 :])
+
+
+@functools.cache
+def _dropout_state_place(target: Any) -> int | None:
+    names = [argument.name for argument in target._schema.arguments]
+    return names.index("dropout_state") if "dropout_state" in names else None
+
+
 def writes_at_indices(target: Any) -> bool:
     return any(a.name in ("index", "indices") for a in target._schema.arguments)
 

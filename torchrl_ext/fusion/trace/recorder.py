@@ -274,12 +274,18 @@ class Recorder:
         self._check_namespace(target, where)
         if len(self.nodes) > MAX_OPS:
             self.refuse(f"one step runs more than {MAX_OPS:,} ops")
+        if schemas.draws_from_own_state(target, args, kwargs):
+            self.refuse(
+                f"{where} has dropout inside a recurrent network, whose random state is hidden. "
+                "Stack single layers, with nn.Dropout between them"
+            )
         written = schemas.written(target, args, kwargs)
         for tensor in written:
             self.buffers.before_write(tensor, where)
         if self.refusal:
             return call()
-        op = Op(target, self.buffers.abstract(args, where), where=where)
+        used = schemas.without_dropout_state(target, args)
+        op = Op(target, self.buffers.abstract(used, where), where=where)
         if torch.Tag.nondeterministic_seeded in target.tags:
             op.rng = self.buffers.generator_of(op.where, args, kwargs)
         try:
