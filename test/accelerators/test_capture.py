@@ -46,7 +46,6 @@ def run(function, device, between=None, batches=3, cls=SyncDataCollector, **opti
 
 def against_stock(function, card, between=None, **options):
     _, expected = run(function, "cpu", between, cls=Collector, **options)
-    npu.counts.clear()
     ours, actual = run(function, card.torch, between, **options)
     assert_same(actual, expected)
     return ours
@@ -57,6 +56,7 @@ def all_differ(data):
     return len(rewards.unique(dim=0)) == len(rewards)
 
 
+@pytest.mark.also_simulated
 @pytest.mark.parametrize(
     "draw",
     [
@@ -159,15 +159,16 @@ CAPTURED = {
 }
 
 
+@pytest.mark.also_simulated
 @pytest.mark.parametrize("name", CAPTURED)
-def test_what_stays_one_graph(card, name, counts):
-    if name == "efficient attention" and card.kind != "cuda" and npu.backend is None:
+def test_what_stays_one_graph(card, name):
+    if name == "efficient attention" and card.kind != "cuda":
         pytest.skip("only CUDA has this kernel")
     ours = against_stock(CAPTURED[name], card, lambda collector, i: collector.env.columns.fill_(i))
-    assert ours.plan.reason == WHOLE and not counts["cpu fallbacks"]
+    assert ours.plan.reason == WHOLE and not npu.counts["cpu fallbacks"]
 
 
-@pytest.mark.simulated
+@pytest.mark.stand_in
 def test_a_cpu_index_in_a_policy_is_not_uploaded_at_every_step(card, counts):
     policy = linear_policy()
     policy.module.register_forward_hook(lambda _, inputs, x: x[:, torch.tensor([1])].neg())
@@ -194,7 +195,7 @@ def test_a_replaced_tensor_costs_no_capture_and_the_old_one_is_left_alone(
         env = collector.env
         kept.extend((tensor, tensor.clone()) for tensor in (env.gain, env.visits))
         env.gain, env.visits, env.columns = env.gain + 1, env.visits * 2, env.columns.clone()
-        captures.append(counts["captures"])
+        captures.append(counts and counts["captures"])
 
     if large:  # Such a tensor is used where it lies, until it is first replaced.
         monkeypatch.setattr(state_copies, "SMALL_BYTES", 0)
@@ -203,7 +204,7 @@ def test_a_replaced_tensor_costs_no_capture_and_the_old_one_is_left_alone(
         lambda env: counting(env) + env.state[:, env.columns].sum(), card, replace, batches=4
     )
     assert all(torch.equal(tensor, value) for tensor, value in kept)
-    assert npu.backend is None or captures[4:] == ([1, 2, 2, 2] if large else [1] * 4)
+    assert counts is None or captures[4:] == ([1, 2, 2, 2] if large else [1] * 4)
 
 
 def test_a_simulator_that_writes_the_policys_weights_is_seen_at_once(card):

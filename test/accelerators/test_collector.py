@@ -34,6 +34,7 @@ def compare(cls, env_device, batches=3, steps=8, between=None, **options):
     return ours, actual
 
 
+@pytest.mark.also_simulated
 @pytest.mark.parametrize("path", ["fused", "split", "stock"])
 @pytest.mark.parametrize("mix", ["hhc", "hch", "hcc", "chh", "chc", "cch", "ccc"])
 def test_every_mix_of_env_policy_and_storing_device(card, mix, path):
@@ -46,9 +47,9 @@ def test_every_mix_of_env_policy_and_storing_device(card, mix, path):
     assert {value.device for value in batches[-1].values(True, True)} == {storing}
 
 
-@pytest.mark.simulated
+@pytest.mark.stand_in
 def test_two_cards():
-    compare(Steady, "npu:0", policy_device="npu:1", storing_device="cpu", fuse=True)
+    compare(Steady, "cuda:0", policy_device="cuda:1", storing_device="cpu", fuse=True)
 
 
 @pytest.mark.parametrize(
@@ -84,6 +85,7 @@ def gym_env(name):
     return env
 
 
+@pytest.mark.also_simulated
 @pytest.mark.parametrize("fuse", [True, False])
 def test_a_float64_simulator_with_the_policy_on_a_card(card, fuse):
     pytest.importorskip("mujoco")
@@ -98,6 +100,7 @@ def test_a_float64_simulator_with_the_policy_on_a_card(card, fuse):
     assert_same(actual[-1], expected[-1], 1e-3)
 
 
+@pytest.mark.also_simulated
 def test_a_replayed_graph_draws_new_numbers_that_a_seed_reproduces(card):
     def run():
         policy = gaussian_policy(3, 1)
@@ -117,34 +120,35 @@ def test_a_replayed_graph_draws_new_numbers_that_a_seed_reproduces(card):
         assert torch.equal(first, second)
 
 
-def steady_counts(collector, warm=3):
+def steady_counts(collector, counts, warm=3):
     batches = iter(collector)
     for _ in range(warm):
         next(batches)
-    npu.counts.clear()
+    counts.clear()
     next(batches)
-    return dict(npu.counts)
+    return {name: count for name, count in counts.items() if count}
 
 
-@pytest.mark.simulated
-def test_a_fused_rollout_is_replays_and_nothing_else(card):
+@pytest.mark.stand_in
+def test_a_fused_rollout_is_replays_and_nothing_else(card, counts):
     def count(steps):
         env, policy = workloads.cartpole(8, card.torch), workloads.discrete_policy()
         collector = SyncDataCollector(
             env, policy, frames_per_batch=8 * steps, device=card, fuse=True
         )
-        return steady_counts(collector, 2)
+        return steady_counts(collector, counts, 2)
 
     short, long = count(16), count(32)
     assert (short.pop("replays"), long.pop("replays")) == (2, 4)
-    assert all(long.pop(name) == short.pop(name) for name in ("ops", "launches"))
+    # Before each replay, torch gives the graph its generator's seed and offset.
+    assert long.pop("launches") - short.pop("launches") == 2 * (4 - 2)
     # The steps taken, the next id, the NaN check.
-    assert short == long == {"host reads": 3, "synchronisations": 3}
+    assert short == long == {"downloads": 3, "synchronisations": 3}
 
 
 @pytest.mark.simulated
 @pytest.mark.parametrize("storing", ["cpu", "npu:1"])
-def test_a_split_step_is_one_upload_one_replay_and_one_download(card, storing):
+def test_a_split_step_is_one_upload_one_replay_and_one_download(card, storing, counts):
     def count(steps):
         env, policy = make_env("Pendulum-v1", 4), workloads.continuous_policy()
         options = {
@@ -153,7 +157,8 @@ def test_a_split_step_is_one_upload_one_replay_and_one_download(card, storing):
             "storing_device": storing,
             "fuse": True,
         }
-        return steady_counts(SyncDataCollector(env, policy, frames_per_batch=4 * steps, **options))
+        collector = SyncDataCollector(env, policy, frames_per_batch=4 * steps, **options)
+        return steady_counts(collector, counts)
 
     short, long = count(5), count(15)
     per_step = {name: (long[name] - short[name]) / 10 for name in long if long[name] != short[name]}
@@ -171,29 +176,29 @@ def test_the_data_go_wrong_when_the_wait_is_taken_out(card, monkeypatch):
         stream.late.clear()
 
 
-@pytest.mark.simulated
-def test_card_memory_does_not_grow_with_a_batch_stored_on_the_host(card):
+@pytest.mark.stand_in
+def test_card_memory_does_not_grow_with_a_batch_stored_on_the_host(card, counts):
     def peak(steps):
         options = {"device": card, "storing_device": "cpu", "fuse": True}
         collector = SyncDataCollector(
             *builder(Steady, card.torch)(), frames_per_batch=5 * steps, **options
         )
-        steady_counts(collector)  # A capture's trial takes memory once.
+        steady_counts(collector, counts)  # A capture's trial takes memory once.
         gc.collect()
-        npu.backend.forget_peak(1)
-        before = npu.backend.used_bytes(1)
+        torch.cuda.reset_peak_memory_stats(card.torch)
+        before = torch.cuda.memory_allocated(card.torch)
         collector.rollout()
-        return npu.backend.peak_bytes(1) - before
+        return torch.cuda.max_memory_allocated(card.torch) - before
 
     assert peak(96) == peak(32)
 
 
-@pytest.mark.simulated
+@pytest.mark.stand_in
 def test_a_failed_capture_runs_uncaptured_and_says_why(card, monkeypatch):
     def refuse(*args, **kwargs):
         raise RuntimeError("this driver has no graphs")
 
-    monkeypatch.setattr(npu.NPUGraph, "capture_begin", refuse)
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_begin", refuse)
     ours, _ = compare(Steady, card.torch, device=card, fuse=True)
     assert "capture failed (this driver has no graphs)" in ours.plan.reason
 

@@ -5,16 +5,15 @@ import torch
 from support import npu
 
 from torchrl_ext import resolve_device
-from torchrl_ext.algorithms import updates
 from torchrl_ext.cli import main
 from torchrl_ext.devices import accelerator
 from torchrl_ext.devices.selftest import check_capture, check_streams, check_transfers
-from torchrl_ext.fusion.ir import dispatcher
 from torchrl_ext.training.selftest import BRIEF_CASES, check_update
 
 pytestmark = pytest.mark.accelerator
 
 
+@pytest.mark.also_simulated
 @pytest.mark.parametrize("check", [check_streams, check_transfers, check_capture])
 def test_self_test_passes(card, check):
     assert check(card) is None
@@ -65,9 +64,7 @@ def test_doctor_passes_the_card(card, capsys):
 
 
 @pytest.mark.simulated
-def test_doctor_fails_a_card_on_which_an_lstm_gets_no_gradient(card, monkeypatch):
-    monkeypatch.setattr(dispatcher, "has_derivative", lambda *_: True)
-    monkeypatch.setattr(updates, "_same_change", lambda *_: True)
+def test_doctor_fails_a_card_on_which_an_lstm_gets_no_gradient(card, monkeypatch, hidden_gradient):
     monkeypatch.setattr("torchrl_ext.fusion.safety_net.SafetyNet.begin", lambda *_: None)
     (case,) = (case for case in BRIEF_CASES if case.network == "lstm")
     with pytest.raises(RuntimeError, match=r"gradient of parameter 0 \[32, 3\].* differs"):

@@ -14,6 +14,7 @@ from torchrl_ext import fuse
 pytestmark = pytest.mark.accelerator
 
 
+@pytest.mark.also_simulated
 @pytest.mark.parametrize("foreach", [False, True])
 def test_adam_with_a_schedule_and_a_logged_loss(card, foreach):
     def script(wrap):
@@ -44,7 +45,7 @@ def test_torchrls_ppo_loss(card):
         compare(script)
 
 
-@pytest.mark.simulated
+@pytest.mark.stand_in
 @pytest.mark.parametrize("name", ["dqn", "sac"])
 def test_an_update_is_a_few_launches(card, name, counts):
     with card.activate():
@@ -55,7 +56,8 @@ def test_an_update_is_a_few_launches(card, name, counts):
         counts.clear()
         update(data[-1])
     assert update.plan.path == "fused"
-    assert counts["replays"] <= 2 and counts["uploads"] == 1 and counts["launches"] <= 16
+    assert counts["replays"] <= 2 and counts["uploads"] == 1
+    assert counts["launches"] <= 16 + 2  # torch's two give a graph its generator's seed and offset.
     assert counts["synchronisations"] <= 1
 
 

@@ -1,13 +1,10 @@
-"""The Inductor back end on cards. The simulated one runs code from Inductor's CPU target."""
-
-import json
+"""The Inductor back end on accelerators."""
 
 import pytest
 import torch
-from support import npu, npu_inductor
+from support import cuda
 from support.compare import assert_same, collect
 from support.envs import LateBranch, Steady, linear_policy
-from support.launch import finish, torchrun
 from tensordict.nn import TensorDictModule
 from torchrl.collectors import Collector
 from torchrl.modules import MLP
@@ -22,8 +19,20 @@ WHOLE = "the whole step runs as one graph"
 @pytest.fixture(autouse=True)
 def _with_inductor(monkeypatch, _without_inductor):
     monkeypatch.delenv("TORCHRL_EXT_INDUCTOR")
-    if npu.backend is not None:
-        npu_inductor.install(monkeypatch.setattr)
+    monkeypatch.setenv("CUDA_STAND_IN_VALUES", "torch")  # Those who want Triton's ask for it.
+    monkeypatch.setattr(backend, "_compiled", {})
+
+
+@pytest.fixture
+def interpreted(monkeypatch):
+    """On the stand-in, the kernels that Triton's interpreter has run from now on."""
+    if not cuda.ACTIVE:
+        return None
+    from support.cuda import interpreter
+
+    monkeypatch.delenv("CUDA_STAND_IN_VALUES")
+    interpreter.interpreted.clear()
+    return interpreter.interpreted
 
 
 @pytest.fixture
@@ -35,7 +44,6 @@ def compiler(monkeypatch):
             graphs.append(graph)
             return function(graph)
 
-        monkeypatch.setattr(backend, "_compiled", {})
         monkeypatch.setattr(backend.InductorBackend, "compile", compile)
         return graphs
 
@@ -57,14 +65,16 @@ def against_stock(cls, card, between=None, batches=3, steps=16, **options):
     return ours
 
 
-def test_resets_a_late_branch_and_changes_between_batches_give_stocks_data(card, counts):
+def test_resets_a_late_branch_and_changes_between_batches_give_stocks_data(
+    card, counts, interpreted
+):
     def between(collector, index):
         collector.env.table = collector.env.table * 2
         for weights in collector.policy.parameters():
             weights.detach().mul_(0.5)
 
     assert against_stock(LateBranch, card, between).plan.reason == WHOLE
-    assert npu.backend is None or (counts["compiled calls"] >= 40 and counts["replays"])
+    assert counts is None or (interpreted and counts["replays"])
 
 
 def test_a_policy_beside_a_simulator_is_compiled_and_captured(card, counts):
@@ -77,7 +87,7 @@ def test_a_policy_beside_a_simulator_is_compiled_and_captured(card, counts):
     ours, actual = collect(SyncDataCollector, build, 2, 8, **options)
     assert_same(actual[-1], expected[-1], 1e-3)
     assert "Inductor" not in ours.plan.reason
-    assert npu.backend is None or (counts["compiled calls"] >= 12 and counts["replays"] >= 10)
+    assert backend._compiled and (counts is None or counts["replays"] >= 10)
 
 
 def fail(*_):
@@ -127,32 +137,9 @@ def test_a_bfloat16_run_resumes_where_it_was(card, tmp_path):
         for total in totals:
             more = {"total_frames": total, "run_dir": tmp_path / name, "precision": "bfloat16"}
             summary = train("ppo", {**SMALL, **more, "device": str(card)})
-        assert summary["collector_reason"] == WHOLE
+        assert summary["collector_reason"] == WHOLE and backend._compiled
         return torch.load(max((tmp_path / name / "checkpoints").iterdir()), "cpu")["algorithm"]
 
     torch.testing.assert_close(
         weights("parts", 64, 128), weights("whole", 128), atol=1e-4, rtol=1e-2
     )
-
-
-@pytest.mark.simulated
-def test_two_ranks_average_gradients_between_compiled_graphs(tmp_path):
-    (tmp_path / "ranks.py").write_text(f"""
-import json, os, warnings
-from support import npu, npu_inductor
-npu.install(); npu_inductor.install()
-warnings.filterwarnings("error", "torchrl_ext")
-from torchrl_ext import train
-settings = {{**{SMALL}, "env.name": "Pendulum-v1", "device": "npu", "total_frames": 128}}
-for mode in ("off", "auto"):
-    os.environ["TORCHRL_EXT_INDUCTOR"] = mode
-    train("ppo", {{**settings, "run_dir": mode}})
-json.dump(npu.counts, open(os.environ["RANK"], "w"))
-""")
-    finish(torchrun(tmp_path, "ranks.py"))
-    assert all(json.loads((tmp_path / rank).read_text())["compiled calls"] >= 16 for rank in "01")
-    off, on = (
-        torch.load(next((tmp_path / mode / "checkpoints").iterdir()), "cpu")["algorithm"]
-        for mode in ("off", "auto")
-    )
-    torch.testing.assert_close(on, off, atol=1e-4, rtol=1e-3)

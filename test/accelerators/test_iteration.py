@@ -5,7 +5,6 @@ from contextlib import closing
 
 import pytest
 import torch
-from support import npu
 from support.launch import finish, torchrun
 from support.tasks import Picture
 from torchrl.envs import InitTracker, TransformedEnv
@@ -36,6 +35,7 @@ def on_host(tensors):
     return {key: value.cpu() for key, value in tensors.items()}
 
 
+@pytest.mark.also_simulated
 @pytest.mark.parametrize(
     ("make", "model", "fuse", "more"),
     [
@@ -82,6 +82,7 @@ def test_advantages_and_statistics_are_the_cpus(card, make, model, fuse, more):
     assert len(set(map(tuple, epochs))) >= 5
 
 
+@pytest.mark.also_simulated
 def test_shuffling_is_fair_where_keys_are_equal_and_to_rows_left_over(card):
     rows = 1_000_003  # Some 30,000 of their float32 keys equal another.
     order = torch.zeros(4, rows // 4, dtype=torch.int64, device=card.torch)
@@ -96,6 +97,7 @@ def test_shuffling_is_fair_where_keys_are_equal_and_to_rows_left_over(card):
         assert ((place.bincount(minlength=5) - 400).abs() < 90).all()
 
 
+@pytest.mark.also_simulated
 def test_episode_statistics_are_the_cpus(card):
     collector = ResumableCollector(short("Pendulum"), None, CPU, 3, fuse=False)
     plain, episodes, ended = Episodes(6, CPU.torch), Episodes(6, card.torch), 0
@@ -118,7 +120,7 @@ def learner_on(card, env, **more):
     return closing(Learner(load_config("ppo", settings.items()), Ranks(card), None))
 
 
-@pytest.mark.simulated
+@pytest.mark.stand_in
 @pytest.mark.parametrize("env", ["py:workloads:pendulum", "torch:CartPole"])
 def test_an_iteration_has_few_launches_three_waits_and_flat_memory(card, env, counts):
     def cost(**more):
@@ -128,7 +130,7 @@ def test_an_iteration_has_few_launches_three_waits_and_flat_memory(card, env, co
                 counts.clear()
                 learner.iterate(StopRequest())
                 gc.collect()
-                memory = npu.backend.used_bytes(card.torch.index)
+                memory = torch.cuda.memory_allocated(card.torch)
                 costs.append((counts["launches"], counts["synchronisations"], memory))
         assert costs[1] == costs[2] == costs[3]
         return costs[-1][:2]
@@ -137,7 +139,8 @@ def test_an_iteration_has_few_launches_three_waits_and_flat_memory(card, env, co
     assert launches <= 100 and waits <= 3
     if env == "py:workloads:pendulum":
         smaller = {"rollout_steps": 5, "algo.epochs": 1, "algo.minibatches": 2}
-        assert cost(**smaller) == (launches, waits)
+        # Five replays in place of four, and torch gives each its generator's seed and offset.
+        assert cost(**smaller) == (launches + 2, waits)
 
 
 @pytest.mark.simulated
@@ -162,13 +165,11 @@ def test_a_run_that_diverges_stops_in_that_iteration(card):
             learner.iterate(StopRequest())
 
 
-@pytest.mark.simulated
+@pytest.mark.stand_in
 def test_two_ranks_pool_what_one_would_see_of_both_batches(tmp_path):
     script = tmp_path / "ranks.py"
     script.write_text("""
 import torch, warnings
-from support import npu
-npu.install()
 from torchrl_ext import make_env
 from torchrl_ext.algorithms.ppo import PPO
 from torchrl_ext.collectors.resumable import ResumableCollector
@@ -192,7 +193,7 @@ def prepare(ppo, batch):
     states = [{k: v.cpu() for k, v in each.state_dict().items()} for each in modules]
     return ppo._minibatches.data["advantage"].cpu(), [states, explained]
 
-with join_ranks("npu") as ranks, torch.no_grad():
+with join_ranks("cuda") as ranks, torch.no_grad():
     ppo, alone = build(3, ranks, True), build(6, Ranks(CPU), False)
     env = make_env("torch:Pendulum", 6, seed=0, max_episode_steps=4)
     collector = ResumableCollector(env, alone.policy, CPU, 5, fuse=False)

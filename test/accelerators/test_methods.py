@@ -9,6 +9,7 @@ from torchrl_ext.algorithms.updates import Updates
 pytestmark = [pytest.mark.accelerator, pytest.mark.filterwarnings("error:torchrl_ext")]
 
 
+@pytest.mark.also_simulated
 @pytest.mark.parametrize("algo", ["ppo", "sac", "td3", "distill"])
 def test_they_stay_fused(card, algo, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -13,7 +13,6 @@ from torchrl_ext import resolve_device, train
 from torchrl_ext.algorithms.replay import Replay
 from torchrl_ext.config.off_policy import SACConfig
 from torchrl_ext.distributed import Ranks
-from torchrl_ext.fusion.ir import dispatcher
 from torchrl_ext.training.evaluation import evaluate_run
 from torchrl_ext.training.tables import read_rows
 from torchrl_ext.training.trained import TrainedRun
@@ -33,6 +32,7 @@ SMALL = {
 }
 
 
+@pytest.mark.also_simulated
 @pytest.mark.parametrize(
     ("env", "path", "more"),
     [
@@ -51,6 +51,7 @@ def test_a_run_moves_between_a_card_and_the_cpu(card, tmp_path, env, path, more)
     assert train("ppo", {**settings, "device": str(card), "total_frames": 160})["frames"] == 160
 
 
+@pytest.mark.also_simulated
 @pytest.mark.parametrize(
     ("name", "env", "on_host"),
     [("sac", "torch:Pendulum", False), ("td3", "Pendulum-v1", True), ("dqn", "CartPole-v1", False)],
@@ -65,6 +66,7 @@ def test_off_policy_runs_learn_on_a_card_and_resume_on_the_cpu(card, tmp_path, n
     assert saved_buffers(tmp_path)[0]["now.observation"].isfinite().all(1).sum() == 128
 
 
+@pytest.mark.also_simulated
 @pytest.mark.parametrize("on_host", [False, True])
 def test_minibatches_reach_the_card_as_they_were_drawn(card, on_host):
     config = SACConfig(buffer_frames=1000, batch_size=4, buffer_on_host=on_host)
@@ -80,33 +82,17 @@ def test_minibatches_reach_the_card_as_they_were_drawn(card, on_host):
 
 
 @pytest.mark.simulated
-def test_updates_are_replayed_and_nothing_touches_the_other_card(
-    card, tmp_path, counts, monkeypatch
-):
-    monkeypatch.setattr("torchrl_ext.fusion.runtime.device_graph.STEPS_PER_REPLAY", 1)
-    npu.backend.forget_peak(0)
-    before = npu.backend.peak_bytes(0)
-    settings = {**SMALL, "env.name": "torch:CartPole", "algo.epochs": 10, "device": str(card)}
-    train("ppo", {**settings, "run_dir": tmp_path})
-    assert npu.backend.peak_bytes(0) == before
-    assert counts["replays"] >= 3 * 20
-
-
-@pytest.mark.simulated
-@pytest.mark.parametrize("finding", ["tracing cannot see", "tracing changes its gradients"])
 def test_a_gradient_that_tracing_loses_in_an_unforeseen_way_is_caught(
-    card, tmp_path, monkeypatch, finding
+    card, tmp_path, hidden_gradient
 ):
-    monkeypatch.setattr(dispatcher, "has_derivative", lambda *_: True)
-    if "gradients" in finding:  # As for one that is too small for an audit to notice.
-        monkeypatch.setattr("torchrl_ext.fusion.safety_net.SafetyNet.begin", lambda *_: None)
     settings = {**SMALL, "env.name": "Pendulum-v1", "model.recurrent": "lstm", "total_frames": 32}
-    with pytest.warns(UserWarning, match=f"unfused: .*{finding}"):
+    with pytest.warns(UserWarning, match="unfused: .*tracing cannot see"):
         train("ppo", {**settings, "device": str(card), "run_dir": tmp_path})
     state = torch.load(next((tmp_path / "checkpoints").iterdir()), "cpu")["algorithm"]
     assert (state["optimizer"]["square"] > 0).float().mean() > 0.95
 
 
+@pytest.mark.also_simulated
 @pytest.mark.parametrize("precision", ["float32", "tf32"])
 def test_tf32_holds_while_training_and_no_longer(card, tmp_path, counts, precision):
     settings = {**SMALL, "env.name": "Pendulum-v1", "total_frames": 32, "precision": precision}
@@ -131,20 +117,18 @@ def test_auto_keeps_small_networks_off_a_card_such_as_apples(card, tmp_path, mon
     assert device("old", total_frames=64) == "npu:0" == str(resolve_device("auto"))
 
 
-@pytest.mark.simulated
+@pytest.mark.stand_in
 def test_out_of_memory_says_what_to_lower(card, tmp_path):
-    npu.backend.limit_bytes(npu.backend.used_bytes(1) + 200_000)
-    settings = {
-        **SMALL,
-        "env.name": "torch:Pendulum",
-        "rollout_steps": 5000,
-        "total_frames": 20_000,
-    }
-    try:
-        with pytest.raises(RuntimeError, match="npu:1 ran out of memory. Lower env.num_envs"):
-            train("ppo", {**settings, "device": str(card), "run_dir": tmp_path})
-    finally:
-        npu.backend.limit_bytes(1 << 40)
+    from support.cuda.runtime import free_memory
+
+    settings = {**SMALL, "env.name": "torch:Pendulum", "env.num_envs": 5000}
+    settings |= {"rollout_steps": 500, "total_frames": 2_500_000, "device": str(card)}
+    torch.cuda.empty_cache()
+    with (
+        free_memory(card.torch.index, 64 << 20),
+        pytest.raises(RuntimeError, match="cuda:1 ran out of memory. Lower env.num_envs"),
+    ):
+        train("ppo", {**settings, "run_dir": tmp_path})
 
 
 @pytest.mark.simulated

@@ -15,9 +15,7 @@ pytestmark = [pytest.mark.accelerator, pytest.mark.filterwarnings("error:torchrl
 
 def attention(layer, x):
     x = layer(x).view(2, 1, 2, 8)
-    if x.is_cpu or npu.backend is None:
-        return nn.functional.scaled_dot_product_attention(x, x, x)
-    return torch.ops.aten._scaled_dot_product_efficient_attention(x, x, x, None, True)[0]
+    return nn.functional.scaled_dot_product_attention(x, x, x)
 
 
 NETWORKS = {
@@ -48,9 +46,13 @@ def descend(name, device, fuse):
     return norms.cpu(), optimizer.weights.cpu()
 
 
+@pytest.mark.also_simulated
 @pytest.mark.parametrize("name", NETWORKS)
 def test_gradients_are_those_of_the_cpu_and_the_update_is_captured(card, name, counts):
+    if name == "lstm" and card.kind == "npu":
+        pytest.skip("Ascend cannot capture this cell: see test_ascend.py")
     torch.testing.assert_close(
         descend(name, card, True), descend(name, CPU, False), atol=1e-3, rtol=1e-3
     )
-    assert npu.backend is None or (counts["replays"] >= 3 and not counts["cpu fallbacks"])
+    assert counts is None or counts["replays"] >= 3
+    assert not npu.counts["cpu fallbacks"]

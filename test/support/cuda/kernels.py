@@ -152,6 +152,12 @@ def _fill(outputs, values):
             output.copy_(value if value.shape == output.shape else value.reshape(output.shape))
 
 
+def _number_to_a_power(keys, base, exponent, **out):
+    """torch puts the number into a kind of GPU tensor that it cannot hand to Python."""
+    dtype = torch.result_type(base, exponent)
+    return torch.pow(torch.full((), base, dtype=dtype, device=exponent.device), exponent, **out)
+
+
 def join(_):
     kernels = {}
     for full in ["aten::copy_", *torch._C._dispatch_get_registrations_for_dispatch_key("CUDA")]:
@@ -159,6 +165,7 @@ def join(_):
         packet, _, overload = name.partition(".")
         if namespace == "aten" and packet not in WITHOUT_KERNEL:
             kernels[name] = Kernel(getattr(getattr(torch.ops.aten, packet), overload or "default"))
+    kernels["pow.Scalar"] = kernels["pow.Scalar_out"] = _number_to_a_power
     with warnings.catch_warnings(action="ignore"):  # That a kernel is overridden.
         for name, kernel in kernels.items():
             _library.impl(name, kernel, "CUDA", with_keyset=True, allow_override=True)

@@ -1,0 +1,48 @@
+"""Processes on the stand-in's second GPU, alone and over NCCL."""
+
+import json
+
+import pytest
+import torch
+from support.launch import finish, torchrun
+
+pytestmark = [pytest.mark.accelerator, pytest.mark.stand_in]
+
+SCRIPT = """
+import json, os, warnings
+from support.cuda import runtime
+from torchrl_ext import load_policy, train
+
+warnings.filterwarnings("error", "torchrl_ext")
+settings = {
+    "env": {"name": "torch:Pendulum", "num_envs": 4}, "model.hidden": [8], "rollout_steps": 8,
+    "eval": {"episodes": 1, "max_steps": 2}, "distributed.check_every": 1,
+    "device": "cuda", "fuse": True, "total_frames": 128,
+}
+ppo = {**settings, "algo": {"epochs": 2, "minibatches": 2, "lr_schedule": "constant"}}
+replay = {"random_frames": 16, "batch_size": 8, "buffer_frames": 64, "updates_per_frame": 0.25}
+counts = runtime.Counts()
+train("ppo", {**ppo, "run_dir": "whole"})
+for frames in (64, 128):
+    train("ppo", {**ppo, "run_dir": "parts", "total_frames": frames})
+train("sac", {**settings, "env.name": "Pendulum-v1", "algo": replay, "run_dir": "sac"})
+os.environ.update(TORCHRL_EXT_INDUCTOR="auto", CUDA_STAND_IN_VALUES="torch")
+compiled = train("ppo", {**ppo, "run_dir": "compiled"})
+report = {**counts, **compiled, "has_context": list(runtime.books.has_context)}
+json.dump(report, open(os.environ["RANK"], "w"))
+"""
+
+
+def test_two_ranks_train_resume_and_compile_and_neither_touches_the_others_gpu(tmp_path):
+    (tmp_path / "ranks.py").write_text(SCRIPT)
+    finish(torchrun(tmp_path, "ranks.py"))
+    first, second = (json.loads((tmp_path / rank).read_text()) for rank in "01")
+    assert (first["has_context"], second["has_context"]) == ([1, 0], [0, 1])
+    for report in (first, second):
+        assert report["collectives"] >= 24 and report["replays"] >= 24
+        assert report["collector_reason"] == "the whole step runs as one graph"
+    whole, parts = (
+        torch.load(max((tmp_path / name / "checkpoints").iterdir()), "cpu")["algorithm"]
+        for name in ("whole", "parts")
+    )
+    torch.testing.assert_close(parts, whole, rtol=0, atol=0)
