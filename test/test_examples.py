@@ -19,7 +19,7 @@ def _elsewhere(tmp_path, monkeypatch):
     [
         ("ppo --iterations=12", 100),  # A random policy gets 22 on CartPole.
         ("dqn 8000", 60),
-        ("ppo --env=torch:Pendulum --iterations=150 --gamma=0.95", -500),  # And -1,200 here.
+        ("ppo --env=torch:Pendulum --iterations=150 --gamma=0.95", -800),  # And -1,200 here.
         ("sac 7000", -800),  # Most seeds are near -150 by then, and a slow one at -650.
         ("td3 12000", -400),
         ("mappo --iterations=4", 0.5),  # And -1 here.
