@@ -14,6 +14,7 @@ NAMES = (
     "torch.utils._python_dispatch:TorchDispatchMode",
     "torch:_foreach_copy_",
     "torch:_C.DisableTorchFunction",
+    "torch:_C._DisableTorchDispatch",
     "torch:_C.DispatchKeySet",
     "torch:_C._dispatch_key_for_device",
     "torch:_C._dispatch_key_parse",

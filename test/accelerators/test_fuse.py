@@ -34,6 +34,17 @@ def test_adam_with_a_schedule_and_a_logged_loss(card, foreach):
         compare(script)
 
 
+@pytest.mark.stand_in
+def test_the_current_and_the_default_device_are_followed():
+    make = fuse(lambda x: (x.to("cuda") + 1, torch.ones(2)))
+    for index, default in [(0, "cpu"), (1, "cpu"), (1, "cuda:0"), (0, "cpu")]:
+        x = torch.ones(2)
+        with torch.cuda.device(index), torch.device(default):
+            for _ in range(4):
+                assert [str(each.device) for each in make(x)] == [f"cuda:{index}", default]
+    assert make.plan.path == "fused"
+
+
 def test_torchrls_ppo_loss(card):
     def script(wrap):
         update, draw, loss = updates.build("ppo", 16, card.torch)

@@ -173,3 +173,13 @@ def test_tensorboard_and_a_progress_bar_get_each_value(tmp_path, uncompiled):
         return [(event.step, event.value) for event in events], bar.n, bar.postfix
 
     compare(script)
+
+
+@pytest.mark.parametrize("size", [7, 100, 256, 1000])
+def test_equal_advantages_are_normalised_to_zero(size):
+    normalise = fuse(lambda values: (values - values.mean()) / (values.std() + 1e-8))
+    for _ in range(4):
+        normalise(torch.randn(size))
+    for value in (5.3, 0.99, -61.7):
+        assert not normalise(torch.full((size,), value)).any()
+    assert normalise.plan.compiled

@@ -61,6 +61,10 @@ class Accelerator(Device):
             )
         return rank % count
 
+    @classmethod
+    def current_index(cls) -> int:
+        return cls._module().current_device() if cls._module().is_initialized() else 0
+
     def activate(self) -> AbstractContextManager[object]:
         return self._module().device(self.torch.index)
 

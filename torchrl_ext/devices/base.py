@@ -101,6 +101,11 @@ class Device:
         """The index meant by a name that has none, such as "cuda"."""
         return 0
 
+    @classmethod
+    def current_index(cls) -> int:
+        """The index that torch gives such a name in this thread."""
+        return 0
+
     def activate(self) -> AbstractContextManager[object]:
         """Make this the current device inside a `with` block, for Warp and JAX too."""
         return nullcontext()

@@ -91,6 +91,12 @@ def precision_settings() -> tuple[object, ...]:
     )
 
 
+def current_index() -> int:
+    """The accelerator that a name without an index means now. It initialises none."""
+    accelerator = torch.accelerator.current_accelerator()
+    return 0 if accelerator is None else BACKENDS.get(accelerator.type, Device).current_index()
+
+
 def ray_resource_for_auto(nodes: Iterable[Mapping[str, float]]) -> str | None:
     """What device=auto reserves for a learner, given the resources of each node of a Ray cluster.
 

@@ -105,7 +105,8 @@ class GradientRef(NamedTuple):
 
 @functools.cache
 def _no_gradient(device: torch.device) -> Tensor:
-    with torch.inference_mode(False):
+    """The first call may come during a trace, which must not get an op that later ones lack."""
+    with torch.inference_mode(False), torch._C._DisableTorchDispatch():
         return torch.empty(0, device=device)
 
 

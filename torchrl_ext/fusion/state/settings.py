@@ -13,13 +13,16 @@ from tensordict.nn import composite_lp_aggregate, skip_existing
 from tensordict.nn.probabilistic import interaction_type
 from torchrl.modules import recurrent_mode
 
-from torchrl_ext.devices.resolve import precision_settings
+from torchrl_ext.devices import CPU
+from torchrl_ext.devices.resolve import current_index, precision_settings
 
 
 def torch_settings() -> Hashable:
     """Their present values. When these change, traces are thrown away."""
     return (
         torch.get_default_dtype(),
+        _default_device(),
+        current_index(),
         torch.get_num_threads(),
         torch.are_deterministic_algorithms_enabled(),
         torch.is_inference_mode_enabled(),
@@ -30,6 +33,11 @@ def torch_settings() -> Hashable:
         skip_existing(),
         recurrent_mode(),
     )
+
+
+def _default_device() -> torch.device:
+    """Any other than the CPU is a function mode, and counting those is far quicker."""
+    return torch.get_default_device() if torch._C._len_torch_function_stack() else CPU.torch
 
 
 @contextmanager

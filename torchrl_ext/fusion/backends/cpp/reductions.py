@@ -146,8 +146,15 @@ def _mean_of(call: Call, out: View, source: View, dims: list[int], lost: float =
 
 
 def _mean(call: Call) -> None:
-    dims = _dims(call, call["self"])
-    _mean_of(call, _keeping(call.out, call["self"], dims), call["self"], dims)
+    """Summed in float64, so that equal values are their own mean, as they have no variance.
+
+    Otherwise `(x - x.mean()) / (x.std() + 1e-8)` would make hundreds out of a rounding error.
+    """
+    source, dims = call["self"], _dims(call, call["self"])
+    out = _keeping(call.out, source, dims)
+    require(out.dtype == source.dtype and source.numel)
+    total = reduce(call, "sum", call.temporary(torch.float64, out.size), source, dims)
+    call.map(out, "{0} / {1}", total, source.numel // out.numel, dtype=torch.float64)
 
 
 def _like(call: Call, source: View) -> View:
