@@ -142,6 +142,13 @@ def overwrite(env):
     return x + env.state
 
 
+def fill_by_masks(env):
+    x = env.state.clone()
+    x[x[:, 0] > 0.3] = 0.0
+    x[:, x[0] < 0.3] = x[1, 1].clone()
+    return x.index_put((x > 0.5,), torch.tensor(2.0)).sum(1)
+
+
 def without_out_kernels(env):
     x, first = env.state, env.state.argmax(1, keepdim=True)
     gradient = torch.ops.aten.threshold_backward(x, x, 0) + torch.ops.aten.gelu_backward(x, x)
@@ -153,6 +160,7 @@ CAPTURED = {
     "a CPU index": lambda env: env.state[:, torch.arange(3).flip(0)],
     "a CPU index in an attribute": lambda env: env.state[:, env.columns],
     "writing at a CPU index": overwrite,
+    "writing one value through a mask": fill_by_masks,
     "a CPU scalar": lambda env: torch.where(env.state > 0.2, torch.tensor(2.0), env.state),
     "ops without an out= kernel": without_out_kernels,
     "efficient attention": attend,

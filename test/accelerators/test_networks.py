@@ -1,5 +1,7 @@
 """`fuse` on the networks and optimisers that users bring, against the plain function."""
 
+import copy
+
 import pytest
 import torch
 from support.twins import compare
@@ -19,6 +21,19 @@ class Last(nn.Module):
 
     def forward(self, x):
         return self.rnn(x)[0][:, -1]
+
+
+class Copied(Last):
+    """As in a target network, its weights no longer lie in one buffer."""
+
+    def to(self, device):
+        return copy.deepcopy(super().to(device))
+
+
+class Halved(Last):
+    def forward(self, x):
+        with torch.autocast(x.device.type, torch.float16):
+            return super().forward(x).float()
 
 
 class Cells(nn.Module):
@@ -51,6 +66,8 @@ NETWORKS = {
     "gru": lambda: Last(nn.GRU),
     "deep lstm": lambda: Last(nn.LSTM, num_layers=2, bidirectional=True, proj_size=4),
     "rnn without bias": lambda: Last(nn.RNN, bias=False),
+    "copied lstm": lambda: Copied(nn.LSTM),
+    "lstm under autocast": lambda: Halved(nn.LSTM),
     "cells": Cells,
     "convolutions": convolutions,
     "norms and dropout": lambda: nn.Sequential(
@@ -70,7 +87,8 @@ OPTIMISERS = {
 # Compiling takes half a minute for each, so these few have every kind of layer and of optimiser.
 WITH_INDUCTOR = [
     ("lstm", "Adam"),
-    ("gru", "RMSprop"),
+    ("gru", "Adam, fused"),
+    ("cells", "RMSprop"),
     ("convolutions", "SGD"),
     ("attention", "AdamW"),
 ]
@@ -108,6 +126,7 @@ def check(card, network, optimiser, counts, refusal=None, scale=1.0):
     return fused.plan.reason
 
 
+@pytest.mark.filterwarnings("ignore:RNN module weights")
 @pytest.mark.parametrize("name", NETWORKS)
 def test_every_weight_moves_as_it_does_plainly(card, name, counts):
     check(card, NETWORKS[name], small_steps, counts, scale=30)
@@ -126,6 +145,16 @@ def test_dropout_inside_cudnn_runs_plainly_as_its_state_is_hidden(card, counts):
 
     check(card, network, small_steps, counts, "Stack single layers", scale=30)
     check(card, NETWORKS["gru"], small_steps, counts)  # Now it is given that state too.
+
+
+@pytest.mark.stand_in
+def test_flattening_the_weights_at_each_call_runs_plainly(card, counts):
+    def network():
+        model = Last(nn.GRU)
+        model.register_forward_pre_hook(lambda module, _: module.rnn.flatten_parameters())
+        return model
+
+    check(card, network, small_steps, counts, "Call that only once", scale=30)
 
 
 @pytest.mark.parametrize(("network", "optimiser"), WITH_INDUCTOR)

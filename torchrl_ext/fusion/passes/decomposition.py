@@ -32,6 +32,8 @@ def decompose(tree: Tree) -> Tree:
         name = schemas.name_of(op.target)
         if name == "normal":
             _normal(op, emitter)
+        elif _fills_by_mask(op):
+            _fill_by_mask(op, emitter)
         elif name in UPLOADING:
             _upload_operands(op, emitter)
         elif schemas.arguments(op.target, op.args, op.kwargs).get("dropout_p") == 0:
@@ -60,6 +62,32 @@ def _normal(op: Op, emitter: Emitter) -> None:
         emitter.put(out, emitter.emit(aten.add.Tensor, out, noise, mean))
     else:
         emitter.ops.append(Op(aten.add.Tensor, (noise, mean), results=(out,)))
+
+
+def _fills_by_mask(op: Op) -> bool:
+    """Whether it is `x[mask] = value` with one value, and a mask on the same device."""
+    if "index_put" not in schemas.name_of(op.target):
+        return False
+    named = schemas.arguments(op.target, op.args, op.kwargs)
+    indices = [index for index in named["indices"] if index is not None]
+    if len(indices) != 1 or named["accumulate"] or named["values"].numel != 1:
+        return False
+    return indices[0].dtype is torch.bool and not on_cpu(indices[0].buffer)
+
+
+def _fill_by_mask(op: Op, emitter: Emitter) -> None:
+    """As a selection. torch would read either the value or the number of elements."""
+    (target, indices, value), out = op.args[:3], op.outputs[0]
+    first, mask = next((i, index) for i, index in enumerate(indices) if index is not None)
+    rest = len(target.size) - first - len(mask.size)
+    mask = mask._replace(size=(*mask.size, *[1] * rest), stride=(*mask.stride, *[0] * rest))
+    value = value._replace(size=(), stride=())
+    if on_cpu(value.buffer) or value.dtype is not out.dtype:
+        value = emitter.emit(aten._to_copy.default, value._replace(dtype=out.dtype), value)
+    if op.writes:
+        emitter.put(out, emitter.emit(aten.where.self, out, mask, value, target))
+    else:
+        emitter.ops.append(Op(aten.where.self, (mask, value, target), results=(out,)))
 
 
 def _upload_operands(op: Op, emitter: Emitter) -> None:

@@ -160,6 +160,7 @@ class Buffers:
             device = kwargs.get("device") or ("cpu" if first is None else first.device)
             return self._note_generator(resolve_device(device).default_generator())
         self.note_state()
+        self._note_generator(resolve_device(given[0].device).default_generator())
         if _rng_buffer(given[0]) not in self.generators:
             self._refuse(f"{where} draws from a generator whose origin cannot be traced")
         return _rng_buffer(given[0])

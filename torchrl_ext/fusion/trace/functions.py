@@ -66,6 +66,11 @@ class Functions(TorchFunctionMode):
             return _deep_copy(*args)
         elif name == "tolist" and args[0].dtype is torch.bool and not args[0].any():
             return torch.zeros(args[0].shape, dtype=torch.bool, device="cpu").tolist()
+        elif name.endswith("rnn_flatten_weight"):
+            self._refuse(
+                "moves a recurrent network's weights, as flatten_parameters() does. Call that only "
+                "once, beforehand, or give TorchRL's module python_based=True"
+            )
         elif name in ESCAPES:
             self._refuse(f"takes values out of torch with {name}()")
         elif (name in _FROM_LISTS and _lists_tensors((*args, *kwargs.values()))) or (

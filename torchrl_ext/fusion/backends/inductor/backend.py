@@ -85,6 +85,9 @@ class InductorBackend(Backend):
         # A batch norm writes its statistics without saying so, which functionalisation would miss.
         if op.target.namespace != "aten" or (op.writes and not op.target._schema.is_mutable):
             return None
+        # A fused optimiser is one kernel already, and Inductor cannot trace it.
+        if op.writes and schemas.name_of(op.target).startswith("_fused_"):
+            return None
         elementwise = torch.Tag.pointwise in op.target.tags
         views = (v for v in (*op.reads, *op.outputs) if not (elementwise and is_number(v)))
         here = all(view.buffer.device == self.device.torch for view in views)
