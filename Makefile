@@ -2,14 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 DEVICE ?= cpu
 TORCH ?= torch==2.13.0
+CUDA_TORCH ?= torch==2.14.1
 BIN = $(VENV)/bin
+CUDA_VENV = $(VENV)-cuda-$(subst torch==,,$(CUDA_TORCH))
 
 # With an older Python, pip would only say that it finds no torch. Any Python can run this line.
 CHECK_PYTHON = $(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else \
 	"torchrl_ext needs Python 3.11 or later, and $(PYTHON) is " + sys.version.split()[0] + \
 	". Install a newer one and name it, as in: make $(or $(MAKECMDGOALS),demo) PYTHON=python3.12")'
 
-.PHONY: demo check test test-compilers test-extras test-ray test-mjlab test-wheel test-hardware extras lint docs bench
+.PHONY: demo check test test-cuda test-compilers test-extras test-ray test-mjlab test-wheel test-hardware extras lint docs bench
 
 demo: $(VENV)/.with-base
 	$(BIN)/torchrl-ext train ppo/cartpole
@@ -22,7 +24,13 @@ check: lint
 # The simulated NPU changes torch for good, so its tests get processes of their own.
 test: $(VENV)/.with-dev
 	$(BIN)/pytest -q -n 2 --dist worksteal
-	$(BIN)/pytest -q -n 2 --simulated-npu test/accelerators
+	$(BIN)/pytest -q -n 2 --simulated-npu -m "simulated or also_simulated" test/accelerators
+
+# A real CUDA build of torch with no GPU, on the stand-in of test/support/cuda. Linux on x86-64 only.
+test-cuda: $(CUDA_VENV)/.ready
+	$(CUDA_VENV)/bin/python -m pytest -q -m "not simulated" test/accelerators
+	$(CUDA_VENV)/bin/python benchmarks/hardware.py --quick --minutes 30 --only algorithms \
+		--out $(CUDA_VENV)/report.json
 
 # The kernels as clang++ builds them, for Arm and for macOS. `.ci/packages` has what this needs.
 # The searches over shapes run once more, where compiler and processor both differ from `make test`.
@@ -80,6 +88,10 @@ $(VENV)/.with-base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q $(TORCH)
 	$(BIN)/pip install -q $(TORCH) -e .
+	touch $@
+
+$(CUDA_VENV)/.ready: $(VENV)/.with-dev test/support/cuda/install.py $(wildcard test/support/cuda/native/*)
+	$(BIN)/python test/support/cuda/install.py $(CUDA_VENV) $(CUDA_TORCH)
 	touch $@
 
 $(VENV)/.with-%: $(VENV)/.with-base

@@ -39,6 +39,11 @@ def pytest_runtest_setup(item):
         pytest.skip("needs the CUDA stand-in: make test-cuda")
 
 
+def pytest_terminal_summary(terminalreporter):
+    if cuda.ACTIVE:
+        terminalreporter.write_line("No GPU was used: CUDA torch ran on a stand-in runtime.")
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _installed(request, _isolated):
     if request.config.getoption("--simulated-npu"):

@@ -11,11 +11,12 @@ pytestmark = [pytest.mark.accelerator, pytest.mark.stand_in]
 SCRIPT = """
 import json, os, warnings
 from support.cuda import runtime
-from torchrl_ext import load_policy, train
+from torchrl_ext import train
+from torchrl_ext.fusion.backends.inductor.backend import _compiled
 
 warnings.filterwarnings("error", "torchrl_ext")
 settings = {
-    "env": {"name": "torch:Pendulum", "num_envs": 4}, "model.hidden": [8], "rollout_steps": 8,
+    "env.name": "torch:Pendulum", "env.num_envs": 4, "model.hidden": [8], "rollout_steps": 8,
     "eval": {"episodes": 1, "max_steps": 2}, "distributed.check_every": 1,
     "device": "cuda", "fuse": True, "total_frames": 128,
 }
@@ -25,10 +26,11 @@ counts = runtime.Counts()
 train("ppo", {**ppo, "run_dir": "whole"})
 for frames in (64, 128):
     train("ppo", {**ppo, "run_dir": "parts", "total_frames": frames})
-train("sac", {**settings, "env.name": "Pendulum-v1", "algo": replay, "run_dir": "sac"})
+dqn = {**settings, "env.name": "CartPole-v1", "algo": replay, "model.hidden": [4]}
+train("dqn", {**dqn, "run_dir": "off"})
 os.environ.update(TORCHRL_EXT_INDUCTOR="auto", CUDA_STAND_IN_VALUES="torch")
-compiled = train("ppo", {**ppo, "run_dir": "compiled"})
-report = {**counts, **compiled, "has_context": list(runtime.books.has_context)}
+train("dqn", {**dqn, "run_dir": "compiled"})
+report = {**counts, "compiled": len(_compiled), "has_context": list(runtime.books.has_context)}
 json.dump(report, open(os.environ["RANK"], "w"))
 """
 
@@ -40,9 +42,10 @@ def test_two_ranks_train_resume_and_compile_and_neither_touches_the_others_gpu(t
     assert (first["has_context"], second["has_context"]) == ([1, 0], [0, 1])
     for report in (first, second):
         assert report["collectives"] >= 24 and report["replays"] >= 24
-        assert report["collector_reason"] == "the whole step runs as one graph"
-    whole, parts = (
+        assert report["compiled"] >= 2  # Before and after the all-reduce.
+    whole, parts, off, compiled = (
         torch.load(max((tmp_path / name / "checkpoints").iterdir()), "cpu")["algorithm"]
-        for name in ("whole", "parts")
+        for name in ("whole", "parts", "off", "compiled")
     )
     torch.testing.assert_close(parts, whole, rtol=0, atol=0)
+    torch.testing.assert_close(compiled, off, rtol=1e-3, atol=1e-4)

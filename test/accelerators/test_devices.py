@@ -58,7 +58,8 @@ def test_a_card_without_an_index(card, monkeypatch):
     assert str(resolve_device("npu")) == "npu:0"
 
 
-def test_doctor_passes_the_card(card, capsys):
+def test_doctor_passes_the_card(card, capsys, monkeypatch):
+    monkeypatch.setenv("CUDA_STAND_IN_VALUES", "torch")
     assert main(["doctor", "--device", str(card)]) == 0
     assert f"{card}: PPO update against the CPU: ok" in capsys.readouterr().out
 

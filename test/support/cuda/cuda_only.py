@@ -1,6 +1,7 @@
-"""On the CPU, the values of ops that only CUDA has. None leaves a result as it was allocated.
+"""On the CPU, the values of ops that only CUDA has.
 
-As on a GPU, a backward op gets what it needs from its arguments alone.
+None leaves a result as it was allocated, and a number fills it. As on a GPU,
+a backward op gets what it needs from its arguments alone.
 """
 
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from support.cuda import graphs
 
 aten = torch.ops.aten
 CELLS = (torch.rnn_relu, torch.rnn_tanh, torch.lstm, torch.gru)  # By cuDNN's numbers.
+GATES = (1, 1, 4, 3)
 
 
 @contextmanager
@@ -56,9 +58,20 @@ def softmax(op):
     return lambda x, dim, to_float, **out: op(x.float() if to_float else x, dim, False, **out)
 
 
+def _as_matrices(columns, rows, projection, layers, bidirectional):
+    """Each direction of a layer has two matrices, then any biases, and last any projection."""
+    count = len(columns) // (layers * (1 + bidirectional))
+    shapes = [(rows, -1)] * 2 + [(-1,)] * (count - 2 - bool(projection)) + [(projection, -1)]
+    return [column.reshape(shapes[i % count]) for i, column in enumerate(columns)]
+
+
 def _recur(x, hx, cx, weights, settings, seed):
-    mode, _, _, layers, batch_first, dropout, train, bidirectional, batch_sizes = settings
+    mode, hidden, projection, layers, batch_first, dropout, train, bidirectional, batch_sizes = (
+        settings
+    )
     state = hx if cx is None else (hx, cx)
+    if len(weights[0]) > GATES[mode] * hidden:  # Autocast passes each as a column.
+        weights = _as_matrices(weights, GATES[mode] * hidden, projection, layers, bidirectional)
     options = (any(each.ndim == 1 for each in weights), layers, dropout, train, bidirectional)
     with seeded(seed), torch.backends.mkldnn.flags(False, allow_tf32=None, fp32_precision=None):
         if batch_sizes:
@@ -73,7 +86,7 @@ def rnn(x, weights, stride, buffer, hx, cx, *rest):
     output, hy, *cy = _recur(x, hx, cx, weights, settings, seed)
     reserve = torch.empty(1024, dtype=torch.uint8)
     reserve[:8].view(torch.int64).fill_(seed)
-    return output, hy, *(cy or [None]), reserve, None
+    return output, hy, *(cy or [None]), reserve, 0 if buffer is None else None
 
 
 def rnn_backward(x, weights, stride, buffer, hx, cx, output, d_output, d_hy, d_cy, *rest):
@@ -134,7 +147,7 @@ def _attend(query, key, value, bias, dropout, causal, scale, seed):
 
 
 def attention(query, key, value, bias, with_sums, dropout=0.0, causal=False, *, scale=None):
-    seed = torch.randint(2**62, ())
+    seed = torch.randint(2**62, ()) if dropout else torch.tensor(0)
     return *_attend(query, key, value, bias, dropout, causal, scale, int(seed)), None, seed, None
 
 

@@ -6,6 +6,7 @@ They come from Triton's interpreter, which takes some 20 ms for a small kernel. 
 
 import copy
 import functools
+import itertools
 import os
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
@@ -18,7 +19,7 @@ from triton.language import standard
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from support.cuda import graphs, runtime
+from support.cuda import cuda_only, graphs, runtime
 from support.cuda.graphs import on_host
 
 # The functions of NVIDIA's libdevice, which the interpreter lacks, by their names in torch.
@@ -100,6 +101,37 @@ def join_kernels(heuristics):
     heuristics.CachingAutotuner.run = run
 
 
+def _for_the_cpu(graph):
+    graph = copy.deepcopy(graph)
+    for node in graph.graph.nodes:
+        if "device" in node.kwargs:
+            node.update_kwarg("device", graphs.CPU)
+        name = str(node.target).removeprefix("aten.").partition(".")[0]
+        if node.op == "call_function" and name in cuda_only.OPS:
+            node.target = _with_cuda_layout(cuda_only.OPS[name], node.meta["val"])
+    graph.recompile()
+    return graph
+
+
+def _with_cuda_layout(function, examples):
+    """Its results get the strides that they have on CUDA. Those that it leaves out are zero."""
+
+    def like(example, result):
+        if example is None:
+            return None
+        tensor = torch.empty_strided(example.shape, example.stride(), dtype=example.dtype)
+        return tensor.copy_(result) if torch.is_tensor(result) else tensor.zero_()
+
+    def complete(*args, **kwargs):
+        results = function(*args, **kwargs)
+        if torch.is_tensor(examples):
+            return like(examples, results)
+        return [like(*pair) for pair in itertools.zip_longest(examples, results)]
+
+    complete.__module__ = __spec__.name  # FX would look for it in torch, by `__name__`.
+    return complete
+
+
 def join_compiler(module):
     real_compile = module.compile_fx
 
@@ -107,11 +139,7 @@ def join_compiler(module):
         # It calls itself once it has applied the settings.
         if os.environ.get("CUDA_STAND_IN_VALUES") != "torch" or "config_patches" not in options:
             return real_compile(graph, inputs, **options)
-        on_cpu = copy.deepcopy(graph)
-        for node in on_cpu.graph.nodes:
-            if "device" in node.kwargs:
-                node.update_kwarg("device", graphs.CPU)
-        on_cpu.recompile()
+        on_cpu = _for_the_cpu(graph)
         compiled = real_compile(graph, inputs, **options)
 
         def call(*tensors):

@@ -65,7 +65,9 @@ class Kernel:
         except RuntimeError:
             if tape or runtime.books.downloads == downloads or self.op is COPY:
                 raise
-            result = None  # Its host code has read a size that no kernel had computed.
+            result = None  # Its host code has read a value that no kernel had computed.
+            if generator:  # So it did not get as far as drawing.
+                generator.set_offset(start + 4)
         seed = generator and self._seed(generator, given, tape, start)
         # A graph keeps this, so it must hold none of the tensors.
         values = partial(self._values, len(args), list(kwargs), seed)
@@ -148,7 +150,11 @@ def _kept(original, alias):
 
 def _fill(outputs, values):
     for output, value in zip(outputs, _leaves(values), strict=False):
-        if torch.is_tensor(output) and value is not None and output.numel():
+        if not torch.is_tensor(output) or value is None or not output.numel():
+            continue
+        if not torch.is_tensor(value):
+            output.fill_(value)
+        else:
             output.copy_(value if value.shape == output.shape else value.reshape(output.shape))
 
 
