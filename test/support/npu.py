@@ -209,9 +209,6 @@ class NPUGraph:
     def reset(self):
         self.calls.clear()
 
-    def reset(self):
-        self.calls = []
-
     def replay(self):
         counts["replays"] += 1
         with current_stream(self.stream.index).working() as touch:

@@ -148,7 +148,7 @@ def _attend(query, key, value, bias, dropout, causal, scale, seed):
 
 def attention(query, key, value, bias, with_sums, dropout=0.0, causal=False, *, scale=None):
     seed = torch.randint(2**62, ()) if dropout else torch.tensor(0)
-    return *_attend(query, key, value, bias, dropout, causal, scale, int(seed)), None, seed, None
+    return *_attend(query, key, value, bias, dropout, causal, scale, int(seed)), 0, seed, 0
 
 
 def attention_backward(

@@ -37,7 +37,7 @@ interpreted = set()  # The names of the kernels that have run.
 
 def _elementwise(name):
     def function(*operands):
-        operands = [tl.to_tensor(each) for each in operands]
+        operands = [interpreter.interpreter_semantic.to_tensor(each) for each in operands]
         first, *_ = operands = tl.broadcast(*operands) if len(operands) == 2 else operands
         result = getattr(torch, name)(*(torch.tensor(each.handle.data) for each in operands))
         is_flag = result.dtype is torch.bool

@@ -40,6 +40,8 @@ ESCAPES = {
     *("numpy", "tolist", "__array__", "__dlpack__", "__repr__", "__reduce_ex__"),
     *("apply_", "map_", "map2_"),
 }
+# These do their work only once in a process. The second sets up `vmap`.
+_IMPORTS = ("_find_and_load", "lazy_load_decompositions")
 _HARMLESS_NAMES = {"getpid", "fspath"}
 _GENERATOR_CALLS = {"manual_seed", "seed", "get_state", "set_state", "initial_seed"}
 
@@ -114,10 +116,10 @@ class Watch:
             self._unmasked.close()
             self._unmasked = None
         code = frame.f_code
-        if code.co_name == "_find_and_load" and event in ("call", "return"):
-            self._importing += 1 if event == "call" else -1  # An import happens only once.
-            if not self._importing:
-                self._snapshot.include_imports([frame.f_locals.get("name", "")])
+        if code.co_name in _IMPORTS and event in ("call", "return"):
+            self._importing += 1 if event == "call" else -1
+            if not self._importing and "name" in code.co_varnames[: code.co_argcount]:
+                self._snapshot.include_imports([frame.f_locals["name"]])
         elif not self._importing:
             self.events += 1
             if event == "c_call":
