@@ -21,8 +21,8 @@ def _elsewhere(tmp_path, monkeypatch):
         ("dqn 8000", 60),
         ("ppo --env=torch:Pendulum --iterations=150 --gamma=0.95", -800),  # And -1,200 here.
         ("sac 7000", -800),  # Most seeds are near -150 by then, and a slow one at -650.
-        ("td3 12000", -400),
-        ("mappo --iterations=4", 0.5),  # And -1 here.
+        ("td3 12000", -800),  # Likewise, with a slow one at -480.
+        ("mappo --iterations=4", 0),  # A random policy gets -1.
     ],
 )
 def test_a_script_learns(command, least):
