@@ -1,5 +1,6 @@
 """What is particular to Ascend, on the simulated NPU."""
 
+import gc
 import sys
 from types import ModuleType
 
@@ -152,7 +153,10 @@ def test_each_rate_of_the_hardware_script_is_from_the_back_end_that_it_names(car
     for name, value in {"STEPS": 2, "EPOCHS": 1, "MINIBATCHES": 1}.items():
         monkeypatch.setattr(f"launching.{name}", value)
     monkeypatch.setattr(hardware_checks, "on_jax", lambda *_: None)
-    ran = hardware_checks.compare(card, True, row())["ran"]
+    # Each unfinished run keeps the device current until it is collected, in no fixed order.
+    with card.activate():
+        ran = hardware_checks.compare(card, True, row())["ran"]
+        gc.collect()
     assert {name: list(each["programs"]) for name, each in ran.items()} == {
         "ours": ["inductor"],
         "ours, without Inductor": ["eager"],

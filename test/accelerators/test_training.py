@@ -85,7 +85,8 @@ def test_minibatches_reach_the_card_as_they_were_drawn(card, on_host):
 def test_a_gradient_that_tracing_loses_in_an_unforeseen_way_is_caught(
     card, tmp_path, hidden_gradient
 ):
-    settings = {**SMALL, "env.name": "Pendulum-v1", "model.recurrent": "lstm", "total_frames": 32}
+    settings = {**SMALL, "env.name": "Pendulum-v1", "model.recurrent": "lstm", "total_frames": 12}
+    settings |= {"rollout_steps": 3, "model.recurrent_size": 4}
     with pytest.warns(UserWarning, match="unfused: .*tracing cannot see"):
         train("ppo", {**settings, "device": str(card), "run_dir": tmp_path})
     state = torch.load(next((tmp_path / "checkpoints").iterdir()), "cpu")["algorithm"]
