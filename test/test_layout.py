@@ -24,7 +24,7 @@ modules envs jit
 fusion distributed
 devices
 config
-functions upstream lazy scan seeds console
+functions upstream lazy scan seeds console switches
 errors
 """
 STAGES = """

@@ -5,8 +5,8 @@ from __future__ import annotations
 import gc
 import os
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, suppress
 from importlib import import_module
 from typing import Any, ClassVar, Self
 
@@ -15,6 +15,7 @@ from torch import Generator
 
 from torchrl_ext.devices.base import Device, Event, Stream
 from torchrl_ext.errors import UsageError
+from torchrl_ext.switches import NO_GARBAGE_COLLECTION
 
 # Other threads, such as the watchdog of collectives, may use the card during a capture.
 THIS_THREAD_ONLY = {"capture_error_mode": "thread_local"}
@@ -116,8 +117,8 @@ class Accelerator(Device):
                 if generator is not self.default_generator():
                     graph.register_generator_state(generator)
         # Not the `graph` context, which synchronises the current card and, if the capture fails,
-        # leaves its stream current.
-        with _no_garbage_collection(), stream:
+        # leaves its stream current. Garbage may hold an old graph, whose end breaks a capture.
+        with NO_GARBAGE_COLLECTION, stream:
             self._capture_into(graph, work)
 
     def _capture_into(self, graph: Any, work: Callable[[], None]) -> None:
@@ -157,18 +158,6 @@ class Accelerator(Device):
     def default_generator(self) -> Generator:
         self._module().init()
         return self._module().default_generators[self.torch.index]
-
-
-@contextmanager
-def _no_garbage_collection() -> Iterator[None]:
-    """It could destroy an old graph, and that breaks a capture which is under way."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class AcceleratorStream(Stream):

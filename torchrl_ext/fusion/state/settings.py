@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import gc
 import sys
-import threading
 from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -15,6 +13,7 @@ from torchrl.modules import recurrent_mode
 
 from torchrl_ext.devices import CPU
 from torchrl_ext.devices.resolve import current_index, precision_settings
+from torchrl_ext.switches import NO_GARBAGE_COLLECTION, SharedSwitch
 
 
 def torch_settings() -> Hashable:
@@ -47,46 +46,26 @@ def visible_ops() -> Iterator[None]:
     torch.clear_autocast_cache()
     torch.set_autocast_cache_enabled(False)
     try:
-        # A card's backward pass would otherwise run in a thread where no profile function is set.
-        with _PROCESS, torch.autograd.set_multithreading_enabled(False):
+        with (
+            _NO_TORCH_COMPILE,
+            NO_GARBAGE_COLLECTION,  # The finalisers that it runs are no part of a step.
+            # A GPU's backward pass would otherwise run in a thread with no profile function.
+            torch.autograd.set_multithreading_enabled(False),
+        ):
             yield
     finally:
         torch.set_autocast_cache_enabled(cached)
 
 
-class _ProcessSwitches:
-    """What a trace changes for all threads. The first to begin sets it, and the last puts it back.
-
-    torch's own context managers each restore what they found, which is wrong if threads overlap.
-    """
-
-    def __init__(self) -> None:
-        self._lock, self._traces, self._stack = threading.Lock(), 0, ExitStack()
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._traces:
-                self._stack.enter_context(torch.compiler.set_stance("force_eager"))
-                self._keep_mode_flags()
-                if gc.isenabled():  # The finalisers that it runs are no part of a step.
-                    gc.disable()
-                    self._stack.callback(gc.enable)
-            self._traces += 1
-
-    def __exit__(self, *error: object) -> None:
-        with self._lock:
-            self._traces -= 1
-            if not self._traces:
-                self._stack.close()
-
-    def _keep_mode_flags(self) -> None:
-        """Dispatch modes set globals by which `torch.compile` decides to do nothing."""
-        module = vars(sys.modules["torch.utils._python_dispatch"])
-        flags = {name: value for name, value in module.items() if name.startswith("_is_in_")}
-        self._stack.callback(module.update, flags)
-        if tell := module.get("set_is_in_mode_without_ignore_compile_internals"):
-            self._stack.callback(tell, flags.get(_COMPILE_FLAG, False))
+def _bypass_torch_compile(stack: ExitStack) -> None:
+    stack.enter_context(torch.compiler.set_stance("force_eager"))
+    # Dispatch modes set globals by which `torch.compile` decides to do nothing.
+    module = vars(sys.modules["torch.utils._python_dispatch"])
+    flags = {name: value for name, value in module.items() if name.startswith("_is_in_")}
+    stack.callback(module.update, flags)
+    if tell := module.get("set_is_in_mode_without_ignore_compile_internals"):
+        stack.callback(tell, flags.get(_COMPILE_FLAG, False))
 
 
 _COMPILE_FLAG = "_is_in_any_mode_without_ignore_compile_internals"
-_PROCESS = _ProcessSwitches()
+_NO_TORCH_COMPILE = SharedSwitch(_bypass_torch_compile)
