@@ -9,8 +9,8 @@ import json
 import os
 import subprocess
 import sys
-import tarfile
 import tempfile
+import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -51,10 +51,10 @@ def export(commit, folder):
     """A folder with the package as it is at a commit, or the working tree for None."""
     if commit is None:
         return ROOT
-    command = ["git", "archive", "--end-of-options", commit, "torchrl_ext"]
+    command = ["git", "archive", "--format=zip", "--end-of-options", commit, "torchrl_ext"]
     archive = subprocess.run(command, cwd=ROOT, capture_output=True, check=True).stdout
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(folder, filter="data")
+    with zipfile.ZipFile(io.BytesIO(archive)) as files:
+        files.extractall(folder)
     return folder
 
 
