@@ -3,6 +3,7 @@
 import shlex
 import struct
 import subprocess
+from itertools import groupby
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from torchrl_ext.fusion.backends.cpp.tiling import TiledKernel
 from torchrl_ext.fusion.errors import KernelFault
 from torchrl_ext.fusion.ir.interpreter import as_bytes
 
-# A request is some blocks of memory and a call on them. The answer is a fault and those blocks.
+# A request is some blocks of memory and calls on them. The answer is a fault and those blocks.
 SERVER = """
 #include <stdio.h>
 #include <stdlib.h>
@@ -27,10 +28,13 @@ int main() {
     i64 count = word();
     for (i64 i = 0; i < count; ++i)
       sizes[i] = word(), fread(blocks[i] = (char *)malloc(sizes[i]), 1, sizes[i], stdin);
-    i64 function = word();
-    for (i64 i = 0, n = word(); i < n; ++i) pointers[i] = blocks[word()], pointers[i] += word();
-    fread(scalars, 8, word(), stdin);
-    i64 fault = functions[function](pointers, scalars);
+    i64 fault = 0;
+    for (i64 calls = word(); calls--;) {
+      i64 function = word();
+      for (i64 i = 0, n = word(); i < n; ++i) pointers[i] = blocks[word()], pointers[i] += word();
+      fread(scalars, 8, word(), stdin);
+      if (!fault) fault = functions[function](pointers, scalars);
+    }
     fwrite(&fault, 8, 1, stdout);
     for (i64 i = 0; i < count; ++i) fwrite(blocks[i], 1, sizes[i], stdout), free(blocks[i]);
     fflush(stdout);
@@ -50,6 +54,13 @@ def build(command, sources, *flags, more=""):
 
 def functions_of(kernels):
     return [f for k in kernels for f in (k.functions if isinstance(k, TiledKernel) else [k])]
+
+
+def calls_of_tiles(kernel, starts):
+    """Each function in turn, with the block and the offset of each of its pointers."""
+    for tile in range(kernel.tiles):
+        for function, pointers in kernel.calls if tile + 1 < kernel.tiles else kernel.last_calls:
+            yield function, [(i, starts[i] + offset + tile * step) for i, offset, step in pointers]
 
 
 def words(*values):
@@ -78,28 +89,27 @@ class Emulator:
             tensor(v).data_ptr() - b.data_ptr()
             for v, b in zip(kernel.operands, blocks, strict=True)
         ]
-        if not isinstance(kernel, TiledKernel):
-            return lambda: self._call(kernel, blocks, list(enumerate(starts)))
-        blocks.append(torch.empty(kernel.scratch_bytes, dtype=torch.uint8))  # At index SCRATCH.
-        starts.append(0)
+        if isinstance(kernel, TiledKernel):
+            blocks.append(torch.empty(kernel.scratch_bytes, dtype=torch.uint8))  # At index SCRATCH.
+            calls = list(calls_of_tiles(kernel, [*starts, 0]))
+        else:
+            calls = [(kernel, list(enumerate(starts)))]
 
         def launch():
-            for tile in range(kernel.tiles):
-                for function, pointers in (
-                    kernel.calls if tile + 1 < kernel.tiles else kernel.last_calls
-                ):
-                    places = [(i, starts[i] + offset + tile * step) for i, offset, step in pointers]
-                    self._call(function, blocks, places)
+            for server, run in groupby(calls, lambda call: self._functions[call[0].source][0]):
+                self._request(server, blocks, list(run))
 
         return launch
 
-    def _call(self, function, blocks, places):
-        server, index = self._functions[function.source]
-        used = {blocks[i].data_ptr(): blocks[i] for i, _ in places}
+    def _request(self, server, blocks, calls):
+        used = {blocks[i].data_ptr(): blocks[i] for _, places in calls for i, _ in places}
         request = [words(len(used)), *(words(len(b)) + b.numpy().tobytes() for b in used.values())]
-        request.append(words(index, len(places)))
-        request += [words(list(used).index(blocks[i].data_ptr()), offset) for i, offset in places]
-        request += [words(len(function.scalars)), np.array(function.scalars, np.float64).tobytes()]
+        request.append(words(len(calls)))
+        for function, places in calls:
+            request.append(words(self._functions[function.source][1], len(places)))
+            request += [words(list(used).index(blocks[i].data_ptr()), at) for i, at in places]
+            request.append(words(len(function.scalars)))
+            request.append(np.array(function.scalars, np.float64).tobytes())
         server.stdin.write(b"".join(request))
         server.stdin.flush()
         fault = server.stdout.read(8)
