@@ -9,6 +9,9 @@ from hypothesis import HealthCheck, settings
 
 STARTUP = Path(__file__).parent / "support" / "startup"
 runpy.run_path(str(STARTUP / "sitecustomize.py"))
+# Inductor reads this when it is imported. Otherwise each process starts several more, to probe the
+# CPU's vector units. Its CPU target is tested only in place of a GPU, so scalar code will do.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 
 pytest.register_assert_rewrite("support.twins")
 settings.register_profile(
