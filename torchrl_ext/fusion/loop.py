@@ -166,6 +166,8 @@ class FusedLoop:
             self._settings = settings
             self._discard("a setting of torch or of the collector")
         old = self._state.snapshot
+        if patched := self._state.patched():
+            self._discard(patched)
         if not (changed := self._state.refresh()) or old is None:
             return
         self._tracer.forgive_mutations()  # The user may have emptied caches, which fill again.
@@ -238,7 +240,7 @@ class FusedLoop:
         self._at += steps
         if stop.step == rows.steps or (self.weighs_stops and self.stops_at(self.carry)):
             walked, self._walked = self._state.walked - self._walked, self._state.walked
-            self.costs.replayed(steps, self.builder.compiled, walked, len(snapshot.user_objects))
+            self.costs.replayed(steps, self.builder.compiled, walked, len(snapshot.objects))
             return True
         self.costs.replayed_part(steps, self.builder.compiled)
         return steps > 0 and stop.layout != layout
@@ -302,6 +304,7 @@ class FusedLoop:
         if len(after.slots) != known or tree.row_spec not in (None, trace.result.row_spec):
             self._discard("the structure of the data")
         self._state.note_replaced(recorder.snapshot, after, trace)
+        self._state.pin(recorder.watch.codes.values())
         tree, self._tree = self._tree, Tree()
         trusted, novel = tree.traces >= TRACES_BEFORE_TRUST, tree.add(trace)
         self._tree, self._last_layout = tree, trace.result.layout

@@ -201,10 +201,10 @@ class Program:
             assert output.spec is not None
             columns = output.columns if self._driver_stores else []
             self._driver.begin(columns, output.spec.batch_size.numel(), output.steps)
-            snapshot.user_objects.scan = snapshot.library_objects.scan = self._driver.scan
+            snapshot.objects.scan = self._driver.scan
         if self._tree.has_callbacks:
-            self._actions.callbacks.shared = snapshot.user_objects
-            snapshot.user_objects.save()
+            self._actions.callbacks.shared = snapshot.objects
+            snapshot.objects.save()
 
     def _take_back(self) -> None:
         """Undo what the unfinished step has written, so that Python can run it from its start."""

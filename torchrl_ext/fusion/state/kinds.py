@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import abc
 import functools
-import logging
 import sys
 import types
 from typing import Any
@@ -15,7 +14,7 @@ from typing import Any
 from torchrl_ext import upstream
 from torchrl_ext.devices.resolve import BACKENDS
 
-# The globals and classes of these packages are taken to be constant. Their instances are not.
+# Walks enter the instances of these packages, but not their globals and classes.
 LIBRARIES = (sys.stdlib_module_names - {"__main__"}) | {
     *("numpy", "packaging", "pyvers", "typing_extensions"),
     *("torch", "tensordict", "torchrl", "torchrl_ext"),
@@ -25,7 +24,11 @@ REGISTRIES = {"_modules", "_buffers", "_parameters"}  # Where a module keeps its
 # torch is retiring TorchScript. Nothing is an instance of an empty tuple.
 SCRIPT_MODULE = upstream.find("torch:_C.ScriptModule", ())
 SCRIPT_WRAPPER = upstream.find("torch.jit:ScriptModule", ())
-_SCRIPT_CODE = tuple(upstream.find(f"torch:_C.Script{kind}", ()) for kind in ("Function", "Method"))
+SCRIPT_CODE = tuple(upstream.find(f"torch:_C.Script{kind}", ()) for kind in ("Function", "Method"))
+_CODE = (
+    *(types.ModuleType, type, types.FunctionType, types.BuiltinFunctionType),
+    *(staticmethod, classmethod, property),
+)
 
 
 def is_library(module: str | None) -> bool:
@@ -40,7 +43,7 @@ def is_library_module(module: types.ModuleType) -> bool:
 
 
 def is_installed(module: types.ModuleType) -> bool:
-    """Whether a module came with some package, and so is unlikely to hold the user's settings."""
+    """Whether a module came with some package."""
     return "-packages" in str(namespace(module).get("__file__"))
 
 
@@ -75,20 +78,9 @@ def instance_layout(kind: type) -> tuple[bool, tuple[str, ...]]:
     return any(map(is_extension, bases)), members
 
 
-@functools.lru_cache(maxsize=1024)
-def is_machinery(kind: type) -> bool:
-    """Whether instances are machinery of a library, and hold nothing that a step depends on."""
-    module = str(kind.__module__)
-    return (
-        issubclass(kind, (logging.Logger, types.CodeType, _SCRIPT_CODE))
-        or (module in ("builtins", "collections", "_collections") and hasattr(kind, "__get__"))
-        or (
-            module in ("_thread", "multiprocessing.synchronize") and "lock" in kind.__name__.lower()
-        )
-        or module.startswith(("torch._ops", "typing"))
-        or kind.__name__.startswith("pybind11_detail_function_record")
-        or (module.startswith("numpy") and any("__call__" in vars(cls) for cls in kind.__mro__))
-    )
+def is_code(value: object) -> bool:
+    """Whether it is a module, a class or a function."""
+    return issubclass(type(value), _CODE)
 
 
 def is_extension(cls: type) -> bool:

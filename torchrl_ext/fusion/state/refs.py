@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
@@ -117,6 +118,18 @@ class ConstantRef(NamedTuple):
 
     def get(self) -> Any:
         return self.value
+
+    def set(self, value: Any) -> None:
+        raise TypeError("this reference cannot be set")
+
+
+class WeakRef(NamedTuple):
+    """A root that a snapshot does not keep alive: the object that owns a fused method."""
+
+    reference: Callable[[], Any]
+
+    def get(self) -> Any:
+        return self.reference()
 
     def set(self, value: Any) -> None:
         raise TypeError("this reference cannot be set")

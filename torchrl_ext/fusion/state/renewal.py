@@ -19,11 +19,12 @@ _CONTAINERS = (dict, OrderedDict, defaultdict, list, deque)
 
 
 def replaced_holders(before: Snapshot, after: Snapshot, rebound: set[int]) -> Iterator[int]:
-    """The positions of the holders that a step replaced, and that have rebound slots inside."""
+    """The positions of the holders that a step replaced, and that a replay writes into."""
     replaced = {
         id(new.value)
         for old, new in zip(before.holders, after.holders, strict=True)
-        if old.value is not new.value and not rebound.isdisjoint(new.slots)
+        if old.value is not new.value
+        and (not rebound.isdisjoint(new.slots) or any(_is_under(p, new.path) for p in after.places))
     }
     for i, (path, ref, value, slots) in enumerate(after.holders):
         if id(value) in replaced and (slots or not path.endswith("()")):  # Not a weak reference.
@@ -40,8 +41,8 @@ def renew(snapshot: Snapshot, positions: Collection[int]) -> None:
         copies[id(value)] = _copy(value, copies)
     for holder in chosen:
         redirected(holder.ref, copies).set(copies[id(holder.value)])
-    snapshot.user_objects.redirect(copies)
-    snapshot.library_objects.redirect(copies)
+    snapshot.objects.redirect(copies)
+    snapshot.places = {p: (redirected(r, copies), form) for p, (r, form) in snapshot.places.items()}
     lists: tuple[list[Any], ...] = (snapshot.slots, snapshot.holders)
     for places in lists:
         for i, place in enumerate(places):
@@ -51,6 +52,10 @@ def renew(snapshot: Snapshot, positions: Collection[int]) -> None:
         holder = snapshot.holders[i]
         snapshot.holders[i] = holder._replace(value=copies[id(holder.value)])
     snapshot.mark()
+
+
+def _is_under(path: str, holder: str) -> bool:
+    return path.startswith((holder + ".", holder + "["))
 
 
 def _can_copy(kind: Any) -> bool:

@@ -11,16 +11,17 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torchrl_ext.fusion.state.kinds import is_installed, is_library, namespace
+from torchrl_ext.fusion.state import skips
+from torchrl_ext.fusion.state.kinds import is_library, namespace
 from torchrl_ext.fusion.state.names import Names
-from torchrl_ext.fusion.state.refs import ItemRef, Root
+from torchrl_ext.fusion.state.refs import ConstantRef, ItemRef, Root
 
 _BUILTINS = frozenset(name for name, value in vars(builtins).items() if callable(value))
 
 
 def roots_of_code(code: types.CodeType, scope: dict[str, Any]) -> Iterator[Root]:
     """The globals that the code names, and the modules that it imports."""
-    module, names = scope.get("__name__"), _operands(code, "_GLOBAL")
+    module, names = scope.get("__name__"), globals_of(code)
     # `eval` and class bodies look names up in this way. Any other scope is gone after the call.
     if getattr(sys.modules.get(str(module)), "__dict__", None) is scope:
         names += _operands(code, "LOAD_NAME")
@@ -49,11 +50,22 @@ def roots_of_imports(names: Iterable[str]) -> Iterator[Root]:
 def roots_of_module(module: types.ModuleType, names: Names) -> Iterator[Root]:
     """The attributes of one of the user's modules that the step may read."""
     members = namespace(module)
-    chosen = names.by_user & members.keys()
-    if names.reflective and not is_installed(module):
-        chosen |= {name for name in members if not name.startswith("__")}
-    for name in sorted(chosen):
-        yield Root(f"{members.get('__name__')}.{name}", ItemRef(members, name))
+    for name in sorted(members.keys() if names.reflective else members.keys() & names.by_user):
+        if not skips.unnamed_global(name, members[name], module, names):
+            yield Root(f"{members.get('__name__')}.{name}", ItemRef(members, name))
+
+
+def roots_of_hooks() -> Iterator[Root]:
+    """The hooks that torch calls for every module and every optimiser."""
+    for module in ("torch.nn.modules.module", "torch.optim.optimizer"):
+        members = vars(sys.modules[module])
+        for name in sorted(members):
+            if name.startswith("_global_") and name.endswith("_hooks"):
+                yield Root(f"{module}.{name}", ConstantRef(members[name]))
+
+
+def globals_of(code: types.CodeType) -> tuple[str, ...]:
+    return _operands(code, "_GLOBAL")
 
 
 @functools.lru_cache(maxsize=4096)

@@ -9,7 +9,6 @@ from contextlib import ExitStack, contextmanager
 import torch
 from tensordict.nn import composite_lp_aggregate, skip_existing
 from tensordict.nn.probabilistic import interaction_type
-from torchrl.modules import recurrent_mode
 
 from torchrl_ext.devices import CPU
 from torchrl_ext.devices.resolve import current_index, precision_settings
@@ -30,8 +29,16 @@ def torch_settings() -> Hashable:
         interaction_type(),
         composite_lp_aggregate(nowarn=True),
         skip_existing(),
-        recurrent_mode(),
+        _recurrent_mode(),
+        torch._C._len_torch_function_stack(),
+        torch._C._len_torch_dispatch_stack(),
     )
+
+
+def _recurrent_mode() -> object:
+    """Importing TorchRL would change torch's settings in a program that does not use it."""
+    module = sys.modules.get("torchrl.modules")
+    return module.recurrent_mode() if hasattr(module, "recurrent_mode") else None
 
 
 def _default_device() -> torch.device:
@@ -40,18 +47,25 @@ def _default_device() -> torch.device:
 
 
 @contextmanager
+def visible_code() -> Iterator[None]:
+    """Inside, a profile function sees all of a step's Python, and no other."""
+    with (
+        _NO_TORCH_COMPILE,
+        NO_GARBAGE_COLLECTION,  # The finalisers that it runs are no part of a step.
+        # A GPU's backward pass would otherwise run in a thread with no profile function.
+        torch.autograd.set_multithreading_enabled(False),
+    ):
+        yield
+
+
+@contextmanager
 def visible_ops() -> Iterator[None]:
-    """Inside, neither `torch.compile` nor autocast's cache hides an op from a trace."""
+    """The same, and autocast's cache hides no op from a trace."""
     cached = torch.is_autocast_cache_enabled()
     torch.clear_autocast_cache()
     torch.set_autocast_cache_enabled(False)
     try:
-        with (
-            _NO_TORCH_COMPILE,
-            NO_GARBAGE_COLLECTION,  # The finalisers that it runs are no part of a step.
-            # A GPU's backward pass would otherwise run in a thread with no profile function.
-            torch.autograd.set_multithreading_enabled(False),
-        ):
+        with visible_code():
             yield
     finally:
         torch.set_autocast_cache_enabled(cached)

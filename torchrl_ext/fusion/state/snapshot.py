@@ -9,12 +9,12 @@ A trace holds for as long as the tokens stay the same.
 from __future__ import annotations
 
 import types
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
 
-from torchrl_ext.fusion.state import scopes
+from torchrl_ext.fusion.state import scopes, skips
 from torchrl_ext.fusion.state.kinds import is_library
 from torchrl_ext.fusion.state.names import Names
 from torchrl_ext.fusion.state.refs import ConstantRef, ItemRef, Root
@@ -33,6 +33,7 @@ class Snapshot(Walk):
         sealed: Says which objects are not to be entered.
         names: What is known of the step's code. Without it, no attribute is left out.
         with_gradients: See `Walk`. `untouched` passes over those slots, as they change so often.
+        followed: See `Walk`.
 
     Attributes:
         addresses: Those of the tensors, at `mark`.
@@ -44,14 +45,15 @@ class Snapshot(Walk):
         sealed: Callable[[object], bool],
         names: Names | None = None,
         with_gradients: bool = False,
+        followed: Collection[str] = (),
     ) -> None:
         self.addresses: list[int] = []
         self._rebound: set[int] = set()
         self._lasting = self._passing = TensorMarks()
-        self._places: dict[Hashable, list[Places]] = {}  # Of the rebound slots, in each undo log.
+        self._places: dict[Hashable, Places] = {}  # Of the rebound slots, in the undo log.
         self._stale, roots = False, list(roots)
         while True:
-            super().__init__(sealed, names or Names(), with_gradients)
+            super().__init__(sealed, names or Names(), with_gradients, followed)
             self.roots: list[Root] = []
             self._rooted: set[tuple[int, object]] = set()
             self.may_give_up = True
@@ -69,7 +71,7 @@ class Snapshot(Walk):
 
     def again(self) -> Snapshot:
         """A new snapshot from the same roots."""
-        return Snapshot(self.roots, self.sealed, self.names, self.with_gradients)
+        return Snapshot(self.roots, self.sealed, self.names, self.with_gradients, self.followed)
 
     def add(self, roots: Iterable[Root]) -> None:
         for root in roots:
@@ -142,8 +144,7 @@ class Snapshot(Walk):
 
     def mark(self) -> None:
         """Note the present objects and the memory of each tensor, for `untouched`."""
-        self.user_objects.mark()
-        self.library_objects.mark()
+        self.objects.mark()
         self._mark_tensors(set())
         self._places = {}
 
@@ -163,16 +164,13 @@ class Snapshot(Walk):
             self._mark_tensors(slots)
             self._places = {}
         self._passing = TensorMarks(tensors[i] for i in slots)
-        logs = (self.user_objects, self.library_objects)
         if layout in self._places:
-            for log, places in zip(logs, self._places[layout], strict=True):
-                log.mark_places(places, tensors)
+            self.objects.mark_places(self._places[layout], tensors)
             return
-        expected = {id(tensors[i]): i for i in slots}
-        sound, found = zip(*(log.mark_expecting(expected) for log in logs), strict=True)
-        self._stale |= not all(sound)
-        if None not in found:
-            self._places[layout] = list(found)
+        sound, found = self.objects.mark_expecting({id(tensors[i]): i for i in slots})
+        self._stale |= not sound
+        if found is not None:
+            self._places[layout] = found
 
     def untouched(self) -> bool:
         """Whether all is as at `mark`.
@@ -181,15 +179,15 @@ class Snapshot(Walk):
         """
         return (
             not self._stale
-            and self.user_objects.untouched()
-            and self.library_objects.untouched()
+            and self.objects.untouched()
+            and all(skips.followed(ref.get()) == form for ref, form in self.places.values())
             and self._lasting.untouched()
             and self._passing.untouched()
         )
 
     def restore(self) -> None:
         """Put every object back where it was found. What tensors hold is left as it is."""
-        for edit in (*self.user_objects.edits(), *self.library_objects.edits()):
+        for edit in self.objects.edits():
             edit.undo()
         for i in self.gradients:
             self.slots[i].ref.set(self.tensors[i])

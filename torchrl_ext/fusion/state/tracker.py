@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 
 from torchrl_ext.fusion.errors import Unfusable
 from torchrl_ext.fusion.ir.traces import Layout, Trace, slot_views
 from torchrl_ext.fusion.ir.tree_spec import TreeSpec, is_plain
-from torchrl_ext.fusion.state import renewal
+from torchrl_ext.fusion.state import renewal, scopes
 from torchrl_ext.fusion.state.names import Names
-from torchrl_ext.fusion.state.refs import ConstantRef, Root
+from torchrl_ext.fusion.state.pins import Code, Pins
+from torchrl_ext.fusion.state.refs import ConstantRef, Root, WeakRef
 from torchrl_ext.fusion.state.snapshot import Snapshot
 
 
@@ -21,29 +22,40 @@ class Tracker:
         roots: The objects whose state the step may use, by the names that messages give them.
         sealed: Says which objects are not to be entered.
         with_gradients: Whether the `grad` of each parameter is state too.
+        followed: See `Walk`.
 
     Attributes:
         snapshot: The state as it was last seen; None before the first look.
         replaced: The positions of the holders that some trace replaces.
+        pins: The names in libraries that the step uses.
         walked: How many objects all its snapshots have visited.
     """
 
     def __init__(
-        self, roots: dict[str, object], sealed: Callable[[object], bool], with_gradients: bool
+        self,
+        roots: dict[str, object],
+        sealed: Callable[[object], bool],
+        with_gradients: bool = False,
+        followed: Collection[str] = (),
     ) -> None:
-        self.roots = [Root(path, ConstantRef(value)) for path, value in roots.items()]
+        self.roots = [
+            Root(path, value if isinstance(value, WeakRef) else ConstantRef(value))
+            for path, value in roots.items()
+        ]
+        self.roots += scopes.roots_of_hooks()
+        self.pins = Pins()
         self.snapshot: Snapshot | None = None
         self.replaced: set[int] = set()
         self.walked = 0
         self._sealed, self._names = sealed, Names(may_ignore=True)
-        self._with_gradients = with_gradients
+        self._with_gradients, self._followed = with_gradients, followed
         self._layout: Layout | None = None
         self._regraded: dict[Hashable, Layout] = {}  # By an earlier one, and the new gradients.
 
     def look(self) -> Snapshot:
         """A new snapshot. It is not adopted."""
         roots = self.roots if self.snapshot is None else self.snapshot.roots
-        snapshot = Snapshot(roots, self._sealed, self._names, self._with_gradients)
+        snapshot = Snapshot(roots, self._sealed, self._names, self._with_gradients, self._followed)
         self.walked += len(snapshot.tokens)
         return snapshot
 
@@ -70,6 +82,17 @@ class Tracker:
             return []
         new = self.adopt(self.look())
         return [] if old is None else old.differences(new)
+
+    def patched(self) -> str | None:
+        """A name of a library that has changed since this was last asked, if there is one."""
+        if (name := self.pins.changed()) is not None:
+            self.pins.mark()
+        return name
+
+    def pin(self, codes: Collection[Code]) -> None:
+        """Call this with the code that has run in a step."""
+        assert self.snapshot is not None
+        self.pins.add(codes, self.snapshot)
 
     def follow_gradients(self) -> None:
         """Catch up with the gradients that were set or cleared outside the step."""

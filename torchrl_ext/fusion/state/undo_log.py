@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import chain, compress, count
 from operator import is_, is_not
@@ -14,8 +15,6 @@ import numpy as np
 from torchrl_ext.fusion.state.refs import MISSING, AttributeRef, ItemRef, Ref, redirected
 
 Places = list[tuple[int, int]]  # A position among all that a log watches, and an index.
-
-_DICT_VALUES: type = type({}.values())
 
 
 class Edit(NamedTuple):
@@ -40,7 +39,7 @@ def scan_in_python(
         sized: Those that had `lengths`.
         lengths: One for each of them.
         views: What they hold. One after the other, it has to be how `contents` begins.
-        dicts: For a view of a dict's values, that dict, in which native code reads them quicker.
+        dicts: For a view of a dict, that dict, in which native code reads it quicker.
         contents: The record.
     """
     if any(empty) or list(map(len, sized)) != lengths:
@@ -66,7 +65,9 @@ class UndoLog:
     def __init__(self) -> None:
         self.scan: Scan = scan_in_python
         self._saved: list[tuple[Any, Any]] = []
-        self._options: list[tuple[bool, Collection[str]]] = []
+        self._free: dict[int, list[Any]] = {}  # By the id of a container, the keys to pass over.
+        self._free_refs: list[int] = []
+        self._loose: list[tuple[int, Ref]] = []  # Where those are in the record.
         self._refs: list[Ref] = []
         self._referents: list[Any] = []
         self._probed: list[Any] = []
@@ -76,6 +77,7 @@ class UndoLog:
         self._empty: list[Collection[Any]] = []  # Most are: the hooks of modules.
         self._saved_at_mark = False
         self._views: list[Iterable[Any]] = []
+        self._viewed: list[Any] = []
         self._dicts: list[dict[Any, Any] | None] = []
         self._arrays: list[np.ndarray] = []
         self._marked: tuple[list[int], list[Any], list[Any]] = ([], [], [])
@@ -84,37 +86,39 @@ class UndoLog:
         """How many objects `untouched` looks at."""
         return len(self._marked[1]) + len(self._saved) + sum(a.nbytes for a in self._arrays) // 512
 
-    def add(self, container: Any, keys: bool = False, skip: Collection[str] = ()) -> None:
-        """Watch a container.
-
-        Args:
-            container: The container, or a class.
-            keys: Also watch the keys of a dict, and not just its values.
-            skip: Keys whose values `untouched` passes over.
-        """
+    def add(self, container: Any, skip: Collection[str] = ()) -> None:
+        """Watch a container or a class. `skip` are keys to `pass_over`."""
         kind: Any = type(container)
-        self._saved.append((container, contents_of(container)))
-        self._options.append((keys, skip))
+        self._saved.append((container, contents := contents_of(container)))
         if issubclass(kind, np.ndarray):
             self._arrays.append(container)
             return
-        views: list[Any]
+        view: Any
         if issubclass(kind, type):
-            live, views = vars(container), [vars(container).values()]
+            sized = vars(container)
+            view = _Entries(sized.items())
         elif issubclass(kind, dict):
-            live, views = container, [_base(kind).values(container), _base(kind).keys(container)]
+            sized = _base(kind).items(container)
+            view = _Entries(sized)
         else:
-            live, views = {}, [container if kind is _base(kind) else _Items(container)]
-        (self._sized if views[0] else self._empty).append(views[0])
-        if skip and any(name in live for name in skip):
-            views = [_Values(live, [key for key in live if key not in skip])]
-        elif not views[0]:
+            sized = view = container if kind is _base(kind) else _Items(container)
+        if not contents:
+            self._empty.append(sized)
             return
-        for view in views if keys else views[:1]:
-            self._views.append(view)
-            self._dicts.append(
-                container if type(view) is _DICT_VALUES and live is container else None
-            )
+        self._sized.append(sized)
+        self._views.append(view)
+        self._viewed.append(container)
+        self._dicts.append(container if issubclass(kind, dict) and _base(kind) is dict else None)
+        for name in skip:
+            if name in contents:
+                self._free.setdefault(id(container), []).append(name)
+
+    def pass_over(self, ref: Ref) -> None:
+        """Let `untouched` accept any value in a container's place, or in the latest `add_ref`."""
+        if isinstance(ref, ItemRef | AttributeRef):
+            self._free.setdefault(id(ref[0]), []).append(ref[1])
+        if self._refs and self._refs[-1] is ref:
+            self._free_refs.append(len(self._refs) - 1)
 
     def add_probe(self, owner: object, name: str) -> None:
         """Notice when an attribute such as `__class__` is replaced. That cannot be undone."""
@@ -128,11 +132,11 @@ class UndoLog:
 
     def redirect(self, copies: dict[int, Any]) -> None:
         """Watch the copy of each object that has one, by its id, from now on."""
-        entries = zip(self._saved, self._options, strict=True)
-        self._saved, self._options, self._sized = [], [], list(self._measured)
-        self._empty, self._views, self._dicts, self._arrays = [], [], [], []
-        for (container, _), options in entries:
-            self.add(copies.get(id(container), container), *options)
+        entries, self._saved, self._sized = self._saved, [], list(self._measured)
+        self._empty, self._views, self._viewed, self._dicts, self._arrays = [], [], [], [], []
+        for container, _ in entries:
+            self.add(copies.get(id(container), container))
+        self._free = {id(copies[k]) if k in copies else k: v for k, v in self._free.items()}
         self._probed = [copies.get(id(owner), owner) for owner in self._probed]
         self._refs = [redirected(ref, copies) for ref in self._refs]
 
@@ -142,7 +146,16 @@ class UndoLog:
 
     def mark(self) -> None:
         self._saved_at_mark = False
-        contents = [*chain.from_iterable(self._views), *self._attributes()]
+        contents: list[Any] = []
+        self._loose = []
+        for container, view in zip(self._viewed, self._views, strict=True):
+            start = len(contents)
+            contents += view
+            for key in self._free.get(id(container), ()):
+                self._loose += _locate(container, key, contents[start:], start)
+        first = len(contents) + len(self._probed)
+        self._loose += [(first + i, self._refs[i]) for i in self._free_refs]
+        contents += self._attributes()
         self._marked = (list(map(len, self._sized)), contents, self._bytes())
 
     def mark_expecting(self, expected: dict[int, int]) -> tuple[bool, Places | None]:
@@ -155,6 +168,7 @@ class UndoLog:
             That, and where those objects are. None if anything else is new.
         """
         lengths, contents, arrays = self._marked
+        self._accept_loose()
         self.mark()
         now = self._marked[1]
         new = list(compress(count(), map(is_not, now, contents)))
@@ -172,6 +186,7 @@ class UndoLog:
     def untouched(self) -> bool:
         """Whether every container holds the same objects as at `mark`."""
         lengths, contents, arrays = self._marked
+        self._accept_loose()
         at = self.scan(self._empty, self._sized, lengths, self._views, self._dicts, contents)
         return (
             at >= 0 and all(map(is_, self._attributes(), contents[at:])) and self._bytes() == arrays
@@ -191,6 +206,12 @@ class UndoLog:
         for ref, old in zip(self._refs, self._referents, strict=True):
             edits += _edit(ref, old)
         return edits
+
+    def _accept_loose(self) -> None:
+        contents = self._marked[1]
+        with suppress(IndexError):  # A list has shrunk, which the scan finds.
+            for at, ref in self._loose:
+                contents[at] = ref.get()
 
     def _attributes(self) -> list[Any]:
         return [
@@ -216,14 +237,23 @@ class _Items:
         return self._base.__len__(self._container)
 
 
-class _Values:
-    """The values of some keys of a mapping, as they are whenever it is read."""
+class _Entries:
+    """Each key of a mapping and then its value, as they are whenever it is read."""
 
-    def __init__(self, mapping: Any, keys: list[str]) -> None:
-        self._get, self._keys = mapping.get, keys
+    def __init__(self, items: Iterable[tuple[Any, Any]]) -> None:
+        self._items = items
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self._get, self._keys)
+        return chain.from_iterable(self._items)
+
+
+def _locate(container: Any, key: Any, record: list[Any], start: int) -> Iterator[tuple[int, Ref]]:
+    """Where a container's value lies, given the container's part of the record and its start."""
+    if not issubclass(type(container), dict | type):
+        yield start + key, ItemRef(container, key)
+    elif key in (keys := record[::2]):
+        make_ref = ItemRef if issubclass(type(container), dict) else AttributeRef
+        yield start + 2 * keys.index(key) + 1, make_ref(container, key)
 
 
 def contents_of(container: Any) -> Any:

@@ -9,19 +9,17 @@ import re
 import types
 import weakref
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torchrl.data import TensorSpec
-from torchrl.envs import Transform
 
 from torchrl_ext import upstream
 from torchrl_ext.fusion.errors import Unfusable
 from torchrl_ext.fusion.ir.tree_spec import is_plain
-from torchrl_ext.fusion.state import kinds
+from torchrl_ext.fusion.state import kinds, skips
 from torchrl_ext.fusion.state.hidden import HiddenObjects, Way
 from torchrl_ext.fusion.state.names import Names
 from torchrl_ext.fusion.state.refs import (
@@ -32,13 +30,13 @@ from torchrl_ext.fusion.state.refs import (
     Ref,
     ScriptAttributeRef,
     TupleItemRef,
+    WeakRef,
 )
 from torchrl_ext.fusion.state.undo_log import UndoLog, contents_of
 
 MAX_OBJECTS = 200_000
 MAX_UNREAD_OBJECTS = 5000
 MAX_DEPTH = 100
-MAX_ARRAY_BYTES = 1 << 20
 
 VALUES = (
     *(bool, int, str, bytes, type(None), type(...), range, re.Pattern),
@@ -101,29 +99,35 @@ def generator_id(generator: Any) -> int:
 
 
 class Walk:
-    """What has been found so far. It runs none of the user's code.
+    """What has been found so far. It runs none of the user's code, and skips only by `skips`.
 
     Args:
         sealed: Says which objects are not to be entered.
         names: Says which attributes to leave out.
-        with_gradients: Whether the `grad` of each parameter is a slot too.
+        with_gradients: Whether the `grad` of each parameter is a slot too, and whether a tensor
+            has a history counts.
+        followed: The paths for `skips.followed`.
 
     Attributes:
         tokens: The path and the description of each object that was found.
         slots: The places that hold tensors. `tensors` has those, in the same order.
         gradients: The positions of the slots that are gradients, with their parameters.
         numbers: The places that hold an int or a float, by path.
+        places: Those that are followed, each with the form of its value.
+        libraries: The modules and classes of libraries that were met, by id.
         generators: torch's generators, by path. `samplers` has those of NumPy and of Python.
         unready: Whether some tensor is waiting for its shape or its values.
         may_give_up: Whether to raise `LargeAttribute`.
-        user_objects: Watches what a simulator might share with the rest of the step.
-        library_objects: Watches the rest.
+        objects: Watches all containers and references that were found.
     """
 
     def __init__(
-        self, sealed: Callable[[object], bool], names: Names, with_gradients: bool
+        self, sealed: skips.Sealed, names: Names, with_gradients: bool, followed: Collection[str]
     ) -> None:
         self.sealed, self.names, self.with_gradients = sealed, names, with_gradients
+        self.followed = followed
+        self.places: dict[str, tuple[Ref, Hashable]] = {}
+        self.libraries: dict[int, Any] = {}
         self.gradients: dict[int, Tensor] = {}
         self.numbers: dict[str, Ref] = {}
         self.tokens: list[tuple[str, object]] = []
@@ -138,13 +142,16 @@ class Walk:
         self.hidden = HiddenObjects()
         self.unready = self.may_give_up = False
         self._unread: Span | None = None  # The outermost one that the walk is inside.
-        self.user_objects, self.library_objects = UndoLog(), UndoLog()
+        self.objects = UndoLog()
         self._left_out: list[tuple[Way, Ref, str]] = []
         self._seen: dict[int, tuple[str, object]] = {}
-        self._undo_log, self._way = self.user_objects, Way()
+        self._way = Way()
+        self._weak: set[int] = set()
 
     def start_at(self, ref: Ref, path: str, way: Way | None = None) -> None:
-        self._undo_log, self._way = self.user_objects, way or Way()
+        self._way = way or Way()
+        if isinstance(ref, WeakRef):
+            self._weak.add(id(ref.get()))
         try:
             self._watch(ref, path, 0)
         except Exception as error:
@@ -162,11 +169,17 @@ class Walk:
     def _watch(self, ref: Ref, path: str, depth: int) -> None:
         """Visit a reference that lies in no container."""
         value = ref.get()
-        if not isinstance(ref, ConstantRef):
-            self._undo_log.add_ref(ref)
+        if not isinstance(ref, ConstantRef | WeakRef):
+            self.objects.add_ref(ref)
         self._visit(value, ref, path, depth)
 
     def _visit(self, value: Any, ref: Ref, path: str, depth: int) -> None:
+        if path in self.followed and isinstance(ref, ItemRef | AttributeRef):
+            if (form := skips.followed(value)) is not None:
+                self.places[path] = ref, form
+                self.objects.pass_over(ref)
+                self.tokens.append((path, ("followed", form)))
+                return
         if (kind := type(value)) is int or issubclass(kind, float):
             self.numbers[path] = ref
         if issubclass(kind, VALUES):
@@ -205,20 +218,20 @@ class Walk:
             for name in PARTS[kind]:
                 self._watch(ConstantRef(getattr(value, name)), f"{path}.{name}", depth)
             return kind
-        if self.sealed(value):
+        if skips.sealed(value, self.sealed):
             return _Identity(value)
         if issubclass(kind, weakref.ref):
             self._watch(ConstantRef(weakref.ref.__call__(value)), f"{path}()", depth)
             return kind
         self.hidden.link(outer := self._way, value, path)
-        first = len(self.slots)
+        first, kept = len(self.slots), None if id(value) in self._weak else value
         if id(value) in self._seen:
             token: object = "the same as", self._seen[id(value)][0]
         else:
-            self._seen[id(value)], self._way = (path, value), Way(id(value))
+            self._seen[id(value)], self._way = (path, kept), Way(id(value))
             token = self._enter(value, path, depth)
             self._way = outer
-        self.holders.append(Holder(path, ref, value, range(first, len(self.slots))))
+        self.holders.append(Holder(path, ref, kept, range(first, len(self.slots))))
         return token
 
     def _describe_tensor(self, tensor: Tensor, ref: Ref, path: str, depth: int) -> object:
@@ -228,7 +241,6 @@ class Walk:
             return _Identity(tensor)
         self.slots.append(Slot(path, ref))
         self.tensors.append(tensor)
-        # What training left behind in an attribute has a history, which no step goes back through.
         learnt = tensor.requires_grad and tensor.is_leaf
         if id(tensor) not in self._seen:
             if self.with_gradients and (learnt or type(tensor) is not Tensor) and tensor.numel():
@@ -237,7 +249,7 @@ class Walk:
             if vars(tensor):
                 self._seen[id(tensor)] = (path, tensor)
                 self._enter_attributes(vars(tensor), path, depth)
-        return type(tensor), learnt
+        return type(tensor), learnt, self.with_gradients and not tensor.is_leaf
 
     def _enter_gradient(self, leaf: Tensor, path: str, depth: int) -> None:
         if not is_plain(gradient := (ref := GradientRef(leaf)).get()):
@@ -246,7 +258,7 @@ class Walk:
         self.slots.append(Slot(f"{path}.grad", ref))
         self.tensors.append(gradient)
         for name in _GRADIENT_HOOKS if leaf.requires_grad else ():
-            self.library_objects.add_probe(leaf, name)
+            self.objects.add_probe(leaf, name)
             if (hooks := getattr(leaf, name)) is not None:
                 self._visit(hooks, ConstantRef(hooks), f"{path}.{name}", depth)
 
@@ -270,35 +282,26 @@ class Walk:
             return value.__name__
         elif issubclass(kind, kinds.SCRIPT_MODULE):
             self._enter_script(value, path, depth)
-        elif not kinds.is_machinery(kind):
-            outer = self._undo_log
-            # A transform's parent holds TorchRL's own copies of those before it.
-            transform = issubclass(kind, Transform) and "._parent." not in path
-            if transform or not kinds.is_library_class(kind):
-                self._undo_log = self.user_objects
-            elif issubclass(kind, torch.nn.Module | TensorSpec):
-                self._undo_log = self.library_objects
-            token = self._enter_instance(value, path, depth)
-            self._undo_log = outer
-            return token
+        elif not skips.machinery(kind):
+            return self._enter_instance(value, path, depth)
         return _Identity(value)
 
     def _enter_array(self, array: np.ndarray, path: str) -> object:
-        if array.nbytes > MAX_ARRAY_BYTES or array.dtype.hasobject:
+        if skips.opaque(array):
             self.hidden.add(array)
             return _Identity(array)
-        self._undo_log.add(array)
+        self.objects.add(array)
         self.arrays[path] = array
         return array.dtype, array.shape, array.tobytes()
 
     def _enter_module(self, module: types.ModuleType) -> object:
         """Its attributes become roots as code mentions them. Its size shows any that is new."""
-        if not kinds.is_library_module(module):
-            self.modules.append(module)
-            if not kinds.is_installed(module):
-                self._undo_log.add_size(members := kinds.namespace(module))
-                return _Identity(module), len(members) - ("__warningregistry__" in members)
-        return _Identity(module)
+        if skips.library_code(module):
+            self.libraries[id(module)] = module
+            return _Identity(module)
+        self.modules.append(module)
+        self.objects.add_size(members := kinds.namespace(module))
+        return _Identity(module), len(members) - ("__warningregistry__" in members)
 
     def _enter_script(self, module: Any, path: str, depth: int) -> None:
         if (members := upstream.find("torch:_C._jit_debug_module_iterators")) is None:
@@ -308,15 +311,12 @@ class Walk:
                 self._watch(ScriptAttributeRef(module, name), f"{path}.{name}", depth)
 
     def _enter_class(self, cls: Any, depth: int) -> None:
-        if kinds.is_library_class(cls):
+        if skips.library_code(cls):
+            self.libraries[id(cls)] = cls
             return
-        members = {
-            name: value
-            for name, value in vars(cls).items()
-            if not name.startswith(("__", "_abc_")) or type(value) is types.FunctionType
-        }
-        self._undo_log.add(cls, skip=self.names.ignored)
-        self._undo_log.add_probe(cls, "__mro__")
+        members = {n: value for n, value in vars(cls).items() if not skips.class_plumbing(n, value)}
+        self.objects.add(cls, skip=self.names.ignored)
+        self.objects.add_probe(cls, "__mro__")
         self._visit_members(members, cls, cls.__qualname__, depth, of_user=True)
         for base in cls.__bases__:
             self._watch(ConstantRef(base), f"{cls.__qualname__}({base.__qualname__})", depth)
@@ -327,42 +327,42 @@ class Walk:
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self._way = Way(id(function), name)
             self._watch(AttributeRef(cell, "cell_contents"), f"{path}.{name}", depth)
-        if not kinds.is_library(function.__globals__.get("__name__")):
+        if not skips.library_code(function):
             self._way = Way(id(function), code.co_name)
             self._enter_attributes(vars(function), path, depth)
             for name in ("__defaults__", "__kwdefaults__"):
                 if getattr(function, name):
                     self._watch(AttributeRef(function, name), f"{path}[{name}]", depth)
-            self._undo_log.add_probe(function, "__code__")
+            self.objects.add_probe(function, "__code__")
         self._way = outer
         return _Identity(code), id(function.__globals__)
 
     def _enter_instance(self, value: Any, path: str, depth: int) -> object:
         kind: Any = type(value)
-        hidden, members = kinds.instance_layout(kind)
         items = contents_of(value) if issubclass(kind, _CONTAINERS) else None
         if items is not None:
             self._enter_container(value, items, path, depth)
-        elif hidden:
+        elif skips.opaque(value):
             self.hidden.add(value)
             return _Identity(value)
-        own = not kinds.is_library_class(kind)
+        own = not skips.library_code(kind)
+        probed = own and id(value) not in self._weak
         if kind.__dictoffset__ and kind.__module__ != "collections":
             of_user = own or issubclass(kind, torch.nn.Module | types.SimpleNamespace)
             # TorchScript reads its attributes in C++, where no name is seen.
             of_user &= not issubclass(kind, kinds.SCRIPT_WRAPPER)
             self._enter_attributes(kinds.namespace(value), path, depth, of_user)
-            if own:
-                self._undo_log.add_probe(value, "__dict__")
-        for name in members:
+            if probed:
+                self.objects.add_probe(value, "__dict__")
+        for name in kinds.instance_layout(kind)[1]:
             self._watch(AttributeRef(value, name), f"{path}.{name}", depth)
-        if own:
-            self._undo_log.add_probe(value, "__class__")
+        if probed:
+            self.objects.add_probe(value, "__class__")
         self._visit_type(value, path, depth)
         return kind if items is None else (kind, len(items))
 
     def _enter_container(self, container: Any, items: Any, path: str, depth: int) -> None:
-        self._undo_log.add(container, keys=True)
+        self.objects.add(container)
         if not isinstance(items, dict):
             unordered = issubclass(type(container), set)
             for i, item in enumerate(items):
@@ -378,13 +378,15 @@ class Walk:
 
     def _visit_type(self, value: object, path: str, depth: int) -> None:
         kind: Any = type(value)
-        if not kinds.is_library_class(kind):
+        if skips.library_code(kind):
+            self.libraries[id(kind)] = kind
+        else:
             self._watch(ConstantRef(kind), f"type({path})", depth)
 
     def _enter_attributes(
         self, attributes: dict[str, Any], path: str, depth: int, of_user: bool = False
     ) -> None:
-        self._undo_log.add(attributes, skip=self.names.ignored if of_user else ())
+        self.objects.add(attributes, skip=self.names.ignored if of_user else ())
         self._visit_members(dict(attributes), attributes, path, depth, of_user)
 
     def _visit_members(
@@ -399,10 +401,10 @@ class Walk:
             implicit = registry or name.startswith("__")
             self._way = Way(outer.owner, None if implicit else name, of_user)
             if registry:  # Named as the user reads them.
-                self._undo_log.add(value)
+                self.objects.add(value)
                 for key, item in contents_of(value).items():
                     self._visit(item, ItemRef(value, key), f"{path}.{key}", depth)
-            elif implicit or not of_user or not self.names.is_unused(name):
+            elif implicit or not of_user or not skips.unmentioned_attribute(name, self.names):
                 self._visit(value, ref, inner, depth)
             elif name in self.names.ignored:
                 self._left_out.append((self._way, ref, inner))

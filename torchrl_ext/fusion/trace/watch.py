@@ -17,6 +17,7 @@ from tensordict import TensorDictBase
 from torchrl_ext import upstream
 from torchrl_ext.fusion.ir.ops import UNKNOWN_LINE, SourceLine
 from torchrl_ext.fusion.state.kinds import is_library
+from torchrl_ext.fusion.state.pins import Code
 from torchrl_ext.fusion.state.snapshot import Snapshot
 
 pop_mode = upstream.find("torch.overrides:_pop_mode_temporarily")
@@ -59,6 +60,8 @@ class Watch:
 
     Attributes:
         events: The calls and returns so far, as a measure of how much Python the step runs.
+        codes: The code that has run, but for the tracer's own.
+        on_growth: Called when more has joined the snapshot, before the step uses that.
     """
 
     def __init__(self, snapshot: Snapshot, refuse: Callable[[str], None]) -> None:
@@ -66,7 +69,9 @@ class Watch:
         self._snapshot = snapshot
         self._refuse = refuse
         self.events = 0
-        self._codes: set[tuple[types.CodeType, int]] = set()
+        self.codes: dict[tuple[types.CodeType, int], Code] = {}
+        self.on_growth: Callable[[], None] = lambda: None
+        self._seen: set[tuple[types.CodeType, int]] = set()
         self._unmasked: ExitStack | None = None
         self._importing = 0
         self._samplers: dict[str, tuple[Any, Any]] = {}
@@ -120,16 +125,21 @@ class Watch:
             self._importing += 1 if event == "call" else -1
             if not self._importing and "name" in code.co_varnames[: code.co_argcount]:
                 self._snapshot.include_imports([frame.f_locals["name"]])
+                self.on_growth()
         elif not self._importing:
             self.events += 1
             if event == "c_call":
                 self._on_builtin(frame, argument)
-            elif event == "call" and (key := (code, id(frame.f_globals))) not in self._codes:
-                self._codes.add(key)
+            elif event == "call" and (key := (code, id(frame.f_globals))) not in self._seen:
+                self._seen.add(key)
                 self._on_code(frame)
 
     def _on_code(self, frame: types.FrameType) -> None:
-        if not _is_ours(frame) and self._snapshot.include(frame.f_code, frame.f_globals):
+        if _is_ours(frame):
+            return
+        self.codes[frame.f_code, id(frame.f_globals)] = frame.f_code, frame.f_globals
+        if self._snapshot.include(frame.f_code, frame.f_globals):
+            self.on_growth()
             self._note_samplers()
             self._check_hidden()
 

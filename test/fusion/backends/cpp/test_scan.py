@@ -87,7 +87,7 @@ values, places = st.sampled_from(VALUES), st.integers(0, 5)
 )
 def test_a_log_is_untouched_exactly_while_all_holds_the_same_objects(scan, made, changes):
     containers = [KINDS[kind](items) for kind, items in made]
-    log, before = log_of(containers, scan, keys=True), list(map(held, containers))
+    log, before = log_of(containers, scan), list(map(held, containers))
     assert log.untouched()
     for which, *how in changes:
         change(containers[which % len(containers)], *how)
@@ -130,6 +130,6 @@ def test_a_compiled_function_scans_natively_and_sees_a_change(request):
     options = {"negate": False}
     function = fuse(lambda x: -x if options["negate"] else x + 1)
     assert [function(torch.ones(())).item() for _ in range(4)] == [2] * 4
-    assert function._latest.snapshot.user_objects.scan is not scan_in_python
+    assert function._latest.snapshot.objects.scan is not scan_in_python
     options["negate"] = True
     assert function(torch.ones(())) == -1

@@ -25,9 +25,9 @@ extern "C" long NAME(const Python *py, void *empty, void *sized, void *lengths, 
     return at < recorded && item == py->list_item(contents, at++);
   };
   for (long i = 0, count = py->size(views); i < count; ++i) {
-    if (void *dict = py->list_item(dicts, i), *value; dict != py->none) {
-      for (long position = 0; py->dict_next(dict, &position, nullptr, &value);)
-        if (!comes_next(value)) return -1;
+    if (void *dict = py->list_item(dicts, i), *key, *value; dict != py->none) {
+      for (long position = 0; py->dict_next(dict, &position, &key, &value);)
+        if (!comes_next(key) || !comes_next(value)) return -1;
       continue;
     }
     void *items = py->as_list(py->list_item(views, i));
