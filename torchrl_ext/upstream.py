@@ -27,9 +27,16 @@ NAMES = (
     "torch:_C._len_torch_function_stack",
     "torch:_C._len_torch_dispatch_stack",
     "torch:_C._has_storage",
+    "torch:_C._autograd._unsafe_set_version_counter",
+    "torch:_C._autograd._top_saved_tensors_default_hooks",
+    "torch:_C._are_functorch_transforms_active",
+    "torch.overrides:_get_current_function_mode_stack",
     "torch.distributions:Distribution._validate_args",
     "tensordict:TensorDict._new_unsafe",
     "tensordict:TensorDict._td_dim_names",
+)
+# Only the collector needs these. Looking for them imports TorchRL, which changes torch's settings.
+TORCHRL_NAMES = (
     "torchrl._comm.backends:_get_service_backend",
     "torchrl.envs.common:_EnvWrapper",
     "torchrl.envs:EnvBase._complete_done",
@@ -95,9 +102,10 @@ def extension_problem() -> str | None:
     return None
 
 
-def obstacle(collector: object = None) -> str | None:
+def obstacle(collector: object = None, with_torchrl: bool = True) -> str | None:
     """Which name is missing, if any: of the libraries, or of a `Collector` that is built."""
-    absent = [name for name in NAMES if find(name, NAMES) is NAMES]
+    names = (*NAMES, *TORCHRL_NAMES) if with_torchrl else NAMES
+    absent = [name for name in names if find(name, names) is names]
     for path in COLLECTOR_ATTRIBUTES if collector is not None else ():
         try:
             attrgetter(path)(collector)

@@ -1,13 +1,14 @@
 import pytest
 
-from torchrl_ext.fusion import CallLoop
-from torchrl_ext.jit import function
+from torchrl_ext.fusion import CallGraph
+from torchrl_ext.jit import calls
+from torchrl_ext.jit.variants import Variants
 
 
 @pytest.fixture
 def uncompiled(monkeypatch):
     """For tests of what is traced. Compiling would take most of their time."""
-    monkeypatch.setattr(function, "_compile", lambda loop: None)
+    monkeypatch.setattr(calls, "compile_all", lambda builder: None)
 
 
 @pytest.fixture
@@ -15,10 +16,10 @@ def looks(monkeypatch):
     """Gains an item for each trace, and for each walk through the objects between calls."""
     seen = []
 
-    def count(name):
-        plain = getattr(CallLoop, name)
-        monkeypatch.setattr(CallLoop, name, lambda *args: seen.append(name) or plain(*args))
+    def count(owner, name):
+        plain = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args: seen.append(name) or plain(*args))
 
-    count("_trace")
-    count("look")
+    count(CallGraph, "trace")
+    count(Variants, "_look")
     return seen

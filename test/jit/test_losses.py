@@ -96,7 +96,7 @@ def check(run, looks):
     torch.testing.assert_close(actual, expected, rtol=RTOL, atol=ATOL)
     told = [str(each.message) for each in caught if str(each.message).startswith("torchrl_ext")]
     assert (fused.plan.path, told) == ("fused", [])
-    assert looks.count("_trace") <= MOST_TRACES
+    assert looks.count("trace") <= MOST_TRACES
     return fused.plan.compiled
 
 

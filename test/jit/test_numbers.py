@@ -98,7 +98,7 @@ def test_counters_sums_and_lists_are_kept_up(looks):
             return loss / calls
 
         for i, x in enumerate(batches(40)):
-            if i == 20:
+            if i == 30:
                 looks.clear()
             seen.append((update(x), calls, stats["total"], stats["last"], list(stats["recent"])))
             if i % 10 == 9:

@@ -187,7 +187,7 @@ def test_load_state_dict_between_calls_needs_no_new_trace(looks):
             if i in (10, 15, 20):
                 learner.model.load_state_dict(saved[0])
                 learner.optimizer.load_state_dict(copy.deepcopy(saved[2]))
-        assert "_trace" not in looks
+        assert "trace" not in looks
         return learner.state()
 
     compare(script)

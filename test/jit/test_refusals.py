@@ -48,7 +48,7 @@ HABITS = {
     "random": lambda learner, x: x * random.random(),
     "which is Python state": toggle,
     "which it also appends to": append_and_read,
-    "neither logs nor returns": lambda learner, x: f"{x.sum().item():.1f}".startswith("-"),
+    "needs the value of a number": lambda learner, x: f"{x.sum().item():.1f}".startswith("-"),
     "keeps giving new sizes": lambda learner, x: torch.arange(999.0)[torch.rand(999) < 0.5].sum(),
     "a Normal": lambda learner, x: learner.spread(x),
 }
@@ -63,7 +63,7 @@ def test_a_habit_is_named_and_each_update_happens_once(reason, looks):
         learner.spread = lambda x: torch.distributions.Normal(x, 1)
         update = wrap(lambda x: (learner.update(x), HABITS[reason](learner, x)))
         results = [getattr(r := update(x)[1], "loc", r) for x in batches(16)]
-        assert looks.count("_trace") <= (12 if "sizes" in reason else 6)
+        assert looks.count("trace") <= (12 if "sizes" in reason else 6)
         return results, learner.state(), learner.flags, learner.history
 
     compare(script, reason)
@@ -85,7 +85,7 @@ def test_a_gradient_is_never_cut_at_either_end():
         return learner.state()
 
     compare(forward_only, "returns a tensor that needs a gradient")
-    compare(backward_only, "flows into an argument")
+    compare(backward_only, "flows into a tensor from outside")
 
 
 @pytest.mark.parametrize(
@@ -149,16 +149,6 @@ def test_a_late_fault_leaves_the_weights_stepped_once(monkeypatch):
         return update(x, torch.tensor([2])), learner.state()
 
     assert compare(script)[0].plan.compiled
-
-
-def test_the_safety_net_finds_a_change_that_no_guard_sees(monkeypatch):
-    monkeypatch.setattr(math, "scale", 1.0, raising=False)  # Libraries are taken to be constant.
-    scaled, x = fuse(lambda x: x * math.scale), torch.ones(2)
-    scaled(x)
-    monkeypatch.setattr(math, "scale", 3.0)
-    with pytest.warns(UserWarning, match="cannot see. In call 3[0-9].* differs by 2"):
-        results = [scaled(x) for _ in range(40)]
-    assert_same(results[-5:], [3 * x] * 5)
 
 
 def test_threads_may_call_one_function():

@@ -12,11 +12,11 @@ from torch import Tensor
 from torchrl_ext.devices import CPU
 from torchrl_ext.distributed.collectives import adopt_rank_zero
 from torchrl_ext.distributed.ranks import Ranks
-from torchrl_ext.fusion import TRACES_BEFORE_TRUST, CallLoop, Plan
-from torchrl_ext.jit import FusedFunction
+from torchrl_ext.fusion import Builder, Plan
+from torchrl_ext.jit import Calls
 
 COMPILE_UPDATES = 1000  # With fuse="auto", a run of fewer updates is not worth compiling.
-WARM_UP_UPDATES = TRACES_BEFORE_TRUST + 2  # Enough to trace, to check the code and to capture.
+WARM_UP_UPDATES = 4  # Enough to trace, to check the code and to capture.
 
 
 class Updates:
@@ -42,18 +42,17 @@ class Updates:
         self._told: set[str] = set()
         exact, ahead = fuse == "exact", total if fuse == "auto" else math.inf
 
-        def configure(loop: CallLoop) -> None:
-            self._builder = builder = loop.builder
+        def configure(builder: Builder) -> None:
             builder.compile, builder.exact, builder.steps_ahead = not exact, exact, ahead
 
-        self._update, self._function = update, None
+        self._update, self._calls = update, None
         if fuse and ahead >= COMPILE_UPDATES:
             roots = {**state, "ranks": ranks}
-            self._function = FusedFunction(update, roots, configure, "the update", sealed=[self])
+            self._calls = Calls("the update", roots, configure, owner=self)
 
     @property
     def plan(self) -> Plan:
-        return Plan("stock", "fusion is off") if self._function is None else self._function.plan
+        return Plan("stock", "fusion is off") if self._calls is None else self._calls.plan
 
     @property
     def fused(self) -> bool:
@@ -65,10 +64,10 @@ class Updates:
     @torch.no_grad()
     def run(self, count: int) -> Tensor:
         """The metrics of each of `count` updates, stacked."""
-        if self._function is None:
+        if self._calls is None:
             return torch.stack([self._update() for _ in range(count)])
-        rows = self._function.repeat(count)
-        for note in self._builder.notes.keys() - self._told if self.fused else ():
+        rows = self._calls.repeat(self._update, count)
+        for note in set(self._calls.notes) - self._told:
             self._told.add(note)
             warnings.warn(f"torchrl_ext: in the update, {note}.", stacklevel=2)
         return rows[0].unsqueeze(0) if count == 1 else torch.stack(rows)

@@ -9,62 +9,90 @@ This is a small compiler, and its folders are its stages:
     backends/  turn ops into kernels: torch's own, or generated ones
     runtime/   runs the kernels, step after step
 
-`loop.py` decides when to trace and when to replay, `calls.py` adapts it to a function, and
+`loop.py` decides when to trace and when to replay, `calls.py` holds the traces of a function, and
 `builder.py` takes a tree through the later stages. `costs.py` weighs that against Python, and
-`safety_net.py` checks it against Python. Other packages import from this file alone.
+`safety_net.py` checks a loop against Python. Other packages import from this file alone.
 """
 
-from torchrl_ext.fusion.builder import describe_compiler
-from torchrl_ext.fusion.calls import Aliased, CallLoop, StateChanged
+from torchrl_ext.fusion.builder import Builder, describe_compiler
+from torchrl_ext.fusion.calls import CallGraph
 from torchrl_ext.fusion.errors import Retry, Unfusable
+from torchrl_ext.fusion.ir.schemas import tensors_in
 from torchrl_ext.fusion.ir.traces import storage_id
 from torchrl_ext.fusion.ir.tree_spec import Key, TreeSpec, flatten, is_plain, unflatten
-from torchrl_ext.fusion.loop import TRACES_BEFORE_TRUST, FusedLoop
+from torchrl_ext.fusion.loop import FusedLoop
 from torchrl_ext.fusion.plan import Plan
+from torchrl_ext.fusion.runtime.checking import STRIKES
+from torchrl_ext.fusion.runtime.interrupts import HeldSignals
 from torchrl_ext.fusion.runtime.outputs import OutputBuffer
 from torchrl_ext.fusion.state.kinds import is_library, quiet_subclass
-from torchrl_ext.fusion.state.refs import ConstantRef, Ref, TupleItemRef
+from torchrl_ext.fusion.state.moment import (
+    Changes,
+    Moment,
+    distinct,
+    set_versions,
+    untracked,
+    version_of,
+)
+from torchrl_ext.fusion.state.reach import Reach
+from torchrl_ext.fusion.state.refs import ConstantRef, TupleItemRef, WeakRef
+from torchrl_ext.fusion.state.renewal import replaced_holders
 from torchrl_ext.fusion.state.saving import SavedState
-from torchrl_ext.fusion.state.settings import torch_settings
+from torchrl_ext.fusion.state.settings import torch_settings, visible_code
+from torchrl_ext.fusion.state.skips import MAX_INT, is_number
 from torchrl_ext.fusion.state.snapshot import Snapshot
 from torchrl_ext.fusion.state.walk import PARTS
 from torchrl_ext.fusion.trace.callbacks import HostCallback, RecordedCall, Shortcut, UnguardedCall
 from torchrl_ext.fusion.trace.host_kernels import HostKernel, calling_kernels, is_kernel
 from torchrl_ext.fusion.trace.watch import Step, locate
+from torchrl_ext.fusion.trace.witness import Witness
 
 __all__ = [
+    "MAX_INT",
     "PARTS",
-    "TRACES_BEFORE_TRUST",
-    "Aliased",
-    "CallLoop",
+    "STRIKES",
+    "Builder",
+    "CallGraph",
+    "Changes",
     "ConstantRef",
     "FusedLoop",
+    "HeldSignals",
     "HostCallback",
     "HostKernel",
     "Key",
+    "Moment",
     "OutputBuffer",
     "Plan",
+    "Reach",
     "RecordedCall",
-    "Ref",
     "Retry",
     "SavedState",
     "Shortcut",
     "Snapshot",
-    "StateChanged",
     "Step",
     "TreeSpec",
     "TupleItemRef",
     "Unfusable",
     "UnguardedCall",
+    "WeakRef",
+    "Witness",
     "calling_kernels",
     "describe_compiler",
+    "distinct",
     "flatten",
     "is_kernel",
     "is_library",
+    "is_number",
     "is_plain",
     "locate",
     "quiet_subclass",
+    "replaced_holders",
+    "set_versions",
     "storage_id",
+    "tensors_in",
     "torch_settings",
     "unflatten",
+    "untracked",
+    "version_of",
+    "visible_code",
 ]

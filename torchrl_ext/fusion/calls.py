@@ -1,216 +1,191 @@
-"""The loop of a function that the user calls: one step is one call."""
+"""The traces of a function for one state of its objects, and the programs that replay them."""
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable, Iterator
+from contextlib import contextmanager
 
 import torch
-from tensordict import TensorDict
-from torch import Tensor
+from tensordict import TensorDict, TensorDictBase
 
-from torchrl_ext.fusion.errors import Retry, Unfusable
+from torchrl_ext.devices.compare import tolerance_for
+from torchrl_ext.fusion.builder import Builder
+from torchrl_ext.fusion.costs import Costs
+from torchrl_ext.fusion.dump import Dump
+from torchrl_ext.fusion.errors import Miscompiled, Retry, Unfusable
 from torchrl_ext.fusion.ir.ops import Guard, Op
-from torchrl_ext.fusion.ir.traces import storage_id
-from torchrl_ext.fusion.ir.tree import Tree
-from torchrl_ext.fusion.loop import TRACES_BEFORE_TRUST, FusedLoop
+from torchrl_ext.fusion.ir.traces import Layout
+from torchrl_ext.fusion.ir.tree import Block, Tree
+from torchrl_ext.fusion.ir.tree_spec import flatten
+from torchrl_ext.fusion.runtime.interrupts import HeldSignals
 from torchrl_ext.fusion.runtime.outputs import OutputBuffer
+from torchrl_ext.fusion.runtime.reference import run_reference
 from torchrl_ext.fusion.state.snapshot import Snapshot
-from torchrl_ext.fusion.trace.callbacks import RecordedCall
+from torchrl_ext.fusion.state.tracker import Tracker
+from torchrl_ext.fusion.trace.callbacks import HostCallback, RecordedCall
 from torchrl_ext.fusion.trace.recorder import Recorder
-from torchrl_ext.fusion.trace.watch import Step
+from torchrl_ext.fusion.trace.tracer import Tracer
 
 # A number that Python reads is not worth a branch for each value once it has had so many.
 FLOAT_OUTCOMES, INTEGER_OUTCOMES, SIZE_OUTCOMES = 3, 9, 9
 
-
-class StateChanged(Retry):
-    """A step has changed Python objects.
-
-    Attributes:
-        paths: Where `before` and `after` differ.
-    """
-
-    def __init__(self, before: Snapshot, after: Snapshot, paths: list[str]) -> None:
-        self.before, self.after, self.paths = before, after, paths
+_NO_CARRY, _ = flatten(TensorDict())
 
 
-class Aliased(Retry):
-    """The step writes memory of which it was given a copy."""
+class CallGraph:
+    """One step is one call. It has no carry, and its state includes gradients.
 
-
-class CallLoop(FusedLoop):
-    """A `FusedLoop` with no carry, whose state includes gradients.
-
-    A step counts only if its trace is kept. Any other is taken back, and the caller is left to run
-    its function plainly. The caller also says when to look for changes, as it may have several
-    loops to choose from.
+    It never decides anything: the caller says when to look for changes, to trace and to replay.
 
     Args:
-        pending: The callbacks made by a step that was taken back. All loops of a function share it.
+        name: For dumps.
+        roots: See `Tracker`.
+        sealed: Likewise.
+        followed: Likewise.
 
     Attributes:
-        filled: How many rows the last `fill` has filled, even if it raised.
+        state: `adopt` a first snapshot.
+        written: The paths of the slots that some trace has written in place.
+        missed_calls: The callbacks made by the step at which the last replay stopped.
     """
-
-    _with_gradients = _replays_calls = True
 
     def __init__(
         self,
         name: str,
-        step: Step,
         roots: dict[str, object],
         sealed: Callable[[object], bool],
-        pending: deque[RecordedCall],
+        followed: Collection[str],
     ) -> None:
-        super().__init__(name, step, roots, sealed)
-        self._tracer.pending, self.carry = pending, TensorDict()
+        self.dump = Dump(name)
+        self.state = Tracker(roots, sealed, True, followed)
+        self.builder, self.costs = Builder(self.dump, lambda _: set()), Costs()
+        self.builder.repeatable = True
+        self.tree = Tree()
+        self.written: set[str] = set()
+        self.missed_calls: list[RecordedCall] = []
+        self._tracer = Tracer(list)
         self._recorder: Recorder | None = None
-        self._waited = False
-        self._written: set[str] = set()
-        self._stepped: list[Tensor] = []  # The parameters among those.
-        self._storages: tuple[object, tuple[set[int], set[int]]] = None, (set(), set())
-        self.builder.repeatable = self.safety_net.enabled = True
-        self.safety_net.unit = "call"
-        self.costs.audit_first_replay()
-
-    @property
-    def filled(self) -> int:
-        return self._at
+        self._ended_in: Layout | None = None
 
     @property
     def snapshot(self) -> Snapshot:
-        """The state for which the traces hold. `adopt` the first."""
-        return self._snapshot
+        """The state for which the traces hold."""
+        assert self.state.snapshot is not None
+        return self.state.snapshot
 
     @property
-    def is_empty(self) -> bool:
-        return not self._tree.traces
+    def tolerance(self) -> float:
+        ops = (op for block in self.tree.blocks() for op in block.all_ops)
+        return tolerance_for(view.dtype for op in ops for view in op.outputs)
 
     def forget(self) -> None:
-        self._forget()
+        self.tree = Tree()
 
-    def look(self) -> Snapshot:
-        return self._state.look()
-
-    def adopt(self, snapshot: Snapshot, forget: bool) -> None:
-        """Go on from this snapshot. Unless it has the old tokens, the traces have to go."""
-        self._state.adopt(snapshot)
-        if forget:
-            self._forget()
-
-    def leave_out(self, names: set[str]) -> bool:
-        """As `Tracker.leave_out`."""
-        if ignored := self._state.leave_out(names):
-            self._forget()
-        return ignored
-
-    def inherit(self, other: CallLoop) -> None:
-        """Start from what another loop knows of the step's code."""
-        self._state.inherit(other._state)
-
-    def has_written(self, tensor: Tensor) -> bool:
-        """Whether the trace under way has written a tensor in place."""
-        if (recorder := self._recorder) is None:
-            return False
-        buffer = recorder.buffers.by_storage.get(storage_id(tensor))
-        ops = (node for node in recorder.nodes if isinstance(node, Op))
-        return any(view.buffer == buffer for op in ops for view in op.writes)
-
-    def fill(self, output: OutputBuffer, copied: Collection[Tensor]) -> None:
-        """Fill rows for as long as they have one structure.
+    def trace(
+        self,
+        before: Snapshot,
+        step: Callable[[], tuple[TensorDictBase, Snapshot]],
+        busy: Collection[torch.Generator],
+    ) -> None:
+        """Add a trace to the tree. Whatever happens, the step's writes and draws are undone.
 
         Args:
-            output: Where they go.
-            copied: Tensors of which the step reads copies.
+            before: The present state.
+            step: Gives its row, and the state that it has left.
+            busy: Generators that another thread draws from, and so cannot be wound back.
 
         Raises:
-            Retry: The next step did not count.
-            Unfusable: Nor will any later one.
+            Retry: Another try will go further.
         """
-        self._at, self._walked = 0, self._state.walked
-        try:
-            self._state.follow_gradients()
-            while self._at < output.steps:
-                self._check_aliasing(copied)
-                if output.spec is not None and output.spec != self._tree.row_spec:
-                    return
-                if not self._replay(output):
-                    self._trace(output, copied)
-        except Unfusable as refusal:
-            self._give_up(refusal)
-            raise
-        finally:
-            if self._at:  # As an op would, so that autograd refuses a graph from before the call.
-                torch.autograd.graph.increment_version(self._stepped)
+        afterwards: list[Snapshot] = []
 
-    def storages(self) -> tuple[set[int], set[int]]:
-        """Those of all state but gradients, and those of it that some trace writes in place."""
-        if self._storages[0] is not (snapshot := self._snapshot):
-            slots = enumerate(zip(snapshot.slots, snapshot.tensors, strict=True))
-            # What is rebound is new after each step, and its address may come to mean another.
-            passing = snapshot.gradients.keys() | self._tree.rebound
-            found = [(slot.path, storage_id(t)) for i, (slot, t) in slots if i not in passing]
-            written = {storage for path, storage in found if path in self._written}
-            self._stepped = [
-                leaf for leaf in snapshot.gradients.values() if storage_id(leaf) in written
-            ]
-            self._storages = snapshot, ({storage for _, storage in found}, written)
-        return self._storages[1]
+        def run(carry: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
+            row, after = step()
+            afterwards.append(after)
+            return row, carry
 
-    def _check_aliasing(self, copied: Collection[Tensor]) -> None:
-        if not self.storages()[1].isdisjoint(map(storage_id, copied)):
-            raise Aliased
-
-    def _trace(self, output: OutputBuffer, copied: Collection[Tensor]) -> None:
-        if not self.may_trace():
-            raise Unfusable("it keeps needing new traces. Let it branch on fewer values")
-        before, known = self._state.look(), len(self._snapshot.slots)
         self._recorder = recorder = self._tracer.recorder(
             before, self.builder.exact, tentative=True
         )
+        recorder.buffers.set_busy(busy)
         try:
-            row, carry = self._tracer.record(recorder, self._step, self.carry)
-            after = before.again()
-            if changed := before.differences(after):
-                raise StateChanged(before, after, changed)
-            if self._tracer.kept_a_lookup(recorder, after):
+            row, carry = self._tracer.record(recorder, run, TensorDict())
+            if self._tracer.kept_a_lookup(recorder, afterwards[0]):
                 raise Retry
-            trace = self._tracer.conclude(recorder, after, row, carry)
+            trace = self._tracer.conclude(recorder, afterwards[0], row, carry)
             assert trace is not None
-            self._written |= recorder.buffers.written_paths()
-            self._state.adopt(after)
-            self._check_aliasing(copied)
-            if len(after.slots) != known or self._tree.row_spec != trace.result.row_spec:
-                self._forget()
-            self._state.note_replaced(before, after, trace)
-            tree, self._tree = self._tree, Tree()  # It stays away if this is interrupted.
-            trusted, novel = tree.traces >= TRACES_BEFORE_TRUST, tree.add(trace)
-            _check_outcomes(tree)
-        except BaseException as error:
-            if recorder.in_callback:  # What a callback has done cannot be taken back.
-                raise
-            self._tracer.take_back(recorder)
-            self._state.adopt(before.again())
-            if len(before.slots) != known:
-                self._forget()
-            if before.unready and not self._waited and isinstance(error, Unfusable | Exception):
-                self._waited = True  # A plain call gives lazy modules their shapes.
-                raise StateChanged(before, before, ["a lazy module"]) from error
-            if isinstance(error, Exception):
-                raise Unfusable(f"tracing failed ({error!r:.300})") from error
-            raise
         finally:
             self._recorder = None
-        self._tree = tree
-        self._dump.trace(trace, before)
-        self.costs.traced(trace, recorder.watch.events, len(after.tokens))
-        if trusted and not novel:  # The program has failed on it.
-            self._advance(output, row, carry)
-        else:  # A replay is audited, and rounds as those of the other ranks do.
-            self._tracer.take_back(recorder)
-            self._state.adopt(self._state.look())
-        self.leave_out(after.unread())
+            self.written |= recorder.buffers.written_paths()
+            recorder.buffers.undo()
+        self.dump.trace(trace, before)
+        self.costs.traced(trace, recorder.watch.events, len(before.tokens))
+        tree, self.tree = self.tree, Tree()  # It stays away if this is interrupted.
+        if tree.row_spec != trace.result.row_spec:
+            tree = self.tree
+        tree.add(trace)
+        _check_outcomes(tree)
+        self.tree = tree
+
+    def call(self, callback: HostCallback, data: TensorDictBase) -> TensorDictBase:
+        """Make a callback from inside the step that is being traced."""
+        return self._tracer.call(callback, data)
+
+    @contextmanager
+    def unrecorded(self) -> Iterator[set[int]]:
+        """A pause in the trace under way. Gives the ids of the storages that it has written."""
+        recorder = self._recorder
+        assert recorder is not None
+        ops = (node for node in recorder.nodes if isinstance(node, Op))
+        with recorder.paused():
+            written = {view.buffer for op in ops for view in op.writes}
+            yield {key for key, each in recorder.buffers.by_storage.items() if each in written}
+
+    def replay(self, output: OutputBuffer, signals: HeldSignals) -> int:
+        """Fill rows for as long as the traces hold, and say how many. Call `settle` after any.
+
+        Rebound slots have their new tensors. A step that does not end leaves nothing but its calls.
+        """
+        self.missed_calls = []
+        if (layout := self._layout()) is None:
+            return 0
+        program = self.builder.program(self.tree, layout, self.snapshot, None)
+        output.takes(self.tree.row_spec)
+        signals.stop_soon = program.stop_soon
+        stop = program.run(layout, [], self.snapshot, output, 0)
+        signals.stop_soon = lambda: True
+        self._ended_in, self.missed_calls = stop.layout, stop.calls
+        if isinstance(stop.error, Miscompiled):
+            self.builder.distrust(stop.error)
+        elif stop.error is not None:
+            raise stop.error
+        self.costs.replayed(stop.step, self.builder.compiled, 0, len(self.snapshot.objects))
+        return stop.step
+
+    def interpret(self, output: OutputBuffer, outcomes: dict[Block, Hashable]) -> int:
+        """As `replay`, for one step as it was traced, on torch's own kernels."""
+        snapshot = self.snapshot
+        if (layout := self._layout()) is None:
+            return 0
+        with torch.no_grad():
+            outcome = run_reference(self.tree, layout, snapshot.tensors, [], None, outcomes)
+        if outcome is None or outcome.slots is None:
+            return 0
+        output.write(0, outcome.row)
+        for i in self.tree.rebound:
+            snapshot.rebind(i, outcome.slots[i])
+        self._ended_in = None
+        return 1
+
+    def settle(self, key: Hashable) -> None:
+        """Take the objects as a replay has left them. Equal keys mean the same slots were set."""
+        if self.tree.rebound:
+            self.snapshot.mark_rebound(self.tree.rebound, (self._ended_in, key))
+        self.state.set_layout(self._ended_in)
+
+    def _layout(self) -> Layout | None:
+        layout = self.state.layout(_NO_CARRY)
+        return layout if layout in self.tree.roots else None
 
 
 def _check_outcomes(tree: Tree) -> None:

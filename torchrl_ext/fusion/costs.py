@@ -41,11 +41,10 @@ class Costs:
     Attributes:
         enforced: Whether to refuse a step whose replay does not pay.
         steps_ahead: How many more steps there will be, if that is known.
-        audit_now: Whether the next replay is to be audited, whatever that costs.
     """
 
     def __init__(self) -> None:
-        self.enforced = self.audit_now = False
+        self.enforced = False
         self.steps_ahead = 0.0
         self._python = self._ops = self._callbacks = self._written = self._objects = 0.0
         self._fewest_callbacks = 0.0
@@ -108,23 +107,15 @@ class Costs:
         self._since_audit += steps * (graph + self._fewest_callbacks * CALLBACK)
         return cost
 
-    def audit_first_replay(self) -> None:
-        self.audit_now = True
-
     def audit_is_due(self, nbytes: int, early: bool) -> bool:
         """`nbytes` are those of the state. `early` also allows audits at doubling gaps."""
         cost = 3 * RUN + 4 * self._python + 2 * WALK * self._objects + 4 * nbytes / BYTES
-        return (
-            self.audit_now
-            or self._since_audit * AUDIT_SHARE >= cost
-            or (
-                early and nbytes <= EARLY_AUDIT_BYTES and self._steps_since_audit >= self._audit_gap
-            )
+        return self._since_audit * AUDIT_SHARE >= cost or (
+            early and nbytes <= EARLY_AUDIT_BYTES and self._steps_since_audit >= self._audit_gap
         )
 
     def audited(self, interpreted: int) -> None:
         """An audit that has also run the traces so many times puts the next one off to match."""
         self._since_audit = -interpreted * self._ops * JITTERED_OP / AUDIT_SHARE
         self._steps_since_audit = 0
-        self._audit_gap *= 1 if self.audit_now else 2
-        self.audit_now = False
+        self._audit_gap *= 2

@@ -15,9 +15,8 @@ from torchrl_ext.fusion.errors import Miscompiled, Unfusable
 from torchrl_ext.fusion.ir.traces import Layout, storage_id
 from torchrl_ext.fusion.ir.tree import Tree
 from torchrl_ext.fusion.ir.tree_spec import TreeSpec, flatten, flatten_like
-from torchrl_ext.fusion.runtime.interrupts import DeferredInterrupt
+from torchrl_ext.fusion.runtime.interrupts import HeldSignals
 from torchrl_ext.fusion.runtime.outputs import OutputBuffer
-from torchrl_ext.fusion.runtime.program import Program
 from torchrl_ext.fusion.safety_net import SafetyNet
 from torchrl_ext.fusion.state.moving_views import MovingViews
 from torchrl_ext.fusion.state.saving import SavedState
@@ -64,8 +63,6 @@ class FusedLoop:
         unstable: Whether the refusal came from tracing again and again.
     """
 
-    _with_gradients = _replays_calls = False
-
     def __init__(
         self,
         name: str,
@@ -84,7 +81,7 @@ class FusedLoop:
         self.refusal: str | None = None
         self.unstable = False
         self._step = step
-        self._state, self._views = Tracker(roots, sealed, self._with_gradients), MovingViews()
+        self._state, self._views = Tracker(roots, sealed), MovingViews()
         self._tracer = Tracer(lambda: self.callbacks_reach())
         self.safety_net = SafetyNet(self._state, self.builder, self.costs)
         self._settings: Hashable = None
@@ -209,19 +206,18 @@ class FusedLoop:
     def _replay(self, output: OutputBuffer) -> bool:
         """Run the program for as long as it holds. Says whether Python can be spared this step."""
         snapshot, tree, start = self._snapshot, self._tree, self._at
-        if tree.traces < TRACES_BEFORE_TRUST or (self._tracer.pending and not self._replays_calls):
+        if tree.traces < TRACES_BEFORE_TRUST or self._tracer.pending:
             return False
         spec, tensors = self._flat_carry()
         if (layout := self._state.layout(spec)) not in tree.roots:
             return False
         program = self.builder.program(tree, layout, snapshot, output.device)
-        if isinstance(program, Program):
-            program.answer_from(self._tracer.pending)
         self._state.renew()
         audit = self.safety_net.begin(tree, layout, tensors)
         rows, first = (OutputBuffer(1, output.device), 0) if audit else (output, start)
         rows.takes(tree.row_spec)
-        with DeferredInterrupt(program.stop_soon):
+        with HeldSignals(every=False) as signals:
+            signals.stop_soon = program.stop_soon
             stop = program.run(layout, tensors, snapshot, rows, first)
             if tree.rebound and stop.step > first:
                 snapshot.mark_rebound(tree.rebound, stop.layout)

@@ -23,13 +23,12 @@ class SafetyNet:
     Attributes:
         enabled: Whether there are any.
         batch: The number by which messages call the run under way.
-        unit: Their word for a run.
         diverged: Whether one has found that earlier rows may be wrong.
     """
 
     def __init__(self, state: Tracker, builder: Builder, costs: Costs) -> None:
         self.enabled = self.diverged = False
-        self.batch, self.unit = 0, "batch"
+        self.batch = 0
         self._state, self._builder, self._costs = state, builder, costs
         self._footprints: dict[Hashable, Footprint] = {}
         self._suspicions = self._sound_batch = 0
@@ -38,8 +37,7 @@ class SafetyNet:
         """An audit of the next step, if one is due."""
         # An audit winds generators back, and a background thread shares them with the main one.
         background = threading.current_thread() is not threading.main_thread()
-        # A function's first replay is audited even so, as tracing it has just done the same.
-        if not self.enabled or (background and tree.generators and not self._costs.audit_now):
+        if not self.enabled or (background and tree.generators):
             return None
         assert self._state.snapshot is not None
         if (footprint := self._footprints.get(key := (tree, tree.version, layout))) is None:
@@ -52,8 +50,8 @@ class SafetyNet:
         return None
 
     def act_on(self, finding: Finding, tree: Tree, interpreted: int) -> None:
-        found = f"In {self.unit} {self.batch}, {finding.difference or finding.suspect}"
-        found += f". All from {self.unit} {self._sound_batch} on may be affected"
+        found = f"In batch {self.batch}, {finding.difference or finding.suspect}"
+        found += f". All from batch {self._sound_batch} on may be affected"
         if finding.difference:
             self.diverged = True
             raise Unfusable(f"the step depends on something that tracing cannot see. {found}")

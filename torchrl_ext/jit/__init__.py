@@ -1,15 +1,24 @@
-"""`fuse`: makes a step for `fusion` out of a function as users write it. See docs/fuse.md.
+"""`fuse`: replays a function as users write it. See docs/fuse.md, and docs/state.md for the rules.
 
-function.py   the public object: chooses between the graph and the plain function
-variants.py   a loop for each kind of argument and each state of the objects
-step.py       one call as a step: arguments in; results, writes and log calls out
-pytree.py     splits containers into their structure and their tensors
-numbers.py    Python's numbers, traced as tensors. `operands.py` gives them to torch
-stand_ins.py  takes the place of numbers and lists that keep changing
-services.py   replay buffers, ranks and loggers, which Python calls
-    substitutes.py  library functions in a form that traces
+function.py     the public object
+calls.py        the life of a call: replay it, audit it, or leave it to Python
+audit.py        makes the real call, and holds a replay against it
+picture.py      all that a call leaves, in a form that can be compared
+variants.py     a step for each state that the function's objects come in
+step.py         a graph with its arguments and endings
+rehearsal.py    runs the function once more, with stand-ins, to trace it
+ending.py       what Python does after a replay: results, slots, version counts
+arguments.py    the arguments, flat, and the copies that a graph reads
+followed.py     numbers that change and lists that grow
+history.py      autograd's graphs at the edges of a call
+services.py     replay buffers, ranks and loggers, which Python calls; `methods.py` makes the calls
+threads.py      whether another thread shares the function's objects
+numbers.py      the stand-in for a number; `operands.py` gives it to torch, and `texts.py` formats it
+substitutes.py  library functions in a form that traces
+pytree.py       splits containers into their structure and their tensors
 """
 
+from torchrl_ext.jit.calls import Calls
 from torchrl_ext.jit.function import FusedFunction, fuse
 
-__all__ = ["FusedFunction", "fuse"]
+__all__ = ["Calls", "FusedFunction", "fuse"]

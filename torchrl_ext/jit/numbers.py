@@ -1,15 +1,19 @@
 """An int or a float whose value is a tensor, so that one trace holds for all its values.
 
-`loss.item()`, Adam's step count and a scheduled learning rate are such numbers. Arithmetic on them
-is recorded like any other op. Comparing one, or handing it to code that needs a real number, reads
-the tensor, and so is a guard. It is no subclass of `float`, which C code could read unnoticed.
+`loss.item()`, Adam's step count and a scheduled learning rate are such numbers, but only in a
+rehearsal. The arithmetic in which torch agrees with Python is recorded like any other op. All else
+is done by Python on the real value, and reading that is a guard. It is no subclass of `float`,
+which C code could read unnoticed.
 """
 
 from __future__ import annotations
 
+import dis
+import math
 import operator
 import sys
 import threading
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -18,51 +22,85 @@ import torch
 from torch import Tensor
 
 from torchrl_ext.devices import CPU
-from torchrl_ext.fusion import is_library
+from torchrl_ext.fusion import MAX_INT, Unfusable, is_library, is_number, locate
+from torchrl_ext.jit import texts
 
-DTYPES: dict[type, torch.dtype] = {int: torch.int64, float: torch.float64}
-MAX_INT = 1 << 62
-MARK = "\ue000"  # Of Unicode's private use area. Two of them enclose a number's index in a text.
+SMALL_STEP = 1 << 24  # No program runs long enough to overflow an int by adding less than this.
+EXACT_INT = 1 << 53  # Up to here, a float holds each int.
+IMITATED = ("int", "float", "list", "deque")
 
 
 class _Current(threading.local):
-    """The step that Python is running in this thread.
+    """The results of this thread's arithmetic, so that a comparison which it repeats is one guard."""
 
-    Attributes:
-        texts: Each number that it has formatted, with the format. None outside a step.
-        results: Those of its arithmetic, so that a comparison which it repeats is one guard.
-    """
-
-    texts: list[tuple[Number, str]] | None = None
-    results: dict[tuple[Any, ...], tuple[Any, Any]]
+    results: dict[tuple[Any, ...], tuple[Any, Any]] | None = None  # None outside a rehearsal.
 
 
 current = _Current()
 
 
-def kind_of(value: object) -> type | None:
-    """`int` or `float`, for a value that a `Number` can stand for."""
-    if type(value) is Number:
-        return value.kind
-    if type(value) is int:
-        return int if abs(value) < MAX_INT else None
-    return float if issubclass(type(value), float) else None
+class StandInType(type):
+    """`type(x)` is the one way to tell a stand-in. So comparing that with a real type is refused."""
+
+    def __eq__(cls, other: object) -> bool:
+        if current.results is not None and getattr(other, "__name__", None) in IMITATED:
+            if not is_library(sys._getframe(1).f_globals.get("__name__")):
+                raise Unfusable(asks_for_type(str(locate(sys._getframe()))))
+        return cls is other
+
+    def __hash__(cls) -> int:
+        return hash(float)  # So that a set or a dict of types compares it.
 
 
-class Number:
-    """A number, held in a tensor without dimensions on the CPU."""
+def asks_for_type(where: str) -> str:
+    return f"{where} asks for the exact type of a value that changes. Use isinstance()"
 
-    __slots__ = ("kind", "tensor")
+
+def compares_types(code: types.CodeType, scope: dict[str, Any]) -> bool:
+    """Whether the user's code has `type(x) is float` or the like, which no metaclass hears of."""
+    if "type" not in code.co_names or is_library(scope.get("__name__")):
+        return False
+    instructions = list(dis.get_instructions(code))
+    pairs = zip(instructions, instructions[1:], strict=False)
+    return any(first.argval in IMITATED and second.opname == "IS_OP" for first, second in pairs)
+
+
+def dtype_of(kind: type) -> torch.dtype:
+    return torch.int64 if kind is int else torch.float64
+
+
+def tensor_of(number: Any) -> Tensor:
+    """Of a stand-in, before any rounding to digits, or of a real number."""
+    if type(number) is Number:
+        return number.unrounded
+    return torch.scalar_tensor(number, dtype=dtype_of(type(number)), device=CPU.torch)
+
+
+class Number(metaclass=StandInType):
+    """A number, held in a tensor without dimensions on the CPU.
+
+    Attributes:
+        kind: The type that it stands for.
+        digits: Those of a `round` that Python makes when it is given the number.
+        counts_from: The stand-in that it was made from by adding and subtracting alone.
+    """
+
+    __slots__ = ("counts_from", "digits", "kind", "unrounded")
     __array_priority__ = 100  # NumPy's numbers leave arithmetic to this class.
 
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor, self.kind = tensor, float if tensor.is_floating_point() else int
+    def __init__(self, tensor: Tensor, kind: type, digits: int | None = None) -> None:
+        self.unrounded, self.kind, self.digits = tensor, kind, digits
+        self.counts_from: Number | None = self
 
     @classmethod
     def read(cls, tensor: Tensor) -> Number:
         """What `tensor.item()` gives."""
-        dtype = DTYPES[float if tensor.is_floating_point() else int]
-        return cls(tensor.detach().reshape(()).to(CPU.torch).to(dtype, copy=True))
+        kind = float if tensor.is_floating_point() else int
+        return cls(tensor.detach().reshape(()).to(CPU.torch).to(dtype_of(kind), copy=True), kind)
+
+    @property
+    def tensor(self) -> Tensor:
+        return self.unrounded if self.digits is None else tensor_of(self.value())
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -74,27 +112,17 @@ class Number:
         return func(*plain(args), **plain(kwargs or {}))
 
     def value(self) -> Any:
-        return self.kind(self.tensor)
+        read = int if self.kind is int else float
+        value = self.kind(read(self.unrounded))
+        return value if self.digits is None else round(value, self.digits)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
+        if name.startswith("__") or not hasattr(self.kind, name):
+            raise AttributeError(f"{self.kind.__name__!r} object has no attribute {name!r}")
         return getattr(self.value(), name)
 
     def __bool__(self) -> bool:
         return bool(self.tensor != 0)
-
-    def __float__(self) -> float:
-        return float(self.value())
-
-    def __int__(self) -> int:
-        return int(self.value())
-
-    def __index__(self) -> int:
-        return operator.index(self.value())
-
-    def __hash__(self) -> int:
-        return hash(self.value())
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return np.array(self.value(), dtype)
@@ -106,26 +134,19 @@ class Number:
         return self
 
     def __neg__(self) -> Number:
-        return Number(-self.tensor)
+        return Number(-self.tensor, self.kind)
 
     def __abs__(self) -> Number:
-        return Number(self.tensor.abs())
+        return Number(self.tensor.abs(), self.kind)
 
     def __round__(self, digits: int | None = None) -> Any:
-        if digits is None or self.kind is int or not 0 <= digits <= 12:
-            return round(self.value(), digits)
-        return Number((self.tensor * 10.0**digits).round() / 10.0**digits)
+        if type(digits) is not int or digits < 0:
+            return round(self.value(), plain(digits))
+        return Number(self.tensor, self.kind, digits)
 
     def __format__(self, spec: str) -> str:
-        """In a step it gives a mark, which is replaced once the text is logged or returned."""
-        if (texts := current.texts) is None:
-            return format(self.value(), spec)
         format(self.kind(), spec)  # Raises for a bad one.
-        texts.append((self, spec))
-        return f"{MARK}{len(texts) - 1}{MARK}"
-
-    def __repr__(self) -> str:
-        return format(self, "")
+        return texts.mark(self, spec, sys._getframe()) or format(self.value(), spec)
 
 
 def plain(value: Any) -> Any:
@@ -139,57 +160,81 @@ def plain(value: Any) -> Any:
     return type(value)(map(plain, value)) if type(value) in (list, tuple) else value
 
 
-def _as_tensor(value: Any, kind: type) -> Tensor:
+def _kind_of(value: Any) -> type | None:
     if type(value) is Number:
-        return value.tensor.to(DTYPES[kind])
-    return torch.scalar_tensor(value, dtype=DTYPES[kind], device=CPU.torch)
+        return value.kind
+    if type(value) is int and abs(value) > EXACT_INT:
+        return None
+    return type(value) if type(value) is bool or is_number(value) else None
 
 
-def _is_ordinary(function: Callable[..., Any], left: Tensor, right: Tensor) -> bool:
+def _operand(value: Any, dtype: torch.dtype) -> Tensor:
+    if type(value) is Number:
+        return value.tensor.to(dtype)
+    return torch.scalar_tensor(value, dtype=dtype, device=CPU.torch)
+
+
+def _is_ordinary(function: Callable[..., Any], pair: Any, left: Tensor, right: Tensor) -> bool:
     """Whether torch gives what Python does, and not an error, a complex number or a huge int."""
     if function in (operator.truediv, operator.floordiv, operator.mod):
         return bool(right != 0)
     if left.is_floating_point():
-        whole = right == right.floor()
-        return function is not pow or bool((left > 0) | ((right >= 0) & ((left == 0) | whole)))
+        return function is not pow or bool(function(left, right).isfinite())
+    if function is not operator.mul and any(type(n) is int and abs(n) < SMALL_STEP for n in pair):
+        return True
     return bool(function(left.double(), right.double()).abs() < MAX_INT)
 
 
-def _binary(function: Callable[..., Any], reflected: bool, compares: bool) -> Callable[..., Any]:
+def _compute(function: Callable[..., Any], pair: Any, kinds: list[Any], trusted: bool) -> Any:
+    kind = type(function(kinds[0](1), kinds[1](1)))
+    exact = set(kinds) <= {int, bool} and function is not operator.truediv
+    left, right = (_operand(each, dtype_of(int if exact else float)) for each in pair)
+    if kind in (bool, np.bool_):
+        return kind(bool(function(left, right)))
+    if (function is pow and exact) or not (
+        (trusted and not exact) or _is_ordinary(function, pair, left, right)
+    ):
+        return function(*plain(pair))
+    result = Number(function(left, right), kind)
+    if function in (operator.add, operator.sub) and type(pair[0]) is Number:
+        result.counts_from = pair[0].counts_from
+    return result
+
+
+def _binary(function: Callable[..., Any], reflected: bool) -> Callable[..., Any]:
     def method(self: Number, other: Any) -> Any:
-        pair = (other, self) if reflected else (self, other)
         if isinstance(other, Tensor):
             return NotImplemented
-        kinds = {self.kind, int if type(other) is bool else kind_of(other)}
-        if current.texts is None or None in kinds or (function is pow and float not in kinds):
+        pair = (other, self) if reflected else (self, other)
+        kinds, results = list(map(_kind_of, pair)), current.results
+        if results is None or None in kinds:
             return function(*plain(pair))
         key = (function, *(id(each) if type(each) is Number else repr(each) for each in pair))
-        if key not in current.results:
-            kind = float if float in kinds or function is operator.truediv else int
-            left, right = (_as_tensor(each, kind) for each in pair)
+        if key not in results:
             # Optimisers keep to ordinary numbers. A guard for each parameter would cut the graph.
-            trusted = function is operator.mul or is_library(
-                sys._getframe(1).f_globals.get("__name__")
-            )
-            result: Any
-            if compares:
-                result = bool(function(left, right))
-            elif function in _TOTAL or (kind is float and trusted):
-                result = Number(function(left, right))
-            else:
-                ordinary = _is_ordinary(function, left, right)
-                result = Number(function(left, right)) if ordinary else function(*plain(pair))
-            current.results[key] = result, pair
-        return current.results[key][0]
+            caller = str(sys._getframe(1).f_globals.get("__name__"))
+            results[key] = _compute(function, pair, kinds, caller.startswith("torch.optim.")), pair
+        return results[key][0]
 
     return method
 
 
-_TOTAL = (operator.add, operator.sub)
+def _by_python(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
+    return lambda *args: function(*plain(args[::-1] if reflected else args))
+
 
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
     _function = pow if _name == "pow" else getattr(operator, _name)
-    setattr(Number, f"__{_name}__", _binary(_function, False, False))
-    setattr(Number, f"__r{_name}__", _binary(_function, True, False))
+    setattr(Number, f"__{_name}__", _binary(_function, False))
+    setattr(Number, f"__r{_name}__", _binary(_function, True))
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
-    setattr(Number, f"__{_name}__", _binary(getattr(operator, _name), False, True))
+    setattr(Number, f"__{_name}__", _binary(getattr(operator, _name), False))
+for _name in ("and", "or", "xor", "lshift", "rshift", "divmod"):
+    _function = divmod if _name == "divmod" else getattr(operator, f"__{_name}__")
+    setattr(Number, f"__{_name}__", _by_python(_function))
+    setattr(Number, f"__r{_name}__", _by_python(_function, reflected=True))
+for _function in (
+    *(int, float, complex, hash, repr, str),
+    *(operator.index, operator.invert, math.floor, math.ceil, math.trunc),
+):
+    setattr(Number, f"__{_function.__name__}__", _by_python(_function))

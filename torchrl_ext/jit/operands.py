@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +10,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from torchrl_ext.jit.numbers import Number, plain
+from torchrl_ext.fusion import tensors_in
+from torchrl_ext.jit.history import Histories
+from torchrl_ext.jit.numbers import Number, plain, tensor_of
 
 # These take a tensor without dimensions wherever they take a number.
 ELEMENTWISE = {
@@ -30,19 +33,27 @@ FACTORIES = {
 class Operands(TorchFunctionMode):
     """Any other function gets the number's present value, which is a guard.
 
+    Args:
+        histories: Is asked before each backward pass.
+
     Attributes:
-        differentiated: Whether a backward pass has run.
+        gave_user_a_number: Whether other code than an optimiser's has called `item()`.
     """
 
-    differentiated = False
+    def __init__(self, histories: Histories) -> None:
+        super().__init__()
+        self._histories, self.gave_user_a_number = histories, False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name in ("item", "__format__") and _is_number(args[0], name):
+            caller = str(sys._getframe(1).f_globals.get("__name__"))
+            self.gave_user_a_number |= not caller.startswith("torch.optim.")
             return Number.read(args[0]) if name == "item" else format(Number.read(args[0]), args[1])
         if name == "lstm" and args[0].is_cpu:
             return _as_cells(func, args, kwargs)
-        self.differentiated |= name in ("backward", "grad")
+        if name in ("backward", "grad"):
+            self._histories.check_backward(tensors_in([args[0], kwargs.get("gradient")]))
         if not any(_numbers_in((args, *kwargs.values()))):
             return func(*args, **kwargs)
         if name.startswith("_foreach_"):
@@ -102,8 +113,10 @@ def _call(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         holder, key = (args, position) if position < len(args) else (kwargs, keyword)
         if type(number := holder[key]) is Number and not kwargs.get("requires_grad"):
             holder[key] = number.kind()
-            return func(*plain(args), **plain(kwargs)).copy_(number.tensor)
-    elif stem in FILLS and type(args[-1]) is Number:
+            if _holds_any((made := func(*plain(args), **plain(kwargs))).dtype, number):
+                return made.copy_(number.tensor)
+            holder[key] = number
+    elif stem in FILLS and type(args[-1]) is Number and _holds_any(args[0].dtype, args[-1]):
         args[-1] = args[-1].tensor.to(args[0].dtype).to(args[0].device)
     elif stem in ELEMENTWISE and "rounding_mode" not in kwargs:
         _make_operands(stem, args, kwargs)
@@ -118,11 +131,16 @@ def _make_operands(stem: str, args: list[Any], kwargs: dict[str, Any]) -> None:
     like = next((each for each in values if isinstance(each, Tensor)), None)
     if like is None or (like.itemsize < 4 and like.is_floating_point() and not like.ndim):
         return
+    numbers = [each for each in values if type(each) is Number]
+    if not all(_holds_any(torch.result_type(like, each.kind()), each) for each in numbers):
+        return
+    if "pow" in stem and not like.is_floating_point():  # A negative exponent raises.
+        return
 
     def operand(value: Any) -> Any:
         if type(value) is not Number:
             bound = stem.startswith("cl") and type(value) in (int, float)  # All tensors, or none.
-            return operand(Number(torch.tensor(value, dtype=_wide(value)))) if bound else value
+            return operand(Number(tensor_of(value), type(value))) if bound else value
         dtype = torch.result_type(like, value.kind())
         # torch computes with halves in float32, and does not round a number to their precision.
         dtype = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
@@ -137,5 +155,6 @@ def _make_operands(stem: str, args: list[Any], kwargs: dict[str, Any]) -> None:
     kwargs.update({key: operand(v) for key, v in kwargs.items() if key not in ("alpha", "value")})
 
 
-def _wide(value: float) -> torch.dtype:
-    return torch.int64 if type(value) is int else torch.float64
+def _holds_any(dtype: torch.dtype, number: Number) -> bool:
+    """Whether no value of the number wraps around or raises, where a cast would do neither."""
+    return dtype.is_floating_point or (dtype is torch.int64 and number.kind is int)

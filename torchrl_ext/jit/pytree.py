@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import enum
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,12 +16,14 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from torchrl_ext.fusion import Unfusable, is_plain
-from torchrl_ext.jit.numbers import MARK, Number, current, kind_of
+from torchrl_ext.fusion import Unfusable, is_number, is_plain
+from torchrl_ext.jit import texts
+from torchrl_ext.jit.numbers import Number
 
 Structure = tuple[Any, ...]
+Edits = list[tuple[int, dict[Any, Any]]]  # Positions among some nodes, each with its new entries.
 
-TENSOR, NUMBER, CONSTANT, TEXT, TENSORDICT, SEQUENCE, MAPPING, SEEN, OBJECT = range(9)
+TENSOR, NUMBER, CONSTANT, TEXT, TENSORDICT, SEQUENCE, MAPPING, SEEN, OBJECT, KNOWN = range(10)
 MAX_DEPTH, MAX_NODES = 32, 4096
 
 _CONSTANTS = (
@@ -36,6 +38,7 @@ class Flattener:
     Args:
         varies: Says whether one of Python's numbers is a leaf. Otherwise it is a constant.
         seen: Tensors and containers that are referred to, and not entered.
+        known: Other objects that are referred to: a position for each, by its id.
 
     Attributes:
         leaves: The tensors and the numbers.
@@ -45,40 +48,60 @@ class Flattener:
     """
 
     def __init__(
-        self, varies: Callable[[Any], bool] = lambda _: False, seen: Iterable[Any] = ()
+        self,
+        varies: Callable[[Any], bool] = lambda _: False,
+        seen: Iterable[Any] = (),
+        known: Mapping[int, int] | None = None,
     ) -> None:
         self.leaves: list[Any] = []
         self.objects: list[Any] = []
         self.texts: set[int] = set()
         self.nodes = list(seen)
-        self._varies = varies
+        self._varies, self._known = varies, known or {}
         self._positions = {id(node): i for i, node in enumerate(self.nodes)}
 
     def add(self, value: Any, depth: int = 0) -> Structure:
         kind: Any = type(value)
-        if (key := id(value)) in self._positions and kind is not tuple:
+        if (key := id(value)) in self._positions:
             return SEEN, self._positions[key]
-        if kind is Tensor and is_plain(value):
+        if issubclass(kind, Tensor) and (structure := self.describe_tensor(value)):
             self._positions[key] = len(self.nodes)
             self.nodes.append(value)
             self.leaves.append(value)
-            return TENSOR, value.dtype, value.shape, value.device, value.requires_grad
+            return structure
+        if key in self._known:
+            return KNOWN, self._known[key]
         if kind is TensorDict or kind in (dict, OrderedDict, list, tuple) or _is_record(kind):
             if depth > MAX_DEPTH or len(self.nodes) > MAX_NODES:
                 raise Unfusable(
                     f"it takes or gives more than {MAX_NODES:,} tensors or {MAX_DEPTH} levels"
                 )
             return self._add_container(value, kind, depth + 1)
-        if kind is Number or (kind_of(value) and self._varies(value)):
+        if kind is Number:
             self.leaves.append(value)
-            return NUMBER, kind_of(value)
-        if kind is str and MARK in value and current.texts is not None:
-            return self._add_text(value)
-        if issubclass(kind, _CONSTANTS):
+            return NUMBER, value.kind, value.digits
+        if is_number(value) and self._varies(value):
+            self.leaves.append(value)
+            return NUMBER, kind, None
+        if kind is str and (parts := texts.split(value)):
+            self.texts.update(parts.marks)
+            return TEXT, parts.between, tuple((self.add(n), spec) for n, spec in parts.numbers)
+        if issubclass(kind, _CONSTANTS) or (kind is type and issubclass(value, Warning)):
             # With its text, NaN is equal to itself and 0.0 is not equal to -0.0.
             return CONSTANT, kind, _Float(value) if issubclass(kind, float) else value
         self.objects.append(value)
         return OBJECT, len(self.objects) - 1
+
+    def describe_tensor(self, tensor: Tensor) -> Structure | None:
+        """None for one that is to count as an object."""
+        return (TENSOR,) if is_plain(tensor) else None
+
+    def refuse_objects(self, verb: str) -> None:
+        if self.objects:
+            raise Unfusable(
+                f"it {verb} a {type(self.objects[0]).__name__}. Keep to tensors, TensorDicts, "
+                "numbers, strings and plain containers of them"
+            )
 
     def _add_container(self, value: Any, kind: type, depth: int) -> Structure:
         if not issubclass(kind, tuple):
@@ -92,25 +115,19 @@ class Flattener:
             return TENSORDICT, tuple(entries), items, *describe(value)
         return MAPPING, kind, tuple([self.add(key, depth) for key in entries]), items
 
-    def _add_text(self, text: str) -> Structure:
-        assert current.texts is not None
-        parts = text.split(MARK)
-        if len(parts) % 2 == 0 or not all(map(str.isdigit, parts[1::2])):
-            raise Unfusable("it cuts up the text of a number. Format it where it is logged")
-        indices = list(map(int, parts[1::2]))
-        self.texts.update(indices)
-        numbers = [current.texts[i] for i in indices]
-        return TEXT, tuple(parts[::2]), tuple((self.add(number), spec) for number, spec in numbers)
-
 
 class Unflattener:
     """Builds values from their structures, in the order in which they were flattened."""
 
     def __init__(
-        self, leaves: Iterable[Any], objects: Iterable[Any] = (), seen: Iterable[Any] = ()
+        self,
+        leaves: Iterable[Any],
+        objects: Iterable[Any] = (),
+        seen: Iterable[Any] = (),
+        known: Callable[[int], Any] = lambda _: None,
     ) -> None:
         self.nodes = list(seen)
-        self._leaves, self._objects = iter(leaves), list(objects)
+        self._leaves, self._objects, self._known = iter(leaves), list(objects), known
 
     def build(self, structure: Structure) -> Any:
         tag = structure[0]
@@ -127,8 +144,10 @@ class Unflattener:
             data._tensordict.update(zip(keys, map(self.build, items), strict=True))
             return data.lock_() if locked else data
         if tag == NUMBER:
-            leaf = next(self._leaves)
-            return leaf.item() if type(leaf) is Tensor else leaf
+            _, kind, digits = structure
+            if type(leaf := next(self._leaves)) is Number:
+                return leaf
+            return kind(leaf.item()) if digits is None else round(kind(leaf.item()), digits)
         if tag == SEQUENCE and structure[1] is not list:
             _, kind, items = structure
             values = list(map(self.build, items))
@@ -146,13 +165,65 @@ class Unflattener:
             return "".join(map("".join, zip(structure[1], [*numbers, ""], strict=True)))
         if tag == CONSTANT:
             return structure[2].value if type(structure[2]) is _Float else structure[2]
+        if tag == KNOWN:
+            return self._known(structure[1])
         return (self.nodes if tag == SEEN else self._objects)[structure[1]]
+
+
+class Contents:
+    """What the containers among some nodes hold at one moment."""
+
+    def __init__(self, nodes: list[Any]) -> None:
+        self._nodes = list(nodes)
+        self._entries = list(map(_entries, nodes))
+        self._forms = list(map(_form, nodes))
+
+    def edits(self) -> Edits:
+        """The containers that hold something else now."""
+        pairs = enumerate(zip(self._entries, map(_entries, self._nodes), strict=True))
+        return [(i, new) for i, (old, new) in pairs if _identities(old) != _identities(new)]
+
+    def keep_their_forms(self) -> bool:
+        """Whether nothing but entries and values has changed."""
+        return list(map(_form, self._nodes)) == self._forms
+
+
+def apply_edits(nodes: list[Any], edits: Edits) -> None:
+    for position, entries in edits:
+        if type(container := container_of(nodes[position])) is list:
+            container[:] = entries.values()
+        else:
+            container.clear()
+            container.update(entries)
+
+
+def container_of(node: Any) -> Any:
+    """The list or dict that holds a node's entries."""
+    return node._tensordict if type(node) is TensorDict else node
 
 
 def describe(data: TensorDict) -> tuple[Any, ...]:
     """All of a TensorDict but its entries."""
     names = data._td_dim_names
     return data.batch_size, data.device, names and tuple(names), data.is_locked
+
+
+def _entries(node: Any) -> dict[Any, Any]:
+    if isinstance(node, Tensor):
+        return {}
+    return dict(enumerate(node) if type(node) is list else container_of(node))
+
+
+def _form(node: Any) -> object:
+    if not isinstance(node, Tensor):
+        return describe(node) if type(node) is TensorDict else None
+    gradient = node.is_leaf and node.grad is not None
+    extras = len(vars(node)), node.retains_grad, node._backward_hooks is None
+    return node.data_ptr(), node.shape, node.stride(), node.requires_grad, gradient, extras
+
+
+def _identities(entries: dict[Any, Any]) -> list[tuple[Any, int]]:
+    return [(key, id(value)) for key, value in entries.items()]
 
 
 def _is_record(kind: type) -> bool:

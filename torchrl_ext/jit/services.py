@@ -1,286 +1,337 @@
-"""Objects that a graph cannot hold, but that Python can call for it.
+"""Objects that a graph cannot hold, but that Python can call for it, in the middle of a step.
 
-A replay buffer or the ranks are called in the middle of a step, as host callbacks. A call to a
-logger or to `print` is put off until the step is over. While Python runs a step, each such object
-is of a subclass that reports these calls, and refuses any other use.
+While Python runs a fused function, their classes report these calls and refuse any other use. Other
+threads get the classes' own behaviour.
 """
 
 from __future__ import annotations
 
+import builtins
 import functools
-import itertools
 import logging
 import sys
 import threading
-import traceback
-from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import types
+import warnings
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from tensordict import TensorDict, TensorDictBase
-from torch import Tensor
+from tensordict import TensorDictBase
 from torch.nn.parallel import DistributedDataParallel
 
-from torchrl_ext.distributed.collectives import bind_sum
 from torchrl_ext.distributed.ranks import Ranks
-from torchrl_ext.fusion import (
-    HostCallback,
-    Key,
-    RecordedCall,
-    Shortcut,
-    Unfusable,
-    UnguardedCall,
-    locate,
-    quiet_subclass,
-)
-from torchrl_ext.jit.numbers import Number, current
-from torchrl_ext.jit.pytree import Flattener, Structure, Unflattener
-from torchrl_ext.jit.stand_ins import Defer
-
-Call = Callable[[HostCallback, TensorDictBase], TensorDictBase]
+from torchrl_ext.fusion import Unfusable, Witness, is_library, locate, torch_settings
+from torchrl_ext.jit import texts
+from torchrl_ext.jit.arguments import Call
+from torchrl_ext.jit.methods import Answers, Method, Site, called_from
+from torchrl_ext.switches import SharedSwitch
 
 
 class Interface(NamedTuple):
-    """The members of a class that a step may use."""
+    """The members of a class that a function may use.
 
-    callbacks: tuple[str, ...] = ()
-    deferred: tuple[str, ...] = ()
+    Attributes:
+        parts: The attributes that say what its calls do. Others need a new look at it.
+    """
+
+    methods: tuple[str, ...]
+    logs: bool = False
     constants: tuple[str, ...] = ()
+    parts: tuple[str, ...] = ()
 
 
-# By package and class, so that none has to be imported.
+# By module and class, so that none has to be imported.
 INTERFACES = {
-    ("torchrl", "ReplayBuffer"): Interface(
-        ("sample", "add", "extend", "update_priority", "update_tensordict_priority")
+    ("torchrl.data", "ReplayBuffer"): Interface(
+        ("sample", "add", "extend", "update_priority", "update_tensordict_priority"),
+        parts=("_sampler", "_storage", "_writer", "_collate_fn", "_transform"),
     ),
-    ("torchrl_ext", "Ranks"): Interface(
+    (Ranks.__module__, "Ranks"): Interface(
         ("average_", "broadcast_", "sum"), constants=("rank", "world_size", "device")
     ),
-    ("torchrl", "Logger"): Interface(deferred=("log_scalar", "log_metrics", "log_histogram")),
-    ("torch", "SummaryWriter"): Interface(deferred=("add_scalar", "add_scalars", "add_histogram")),
-    ("logging", "Logger"): Interface(deferred=("debug", "info", "warning", "error", "log")),
-    ("tqdm", "tqdm"): Interface(deferred=("update", "set_postfix", "set_description")),
+    ("torchrl.record.loggers.common", "Logger"): Interface(
+        ("log_scalar", "log_metrics", "log_histogram"), logs=True
+    ),
+    ("torch.utils.tensorboard.writer", "SummaryWriter"): Interface(
+        ("add_scalar", "add_scalars", "add_histogram"), logs=True
+    ),
+    ("logging", "Logger"): Interface(
+        ("debug", "info", "warning", "error", "critical", "log"), logs=True
+    ),
+    ("tqdm.std", "tqdm"): Interface(("update", "set_postfix", "set_description"), logs=True),
 }
+FUNCTIONS = ((builtins, "print"), (warnings, "warn"))
 
 
-@functools.lru_cache(maxsize=1024)
-def interface_of(kind: type) -> Interface | None:
-    names = ((str(cls.__module__).partition(".")[0], cls.__name__) for cls in kind.__mro__)
-    return next((INTERFACES[name] for name in names if name in INTERFACES), None)
+class _Run(NamedTuple):
+    """The function that a thread is running. With a `call`, it is a rehearsal."""
+
+    services: Services
+    witness: Witness | None
+    call: Callable[..., TensorDictBase] | None
+    context: dict[bool, Hashable]
+
+    def refuse(self, reason: str) -> None:
+        if self.call is not None:
+            raise Unfusable(reason)
+        if self.witness is not None:
+            self.witness.refuse(reason)
 
 
 class _Thread(threading.local):
-    services: Services | None = None  # Those of the step that this thread is running.
+    run: _Run | None = None
 
 
-_thread, _lock = _Thread(), threading.Lock()
-_users: dict[int, int] = {}  # How many steps watch each object, by its id.
+_thread = _Thread()
 
 
 class Services:
     """The services of one function.
 
     Attributes:
-        pending: Calls made by a step that was then taken back. They must not be made again.
+        answers: The calls that must not be made again.
     """
 
-    def __init__(self, defer: Defer) -> None:
-        self.pending: deque[RecordedCall] = deque()
-        self._defer = defer
-        self._found: dict[int, Any] = {id(logging.root): logging.root}
-        self._methods: dict[tuple[int, str], _Method] = {}
-        self._watching: list[Any] | None = None
-        self._call: Call | None = None
-
-    def seals(self, value: object) -> bool:
-        """Whether it is a service. A trace may be the first to find one."""
-        kind: Any = type(value)
-        if issubclass(kind, DistributedDataParallel):
-            raise Unfusable(
-                "DistributedDataParallel exchanges gradients where no trace sees it. Use the bare "
-                "module, and average its gradients with Ranks.average_()"
-            )
-        if interface_of(kind) is None:
-            return False
-        if id(value) not in self._found:
-            self._found[id(value)] = value
-            if self._watching is not None:
-                self._watch(value)
-        return True
+    def __init__(self) -> None:
+        self.answers = Answers()
+        self._methods: dict[Hashable, Method] = {}
+        self._parts: dict[int, tuple[Any, tuple[str, ...], list[Any]]] = {}
 
     @contextmanager
-    def watched(self, call: Call | None) -> Iterator[None]:
-        """Around a step. Without `call`, around a plain call that only has to answer `pending`."""
-        self._watching, self._call = [], call
-        outer, _thread.services = _thread.services, self
+    def reported(
+        self, witness: Witness | None = None, call: Callable[..., TensorDictBase] | None = None
+    ) -> Iterator[None]:
+        """Around the real function, or around a rehearsal whose callbacks go through `call`."""
+        outer, _thread.run = _thread.run, _Run(self, witness, call, _context())
         try:
-            for each in list(self._found.values()):
-                self._watch(each)
-            yield
+            with _REPORTING:
+                yield
         finally:
-            watching, self._watching, _thread.services = self._watching, None, outer
-            for each in watching:
-                _count_user(each, -1)
+            _thread.run = outer
 
-    def look_up(self, service: Any, name: str, plain: Callable[[], Any]) -> Any:
-        """What the step gets when it asks a service for an attribute."""
-        kind: Any = type(service)
-        interface = interface_of(kind)
-        assert interface is not None
-        if name in interface.callbacks and (self._call or self.pending):
-            key = id(service), name
-            method = self._methods.get(key) or self._methods.setdefault(key, _Method(service, name))
-            return functools.partial(self._call_back, method)
-        if self._call is None or name in (*interface.constants, "__class__") or is_importing():
-            return plain()
-        if name in interface.deferred:
-            return lambda *args, **kwargs: self._defer(service, name, args, kwargs)
-        if sys._getframe(2).f_globals is vars(logging):  # Another logger looks at its parent.
-            return plain()
+    def note_parts(self, service: Any) -> None:
+        """Remember what a service is made of, now that it has been looked into."""
+        if (interface := interface_of(type(service))) and interface.parts:
+            self._parts[id(service)] = service, interface.parts, _parts(service, interface.parts)
+
+    def have_changed(self) -> bool:
+        for key, (service, names, parts) in self._parts.items():
+            if list(map(id, _parts(service, names))) != list(map(id, parts)):
+                del self._parts[key]
+                return True
+        return False
+
+    def method(self, service: Any, name: str, function: Any, logs: bool, level: int) -> Method:
+        """The method, as the line that is `level` frames above the caller's calls it."""
+        frame = _caller()
+        for _ in range(level):
+            if frame.f_back is not None and frame.f_back.f_code is not Call.make.__code__:
+                frame = frame.f_back
+        code = frame.f_code
+        site = Site(code.co_filename, code.co_name, frame.f_lineno, id(frame.f_globals))
+        if (key := (id(service), name, site, torch.is_grad_enabled())) not in self._methods:
+            function = called_from(site, frame.f_globals, function)
+            self._methods[key] = Method(service, name, function, logs, key[-1], self.answers)
+        return self._methods[key]
+
+
+def is_service(value: object) -> bool:
+    kind: Any = type(value)
+    if issubclass(kind, DistributedDataParallel):
         raise Unfusable(
-            f"{locate(sys._getframe())} uses {name!r} of a {kind.__name__}. Call only its "
-            f"{', '.join(interface.callbacks or interface.deferred)}, and do the rest outside"
+            "DistributedDataParallel exchanges gradients where no trace sees it. Use the bare "
+            "module, and average its gradients with Ranks.average_()"
         )
+    return interface_of(kind) is not None
 
-    def print(self, *args: Any, **kwargs: Any) -> None:
-        file = kwargs.pop("file", None)
-        if file not in (None, sys.stdout, sys.stderr):
-            raise Unfusable(f"{locate(sys._getframe())} prints to a file. Do that outside")
-        self._defer(_Console, "error" if file is sys.stderr else "output", args, kwargs)
 
-    def _watch(self, service: Any) -> None:
-        assert self._watching is not None
-        _count_user(service, 1)
-        self._watching.append(service)
+@functools.lru_cache(maxsize=1024)
+def interface_of(kind: type) -> Interface | None:
+    return next((interface for cls, interface in _classes() if cls in kind.__mro__), None)
 
-    def _call_back(self, method: _Method, *args: Any, **kwargs: Any) -> Any:
-        alone = isinstance(method.service, Ranks) and method.service.world_size == 1
-        if alone or not (self._call or self.pending):
-            with _unwatched():
-                return getattr(method.service, method.name)(*args, **kwargs)
-        if self._call is None:
-            known = self.pending.popleft()
-            result = known.repeat(method, known.given)
-        else:
-            given = method.pack((args, kwargs))
-            method.check("is given")
-            result = self._call(method, given)
-            method.check("returns")
-        value = method.unpack(result, traced=self._call is not None)
-        if isinstance(method.service, Ranks) and method.name.endswith("_"):
-            return (*args, *kwargs.values())[0].copy_(value)
+
+def is_rehearsing() -> bool:
+    return _thread.run is not None and _thread.run.call is not None and not _is_importing()
+
+
+def is_inside_function() -> bool:
+    """Whether this thread is running a fused function, and watching it."""
+    return _thread.run is not None
+
+
+def _classes() -> Iterator[tuple[type, Interface]]:
+    for (module, name), interface in INTERFACES.items():
+        if (cls := vars(sys.modules.get(module, sys)).get(name)) is not None:
+            yield cls, interface
+
+
+def _parts(service: Any, names: tuple[str, ...]) -> list[Any]:
+    parts = list(map(vars(service).get, names))
+    modules = [part for part in parts if isinstance(part, torch.nn.Module)]
+    return parts + [inner for module in modules for inner in module.modules()]
+
+
+def _context() -> dict[bool, Hashable]:
+    """What a call can see of the `with` blocks around it: for a logger, and for any other."""
+    streams = id(sys.stdout), id(sys.stderr), id(warnings.filters)
+    return {True: streams, False: torch_settings()}
+
+
+def _report(
+    run: _Run, service: Any, name: str, function: Any, logs: bool, /, *args: Any, **kwargs: Any
+) -> Any:
+    """A call of the function's to a service."""
+    if isinstance(service, Ranks) and service.world_size == 1:
+        with _unreported(None):
+            return function(*args, **kwargs)
+    level = 1
+    if service is warnings or isinstance(service, logging.Logger):
+        level = args[2] if service is warnings and args[2:] else kwargs.pop("stacklevel", 1)
+        args = args[:2] if service is warnings else args
+    if service is builtins and kwargs.get("file") is sys.stderr:
+        del kwargs["file"]
+        name, function = "print to stderr", _print_error
+    elif service is builtins and kwargs.get("file") is sys.stdout:
+        del kwargs["file"]
+    if run.call is not None:
+        method = run.services.method(service, name, function, logs, level - 1)
+        with _unreported(None):
+            value, marks = method.for_rehearsal(run.call, args, kwargs)
+        texts.note_logged(marks, sys._getframe())
         return value
-
-
-class _Method(HostCallback):
-    """A method as a function over TensorDicts. Their one key says how to read the leaves."""
-
-    def __init__(self, service: Any, name: str) -> None:
-        self.service, self.name = service, name
-        self._structures: dict[Structure, int] = {}
-        self._objects: list[Any] = []
-
-    def __str__(self) -> str:
-        return f"{type(self.service).__name__}.{self.name}"
-
-    def pack(self, value: Any) -> TensorDictBase:
-        flat = Flattener()
-        index = self._structures.setdefault(flat.add(value), len(self._structures))
-        self._objects = flat.objects
-        leaves = (each.tensor if type(each) is Number else each.detach() for each in flat.leaves)
-        return TensorDict({str(index): TensorDict({str(i): t for i, t in enumerate(leaves)})})
-
-    def unpack(self, data: TensorDictBase, traced: bool = False) -> Any:
-        ((index, entries),) = data.items()
-        leaves = [entries.get(str(i)) for i in range(len(entries.keys()))]
-        return Unflattener(leaves, self._objects).build(list(self._structures)[int(index)])
-
-    def check(self, verb: str) -> None:
-        if self._objects:
-            raise Unfusable(
-                f"{self} {verb} a {type(self._objects[0]).__name__}. Keep to tensors and "
-                "TensorDicts, or call it outside the function"
+    with _unreported(run.witness):
+        method = run.services.method(service, name, function, logs, level - 1)
+        if _context()[logs] != run.context[logs]:
+            run.refuse(
+                f"{locate(sys._getframe())} calls {method} inside a `with` block that a replay "
+                "would leave out. Call it before or after the block"
             )
-
-    def __call__(self, data: TensorDictBase) -> TensorDictBase:
-        with _unwatched(), torch._C.DisableTorchFunction():
-            args, kwargs = self.unpack(data)
-            return self.pack(getattr(self.service, self.name)(*args, **kwargs))
-
-    def fake(self, data: TensorDictBase) -> TensorDictBase:
-        raise NotImplementedError("A function has no dry runs.")
-
-    def shortcut(self, inputs: dict[Key, Tensor], outputs: dict[Key, Tensor]) -> Shortcut | None:
-        if not isinstance(ranks := self.service, Ranks) or self.name != "average_":
-            return None
-        (source,), (target,) = inputs.values(), outputs.values()
-        add_up = bind_sum(ranks, source, target)
-
-        def average() -> None:
-            add_up()
-            target.div_(ranks.world_size)
-
-        return UnguardedCall(average)
+        method.obstacle = None
+        try:
+            return method.for_function(args, kwargs)
+        finally:
+            if method.obstacle:
+                run.refuse(method.obstacle)
 
 
-class _Console:
-    """`sys.stdout` may be another object at each call."""
-
-    @staticmethod
-    def output(*args: Any, **kwargs: Any) -> None:
-        print(*args, **kwargs)
-
-    @staticmethod
-    def error(*args: Any, **kwargs: Any) -> None:
-        print(*args, **kwargs, file=sys.stderr)
+def _print_error(*args: Any, **kwargs: Any) -> None:
+    print(*args, **kwargs, file=sys.stderr)
 
 
 @contextmanager
-def _unwatched() -> Iterator[None]:
-    services, texts, _thread.services, current.texts = _thread.services, current.texts, None, None
+def _unreported(witness: Witness | None) -> Iterator[None]:
+    run, _thread.run = _thread.run, None
+    if witness is not None:
+        witness.paused = True
     try:
         yield
     finally:
-        _thread.services, current.texts = services, texts
+        _thread.run = run
+        if witness is not None:
+            witness.paused = False
 
 
-def _count_user(service: Any, change: int) -> None:
-    """The first step to watch an object changes it, and the last puts it back."""
-    with _lock:
-        before = _users.pop(id(service), 0)
-        if before + change:
-            _users[id(service)] = before + change
-        if before and before + change:
-            return
-        kind: Any = type(service)
-        object.__setattr__(service, "__class__", kind.__bases__[1] if before else _watched(kind))
+def _caller() -> types.FrameType:
+    """The innermost frame that is neither ours nor of the module `logging`."""
+    frame = sys._getframe()
+    while frame.f_back is not None and any(frame.f_globals is each for each in _GO_BETWEENS):
+        frame = frame.f_back
+    return frame
 
 
-def deferred_print(*args: Any, **kwargs: Any) -> None:
-    assert _thread.services is not None
-    _thread.services.print(*args, **kwargs)
+_GO_BETWEENS = (globals(), vars(logging))
 
 
-def call_function(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """Call the user's function. `is_importing` looks up the stack as far as this frame."""
-    return function(*args, **kwargs)
+def _is_importing() -> bool:
+    """What an import logs happens once, and is no part of the function."""
+    frame: types.FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code is not Call.make.__code__:
+        if frame.f_code.co_name == "_find_and_load":
+            return True
+        frame = frame.f_back
+    return frame is None
 
 
-def is_importing() -> bool:
-    """What an import logs happens once, and is no part of the step."""
-    codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
-    inside = itertools.takewhile(lambda code: code is not call_function.__code__, codes)
-    return any(code.co_name == "_find_and_load" for code in inside)
+def _is_used(service: Any, name: str) -> bool:
+    """Whether the function itself asks a service for this attribute."""
+    if name == "__class__" or _is_importing():
+        return False
+    if not isinstance(service, logging.Logger):
+        return True
+    if is_library(_caller().f_globals.get("__name__")):
+        return False  # If a library's own message is written, the watch sees that.
+    by_logging = sys._getframe(2).f_globals is vars(logging)
+    return not by_logging or name in (*INTERFACES["logging", "Logger"].methods, "isEnabledFor")
 
 
-@functools.cache
-def _watched(kind: Any) -> type:
+def _refuse_use(run: _Run, service: Any, name: str, interface: Interface) -> None:
+    run.refuse(
+        f"{locate(sys._getframe())} uses {name!r} of a {type(service).__name__}. Call only its "
+        f"{', '.join(interface.methods)}, and do the rest outside"
+    )
+
+
+def _reporting_members(cls: Any, interface: Interface) -> dict[str, Any]:
+    get, assign = cls.__getattribute__, cls.__setattr__
+
     def __getattribute__(service: Any, name: str) -> Any:
-        plain = functools.partial(kind.__getattribute__, service, name)
-        services = _thread.services
-        return plain() if services is None else services.look_up(service, name, plain)
+        if (run := _thread.run) is None or name in interface.constants:
+            return get(service, name)
+        if _is_used(service, name):
+            if name in interface.methods:
+                function = functools.partial(_call_by_name, service, name)
+                function = get(service, name) if interface.logs else function
+                return functools.partial(_report, run, service, name, function, interface.logs)
+            _refuse_use(run, service, name, interface)
+        return get(service, name)
 
-    members = {"__getattribute__": __getattribute__, "__module__": kind.__module__}
-    return quiet_subclass(kind, {**members, "__slots__": ()})
+    def __setattr__(service: Any, name: str, value: Any) -> None:
+        if (run := _thread.run) is not None and _is_used(service, name):
+            _refuse_use(run, service, name, interface)
+        assign(service, name, value)
+
+    return {"__getattribute__": __getattribute__, "__setattr__": __setattr__}
+
+
+def _call_by_name(service: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(service, name)(*args, **kwargs)
+
+
+def _reporting_function(module: Any, name: str) -> Callable[..., Any]:
+    function = getattr(module, name)
+
+    def reporting(*args: Any, **kwargs: Any) -> Any:
+        run = _thread.run
+        if run is not None and not _is_importing() and not _is_silenced(module, run):
+            return _report(run, module, name, function, True, *args, **kwargs)
+        if module is warnings and not args[2:]:  # This frame is one more.
+            kwargs["stacklevel"] = max(1, kwargs.get("stacklevel", 1)) + 1
+        with _unreported(run and run.witness):
+            return function(*args, **kwargs)
+
+    return reporting
+
+
+def _is_silenced(module: Any, run: _Run) -> bool:
+    """Whether the function itself has switched warnings off around one."""
+    if module is not warnings or _context()[True] == run.context[True] or not warnings.filters:
+        return False
+    return warnings.filters[0][0] == "ignore"
+
+
+def _start_reporting(stack: ExitStack) -> None:
+    for cls, interface in _classes():
+        for name, member in _reporting_members(cls, interface).items():
+            if name in vars(cls):
+                stack.callback(setattr, cls, name, vars(cls)[name])
+            else:
+                stack.callback(delattr, cls, name)
+            setattr(cls, name, member)
+    for module, name in FUNCTIONS:
+        stack.callback(setattr, module, name, getattr(module, name))
+        setattr(module, name, _reporting_function(module, name))
+
+
+_REPORTING = SharedSwitch(_start_reporting)

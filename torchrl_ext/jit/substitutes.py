@@ -1,23 +1,23 @@
 """Functions of the libraries that a step calls in another form, with the same results.
 
-They are replaced only while Python runs a step, and other threads still get the originals.
+They are replaced only in a rehearsal, and other threads still get the originals.
 """
 
 from __future__ import annotations
 
 import functools
 import sys
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 from torch import Tensor
-from torchrl.objectives.value import functional
 
-from torchrl_ext.jit.numbers import current
-from torchrl_ext.jit.services import deferred_print, is_importing
+from torchrl_ext.jit.services import is_rehearsing
 from torchrl_ext.scan import scan
+from torchrl_ext.switches import SharedSwitch
+
+_FUNCTIONAL = "torchrl.objectives.value.functional"
 
 
 def _discounted(values: Tensor, done: Tensor, factor: Any, contain_nan: bool = True) -> Tensor:
@@ -48,8 +48,9 @@ def _looped_gae(
     tensors = [*values, *map(flags.get, ("done", "terminated"))]
     shapes = {getattr(each, "shape", ()) for each in tensors}
     varying = any(isinstance(each, Tensor) and each.numel() > 1 for each in (gamma, lmbda))
-    if varying or len(values) != 3 or len(shapes) > 1 or values[0].ndim < 2:
-        plain = functional.generalized_advantage_estimate
+    mixed = len(shapes) > 1 or len({each.dtype for each in values}) > 1
+    if varying or mixed or len(values) != 3 or values[0].ndim < 2:
+        plain = sys.modules[_FUNCTIONAL].generalized_advantage_estimate
         return plain(gamma, lmbda, *values, time_dim=time_dim, **flags)
     value, following, reward, done, terminated = (
         t.transpose(time_dim, -2) for t in tensors if t is not None
@@ -77,37 +78,22 @@ def _td_lambda(
 # TorchRL pads episodes to one length for its returns, which gives new sizes for every batch.
 # It also leaves out the terms whose weight is below `thr`, which is less than float32 resolves.
 SUBSTITUTES: dict[tuple[str, str], Callable[..., Any]] = {
-    ("torchrl.objectives.value.functional", "_fast_vec_gae"): _gae,
-    ("torchrl.objectives.value.functional", "_fast_td_lambda_return_estimate"): _td_lambda,
+    (_FUNCTIONAL, "_fast_vec_gae"): _gae,
+    (_FUNCTIONAL, "_fast_td_lambda_return_estimate"): _td_lambda,
     ("torchrl.objectives.value.advantages", "generalized_advantage_estimate"): _looped_gae,
     ("torchrl.objectives.dreamer", "_maybe_timeit"): nullcontext,
-    ("builtins", "print"): deferred_print,
 }
 
-_lock = threading.Lock()
-_originals: list[tuple[dict[str, Any], str, Any]] = []
-_steps = 0
 
-
-@contextmanager
-def substituted() -> Iterator[None]:
-    """The first step to begin puts them in, and the last takes them out."""
-    global _steps
-    with _lock:
-        for (module, name), substitute in SUBSTITUTES.items() if not _steps else ():
-            if name in (members := getattr(sys.modules.get(module), "__dict__", {})):
-                _originals.append((members, name, members[name]))
-                members[name] = functools.partial(_either, members[name], substitute)
-        _steps += 1
-    try:
-        yield
-    finally:
-        with _lock:
-            _steps -= 1
-            while _originals and not _steps:
-                members, name, original = _originals.pop()
-                members[name] = original
+def _substitute(stack: ExitStack) -> None:
+    for (module, name), substitute in SUBSTITUTES.items():
+        if name in (members := getattr(sys.modules.get(module), "__dict__", {})):
+            stack.callback(members.__setitem__, name, members[name])
+            members[name] = functools.partial(_either, members[name], substitute)
 
 
 def _either(original: Any, substitute: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return (original if current.texts is None or is_importing() else substitute)(*args, **kwargs)
+    return (substitute if is_rehearsing() else original)(*args, **kwargs)
+
+
+SUBSTITUTED = SharedSwitch(_substitute)

@@ -1,99 +1,151 @@
-"""The loops for one kind of arguments: one for each state that the function's objects come in.
+"""The steps for one kind of arguments: one for each state that the function's objects come in.
 
 A module that goes back and forth between `train()` and `eval()` gives two.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import Counter
 
-from torchrl_ext.fusion import CallLoop, Snapshot, Unfusable
-from torchrl_ext.jit.step import Arguments, CallStep, Context
+from torchrl_ext.fusion import Snapshot, Unfusable
+from torchrl_ext.jit.arguments import Arguments
+from torchrl_ext.jit.step import CallStep, Context, NotNow
+from torchrl_ext.jit.threads import Threads
 
 MAX_VARIANTS = 6
+MUTATIONS = 4  # Calls in a row that may change one Python object, as when they fill caches.
 # What it costs to walk the objects and to trace, and what a replay saves, in one unit. Whatever
 # keeps costing more than it saves is left to Python.
 WALK, TRACE, REPLAY, CREDIT = 1.0, 4.0, 0.25, 160.0
 
 
 class Variants:
-    """The loops, the latest first.
+    """The steps, the latest first.
 
     Args:
         context: That of the function.
         roots: The objects that the function may use.
-        configure: Is given each new loop.
 
     Attributes:
         refusal: Why such calls are left to Python; None while they are not.
+        one_by_one: Whether Python has to take each row of a mapped call by itself.
     """
 
-    def __init__(
-        self,
-        context: Context,
-        roots: dict[str, object],
-        configure: Callable[[CallLoop], None],
-    ) -> None:
+    def __init__(self, context: Context, roots: dict[str, object]) -> None:
         self.refusal: str | None = None
+        self.one_by_one = False
         self.steps: list[CallStep] = []
-        self._context, self._configure, self._roots = context, configure, roots
-        self._credit, self._version = CREDIT, context.stand_ins.version
+        self._context, self._roots, self._threads = context, roots, Threads()
+        self._credit, self._version = CREDIT, context.followed.version
+        self._mutations: Counter[str] = Counter()
 
     def choose(self, arguments: Arguments) -> CallStep:
-        """The step whose traces hold for the present state, if any do. Call it with stand-ins."""
+        """The step for the present state, with the followed numbers loaded. It may have no traces."""
+        look = not self._context.owned and self._threads.need_a_look()
+        if self._threads.reason and not look:
+            raise NotNow(self._threads.reason)
         try:
-            return self._choose(arguments)
+            step = self._choose(arguments)
+            while not self._context.followed.load(step.graph.snapshot):
+                step = self._choose(arguments)
         except Exception as error:
             raise Unfusable(f"its objects cannot be read ({error!r:.200})") from error
+        if step.has_traces and (patched := step.graph.state.patched()):
+            self.spend(TRACE, patched)
+            step.forget()
+        if step.disturbed or (look and (step.has_traces or self._threads.reason)):
+            self.check_threads(step)
+        return step
 
-    def _choose(self, arguments: Arguments) -> CallStep:
-        if self._version != self._context.stand_ins.version and self.steps:
-            self._version, self.steps = self._context.stand_ins.version, self.steps[:1]
-            self.steps[0].loop.adopt(self._look(self.steps[0]), forget=True)
-        for step in self.steps:
-            if step.loop.snapshot.untouched():
-                return self._use(step)
-        if not self.steps:
-            return self._add(arguments)
-        changed: list[str] = []
-        for step in self.steps:
-            old, new = step.loop.snapshot, self._look(step)
-            if not (paths := old.differences(new)):
-                step.loop.adopt(new, forget=False)
-                return self._use(step)
-            if not changed and self._adapt(step, old, new, changed := paths):
-                return self._choose(arguments)
-        self.spend(TRACE, changed[0])
-        if self.steps[0].loop.is_empty:
-            self.steps[0].loop.adopt(self._look(self.steps[0]), forget=True)
-            return self.steps[0]
-        return self._add(arguments)
+    def check_threads(self, step: CallStep) -> None:
+        """Raise `NotNow` if another thread can reach what the step uses."""
+        step.disturbed = False
+        while not self._context.owned and (paths := self._threads.look(step.graph.snapshot)):
+            if not step.graph.state.leave_out(step.graph.snapshot.unread(paths)):
+                raise NotNow(self._threads.reason)
+            step.forget()
 
     def replayed(self, calls: int) -> None:
         self._credit = min(CREDIT, self._credit + REPLAY * calls)
+        self._mutations.clear()
 
-    def spend(self, cost: float, cause: str) -> None:
+    def spend(self, cost: float, cause: str | None = None) -> None:
         self._credit -= cost
+        if self._credit < 0 and cause is None:
+            raise Unfusable("it keeps needing new traces. Let it branch on fewer values")
         if self._credit < 0:
             raise Unfusable(
                 f"{cause} keeps changing. Pass it as an argument, or keep it in a tensor that "
                 "is updated in place"
             )
 
+    def note_change(self, step: CallStep, before: Snapshot, after: Snapshot) -> None:
+        """A real call has changed Python objects. Follow them, or wait for that to stop."""
+        changed, followed = before.differences(after), self._context.followed
+        if step.graph.state.leave_out(before.unread(changed) | after.unread(changed)):
+            step.forget()
+            return
+        if followed.follow_logs(before, after, changed):
+            lists = tuple(path + "[" for path in followed.paths)
+            changed = [path for path in changed if not path.startswith(lists)]
+            followed.follow_numbers(before, after, changed)
+            return
+        if followed.follow_numbers(before, after, changed):
+            return
+        if step.has_traces:  # They hold for the state that the call began with.
+            step.graph.state.snapshot = before
+            before.distrust()
+        elif len(self.steps) > 1:
+            self.steps.remove(step)
+        self._mutations.update(changed)
+        ((path, times),) = self._mutations.most_common(1)
+        if times >= MUTATIONS:
+            raise Unfusable(
+                f"it changes {path}, which is Python state. Change that outside the function, or "
+                "keep it in a tensor"
+            )
+
+    def _choose(self, arguments: Arguments) -> CallStep:
+        context = self._context
+        if self.steps and (
+            self._version != context.followed.version or context.services.have_changed()
+        ):
+            self._version, self.steps = context.followed.version, self.steps[:1]
+            self._start_over(self.steps[0])
+        for step in self.steps:
+            if step.graph.snapshot.untouched():
+                return self._use(step)
+        if not self.steps:
+            return self._add(arguments)
+        changed: list[str] = []
+        for step in self.steps:
+            old, new = step.graph.snapshot, self._look(step)
+            if not (paths := old.differences(new)):
+                step.graph.state.adopt(new)
+                return self._use(step)
+            if not changed and self._adapt(step, old, new, changed := paths):
+                return self._choose(arguments)
+        self.spend(0, changed[0])
+        if not self.steps[0].has_traces:
+            return self._start_over(self.steps[0])
+        return self._add(arguments)
+
     def _adapt(self, step: CallStep, old: Snapshot, new: Snapshot, changed: list[str]) -> bool:
         """Make some of the changes not matter from now on. Says whether it could."""
-        if step.loop.leave_out(old.unread(changed) | new.unread(changed)):
-            return step.loop.snapshot.untouched()
-        stand_ins = self._context.stand_ins
-        if followed := stand_ins.follow_numbers(old, new, changed, new):
-            stand_ins.exit()
-            stand_ins.enter()
-        return followed
+        if step.graph.state.leave_out(old.unread(changed) | new.unread(changed)):
+            step.forget()
+            return True
+        return self._context.followed.follow_numbers(old, new, changed)
 
     def _look(self, step: CallStep) -> Snapshot:
-        new = step.loop.look()
-        self.spend(WALK, step.loop.snapshot.first_replaced(new) or "an object that it uses")
+        new = step.graph.state.look()
+        self.spend(WALK, step.graph.snapshot.first_replaced(new) or "an object that it uses")
         return new
+
+    def _start_over(self, step: CallStep) -> CallStep:
+        step.graph.state.adopt(step.graph.state.look())
+        step.forget()
+        return step
 
     def _use(self, step: CallStep) -> CallStep:
         if step is not self.steps[0]:
@@ -101,20 +153,9 @@ class Variants:
         return step
 
     def _add(self, arguments: Arguments) -> CallStep:
-        context, step = self._context, CallStep(self._context, arguments)
-        roots = {"arguments": step.inputs, "numbers": context.stand_ins.tensors, **self._roots}
-        step.loop = CallLoop(
-            context.name.rpartition(" ")[2], step, roots, context.seals, context.services.pending
-        )
-        step.loop.may_trace = self._may_trace
-        self._configure(step.loop)
+        step = CallStep(self._context, arguments, self._roots)
         if self.steps:
-            step.loop.inherit(self.steps[0].loop)
-        step.loop.adopt(step.loop.look(), forget=True)
-        self.steps = [step, *self.steps[: MAX_VARIANTS - 1]]
-        self._version = context.stand_ins.version
+            step.graph.state.inherit(self.steps[0].graph.state)
+        self.steps = [self._start_over(step), *self.steps[: MAX_VARIANTS - 1]]
+        self._version = self._context.followed.version
         return step
-
-    def _may_trace(self) -> bool:
-        self._credit -= TRACE
-        return self._credit >= 0

@@ -1,39 +1,93 @@
-"""Holds Ctrl-C back until a replay has ended its step, and the user's objects are up to date."""
+"""Holds signals back while the user's objects are not as a handler would expect them."""
 
 from __future__ import annotations
 
 import _signal as signal  # type: ignore[import-not-found]  # `signal` adds 30 µs of enums.
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import compress
 from types import FrameType
+from typing import Any, Self
+
+_NUMBERS = sorted(number for number in signal.valid_signals() if number < 32)
 
 
-class DeferredInterrupt:
-    """Inside, a first Ctrl-C is raised only on leaving. A handler of the user's is left alone.
+class HeldSignals:
+    """Inside, Python's handlers run only on leaving. A second Ctrl-C does not wait.
 
     Args:
-        stop_soon: Ends the work early. It says False if that would take too long to wait for.
+        every: Hold the program's own handlers too, and not just Python's for Ctrl-C.
+
+    Attributes:
+        stop_soon: Ends the work early. It says False if Ctrl-C would have to wait too long.
+        handled: Whether a handler has run inside `passing`.
     """
 
-    def __init__(self, stop_soon: Callable[[], bool]) -> None:
-        self._stop_soon, self._pending = stop_soon, False
+    def __init__(self, every: bool) -> None:
+        self.stop_soon: Callable[[], bool] = lambda: True
+        self.handled = False
+        self._every, self._holding = every, False
+        self._handlers: dict[int, Any] = {}
+        self._waiting: dict[int, FrameType | None] = {}
 
-    def __enter__(self) -> None:
-        self._active = (
-            threading.current_thread() is threading.main_thread()
-            and signal.getsignal(signal.SIGINT) is signal.default_int_handler
-        )
-        if self._active:
-            signal.signal(signal.SIGINT, self._handle)
+    def __enter__(self) -> Self:
+        if threading.current_thread() is not threading.main_thread():
+            return self
+        if self._every:
+            found = list(map(signal.getsignal, _NUMBERS))
+            self._handlers = dict(compress(zip(_NUMBERS, found, strict=True), map(callable, found)))
+        elif signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            self._handlers = {signal.SIGINT: signal.default_int_handler}
+        try:
+            self._holding = True
+            for number in self._handlers:
+                signal.signal(number, self._handle)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
 
     def __exit__(self, *error: object) -> None:
-        if self._active:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
-        if self._pending:
-            raise KeyboardInterrupt
+        try:
+            self._put_back()
+        finally:  # A handler that is back already may have raised in the middle.
+            self._holding = False
+            self._put_back()
+            self._deliver()
+
+    @contextmanager
+    def passing(self) -> Iterator[None]:
+        """Around the user's own code, which handlers interrupt as they always do."""
+        self._holding = False
+        try:
+            self._deliver()
+            yield
+        finally:
+            self._holding = True
+
+    def _put_back(self) -> None:
+        for number, handler in self._handlers.items():
+            if signal.getsignal(number) == self._handle:
+                signal.signal(number, handler)
+
+    def _deliver(self) -> None:
+        if not self._waiting:
+            return
+        waiting, self._waiting = self._waiting, {}
+        with ExitStack() as handlers:  # Each runs, even if another raises.
+            for number, frame in reversed(waiting.items()):
+                handlers.callback(self._run_handler, number, frame)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        if self._pending or not self._stop_soon():
-            self._pending = False
-            raise KeyboardInterrupt
-        self._pending = True
+        if self._holding:
+            soon = self.stop_soon()
+            if number != signal.SIGINT or (soon and number not in self._waiting):
+                self._waiting[number] = frame
+                return
+            self._waiting.pop(number, None)
+        self._run_handler(number, frame)
+
+    def _run_handler(self, number: int, frame: FrameType | None) -> None:
+        self.handled = True
+        self._handlers[number](number, frame)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Hashable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -32,12 +33,13 @@ def run_reference(
     layout: Layout,
     slots: list[Tensor],
     carry: list[Tensor],
-    calls: list[RecordedCall],
+    calls: list[RecordedCall] | None,
     outcomes: dict[Block, Hashable],
 ) -> Outcome | None:
     """It writes in the storages of `slots`, and draws from the real generators.
 
     It notes the outcome of each guard in `outcomes`, and follows those that are there already.
+    Callbacks are answered from `calls`, or made if that is None.
 
     Returns:
         None if no trace holds, or if the one that does makes other calls than these.
@@ -57,7 +59,7 @@ def run_reference(
             storages[buffer] = allocate(tree.capacity[buffer], buffer.device)
         return view.over(storages[buffer])
 
-    block, pending = tree.roots[layout], deque(calls)
+    block, pending = tree.roots[layout], deque(calls or ())
     sizes: Sizes = ()
     given: list[TensorDictBase] = []
     while True:
@@ -71,9 +73,10 @@ def run_reference(
             if block not in outcomes:
                 outcomes[block] = bind_guard(end, op, tensor)()
             outcome = outcomes[block]
-        elif pending and pending[0].callback is op.target:
+        elif calls is None or (pending and pending[0].callback is op.target):
             given.append(unflatten(op.kwargs["spec"], map(tensor, op.args)))
-            result = pending.popleft().repeat(op.target, given[-1].clone())
+            answer = op.target if calls is None else partial(pending.popleft().repeat, op.target)
+            result = answer(given[-1].clone())
             outcome, received = flatten(result, layout.carry.strides is not None)
         else:
             return None

@@ -33,7 +33,8 @@ _CODE = (
 
 def is_library(module: str | None) -> bool:
     """Whether a module's name belongs to one of `LIBRARIES`. All other code is the user's."""
-    return (module or "").partition(".")[0] in LIBRARIES
+    name = str(module or "")
+    return name.partition(".")[0] in LIBRARIES or name.startswith("namedtuple_")
 
 
 def is_library_module(module: types.ModuleType) -> bool:
@@ -85,8 +86,10 @@ def is_code(value: object) -> bool:
 
 def is_extension(cls: type) -> bool:
     """Whether a class is written in C, and so may keep state where Python cannot see it."""
-    heap_type = 1 << 9
-    return not cls.__flags__ & heap_type or type(vars(cls).get("__new__")) is type(len)
+    immutable, heap_type = 1 << 8, 1 << 9
+    return cls.__flags__ & (immutable | heap_type) != heap_type or type(
+        vars(cls).get("__new__")
+    ) is type(len)
 
 
 class _Unregistered:

@@ -96,7 +96,7 @@ class Pins:
                         self._pin(members, name, base.__name__)
 
     def _descend(self, owner: Any, names: Collection[str], seen: set[int] | None) -> None:
-        """Pin these members of a module or class and, unless `seen` is None, those of its members."""
+        """Pin these members of a module or class and, unless `seen` is None, theirs in turn."""
         if issubclass(type(owner), types.ModuleType):
             spaces = [kinds.namespace(owner)]
         elif issubclass(type(owner), type) and kinds.is_library_class(owner):

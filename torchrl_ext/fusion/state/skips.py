@@ -18,7 +18,6 @@ from torchrl_ext.fusion.state import kinds
 from torchrl_ext.fusion.state.names import Names
 
 MAX_ARRAY_BYTES = 1 << 20
-NUMBER_TYPES = (int, float, np.float64)
 MAX_INT = 1 << 62
 
 Sealed = Callable[[object], bool]
@@ -30,7 +29,7 @@ def sealed(value: object, belongs_to_host: Sealed) -> bool:
 
 
 def unmentioned_attribute(name: str, names: Names) -> bool:
-    """No code of the step spells the name, or computes names. `Watch` sees new code before it runs."""
+    """No code of the step spells the name or computes names. New code is seen before it runs."""
     return names.is_unused(name)
 
 

@@ -172,6 +172,10 @@ class Snapshot(Walk):
         if found is not None:
             self._places[layout] = found
 
+    def distrust(self) -> None:
+        """Its objects have changed since it was taken, so only its tokens are of use."""
+        self._stale = True
+
     def untouched(self) -> bool:
         """Whether all is as at `mark`.
 

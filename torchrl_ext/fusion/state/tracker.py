@@ -145,8 +145,8 @@ class Tracker:
     def note_replaced(self, before: Snapshot, after: Snapshot, trace: Trace) -> None:
         self.replaced.update(renewal.replaced_holders(before, after, trace.rebound))
 
-    def renew(self) -> None:
-        """Call this before a replay."""
-        if self.replaced:
+    def renew(self, positions: Collection[int] | None = None) -> None:
+        """Put copies in the place of some holders: by default, of all that are `replaced`."""
+        if chosen := self.replaced if positions is None else positions:
             assert self.snapshot is not None
-            renewal.renew(self.snapshot, self.replaced)
+            renewal.renew(self.snapshot, chosen)

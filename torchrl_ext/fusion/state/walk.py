@@ -28,6 +28,7 @@ from torchrl_ext.fusion.state.refs import (
     GradientRef,
     ItemRef,
     Ref,
+    Root,
     ScriptAttributeRef,
     TupleItemRef,
     WeakRef,
@@ -114,6 +115,8 @@ class Walk:
         gradients: The positions of the slots that are gradients, with their parameters.
         numbers: The places that hold an int or a float, by path.
         places: Those that are followed, each with the form of its value.
+        followed_refs: All at a followed path, whatever they hold.
+        cells: The variables of closures, with their paths.
         libraries: The modules and classes of libraries that were met, by id.
         generators: torch's generators, by path. `samplers` has those of NumPy and of Python.
         unready: Whether some tensor is waiting for its shape or its values.
@@ -127,6 +130,8 @@ class Walk:
         self.sealed, self.names, self.with_gradients = sealed, names, with_gradients
         self.followed = followed
         self.places: dict[str, tuple[Ref, Hashable]] = {}
+        self.cells: list[Root] = []
+        self.followed_refs: dict[str, Ref] = {}
         self.libraries: dict[int, Any] = {}
         self.gradients: dict[int, Tensor] = {}
         self.numbers: dict[str, Ref] = {}
@@ -174,12 +179,14 @@ class Walk:
         self._visit(value, ref, path, depth)
 
     def _visit(self, value: Any, ref: Ref, path: str, depth: int) -> None:
-        if path in self.followed and isinstance(ref, ItemRef | AttributeRef):
-            if (form := skips.followed(value)) is not None:
-                self.places[path] = ref, form
-                self.objects.pass_over(ref)
-                self.tokens.append((path, ("followed", form)))
-                return
+        is_followed = path in self.followed and isinstance(ref, ItemRef | AttributeRef)
+        if is_followed:
+            self.followed_refs[path] = ref
+        if is_followed and (form := skips.followed(value)) is not None:
+            self.places[path] = ref, form
+            self.objects.pass_over(ref)
+            self.tokens.append((path, ("followed", form)))
+            return
         if (kind := type(value)) is int or issubclass(kind, float):
             self.numbers[path] = ref
         if issubclass(kind, VALUES):
@@ -326,7 +333,8 @@ class Walk:
         code, outer = function.__code__, self._way
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self._way = Way(id(function), name)
-            self._watch(AttributeRef(cell, "cell_contents"), f"{path}.{name}", depth)
+            self.cells.append(root := Root(f"{path}.{name}", AttributeRef(cell, "cell_contents")))
+            self._watch(root.ref, root.path, depth)
         if not skips.library_code(function):
             self._way = Way(id(function), code.co_name)
             self._enter_attributes(vars(function), path, depth)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -43,10 +43,15 @@ class Buffers:
         self.before: list[Tensor] = []
         self.generators: dict[Buffer, torch.Generator] = {}
         self._start_states: dict[Buffer, Tensor] = {}
+        self._busy: set[Buffer] = set()
         self._snapshot, self._refuse, self._serial = snapshot, refuse, 0
 
     def __contains__(self, tensor: Tensor) -> bool:
         return storage_id(tensor) in self.by_storage
+
+    def set_busy(self, generators: Collection[torch.Generator]) -> None:
+        """Another thread draws from these. The step may not, and `undo` leaves them alone."""
+        self._busy = set(map(_rng_buffer, generators))
 
     def begin(self, views: list[View], carry: list[Tensor]) -> None:
         for view, tensor in zip(views, carry, strict=True):
@@ -64,7 +69,8 @@ class Buffers:
             if buffer.kind == "state":
                 self.storages[buffer].copy_(self.inputs[buffer])
         for buffer, state in self._start_states.items():
-            self.generators[buffer].set_state(state)
+            if buffer not in self._busy:
+                self.generators[buffer].set_state(state)
 
     def written_paths(self) -> set[str]:
         """The slots whose memory the step wrote in place."""
@@ -154,6 +160,16 @@ class Buffers:
         self, where: SourceLine, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Buffer:
         """The generator that a random op draws from."""
+        if (buffer := self._generator_of(where, args, kwargs)) in self._busy:
+            self._refuse(
+                f"{where} draws from the same generator as another thread. Give one of the two a "
+                "torch.Generator of its own"
+            )
+        return buffer
+
+    def _generator_of(
+        self, where: SourceLine, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Buffer:
         given = [g for g in (*args, *kwargs.values()) if isinstance(g, torch.Generator)]
         if not given:
             first = next(schemas.tensors_in(args), None)

@@ -25,6 +25,8 @@ _INDEXING = {"__getitem__", "__setitem__"}
 # These change when a tensor is written or replaced, which needs no new trace. Libraries read them
 # only to compare two tensors, but users keep them, as the key of a cache.
 _BOOKKEEPING = {"_version", "_cdata", "data_ptr", "untyped_storage", "storage", "is_shared"}
+# A function is traced on copies of its arguments, which lie elsewhere and have another history.
+_ORIGINS = {"storage_offset", "as_strided", "_base", "_is_view", "is_set_to", "is_inference"}
 
 
 class Functions(TorchFunctionMode):
@@ -85,7 +87,8 @@ class Functions(TorchFunctionMode):
             args = (*self._lookups.rewrite(*args[:2]), *args[2:])
         elif name.isidentifier():
             self._guard_sizes(name, args, kwargs)
-        if name in _BOOKKEEPING and not is_library(_caller().f_globals.get("__name__")):
+        hidden = name in _BOOKKEEPING or (name in _ORIGINS and self.gradients_are_state)
+        if hidden and not is_library(_caller().f_globals.get("__name__")):
             self._refuse(f"reads a tensor's {name}")
         result = func(*args, **kwargs)
         if name in _READS and len(self._nodes) == recorded:

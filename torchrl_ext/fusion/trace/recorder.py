@@ -147,7 +147,7 @@ class Recorder:
         self, callback: HostCallback, data: TensorDictBase, known: RecordedCall | None
     ) -> TensorDictBase:
         """Record a callback. It is made, unless it is `known` already or this is a dry run."""
-        with self._paused():
+        with self.paused():
             self.watch.check_samplers()
             if known is not None:
                 result = known.repeat(callback, data)
@@ -186,7 +186,7 @@ class Recorder:
         return strided_copy(data) if self._exact else data.clone()
 
     @contextmanager
-    def _paused(self) -> Iterator[None]:
+    def paused(self) -> Iterator[None]:
         was, self.watch.paused = self.watch.paused, True
         try:
             yield
@@ -217,7 +217,7 @@ class Recorder:
         """Guard the values that C++ is about to read where no mode sees it."""
         for tensor in schemas.read_as_sizes(name, args, kwargs):
             where = locate(sys._getframe())
-            with self._paused():
+            with self.paused():
                 op = Op(aten.alias.default, (self.buffers.view(tensor, where),), where=where)
                 self.nodes.append(Guard("value", op, outcome_of(tensor)))
 

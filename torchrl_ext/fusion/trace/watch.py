@@ -33,7 +33,13 @@ _TELLING_MODULES = (
 # Built-in functions of the libraries that read or change the world outside the step.
 _IMPURE_MODULES = {
     *("time", "posix", "nt", "io", "_io", "_socket", "select", "_queue", "_random", "mmap"),
-    *("_sqlite3", "_posixsubprocess"),
+    *("_sqlite3", "_posixsubprocess", "_signal"),
+}
+# A replay would run without these settings of torch, and a trace that stops would leave them on.
+_SETTINGS = {
+    *("_set_default_dtype", "_set_default_tensor_type", "_set_deterministic_algorithms"),
+    *("_set_float32_matmul_precision", "set_num_threads", "set_anomaly_enabled"),
+    *("set_flush_denormal", "_push_saved_tensors_default_hooks"),
 }
 _IMPURE_NAMES = {"print", "input", "now", "today", "utcnow", "start_new_thread"}
 # These read a tensor's values without going through the dispatcher.
@@ -163,6 +169,8 @@ class Watch:
         module = function.__module__ or _defining_module(owner, name)
         if (
             name in _IMPURE_NAMES
+            or (name in _SETTINGS and self._snapshot.with_gradients)
+            or (module == "_warnings" and name == "warn" and self._warns_for_user(caller))
             or (module in _IMPURE_MODULES and name not in _HARMLESS_NAMES)
             or (name in _GENERATOR_CALLS and isinstance(owner, torch.Generator))
             or not is_library(module or "builtins")
@@ -170,6 +178,10 @@ class Watch:
             clock = module == "time"  # Says more than the library function that reads it.
             called = (not clock and _entry_point(frame)) or f"{module}.{name}"
             self._refuse(f"{locate(frame)} calls {called}(), which a graph cannot repeat")
+
+    def _warns_for_user(self, caller: str) -> bool:
+        """A function's warnings are repeated only if it looks `warn` up in its module."""
+        return self._snapshot.with_gradients and not is_library(caller)
 
 
 def call_step(step: Step, carry: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
@@ -223,7 +235,7 @@ def _defining_module(owner: object, name: str) -> str | None:
 
 
 def _is_warning(frame: types.FrameType | None) -> bool:
-    """Whether a warning is being shown. Python shows each once, so a replay loses nothing."""
+    """Whether a warning is being shown, which is no effect of the step itself."""
     while frame is not None and frame.f_code.co_name != "_showwarnmsg":
         frame = frame.f_back
     return frame is not None

@@ -130,6 +130,6 @@ def test_a_compiled_function_scans_natively_and_sees_a_change(request):
     options = {"negate": False}
     function = fuse(lambda x: -x if options["negate"] else x + 1)
     assert [function(torch.ones(())).item() for _ in range(4)] == [2] * 4
-    assert function._latest.snapshot.objects.scan is not scan_in_python
+    assert function._calls._latest.graph.snapshot.objects.scan is not scan_in_python
     options["negate"] = True
     assert function(torch.ones(())) == -1

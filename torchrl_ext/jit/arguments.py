@@ -1,0 +1,165 @@
+"""A call's arguments, flat, and the copies of them that a graph reads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from tensordict import TensorDictBase, is_tensor_collection
+from torch import Tensor
+
+from torchrl_ext.devices import CPU
+from torchrl_ext.fusion import Unfusable, distinct, is_plain
+from torchrl_ext.jit.history import with_history
+from torchrl_ext.jit.numbers import Number, tensor_of
+from torchrl_ext.jit.pytree import TENSOR, Flattener, Structure
+
+MAX_COPIED_BYTES = 64 << 20  # Copying more of the CPU's memory takes longer than any Python saved.
+
+
+class Call(NamedTuple):
+    """What the user asks for. With `mapped`, the first argument has a row for each call."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    mapped: bool = False
+
+    def single(self, index: int) -> Call:
+        if not self.mapped:
+            return self
+        return Call(self.function, (self.args[0][index], *self.args[1:]), self.kwargs)
+
+    def make(self) -> Any:
+        """Call the user's function. Walks up the stack stop at this frame."""
+        return self.function(*self.args, **self.kwargs)
+
+
+class Arguments(Flattener):
+    """A tensor is a leaf if a copy with its strides is as good. Any other is state, as a module is.
+
+    Attributes:
+        structure: All but the values of the leaves.
+        tensors: The leaves that are no numbers.
+    """
+
+    def __init__(self, call: Call, varies: Callable[[Any], bool] = lambda _: False) -> None:
+        super().__init__(varies)
+        self.call = call
+        self.structure = self.add((call.args, call.kwargs))
+        self.tensors: list[Tensor] = [leaf for leaf in self.leaves if type(leaf) is Tensor]
+
+    def describe_tensor(self, tensor: Tensor) -> Structure | None:
+        if type(tensor) is not Tensor or not is_plain(tensor) or vars(tensor):
+            return None
+        needs_gradient = tensor.requires_grad
+        if tensor.is_leaf and (needs_gradient or tensor.grad is not None):
+            return None
+        if tensor.is_conj() or tensor.is_neg():
+            return None
+        return TENSOR, tensor.dtype, tensor.shape, tensor.stride(), tensor.device, needs_gradient
+
+    def check(self, calls: int) -> None:
+        """Refuse those that no graph can take, or that are too large to copy for so many calls."""
+        for each in self.objects:
+            if is_tensor_collection(each) or type(each).__module__ == "numpy":
+                raise Unfusable(
+                    f"it is given a {type(each).__name__}. Pass tensors and plain TensorDicts, "
+                    "as to_tensordict(), exclude() or torch.as_tensor() give them"
+                )
+        copied = sum(
+            extent(t) * t.itemsize for t in self.tensors if t.is_cpu or extent(t) > t.numel()
+        )
+        if copied > MAX_COPIED_BYTES * calls:
+            raise Unfusable(
+                f"its arguments span {copied >> 20} MiB, which each call would copy. Pass one "
+                "contiguous minibatch, or use map()"
+            )
+
+
+class Copies:
+    """Memory at fixed addresses for arguments of one structure.
+
+    Attributes:
+        tensors: One for each leaf and, for a mapped call, last the row that it has come to.
+    """
+
+    def __init__(self, arguments: Arguments) -> None:
+        self._mapped = arguments.call.mapped
+        with torch.inference_mode(False):
+            self.tensors = list(map(_allocate, arguments.leaves))
+            if self._mapped:
+                device = next((each.device for each in self.tensors), CPU.torch)
+                self.tensors.append(torch.zeros(1, dtype=torch.int64, device=device))
+        # An accelerator copies many tensors in one launch if they have one dtype.
+        groups: dict[object, list[tuple[int, Tensor]]] = {}
+        self._numbers: list[int] = []
+        for i, (leaf, copy) in enumerate(zip(arguments.leaves, self.tensors, strict=False)):
+            if type(leaf) is not Tensor:
+                self._numbers.append(i)
+            else:
+                group = copy.is_cpu or (copy.dtype, copy.device)
+                groups.setdefault(group, []).append((i, distinct(copy)))
+        self._groups = [list(zip(*group, strict=True)) for group in groups.values()]
+        self._are_bare = not any(t.requires_grad or 0 in t.stride() for t in arguments.tensors)
+
+    def load(self, arguments: Arguments, row: int) -> None:
+        leaves = arguments.leaves
+        for positions, targets in self._groups:
+            sources = [leaves[i] for i in positions]
+            if not self._are_bare:
+                sources = [distinct(each.detach()) for each in sources]
+            torch._foreach_copy_(targets, sources)
+        for i in self._numbers:
+            self.tensors[i].fill_(leaves[i])
+        if self._mapped:
+            self.tensors[-1].fill_(row)
+
+    def stand_ins(self, arguments: Arguments) -> list[Any]:
+        """The leaves that a rehearsal gives the function."""
+        leaves: list[Any] = []
+        for leaf, copy in zip(arguments.leaves, self.tensors, strict=False):
+            if type(leaf) is not Tensor:
+                leaves.append(Number(copy, type(leaf)))
+            elif leaf.requires_grad:
+                leaves.append(with_history(copy, type(leaf.grad_fn).__name__))
+            else:
+                leaves.append(copy.detach())
+        return leaves
+
+    def next_row(self, rows: Tensor | TensorDictBase) -> Any:
+        """In a rehearsal, the row that a mapped call has come to."""
+        row = _row_of(rows, self.tensors[-1])
+        self.tensors[-1].add_(1)
+        return row
+
+
+def has_dense_rows(rows: Any) -> bool:
+    """Whether a gathered row is as good as the view that `rows[i]` gives."""
+    flat = Arguments(Call(len, (rows,), {}))
+    dense = (each[0].is_contiguous() and not each.requires_grad for each in flat.tensors)
+    return not flat.objects and all(dense)
+
+
+def extent(tensor: Tensor) -> int:
+    """How many elements lie from its first to its last."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
+
+
+def _allocate(leaf: Any) -> Tensor:
+    if type(leaf) is not Tensor:
+        return tensor_of(leaf)
+    memory = torch.zeros(extent(leaf), dtype=leaf.dtype, device=leaf.device)
+    return memory.as_strided(leaf.shape, leaf.stride()).detach()
+
+
+def _row_of(rows: Tensor | TensorDictBase, position: Tensor) -> Any:
+    if isinstance(rows, Tensor):
+        return rows.index_select(0, position.to(rows.device))[0]
+    return rows.apply(
+        lambda leaf: _row_of(leaf, position).unsqueeze(0),
+        batch_size=[1, *rows.shape[1:]],
+        filter_empty=False,
+    )[0]

@@ -1,0 +1,333 @@
+"""A call that the user's own function makes, on the real objects, with a replay held against it.
+
+Every path is audited when it is traced, and now and then afterwards. The function's outcome is the
+truth. A replay's takes its place only if the two agree, so that audits change no bit of a sound run.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+
+from torchrl_ext.fusion import (
+    STRIKES,
+    Changes,
+    HeldSignals,
+    Moment,
+    Reach,
+    RecordedCall,
+    Retry,
+    Snapshot,
+    Unfusable,
+    Witness,
+    torch_settings,
+    version_of,
+    visible_code,
+)
+from torchrl_ext.jit.arguments import Arguments
+from torchrl_ext.jit.methods import Method
+from torchrl_ext.jit.numbers import asks_for_type, compares_types
+from torchrl_ext.jit.picture import Picture, Start
+from torchrl_ext.jit.pytree import Contents
+from torchrl_ext.jit.rehearsal import CHANGES_ARGUMENT, Rehearsal
+from torchrl_ext.jit.step import CallStep
+from torchrl_ext.jit.threads import busy_generators
+from torchrl_ext.jit.variants import TRACE, Variants
+
+
+class _FunctionError(BaseException):
+    """Carries an error of the user's function past the handlers for our own. It is `args[0]`."""
+
+
+class Outcome(NamedTuple):
+    """One way in which the call has been made."""
+
+    result: Any
+    changes: Changes
+    picture: Picture
+    after: Snapshot
+
+
+def audit(
+    variants: Variants,
+    step: CallStep,
+    arguments: Arguments,
+    number: int,
+    signals: HeldSignals,
+    replay_first: bool,
+    results: list[Any],
+) -> None:
+    """As `Audit.run`. The only errors that it raises are the function's own."""
+    try:
+        if replay_first:
+            variants.check_threads(step)
+        made = Audit(variants, step, arguments, len(results), number, signals)
+        made.run(replay_first and step.has_traces, results)
+        return
+    except _FunctionError as carried:
+        (error,) = carried.args
+    except Exception as failure:
+        raise Unfusable(f"tracing failed ({failure!r:.300})") from failure
+    try:
+        raise error
+    finally:
+        del error  # Its traceback holds this frame.
+
+
+class Audit:
+    """One audited call.
+
+    Args:
+        variants: Where the step comes from.
+        step: That for the present state.
+        arguments: Those of the call.
+        row: The one that a mapped call has come to.
+        number: How many calls have come before, for messages.
+        signals: They are held, except while the function itself runs.
+    """
+
+    def __init__(
+        self,
+        variants: Variants,
+        step: CallStep,
+        arguments: Arguments,
+        row: int,
+        number: int,
+        signals: HeldSignals,
+    ) -> None:
+        self._variants, self._step, self._graph = variants, step, step.graph
+        self._arguments, self._row, self._number, self._signals = arguments, row, number, signals
+        self._call, self._answers = arguments.call.single(row), step.context.services.answers
+        self._before = before = step.graph.state.look()
+        self._moment = moment = Moment(before, step.graph.written, step.own_storages())
+        named = {f"argument {i + 1}": each for i, each in enumerate(self._call.args)}
+        self._start = Start(moment, {**named, **self._call.kwargs})
+        moment.add_generators(step.generators)
+        self._busy = [] if step.context.owned else busy_generators(moment.list_generators())
+        moment.restart_generators(without=self._busy)
+        self._made: list[RecordedCall] = []  # The calls to services, by whichever went first.
+        self._exchanged: list[tuple[torch.Tensor, int]] = []
+        self._outcomes: dict[Any, Hashable] = {}
+        self._interpreted = 0
+
+    def run(self, replay_first: bool, results: list[Any]) -> None:
+        """Make the call, and add its result. Whatever is raised after that, the call has counted.
+
+        Args:
+            replay_first: Whether a trace may hold. If none does, the function is watched and traced.
+            results: Those so far.
+        """
+        replayed = self._replay(first=True) if replay_first else None
+        witness = Witness(self._before) if replayed is None else None
+        truth = self._call_function(witness, results)
+        if truth is None or not self._may_go_back(truth, witness, replayed):
+            return
+        kept = truth
+        truth.changes.undo()
+        try:
+            if witness is None or self._trace(truth, witness):
+                kept = self._judge(truth, replayed or self._replay(), is_new=witness is not None)
+        finally:
+            self._moment.changes().undo()
+            kept.changes.redo()
+            results[-1] = kept.result
+            self._graph.state.adopt(self._graph.state.look())
+
+    def _call_function(self, witness: Witness | None, results: list[Any]) -> Outcome | None:
+        """The real call. None if a signal handler has run, as that may have changed anything."""
+        picture, context = Picture(self._start), self._step.context
+        settings = torch.is_grad_enabled(), torch_settings()
+        contents = Contents(self._arguments.nodes)
+        self._rises: dict[int, int] = {}
+        if witness is not None:
+            witness.on_growth = self._start.catch_up
+        with self._services(picture, first=True), context.services.reported(witness):
+            with self._signals.passing(), nullcontext() if witness else visible_code():
+                try:
+                    results.append(witness.run(self._call.make) if witness else self._call.make())
+                except Exception as error:
+                    raise _FunctionError(error) from None
+        if self._signals.handled:
+            return None
+        if witness is not None and witness.refusal and not self._before.unready:
+            raise Unfusable(witness.refusal)
+        if settings != (torch.is_grad_enabled(), torch_settings()):
+            raise Unfusable("it leaves a setting of torch changed. Use a `with` block")
+        if not contents.keep_their_forms():
+            raise Unfusable(CHANGES_ARGUMENT)
+        for mark in self._moment.marks:
+            if rise := version_of(mark.tensor) - mark.version:
+                self._rises[id(mark.tensor)] = rise
+                self._graph.written.add(mark.path)
+        return self._outcome(results[-1], picture)
+
+    def _may_go_back(
+        self, truth: Outcome, witness: Witness | None, replayed: Outcome | None
+    ) -> bool:
+        """Whether the real call can be undone and done again, with nobody the wiser."""
+        step, state, before, after = self._step, self._graph.state, self._before, truth.after
+        changed = bool(before.differences(after))
+        if replayed is not None and (changed or truth.changes.obstacle):
+            raise self._divergence(truth.picture.difference(replayed.picture, 1.0), is_new=False)
+        if before.tokens != self._graph.snapshot.tokens:  # More of the state has been found.
+            step.forget()
+        state.adopt(after)
+        self._variants.check_threads(step)
+        if witness is not None:
+            self._variants.spend(TRACE)
+        if changed:
+            self._variants.note_change(step, before, after)
+            return False
+        if truth.changes.obstacle:
+            raise Unfusable(truth.changes.obstacle)
+        self._check_services()
+        is_known = step.context.followed.load(after)
+        if state.snapshot is not after or state.leave_out(after.unread()) or not is_known:
+            step.forget()
+            return False
+        return self._moment.has_saved(self._graph.written)
+
+    def _check_services(self) -> None:
+        """A replay calls them while the function's own objects and tensors are out of date."""
+        tensors = [tensor for tensor, version in self._exchanged if version_of(tensor) != version]
+        tensors += self._arguments.tensors
+        methods = [call.callback for call in self._made if isinstance(call.callback, Method)]
+        for method in {id(each.service): each for each in methods}.values():
+            reach = Reach(self._before)
+            reach.add([method.service])
+            paths = reach.shared() or ["a tensor" for each in tensors if reach.holds(each)]
+            if paths and not self._step.context.owned:
+                raise Unfusable(
+                    f"{method} can reach {paths[0]}, which the function uses too. Call it outside "
+                    "the function"
+                )
+            self._step.context.services.note_parts(method.service)
+
+    def _trace(self, truth: Outcome, witness: Witness) -> bool:
+        """Rehearse the real call's path. Says whether a replay of it can be compared now."""
+        step, graph, moment = self._step, self._graph, self._moment
+        drawn = {id(each) for each in truth.changes.drawn}
+        idle = [each for each in moment.list_generators() if id(each) not in drawn]
+        moment.restart_generators(without=idle)  # What another thread draws meanwhile stays drawn.
+        try:
+            with self._services(Picture(self._start)):
+                rehearsal = Rehearsal(step, self._arguments, self._row, self._before, self._rises)
+                has_stand_ins = rehearsal.run([*self._busy, *idle])
+        except Retry:
+            graph.state.adopt(self._before.again())
+            step.forget()
+            return False
+        finally:
+            moment.changes().undo()
+        for code, scope in witness.codes.values() if has_stand_ins else ():
+            if compares_types(code, scope):
+                raise Unfusable(asks_for_type(f"{code.co_name}()"))
+        graph.state.pin(witness.codes.values())
+        step.generators = list(graph.tree.generators.values())
+        if moment.has_saved(graph.written) and moment.has_generators(step.generators):
+            return True
+        step.forget()  # The next call saves more.
+        return False
+
+    def _replay(self, first: bool = False, interpreted: bool = False) -> Outcome | None:
+        """Replay the call, and undo that. None if no trace holds."""
+        state, picture = self._graph.state, Picture(self._start)
+        state.adopt(self._before.again())
+        self._step.context.followed.load(self._graph.snapshot)
+        outcomes = self._outcomes if interpreted else None
+        self._interpreted += interpreted
+        try:
+            with self._services(picture, first):
+                results = self._step.replay(self._arguments, self._row, 1, self._signals, outcomes)
+            return self._outcome(results[0], picture) if results else None
+        finally:
+            self._moment.changes().undo()
+
+    def _judge(self, truth: Outcome, replayed: Outcome | None, is_new: bool) -> Outcome:
+        """The outcome that counts. It raises if the traces differ from the function."""
+        step, graph = self._step, self._graph
+        exact = graph.builder.exact and not graph.tree.accelerators
+        tolerance = None if exact else graph.tolerance
+        suspect = replayed and truth.picture.difference(replayed.picture, tolerance)
+        if replayed is not None and suspect is None:
+            return self._passed(replayed)
+
+        # Rounding can tip a comparison, and a device graph draws its random numbers in another
+        # order. Neither happens when the traces run on torch's own kernels.
+        def rerun() -> Picture:
+            outcome = self._replay(interpreted=True)
+            return truth.picture if outcome is None else outcome.picture
+
+        if (traced := self._replay(interpreted=True)) is None:
+            if is_new:  # Nothing has shown that the new trace is right.
+                step.forget()
+            return truth
+        may_keep = replayed if replayed is not None and step.context.owned else truth
+        if difference := truth.picture.difference(traced.picture, tolerance, rerun):
+            disturbed = threading.active_count() > 1 and truth.picture.drew_otherwise(
+                traced.picture
+            )
+            if disturbed and step.context.owned:
+                return self._passed(may_keep)
+            if disturbed:  # The next call shows whether another thread has drawn, or the function.
+                step.forget()
+                return truth
+            raise self._divergence(difference, is_new)
+        if replayed is None:
+            return self._passed(truth)
+        if graph.tree.accelerators or not truth.picture.difference(
+            replayed.picture, tolerance, rerun
+        ):
+            return self._passed(replayed)
+        step.suspicions += 1  # Rounding does not tip the same way in several calls in a row.
+        if step.suspicions == STRIKES:
+            step.suspicions = 0
+            graph.builder.stop_compiling(
+                f"generated code disagrees with Python. {self._since(suspect)}"
+            )
+        return may_keep
+
+    def _passed(self, kept: Outcome) -> Outcome:
+        step = self._step
+        step.suspicions, step.sound_call, step.saved_bytes = 0, self._number, self._moment.nbytes
+        self._graph.costs.audited(self._interpreted)
+        self._variants.replayed(1)
+        return kept
+
+    def _divergence(self, difference: str | None, is_new: bool) -> Unfusable:
+        if is_new:
+            return Unfusable(
+                f"it does something that tracing cannot see: after a replay, {difference}. No "
+                "call was affected"
+            )
+        return Unfusable(
+            f"it depends on something that tracing cannot see. {self._since(difference)}"
+        )
+
+    def _since(self, difference: str | None) -> str:
+        affected = f"All from call {self._step.sound_call} on may be affected"
+        return f"In call {self._number}, {difference}. {affected}"
+
+    def _outcome(self, result: Any, picture: Picture) -> Outcome:
+        after, changes = self._before.again(), self._moment.changes()
+        picture.complete(result, after, changes)
+        return Outcome(result, changes, picture, after)
+
+    @contextmanager
+    def _services(self, picture: Picture, first: bool = False) -> Iterator[None]:
+        """Around one run. If it may be the `first` to make some calls, those answer all later runs."""
+        answers = self._answers
+        made: list[RecordedCall] = []
+        answers.ready.extend(self._made)
+        answers.made, answers.closed, answers.witness = made, not first, picture.add_call
+        answers.generators = self._moment.list_generators
+        try:
+            yield
+        finally:
+            if first:
+                self._made, self._exchanged = made, answers.exchanged
+            answers.reset()

@@ -1,0 +1,219 @@
+"""What is left to Python after a replay, so that the objects are those that the function leaves."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchrl_ext.fusion import (
+    CallGraph,
+    OutputBuffer,
+    distinct,
+    set_versions,
+    untracked,
+    version_of,
+)
+from torchrl_ext.jit.arguments import Arguments, Copies
+from torchrl_ext.jit.followed import Key
+from torchrl_ext.jit.history import Spent, with_history
+from torchrl_ext.jit.pytree import Structure, Unflattener, apply_edits
+
+CASE = "case"  # The column that says which ending a row has, once there are several.
+
+
+class Leaf(NamedTuple):
+    """Where a tensor or a number that leaves the function lies.
+
+    Attributes:
+        home: In a column of the row, an argument, a slot, or the tensor that a slot had before.
+        at: Which of those.
+        view: Its offset from that tensor, its sizes and its strides. None if it is that tensor.
+    """
+
+    home: Literal["column", "argument", "slot", "former slot"]
+    at: Any
+    view: tuple[int, tuple[int, ...], tuple[int, ...]] | None = None
+    history: Spent | None = None
+
+
+# Of a slot's new tensor: the slot that had it, an argument or, if it is new, any history that it has.
+Origin = int | Leaf | Spent | None
+
+
+@dataclass(frozen=True)
+class Ending:
+    """That of one path through the function.
+
+    Attributes:
+        structure: Of the result, the edits to the arguments, and what is appended to which list.
+        edited: The positions of the arguments that those edits are to.
+        written_arguments: The node and the leaf of each that is written in place.
+        written_slots: Those whose tensors are written in place.
+        moved: Each slot that gets another tensor, with the origin of that.
+        overwritten: The slots that are written and then moved, each with the column of its values.
+        replaced: The positions of the holders that are replaced by new ones.
+        assigned: The followed numbers that get new values, and whether they are only added to.
+        argument_versions: How far the version count of each node rises; `slot_versions` likewise.
+        returns_given: Whether a result lies in an argument or the state, or state in an argument.
+    """
+
+    structure: Structure
+    leaves: tuple[Leaf, ...]
+    edited: tuple[int, ...]
+    written_arguments: tuple[tuple[int, int], ...]
+    written_slots: frozenset[int]
+    moved: tuple[tuple[int, Origin], ...]
+    overwritten: tuple[tuple[int, str], ...]
+    replaced: frozenset[int]
+    assigned: tuple[tuple[Key, bool], ...]
+    argument_versions: tuple[tuple[int, int], ...]
+    slot_versions: tuple[tuple[int, int], ...]
+    returns_given: bool
+
+    @functools.cached_property
+    def origins(self) -> dict[int, Origin]:
+        return dict(self.moved)
+
+    @functools.cached_property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(leaf.at for leaf in self.leaves if leaf.home == "column"))
+
+    @functools.cached_property
+    def makes_all_anew(self) -> bool:
+        return all(origin is None for _, origin in self.moved)
+
+    def may_repeat(self, rebound: set[int]) -> bool:
+        """Whether Python can wait until a run of many steps is over, given the tree's slots."""
+        touches_given = self.returns_given or self.edited or self.written_arguments
+        return not touches_given and rebound.isdisjoint(self.written_slots)
+
+
+class Finish:
+    """Ends the steps of one replay.
+
+    Args:
+        graph: Its slots have the new tensors that the program has given them.
+        former: The tensors that they had before.
+        output: The rows.
+        cases: The ending of each row that was filled, as a position among `endings`.
+        endings: All that the step has.
+    """
+
+    def __init__(
+        self,
+        graph: CallGraph,
+        former: list[Tensor],
+        output: OutputBuffer,
+        cases: list[int],
+        endings: Sequence[Ending],
+    ) -> None:
+        assert output.spec is not None
+        self._graph, self._former, self._cases = graph, former, cases
+        self._endings = [endings[case] for case in cases]
+        self._counts = [(endings[case], n) for case, n in Counter(cases).items()]
+        self._columns = {name: output.columns[i] for i, (name, _) in enumerate(output.spec.entries)}
+
+    @property
+    def assigned(self) -> dict[Key, bool]:
+        assigned: dict[Key, bool] = {}
+        for ending, _ in self._counts:
+            for key, added in ending.assigned:
+                assigned[key] = added and assigned.get(key, True)
+        return assigned
+
+    def settle_slots(self, arguments: Arguments) -> None:
+        """A program gives every rebound slot a new tensor. Undo that where the function does not."""
+        graph, former, last = self._graph, self._former, self._endings[-1]
+        snapshot, rebound = graph.snapshot, graph.tree.rebound
+        for i, column in last.overwritten:
+            distinct(untracked(former[i])).copy_(self._columns[column][0])
+        final: dict[int, Tensor] = {}
+        origins = {} if last.makes_all_anew and len(last.moved) == len(rebound) else self._origins()
+        for i, origin in origins.items():
+            if isinstance(origin, Spent):
+                leaves = [former[leaf] for leaf in origin.leaves]
+                final[i] = with_history(snapshot.tensors[i], origin.name, leaves)
+            elif isinstance(origin, Leaf):
+                final[i] = self._tensor(origin, {}, arguments)
+            elif origin is not None:
+                final[i] = former[origin]
+                if origin == i and i in last.written_slots:
+                    distinct(untracked(former[i])).copy_(distinct(snapshot.tensors[i]))
+        if last.replaced:  # The old holders keep their old tensors.
+            final = {i: snapshot.tensors[i] for i in rebound} | final
+            for i in rebound:
+                snapshot.rebind(i, former[i])
+            graph.state.renew(last.replaced)
+        for i, tensor in final.items():
+            snapshot.rebind(i, tensor)
+        graph.settle((self._cases[-1], *origins.values()))
+        if any(isinstance(origin, Leaf) for origin in origins.values()):
+            graph.state.set_layout(None)  # The argument may be a part of anything.
+        for ending, times in self._counts:
+            _raise_versions(former, ending.slot_versions, times)
+
+    def write_arguments(self, arguments: Arguments, copies: Copies) -> None:
+        last = self._endings[-1]
+        for node, leaf in last.written_arguments:
+            distinct(untracked(arguments.nodes[node])).copy_(distinct(copies.tensors[leaf]))
+        _raise_versions(arguments.nodes, last.argument_versions, 1)
+
+    def results(self, arguments: Arguments, shared: bool) -> list[Any]:
+        """Make each row's edits and appends. With `shared`, its tensors may be views of columns."""
+        snapshot, results = self._graph.snapshot, []
+        for ending, columns in zip(self._endings, self._rows(shared), strict=True):
+            leaves = [self._tensor(leaf, columns, arguments) for leaf in ending.leaves]
+            values = Unflattener(leaves, (), arguments.nodes, lambda i: snapshot.holders[i].value)
+            result, edits, appended = values.build(ending.structure)
+            apply_edits(arguments.nodes, edits)
+            for path, item in appended:
+                snapshot.places[path][0].get().append(item)
+            results.append(result)
+        return results
+
+    def _origins(self) -> dict[int, Origin]:
+        """Where the tensor of each rebound slot comes from, after all the steps."""
+        origins: dict[int, Any] = {i: i for i in self._graph.tree.rebound}
+        for ending in self._endings:
+            moved = ending.origins
+            origins |= {i: origins.get(j, j) if type(j) is int else j for i, j in moved.items()}
+        return origins
+
+    def _rows(self, shared: bool) -> list[dict[str, Tensor]]:
+        """Results are ordinary tensors, each with its own memory and version count."""
+        views = {name: column.unbind() for name, column in self._columns.items()}
+        rows = [{c: views[c][i] for c in ending.columns} for i, ending in enumerate(self._endings)]
+        if shared:
+            return rows
+        own = [{name: torch.empty_like(view) for name, view in row.items()} for row in rows]
+        if targets := [tensor for row in own for tensor in row.values()]:
+            torch._foreach_copy_(targets, [view for row in rows for view in row.values()])
+        return own
+
+    def _tensor(self, leaf: Leaf, columns: dict[str, Tensor], arguments: Arguments) -> Tensor:
+        home, at, view, history = leaf
+        if home == "column":
+            tensor = columns[at]
+        elif home == "argument":
+            tensor = arguments.nodes[at]
+        else:
+            tensor = (self._graph.snapshot.tensors if home == "slot" else self._former)[at]
+        if view is not None:
+            offset, size, stride = view
+            tensor = tensor.detach().as_strided(size, stride, tensor.storage_offset() + offset)
+        if history is None:
+            return tensor
+        return with_history(tensor, history.name, [self._former[i] for i in history.leaves])
+
+
+def _raise_versions(tensors: list[Any], rises: Sequence[tuple[int, int]], times: int) -> None:
+    """Views share a count, so each is set, and none is added to."""
+    counted = [(tensors[i], rise) for i, rise in rises if not tensors[i].is_inference()]
+    if counted:
+        set_versions([t for t, _ in counted], [version_of(t) + rise * times for t, rise in counted])

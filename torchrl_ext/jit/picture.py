@@ -1,0 +1,245 @@
+"""All that a call leaves, described by paths, so that two calls from one moment can be compared.
+
+It shares no code with what a replay does to leave those things.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from torchrl_ext.devices import CPU
+from torchrl_ext.devices.compare import Pair, first_difference, largest_difference
+from torchrl_ext.fusion import (
+    Changes,
+    Moment,
+    Snapshot,
+    is_number,
+    is_plain,
+    storage_id,
+    version_of,
+)
+
+_DIGITS = re.compile(r" *([-+]?\d+\.?\d*(?:e[-+]?\d+)?)")
+
+
+class Start:
+    """The moment that both calls begin in, with names for its objects.
+
+    Args:
+        moment: It is given the arguments' tensors and containers here.
+        arguments: Those of the real call.
+    """
+
+    def __init__(self, moment: Moment, arguments: dict[str, Any]) -> None:
+        self.moment, self.arguments = moment, arguments
+        self.names: dict[int, str] = {}
+        self.numbers: dict[str, Any] = {}
+        self.lengths: dict[str, int] = {}
+        for path, value in arguments.items():
+            self._add_argument(path, value)
+        self.catch_up()
+
+    def catch_up(self) -> None:
+        """Take in what has joined the snapshot."""
+        self.moment.catch_up()
+        snapshot = self.moment.snapshot
+        for path, _, value, _ in snapshot.holders:
+            self.names.setdefault(id(value), path)
+        for path, (ref, _) in snapshot.places.items():
+            if type(value := ref.get()) is list:
+                self.lengths.setdefault(path, len(value))
+            elif is_number(value):
+                self.numbers.setdefault(path, value)
+
+    def _add_argument(self, path: str, value: Any) -> None:
+        if id(value) in self.names:
+            return
+        if is_plain(value) and value.numel():
+            self.moment.add_tensor(path, value)
+        elif (entries := _entries(value)) is not None:
+            if not isinstance(value, tuple):
+                self.names[id(value)] = path
+                self.moment.add_container(value._tensordict if type(value) is TensorDict else value)
+            for key, item in entries.items():
+                self._add_argument(f"{path}[{key!r}]", item)
+        elif is_number(value):
+            self.numbers[path] = value
+
+
+class Picture:
+    """What one call has done.
+
+    Attributes:
+        facts: What has to be equal: types, shapes, strides, shared memory, histories and texts.
+        values: What has to agree to within rounding.
+        draws: The state of each generator of the CPU.
+    """
+
+    def __init__(self, start: Start) -> None:
+        self.facts: dict[str, Any] = {}
+        self.values: dict[str, Tensor] = {}
+        self.draws: dict[int, Tensor] = {}
+        self._start, self._calls = start, 0
+        self._seen: dict[int, tuple[str, Any]] = {}
+        self._storages: dict[int, tuple[str, int]] = {}
+
+    def add_call(self, callee: object, arguments: Any) -> None:
+        """What a service is given. It is copied on the way there, so only the values count."""
+        self._calls += 1
+        self._add(f"what call {self._calls}, to {callee}, is given", arguments, False, 0)
+
+    def complete(self, result: Any, after: Snapshot, changes: Changes) -> None:
+        start = self._start
+        for mark in start.moment.marks:
+            self._storages.setdefault(storage_id(mark.alias), (mark.path, 0))
+            self.facts[f"the version count of {mark.path}"] = version_of(mark.tensor) > mark.version
+            if mark.values is not None and storage_id(mark.alias) in changes.written:
+                self.values[mark.path] = mark.alias.clone()
+        self.facts.update(after.tokens)
+        for slot, tensor in zip(after.slots, after.tensors, strict=True):
+            if tensor.numel() and storage_id(tensor) not in start.moment.left_out:
+                self._add_tensor(f"the tensor in {slot.path}", tensor, True)
+        for path, (ref, _) in after.places.items():
+            value = ref.get()
+            self._add(
+                path, value[start.lengths[path] :] if path in start.lengths else value, True, 0
+            )
+        for path, _, value, _ in after.holders:
+            self._seen.setdefault(id(value), (path, value))
+        for path, value in {**start.arguments, "the result": result}.items():
+            self._add(path, value, True, 0)
+        for key, (generator, _) in start.moment.generators.items():
+            if generator.device == CPU.torch:
+                self.draws[key] = generator.get_state()
+
+    def drew_otherwise(self, other: Picture) -> bool:
+        both = self.draws.keys() & other.draws.keys()
+        return not all(self.draws[key].equal(other.draws[key]) for key in both)
+
+    def difference(
+        self, other: Picture, tolerance: float | None, rerun: Callable[[], Picture] | None = None
+    ) -> str | None:
+        """How another picture differs from this true one. With no tolerance, every bit counts."""
+        for path in {**self.facts, **other.facts}:
+            if self.facts.get(path, self) != other.facts.get(path, other):
+                return f"{path} is not as the function leaves it"
+        if self.drew_otherwise(other):
+            return "other random numbers are drawn"
+        old, paths = self._old_values(), list({**self.values, **other.values})
+
+        def values_of(picture: Picture) -> list[Tensor]:
+            values = {**self.values, **old, **picture.values}  # Some are left as they were.
+            return [values[path] for path in paths]
+
+        pairs = [
+            Pair(path, actual, expected, _if_alike(old.get(path), expected))
+            for path, actual, expected in zip(paths, values_of(other), values_of(self), strict=True)
+        ]
+        if tolerance is None:
+            pair = next((p for p in pairs if largest_difference(p.actual, p.expected)), None)
+        else:
+            pair = first_difference(pairs, tolerance, rerun and (lambda: values_of(rerun())))
+        return (
+            pair and f"{pair.name} differs by {largest_difference(pair.actual, pair.expected):.3g}"
+        )
+
+    def _old_values(self) -> dict[str, Tensor]:
+        old = {path: _as_tensor(number) for path, number in self._start.numbers.items()}
+        for mark in self._start.moment.marks:
+            if mark.values is not None:
+                old[mark.path] = old[f"the tensor in {mark.path}"] = mark.values
+        return old
+
+    def _add(self, path: str, value: Any, whole: bool, depth: int) -> None:
+        """With `whole`, the identity of containers and the memory of tensors count too."""
+        kind = type(value)
+        if is_plain(value):
+            self._add_tensor(
+                path if path not in self.values else f"the tensor in {path}", value, whole
+            )
+        elif is_number(value):
+            self.facts[f"the type of {path}"] = kind
+            self.values[path] = _as_tensor(value)
+        elif kind is str and not whole:
+            self.facts[path] = _DIGITS.sub("0", value)
+            numbers = list(map(float, _DIGITS.findall(value)))
+            for i, number in enumerate(numbers):
+                self.values[f"number {i + 1} of {path}"] = _as_tensor(number)
+        elif (entries := _entries(value)) is None or depth > 2 * 32:
+            is_state = id(value) in self._seen
+            self.facts[path] = kind, self._seen[id(value)][0] if is_state else _constant(value)
+        elif whole and id(value) in self._seen and self._seen[id(value)][0] != path and depth:
+            self.facts[f"the identity of {path}"] = self._seen[id(value)][0]
+        else:
+            if whole and not isinstance(value, tuple):
+                self.facts[f"the identity of {path}"] = (
+                    self._seen.setdefault(id(value), (path, value))[0],
+                    self._start.names.get(id(value)),
+                )
+            self.facts[f"the form of {path}"] = kind, list(entries), _form(value, whole)
+            for key, item in entries.items():
+                self._add(f"{path}[{key!r}]", item, whole, depth + 1)
+
+    def _add_tensor(self, path: str, tensor: Tensor, whole: bool) -> None:
+        self.facts[f"the shape, dtype or device of {path}"] = (
+            tensor.shape,
+            tensor.dtype,
+            tensor.device,
+        )
+        if not tensor.numel():
+            return
+        if whole:
+            steps = zip(tensor.shape, tensor.stride(), strict=True)
+            self.facts[f"the strides of {path}"] = [stride for size, stride in steps if size > 1]
+            self.facts[f"the history of {path}"] = tensor.requires_grad, tensor.is_leaf
+            self.facts[f"the attributes of {path}"] = type(tensor), list(vars(tensor))
+            offset = int(tensor.storage_offset())
+            first, origin = self._storages.setdefault(storage_id(tensor), (path, offset))
+            self.facts[f"the memory of {path}"] = first, offset - origin
+            if storage_id(tensor) in self._start.moment.storages:
+                return
+        self.values[path] = tensor.detach().clone()
+
+
+def _entries(value: Any) -> Mapping[Any, Any] | None:
+    kind = type(value)
+    if kind is TensorDict:
+        return value._tensordict
+    if issubclass(kind, dict) and kind.__module__ in ("builtins", "collections"):
+        return value
+    if kind in (list, deque) or issubclass(kind, tuple):
+        return dict(enumerate(value))
+    return None
+
+
+def _form(value: Any, whole: bool) -> object:
+    if type(value) is not TensorDict:
+        return None
+    return value.batch_size, value.device, value.names, whole and value.is_locked
+
+
+def _constant(value: Any) -> object:
+    """Some objects compare in ways of their own, or not at all."""
+    is_simple = str(type(value).__module__).partition(".")[0] in ("builtins", "numpy", "torch")
+    return repr(value) if is_simple and not isinstance(value, Tensor) else id(value)
+
+
+def _as_tensor(number: Any) -> Tensor:
+    dtype = torch.int64 if type(number) is int else torch.float64
+    return torch.tensor(number, dtype=dtype, device=CPU.torch)
+
+
+def _if_alike(old: Tensor | None, new: Tensor) -> Tensor | None:
+    alike = old is not None and (old.shape, old.dtype, old.device) == (
+        new.shape,
+        new.dtype,
+        new.device,
+    )
+    return old if alike else None

@@ -1,0 +1,272 @@
+"""Runs the function once more from where a real call began, with stand-ins, and records that.
+
+The real call has shown that this path does nothing which cannot be undone. Even so, a rehearsal
+stops before any such thing, and calls no service.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+
+from torchrl_ext.devices import CPU
+from torchrl_ext.fusion import (
+    Retry,
+    Snapshot,
+    Unfusable,
+    distinct,
+    replaced_holders,
+    storage_id,
+)
+from torchrl_ext.jit import numbers, texts
+from torchrl_ext.jit.arguments import Arguments, Call, extent
+from torchrl_ext.jit.ending import CASE, Ending, Leaf, Origin
+from torchrl_ext.jit.followed import StandIns
+from torchrl_ext.jit.history import Histories
+from torchrl_ext.jit.numbers import Number
+from torchrl_ext.jit.operands import Operands
+from torchrl_ext.jit.pytree import KNOWN, SEEN, Contents, Flattener, Unflattener
+from torchrl_ext.jit.step import CallStep, OneByOne
+from torchrl_ext.jit.substitutes import SUBSTITUTED
+
+CHANGES_ARGUMENT = (
+    "it changes the shape, the memory, the lock or requires_grad of an argument. Change a copy"
+)
+
+
+class Rehearsal:
+    """One rehearsal. The caller undoes what it does to Python's objects.
+
+    Args:
+        step: Gains a trace and an ending.
+        arguments: Those of the real call.
+        row: The one that a mapped call has come to.
+        before: The state, as it was before the real call and is again.
+        rises: How far the real call has raised the version count of each tensor, by its id.
+    """
+
+    def __init__(
+        self,
+        step: CallStep,
+        arguments: Arguments,
+        row: int,
+        before: Snapshot,
+        rises: Mapping[int, int],
+    ) -> None:
+        self._step, self._arguments, self._before, self._rises = step, arguments, before, rises
+        step.copies.load(arguments, row)
+        step.context.followed.load(before)
+        self._leaves = step.copies.stand_ins(arguments)
+        given = [leaf for leaf in self._leaves if type(leaf) is Tensor]
+        self._histories = Histories([*given, *before.tensors])
+        self._known_tokens = len(before.tokens)
+        self._nodes: list[Any] = []
+        self._row_nodes: list[Any] = []
+        self._columns: dict[str, Any] = {}
+        self._counts: Counter[tuple[Any, ...]] = Counter()
+
+    def run(self, busy: Collection[torch.Generator]) -> bool:
+        """Says whether it has used any stand-in. `busy` is as for `CallGraph.trace`."""
+        step, self._operands = self._step, Operands(self._histories)
+        with torch.set_grad_enabled(torch.is_grad_enabled()), SUBSTITUTED, _tracing_numbers():
+            with step.context.services.reported(call=step.graph.call):
+                step.graph.trace(self._before, self._record, busy)
+        has_numbers = any(type(leaf) is Number for leaf in self._leaves)
+        return has_numbers or self._operands.gave_user_a_number or bool(self._before.places)
+
+    def _record(self) -> tuple[TensorDictBase, Snapshot]:
+        step, call = self._step, self._arguments.call
+        given = Unflattener(self._leaves, self._arguments.objects)
+        args, kwargs = given.build(self._arguments.structure)
+        self._nodes = given.nodes
+        if call.mapped:
+            args = (step.copies.next_row(args[0]), *args[1:])
+            self._row_nodes = Arguments(Call(call.function, args[:1], {})).nodes[:-1]
+        contents, row_contents = Contents(self._nodes), Contents(self._row_nodes)
+        stand_ins = StandIns(step.context.followed, self._before)
+        with self._operands:
+            result = Call(call.function, args, dict(kwargs)).make()
+        if len(texts.current.logged) != len(texts.current.marked or ()):
+            raise Unfusable(
+                "it formats a number that changes, and gives the text to something other than "
+                "print() or a logger. Format it where it is logged"
+            )
+        with step.graph.unrecorded() as written:
+            if not contents.keep_their_forms() or not row_contents.keep_their_forms():
+                raise Unfusable(CHANGES_ARGUMENT)
+            assigned = stand_ins.withdraw(self._before.again()) if self._before.places else {}
+            after = self._look_again()
+            fields = self._describe(after, (result, contents.edits(), stand_ins.appended), written)
+        # A number's column is copied before its cell gets a new value.
+        row = {n: v.unrounded.clone() if type(v) is Number else v for n, v in self._columns.items()}
+        ending = Ending(assigned=tuple(stand_ins.record(assigned).items()), **fields)
+        return self._complete(row, step.case_of(ending)), after
+
+    def _look_again(self) -> Snapshot:
+        """The state after the function, which the real call has left as it was."""
+        before, after = self._before, self._before.again()
+        if len(before.tokens) != self._known_tokens:  # A stand-in has led into other code.
+            raise Retry
+        if not (changed := before.differences(after)):
+            return after
+        # It assigns a number that has just happened to keep its value.
+        followed = self._step.context.followed
+        version = followed.version
+        for path in before.numbers.keys() & changed:
+            followed.follow_number(before, path)
+        if followed.version != version:
+            raise Retry
+        raise Unfusable(
+            f"it changes {changed[0]}, which is Python state. Change that outside the function, "
+            "or keep it in a tensor"
+        )
+
+    def _describe(self, after: Snapshot, left: Any, written: set[int]) -> dict[str, Any]:
+        """The fields of the ending, for the result, the edits and the appended items in `left`."""
+        before, ours = self._before, self._step.own_storages()
+        self._slots = {id(tensor): i for i, tensor in enumerate(before.tensors)}
+        self._homes = self._find_homes(after, ours)
+        known = {id(each.value): i for i, each in reversed(list(enumerate(after.holders)))}
+        known.pop(id(None), None)
+        flat = Flattener(seen=self._nodes, known=known)
+        structure = flat.add(left)
+        flat.refuse_objects("returns, appends or stores in an argument")
+        self._check_rows([*flat.nodes, *after.tensors], written)
+        leaves = self._place(flat.leaves)
+        moved = dict(self._moved(after))
+        slots = {i for i, t in enumerate(before.tensors) if storage_id(t) in written - ours}
+        overwritten = [i for i in sorted(slots) if i in moved]
+        positions = {id(leaf): i for i, leaf in enumerate(self._leaves)}
+        tensors = {i: node for i, node in enumerate(self._nodes) if type(node) is Tensor}
+        return {
+            "structure": structure,
+            "leaves": leaves,
+            "edited": tuple(position for position, _ in left[1]),
+            "written_arguments": tuple(
+                (i, positions[id(node)])
+                for i, node in tensors.items()
+                if storage_id(node) in written
+            ),
+            "written_slots": frozenset(slots),
+            "moved": tuple(moved.items()),
+            "overwritten": tuple(
+                (i, self._column(distinct(before.tensors[i]))) for i in overwritten
+            ),
+            "replaced": frozenset(replaced_holders(before, after, set(moved))),
+            "argument_versions": self._risen(self._arguments.nodes),
+            "slot_versions": self._risen(before.tensors),
+            "returns_given": any(leaf.home != "column" for leaf in leaves)
+            or any(type(origin) is Leaf for origin in moved.values())
+            or _refers_to_given(structure, len(self._nodes)),
+        }
+
+    def _find_homes(self, after: Snapshot, ours: set[int]) -> dict[int, list[tuple[Leaf, Tensor]]]:
+        """The tensors that the caller can get at, by their storage's id."""
+        homes: dict[int, list[tuple[Leaf, Tensor]]] = defaultdict(list)
+        for i, node in enumerate(self._nodes):
+            if type(node) is Tensor and node.numel():
+                homes[storage_id(node)].append((Leaf("argument", i), node))
+        places: list[Any] = [("slot", after.tensors), ("former slot", self._before.tensors)]
+        for home, tensors in places:
+            for i, tensor in enumerate(tensors):
+                if tensor.numel() and storage_id(tensor) not in ours:
+                    homes[storage_id(tensor)].append((Leaf(home, i), tensor))
+        return homes
+
+    def _check_rows(self, left: list[Any], written: set[int]) -> None:
+        """The row of a mapped call is a copy. That will do if it is only read."""
+        rows = {storage_id(node) for node in self._row_nodes if type(node) is Tensor}
+        kept = {storage_id(node) for node in left if isinstance(node, Tensor)}
+        if rows & (written | kept) or set(map(id, self._row_nodes)) & set(map(id, left)):
+            raise OneByOne
+
+    def _moved(self, after: Snapshot) -> Iterator[tuple[int, Origin]]:
+        for i, (old, new) in enumerate(zip(self._before.tensors, after.tensors, strict=True)):
+            if new is old or (new.numel() and new.is_set_to(old) and not new.requires_grad):
+                continue
+            if not new.numel():
+                yield i, None
+            elif id(new) in self._slots:
+                yield i, self._slots[id(new)]
+            elif self._homes[storage_id(new)][0][0].home == "argument":
+                yield i, self._place_one(new, ("argument",))
+            else:
+                yield i, self._histories.spent(new, self._slots, f"leaves in {after.slots[i].path}")
+
+    def _place(self, leaves: list[Any]) -> tuple[Leaf, ...]:
+        """Say where each leaf lies. New tensors keep their strides, and the memory that they share."""
+        groups: dict[int, list[Tensor]] = defaultdict(list)
+        for leaf in leaves:
+            if type(leaf) is not Number and leaf.numel():
+                groups[storage_id(leaf)].append(leaf)
+        for key, group in groups.items():
+            if key not in self._homes and (group[1:] or not group[0].is_contiguous()):
+                first = min(int(each.storage_offset()) for each in group)
+                length = max(int(each.storage_offset()) + extent(each) for each in group) - first
+                span = group[0].detach().as_strided((length,), (1,), first)
+                self._homes[key] = [(Leaf("column", self._column(span)), span)]
+        return tuple(map(self._place_one, leaves))
+
+    def _place_one(self, leaf: Any, only: Collection[str] = ()) -> Leaf:
+        if type(leaf) is Number:
+            return Leaf("column", self._column(leaf))
+        homes = self._homes.get(storage_id(leaf), []) if leaf.numel() else []
+        for home, tensor in homes:
+            if tensor is leaf and (not only or home.home in only):
+                return home
+        history = self._histories.spent(leaf, self._slots, "returns")
+        if not homes:
+            return Leaf("column", self._column(leaf), None, history)
+        home, base = homes[0]
+        if base.dtype != leaf.dtype:
+            raise Unfusable(
+                "it returns the same memory in two dtypes. Keep to tensors of their own"
+            )
+        view = leaf.storage_offset() - base.storage_offset(), tuple(leaf.shape), leaf.stride()
+        return home._replace(view=view, history=history)
+
+    def _column(self, value: Any) -> str:
+        """Paths share columns, as all rows of a graph have one structure."""
+        tensor = value.unrounded if type(value) is Number else value
+        self._counts[kind := (tensor.dtype, tensor.shape, tensor.device)] += 1
+        columns = self._step.columns
+        name = columns.setdefault((*kind, self._counts[kind]), str(len(columns)))
+        self._columns[name] = value if type(value) is Number else value.detach()
+        return name
+
+    def _risen(self, nodes: list[Any]) -> tuple[tuple[int, int], ...]:
+        return tuple((i, self._rises[id(n)]) for i, n in enumerate(nodes) if id(n) in self._rises)
+
+    def _complete(self, row: dict[str, Tensor], case: int) -> TensorDictBase:
+        for (dtype, size, device, _), name in self._step.columns.items():
+            if name not in row:
+                row[name] = torch.zeros(size, dtype=dtype, device=device)
+        if self._step.has_cases or not row:
+            device = next((each.device for each in row.values()), CPU.torch)
+            row[CASE] = torch.full((), case, device=device)
+        return TensorDict(row)
+
+
+@contextmanager
+def _tracing_numbers() -> Iterator[None]:
+    numbers.current.results, texts.current.marked, texts.current.logged = {}, [], set()
+    try:
+        yield
+    finally:
+        numbers.current.results = texts.current.marked = None
+
+
+def _refers_to_given(structure: Any, given: int) -> bool:
+    """Whether it names a holder, or one of the first so many nodes."""
+    match structure:
+        case (int(tag), int(position)) if tag in (SEEN, KNOWN):
+            return tag == KNOWN or position < given
+        case tuple():
+            return any(_refers_to_given(part, given) for part in structure)
+    return False

@@ -1,0 +1,68 @@
+"""Other threads. A function is rehearsed, replayed and taken back only where none can tell."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from collections.abc import Iterable
+
+import torch
+
+from torchrl_ext.fusion import Reach, Snapshot
+
+RECHECK_CALLS = 256  # A thread that shared the state is looked at again after so many plain calls.
+QUIET_SECONDS, QUIET_TRIES = 0.02, 4
+
+
+class Threads:
+    """Whether another thread can reach some state, as it was found for the present threads.
+
+    Attributes:
+        reason: Why calls run plainly; None while no thread is known to share the state.
+    """
+
+    def __init__(self) -> None:
+        self.reason: str | None = None
+        self._known: list[threading.Thread] = []
+        self._calls = 0
+
+    def need_a_look(self) -> bool:
+        """Ask once for each call."""
+        if threading.active_count() == 1:
+            self.reason = None
+            return False
+        self._calls += self.reason is not None
+        return self._calls > RECHECK_CALLS or threading.enumerate() != self._known
+
+    def forget(self) -> None:
+        self._known = []
+
+    def look(self, snapshot: Snapshot) -> list[str]:
+        """The paths that another thread can reach."""
+        self.reason, self._known, self._calls = None, threading.enumerate(), 0
+        frames = sys._current_frames()
+        del frames[threading.get_ident()]
+        names = {thread.ident: thread.name for thread in self._known}
+        for ident, frame in frames.items():
+            reach = Reach(snapshot)
+            reach.add_frames(frame)
+            if paths := reach.shared():
+                self.reason = (
+                    f"another thread ({names.get(ident, ident)}) can reach {paths[0]}. Give it "
+                    "copies, as through a queue, or use a process"
+                )
+                return paths
+        return []
+
+
+def busy_generators(generators: Iterable[torch.Generator]) -> list[torch.Generator]:
+    """Those that another thread keeps drawing from. One that prefetches soon comes to rest."""
+    busy = list(generators) if threading.active_count() > 1 else []
+    for _ in range(QUIET_TRIES):
+        if not busy:
+            break
+        states = [each.get_state() for each in busy]
+        time.sleep(QUIET_SECONDS)
+        busy = [g for g, state in zip(busy, states, strict=True) if not g.get_state().equal(state)]
+    return busy
