@@ -29,6 +29,9 @@ from torchrl_ext.fusion.trace.tracer import Tracer
 # A number that Python reads is not worth a branch for each value once it has had so many.
 FLOAT_OUTCOMES, INTEGER_OUTCOMES, SIZE_OUTCOMES = 3, 9, 9
 
+# An audit of a call describes all of its state twice, so they are rarer than those of a loop.
+AUDIT_WALKS, AUDIT_GROWTH = 12, 4
+
 _NO_CARRY, _ = flatten(TensorDict())
 
 
@@ -58,7 +61,7 @@ class CallGraph:
     ) -> None:
         self.dump = Dump(name)
         self.state = Tracker(roots, sealed, True, followed)
-        self.builder, self.costs = Builder(self.dump, lambda _: set()), Costs()
+        self.builder, self.costs = Builder(self.dump, lambda _: set()), Costs(AUDIT_WALKS, AUDIT_GROWTH)
         self.builder.repeatable = True
         self.tree = Tree()
         self.written: set[str] = set()

@@ -38,12 +38,17 @@ EARLY_AUDIT_BYTES = (
 class Costs:
     """The account of one step.
 
+    Args:
+        audit_walks: What an audit costs, in walks through the step's objects.
+        audit_growth: The factor by which the gaps between the early audits grow.
+
     Attributes:
         enforced: Whether to refuse a step whose replay does not pay.
         steps_ahead: How many more steps there will be, if that is known.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, audit_walks: int = 2, audit_growth: int = 2) -> None:
+        self._audit_walks, self._audit_growth = audit_walks, audit_growth
         self.enforced = False
         self.steps_ahead = 0.0
         self._python = self._ops = self._callbacks = self._written = self._objects = 0.0
@@ -109,13 +114,13 @@ class Costs:
 
     def audit_is_due(self, nbytes: int, early: bool) -> bool:
         """`nbytes` are those of the state. `early` also allows audits at doubling gaps."""
-        cost = 3 * RUN + 4 * self._python + 2 * WALK * self._objects + 4 * nbytes / BYTES
+        cost = 3 * RUN + 4 * self._python + self._audit_walks * WALK * self._objects + 4 * nbytes / BYTES
         return self._since_audit * AUDIT_SHARE >= cost or (
             early and nbytes <= EARLY_AUDIT_BYTES and self._steps_since_audit >= self._audit_gap
         )
 
-    def audited(self, interpreted: int) -> None:
+    def audited(self, interpreted: int, of_new_trace: bool = False) -> None:
         """An audit that has also run the traces so many times puts the next one off to match."""
         self._since_audit = -interpreted * self._ops * JITTERED_OP / AUDIT_SHARE
         self._steps_since_audit = 0
-        self._audit_gap *= 2
+        self._audit_gap *= 1 if of_new_trace else self._audit_growth

@@ -300,7 +300,7 @@ class FusedLoop:
         if len(after.slots) != known or tree.row_spec not in (None, trace.result.row_spec):
             self._discard("the structure of the data")
         self._state.note_replaced(recorder.snapshot, after, trace)
-        self._state.pin(recorder.watch.codes.values())
+        self._state.pin(recorder.watch.codes.values(), recorder.watch.builtins)
         tree, self._tree = self._tree, Tree()
         trusted, novel = tree.traces >= TRACES_BEFORE_TRUST, tree.add(trace)
         self._tree, self._last_layout = tree, trace.result.layout

@@ -17,6 +17,8 @@ from torchrl_ext.jit.pytree import TENSOR, Flattener, Structure
 
 MAX_COPIED_BYTES = 64 << 20  # Copying more of the CPU's memory takes longer than any Python saved.
 
+_ordinary_keys: set[int] = set()  # A tensor's dispatch keys say all that `is_plain` asks, at once.
+
 
 class Call(NamedTuple):
     """What the user asks for. With `mapped`, the first argument has a row for each call."""
@@ -51,12 +53,14 @@ class Arguments(Flattener):
         self.tensors: list[Tensor] = [leaf for leaf in self.leaves if type(leaf) is Tensor]
 
     def describe_tensor(self, tensor: Tensor) -> Structure | None:
-        if type(tensor) is not Tensor or not is_plain(tensor) or vars(tensor):
+        if type(tensor) is not Tensor or vars(tensor):
             return None
+        if (keys := torch._C._dispatch_keys(tensor).raw_repr()) not in _ordinary_keys:
+            if not is_plain(tensor) or tensor.is_conj() or tensor.is_neg():
+                return None
+            _ordinary_keys.add(keys)
         needs_gradient = tensor.requires_grad
         if tensor.is_leaf and (needs_gradient or tensor.grad is not None):
-            return None
-        if tensor.is_conj() or tensor.is_neg():
             return None
         return TENSOR, tensor.dtype, tensor.shape, tensor.stride(), tensor.device, needs_gradient
 

@@ -28,13 +28,14 @@ from torchrl_ext.fusion import (
     version_of,
     visible_code,
 )
-from torchrl_ext.jit.arguments import Arguments
+from torchrl_ext.jit.arguments import Arguments, Call
 from torchrl_ext.jit.methods import Method
 from torchrl_ext.jit.numbers import asks_for_type, compares_types
 from torchrl_ext.jit.picture import Picture, Start
 from torchrl_ext.jit.pytree import Contents
 from torchrl_ext.jit.rehearsal import CHANGES_ARGUMENT, Rehearsal
 from torchrl_ext.jit.step import CallStep
+from torchrl_ext.jit.substitutes import SUBSTITUTED
 from torchrl_ext.jit.threads import busy_generators
 from torchrl_ext.jit.variants import TRACE, Variants
 
@@ -105,6 +106,8 @@ class Audit:
         self._before = before = step.graph.state.look()
         self._moment = moment = Moment(before, step.graph.written, step.own_storages())
         named = {f"argument {i + 1}": each for i, each in enumerate(self._call.args)}
+        if arguments.call.mapped:  # A row is made for its call, and only its tensors outlive that.
+            named["argument 1"] = tuple(Arguments(Call(len, self._call.args[:1], {})).tensors)
         self._start = Start(moment, {**named, **self._call.kwargs})
         moment.add_generators(step.generators)
         self._busy = [] if step.context.owned else busy_generators(moment.list_generators())
@@ -112,7 +115,7 @@ class Audit:
         self._made: list[RecordedCall] = []  # The calls to services, by whichever went first.
         self._exchanged: list[tuple[torch.Tensor, int]] = []
         self._outcomes: dict[Any, Hashable] = {}
-        self._interpreted = 0
+        self._interpreted, self._is_new = 0, True
 
     def run(self, replay_first: bool, results: list[Any]) -> None:
         """Make the call, and add its result. Whatever is raised after that, the call has counted.
@@ -122,7 +125,8 @@ class Audit:
             results: Those so far.
         """
         replayed = self._replay(first=True) if replay_first else None
-        witness = Witness(self._before) if replayed is None else None
+        self._is_new = replayed is None
+        witness = Witness(self._before) if self._is_new else None
         truth = self._call_function(witness, results)
         if truth is None or not self._may_go_back(truth, witness, replayed):
             return
@@ -130,12 +134,12 @@ class Audit:
         truth.changes.undo()
         try:
             if witness is None or self._trace(truth, witness):
-                kept = self._judge(truth, replayed or self._replay(), is_new=witness is not None)
+                kept = self._judge(truth, replayed or self._replay())
         finally:
             self._moment.changes().undo()
             kept.changes.redo()
             results[-1] = kept.result
-            self._graph.state.adopt(self._graph.state.look())
+            self._graph.state.adopt(kept.after)
 
     def _call_function(self, witness: Witness | None, results: list[Any]) -> Outcome | None:
         """The real call. None if a signal handler has run, as that may have changed anything."""
@@ -145,7 +149,7 @@ class Audit:
         self._rises: dict[int, int] = {}
         if witness is not None:
             witness.on_growth = self._start.catch_up
-        with self._services(picture, first=True), context.services.reported(witness):
+        with self._services(picture, first=True), context.services.reported(witness), SUBSTITUTED:
             with self._signals.passing(), nullcontext() if witness else visible_code():
                 try:
                     results.append(witness.run(self._call.make) if witness else self._call.make())
@@ -172,7 +176,7 @@ class Audit:
         step, state, before, after = self._step, self._graph.state, self._before, truth.after
         changed = bool(before.differences(after))
         if replayed is not None and (changed or truth.changes.obstacle):
-            raise self._divergence(truth.picture.difference(replayed.picture, 1.0), is_new=False)
+            raise self._divergence(truth.picture.difference(replayed.picture, 1.0))
         if before.tokens != self._graph.snapshot.tokens:  # More of the state has been found.
             step.forget()
         state.adopt(after)
@@ -226,7 +230,7 @@ class Audit:
         for code, scope in witness.codes.values() if has_stand_ins else ():
             if compares_types(code, scope):
                 raise Unfusable(asks_for_type(f"{code.co_name}()"))
-        graph.state.pin(witness.codes.values())
+        graph.state.pin(witness.codes.values(), witness.builtins)
         step.generators = list(graph.tree.generators.values())
         if moment.has_saved(graph.written) and moment.has_generators(step.generators):
             return True
@@ -236,18 +240,22 @@ class Audit:
     def _replay(self, first: bool = False, interpreted: bool = False) -> Outcome | None:
         """Replay the call, and undo that. None if no trace holds."""
         state, picture = self._graph.state, Picture(self._start)
-        state.adopt(self._before.again())
+        if not first:
+            state.adopt(self._before.again())
         self._step.context.followed.load(self._graph.snapshot)
         outcomes = self._outcomes if interpreted else None
         self._interpreted += interpreted
         try:
             with self._services(picture, first):
                 results = self._step.replay(self._arguments, self._row, 1, self._signals, outcomes)
-            return self._outcome(results[0], picture) if results else None
+            if not results:
+                return None
+            return self._outcome(results[0], picture)
         finally:
             self._moment.changes().undo()
+            self._graph.snapshot.distrust()
 
-    def _judge(self, truth: Outcome, replayed: Outcome | None, is_new: bool) -> Outcome:
+    def _judge(self, truth: Outcome, replayed: Outcome | None) -> Outcome:
         """The outcome that counts. It raises if the traces differ from the function."""
         step, graph = self._step, self._graph
         exact = graph.builder.exact and not graph.tree.accelerators
@@ -263,7 +271,7 @@ class Audit:
             return truth.picture if outcome is None else outcome.picture
 
         if (traced := self._replay(interpreted=True)) is None:
-            if is_new:  # Nothing has shown that the new trace is right.
+            if self._is_new:  # Nothing has shown that the new trace is right.
                 step.forget()
             return truth
         may_keep = replayed if replayed is not None and step.context.owned else truth
@@ -276,7 +284,7 @@ class Audit:
             if disturbed:  # The next call shows whether another thread has drawn, or the function.
                 step.forget()
                 return truth
-            raise self._divergence(difference, is_new)
+            raise self._divergence(difference)
         if replayed is None:
             return self._passed(truth)
         if graph.tree.accelerators or not truth.picture.difference(
@@ -294,12 +302,12 @@ class Audit:
     def _passed(self, kept: Outcome) -> Outcome:
         step = self._step
         step.suspicions, step.sound_call, step.saved_bytes = 0, self._number, self._moment.nbytes
-        self._graph.costs.audited(self._interpreted)
+        self._graph.costs.audited(self._interpreted, self._is_new)
         self._variants.replayed(1)
         return kept
 
-    def _divergence(self, difference: str | None, is_new: bool) -> Unfusable:
-        if is_new:
+    def _divergence(self, difference: str | None) -> Unfusable:
+        if self._is_new:
             return Unfusable(
                 f"it does something that tracing cannot see: after a replay, {difference}. No "
                 "call was affected"

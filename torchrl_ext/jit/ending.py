@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -17,7 +16,6 @@ from torchrl_ext.fusion import (
     distinct,
     set_versions,
     untracked,
-    version_of,
 )
 from torchrl_ext.jit.arguments import Arguments, Copies
 from torchrl_ext.jit.followed import Key
@@ -116,7 +114,7 @@ class Finish:
         assert output.spec is not None
         self._graph, self._former, self._cases = graph, former, cases
         self._endings = [endings[case] for case in cases]
-        self._counts = [(endings[case], n) for case, n in Counter(cases).items()]
+        self._counts = [(endings[case], cases.count(case)) for case in set(cases)]
         self._columns = {name: output.columns[i] for i, (name, _) in enumerate(output.spec.entries)}
 
     @property
@@ -187,6 +185,10 @@ class Finish:
 
     def _rows(self, shared: bool) -> list[dict[str, Tensor]]:
         """Results are ordinary tensors, each with its own memory and version count."""
+        columns = self._columns
+        # A large column lies in NumPy's memory.
+        if all(len(each) == 1 and each.untyped_storage().resizable() for each in columns.values()):
+            return [{name: columns[name].squeeze_(0) for name in self._endings[0].columns}]
         views = {name: column.unbind() for name, column in self._columns.items()}
         rows = [{c: views[c][i] for c in ending.columns} for i, ending in enumerate(self._endings)]
         if shared:
@@ -214,6 +216,10 @@ class Finish:
 
 def _raise_versions(tensors: list[Any], rises: Sequence[tuple[int, int]], times: int) -> None:
     """Views share a count, so each is set, and none is added to."""
-    counted = [(tensors[i], rise) for i, rise in rises if not tensors[i].is_inference()]
-    if counted:
-        set_versions([t for t, _ in counted], [version_of(t) + rise * times for t, rise in counted])
+    if not rises:
+        return
+    counted = [tensors[i] for i, _ in rises]
+    try:
+        set_versions(counted, [tensors[i]._version + rise * times for i, rise in rises])
+    except RuntimeError:  # A tensor that was made in inference mode has no count.
+        _raise_versions(tensors, [each for each in rises if not tensors[each[0]].is_inference()], times)

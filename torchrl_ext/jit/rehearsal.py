@@ -241,7 +241,8 @@ class Rehearsal:
         return name
 
     def _risen(self, nodes: list[Any]) -> tuple[tuple[int, int], ...]:
-        return tuple((i, self._rises[id(n)]) for i, n in enumerate(nodes) if id(n) in self._rises)
+        positions = {id(node): i for i, node in enumerate(nodes) if id(node) in self._rises}
+        return tuple((i, self._rises[key]) for key, i in positions.items())
 
     def _complete(self, row: dict[str, Tensor], case: int) -> TensorDictBase:
         for (dtype, size, device, _), name in self._step.columns.items():

@@ -1,6 +1,6 @@
 """Functions of the libraries that a step calls in another form, with the same results.
 
-They are replaced only in a rehearsal, and other threads still get the originals.
+They are replaced only in a rehearsal, and the audit holds them against the originals, strides too.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torchrl_ext.jit.services import is_rehearsing
+from torchrl_ext.jit.services import is_inside_function, is_rehearsing
 from torchrl_ext.scan import scan
 from torchrl_ext.switches import SharedSwitch
 
@@ -23,7 +23,7 @@ _FUNCTIONAL = "torchrl.objectives.value.functional"
 def _discounted(values: Tensor, done: Tensor, factor: Any, contain_nan: bool = True) -> Tensor:
     """Sums over the rest of each episode. Time is the last dimension but one."""
     decay = (~done).to(values.dtype) * factor
-    return scan(values.mT.flip(-1), decay.mT.flip(-1), contain_nan).flip(-1).mT
+    return scan(values.mT.flip(-1), decay.mT.flip(-1), contain_nan).flip(-1).contiguous().mT
 
 
 def _gae(
@@ -56,7 +56,7 @@ def _looped_gae(
         t.transpose(time_dim, -2) for t in tensors if t is not None
     )
     errors = reward + gamma * (following * ~terminated) - value
-    advantage = _discounted(errors, done, gamma * lmbda, contain_nan=False)
+    advantage = _discounted(errors, done, gamma * lmbda, contain_nan=False).contiguous()
     return advantage.transpose(time_dim, -2), (advantage + value).transpose(time_dim, -2)
 
 
@@ -81,19 +81,23 @@ SUBSTITUTES: dict[tuple[str, str], Callable[..., Any]] = {
     (_FUNCTIONAL, "_fast_vec_gae"): _gae,
     (_FUNCTIONAL, "_fast_td_lambda_return_estimate"): _td_lambda,
     ("torchrl.objectives.value.advantages", "generalized_advantage_estimate"): _looped_gae,
-    ("torchrl.objectives.dreamer", "_maybe_timeit"): nullcontext,
+}
+# TorchRL leaves these timers out of compiled code itself. They are left out of the real call too.
+TIMERS: dict[tuple[str, str], Callable[..., Any]] = {
+    ("torchrl.objectives.dreamer", "_maybe_timeit"): nullcontext
 }
 
 
 def _substitute(stack: ExitStack) -> None:
-    for (module, name), substitute in SUBSTITUTES.items():
-        if name in (members := getattr(sys.modules.get(module), "__dict__", {})):
-            stack.callback(members.__setitem__, name, members[name])
-            members[name] = functools.partial(_either, members[name], substitute)
+    for table, applies in ((SUBSTITUTES, is_rehearsing), (TIMERS, is_inside_function)):
+        for (module, name), substitute in table.items():
+            if name in (members := getattr(sys.modules.get(module), "__dict__", {})):
+                stack.callback(members.__setitem__, name, members[name])
+                members[name] = functools.partial(_either, applies, members[name], substitute)
 
 
-def _either(original: Any, substitute: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return (substitute if is_rehearsing() else original)(*args, **kwargs)
+def _either(applies: Any, original: Any, substitute: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return (substitute if applies() else original)(*args, **kwargs)
 
 
 SUBSTITUTED = SharedSwitch(_substitute)

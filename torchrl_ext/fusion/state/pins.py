@@ -10,11 +10,11 @@ import gc
 import sys
 import types
 from collections.abc import Collection, Iterable
-from operator import is_
 from typing import Any
 
 from torchrl_ext.fusion.state import kinds
 from torchrl_ext.fusion.state.scopes import globals_of
+from torchrl_ext.fusion.state.undo_log import Scan, UndoLog
 from torchrl_ext.fusion.state.walk import Walk
 
 Code = tuple[types.CodeType, dict[str, Any]]  # With its globals.
@@ -26,58 +26,65 @@ class Pins:
     """Functions, classes and plain values, by the namespace and the name that they have there."""
 
     def __init__(self) -> None:
-        self._labels: dict[tuple[int, str], str] = {}
-        self._spaces: list[dict[str, Any]] = []
-        self._names: list[str] = []
+        self._log = UndoLog()
+        self._names: dict[int, list[str]] = {}  # By the id of a namespace.
+        self._pins: dict[tuple[int, str], tuple[str, dict[str, Any]]] = {}  # Each with its label.
         self._values: list[Any] = []
-        self._classes: dict[type, dict[str, Any]] = {}  # A new member may hide an inherited one.
-        self._sizes: list[int] = []
+        self._classes: set[type] = set()
+        self._running: set[types.CodeType] = set()
+        self._called: set[str] = set()
+        self._by_user = False  # Whose code `add` is looking at.
 
     def __len__(self) -> int:
-        return len(self._names)
+        return len(self._pins)
 
-    def add(self, codes: Iterable[Code], found: Walk) -> None:
-        """Pin what some code that has run names, and `mark` all. `found` is the step's state."""
+    def add(self, codes: Iterable[Code], builtins: Collection[str], found: Walk) -> None:
+        """Pin what some code that has run names, and `mark` all.
+
+        Args:
+            codes: That code.
+            builtins: The names of the built-in functions that it has called.
+            found: The step's state.
+        """
         ran = list(codes)
+        self._running = {code for code, _ in ran}
+        self._called = {*builtins, *(code.co_qualname.partition(".")[0] for code in self._running)}
         for code, scope in ran:
             module = str(scope.get("__name__"))
-            if module.partition(".")[0] not in sys.stdlib_module_names - {"__main__"}:
+            self._by_user = not kinds.is_library(module)
+            if self._by_user or module.partition(".")[0] not in sys.stdlib_module_names:
                 self._add_code(code, scope, module)
-        running = {code for code, _ in ran}
+        self._by_user = False
         for each in found.libraries.values():
             if isinstance(each, type):
-                self._add_class(each, found.names.mentioned, running)
+                self._add_class(each, found.names.mentioned)
+        self._by_user = True
+        for each in found.libraries.values():
             self._descend(each, found.names.by_user, set())
         for each in found.modules if found.names.reflective else ():
             self._descend(each, kinds.namespace(each).keys(), None)
         self.mark()
 
     def mark(self) -> None:
-        self._values = list(map(dict.get, self._spaces, self._names))
-        self._sizes = list(map(len, self._classes.values()))
+        self._log.mark()
+        self._values = [space.get(name) for (_, name), (_, space) in self._pins.items()]
 
-    def changed(self) -> str | None:
+    def changed(self, scan: Scan) -> str | None:
         """A name that means another object than at `mark`."""
-        now = map(dict.get, self._spaces, self._names)
-        if (
-            all(map(is_, now, self._values))
-            and list(map(len, self._classes.values())) == self._sizes
-        ):
+        self._log.scan = scan
+        if self._log.untouched():
             return None
-        pins = zip(self._labels.values(), self._spaces, self._names, self._values, strict=True)
-        for label, space, name, value in pins:
+        for ((_, name), (label, space)), value in zip(self._pins.items(), self._values, strict=True):
             if space.get(name) is not value:
                 return label
-        sizes = zip(self._classes.items(), self._sizes, strict=True)
-        return next((cls.__name__ for (cls, space), size in sizes if len(space) != size), None)
+        return "a class of a library"
 
     def _add_code(self, code: types.CodeType, scope: dict[str, Any], module: str) -> None:
-        in_library = kinds.is_library(module)
         for name in globals_of(code):
-            if in_library:
+            if not self._by_user:
                 self._pin(scope, name, module)
             self._descend(scope.get(name), code.co_names, set())
-        if not in_library:
+        if self._by_user:
             for name in code.co_names:  # It may import a library itself.
                 self._descend(sys.modules.get(name), code.co_names, set())
         elif "." in code.co_qualname:  # The method of an object that lives only within the step.
@@ -85,14 +92,16 @@ class Pins:
             if isinstance(owner, type) and kinds.is_library_class(owner):
                 self._pin(_members(owner), code.co_name, owner.__name__)
 
-    def _add_class(self, cls: type, names: Collection[str], running: set[types.CodeType]) -> None:
+    def _add_class(self, cls: type, names: Collection[str]) -> None:
         """The methods that have run and the settings, of a class that has instances in the state."""
         for base in filter(kinds.is_library_class, cls.__mro__):
             if not kinds.is_extension(base):
-                self._classes[base] = members = _members(base)
+                members = _members(base)
+                if base not in self._classes:  # A new member may hide one that is inherited.
+                    self._classes.add(base)
+                    self._log.add_size(members)
                 for name, value in list(members.items()):
-                    has_run = type(value) is types.FunctionType and value.__code__ in running
-                    if has_run or (type(value) in _SETTINGS and name in names):
+                    if name in names or type(value) is types.FunctionType:
                         self._pin(members, name, base.__name__)
 
     def _descend(self, owner: Any, names: Collection[str], seen: set[int] | None) -> None:
@@ -113,14 +122,25 @@ class Pins:
 
     def _pin(self, space: dict[str, Any], name: str, owner: str) -> None:
         value = space.get(name)
-        if issubclass(type(value), types.ModuleType) or (id(space), name) in self._labels:
+        if issubclass(type(value), types.ModuleType) or (id(space), name) in self._pins:
             return
         # The user's own numbers are in the snapshot, and may be followed there.
         is_setting = type(value) in _SETTINGS and kinds.is_library(space.get("__name__", "torch"))
-        if is_setting or kinds.is_code(value):
-            self._labels[id(space), name] = f"{owner}.{name}"
-            self._spaces.append(space)
-            self._names.append(name)
+        if is_setting or (kinds.is_code(value) and (self._by_user or self._has_run(value))):
+            self._pins[id(space), name] = f"{owner}.{name}", space
+            if id(space) not in self._names:
+                self._log.add_names(space, self._names.setdefault(id(space), []))
+            self._names[id(space)].append(name)
+
+    def _has_run(self, value: Any) -> bool:
+        """Most of what a library's code names lies on paths that the step does not take."""
+        if type(value) is property:
+            value = value.fget
+        elif type(value) in (staticmethod, classmethod):
+            value = value.__func__
+        if type(value) is types.FunctionType:
+            return value.__code__ in self._running
+        return getattr(value, "__name__", None) in self._called
 
 
 def _members(cls: type) -> dict[str, Any]:

@@ -85,14 +85,16 @@ class Tracker:
 
     def patched(self) -> str | None:
         """A name of a library that has changed since this was last asked, if there is one."""
-        if (name := self.pins.changed()) is not None:
+        if self.snapshot is None:
+            return None
+        if (name := self.pins.changed(self.snapshot.objects.scan)) is not None:
             self.pins.mark()
         return name
 
-    def pin(self, codes: Collection[Code]) -> None:
-        """Call this with the code that has run in a step."""
+    def pin(self, codes: Collection[Code], builtins: Collection[str]) -> None:
+        """Call this with the code that has run in a step, and the names of the built-in functions."""
         assert self.snapshot is not None
-        self.pins.add(codes, self.snapshot)
+        self.pins.add(codes, builtins, self.snapshot)
 
     def follow_gradients(self) -> None:
         """Catch up with the gradients that were set or cleared outside the step."""

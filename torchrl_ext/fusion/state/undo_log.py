@@ -30,6 +30,7 @@ def scan_in_python(
     lengths: list[int],
     views: list[Iterable[Any]],
     dicts: list[dict[Any, Any] | None],
+    names: list[list[str] | None],
     contents: list[Any],
 ) -> int:
     """How many objects some containers hold, or -1 if they are not as recorded.
@@ -40,6 +41,7 @@ def scan_in_python(
         lengths: One for each of them.
         views: What they hold. One after the other, it has to be how `contents` begins.
         dicts: For a view of a dict, that dict, in which native code reads it quicker.
+        names: For a view of only some of that dict's values, their keys.
         contents: The record.
     """
     if any(empty) or list(map(len, sized)) != lengths:
@@ -78,6 +80,7 @@ class UndoLog:
         self._saved_at_mark = False
         self._views: list[Iterable[Any]] = []
         self._viewed: list[Any] = []
+        self._names: list[list[str] | None] = []
         self._dicts: list[dict[Any, Any] | None] = []
         self._arrays: list[np.ndarray] = []
         self._marked: tuple[list[int], list[Any], list[Any]] = ([], [], [])
@@ -108,6 +111,7 @@ class UndoLog:
         self._sized.append(sized)
         self._views.append(view)
         self._viewed.append(container)
+        self._names.append(None)
         self._dicts.append(container if issubclass(kind, dict) and _base(kind) is dict else None)
         for name in skip:
             if name in contents:
@@ -119,6 +123,13 @@ class UndoLog:
             self._free.setdefault(id(ref[0]), []).append(ref[1])
         if self._refs and self._refs[-1] is ref:
             self._free_refs.append(len(self._refs) - 1)
+
+    def add_names(self, space: dict[str, Any], names: list[str]) -> None:
+        """Notice when some of a namespace's values are replaced. The list may grow before `mark`."""
+        self._views.append(_Values(space, names))
+        self._viewed.append(names)
+        self._dicts.append(space)
+        self._names.append(names)
 
     def add_probe(self, owner: object, name: str) -> None:
         """Notice when an attribute such as `__class__` is replaced. That cannot be undone."""
@@ -134,6 +145,7 @@ class UndoLog:
         """Watch the copy of each object that has one, by its id, from now on."""
         entries, self._saved, self._sized = self._saved, [], list(self._measured)
         self._empty, self._views, self._viewed, self._dicts, self._arrays = [], [], [], [], []
+        self._names = []
         for container, _ in entries:
             self.add(copies.get(id(container), container))
         self._free = {id(copies[k]) if k in copies else k: v for k, v in self._free.items()}
@@ -187,7 +199,8 @@ class UndoLog:
         """Whether every container holds the same objects as at `mark`."""
         lengths, contents, arrays = self._marked
         self._accept_loose()
-        at = self.scan(self._empty, self._sized, lengths, self._views, self._dicts, contents)
+        watched = self._views, self._dicts, self._names
+        at = self.scan(self._empty, self._sized, lengths, *watched, contents)
         return (
             at >= 0 and all(map(is_, self._attributes(), contents[at:])) and self._bytes() == arrays
         )
@@ -235,6 +248,16 @@ class _Items:
 
     def __len__(self) -> int:
         return self._base.__len__(self._container)
+
+
+class _Values:
+    """The values of some keys of a dict, as they are whenever it is read."""
+
+    def __init__(self, space: dict[str, Any], names: list[str]) -> None:
+        self._get, self._names = space.get, names
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._get, self._names)
 
 
 class _Entries:

@@ -67,6 +67,7 @@ class Watch:
     Attributes:
         events: The calls and returns so far, as a measure of how much Python the step runs.
         codes: The code that has run, but for the tracer's own.
+        builtins: The names of the built-in functions that it has called.
         on_growth: Called when more has joined the snapshot, before the step uses that.
     """
 
@@ -76,6 +77,7 @@ class Watch:
         self._refuse = refuse
         self.events = 0
         self.codes: dict[tuple[types.CodeType, int], Code] = {}
+        self.builtins: set[str] = set()
         self.on_growth: Callable[[], None] = lambda: None
         self._seen: set[tuple[types.CodeType, int]] = set()
         self._unmasked: ExitStack | None = None
@@ -156,6 +158,7 @@ class Watch:
     def _on_builtin(self, frame: types.FrameType, function: Any) -> None:
         owner, name = getattr(function, "__self__", None), function.__name__
         caller = frame.f_globals.get("__name__") or ""
+        self.builtins.add(name)
         if name.startswith("_has_torch_function") and caller.startswith("torch.nn.modules."):
             # Attention takes its fast path, with other results, only if it sees no mode of ours.
             self._unmasked = ExitStack()

@@ -7,13 +7,14 @@ struct Python {
   long (*as_integer)(void *);
   void *(*list_item)(void *, long);
   int (*dict_next)(void *, long *, void **, void **);
+  void *(*dict_item)(void *, void *);
   void *(*as_list)(void *);
   void (*release)(void *);
   void *none;
 };
 
 extern "C" long NAME(const Python *py, void *empty, void *sized, void *lengths, void *views,
-                     void *dicts, void *contents) {
+                     void *dicts, void *names, void *contents) {
   for (long i = 0, count = py->size(empty); i < count; ++i)
     if (py->size(py->list_item(empty, i))) return -1;
   if (py->size(sized) != py->size(lengths)) return -1;
@@ -25,7 +26,15 @@ extern "C" long NAME(const Python *py, void *empty, void *sized, void *lengths, 
     return at < recorded && item == py->list_item(contents, at++);
   };
   for (long i = 0, count = py->size(views); i < count; ++i) {
-    if (void *dict = py->list_item(dicts, i), *key, *value; dict != py->none) {
+    void *dict = py->list_item(dicts, i);
+    if (void *keys = py->list_item(names, i); keys != py->none) {
+      for (long j = 0, length = py->size(keys); j < length; ++j) {
+        void *value = py->dict_item(dict, py->list_item(keys, j));
+        if (!comes_next(value ? value : py->none)) return -1;
+      }
+      continue;
+    }
+    if (void *key, *value; dict != py->none) {
       for (long position = 0; py->dict_next(dict, &position, &key, &value);)
         if (!comes_next(key) || !comes_next(value)) return -1;
       continue;

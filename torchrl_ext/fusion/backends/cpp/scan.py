@@ -9,10 +9,10 @@ from torchrl_ext.fusion.backends.cpp import compiler
 from torchrl_ext.fusion.state.undo_log import Scan
 
 _SYMBOLS = (
-    *("PyObject_Size", "PyLong_AsLong", "PyList_GetItem", "PyDict_Next", "PySequence_List"),
-    *("Py_DecRef", "_Py_NoneStruct"),
+    *("PyObject_Size", "PyLong_AsLong", "PyList_GetItem", "PyDict_Next", "PyDict_GetItem"),
+    *("PySequence_List", "Py_DecRef", "_Py_NoneStruct"),
 )
-_SIGNATURE = ctypes.PYFUNCTYPE(ctypes.c_long, ctypes.c_void_p, *[ctypes.py_object] * 6)
+_SIGNATURE = ctypes.PYFUNCTYPE(ctypes.c_long, ctypes.c_void_p, *[ctypes.py_object] * 7)
 
 
 def scan_source() -> str:
