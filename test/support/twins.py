@@ -68,7 +68,7 @@ class Plain:
         return [self(*args, **kwargs) for _ in range(count)]
 
     def map(self, rows, *args, **kwargs):
-        return [self(row, *args, **kwargs) for row in rows]
+        return [self(rows[i], *args, **kwargs) for i in range(len(rows))]
 
 
 def compare(script, refusal=None):

@@ -61,7 +61,10 @@ class CallGraph:
     ) -> None:
         self.dump = Dump(name)
         self.state = Tracker(roots, sealed, True, followed)
-        self.builder, self.costs = Builder(self.dump, lambda _: set()), Costs(AUDIT_WALKS, AUDIT_GROWTH)
+        self.builder, self.costs = (
+            Builder(self.dump, lambda _: set()),
+            Costs(AUDIT_WALKS, AUDIT_GROWTH),
+        )
         self.builder.repeatable = True
         self.tree = Tree()
         self.written: set[str] = set()

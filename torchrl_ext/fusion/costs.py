@@ -114,7 +114,12 @@ class Costs:
 
     def audit_is_due(self, nbytes: int, early: bool) -> bool:
         """`nbytes` are those of the state. `early` also allows audits at doubling gaps."""
-        cost = 3 * RUN + 4 * self._python + self._audit_walks * WALK * self._objects + 4 * nbytes / BYTES
+        cost = (
+            3 * RUN
+            + 4 * self._python
+            + self._audit_walks * WALK * self._objects
+            + 4 * nbytes / BYTES
+        )
         return self._since_audit * AUDIT_SHARE >= cost or (
             early and nbytes <= EARLY_AUDIT_BYTES and self._steps_since_audit >= self._audit_gap
         )

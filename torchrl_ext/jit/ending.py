@@ -222,4 +222,6 @@ def _raise_versions(tensors: list[Any], rises: Sequence[tuple[int, int]], times:
     try:
         set_versions(counted, [tensors[i]._version + rise * times for i, rise in rises])
     except RuntimeError:  # A tensor that was made in inference mode has no count.
-        _raise_versions(tensors, [each for each in rises if not tensors[each[0]].is_inference()], times)
+        _raise_versions(
+            tensors, [each for each in rises if not tensors[each[0]].is_inference()], times
+        )

@@ -197,7 +197,10 @@ class Rehearsal:
             elif self._homes[storage_id(new)][0][0].home == "argument":
                 yield i, self._place_one(new, ("argument",))
             else:
-                yield i, self._histories.spent(new, self._slots, f"leaves in {after.slots[i].path}")
+                yield (
+                    i,
+                    self._histories.spent(new, self._slots, f"keeps, in {after.slots[i].path},"),
+                )
 
     def _place(self, leaves: list[Any]) -> tuple[Leaf, ...]:
         """Say where each leaf lies. New tensors keep their strides, and the memory that they share."""

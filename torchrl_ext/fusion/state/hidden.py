@@ -43,7 +43,9 @@ class HiddenObjects:
         closed: set[int] = set()
         for key, kind in self._kinds.items():
             for way, path in self._ways[key]:
-                if self._is_open(way, names, closed):
+                # Libraries say "lock" often, but never of one that the user has made.
+                is_unused = "lock" in kind.lower() and way.of_user and way.name not in names.by_user
+                if (names.reflective or not is_unused) and self._is_open(way, names, closed):
                     return f"{path} (a {kind})"
         return None
 

@@ -74,7 +74,9 @@ class Pins:
         self._log.scan = scan
         if self._log.untouched():
             return None
-        for ((_, name), (label, space)), value in zip(self._pins.items(), self._values, strict=True):
+        for ((_, name), (label, space)), value in zip(
+            self._pins.items(), self._values, strict=True
+        ):
             if space.get(name) is not value:
                 return label
         return "a class of a library"
