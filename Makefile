@@ -75,7 +75,7 @@ lint: $(VENV)/.with-dev
 docs: $(VENV)/.with-dev
 	$(BIN)/python docs/reference.py
 	rm -rf build/pages && mkdir -p build/pages
-	cp -R README.md LICENSE docs sota-implementations build/pages
+	cp -R README.md CHANGELOG.md LICENSE docs sota-implementations build/pages
 	$(BIN)/zensical build --strict --clean
 
 bench: $(VENV)/.with-bench

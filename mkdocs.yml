@@ -40,3 +40,5 @@ nav:
       - docs/speed.md
       - docs/returns.md
       - docs/architecture.md
+      - docs/state.md
+      - CHANGELOG.md

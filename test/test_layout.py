@@ -29,8 +29,7 @@ errors
 """
 STAGES = """
 __init__
-calls
-loop
+calls loop
 safety_net
 audit costs
 builder

@@ -1,4 +1,4 @@
-"""Random functions, made of the things that people write around an update, and the world they use."""
+"""Random functions, made of what people write around an update, and the world that they use."""
 
 import collections
 import contextlib
@@ -17,10 +17,10 @@ from tensordict import TensorDict
 from torch import nn
 from torchrl.data import LazyTensorStorage, ReplayBuffer
 
-# Each may use the world `w`, the arguments `x`, `n`, `info` and `data`, and add to the result `out`.
+# Each may use the world `w` and the arguments `x`, `n`, `info` and `data`. `out` is the result.
 FUSIBLE = [
     "loss = w.loss(x); w.optimizer.zero_grad(); loss.backward(); w.optimizer.step()",
-    "loss = w.loss(x); loss.backward(); w.optimizer.step(); w.optimizer.zero_grad(); out.append(loss)",
+    "loss = w.loss(x); loss.backward(); w.optimizer.step(); w.model.zero_grad(); out += [loss]",
     "loss = w.loss(x); loss.backward(); w.last = loss; w.history.append(loss.item())",
     "loss = w.loss(x); w.optimizer.zero_grad(False); loss.backward(); w.history.append(loss)",
     "w.loss(x).backward()",
@@ -29,7 +29,7 @@ FUSIBLE = [
     "nn.utils.clip_grad_norm_(w.model.parameters(), 0.5)",
     "out.append(w.model[0].weight.grad)",
     "w.model.requires_grad_(False); out.append(w.model(x)); w.model.requires_grad_(True)",
-    "for old, new in zip(w.target.parameters(), w.model.parameters()): old.data.lerp_(new.data, 0.1)",
+    "for a, b in zip(w.target.parameters(), w.model.parameters()): a.data.lerp_(b.data, 0.1)",
     "with torch.no_grad(): w.target[0].bias.mul_(0.9)",
     "with torch.no_grad(): out.append(w.target(x))",
     "out.append(w.model[0].bias.detach()[1:])",
@@ -108,7 +108,7 @@ AWKWARD = [
     "out.append(len(w.buffer))",
     "w.step = w.step * 100_003 + 1",
     "raise KeyError(n)",
-    "try: out.append(w.table[n % 4].clone())\nexcept IndexError: w.step += 1\nfinally: w.total += 1",
+    "try: out += [w.table[n % 4] + 1]\nexcept IndexError: w.step += 1\nfinally: w.total += 1",
     "with torch.enable_grad(), contextlib.redirect_stdout(io.StringIO()): print(n)",
 ]
 CONDITIONS = [*[None] * 7, "n % 2", "n == 9", "w.step % 3 == 1", "x[0, 0] > 0", "w.flag"]

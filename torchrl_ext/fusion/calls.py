@@ -72,6 +72,7 @@ class CallGraph:
         self._tracer = Tracer(list)
         self._recorder: Recorder | None = None
         self._ended_in: Layout | None = None
+        self._error: BaseException | None = None
 
     @property
     def snapshot(self) -> Snapshot:
@@ -163,10 +164,16 @@ class CallGraph:
         self._ended_in, self.missed_calls = stop.layout, stop.calls
         if isinstance(stop.error, Miscompiled):
             self.builder.distrust(stop.error)
-        elif stop.error is not None:
-            raise stop.error
+        else:
+            self._error = stop.error
         self.costs.replayed(stop.step, self.builder.compiled, 0, len(self.snapshot.objects))
         return stop.step
+
+    def raise_any_error(self) -> None:
+        """What has cut the last replay short, once the steps before that are settled."""
+        error, self._error = self._error, None
+        if error is not None:
+            raise error
 
     def interpret(self, output: OutputBuffer, outcomes: dict[Block, Hashable]) -> int:
         """As `replay`, for one step as it was traced, on torch's own kernels."""

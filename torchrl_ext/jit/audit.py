@@ -1,7 +1,7 @@
 """A call that the user's own function makes, on the real objects, with a replay held against it.
 
 Every path is audited when it is traced, and now and then afterwards. The function's outcome is the
-truth. A replay's takes its place only if the two agree, so that audits change no bit of a sound run.
+truth. A replay's takes its place if the two agree, so audits change no bit of a sound run.
 """
 
 from __future__ import annotations
@@ -118,13 +118,19 @@ class Audit:
         self._interpreted, self._is_new = 0, True
 
     def run(self, replay_first: bool, results: list[Any]) -> None:
-        """Make the call, and add its result. Whatever is raised after that, the call has counted.
+        """Make the call, and add its result. Whatever is raised after that, it has counted.
 
         Args:
-            replay_first: Whether a trace may hold. If none does, the function is watched and traced.
+            replay_first: Whether a trace may hold. If none does, the call is watched and traced.
             results: Those so far.
         """
-        replayed = self._replay(first=True) if replay_first else None
+        try:
+            replayed = self._replay(first=True) if replay_first else None
+        finally:  # Whoever makes the call now is answered.
+            for i, missed in enumerate(self._graph.missed_calls[: len(self._made)]):
+                self._made[i] = self._made[i]._replace(redo=missed.redo)
+            self._answers.ready.extend(self._made)
+            self._made = []
         self._is_new = replayed is None
         witness = Witness(self._before) if self._is_new else None
         truth = self._call_function(witness, results)
@@ -149,12 +155,17 @@ class Audit:
         self._rises: dict[int, int] = {}
         if witness is not None:
             witness.on_growth = self._start.catch_up
-        with self._services(picture, first=True), context.services.reported(witness), SUBSTITUTED:
-            with self._signals.passing(), nullcontext() if witness else visible_code():
-                try:
-                    results.append(witness.run(self._call.make) if witness else self._call.make())
-                except Exception as error:
-                    raise _FunctionError(error) from None
+        with (
+            self._services(picture, first=True),
+            context.services.reported(witness),
+            SUBSTITUTED,
+            nullcontext() if witness else visible_code(),
+            self._signals.passing(),
+        ):
+            try:
+                results.append(witness.run(self._call.make) if witness else self._call.make())
+            except Exception as error:
+                raise _FunctionError(error) from None
         if self._signals.handled:
             return None
         if witness is not None and witness.refusal and not self._before.unready:
@@ -327,7 +338,7 @@ class Audit:
 
     @contextmanager
     def _services(self, picture: Picture, first: bool = False) -> Iterator[None]:
-        """Around one run. If it may be the `first` to make some calls, those answer all later runs."""
+        """Around one run. The calls that a `first` one makes answer those of all later runs."""
         answers = self._answers
         made: list[RecordedCall] = []
         answers.ready.extend(self._made)

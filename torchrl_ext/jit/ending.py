@@ -40,7 +40,7 @@ class Leaf(NamedTuple):
     history: Spent | None = None
 
 
-# Of a slot's new tensor: the slot that had it, an argument or, if it is new, any history that it has.
+# Of a slot's tensor: the slot that had it, an argument or, if it is new, any history that it has.
 Origin = int | Leaf | Spent | None
 
 
@@ -126,7 +126,7 @@ class Finish:
         return assigned
 
     def settle_slots(self, arguments: Arguments) -> None:
-        """A program gives every rebound slot a new tensor. Undo that where the function does not."""
+        """A program gives each rebound slot a new tensor. Undo that where the function does not."""
         graph, former, last = self._graph, self._former, self._endings[-1]
         snapshot, rebound = graph.snapshot, graph.tree.rebound
         for i, column in last.overwritten:

@@ -109,7 +109,7 @@ class Followed:
         return version == self.version
 
     def store(self, snapshot: Snapshot, assigned: Mapping[Key, bool]) -> bool:
-        """Write numbers back after a replay. Says False if something else has changed one meanwhile.
+        """Write numbers back after a replay. Says False if another thread has changed one.
 
         Args:
             snapshot: The state.

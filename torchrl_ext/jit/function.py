@@ -110,7 +110,7 @@ class FusedFunction(Generic[P, R]):
             return self
         bound = object.__new__(FusedFunction)
         vars(bound).update(vars(self))
-        bound.__wrapped__ = bound._function = self._function.__get__(instance)
+        vars(bound)["__wrapped__"] = bound._function = self._function.__get__(instance)
         bound._calls = self._of_instances.get(id(instance)) or self._start_calls_of(instance)
         return bound
 

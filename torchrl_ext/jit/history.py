@@ -76,7 +76,7 @@ def _spent_function(name: str) -> Any:
                 "fused function has freed it. Specify retain_graph=True there."
             )
 
-    Function._backward_cls.__name__ = name  # type: ignore[attr-defined]
+    Function._backward_cls.__name__ = name
     return Function
 
 

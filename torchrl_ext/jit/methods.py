@@ -136,7 +136,7 @@ class Method(HostCallback):
         given = self._pack(flat, (args, kwargs), histories=self.logs)
         flat.refuse_objects(f"gives {self}")
         result = call(self, given)
-        if _AS_IT_IS in result.keys():
+        if result.get(_AS_IT_IS) is not None:
             raise Unfusable(f"a replay of the step calls {self} otherwise than the function")
         return self._deliver(result, args, kwargs, traced=True), flat.texts
 
@@ -206,7 +206,7 @@ class Method(HostCallback):
         return result
 
     def _deliver(self, result: TensorDictBase, args: Any, kwargs: Any, traced: bool) -> Any:
-        if _AS_IT_IS in result.keys():
+        if result.get(_AS_IT_IS) is not None:
             (value, error), self._kept = self._kept, (None, None)
             if error is not None:
                 raise error

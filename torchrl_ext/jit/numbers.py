@@ -9,6 +9,7 @@ which C code could read unnoticed.
 from __future__ import annotations
 
 import dis
+import itertools
 import math
 import operator
 import sys
@@ -31,7 +32,7 @@ IMITATED = ("int", "float", "list", "deque")
 
 
 class _Current(threading.local):
-    """The results of this thread's arithmetic, so that a comparison which it repeats is one guard."""
+    """The results of this thread's arithmetic, so that a repeated comparison is one guard."""
 
     results: dict[tuple[Any, ...], tuple[Any, Any]] | None = None  # None outside a rehearsal.
 
@@ -40,12 +41,12 @@ current = _Current()
 
 
 class StandInType(type):
-    """`type(x)` is the one way to tell a stand-in. So comparing that with a real type is refused."""
+    """Only `type(x)` tells a stand-in. So comparing that with a real type is refused."""
 
     def __eq__(cls, other: object) -> bool:
-        if current.results is not None and getattr(other, "__name__", None) in IMITATED:
-            if not is_library(sys._getframe(1).f_globals.get("__name__")):
-                raise Unfusable(asks_for_type(str(locate(sys._getframe()))))
+        asks = current.results is not None and getattr(other, "__name__", None) in IMITATED
+        if asks and not is_library(sys._getframe(1).f_globals.get("__name__")):
+            raise Unfusable(asks_for_type(str(locate(sys._getframe()))))
         return cls is other
 
     def __hash__(cls) -> int:
@@ -60,8 +61,7 @@ def compares_types(code: types.CodeType, scope: dict[str, Any]) -> bool:
     """Whether the user's code has `type(x) is float` or the like, which no metaclass hears of."""
     if "type" not in code.co_names or is_library(scope.get("__name__")):
         return False
-    instructions = list(dis.get_instructions(code))
-    pairs = zip(instructions, instructions[1:], strict=False)
+    pairs = itertools.pairwise(dis.get_instructions(code))
     return any(first.argval in IMITATED and second.opname == "IS_OP" for first, second in pairs)
 
 

@@ -74,9 +74,13 @@ class Rehearsal:
     def run(self, busy: Collection[torch.Generator]) -> bool:
         """Says whether it has used any stand-in. `busy` is as for `CallGraph.trace`."""
         step, self._operands = self._step, Operands(self._histories)
-        with torch.set_grad_enabled(torch.is_grad_enabled()), SUBSTITUTED, _tracing_numbers():
-            with step.context.services.reported(call=step.graph.call):
-                step.graph.trace(self._before, self._record, busy)
+        with (
+            torch.set_grad_enabled(torch.is_grad_enabled()),
+            SUBSTITUTED,
+            _tracing_numbers(),
+            step.context.services.reported(call=step.graph.call),
+        ):
+            step.graph.trace(self._before, self._record, busy)
         has_numbers = any(type(leaf) is Number for leaf in self._leaves)
         return has_numbers or self._operands.gave_user_a_number or bool(self._before.places)
 
@@ -203,7 +207,7 @@ class Rehearsal:
                 )
 
     def _place(self, leaves: list[Any]) -> tuple[Leaf, ...]:
-        """Say where each leaf lies. New tensors keep their strides, and the memory that they share."""
+        """Say where each leaf lies. New tensors keep their strides, and share memory alike."""
         groups: dict[int, list[Tensor]] = defaultdict(list)
         for leaf in leaves:
             if type(leaf) is not Number and leaf.numel():

@@ -58,7 +58,9 @@ INTERFACES = {
         ("add_scalar", "add_scalars", "add_histogram"), logs=True
     ),
     ("logging", "Logger"): Interface(
-        ("debug", "info", "warning", "error", "critical", "log"), logs=True
+        ("debug", "info", "warning", "error", "critical", "log"),
+        logs=True,
+        parts=("filters", "handlers", "parent"),
     ),
     ("tqdm.std", "tqdm"): Interface(("update", "set_postfix", "set_description"), logs=True),
 }
@@ -92,10 +94,11 @@ class Services:
 
     Attributes:
         answers: The calls that must not be made again.
+        version: Changes when one has other parts, and so the traces so far are out of date.
     """
 
     def __init__(self) -> None:
-        self.answers = Answers()
+        self.answers, self.version = Answers(), 0
         self._methods: dict[Hashable, Method] = {}
         self._parts: dict[int, tuple[Any, tuple[str, ...], list[Any]]] = {}
 
@@ -113,15 +116,15 @@ class Services:
 
     def note_parts(self, service: Any) -> None:
         """Remember what a service is made of, now that it has been looked into."""
-        if (interface := interface_of(type(service))) and interface.parts:
+        kind: Any = type(service)
+        if (interface := interface_of(kind)) and interface.parts:
             self._parts[id(service)] = service, interface.parts, _parts(service, interface.parts)
 
-    def have_changed(self) -> bool:
-        for key, (service, names, parts) in self._parts.items():
+    def look_for_changes(self) -> None:
+        for key, (service, names, parts) in list(self._parts.items()):
             if list(map(id, _parts(service, names))) != list(map(id, parts)):
                 del self._parts[key]
-                return True
-        return False
+                self.version += 1
 
     def method(self, service: Any, name: str, function: Any, logs: bool, level: int) -> Method:
         """The method, as the line that is `level` frames above the caller's calls it."""
@@ -168,9 +171,15 @@ def _classes() -> Iterator[tuple[type, Interface]]:
 
 
 def _parts(service: Any, names: tuple[str, ...]) -> list[Any]:
-    parts = list(map(vars(service).get, names))
-    modules = [part for part in parts if isinstance(part, torch.nn.Module)]
-    return parts + [inner for module in modules for inner in module.modules()]
+    parts: list[Any] = []
+    for part in map(vars(service).get, names):
+        if isinstance(part, torch.nn.Module):
+            parts += part.modules()
+        elif isinstance(part, logging.Logger):
+            parts += _parts(part, names)
+        else:
+            parts += part if type(part) is list else [part]
+    return parts
 
 
 def _context() -> dict[bool, Hashable]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from torchrl_ext.fusion import Builder, CallGraph, HeldSignals, OutputBuffer, storage_id
 from torchrl_ext.jit.arguments import Arguments, Copies
@@ -37,6 +38,11 @@ class Context:
         self.name, self.configure, self.owned = name, configure, owner is not None
         self.services, self.followed = Services(), Followed()
         self._owner = owner
+
+    @property
+    def version(self) -> int:
+        """It changes when all traces of the function are out of date."""
+        return self.followed.version + self.services.version
 
     def seals(self, value: object) -> bool:
         return (
@@ -111,7 +117,7 @@ class CallStep:
             signals: They can cut the run short.
             outcomes: If given, one call runs as it was traced, with these for its guards.
         """
-        graph, context = self.graph, self.context
+        graph = self.graph
         graph.state.follow_gradients()
         self._known().check(arguments)
         self.copies.load(arguments, row)
@@ -119,8 +125,14 @@ class CallStep:
         done = (
             graph.replay(output, signals) if outcomes is None else graph.interpret(output, outcomes)
         )
-        if not done:
-            return []
+        results = self._finish(arguments, former, output, done) if done else []
+        graph.raise_any_error()
+        return results
+
+    def _finish(
+        self, arguments: Arguments, former: list[Tensor], output: OutputBuffer, done: int
+    ) -> list[Any]:
+        graph, context = self.graph, self.context
         finish = Finish(graph, former, output, self._cases(output, done), self.endings)
         finish.settle_slots(arguments)
         self.disturbed |= not context.followed.store(graph.snapshot, finish.assigned)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import itertools
 import threading
 import types
 from typing import Any, NamedTuple
@@ -66,7 +67,7 @@ def split(text: str) -> Parts | None:
 
 
 def note_logged(marks: set[int], frame: types.FrameType | None) -> None:
-    """A logger has been given these marks. That counts if it is the call that they were made for."""
+    """A logger has got these marks. That counts if it is the call that they were made for."""
     frame = user_frame(frame)
     for i in marks:
         assert current.marked is not None
@@ -82,12 +83,12 @@ def user_frame(frame: types.FrameType | None) -> types.FrameType | None:
 
 @functools.lru_cache(maxsize=1024)
 def _taking_call(code: types.CodeType, offset: int) -> range | None:
-    """If the instruction here formats, and a call is the only one to take the text: where that is."""
+    """If this instruction formats, and only a call takes the text: where that call is."""
     first, *rest = (each for each in dis.get_instructions(code) if each.offset >= offset)
     if first.offset != offset or not first.opname.startswith("FORMAT_"):
         return None
     above, start = 0, offset  # How many values lie on the stack above the text.
-    for each, following in zip(rest, rest[1:], strict=False):
+    for each, following in itertools.pairwise(rest):
         name = each.opname
         if each.opcode in dis.hasjrel or name in ("COPY", "SWAP") or name.startswith("STORE_"):
             return None

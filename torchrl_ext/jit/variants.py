@@ -36,15 +36,16 @@ class Variants:
         self.one_by_one = False
         self.steps: list[CallStep] = []
         self._context, self._roots, self._threads = context, roots, Threads()
-        self._credit, self._version = CREDIT, context.followed.version
+        self._credit, self._version = CREDIT, context.version
         self._mutations: Counter[str] = Counter()
 
     def choose(self, arguments: Arguments) -> CallStep:
-        """The step for the present state, with the followed numbers loaded. It may have no traces."""
+        """The step for the present state, with its numbers loaded. It may have no traces."""
         look = not self._context.owned and self._threads.need_a_look()
         if self._threads.reason and not look:
             raise NotNow(self._threads.reason)
         try:
+            self._context.services.look_for_changes()
             step = self._choose(arguments)
             while not self._context.followed.load(step.graph.snapshot):
                 step = self._choose(arguments)
@@ -106,11 +107,8 @@ class Variants:
             )
 
     def _choose(self, arguments: Arguments) -> CallStep:
-        context = self._context
-        if self.steps and (
-            self._version != context.followed.version or context.services.have_changed()
-        ):
-            self._version, self.steps = context.followed.version, self.steps[:1]
+        if self.steps and self._version != self._context.version:
+            self._version, self.steps = self._context.version, self.steps[:1]
             self._start_over(self.steps[0])
         for step in self.steps:
             if step.graph.snapshot.untouched():
@@ -157,5 +155,5 @@ class Variants:
         if self.steps:
             step.graph.state.inherit(self.steps[0].graph.state)
         self.steps = [self._start_over(step), *self.steps[: MAX_VARIANTS - 1]]
-        self._version = self._context.followed.version
+        self._version = self._context.version
         return step

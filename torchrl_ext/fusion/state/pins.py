@@ -95,7 +95,7 @@ class Pins:
                 self._pin(_members(owner), code.co_name, owner.__name__)
 
     def _add_class(self, cls: type, names: Collection[str]) -> None:
-        """The methods that have run and the settings, of a class that has instances in the state."""
+        """Of a class that has instances in the state: the methods that have run, and settings."""
         for base in filter(kinds.is_library_class, cls.__mro__):
             if not kinds.is_extension(base):
                 members = _members(base)

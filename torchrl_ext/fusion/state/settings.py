@@ -37,8 +37,8 @@ def torch_settings() -> Hashable:
 
 def _recurrent_mode() -> object:
     """Importing TorchRL would change torch's settings in a program that does not use it."""
-    module = sys.modules.get("torchrl.modules")
-    return module.recurrent_mode() if hasattr(module, "recurrent_mode") else None
+    read = getattr(sys.modules.get("torchrl.modules"), "recurrent_mode", None)
+    return None if read is None else read()
 
 
 def _default_device() -> torch.device:

@@ -92,7 +92,7 @@ class Tracker:
         return name
 
     def pin(self, codes: Collection[Code], builtins: Collection[str]) -> None:
-        """Call this with the code that has run in a step, and the names of the built-in functions."""
+        """Call this with the code and the built-in functions that have run in a step."""
         assert self.snapshot is not None
         self.pins.add(codes, builtins, self.snapshot)
 

@@ -20,8 +20,8 @@ Places = list[tuple[int, int]]  # A position among all that a log watches, and a
 class Edit(NamedTuple):
     """One change to a container."""
 
-    undo: Callable[[], None]
-    redo: Callable[[], None]
+    undo: Callable[[], object]
+    redo: Callable[[], object]
 
 
 def scan_in_python(
@@ -125,7 +125,7 @@ class UndoLog:
             self._free_refs.append(len(self._refs) - 1)
 
     def add_names(self, space: dict[str, Any], names: list[str]) -> None:
-        """Notice when some of a namespace's values are replaced. The list may grow before `mark`."""
+        """Notice when some names mean other objects. The list may grow before `mark`."""
         self._views.append(_Values(space, names))
         self._viewed.append(names)
         self._dicts.append(space)

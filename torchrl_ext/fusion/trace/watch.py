@@ -33,7 +33,8 @@ _TELLING_MODULES = (
 # Built-in functions of the libraries that read or change the world outside the step.
 _IMPURE_MODULES = {
     *("time", "posix", "nt", "io", "_io", "_socket", "select", "_queue", "_random", "mmap"),
-    *("_sqlite3", "_posixsubprocess", "_signal"),
+    *("_sqlite3", "_posixsubprocess", "_signal", "_multiprocessing", "_ctypes", "_lsprof"),
+    *("resource", "atexit", "fcntl", "syslog"),
 }
 # A replay would run without these settings of torch, and a trace that stops would leave them on.
 _SETTINGS = {
@@ -41,7 +42,7 @@ _SETTINGS = {
     *("_set_float32_matmul_precision", "set_num_threads", "set_anomaly_enabled"),
     *("set_flush_denormal", "_push_saved_tensors_default_hooks"),
 }
-_IMPURE_NAMES = {"print", "input", "now", "today", "utcnow", "start_new_thread"}
+_IMPURE_NAMES = {"print", "input", "now", "today", "utcnow", "start_new_thread", "tofile"}
 # These read a tensor's values without going through the dispatcher.
 ESCAPES = {
     *("numpy", "tolist", "__array__", "__dlpack__", "__repr__", "__reduce_ex__"),
