@@ -118,7 +118,7 @@ class Method(HostCallback):
         if (result := answers.take(self)) is not None:
             answers.note(self, result)
             return self._deliver(result, args, kwargs, traced=False)
-        value, error, result = self._make(args, kwargs)
+        value, error, result = self._call_really(args, kwargs)
         answers.note(self, result)
         if error is not None:
             raise error
@@ -149,7 +149,7 @@ class Method(HostCallback):
             answers.witness(self, self._unpack(data))
         if result is None:
             with torch.set_grad_enabled(self._with_gradients):
-                *_, result = self._make(*self._unpack(data))
+                *_, result = self._call_really(*self._unpack(data))
         answers.note(self, result)
         return result
 
@@ -171,7 +171,7 @@ class Method(HostCallback):
 
         return UnguardedCall(average)
 
-    def _make(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, TensorDictBase]:
+    def _call_really(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, TensorDictBase]:
         """The real call: its result, its error, and what a graph is to make of them."""
         value, error = None, None
         given = _nodes_of(args, kwargs)

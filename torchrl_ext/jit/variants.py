@@ -36,7 +36,7 @@ class Variants:
         self.one_by_one = False
         self.steps: list[CallStep] = []
         self._context, self._roots, self._threads = context, roots, Threads()
-        self._credit, self._version = CREDIT, context.version
+        self._credit, self._seen_version = CREDIT, context.version
         self._mutations: Counter[str] = Counter()
 
     def choose(self, arguments: Arguments) -> CallStep:
@@ -107,8 +107,8 @@ class Variants:
             )
 
     def _choose(self, arguments: Arguments) -> CallStep:
-        if self.steps and self._version != self._context.version:
-            self._version, self.steps = self._context.version, self.steps[:1]
+        if self.steps and self._seen_version != self._context.version:
+            self._seen_version, self.steps = self._context.version, self.steps[:1]
             self._start_over(self.steps[0])
         for step in self.steps:
             if step.graph.snapshot.untouched():
@@ -155,5 +155,5 @@ class Variants:
         if self.steps:
             step.graph.state.inherit(self.steps[0].graph.state)
         self.steps = [self._start_over(step), *self.steps[: MAX_VARIANTS - 1]]
-        self._version = self._context.version
+        self._seen_version = self._context.version
         return step
