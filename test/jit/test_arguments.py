@@ -1,6 +1,5 @@
 """What goes into a fused function and comes out of it."""
 
-import copy
 import pickle
 from collections import namedtuple
 
@@ -150,28 +149,12 @@ def test_modules_and_optimizers_as_arguments():
     compare(script)
 
 
-class Agent(Learner):
-    update = fuse(Learner.update)
-
-
 @fuse
 def double(x):
     return 2 * x
 
 
-@pytest.mark.filterwarnings("error:torchrl_ext")
-def test_a_fused_method_belongs_to_its_instance_and_to_each_copy():
-    agent, plain, (x,) = Agent(), Learner(), batches(1)
-    plain.model.load_state_dict(agent.model.state_dict())
-    for _ in range(4):
-        agent.update(x), plain.update(x)
-    copies = [copy.deepcopy(agent), pickle.loads(pickle.dumps(agent))]
-    for each in (agent, plain, *copies):
-        for _ in range(3):
-            each.update(x)
-    for each in (agent, *copies):
-        assert each.update.plan.path == "fused"
-        assert_same(each.state(), plain.state())
+def test_a_fused_function_is_pickled_by_its_name():
     assert pickle.loads(pickle.dumps(double)) is double
 
 

@@ -1,6 +1,8 @@
-"""What a process does only once must stay out of its first trace."""
+"""What happens once must stay out of its first trace, and `fuse` changes nothing in it."""
 
+import pytest
 import torch
+from support.launch import finish, start
 from support.twins import batches, compare
 
 from torchrl_ext.fusion.state import refs
@@ -19,3 +21,36 @@ def test_the_first_fused_function_may_use_a_global_model():
         return list(map(wrap(act), batches(5)))
 
     compare(script)
+
+
+PLAIN_PROGRAM = """
+import builtins, logging, multiprocessing, signal, sys, warnings, torch
+
+def settings():
+    return (
+        torch.distributions.Distribution._validate_args, multiprocessing.get_start_method(True),
+        builtins.print, warnings.warn, dict(vars(logging.Logger)), signal.getsignal(signal.SIGINT),
+        sys.getprofile(), torch.get_num_threads(), bytes(torch.get_rng_state().numpy()),
+    )
+
+model = torch.nn.Linear(2, 2)
+optimizer, before = torch.optim.Adam(model.parameters()), settings()
+from torchrl_ext import fuse
+
+@fuse
+def update(x):
+    torch.distributions.Normal(model(x), 1.0).log_prob(x).sum().backward()
+    optimizer.step()
+
+update.repeat(4, torch.ones(2))
+assert "one graph" in update.plan.reason and "torchrl" not in sys.modules and settings() == before
+try:
+    update(torch.full((2,), torch.nan))
+except ValueError:
+    print("validated")
+"""
+
+
+@pytest.mark.slow
+def test_fuse_leaves_a_plain_torch_program_as_it_was(tmp_path):
+    assert finish(start(tmp_path, "-c", PLAIN_PROGRAM)).endswith("validated\n")

@@ -111,8 +111,6 @@ def test_zero_grad_anywhere(where, to_none, looks, uncompiled):
                 zero()
             update(x, i)
             seen.append(learner.model[0].weight.grad)  # Kept, and so must not be overwritten.
-            if where == "every third" and to_none:
-                seen[-1] = copy.deepcopy(seen[-1])  # What some calls replace, all replays do.
         return seen, [each is seen[-1] for each in seen], learner.state()
 
     compare(script)

@@ -2,16 +2,13 @@
 
 import math
 import random
-import threading
 import time
 
 import numpy as np
 import pytest
 import torch
-from support.twins import Learner, assert_same, batches, compare
+from support.twins import Learner, batches, compare
 from tensordict import TensorDict, lazy_stack
-
-from torchrl_ext import fuse
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
 
@@ -50,6 +47,9 @@ HABITS = {
     "which it also appends to": append_and_read,
     "needs the value of a number": lambda learner, x: f"{x.sum().item():.1f}".startswith("-"),
     "keeps giving new sizes": lambda learner, x: torch.arange(999.0)[torch.rand(999) < 0.5].sum(),
+    "asks for the exact type": lambda learner, x: type(x.sum().item()) in (int, float),
+    "asks for the exact type of": lambda learner, x: type(x.sum().item()) is float and x[0, 0] > 9,
+    "formats a number": lambda learner, x: len(f"{x.sum().item():.1f}"),
     "a Normal": lambda learner, x: learner.spread(x),
 }
 
@@ -67,25 +67,6 @@ def test_a_habit_is_named_and_each_update_happens_once(reason, looks):
         return results, learner.state(), learner.flags, learner.history
 
     compare(script, reason)
-
-
-def test_a_gradient_is_never_cut_at_either_end():
-    def forward_only(wrap):
-        learner = Learner()
-        loss = wrap(learner.loss)
-        for x in batches(4):
-            loss(x).backward()
-        return learner.state()
-
-    def backward_only(wrap):
-        learner = Learner()
-        finish = wrap(lambda hidden: learner.model[1:](hidden).sum().backward())
-        for x in batches(4):
-            finish(learner.model[0](x))
-        return learner.state()
-
-    compare(forward_only, "returns a tensor that needs a gradient")
-    compare(backward_only, "flows into a tensor from outside")
 
 
 @pytest.mark.parametrize(
@@ -151,16 +132,19 @@ def test_a_late_fault_leaves_the_weights_stepped_once(monkeypatch):
     assert compare(script)[0].plan.compiled
 
 
-def test_threads_may_call_one_function():
-    double, results = fuse(lambda x: 2 * x), {}
+@pytest.mark.parametrize(
+    "mode",
+    [
+        torch.autograd.detect_anomaly,
+        torch.overrides.BaseTorchFunctionMode,
+        lambda: torch.autograd.graph.saved_tensors_hooks(torch.round, lambda x: x),
+    ],
+)
+def test_a_mode_that_has_to_see_the_ops_does(mode):
+    def script(wrap):
+        update = wrap((learner := Learner()).update)
+        losses = list(map(update, batches(4)))
+        with mode():
+            return losses, list(map(update, batches(4))), learner.state()
 
-    def work(n):
-        results[n] = [double(torch.full((3,), float(n))) for _ in range(200)]
-
-    threads = [threading.Thread(target=work, args=(n,)) for n in range(3)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert_same(results, {n: [torch.full((3,), 2.0 * n)] * 200 for n in results})
-    assert len(results) == 3
+    compare(script, "called under a mode")

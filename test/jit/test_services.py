@@ -1,5 +1,7 @@
 """Replay buffers and other ranks, inside a fused function."""
 
+from functools import partial
+
 import pytest
 import torch
 from support.launch import ROOT, finish, torchrun
@@ -97,3 +99,68 @@ def test_a_refusal_after_a_sample_draws_no_second_one(habit, reason, uncompiled)
 @pytest.mark.slow
 def test_ranks_and_distributed_data_parallel_under_torchrun(tmp_path):
     assert finish(torchrun(tmp_path, ROOT / "test" / "jit" / "two_ranks.py")).count("agreed") == 2
+
+
+def small_buffer(**options):
+    buffer = data.ReplayBuffer(storage=parts.LazyTensorStorage(8), batch_size=2, **options)
+    buffer.extend(torch.randn(8, 3))
+    return buffer
+
+
+@pytest.mark.parametrize("added_at", [0, 5])
+def test_a_transform_sees_the_functions_present_state(added_at, uncompiled):
+    def script(wrap):
+        buffer, run, results = small_buffer(), {"step": 0}, []
+
+        @wrap
+        def update():
+            run["step"] += 1
+            return buffer.sample()
+
+        for i in range(9):
+            if i == added_at:
+                buffer.append_transform(lambda rows: rows + run["step"])
+            results.append(update())
+        return results
+
+    compare(script, "which the function uses too")
+
+
+def test_a_transform_sees_the_functions_with_blocks(uncompiled):
+    def script(context, wrap):
+        buffer = small_buffer(
+            transform=lambda rows: rows + torch.is_grad_enabled() + torch.is_autocast_enabled("cpu")
+        )
+        return wrap(context(lambda: buffer.sample())).repeat(4)
+
+    compare(partial(script, torch.no_grad()))
+    compare(partial(script, torch.autocast("cpu")), "a replay would leave out")
+
+
+def test_an_error_of_the_buffer_leaves_the_call_done_as_far(uncompiled):
+    def script(wrap):
+        learner, buffer, losses = Learner(), small_buffer(), []
+
+        @wrap
+        def update(x):
+            losses.append(learner.update(x).item())
+            return buffer.sample()
+
+        update.map(torch.randn(4, 5, 3))
+        buffer.empty()
+        with pytest.raises(RuntimeError, match="empty storage"):
+            update(torch.randn(5, 3))
+        buffer.extend(torch.ones(2, 3))
+        return update.map(torch.randn(3, 5, 3)), losses, learner.state()
+
+    compare(script)
+
+
+def test_a_buffer_may_be_filled_inside(uncompiled):
+    def script(wrap):
+        buffer = data.TensorDictReplayBuffer(storage=parts.LazyTensorStorage(30), batch_size=2)
+        store = wrap(lambda batch: (buffer.extend(batch), buffer.add(batch[0]), buffer.sample()))
+        given = [TensorDict(x=x, batch_size=2) for x in torch.randn(14, 2, 3)]
+        return list(map(store, given)), given
+
+    compare(script)

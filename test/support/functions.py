@@ -261,7 +261,7 @@ class Run:
             "parameters": parameters,
             "optimizer": w.optimizer.state_dict(),
             "recent": list(w.recent),
-            "stored": w.buffer[:].clone() if len(w.buffer) else None,
+            "stored": w.buffer.storage[:].clone() if len(w.buffer) else None,
             "others": (w.lock.locked(), w.ticks.__length_hint__(), torch.is_grad_enabled()),
             "draws": [
                 hash(bytes(g.numpy())) for g in (self.generators[0], w.generator.get_state())

@@ -145,7 +145,8 @@ class Audit:
             self._moment.changes().undo()
             kept.changes.redo()
             results[-1] = kept.result
-            self._graph.state.adopt(kept.after)
+            has_grown = len(self._before.tokens) != len(kept.after.tokens)
+            self._graph.state.adopt(self._before.again() if has_grown else kept.after)
 
     def _call_function(self, witness: Witness | None, results: list[Any]) -> Outcome | None:
         """The real call. None if a signal handler has run, as that may have changed anything."""
@@ -233,7 +234,6 @@ class Audit:
                 rehearsal = Rehearsal(step, self._arguments, self._row, self._before, self._rises)
                 has_stand_ins = rehearsal.run([*self._busy, *idle])
         except Retry:
-            graph.state.adopt(self._before.again())
             step.forget()
             return False
         finally:

@@ -76,7 +76,8 @@ def _spent_function(name: str) -> Any:
                 "fused function has freed it. Specify retain_graph=True there."
             )
 
-    Function._backward_cls.__name__ = name
+    node = Function._backward_cls
+    node.__name__, node.__qualname__, node.__module__ = name, name, "builtins"
     return Function
 
 

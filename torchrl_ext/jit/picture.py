@@ -111,8 +111,12 @@ class Picture:
             self._add(
                 path, value[start.lengths[path] :] if path in start.lengths else value, True, 0
             )
-        for path, _, value, _ in after.holders:
+        new = {i for i, t in enumerate(after.tensors) if t.numel() and storage_id(t) not in start.moment.storages}
+        new -= after.gradients.keys()
+        for path, _, value, slots in after.holders:
             self._seen.setdefault(id(value), (path, value))
+            if not new.isdisjoint(slots):  # Was its old self written into, or replaced?
+                self.facts[f"the object in {path}"] = start.names.get(id(value))
         for path, value in {**start.arguments, "the result": result}.items():
             self._add(path, value, True, 0)
         for key, (generator, _) in start.moment.generators.items():

@@ -100,6 +100,9 @@ class Variants:
             self.steps.remove(step)
         self._mutations.update(changed)
         ((path, times),) = self._mutations.most_common(1)
+        pairs = zip(after.slots, after.tensors, strict=True)
+        if times >= MUTATIONS and any(s.path == path and not t.is_leaf for s, t in pairs):
+            raise Unfusable(f"it keeps, in {path}, a tensor that needs a gradient. Detach that")
         if times >= MUTATIONS:
             raise Unfusable(
                 f"it changes {path}, which is Python state. Change that outside the function, or "

@@ -42,20 +42,23 @@ class Names:
 
     def add(self, code: types.CodeType, by_user: bool) -> bool:
         """Take in some code that is about to run. Says whether it can reach anything new."""
-        names, before = _mentions(code), (len(self.mentioned), self.reflective, self._may_ignore)
+        names, before = _mentions(code), self._extent()
         self.mentioned |= names
         if by_user:
             self.by_user |= names
             self.reflective |= bool(_REFLECTION & {*code.co_names}) or _computes(code, _READERS)
             self._may_ignore &= not (self.reflective or _computes(code, _WRITERS))
         self.ignored = set(filter(self.is_unused, self.ignored))
-        return before != (len(self.mentioned), self.reflective, self._may_ignore)
+        return before != self._extent()
 
     def ignore(self, names: Iterable[str]) -> bool:
         """Leave out those of these that the step cannot read. Says whether any is new."""
         unread = set(filter(self.is_unused, names)) - self.ignored
         self.ignored |= unread
         return bool(unread)
+
+    def _extent(self) -> tuple[int, int, bool, bool]:
+        return len(self.mentioned), len(self.by_user), self.reflective, self._may_ignore
 
     def is_unused(self, name: str) -> bool:
         return self._may_ignore and name not in self.mentioned

@@ -51,9 +51,10 @@ def library_code(value: Any) -> bool:
     return kinds.is_library(value.__globals__.get("__name__"))
 
 
-def class_plumbing(name: str, value: object) -> bool:
-    """What Python keeps in a class, such as `__dataclass_fields__`. Replacing it is still seen."""
-    return name.startswith(("__", "_abc_")) and type(value) is not types.FunctionType
+def class_plumbing(name: str, value: object, names: Names) -> bool:
+    """What Python keeps in a class, such as `__dataclass_fields__`, unless the user names it."""
+    is_special = name.startswith(("__", "_abc_")) and type(value) is not types.FunctionType
+    return is_special and name not in names.by_user
 
 
 @functools.lru_cache(maxsize=1024)

@@ -151,6 +151,7 @@ class Walk:
         self._left_out: list[tuple[Way, Ref, str]] = []
         self._seen: dict[int, tuple[str, object]] = {}
         self._way = Way()
+        self._plumbing: list[tuple[type, str]] = []
         self._weak: set[int] = set()
 
     def start_at(self, ref: Ref, path: str, way: Way | None = None) -> None:
@@ -164,6 +165,12 @@ class Walk:
 
     def catch_up(self) -> None:
         """Visit the attributes that were left out, and are ignored no longer."""
+        plumbing, self._plumbing = self._plumbing, []
+        for cls, name in plumbing:
+            if skips.class_plumbing(name, (member := AttributeRef(cls, name)).get(), self.names):
+                self._plumbing.append((cls, name))
+            else:
+                self.start_at(member, f"{cls.__qualname__}.{name}")
         waiting, self._left_out = self._left_out, []
         for way, ref, path in waiting:
             if way.name in self.names.ignored:
@@ -321,7 +328,11 @@ class Walk:
         if skips.library_code(cls):
             self.libraries[id(cls)] = cls
             return
-        members = {n: value for n, value in vars(cls).items() if not skips.class_plumbing(n, value)}
+        members = dict(vars(cls))
+        for name, value in vars(cls).items():
+            if skips.class_plumbing(name, value, self.names):
+                del members[name]
+                self._plumbing.append((cls, name))
         self.objects.add(cls, skip=self.names.ignored)
         self.objects.add_probe(cls, "__mro__")
         self._visit_members(members, cls, cls.__qualname__, depth, of_user=True)

@@ -1,0 +1,191 @@
+"""For each rule by which a snapshot skips something, the skipped thing changes."""
+
+import dataclasses
+import inspect
+import logging
+import sys
+import types
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from support.twins import compare
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torchrl.data import LazyTensorStorage, ReplayBuffer
+
+from torchrl_ext.fusion.state import skips
+
+
+@pytest.fixture(autouse=True)
+def _uncompiled(monkeypatch):
+    monkeypatch.setattr("torchrl_ext.jit.calls.compile_all", lambda builder: None)
+
+
+def around(build, refusal=None):
+    """`build(patch)` gives a function and a change. The function is called before and after that."""
+
+    def script(wrap):
+        with pytest.MonkeyPatch.context() as patch:
+            function, change = build(patch)
+            function = wrap(function)
+            results = [function(x) for x in torch.randn(5, 2)]
+            assert refusal or "one graph" in getattr(
+                getattr(function, "plan", None), "reason", "one graph"
+            )
+            undo = change()
+            results += [function(x) for x in torch.randn(5, 2)]
+            getattr(undo, "remove", int)()
+        return results
+
+    compare(script, refusal)
+
+
+def test_each_rule_has_a_test():
+    functions = {
+        name for name, each in vars(skips).items() if inspect.isfunction(inspect.unwrap(each))
+    }
+    assert {f"test_{name}" for name in functions - {"is_number"}} <= globals().keys()
+
+
+def test_unmentioned_attribute():
+    def late(held, x):
+        return x * held.gain
+
+    def script(wrap):
+        held = types.SimpleNamespace(gain=0.0)
+        scale = wrap(lambda x, i: late(held, x) if i > 5 and i % 2 else x + 1)
+        return [setattr(held, "gain", i / 2) or scale(torch.ones(2), i) for i in range(14)]
+
+    compare(script)
+
+
+@pytest.mark.parametrize("name", ["gain", "table", "function"])
+def test_unnamed_global(name):
+    changed = {"gain": 3.0, "table": {"gain": 3.0}, "function": torch.cos}
+
+    def build(patch):
+        package = types.ModuleType("package")
+        package.__file__ = "/lib/site-packages/package.py"
+        vars(package).update(gain=1.0, table={"gain": 1.0}, function=torch.sin)
+        patch.setitem(sys.modules, "package", package)
+
+        def function(x):
+            gain, table, apply = (
+                getattr(package, n.lower()) for n in ("GAIN", "TABLE", "FUNCTION")
+            )
+            return apply(x) * gain + table["gain"]
+
+        if name == "table":
+            return function, lambda: package.table.update(changed[name])
+        return function, lambda: setattr(package, name, changed[name])
+
+    around(build)
+
+
+PATCHES = {
+    "a function that the user names": lambda p: p.setattr(torch, "sin", torch.cos),
+    "one that a library names": lambda p: p.setattr(F, "relu", lambda x, inplace: x - 1),
+    "a built-in one": lambda p: p.setattr(F, "linear", lambda x, *_: x * 3),
+    "a method": lambda p: p.setattr(nn.Linear, "forward", lambda self, x: -x),
+    "an inherited method": lambda p: p.setattr(nn.ReLU, "__call__", lambda self, x: x * 5),
+    "a method of a passing object": lambda p: p.setattr(
+        torch.distributions.Normal, "log_prob", lambda self, x: x
+    ),
+    "a constant": lambda p: p.setattr(np, "pi", 3.0),
+    "a hook on modules": lambda p: nn.modules.module.register_module_forward_hook(
+        lambda module, args, output: output + 1
+    ),
+    "a hook on optimisers": lambda p: register_optimizer_step_post_hook(
+        lambda optimizer, *_: optimizer.param_groups[0]["params"][0].data.mul_(0.5)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PATCHES)
+def test_library_code(name):
+    def build(patch):
+        model = nn.Sequential(nn.Linear(2, 2), nn.ReLU())
+        optimizer = torch.optim.SGD(model.parameters())
+
+        @torch.no_grad()
+        def function(x):
+            optimizer.step()
+            return torch.distributions.Normal(model(torch.sin(x)), 1.0).log_prob(x * np.pi) + model(
+                x
+            )
+
+        return function, lambda: PATCHES[name](patch)
+
+    around(build)
+
+
+def test_class_plumbing():
+    def build(patch):
+        kind = type("Settings", (), {"__gain__": 1.0})
+        return lambda x: x * kind.__gain__, lambda: setattr(kind, "__gain__", 2.0)
+
+    around(build)
+
+
+def test_class_plumbing_of_a_dataclass():
+    def build(patch):
+        held = dataclasses.make_dataclass("Held", ["gain"])(1.0)
+        return lambda x: x * held.gain, lambda: setattr(held, "gain", 2.0)
+
+    around(build)
+
+
+def test_machinery():
+    def script(wrap):
+        log, said = logging.Logger("update", logging.ERROR), []
+        log.addHandler(handler := logging.Handler())
+        handler.emit = lambda record: said.append(record.getMessage())
+        update = wrap(lambda i: log.info("step %d", i))
+        for i in range(10):
+            log.disabled, log.level = False, logging.ERROR if i < 6 else logging.INFO
+            log._cache.clear()
+            update(i)
+        return said
+
+    compare(script)
+
+
+def test_opaque():
+    def build(patch):
+        table = np.zeros(skips.MAX_ARRAY_BYTES)
+        return lambda x: x + table[0], lambda: table.fill(1)
+
+    around(build, "whose state is hidden")
+
+
+def test_sealed():
+    def build(patch):
+        buffer = ReplayBuffer(storage=LazyTensorStorage(4), batch_size=1)
+        buffer.extend(torch.zeros(4, 2))
+        return lambda x: x + buffer.sample(), lambda: buffer.extend(torch.ones(4, 2))
+
+    around(build)
+
+
+@pytest.mark.parametrize("value", [3, 2.5, np.float64(2), None, torch.ones(2), 1 << 70])
+def test_followed(value):
+    def script(wrap):
+        held, results = {"gain": 0.0}, []
+        scale = wrap(lambda: held["gain"] if held["gain"] is None else held["gain"] // 2)
+        for i in range(12):
+            held["gain"] = value if 5 < i < 9 else i / 2
+            results.append(scale())
+        return results
+
+    compare(script)
+
+
+def test_an_attribute_that_is_renamed():
+    def build(patch):
+        held = types.SimpleNamespace(gain=2.0)
+        rename = lambda: vars(held).update(other=vars(held).pop("gain"))  # noqa: E731
+        return lambda x: x * getattr(held, "gain", 1.0), rename
+
+    around(build)

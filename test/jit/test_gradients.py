@@ -1,0 +1,92 @@
+"""No gradient is lost on its way into or out of a fused function."""
+
+import types
+
+import pytest
+import torch
+from support.twins import Learner, batches, compare
+
+pytestmark = pytest.mark.usefixtures("uncompiled")
+
+# Each lets `value` out of the function, or gives it back to the caller.
+WAYS_OUT = {
+    "result": (lambda held, info, value: value, lambda held, info, result: result),
+    "attribute": (lambda held, info, value: setattr(held, "x", value), lambda held, *_: held.x),
+    "list": (lambda held, info, value: held.log.append(value), lambda held, *_: held.log[-1]),
+    "argument": (lambda held, info, value: info.update(x=value), lambda held, info, _: info["x"]),
+    "in place": (lambda held, info, value: held.x.copy_(value).shape, lambda held, *_: held.x),
+}
+
+
+@pytest.mark.parametrize("way", WAYS_OUT)
+@pytest.mark.parametrize("first", [0, 6])
+def test_a_tensor_that_leaves_keeps_its_gradient(way, first):
+    let_out, take = WAYS_OUT[way]
+
+    def script(wrap):
+        learner, held = Learner(), types.SimpleNamespace(x=torch.zeros(()), log=[])
+
+        @wrap
+        def forward(x, info, i):
+            loss = learner.loss(x)
+            return let_out(held, info, loss if i >= first else loss.detach())
+
+        for i, x in enumerate(batches(12)):
+            held.x.detach_()
+            if (loss := take(held, info := {}, forward(x, info, i))).requires_grad:
+                loss.backward()
+        return learner.state()
+
+    compare(script, "needs a gradient")
+
+
+@pytest.mark.parametrize("way", ["argument", "attribute"])
+def test_a_tensor_that_comes_to_have_a_history_keeps_its_gradient(way):
+    def script(wrap):
+        learner, held = Learner(), types.SimpleNamespace(x=None)
+        finish = wrap(lambda x: learner.model[1:](held.x if x is None else x).sum().backward())
+        for i, x in enumerate(batches(10)):
+            with torch.set_grad_enabled(i > 4):
+                held.x = learner.model[0](x)
+            finish(held.x if way == "argument" else None)
+        return learner.state()
+
+    compare(script, "flows into a tensor from outside")
+
+
+@pytest.mark.parametrize("retain", [False, True])
+def test_a_loss_takes_a_second_backward_pass_only_if_it_does_plainly(retain):
+    def script(wrap):
+        learner, seen = Learner(), []
+
+        @wrap
+        def backward(x):
+            (loss := learner.loss(x)).backward(retain_graph=retain)
+            return loss
+
+        for x in batches(5):
+            loss = backward(x)
+            seen.append(repr(loss.grad_fn).split()[0])
+            try:
+                torch.autograd.grad(loss, learner.model[0].weight, allow_unused=True)
+            except RuntimeError as error:
+                seen.append("a second time" in str(error))
+        return seen, learner.state()
+
+    compare(script, "needs a gradient" if retain else None)
+
+
+def test_leaves_among_the_arguments_are_the_callers_own():
+    def script(wrap):
+        weight = torch.ones(3, requires_grad=True)
+
+        @wrap
+        def descend(x, leaves):
+            (x @ leaves[0]).square().sum().backward()
+            leaves[0].data -= 0.01 * leaves[0].grad
+
+        for x in batches(5):
+            descend(x, [weight])
+        return weight, weight.grad, weight._version
+
+    compare(script)
