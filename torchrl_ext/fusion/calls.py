@@ -124,7 +124,7 @@ class CallGraph:
         finally:
             self._recorder = None
             self.written |= recorder.buffers.written_paths()
-            recorder.buffers.undo()
+            recorder.buffers.undo(own_draws_only=True)
         self.dump.trace(trace, before)
         self.costs.traced(trace, recorder.watch.events, len(before.tokens))
         tree, self.tree = self.tree, Tree()  # It stays away if this is interrupted.

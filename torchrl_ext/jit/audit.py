@@ -232,7 +232,7 @@ class Audit:
         try:
             with self._services(Picture(self._start)):
                 rehearsal = Rehearsal(step, self._arguments, self._row, self._before, self._rises)
-                has_stand_ins = rehearsal.run([*self._busy, *idle])
+                has_stand_ins = rehearsal.run(self._busy)
         except Retry:
             step.forget()
             return False
@@ -243,6 +243,7 @@ class Audit:
                 raise Unfusable(asks_for_type(f"{code.co_name}()"))
         graph.state.pin(witness.codes.values(), witness.builtins)
         step.generators = list(graph.tree.generators.values())
+        moment.resume_generators(step.generators)  # Attention without dropout only seems to draw.
         if moment.has_saved(graph.written) and moment.has_generators(step.generators):
             return True
         step.forget()  # The next call saves more.

@@ -126,6 +126,12 @@ class Moment:
         generators, self.generators = self.list_generators(), {}
         self.add_generators(generators)
 
+    def resume_generators(self, generators: Iterable[torch.Generator]) -> None:
+        """Stop leaving these alone, from their present states on."""
+        resumed = [each for each in generators if generator_id(each) in self._foreign]
+        self._foreign.difference_update(map(generator_id, resumed))
+        self.add_generators(resumed)
+
     def has_generators(self, generators: Iterable[torch.Generator]) -> bool:
         return self.generators.keys() >= set(map(generator_id, generators))
 

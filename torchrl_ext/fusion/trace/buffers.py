@@ -44,13 +44,14 @@ class Buffers:
         self.generators: dict[Buffer, torch.Generator] = {}
         self._start_states: dict[Buffer, Tensor] = {}
         self._busy: set[Buffer] = set()
+        self._drawn: set[Buffer] = set()
         self._snapshot, self._refuse, self._serial = snapshot, refuse, 0
 
     def __contains__(self, tensor: Tensor) -> bool:
         return storage_id(tensor) in self.by_storage
 
     def set_busy(self, generators: Collection[torch.Generator]) -> None:
-        """Another thread draws from these. The step may not, and `undo` leaves them alone."""
+        """Another thread draws from these. So the step may not."""
         self._busy = set(map(_rng_buffer, generators))
 
     def begin(self, views: list[View], carry: list[Tensor]) -> None:
@@ -61,7 +62,7 @@ class Buffers:
             self._note_generator(resolve_device(tensor.device).default_generator())
         self._note_generator(torch.default_generator)
 
-    def undo(self) -> None:
+    def undo(self, own_draws_only: bool = False) -> None:
         for tensor, alias in zip(self._snapshot.tensors, self.before, strict=False):
             if not tensor.is_set_to(alias):
                 tensor.data = alias
@@ -69,7 +70,7 @@ class Buffers:
             if buffer.kind == "state":
                 self.storages[buffer].copy_(self.inputs[buffer])
         for buffer, state in self._start_states.items():
-            if buffer not in self._busy:
+            if buffer in self._drawn or not own_draws_only:
                 self.generators[buffer].set_state(state)
 
     def written_paths(self) -> set[str]:
@@ -165,6 +166,7 @@ class Buffers:
                 f"{where} draws from the same generator as another thread. Give one of the two a "
                 "torch.Generator of its own"
             )
+        self._drawn.add(buffer)
         return buffer
 
     def _generator_of(
