@@ -116,7 +116,9 @@ class Pins:
         if issubclass(type(value), types.ModuleType) or (id(space), name) in self._labels:
             return
         # The user's own numbers are in the snapshot, and may be followed there.
-        is_setting = type(value) in _SETTINGS and kinds.is_library(space.get("__name__", "torch"))
+        module = space.get("__name__")  # That of a class is absent, or a property.
+        of_library = not isinstance(module, str) or kinds.is_library(module)
+        is_setting = type(value) in _SETTINGS and of_library
         if is_setting or kinds.is_code(value):
             self._labels[id(space), name] = f"{owner}.{name}"
             self._spaces.append(space)
