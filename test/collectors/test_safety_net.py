@@ -29,12 +29,9 @@ pytestmark = pytest.mark.filterwarnings("error:torchrl_ext")
 
 @pytest.fixture
 def hidden(monkeypatch):
-    """The attributes of the standard library's modules are taken to be constant."""
-
-    def set_gain(gain):
-        monkeypatch.setattr(math, "gain", gain, raising=False)
-
-    return set_gain
+    """What a container of the standard library holds is taken to be constant."""
+    monkeypatch.setattr(math, "gains", gains := [], raising=False)
+    return gains.append
 
 
 def with_hidden_change(cls, hidden, make):
@@ -47,7 +44,7 @@ def with_hidden_change(cls, hidden, make):
 
 def test_a_hidden_change_is_found_named_and_mended(hidden):
     def make():
-        return drift(reward=lambda env: torch.ones(5, 1) * math.gain), gaussian_policy()
+        return drift(reward=lambda env: torch.ones(5, 1) * math.gains[-1]), gaussian_policy()
 
     _, expected = with_hidden_change(Collector, hidden, make)
     with pytest.warns(UserWarning, match="torchrl_ext") as caught:
@@ -66,7 +63,7 @@ def test_a_simulator_is_stepped_once_and_its_batch_has_the_action_that_it_got(hi
             self.state = action.clone()
 
     def make():
-        return Echoes(), actor(lambda x: torch.ones_like(x) * math.gain)
+        return Echoes(), actor(lambda x: torch.ones_like(x) * math.gains[-1])
 
     with pytest.warns(UserWarning, match="'action' in call 1 to the env differs by 2"):
         ours, batches = with_hidden_change(SyncDataCollector, hidden, make)
