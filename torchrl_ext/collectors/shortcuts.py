@@ -157,24 +157,36 @@ class _GymShortcut:
 
     def step_one(self) -> TensorDictBase | None:
         """`step` for a single env. Most give an array and two bools, which are quicker to store."""
-        result = self._simulator.step(self._encode())
+        result, edited = self._advance()
         observation, reward, terminated, truncated, _ = result
         if not (
-            type(observation) is np.ndarray
+            edited is None
+            and type(observation) is np.ndarray
             and observation.shape == self._observation.shape
             and isinstance(reward, float)
             and type(terminated) is type(truncated) is bool
         ):
-            return self._store(result)
+            return self._store(result, edited)
         self._observation[...], self._reward[0] = observation, reward
         self._terminated[0], self._truncated[0] = terminated, truncated
         self._done[0] = terminated or truncated
         return None
 
     def step(self) -> TensorDictBase | None:
-        return self._store(self._simulator.step(self._encode()))
+        return self._store(*self._advance())
 
-    def _store(self, result: Any) -> TensorDictBase | None:
+    def _advance(self) -> tuple[Any, np.ndarray | None]:
+        """The simulator's result, and its action if it has written into that."""
+        action = self._encode()
+        if type(action) is not np.ndarray:
+            return self._simulator.step(action), None
+        before = action.tobytes()
+        result = self._simulator.step(action)
+        return result, None if action.tobytes() == before else action
+
+    def _store(self, result: Any, edited: np.ndarray | None) -> TensorDictBase | None:
+        if edited is not None:
+            return self._finish_plainly(result, edited)
         observation, reward, terminated, truncated, info = result
         if np.shape(observation) != self._observation.shape or reward is None:
             return self._finish_plainly(result)
@@ -198,11 +210,17 @@ class _GymShortcut:
             array[...] = value
         return len(self._infos) == len(self._env.info_dict_reader[0].keys)
 
-    def _finish_plainly(self, result: Any) -> TensorDictBase:
+    def _finish_plainly(self, result: Any, edited: np.ndarray | None = None) -> TensorDictBase:
         """Let the wrapper's own code read the result of a step that has already been taken."""
+
+        def step(action: Any) -> Any:
+            if edited is not None:
+                action.flat = edited
+            return result
+
         own = vars(self._simulator)
         earlier = own.get("step")
-        own["step"] = lambda _: result
+        own["step"] = step
         try:
             return self._plain(TensorDict({"action": self._action.clone()}, self._env.batch_size))
         finally:

@@ -15,6 +15,7 @@ from torchrl.collectors import BaseCollector
 from torchrl.envs import EnvBase, Transform, TransformedEnv, VecGymEnvTransform
 from torchrl.envs.transforms import Compose
 
+from torchrl_ext.collectors.arguments import applying_changes, reporting_changes
 from torchrl_ext.collectors.lab import lab_shortcut
 from torchrl_ext.collectors.parallel import parallel_shortcut
 from torchrl_ext.collectors.shortcuts import find_shortcut, fingerprint
@@ -31,7 +32,6 @@ from torchrl_ext.fusion import (
     quiet_subclass,
 )
 
-CHANGED = "_changed_inputs"  # Where a result holds what the call wrote into its argument.
 ENGINES = frozenset({"jax", "jaxlib", "mujoco", "mujoco_warp", "newton", "warp"})
 
 
@@ -79,6 +79,9 @@ class Boundary:
     def attach(self, loop: FusedLoop) -> None:
         self._loop = loop
         loop.callbacks_reach = functools.partial(reachable_tensors, [self.env])
+
+    def call(self, callback: HostCallback, data: TensorDictBase) -> TensorDictBase:
+        return applying_changes(functools.partial(self._loop.call, callback), data)
 
     def seals(self, value: object) -> bool:
         return value is self.env or (
@@ -175,19 +178,10 @@ class _Method(HostCallback):
         if data is None or options:
             self._boundary._loop.refuse(f"a transform calls {self} in an unusual way")
             return self._invoke(data, **options)
-        result = self._boundary._loop.call(self, data)
-        data.update(result.pop(CHANGED, {}))
-        return result
+        return self._boundary.call(self, data)
 
     def __call__(self, data: TensorDictBase) -> TensorDictBase:
-        given = {key: (value, _version(value)) for key, value in data.items(True, True)}
-        result = self._invoke(data)
-        changed = [
-            key
-            for key, value in data.items(True, True)
-            if key not in given or given[key][0] is not value or given[key][1] != _version(value)
-        ]
-        return result.copy().set(CHANGED, data.select(*changed)) if changed else result
+        return reporting_changes(self._invoke, data)
 
     def _invoke(self, data: TensorDictBase | None, **options: Any) -> TensorDictBase:
         env, helper = self._boundary.env, self._boundary.helper
@@ -215,15 +209,21 @@ class _Transition(HostCallback):
         return f"{type(self._boundary.env).__name__}.step_and_maybe_reset"
 
     def hook(self, data: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
-        result = self._boundary._loop.call(self, data)
+        result = self._boundary.call(self, data)
         stepped = result["stepped"]
-        return data.update(stepped) if "in place" in result else stepped, result["following"]
+        if "in place" in result:
+            stepped = data.clear().update(stepped)
+        return stepped, result["following"]
 
     def __call__(self, data: TensorDictBase) -> TensorDictBase:
+        return reporting_changes(self._invoke, data)
+
+    def _invoke(self, data: TensorDictBase) -> TensorDictBase:
+        own = data.copy()  # The result has all of its entries, so only writes are left to report.
         with self._boundary.opened():
-            stepped, following = self._boundary.env.step_and_maybe_reset(data)
+            stepped, following = self._boundary.env.step_and_maybe_reset(own)
         result = TensorDict({"stepped": stepped, "following": following}, data.batch_size)
-        return result.set("in place", data.empty()) if stepped is data else result
+        return result.set("in place", data.empty()) if stepped is own else result
 
     def fake(self, data: TensorDictBase) -> TensorDictBase:
         with self._boundary.opened():
@@ -270,10 +270,6 @@ def _leads_nowhere(value: object) -> bool:
 def _zeros(env: EnvBase, with_reward: bool) -> TensorDictBase:
     data = env.full_observation_spec.zero().update(env.full_done_spec.zero())
     return data.update(env.full_reward_spec.zero()) if with_reward else data
-
-
-def _version(value: object) -> int | None:
-    return value._version if isinstance(value, Tensor) and not value.is_inference() else None
 
 
 def _second(_: TensorDictBase, result: TensorDictBase) -> TensorDictBase:

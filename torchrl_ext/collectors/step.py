@@ -76,8 +76,7 @@ class CollectorStep:
             if output is not carry:
                 carry.update(output, keys_to_update=self.policy_keys)
         given = _moved(carry, self.env_device)
-        # The env's copy of the policy's outputs is stored, so a step downloads them only once.
-        row = carry if given is carry else given.copy().clear_device_()
+        row = carry if given is carry else _row_from(given, carry)
         stepped, following = self.env.step_and_maybe_reset(given)
         if stepped is not row:
             row.set("next", stepped.get("next"))
@@ -118,6 +117,18 @@ class CollectorStep:
         fresh = counts + (self.next_id - 1)
         self.next_id += counts[-1]
         return torch.where(ended, fresh, ids.reshape(-1)).view(ids.shape)
+
+
+def _row_from(given: TensorDictBase, carry: TensorDictBase) -> TensorDictBase:
+    """The carry's values where the env has them, so that a step downloads them only once.
+
+    An env's writes reach the carry only in those entries that did not have to move.
+    """
+    row = given.copy().clear_device_()
+    for key, value in given.items(True, True):
+        if isinstance(value, Tensor) and value.device != carry.get(key).device:
+            row.set(key, value.clone())
+    return row
 
 
 def _moved(data: TensorDictBase, device: torch.device | None) -> TensorDictBase:

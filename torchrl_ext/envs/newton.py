@@ -135,6 +135,7 @@ class NewtonEnv(Adapter):
 
     def advance(self, action: Tensor) -> tuple[Any, Any, Any]:
         with self.home.activate(), interop.warp_scope(self.home):
+            action = action.clone()  # A task may write into it, and the batch keeps the original.
             self.act(action)
             warp.capture_launch(self._graph)
             self._steps.add_(1)
