@@ -9,7 +9,14 @@ from importlib import import_module
 from operator import attrgetter
 from typing import Any
 
+MODES = (
+    "tensordict.nn.probabilistic:_interaction_type",
+    "tensordict.nn.utils:_composite_lp_aggregate",
+    "tensordict.nn.utils:_skip_existing",
+    "torchrl.modules.tensordict_module.rnn:recurrent_mode_state_manager",
+)
 NAMES = (
+    *MODES,
     "torch.overrides:_pop_mode_temporarily",
     "torch.utils._python_dispatch:TorchDispatchMode",
     "torch:_foreach_copy_",

@@ -29,6 +29,7 @@ from torchrl_ext.fusion import (
     OutputBuffer,
     Plan,
     SavedState,
+    SettingsRef,
     Step,
     calling_kernels,
     is_kernel,
@@ -201,7 +202,7 @@ class Planner(Generic[S]):
             roots["policy_version"] = versions
         seals: list[Callable[[object], bool]] = [is_collector, is_kernel]
         if boundary is not None:
-            roots["specs"] = boundary.specs
+            roots.update(specs=boundary.specs, torch_settings=SettingsRef())
             seals.append(boundary.seals)
         if self._often_reset or isinstance(boundary, SubEnvs):
             seals.append(idle_parents(step.env))

@@ -26,6 +26,7 @@ from torchrl_ext.fusion.state.kinds import is_library, quiet_subclass
 from torchrl_ext.fusion.state.refs import ConstantRef, Ref, TupleItemRef
 from torchrl_ext.fusion.state.saving import SavedState
 from torchrl_ext.fusion.state.settings import torch_settings
+from torchrl_ext.fusion.state.settings_ref import SettingsRef
 from torchrl_ext.fusion.state.snapshot import Snapshot
 from torchrl_ext.fusion.state.walk import PARTS
 from torchrl_ext.fusion.trace.callbacks import HostCallback, RecordedCall, Shortcut, UnguardedCall
@@ -48,6 +49,7 @@ __all__ = [
     "Ref",
     "Retry",
     "SavedState",
+    "SettingsRef",
     "Shortcut",
     "Snapshot",
     "StateChanged",

@@ -12,6 +12,7 @@ from torchrl_ext.fusion.state import renewal, scopes
 from torchrl_ext.fusion.state.names import Names
 from torchrl_ext.fusion.state.pins import Code, Pins
 from torchrl_ext.fusion.state.refs import ConstantRef, Root, WeakRef
+from torchrl_ext.fusion.state.settings_ref import SettingsRef
 from torchrl_ext.fusion.state.snapshot import Snapshot
 
 
@@ -39,7 +40,7 @@ class Tracker:
         followed: Collection[str] = (),
     ) -> None:
         self.roots = [
-            Root(path, value if isinstance(value, WeakRef) else ConstantRef(value))
+            Root(path, value if isinstance(value, WeakRef | SettingsRef) else ConstantRef(value))
             for path, value in roots.items()
         ]
         self.roots += scopes.roots_of_hooks()
