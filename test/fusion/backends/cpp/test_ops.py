@@ -335,6 +335,32 @@ def test_elementary_functions_are_within_four_ulp():
         torch.testing.assert_close(actual, expected, rtol=4 * 2**-23, atol=1e-37, equal_nan=True)
 
 
+def softplus_slope(x):
+    return aten.softplus_backward(torch.ones_like(x), x, 1.0, 20.0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_functions_reach_their_limits_where_torch_does(dtype):
+    x = torch.cat([torch.linspace(0, 40, 20_001), torch.linspace(86, 105, 9_000)]).to(dtype)
+    x = torch.cat([x, -x])
+    functions = [torch.tanh, torch.erf, torch.expm1, F.elu, torch.exp, torch.log1p, F.softplus]
+    functions += [torch.sigmoid, lambda x: softplus_slope(x.clamp(max=16))]
+    functions += [lambda x: torch.stack([x, 0 * x], -1).log_softmax(-1)]
+    _, rows = fused_rows(lambda x: [function(x) for function in functions], [x])
+    for function, actual in zip(functions, rows[-1], strict=True):
+        expected = function(x)
+        for limit in (0, 1, torch.inf):
+            # Where an exponential overflows or underflows, its last bit may decide.
+            assert (actual.abs() == limit).ne(expected.abs() == limit).sum() <= 2, (function, limit)
+
+
+def test_tanh_is_right_to_the_last_bit_or_so_where_little_is_left_of_one():
+    x = torch.linspace(7, 9.5, 100_000)
+    _, rows = fused_rows(lambda x: [x.tanh()], [x])
+    assert torch.equal(rows[-1][0] == 1, x.tanh() == 1)
+    torch.testing.assert_close(rows[-1][0], x.tanh(), rtol=0, atol=2**-23)
+
+
 def test_reductions_pass_nan_and_infinity_on():
     x = torch.randn(12, 3, 10)
     x[1, 1, 1], x[2, :, 3], x[3, 0] = torch.nan, torch.inf, -torch.inf

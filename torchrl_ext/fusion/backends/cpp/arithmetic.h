@@ -49,13 +49,13 @@ template <class T> INLINE T abs(T x) { return x < 0 ? -x : x; }
 BOTH(abs, fabs) BOTH(sqrt, sqrt) BOTH(floor, floor) BOTH(ceil, ceil) BOTH(trunc, trunc)
 BOTH(round, rint) BOTH(tan, tan) BOTH(asin, asin) BOTH(acos, acos) BOTH(atan, atan) BOTH(erf, erf)
 BUILTIN(exp, exp, double) BUILTIN(expm1, expm1, double) BUILTIN(log, log, double)
-BUILTIN(log1p, log1p, double) BUILTIN(sin, sin, double) BUILTIN(cos, cos, double)
+BUILTIN(sin, sin, double) BUILTIN(cos, cos, double)
 BUILTIN(tanh, tanh, double) BUILTIN(atanh, atanh, double)
 
 #define BINARY(name) \
   INLINE float name(float x, float y) { return __builtin_##name##f(x, y); } \
   INLINE double name(double x, double y) { return __builtin_##name(x, y); }
-BINARY(atan2) BINARY(pow) BINARY(fmod)
+BINARY(atan2) BINARY(copysign) BINARY(pow) BINARY(fmod)
 
 template <class T> INLINE T remainder(T a, T b, int &fault) {
   T r;
@@ -97,7 +97,7 @@ INLINE float expm1(float x) {
   i32 n;
   float p = exp_remainder(x < -20.f ? -20.f : x > 89.f ? 89.f : x, n);
   float a = power_of_two(n >> 1), b = power_of_two(n - (n >> 1));
-  return n > 24 ? (p + 1) * a * b : mad(p, a * b, a * b - 1);
+  return copysign(n > 24 ? (p + 1) * a * b : mad(p, a * b, a * b - 1), x);
 }
 
 INLINE float log(float x) {
@@ -110,26 +110,52 @@ INLINE float log(float x) {
   return x > 0 ? y : x == 0 ? -__builtin_inff() : __builtin_nanf("");
 }
 
+// As in torch, halving loses the least subnormal number. So softplus reaches 0 at the same place.
+INLINE double log1p(double x) { return __builtin_log1p(x) * 0.5 * 2; }
 INLINE float log1p(float x) {
   float u = 1 + x, lost = (x - (u - 1)) / u;
-  return log(u) + (abs(lost) < 1 ? lost : 0);
+  return copysign(log(u) + (abs(lost) < 1 ? lost * 0.5f * 2 : 0), x);
 }
 
 INLINE float atanh(float x) {
   float a = abs(x);
-  return __builtin_copysignf(0.5f * log1p(2 * a / (1 - a)), x);
+  return copysign(0.5f * log1p(2 * a / (1 - a)), x);
 }
 
-// A minimax fit of tanh(x) / x as a ratio of quartics in x^2, up to 8.7, where tanh rounds to 1.
-INLINE float tanh(float x) {
-  i32 square = bits<i32>(x * x), most = bits<i32>(8.7f * 8.7f);  // Integers take one instruction.
-  float z = bits<float>(square < most ? square : most);
+// ---- Functions that reach 1 or -1. They do so where torch's do: from |x| = limit on. ----
+
+template <class T> INLINE T saturate(T y, bool reached) {
+  const T below = sizeof(T) == 4 ? 1 - 0x1p-24 : 1 - 0x1p-53;
+  return copysign(reached ? 1 : abs(y) > below ? below : abs(y), y);
+}
+
+template <class T> INLINE T erf(T x, T limit) { return saturate(erf(x), abs(x) >= limit); }
+
+template <class T> INLINE T expm1(T x, T limit) {
+  T y = expm1(x);
+  return x < 0 ? saturate(y, x <= -limit) : y;
+}
+
+INLINE double tanh(double x, double limit) { return saturate(tanh(x), abs(x) >= limit); }
+
+// Below 7, a minimax fit of tanh(x) / x as a ratio of quartics in x^2. From there on, its error
+// would be much of 1 - tanh(x), which is 2^-25 e^(2d) for d = 13 ln 2 - x. The cubic is e^(d/2).
+INLINE float tanh(float x, float limit) {
+  float z = x * x, a = abs(x), d = a < limit ? 9.010913f - a : 0;
   float y = x * poly(z, 1.f, 0.13403215f, 0.00352193859f, 2.10437595e-5f, 1.39620793e-8f) /
             poly(z, 1.f, 0.467365396f, 0.025977225f, 0.000332875673f, 8.02389349e-7f);
-  return abs(y) > 1 ? __builtin_copysignf(1, y) : y;
+  float q = poly(d, 1.f, 0.504600585f, 0.110069305f, 0.033501856f), square = q * q;
+  return a >= 7 ? copysign(mad(square * square, -0x1p-25f, 1.f), x) : y;
 }
 
 template <class T> INLINE T sigmoid(T x) { return 1 / (1 + exp(-x)); }
+
+// The sigmoid again. Far out it is e^x / (1 + e^x) as in torch, which reaches 0 and 1 elsewhere.
+template <class T> INLINE T softplus_slope(T x) {
+  bool far = abs(x) > 16;
+  T power = exp(far ? x : -x);
+  return (far ? power : 1) / (1 + power);
+}
 
 // sin(x + quarters * pi / 2). Reduced in double, which holds for |x| up to 1e9.
 INLINE float turn(float x, i32 quarters) {

@@ -9,6 +9,7 @@ import torch
 
 from torchrl_ext.fusion.backends.cpp.call import Call, require
 from torchrl_ext.fusion.backends.cpp.primitives import Map, Operand, narrow, unsqueeze
+from torchrl_ext.fusion.backends.cpp.saturation import saturation_point
 from torchrl_ext.fusion.ir.ops import View
 
 # In each expression, {0} and so on are the arguments in the order of the op's schema.
@@ -38,8 +39,8 @@ FLOATING = {
     **{
         name: f"rx::{name}({{0}})"
         for name in (
-            *("exp", "expm1", "log", "log1p", "sqrt", "tan", "tanh", "sigmoid"),
-            *("asin", "acos", "atan", "atanh", "erf", "floor", "ceil", "trunc", "round"),
+            *("exp", "log", "log1p", "sqrt", "tan", "sigmoid"),
+            *("asin", "acos", "atan", "atanh", "floor", "ceil", "trunc", "round"),
         )
     },
     "sin": "rx::sin({0}, fault)",
@@ -52,14 +53,18 @@ FLOATING = {
     "lerp": "rx::abs({2}) < 0.5f ? {0} + {2} * ({1} - {0}) : {1} - ({1} - {0}) * (1 - {2})",
     "silu": "{0} * rx::sigmoid({0})",
     "leaky_relu": "{0} > 0 ? {0} : {0} * {1}",
-    "elu": "{0} > 0 ? {0} * {2} : rx::expm1({0} * {3}) * ({1} * {2})",
     "softplus": "{0} * {1} > {2} ? {0} : rx::log1p(rx::exp({0} * {1})) / {1}",
     "tanh_backward": "{0} * (1 - {1} * {1})",
     "sigmoid_backward": "{0} * (1 - {1}) * {1}",
     "silu_backward": "{0} * rx::sigmoid({1}) * (1 + {1} * (1 - rx::sigmoid({1})))",
-    "softplus_backward": "{1} * {2} > {3} ? {0} : {0} * rx::sigmoid({1} * {2})",
+    "softplus_backward": "{1} * {2} > {3} ? {0} : {0} * rx::softplus_slope({1} * {2})",
     "elu_backward": "{5} > 0 ? {0} * {2} : {0} * {3} * "
     "({4} ? {5} + {1} * {2} : {1} * {2} * rx::exp({5} * {3}))",
+}
+# With the function whose `saturation_point` takes the place of LIMIT.
+SATURATING = {
+    **{name: (name, f"rx::{name}({{0}}, LIMIT)") for name in ("tanh", "erf", "expm1")},
+    "elu": ("expm1", "{0} > 0 ? {0} * {2} : rx::expm1({0} * {3}, LIMIT) * ({1} * {2})"),
 }
 COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 LOGICAL = {
@@ -109,6 +114,11 @@ def _apply(expression: str, floating: bool, call: Call) -> None:
     require(f"{{{len(operands) - 1}}}" in expression and f"{{{len(operands)}}}" not in expression)
     require(call.out.dtype.is_floating_point or not floating)
     call.map(call.out, expression, *operands, dtype=_compute_dtype(call))
+
+
+def _saturate(call: Call) -> None:
+    function, expression = SATURATING[call.name]
+    _apply(expression.replace("LIMIT", saturation_point(function, call.out.dtype)), True, call)
 
 
 def _compare(call: Call) -> None:
@@ -203,6 +213,7 @@ def _roll(call: Call) -> None:
 RULES: dict[str, Callable[[Call], None]] = {
     **{name: partial(_apply, expression, False) for name, expression in ARITHMETIC.items()},
     **{name: partial(_apply, expression, True) for name, expression in FLOATING.items()},
+    **dict.fromkeys(SATURATING, _saturate),
     **dict.fromkeys(COMPARISONS, _compare),
     **dict.fromkeys(LOGICAL, _logical),
     **dict.fromkeys(("isnan", "isinf"), _classify),
