@@ -79,6 +79,43 @@ def test_random_frames_with_the_policy_elsewhere(card, fuse):
     assert all(batch["action"].abs().max() <= 1 for batch in batches)
 
 
+@pytest.mark.also_simulated
+def test_a_simulator_writes_weights_that_it_was_given_after_the_traces(card):
+    class Trains(Ticking):
+        weight = None
+
+        def reward(self):
+            if self.weight is not None and self.ticks == 19:
+                self.weight.mul_(0.5)
+            return super().reward()
+
+    def hand_over(collector, index):
+        if index == 1:
+            collector.env.base_env.weight = collector.policy.module[0].weight.data
+
+    def build():
+        return TransformedEnv(Trains(), StepCounter()), linear_policy().to(device)
+
+    device = "cpu"
+    _, expected = collect(Collector, build, 3, 8, hand_over, device="cpu")
+    device, options = card.torch, {"env_device": "cpu", "storing_device": "cpu", "fuse": True}
+    ours, actual = collect(SyncDataCollector, build, 3, 8, hand_over, policy_device=card, **options)
+    assert ours.plan.path == "split"
+    assert_same(actual[-1], expected[-1])
+
+
+@pytest.mark.also_simulated
+def test_a_simulator_writes_only_its_own_copy_of_an_action_from_a_card(card):
+    class Scales(Ticking):
+        def push(self, action):
+            super().push(action.mul_(0.5))
+
+    options = {"policy_device": card.torch, "env_device": "cpu", "storing_device": "cpu"}
+    _, expected = collect(Collector, builder(Scales), 1, 8, no_cuda_sync=True, **options)
+    _, actual = collect(SyncDataCollector, builder(Scales), 1, 8, fuse=True, **options)
+    assert_same(actual[0], expected[0])
+
+
 def gym_env(name):
     env = GymEnv(name)
     env.set_seed(0)

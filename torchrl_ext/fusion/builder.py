@@ -71,16 +71,21 @@ class Builder:
         exact: Results have to be bit-equal to Python's on the CPU, so nothing is compiled.
         repeatable: Run each traced step again as the graph, so that how a step rounds does not
             depend on which steps were traced before it.
+        calls_simulator: Whether the callbacks run the user's code. That may be handed any of the
+            step's tensors at any time, so none is used through a copy.
         notes: Why an accelerator's part of the step is not one compiled graph, without repeats.
     """
 
     def __init__(self, dump: Dump, slots_in_reach: Callable[[Snapshot], set[int]]) -> None:
-        self.compile = self.exact = self.repeatable = False
+        self.compile = self.exact = self.repeatable = self.calls_simulator = False
         self.steps_ahead, self.steps_per_run = 0.0, math.inf
         self._inductor = InductorChoice()
         self.notes: dict[str, None] = {}
         self._dump, self._slots_in_reach = dump, slots_in_reach
         self._tree, self._hoist = Tree(), False
+        self._in_reach: set[int] = set()
+        self._reach_known_for: Tree | None = None
+        self._reach_is_fresh = False
         self._cpp_options = [True, False]  # The values of its `random` that are left to try.
         self._key: Hashable = None
         self._program: Program | None = None
@@ -93,6 +98,10 @@ class Builder:
     @property
     def last_failure(self) -> str | None:
         return None if self._program is None else self._program.last_failure
+
+    def begin_batch(self) -> None:
+        """Since the last one, the user may have handed the simulator more of the step's state."""
+        self._reach_is_fresh = False
 
     def distrust(self, reason: Miscompiled) -> None:
         """Generated code was wrong. C++ gets a second try, with random ops left to torch."""
@@ -118,6 +127,8 @@ class Builder:
             snapshot: The present state.
             storing: The device of the output buffers.
         """
+        if self.calls_simulator and tree.has_callbacks:
+            self._check_reach(tree, snapshot)
         main_thread = threading.current_thread() is threading.main_thread()
         inductor = self._inductor.choose(tree, self.steps_ahead) if self.compile else None
         key = (tree, tree.version, self.compile, len(self._cpp_options), main_thread, inductor)
@@ -147,6 +158,16 @@ class Builder:
                 raise Unfusable(f"its graph cannot be built ({error!r})") from error
             self._inductor.give_up(f"its graph cannot be built ({error!r:.300})")
         return self.program(tree, layout, snapshot, storing)
+
+    def _check_reach(self, tree: Tree, snapshot: Snapshot) -> None:
+        """The new values of a rebound slot stay inside the graph until the end of a run."""
+        if tree is self._reach_known_for and (self._reach_is_fresh or not tree.rebound):
+            return
+        self._in_reach = self._slots_in_reach(snapshot)
+        self._reach_known_for, self._reach_is_fresh = tree, True
+        if stale := self._in_reach & tree.rebound:
+            path = snapshot.slots[min(stale)].path
+            raise Unfusable(f"the simulator can reach {path}, which the step replaces")
 
     def _give_up(self, error: CompileError) -> None:
         global _told_about_compiler
@@ -205,16 +226,17 @@ class Builder:
         main_thread: bool,
         inductor: InductorBackend | None,
     ) -> Program:
-        tree, in_place, cpp = self._tree, set(), None
+        tree, cpp = self._tree, None
+        in_place = range(len(snapshot.tensors)) if self.calls_simulator else tree.shared
         if tree.accelerators:
             self._dump.tree("guard-deferral", tree := defer_guards(tree))
             self._dump.tree("upload-hoisting", tree := hoist_uploads(tree))
-            in_place = tree.shared | self._slots_in_reach(snapshot) if tree.has_callbacks else set()
         if self.compiled and any(map(on_cpu, tree.capacity)):
             # A background thread shares its generators with the main one, so cannot mirror them.
             cpp = CppBackend(self._cpp_options[0] and main_thread, self.steps_per_run)
         plan, on_failure = self._lower(tree, [inductor, cpp]), self._note if self.compile else None
-        return Program(plan, storing, on_failure, self._device_graphs or (), in_place)
+        leave_at, in_reach = self._device_graphs or (), tree.shared | self._in_reach
+        return Program(plan, storing, on_failure, leave_at, in_place, in_reach)
 
     def _lower(
         self, tree: Tree, compilers: Sequence[Backend | None], backups: bool = True

@@ -17,7 +17,8 @@ from torchrl_ext.fusion.ir.ops import Op
 from torchrl_ext.fusion.ir.tree import Block, Sizes
 from torchrl_ext.fusion.ir.tree_spec import TreeSpec, flatten, strided_copy, unflatten
 from torchrl_ext.fusion.runtime.memory import Memory
-from torchrl_ext.fusion.state.undo_log import UndoLog
+from torchrl_ext.fusion.runtime.shared import Shared
+from torchrl_ext.fusion.state.undo_log import Edit
 from torchrl_ext.fusion.trace.callbacks import RecordedCall, UnguardedCall
 
 
@@ -34,23 +35,33 @@ class Callbacks:
         positions: The position of each block's first instruction.
 
     Attributes:
-        shared: The Python objects that the graph depends on, and that a callback might change.
+        shared: The state that a callback might change.
         calling: Whether a callback is under way.
         answers: Calls that the next step has made already, in a try that was taken back.
     """
 
     def __init__(self, memory: Memory, cursor: Cursor, positions: dict[Block, int]) -> None:
-        self.shared, self.calling = UndoLog(), False
+        self.shared, self.calling = Shared((), ()), False
         self.answers: deque[RecordedCall] = deque()
         self._memory, self._cursor, self._positions = memory, cursor, positions
         self._made: list[Callable[[], RecordedCall]] = []  # Lazy, as few steps are taken back.
         self._made_in_step = -1
+        self._contents: dict[int, tuple[list[Tensor], list[Tensor]]] = {}  # Around those calls.
 
-    def take_calls(self) -> list[RecordedCall]:
-        """The calls made in the step that is under way. Asking forgets them."""
+    def take_calls(self, undo: bool) -> list[RecordedCall]:
+        """The calls made in the step that is under way. Asking forgets them.
+
+        Args:
+            undo: Whether to take back what they have written, for a step that is to run again.
+        """
         current = self._made_in_step == self._cursor.step
         self._made_in_step = -1
-        return [record() for record in self._made] if current else []
+        calls = self.last_calls() if current else []
+        for i, call in reversed(list(enumerate(calls))):
+            if undo and i in self._contents:
+                writes = self.shared.writes(*self._contents[i])
+                calls[i] = call._replace(redo=_undo(writes, call.redo))
+        return calls
 
     def last_calls(self) -> list[RecordedCall]:
         """The calls of the step that has just ended."""
@@ -92,6 +103,7 @@ class Callbacks:
             guarded = always_guarded or bool(self.answers)
             if guarded:
                 generators.push()
+                before = self.shared.contents()
             self.calling = True
             try:
                 if self.answers:
@@ -105,7 +117,7 @@ class Callbacks:
                 if guarded:
                     generators.pull()
             if self._made_in_step != (step := cursor.step):
-                self._made_in_step, self._made = step, []
+                self._made_in_step, self._made, self._contents = step, [], {}
             if result is None and not guarded:
                 self._made.append(record_usual)
                 return usual_exit[1]
@@ -117,24 +129,28 @@ class Callbacks:
                 if (way := exits.get(outcome)) and tensors:
                     torch._foreach_copy_(way[0], tensors)
             redo = None
-            if guarded and not self.shared.untouched():
-                redo = self._undo_shared()
+            if guarded and before:
+                self._contents[len(self._made)] = before, self.shared.contents()
+            if guarded and not self.shared.untouched():  # Python has to run this step.
+                redo = _undo(self.shared.edits())
             self._made.append(partial(record, result, outcome, states, redo))
             return MISS if way is None or redo is not None else way[1]
 
         return action
 
-    def _undo_shared(self) -> Callable[[], None]:
-        """The call changed objects that the graph depends on. Python has to run this step."""
-        edits = self.shared.edits()
+
+def _undo(edits: list[Edit], then: Callable[[], None] | None = None) -> Callable[[], None]:
+    """Undo the edits. The function returned redoes them, and goes on with `then`."""
+    for edit in edits:
+        edit.undo()
+
+    def redo() -> None:
         for edit in edits:
-            edit.undo()
+            edit.redo()
+        if then is not None:
+            then()
 
-        def redo() -> None:
-            for edit in edits:
-                edit.redo()
-
-        return redo
+    return redo
 
 
 def _flatten_or_none(data: TensorDictBase, strides: bool) -> tuple[TreeSpec | None, list[Tensor]]:

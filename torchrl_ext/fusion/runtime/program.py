@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from tensordict import TensorDictBase
@@ -33,6 +33,7 @@ from torchrl_ext.fusion.runtime.actions import Action, Actions
 from torchrl_ext.fusion.runtime.callbacks import CallbackError
 from torchrl_ext.fusion.runtime.memory import Memory
 from torchrl_ext.fusion.runtime.outputs import OutputBuffer
+from torchrl_ext.fusion.runtime.shared import Shared
 from torchrl_ext.fusion.state.snapshot import Snapshot
 from torchrl_ext.fusion.trace.callbacks import RecordedCall
 
@@ -78,6 +79,7 @@ class Program:
         on_failure: Told why an accelerator's ops could not be captured; None captures nothing.
         leave_at: Layouts at which to stop, because another program takes them.
         in_place: See `StateCopies`.
+        in_reach: See `Shared`.
 
     Attributes:
         last_failure: The last error that made it hand a step back to Python.
@@ -90,6 +92,7 @@ class Program:
         on_failure: Callable[[str], None] | None = None,
         leave_at: Collection[Layout] = (),
         in_place: Collection[int] = (),
+        in_reach: Collection[int] = (),
     ) -> None:
         self.last_failure: str | None = None
         self._plan, self._tree, self._leave_at = plan, plan.schedule.tree, leave_at
@@ -98,6 +101,8 @@ class Program:
         mirror = any(backend.mirrors_generators for backend in plan.schedule.backends)
         self._memory = Memory(plan, mirror, in_place)
         self._actions = Actions(self._memory, self._cursor, on_failure)
+        used = [each.name for each in plan.used if each.kind == "external"]
+        self._actions.callbacks.shared = Shared(cast(list[int], used), in_reach)
         self._driver_stores = all(
             on_cpu(view.buffer) and storing_device in (None, view.buffer.device)
             for body in plan.schedule.bodies.values()
@@ -142,7 +147,7 @@ class Program:
         except Exception as caught:
             # If the step is at fault, running it plainly raises again, with the user's traceback.
             self.last_failure = repr(caught)
-        calls = self._actions.callbacks.take_calls()
+        calls = self._actions.callbacks.take_calls(undo=error is None)
         if cursor.step < cursor.stop and error is None:
             self._take_back()
         error = error or self._actions.miscompiled
@@ -203,8 +208,7 @@ class Program:
             self._driver.begin(columns, output.spec.batch_size.numel(), output.steps)
             snapshot.objects.scan = self._driver.scan
         if self._tree.has_callbacks:
-            self._actions.callbacks.shared = snapshot.objects
-            snapshot.objects.save()
+            self._actions.callbacks.shared.watch(snapshot, self._tree.rebound)
 
     def _take_back(self) -> None:
         """Undo what the unfinished step has written, so that Python can run it from its start."""
