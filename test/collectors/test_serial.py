@@ -77,6 +77,11 @@ def test_any_set_of_envs_may_end_without_a_new_trace():
     assert ours._planner._traces <= 5
 
 
+def test_the_first_reset_of_each_env_costs_no_trace():
+    ours, _ = exactly(cartpoles(4, inside=usual), steps=20)
+    assert ours._planner._traces <= 6
+
+
 def test_compiled_with_running_statistics_in_each_env():
     build = cartpoles(inside=lambda: [*usual(), envs.VecNormV2(["observation"], decay=0.9)])
     ours, _ = check_against_stock(build, "split", steps=16, tolerance=1e-3)

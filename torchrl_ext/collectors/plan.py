@@ -117,6 +117,8 @@ class Planner(Generic[S]):
     def fill(self, carry: TensorDictBase, output: OutputBuffer) -> int:
         """Run steps until the output is full or the step ends the run. Returns their number."""
         self.carry, self._examined, at = carry, True, 0
+        if self._loop is not None:
+            self._loop.builder.begin_batch()
         while self._resume() and at < output.steps:
             if self._loop is not None:
                 at = self._run(self._loop, output, at)
@@ -140,6 +142,8 @@ class Planner(Generic[S]):
         self._versions.refresh()
         loop.builder.compile |= self._repays_compiling()
         loop.builder.steps_ahead, loop.builder.steps_per_run = self._steps_ahead(), output.steps
+        if self._boundary is not None and self._boundary.refresh():
+            self._idle = idle_parents(self.step.env)
         loop.mode = self._boundary and self._boundary.fingerprint()
         loop.safety_net.batch = self._batches
         try:
@@ -205,10 +209,12 @@ class Planner(Generic[S]):
             roots.update(specs=boundary.specs, torch_settings=SettingsRef())
             seals.append(boundary.seals)
         if self._often_reset or isinstance(boundary, SubEnvs):
-            seals.append(idle_parents(step.env))
+            self._idle = idle_parents(step.env)
+            seals.append(lambda value: self._idle(value))
         loop = FusedLoop("collector", self._as_traced(step), roots, reduce(_either, seals))
         if boundary is not None:
             boundary.attach(loop)
+            loop.builder.calls_simulator = True
         loop.stops_at = has_stop
         loop.may_trace, loop.safety_net.enabled = self._may_trace, True
         loop.builder.compile, loop.builder.exact = self._repays_compiling(), self._fuse == "exact"

@@ -15,6 +15,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase, GymWrapper, SerialEnv
 
+from torchrl_ext.collectors.restarts import allow_restart
 from torchrl_ext.collectors.simulator import Simulator, innermost, reachable_tensors
 from torchrl_ext.collectors.stops import mark_stop
 from torchrl_ext.fusion import FusedLoop, Step
@@ -31,7 +32,29 @@ class SubEnvs:
 
     def __init__(self, env: EnvBase) -> None:
         self._outermost, self._serial = env, innermost(env)[0]
-        self._parts = [Simulator(each) for each in self._serial._envs]
+        self._loop: FusedLoop | None = None
+        self.specs: list[object] = []
+        self._take_envs()
+
+    def refresh(self) -> bool:
+        """Catch up with the `SerialEnv`. Says whether its envs or their specs are new."""
+        own = vars(self._serial)
+        members = own.get("_envs", self._members)
+        if members == self._members and own.get(_BUFFER) is self._buffer:
+            refreshed = [part.refresh() for part in self._parts]
+            return any(refreshed)
+        self._take_envs()
+        if self._loop is not None:
+            self.attach(self._loop)
+        return True
+
+    def _take_envs(self) -> None:
+        allow_restart(self._serial)
+        self._members: list[EnvBase] = list(vars(self._serial).get("_envs", ()))
+        for member in self._members:
+            # Otherwise each env's first reset fills these caches, and so ends all traces.
+            _ = member.input_spec, member.done_keys_groups, member.reset_keys
+        self._parts = [Simulator(each) for each in self._members]
         self._sealed = {id(each): each for part in self._parts for each in part.sealed}
         # A `SerialEnv` gathers results in shared memory, although no other process has it. A graph
         # may not write there, so the step is given a copy.
@@ -44,6 +67,7 @@ class SubEnvs:
             keys = list(self._copy.keys(True, True))
             self._originals = [buffer.get(key) for key in keys]
             self._copies = [self._copy.get(key) for key in keys]
+        self.specs[:] = [part.specs for part in self._parts], self._copy
 
     @staticmethod
     def fit(env: EnvBase) -> bool:
@@ -58,11 +82,8 @@ class SubEnvs:
             and _resets_as_usual(env)
         )
 
-    @property
-    def specs(self) -> object:
-        return [part.specs for part in self._parts], self._copy
-
     def attach(self, loop: FusedLoop) -> None:
+        self._loop = loop
         for part in self._parts:
             part.attach(loop)
         loop.callbacks_reach = partial(reachable_tensors, [part.env for part in self._parts])

@@ -42,20 +42,20 @@ def fingerprint(env: EnvBase) -> Hashable:
         unguarded = isinstance(env, Adapter) and _is_unguarded(env)
         return *(name in own for name in names), *workers, own.get("is_closed"), unguarded
     readers, patched = len(env.info_dict_reader), _is_patched(env)
-    return id(env._env), env.wrapper_frame_skip, readers, patched, _is_gymnasiums_own(env._env)
+    return id(env._env), env.wrapper_frame_skip, readers, patched, is_gymnasiums_own(env._env)
 
 
 def _is_unguarded(env: Adapter) -> bool:
     if type(env) is GymnasiumEnv:  # To look at many envs at each batch costs more than it saves.
-        return len(env.envs) == 1 and _is_gymnasiums_own(env.envs[0])
+        return len(env.envs) == 1 and is_gymnasiums_own(env.envs[0])
     return env.unguarded
 
 
-def _is_gymnasiums_own(simulator: Any) -> bool:
+def is_gymnasiums_own(simulator: Any) -> bool:
     """Whether a step runs only Gymnasium's code, which knows nothing of torch or of the user."""
     kind = type(simulator)
     if kind.__module__ == "gymnasium.wrappers.common" and kind.__name__ in _PLAIN_WRAPPERS:
-        own = _is_gymnasiums_own(simulator.env)
+        own = is_gymnasiums_own(simulator.env)
     else:
         own = kind.__module__.startswith(_PLAIN_ENVS)
     members = (member for cls in kind.__mro__ for member in vars(cls).values())
@@ -107,7 +107,7 @@ def find_shortcut(
         if helper is not None or env.batch_size:
             return shortcut.step
         step: Any = shortcut.step_one
-        return UnguardedCall(step) if _is_gymnasiums_own(env._env) else step
+        return UnguardedCall(step) if is_gymnasiums_own(env._env) else step
     return None
 
 

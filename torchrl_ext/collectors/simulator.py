@@ -12,13 +12,15 @@ from typing import Any, cast
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.collectors import BaseCollector
+from torchrl.data import Composite
 from torchrl.envs import EnvBase, Transform, TransformedEnv, VecGymEnvTransform
 from torchrl.envs.transforms import Compose
 
 from torchrl_ext.collectors.arguments import applying_changes, reporting_changes
 from torchrl_ext.collectors.lab import lab_shortcut
 from torchrl_ext.collectors.parallel import parallel_shortcut
-from torchrl_ext.collectors.shortcuts import find_shortcut, fingerprint
+from torchrl_ext.collectors.restarts import allow_restart
+from torchrl_ext.collectors.shortcuts import find_shortcut, fingerprint, is_gymnasiums_own
 from torchrl_ext.fusion import (
     FusedLoop,
     HostCallback,
@@ -55,6 +57,9 @@ class Boundary:
 
     While Python runs a step, the env is of a subclass that turns those methods into callbacks,
     and that reports any other use of its state, which a graph would freeze.
+
+    Attributes:
+        specs: What the step may read of the env, as of the last `refresh`.
     """
 
     def __init__(self, env: EnvBase, helper: Transform | None = None) -> None:
@@ -65,11 +70,18 @@ class Boundary:
         self._interface = _interface()
         self._plain = cast(Any, type(env))
         self._watched = _watched(self._plain)  # Made here, where no trace is watching.
+        self.specs: list[Composite] = []
+        self.refresh()
 
-    @property
-    def specs(self) -> object:
-        """What the step may read of the env."""
-        return self.env.input_spec, self.env.output_spec
+    def refresh(self) -> bool:
+        """Catch up with the env. Says whether it has other specs, as when it was started again."""
+        specs = [self.env.input_spec, self.env.output_spec]
+        if list(map(id, specs)) == list(map(id, self.specs)):
+            return False
+        self.specs[:] = specs
+        _ = self.env._step_mdp  # It is cached, so only one trace would have the ops that make it.
+        allow_restart(innermost(self.env)[0])
+        return True
 
     @property
     def sealed(self) -> tuple[object, ...]:
@@ -90,7 +102,7 @@ class Boundary:
 
     def fingerprint(self) -> Hashable:
         """Changes when the user changes what traces assume about the env."""
-        return id(self.env.input_spec), id(self.env.output_spec), fingerprint(self.env)
+        return *map(id, self.specs), fingerprint(self.env)
 
     def around(self, step: Step) -> Step:
         """The step, with the env's methods turned into callbacks."""
@@ -264,6 +276,8 @@ def reachable_tensors(envs: list[EnvBase]) -> list[Tensor] | None:
 def _leads_nowhere(value: object) -> bool:
     """An engine's objects lead to all of its code, and to none of the step's."""
     module = (value if issubclass(type(value), type | FunctionType) else type(value)).__module__
+    if str(module).startswith("gymnasium.") and is_gymnasiums_own(value):
+        return True
     return is_collector(value) or str(module).partition(".")[0] in ENGINES
 
 
