@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from torchrl_ext.fusion.state.dict_versions import AVAILABLE, dict_behind, version_reader
 from torchrl_ext.fusion.state.refs import MISSING, AttributeRef, ItemRef, Ref, redirected
 
 Places = list[tuple[int, int]]  # A position among all that a log watches, and an index.
@@ -51,6 +52,59 @@ def scan_in_python(
 Scan = Callable[..., int]  # As `scan_in_python`.
 
 
+SCANS_BEFORE_VERSIONS = 3  # Marks that last repay sorting the dicts from the rest.
+DICTS_PER_OBJECT = 16  # Reading so many versions takes as long as comparing one object in Python.
+
+
+class _Glance:
+    """A scan that passes over all dicts for as long as their versions stay the same.
+
+    Its arguments are those of a scan that has just succeeded.
+
+    Attributes:
+        versions: Reads those of the dicts.
+        end: How many objects all containers hold.
+    """
+
+    def __init__(
+        self,
+        empty: list[Collection[Any]],
+        sized: list[Collection[Any]],
+        views: list[Iterable[Any]],
+        dicts: list[dict[Any, Any] | None],
+    ) -> None:
+        behind = [*map(dict_behind, (*empty, *sized)), *dicts]
+        self._alive = [each for each in behind if each is not None]
+        self.versions = version_reader(self._alive)
+        self._seen: bytes | None = None
+        self._rest: list[Any] = []
+        self._empty = [each for each in empty if dict_behind(each) is None]
+        self._sized = [each for each in sized if dict_behind(each) is None]
+        self._lengths = list(map(len, self._sized))
+        self._views: list[Iterable[Any]] = []
+        self._positions: list[int] = []
+        self.end = 0
+        for view, mapping in zip(views, dicts, strict=True):
+            start = self.end
+            self.end += len(list(view))
+            if mapping is None:
+                self._views.append(view)
+                self._positions += range(start, self.end)
+        self._dicts = [None] * len(self._views)
+
+    def accept(self, versions: bytes, contents: list[Any]) -> None:
+        """A full scan, begun at these versions, has found the containers as recorded."""
+        self._seen, self._rest = versions, [contents[at] for at in self._positions]
+
+    def forget(self) -> None:
+        self._seen = None
+
+    def passes(self, versions: bytes, scan: Scan) -> bool:
+        """Whether all is as at `accept`."""
+        others = self._empty, self._sized, self._lengths, self._views, self._dicts
+        return versions == self._seen and scan(*others, self._rest) >= 0
+
+
 class UndoLog:
     """Watches dicts, lists, sets, deques, NumPy arrays, classes and single references.
 
@@ -81,14 +135,20 @@ class UndoLog:
         self._dicts: list[dict[Any, Any] | None] = []
         self._arrays: list[np.ndarray] = []
         self._marked: tuple[list[int], list[Any], list[Any]] = ([], [], [])
+        self._glance: _Glance | None = None
+        self._scans = self._in_dicts = 0
 
     def __len__(self) -> int:
-        """How many objects `untouched` looks at."""
-        return len(self._marked[1]) + len(self._saved) + sum(a.nbytes for a in self._arrays) // 512
+        """How many objects `untouched` looks at, or as many as would take that long."""
+        objects = len(self._marked[1]) + len(self._saved)
+        if AVAILABLE:
+            objects += len(self._saved) // DICTS_PER_OBJECT - self._in_dicts
+        return objects + sum(array.nbytes for array in self._arrays) // 512
 
     def add(self, container: Any, skip: Collection[str] = ()) -> None:
         """Watch a container or a class. `skip` are keys to `pass_over`."""
         kind: Any = type(container)
+        self._glance = None
         self._saved.append((container, contents := contents_of(container)))
         if issubclass(kind, np.ndarray):
             self._arrays.append(container)
@@ -127,6 +187,7 @@ class UndoLog:
 
     def add_size(self, container: Collection[Any]) -> None:
         """Notice only when a container grows or shrinks."""
+        self._glance = None
         self._measured.append(container)
         self._sized.append(container)
 
@@ -145,7 +206,9 @@ class UndoLog:
         self._referents.append(ref.get())
 
     def mark(self) -> None:
-        self._saved_at_mark = False
+        self._saved_at_mark, self._glance, self._scans = False, None, 0
+        sizes = (dict.__len__(each) for each in self._dicts if each is not None)
+        self._in_dicts = len(self._empty) + sum(2 * size + 1 for size in sizes)
         contents: list[Any] = []
         self._loose = []
         for container, view in zip(self._viewed, self._views, strict=True):
@@ -182,12 +245,14 @@ class UndoLog:
         self._saved_at_mark, contents = False, self._marked[1]
         for at, index in places:
             contents[at] = objects[index]
+        if self._glance is not None:
+            self._glance.forget()
 
     def untouched(self) -> bool:
         """Whether every container holds the same objects as at `mark`."""
-        lengths, contents, arrays = self._marked
+        _, contents, arrays = self._marked
         self._accept_loose()
-        at = self.scan(self._empty, self._sized, lengths, self._views, self._dicts, contents)
+        at = self._scan()
         return (
             at >= 0 and all(map(is_, self._attributes(), contents[at:])) and self._bytes() == arrays
         )
@@ -206,6 +271,20 @@ class UndoLog:
         for ref, old in zip(self._refs, self._referents, strict=True):
             edits += _edit(ref, old)
         return edits
+
+    def _scan(self) -> int:
+        (lengths, contents, _), glance = self._marked, self._glance
+        versions = b"" if glance is None else glance.versions()
+        if glance is not None and glance.passes(versions, self.scan):
+            return glance.end
+        at = self.scan(self._empty, self._sized, lengths, self._views, self._dicts, contents)
+        if at >= 0:
+            self._scans += 1
+            if glance is not None:
+                glance.accept(versions, contents)
+            elif AVAILABLE and self._scans >= SCANS_BEFORE_VERSIONS:
+                self._glance = _Glance(self._empty, self._sized, self._views, self._dicts)
+        return at
 
     def _accept_loose(self) -> None:
         contents = self._marked[1]

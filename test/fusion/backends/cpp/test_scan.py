@@ -88,7 +88,7 @@ values, places = st.sampled_from(VALUES), st.integers(0, 5)
 def test_a_log_is_untouched_exactly_while_all_holds_the_same_objects(scan, made, changes):
     containers = [KINDS[kind](items) for kind, items in made]
     log, before = log_of(containers, scan), list(map(held, containers))
-    assert log.untouched()
+    assert all(log.untouched() for _ in range(5))  # Enough for it to go by the versions of dicts.
     for which, *how in changes:
         change(containers[which % len(containers)], *how)
         assert log.untouched() == (list(map(held, containers)) == before)
