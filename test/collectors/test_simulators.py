@@ -1,6 +1,7 @@
 """Simulators that write into what they are given, or change what the rest of the step uses."""
 
 import threading
+from collections import OrderedDict
 from functools import partial
 
 import gymnasium
@@ -179,6 +180,23 @@ def test_a_simulator_changes_the_policy_in_mid_batch(change, when):
     finally:
         while HOOKS:
             HOOKS.pop().remove()
+
+
+@pytest.mark.parametrize("kind", [dict, OrderedDict, list])
+@pytest.mark.parametrize("grows", [False, True])
+def test_a_simulator_changes_a_container_that_has_long_stayed_the_same(kind, grows):
+    def build():
+        gains = kind() if grows else [1.0] if kind is list else kind({0: 1.0})
+
+        def meddle(step, _):
+            if step == 20 and kind is list and grows:
+                gains.append(0.5)
+            elif step == 20:
+                gains[0] = 0.5
+
+        return GymWrapper(Point(meddle)), actor(lambda x: x * (gains[0] if gains else 1.0))
+
+    exactly(build, "split")
 
 
 def test_a_simulator_is_later_handed_state_that_the_step_replaces():

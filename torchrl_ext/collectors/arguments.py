@@ -23,19 +23,20 @@ Call = Callable[[TensorDictBase], TensorDictBase]
 
 def reporting_changes(call: Call, data: TensorDictBase) -> TensorDictBase:
     """The call's result, with what it has changed in its argument."""
-    original, given = data.copy(), dict(data.items(True, True))
+    given = dict(data.items(True, True))
     # Values are compared, as a write through NumPy or `.data` leaves a tensor's version alone.
     before = {key: _contents(value) for key, value in given.items() if is_plain(value)}
     result = call(data)
     now = dict(data.items(True, True))
-    changes = (
-        (WRITTEN, original, [key for key, old in before.items() if _differs(given[key], old)]),
-        (SET, data, [key for key, value in now.items() if value is not given.get(key)]),
-        (REMOVED, original, [key for key in given if key not in now]),
-    )
-    for name, source, keys in changes:
-        if keys:
-            result = result.copy().set(name, source.select(*keys))
+    changes = {
+        WRITTEN: {key: given[key] for key, old in before.items() if _differs(given[key], old)},
+        SET: {key: value for key, value in now.items() if value is not given.get(key)},
+        REMOVED: {key: value for key, value in given.items() if key not in now},
+    }
+    for name, entries in changes.items():
+        if entries:
+            groups = data.select(*entries, strict=False)  # They keep their batch sizes.
+            result = result.copy().set(name, groups.update(entries))
     return result
 
 

@@ -8,6 +8,7 @@ for keys, shapes and the device, and TorchRL makes a new parent when those chang
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from multiprocessing.synchronize import Lock
 
 from torchrl import envs
 from torchrl.envs import EnvBase, SerialEnv, Transform, TransformedEnv
@@ -27,6 +28,16 @@ def idle_parents(env: EnvBase) -> Callable[[object], bool]:
     members = [vars(each) for each in _transforms(env) if type(each) in _KINDS]
     return lambda value: (
         type(value) is TransformedEnv and any(each.get("_parent") is value for each in members)
+    )
+
+
+def is_statistics_lock(env: EnvBase, value: object) -> bool:
+    """Whether it is the lock that a `VecNorm` of this env takes in every step.
+
+    That guards statistics which other processes share, and a step that writes those is refused.
+    """
+    return type(value) is Lock and any(
+        type(each) in _KINDS and vars(each).get("lock") is value for each in _transforms(env)
     )
 
 

@@ -6,7 +6,7 @@ import math
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -15,7 +15,7 @@ from torchrl.envs import EnvBase
 from torchrl.envs.batched_envs import BatchedEnvBase
 
 from torchrl_ext import upstream
-from torchrl_ext.collectors.parents import idle_parents
+from torchrl_ext.collectors.parents import idle_parents, is_statistics_lock
 from torchrl_ext.collectors.serial import SubEnvs
 from torchrl_ext.collectors.simulator import Boundary, Simulator, WholeEnv, innermost, is_collector
 from torchrl_ext.collectors.step import CollectorStep, EnvStep
@@ -205,10 +205,11 @@ class Planner(Generic[S]):
         if versions := self._versions.tensors:
             roots["policy_version"] = versions
         seals: list[Callable[[object], bool]] = [is_collector, is_kernel]
+        seals.append(partial(is_statistics_lock, step.env))
         if boundary is not None:
             roots.update(specs=boundary.specs, torch_settings=SettingsRef())
             seals.append(boundary.seals)
-        if self._often_reset or isinstance(boundary, SubEnvs):
+        if self._often_reset or boundary is not None:
             self._idle = idle_parents(step.env)
             seals.append(lambda value: self._idle(value))
         loop = FusedLoop("collector", self._as_traced(step), roots, reduce(_either, seals))
