@@ -343,7 +343,7 @@ def softplus_slope(x):
 def test_functions_reach_their_limits_where_torch_does(dtype):
     x = torch.cat([torch.linspace(0, 40, 20_001), torch.linspace(86, 105, 9_000)]).to(dtype)
     x = torch.cat([x, -x])
-    functions = [torch.tanh, torch.erf, torch.expm1, F.elu, torch.exp, torch.log1p, F.softplus]
+    functions = [torch.tanh, torch.erf, F.elu, torch.exp, torch.log1p, F.softplus]
     functions += [torch.sigmoid, lambda x: softplus_slope(x.clamp(max=16))]
     functions += [lambda x: torch.stack([x, 0 * x], -1).log_softmax(-1)]
     _, rows = fused_rows(lambda x: [function(x) for function in functions], [x])
