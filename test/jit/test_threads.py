@@ -155,7 +155,9 @@ def test_threads_may_call_one_function():
         thread.start()
     for thread in threads:
         thread.join()
-    assert_same(dict(sorted(results.items())), {n: [torch.full((3,), 2.0 * n)] * 200 for n in range(3)})
+    assert_same(
+        dict(sorted(results.items())), {n: [torch.full((3,), 2.0 * n)] * 200 for n in range(3)}
+    )
 
 
 @pytest.mark.parametrize("during", ["the function", "trace", "replay"])

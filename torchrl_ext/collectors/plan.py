@@ -6,7 +6,7 @@ import math
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -15,7 +15,7 @@ from torchrl.envs import EnvBase
 from torchrl.envs.batched_envs import BatchedEnvBase
 
 from torchrl_ext import upstream
-from torchrl_ext.collectors.parents import idle_parents
+from torchrl_ext.collectors.parents import idle_parents, is_statistics_lock
 from torchrl_ext.collectors.serial import SubEnvs
 from torchrl_ext.collectors.simulator import Boundary, Simulator, WholeEnv, innermost, is_collector
 from torchrl_ext.collectors.step import CollectorStep, EnvStep
@@ -29,6 +29,7 @@ from torchrl_ext.fusion import (
     OutputBuffer,
     Plan,
     SavedState,
+    SettingsRef,
     Step,
     calling_kernels,
     is_kernel,
@@ -116,6 +117,8 @@ class Planner(Generic[S]):
     def fill(self, carry: TensorDictBase, output: OutputBuffer) -> int:
         """Run steps until the output is full or the step ends the run. Returns their number."""
         self.carry, self._examined, at = carry, True, 0
+        if self._loop is not None:
+            self._loop.builder.begin_batch()
         while self._resume() and at < output.steps:
             if self._loop is not None:
                 at = self._run(self._loop, output, at)
@@ -139,6 +142,8 @@ class Planner(Generic[S]):
         self._versions.refresh()
         loop.builder.compile |= self._repays_compiling()
         loop.builder.steps_ahead, loop.builder.steps_per_run = self._steps_ahead(), output.steps
+        if self._boundary is not None and self._boundary.refresh():
+            self._idle = idle_parents(self.step.env)
         loop.mode = self._boundary and self._boundary.fingerprint()
         loop.safety_net.batch = self._batches
         try:
@@ -200,14 +205,17 @@ class Planner(Generic[S]):
         if versions := self._versions.tensors:
             roots["policy_version"] = versions
         seals: list[Callable[[object], bool]] = [is_collector, is_kernel]
+        seals.append(partial(is_statistics_lock, step.env))
         if boundary is not None:
-            roots["specs"] = boundary.specs
+            roots.update(specs=boundary.specs, torch_settings=SettingsRef())
             seals.append(boundary.seals)
-        if self._often_reset or isinstance(boundary, SubEnvs):
-            seals.append(idle_parents(step.env))
+        if self._often_reset or boundary is not None:
+            self._idle = idle_parents(step.env)
+            seals.append(lambda value: self._idle(value))
         loop = FusedLoop("collector", self._as_traced(step), roots, reduce(_either, seals))
         if boundary is not None:
             boundary.attach(loop)
+            loop.builder.calls_simulator = True
         loop.stops_at = has_stop
         loop.may_trace, loop.safety_net.enabled = self._may_trace, True
         loop.builder.compile, loop.builder.exact = self._repays_compiling(), self._fuse == "exact"

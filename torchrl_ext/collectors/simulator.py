@@ -12,12 +12,15 @@ from typing import Any, cast
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.collectors import BaseCollector
+from torchrl.data import Composite
 from torchrl.envs import EnvBase, Transform, TransformedEnv, VecGymEnvTransform
 from torchrl.envs.transforms import Compose
 
+from torchrl_ext.collectors.arguments import applying_changes, reporting_changes
 from torchrl_ext.collectors.lab import lab_shortcut
 from torchrl_ext.collectors.parallel import parallel_shortcut
-from torchrl_ext.collectors.shortcuts import find_shortcut, fingerprint
+from torchrl_ext.collectors.restarts import allow_restart
+from torchrl_ext.collectors.shortcuts import find_shortcut, fingerprint, is_gymnasiums_own
 from torchrl_ext.fusion import (
     FusedLoop,
     HostCallback,
@@ -31,7 +34,6 @@ from torchrl_ext.fusion import (
     quiet_subclass,
 )
 
-CHANGED = "_changed_inputs"  # Where a result holds what the call wrote into its argument.
 ENGINES = frozenset({"jax", "jaxlib", "mujoco", "mujoco_warp", "newton", "warp"})
 
 
@@ -55,6 +57,9 @@ class Boundary:
 
     While Python runs a step, the env is of a subclass that turns those methods into callbacks,
     and that reports any other use of its state, which a graph would freeze.
+
+    Attributes:
+        specs: What the step may read of the env, as of the last `refresh`.
     """
 
     def __init__(self, env: EnvBase, helper: Transform | None = None) -> None:
@@ -65,11 +70,18 @@ class Boundary:
         self._interface = _interface()
         self._plain = cast(Any, type(env))
         self._watched = _watched(self._plain)  # Made here, where no trace is watching.
+        self.specs: list[Composite] = []
+        self.refresh()
 
-    @property
-    def specs(self) -> object:
-        """What the step may read of the env."""
-        return self.env.input_spec, self.env.output_spec
+    def refresh(self) -> bool:
+        """Catch up with the env. Says whether it has other specs, as when it was started again."""
+        specs = [self.env.input_spec, self.env.output_spec]
+        if list(map(id, specs)) == list(map(id, self.specs)):
+            return False
+        self.specs[:] = specs
+        _ = self.env._step_mdp  # It is cached, so only one trace would have the ops that make it.
+        allow_restart(innermost(self.env)[0])
+        return True
 
     @property
     def sealed(self) -> tuple[object, ...]:
@@ -80,6 +92,9 @@ class Boundary:
         self._loop = loop
         loop.callbacks_reach = functools.partial(reachable_tensors, [self.env])
 
+    def call(self, callback: HostCallback, data: TensorDictBase) -> TensorDictBase:
+        return applying_changes(functools.partial(self._loop.call, callback), data)
+
     def seals(self, value: object) -> bool:
         return value is self.env or (
             self.helper is not None and (value is self.helper or value is self.helper._memo)
@@ -87,7 +102,7 @@ class Boundary:
 
     def fingerprint(self) -> Hashable:
         """Changes when the user changes what traces assume about the env."""
-        return id(self.env.input_spec), id(self.env.output_spec), fingerprint(self.env)
+        return *map(id, self.specs), fingerprint(self.env)
 
     def around(self, step: Step) -> Step:
         """The step, with the env's methods turned into callbacks."""
@@ -175,19 +190,10 @@ class _Method(HostCallback):
         if data is None or options:
             self._boundary._loop.refuse(f"a transform calls {self} in an unusual way")
             return self._invoke(data, **options)
-        result = self._boundary._loop.call(self, data)
-        data.update(result.pop(CHANGED, {}))
-        return result
+        return self._boundary.call(self, data)
 
     def __call__(self, data: TensorDictBase) -> TensorDictBase:
-        given = {key: (value, _version(value)) for key, value in data.items(True, True)}
-        result = self._invoke(data)
-        changed = [
-            key
-            for key, value in data.items(True, True)
-            if key not in given or given[key][0] is not value or given[key][1] != _version(value)
-        ]
-        return result.copy().set(CHANGED, data.select(*changed)) if changed else result
+        return reporting_changes(self._invoke, data)
 
     def _invoke(self, data: TensorDictBase | None, **options: Any) -> TensorDictBase:
         env, helper = self._boundary.env, self._boundary.helper
@@ -215,15 +221,21 @@ class _Transition(HostCallback):
         return f"{type(self._boundary.env).__name__}.step_and_maybe_reset"
 
     def hook(self, data: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
-        result = self._boundary._loop.call(self, data)
+        result = self._boundary.call(self, data)
         stepped = result["stepped"]
-        return data.update(stepped) if "in place" in result else stepped, result["following"]
+        if "in place" in result:
+            stepped = data.clear().update(stepped)
+        return stepped, result["following"]
 
     def __call__(self, data: TensorDictBase) -> TensorDictBase:
+        return reporting_changes(self._invoke, data)
+
+    def _invoke(self, data: TensorDictBase) -> TensorDictBase:
+        own = data.copy()  # The result has all of its entries, so only writes are left to report.
         with self._boundary.opened():
-            stepped, following = self._boundary.env.step_and_maybe_reset(data)
+            stepped, following = self._boundary.env.step_and_maybe_reset(own)
         result = TensorDict({"stepped": stepped, "following": following}, data.batch_size)
-        return result.set("in place", data.empty()) if stepped is data else result
+        return result.set("in place", data.empty()) if stepped is own else result
 
     def fake(self, data: TensorDictBase) -> TensorDictBase:
         with self._boundary.opened():
@@ -264,16 +276,14 @@ def reachable_tensors(envs: list[EnvBase]) -> list[Tensor] | None:
 def _leads_nowhere(value: object) -> bool:
     """An engine's objects lead to all of its code, and to none of the step's."""
     module = (value if issubclass(type(value), type | FunctionType) else type(value)).__module__
+    if str(module).startswith("gymnasium.") and is_gymnasiums_own(value):
+        return True
     return is_collector(value) or str(module).partition(".")[0] in ENGINES
 
 
 def _zeros(env: EnvBase, with_reward: bool) -> TensorDictBase:
     data = env.full_observation_spec.zero().update(env.full_done_spec.zero())
     return data.update(env.full_reward_spec.zero()) if with_reward else data
-
-
-def _version(value: object) -> int | None:
-    return value._version if isinstance(value, Tensor) and not value.is_inference() else None
 
 
 def _second(_: TensorDictBase, result: TensorDictBase) -> TensorDictBase:

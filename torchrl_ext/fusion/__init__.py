@@ -39,6 +39,7 @@ from torchrl_ext.fusion.state.refs import ConstantRef, TupleItemRef, WeakRef
 from torchrl_ext.fusion.state.renewal import replaced_holders
 from torchrl_ext.fusion.state.saving import SavedState
 from torchrl_ext.fusion.state.settings import torch_settings, visible_code
+from torchrl_ext.fusion.state.settings_ref import SettingsRef
 from torchrl_ext.fusion.state.skips import MAX_INT, is_number
 from torchrl_ext.fusion.state.snapshot import Snapshot
 from torchrl_ext.fusion.state.walk import PARTS
@@ -67,6 +68,7 @@ __all__ = [
     "RecordedCall",
     "Retry",
     "SavedState",
+    "SettingsRef",
     "Shortcut",
     "Snapshot",
     "Step",

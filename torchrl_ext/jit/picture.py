@@ -111,7 +111,11 @@ class Picture:
             self._add(
                 path, value[start.lengths[path] :] if path in start.lengths else value, True, 0
             )
-        new = {i for i, t in enumerate(after.tensors) if t.numel() and storage_id(t) not in start.moment.storages}
+        new = {
+            i
+            for i, t in enumerate(after.tensors)
+            if t.numel() and storage_id(t) not in start.moment.storages
+        }
         new -= after.gradients.keys()
         for path, _, value, slots in after.holders:
             self._seen.setdefault(id(value), (path, value))
