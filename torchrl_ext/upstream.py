@@ -16,7 +16,6 @@ MODES = (
     "torchrl.modules.tensordict_module.rnn:recurrent_mode_state_manager",
 )
 NAMES = (
-    *MODES,
     "torch.overrides:_pop_mode_temporarily",
     "torch.utils._python_dispatch:TorchDispatchMode",
     "torch:_foreach_copy_",
@@ -46,6 +45,7 @@ NAMES = (
 )
 # Only the collector needs these. Looking for them imports TorchRL, which changes torch's settings.
 TORCHRL_NAMES = (
+    *MODES,
     "torchrl._comm.backends:_get_service_backend",
     "torchrl.envs.common:_EnvWrapper",
     "torchrl.envs:EnvBase._complete_done",

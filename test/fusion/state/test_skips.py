@@ -24,7 +24,7 @@ def _uncompiled(monkeypatch):
 
 
 def around(build, refusal=None):
-    """`build(patch)` gives a function and a change. The function is called before and after that."""
+    """`build(patch)` gives a function and a change. The function is called before and after."""
 
     def script(wrap):
         with pytest.MonkeyPatch.context() as patch:
