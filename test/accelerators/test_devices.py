@@ -66,7 +66,7 @@ def test_doctor_passes_the_card(card, capsys, monkeypatch):
 
 @pytest.mark.simulated
 def test_doctor_fails_a_card_on_which_an_lstm_gets_no_gradient(card, monkeypatch, hidden_gradient):
-    monkeypatch.setattr("torchrl_ext.fusion.safety_net.SafetyNet.begin", lambda *_: None)
+    monkeypatch.setattr("torchrl_ext.jit.picture.Picture.difference", lambda *_: None)
     (case,) = (case for case in BRIEF_CASES if case.network == "lstm")
     with pytest.raises(RuntimeError, match=r"gradient of parameter 0 \[32, 3\].* differs"):
         check_update(card, case)

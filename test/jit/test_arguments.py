@@ -3,6 +3,7 @@
 import pickle
 from collections import namedtuple
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -124,6 +125,24 @@ def test_an_argument_that_is_a_view_of_written_state_is_left_to_python():
         return [read(state[:2]) for _ in range(4)]
 
     compare(script, "shares")
+
+
+def test_an_argument_that_lies_in_the_same_array_as_written_state_is_left_to_python():
+    def script(wrap):
+        state = torch.from_numpy(array := np.zeros(4))
+        read = wrap(lambda part: state.add_(1).sum() + part)
+        return [read(torch.from_numpy(array[2:] if i > 3 else np.ones(2))) for i in range(6)]
+
+    compare(script, "shares")
+
+
+def test_an_argument_is_told_from_an_equal_one():
+    def script(wrap):
+        goal = torch.ones(2)
+        is_goal = wrap(lambda x: x is goal)
+        return [is_goal(goal if i > 3 else torch.ones(2)) for i in range(6)]
+
+    compare(script, "compares objects")
 
 
 def test_the_structure_of_the_result_may_depend_on_a_branch(looks):

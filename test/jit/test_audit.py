@@ -123,10 +123,10 @@ def test_a_fault_is_found_in(part, monkeypatch):
 
 def test_a_later_audit_finds_a_change_that_no_guard_sees(monkeypatch):
     monkeypatch.setattr(Pins, "changed", lambda *_: None)
-    monkeypatch.setattr(math, "scale", 1.0, raising=False)
-    scaled, x = fuse(lambda x: x * math.scale), torch.ones(2)
+    monkeypatch.setattr(math, "scale", "1", raising=False)
+    scaled, x = fuse(lambda x: x * int(math.scale)), torch.ones(2)
     scaled(x)
-    monkeypatch.setattr(math, "scale", 3.0)
+    monkeypatch.setattr(math, "scale", "3")
     with pytest.warns(UserWarning, match="cannot see. In call 3[0-9].* by 2. All from call 0 on"):
         results = [scaled(x) for _ in range(40)]
     assert_same(results[-5:], [3 * x] * 5)

@@ -76,6 +76,33 @@ def test_a_loss_takes_a_second_backward_pass_only_if_it_does_plainly(retain):
     compare(script, "needs a gradient" if retain else None)
 
 
+def test_a_result_may_be_differentiated_where_its_graph_is_still_whole():
+    def script(wrap):
+        learner, shift = Learner(), torch.zeros(1, requires_grad=True)
+
+        @wrap
+        def backward(x):
+            (loss := learner.loss(x)).backward()
+            return loss + shift
+
+        return [torch.autograd.grad(backward(x), shift) for x in batches(4)]
+
+    compare(script, "needs a gradient")
+
+
+def test_a_gradient_that_is_made_by_hand_is_left_in_its_tensor():
+    def script(wrap):
+        weight = torch.zeros(3)
+        optimizer = torch.optim.SGD([weight], 0.1)
+        estimate = wrap(lambda x: setattr(weight, "grad", x.mean(0)))
+        for x in batches(7):
+            estimate(x)
+            optimizer.step()
+        return weight
+
+    assert "one graph" in compare(script)[0].plan.reason
+
+
 def test_leaves_among_the_arguments_are_the_callers_own():
     def script(wrap):
         weight = torch.ones(3, requires_grad=True)

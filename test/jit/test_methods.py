@@ -56,6 +56,14 @@ def test_its_instance_is_freed_but_not_before_the_method():
     assert [each() for each in watched] == [None, None]
 
 
+def test_it_follows_an_instance_that_is_loaded_by_its_dict():
+    agent, plain, (x,) = Agent(), Learner(), batches(1)
+    agent.update.repeat(4, x)
+    agent.__dict__ = copy.deepcopy(vars(plain))
+    assert_same(agent.update.repeat(4, x), [plain.update(x) for _ in range(4)])
+    assert agent.update == agent.update != Agent().update and agent.update.__self__ is agent
+
+
 def test_an_instance_with_slots():
     counters = [Counter(), Counter(10)]
     results = [each.add(torch.ones(())).item() for _ in range(4) for each in counters]

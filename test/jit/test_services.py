@@ -126,6 +126,27 @@ def test_a_transform_sees_the_functions_present_state(added_at, uncompiled):
     compare(script, "which the function uses too")
 
 
+def test_a_transform_that_is_handed_the_functions_state_later_sees_it(uncompiled):
+    def script(wrap):
+        own, run = {"shift": {"step": 0}}, {"step": 0}
+        buffer = small_buffer(transform=lambda rows: rows + own["shift"]["step"])
+        update = wrap(lambda: (run.update(step=run["step"] + 1), buffer.sample()))
+        results = update.repeat(5)
+        own["shift"] = run
+        return results + update.repeat(5)
+
+    compare(script, "which the function uses too")
+
+
+def test_a_warning_of_torchs_is_given_at_each_call(uncompiled):
+    def script(wrap):
+        loss = wrap(lambda x: torch.nn.functional.mse_loss(x[:, :1], x[:, 1]))
+        with pytest.warns(UserWarning, match="target size") as caught:
+            return loss.map(torch.randn(5, 4, 2)), [(w.filename, w.lineno) for w in caught]
+
+    assert "one graph" in compare(script)[0].plan.reason
+
+
 def test_a_transform_sees_the_functions_with_blocks(uncompiled):
     def script(context, wrap):
         buffer = small_buffer(

@@ -6,8 +6,10 @@ import signal
 import threading
 import time
 import types
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from support.twins import Learner, assert_same, batches, compare
@@ -15,7 +17,7 @@ from torchrl.data import LazyTensorStorage, ReplayBuffer
 from tqdm import tqdm
 
 from torchrl_ext import fuse
-from torchrl_ext.fusion import CallGraph
+from torchrl_ext.fusion import CallGraph, Witness
 
 pytestmark = [
     pytest.mark.usefixtures("uncompiled"),
@@ -68,6 +70,36 @@ def test_a_thread_that_shares_objects_keeps_its_changes_and_sees_real_ones(warm_
     assert run.frames == len(seen) and set(seen) == {(int, list)}
     update.map(torch.randn(5, 5, 3))
     assert run.step == len(run.log) == warm_calls + 35 and "one graph" in update.plan.reason
+
+
+def ways_to_a_table(table):
+    """For each: what the function is given, and how a thread counts in the table."""
+    array, proxy = table.numpy(), weakref.proxy(table)
+    return {
+        "an argument": ((table,), lambda: table[0].add_(1)),
+        "NumPy": ((), lambda: np.add(array[:1], 1, out=array[:1])),
+        "a weak reference": ((), lambda: proxy[0].add_(1)),
+    }
+
+
+@pytest.mark.parametrize("way", ["an argument", "NumPy", "a weak reference"])
+def test_what_a_thread_writes_into_a_tensor_is_kept(way):
+    table, counts = torch.zeros(4), []
+    given, count = ways_to_a_table(table)[way]
+    read = fuse((lambda data: data.sum()) if given else lambda: table.sum())
+    with running(lambda: counts.append(count())):
+        read.repeat(40, *given)
+        assert "another thread" in read.plan.reason
+    assert table[0] == len(counts)
+
+
+def test_what_another_process_may_write_is_not_undone(monkeypatch):
+    table = torch.frombuffer(memory := bytearray(16), dtype=torch.uint8)
+    monkeypatch.setattr(
+        "torchrl_ext.fusion.Witness.check_samplers", lambda _: memory.__setitem__(0, memory[0] + 1)
+    )
+    (read := fuse(lambda: table.sum()))()
+    assert memory[0] == 1 and "something else writes" in read.plan.reason
 
 
 def test_a_global_that_a_thread_assigns_is_shared():
@@ -188,6 +220,20 @@ def test_a_handler_sees_real_numbers_and_keeps_its_changes(during, monkeypatch):
         assert signal.signal(signal.SIGUSR1, earlier) is handle
     assert (run.step, run.signals, seen, results[-1]) == (210, 2, [int, int], 2)
     assert "one graph" in fused.plan.reason
+
+
+def test_what_a_handler_raises_while_the_function_is_watched_arrives(monkeypatch):
+    def time_out(*_):
+        raise TimeoutError
+
+    double, earlier = fuse(lambda x: 2 * x), signal.signal(signal.SIGUSR1, time_out)
+    try:
+        with monkeypatch.context() as patch, pytest.raises(TimeoutError):
+            patch.setattr(Witness, "_on_code", lambda *_: signal.raise_signal(signal.SIGUSR1))
+            double(torch.ones(1))
+    finally:
+        signal.signal(signal.SIGUSR1, earlier)
+    assert double.repeat(3, torch.ones(1)) == [2] * 3 and "one graph" in double.plan.reason
 
 
 @pytest.mark.parametrize("during", ["trace", "replay"])

@@ -34,7 +34,7 @@ from torchrl_ext.fusion.state.moment import (
     untracked,
     version_of,
 )
-from torchrl_ext.fusion.state.reach import Reach
+from torchrl_ext.fusion.state.reach import Reach, extent_of, overlaps
 from torchrl_ext.fusion.state.refs import ConstantRef, TupleItemRef, WeakRef
 from torchrl_ext.fusion.state.renewal import replaced_holders
 from torchrl_ext.fusion.state.saving import SavedState
@@ -81,12 +81,14 @@ __all__ = [
     "calling_kernels",
     "describe_compiler",
     "distinct",
+    "extent_of",
     "flatten",
     "is_kernel",
     "is_library",
     "is_number",
     "is_plain",
     "locate",
+    "overlaps",
     "quiet_subclass",
     "replaced_holders",
     "set_versions",

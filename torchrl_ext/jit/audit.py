@@ -18,7 +18,6 @@ from torchrl_ext.fusion import (
     Changes,
     HeldSignals,
     Moment,
-    Reach,
     RecordedCall,
     Retry,
     Snapshot,
@@ -29,8 +28,9 @@ from torchrl_ext.fusion import (
     visible_code,
 )
 from torchrl_ext.jit.arguments import Arguments, Call
+from torchrl_ext.jit.isolation import Isolation
 from torchrl_ext.jit.methods import Method
-from torchrl_ext.jit.numbers import asks_for_type, compares_types
+from torchrl_ext.jit.numbers import asks_for_type, compares_objects, compares_types
 from torchrl_ext.jit.picture import Picture, Start
 from torchrl_ext.jit.pytree import Contents
 from torchrl_ext.jit.rehearsal import CHANGES_ARGUMENT, Rehearsal
@@ -65,13 +65,18 @@ def audit(
     """As `Audit.run`. The only errors that it raises are the function's own."""
     try:
         if replay_first:
-            variants.check_threads(step)
+            variants.check_threads(step, arguments)
+        elif not step.context.owned:
+            variants.threads.look(step.graph.snapshot, [])  # What it uses is not yet known.
+            variants.threads.reason = None
         made = Audit(variants, step, arguments, len(results), number, signals)
         made.run(replay_first and step.has_traces, results)
         return
     except _FunctionError as carried:
         (error,) = carried.args
     except Exception as failure:
+        if failure is signals.error:
+            raise
         raise Unfusable(f"tracing failed ({failure!r:.300})") from failure
     try:
         raise error
@@ -111,11 +116,14 @@ class Audit:
         self._start = Start(moment, {**named, **self._call.kwargs})
         moment.add_generators(step.generators)
         self._busy = [] if step.context.owned else busy_generators(moment.list_generators())
+        if variants.threads.may_draw:
+            own = set(map(id, before.generators.values())) - {id(torch.default_generator)}
+            self._busy += [each for each in moment.list_generators() if id(each) not in own]
         moment.restart_generators(without=self._busy)
         self._made: list[RecordedCall] = []  # The calls to services, by whichever went first.
         self._exchanged: list[tuple[torch.Tensor, int]] = []
         self._outcomes: dict[Any, Hashable] = {}
-        self._interpreted, self._is_new = 0, True
+        self._interpreted, self._is_new, self._has_passed = 0, True, False
 
     def run(self, replay_first: bool, results: list[Any]) -> None:
         """Make the call, and add its result. Whatever is raised after that, it has counted.
@@ -132,7 +140,9 @@ class Audit:
             self._answers.ready.extend(self._made)
             self._made = []
         self._is_new = replayed is None
-        witness = Witness(self._before) if self._is_new else None
+        witness = None
+        if self._is_new:
+            witness = Witness(self._before, lambda error: error is self._signals.error)
         truth = self._call_function(witness, results)
         if truth is None or not self._may_go_back(truth, witness, replayed):
             return
@@ -142,6 +152,8 @@ class Audit:
             if witness is None or self._trace(truth, witness):
                 kept = self._judge(truth, replayed or self._replay())
         finally:
+            if self._is_new and not self._has_passed:
+                self._step.forget()
             self._moment.changes().undo()
             kept.changes.redo()
             results[-1] = kept.result
@@ -187,12 +199,12 @@ class Audit:
         """Whether the real call can be undone and done again, with nobody the wiser."""
         step, state, before, after = self._step, self._graph.state, self._before, truth.after
         changed = bool(before.differences(after))
-        if replayed is not None and (changed or truth.changes.obstacle):
+        if replayed is not None and changed:
             raise self._divergence(truth.picture.difference(replayed.picture, 1.0))
         if before.tokens != self._graph.snapshot.tokens:  # More of the state has been found.
             step.forget()
         state.adopt(after)
-        self._variants.check_threads(step)
+        self._variants.check_threads(step, self._arguments)
         if witness is not None:
             self._variants.spend(TRACE)
         if changed:
@@ -200,7 +212,8 @@ class Audit:
             return False
         if truth.changes.obstacle:
             raise Unfusable(truth.changes.obstacle)
-        self._check_services()
+        if not step.context.owned:
+            self._check_services()
         is_known = step.context.followed.load(after)
         if state.snapshot is not after or state.leave_out(after.unread()) or not is_known:
             step.forget()
@@ -208,20 +221,11 @@ class Audit:
         return self._moment.has_saved(self._graph.written)
 
     def _check_services(self) -> None:
-        """A replay calls them while the function's own objects and tensors are out of date."""
         tensors = [tensor for tensor, version in self._exchanged if version_of(tensor) != version]
         tensors += self._arguments.tensors
         methods = [call.callback for call in self._made if isinstance(call.callback, Method)]
-        for method in {id(each.service): each for each in methods}.values():
-            reach = Reach(self._before)
-            reach.add([method.service])
-            paths = reach.shared() or ["a tensor" for each in tensors if reach.holds(each)]
-            if paths and not self._step.context.owned:
-                raise Unfusable(
-                    f"{method} can reach {paths[0]}, which the function uses too. Call it outside "
-                    "the function"
-                )
-            self._step.context.services.note_parts(method.service)
+        for key, method in {id(each.service): each for each in methods}.items():
+            self._step.isolations[key] = Isolation(method, self._before, tensors)
 
     def _trace(self, truth: Outcome, witness: Witness) -> bool:
         """Rehearse the real call's path. Says whether a replay of it can be compared now."""
@@ -234,20 +238,18 @@ class Audit:
                 rehearsal = Rehearsal(step, self._arguments, self._row, self._before, self._rises)
                 has_stand_ins = rehearsal.run(self._busy)
         except Retry:
-            step.forget()
             return False
         finally:
             moment.changes().undo()
         for code, scope in witness.codes.values() if has_stand_ins else ():
             if compares_types(code, scope):
                 raise Unfusable(asks_for_type(f"{code.co_name}()"))
+        step.compares_objects |= any(compares_objects(*each) for each in witness.codes.values())
         graph.state.pin(witness.codes.values(), witness.builtins)
         step.generators = list(graph.tree.generators.values())
         moment.resume_generators(step.generators)  # Attention without dropout only seems to draw.
-        if moment.has_saved(graph.written) and moment.has_generators(step.generators):
-            return True
-        step.forget()  # The next call saves more.
-        return False
+        # Otherwise the next call saves more.
+        return moment.has_saved(graph.written) and moment.has_generators(step.generators)
 
     def _replay(self, first: bool = False, interpreted: bool = False) -> Outcome | None:
         """Replay the call, and undo that. None if no trace holds."""
@@ -283,8 +285,6 @@ class Audit:
             return truth.picture if outcome is None else outcome.picture
 
         if (traced := self._replay(interpreted=True)) is None:
-            if self._is_new:  # Nothing has shown that the new trace is right.
-                step.forget()
             return truth
         may_keep = replayed if replayed is not None and step.context.owned else truth
         if difference := truth.picture.difference(traced.picture, tolerance, rerun):
@@ -303,6 +303,7 @@ class Audit:
             replayed.picture, tolerance, rerun
         ):
             return self._passed(replayed)
+        self._has_passed = True
         step.suspicions += 1  # Rounding does not tip the same way in several calls in a row.
         if step.suspicions == STRIKES:
             step.suspicions = 0
@@ -313,6 +314,7 @@ class Audit:
 
     def _passed(self, kept: Outcome) -> Outcome:
         step = self._step
+        self._has_passed = True
         step.suspicions, step.sound_call, step.saved_bytes = 0, self._number, self._moment.nbytes
         self._graph.costs.audited(self._interpreted, self._is_new)
         self._variants.replayed(1)

@@ -174,6 +174,7 @@ class Calls:
             self._variants[key], self._novel = None, self._novel + 1
             return None
         objects = {f"argument{known or ''}[{i}]": each for i, each in enumerate(arguments.objects)}
+        objects |= {kind.__name__: kind for kind in arguments.kinds if kind not in (list, tuple)}
         self._variants[key] = variants = Variants(self._context, {**self._roots, **objects})
         return variants
 

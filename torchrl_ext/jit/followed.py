@@ -86,6 +86,10 @@ class Followed:
             self.version += 1
             self._admit(path, values)
 
+    def follow_gradient(self, path: str) -> None:
+        self.paths.add(f"{path}.grad")
+        self.version += 1
+
     def follow_logs(self, before: Snapshot, after: Snapshot, changed: list[str]) -> bool:
         """Follow the lists that a call has made longer. Says whether there were any."""
         old, new, known = dict(before.tokens), dict(after.tokens), len(self.paths)

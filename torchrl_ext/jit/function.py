@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import inspect
+import numbers
 import sys
 import weakref
 from collections.abc import Callable
@@ -74,9 +74,10 @@ class FusedFunction(Generic[P, R]):
 
     def __init__(self, function: Callable[P, R]) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function = function
+        self._function: Any = function
         self._name = getattr(function, "__name__", type(function).__name__).strip("<>")
         self._calls = Calls(self._name, {self._name: function})
+        self._unbound: FusedFunction[P, R] | None = None
         self._of_instances: dict[int, Calls] = {}
 
     @property
@@ -84,14 +85,14 @@ class FusedFunction(Generic[P, R]):
         """How the last call ran."""
         return self._calls.plan
 
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         return self._calls.run(Call(self._function, args, kwargs), 1)[0]
 
     def repeat(self, count: int, /, *args: P.args, **kwargs: P.kwargs) -> list[R]:
         """`[function(*args, **kwargs) for _ in range(count)]`, without Python between the calls."""
-        if type(count) is not int or count < 0:
+        if not isinstance(count, numbers.Integral) or isinstance(count, bool) or count < 0:
             raise UsageError(f"repeat takes a count from 0 up, and was given {count!r:.80}.")
-        return self._calls.run(Call(self._function, args, kwargs), count)
+        return self._calls.run(Call(self._function, args, kwargs), int(count))
 
     def map(self, rows: Tensor | TensorDictBase, /, *args: Any, **kwargs: Any) -> list[R]:
         """`[function(row, *args, **kwargs) for row in rows]`, as `repeat` runs it.
@@ -106,22 +107,29 @@ class FusedFunction(Generic[P, R]):
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         """As a method, it has traces for each instance, and keeps nothing in that."""
-        if instance is None or not inspect.isfunction(self._function):
+        if instance is None or not hasattr(type(self._function), "__get__") or self._unbound:
             return self
         bound = object.__new__(FusedFunction)
-        vars(bound).update(vars(self))
-        vars(bound)["__wrapped__"] = bound._function = self._function.__get__(instance)
+        bound_function = self._function.__get__(instance, owner)
+        vars(bound).update(vars(self), __wrapped__=bound_function, __self__=instance)
+        bound._function, bound._unbound = bound_function, self
         bound._calls = self._of_instances.get(id(instance)) or self._start_calls_of(instance)
         return bound
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, FusedFunction) and self._calls is other._calls
+
+    def __hash__(self) -> int:
+        return id(self._calls)
+
     def __reduce__(self) -> str | tuple[Any, ...]:
         """A copy starts with no traces."""
-        name = vars(self).get("__qualname__", "")
-        if getattr(sys.modules.get(self.__module__), name, None) is self:
-            return name
-        if inspect.ismethod(self._function) and self._calls in self._of_instances.values():
-            return getattr, (self._function.__self__, self._name)
-        return FusedFunction, (self._function,)
+        if self._unbound is not None:
+            return FusedFunction.__get__, (self._unbound, vars(self)["__self__"])
+        found: Any = sys.modules.get(self.__module__)
+        for part in (name := vars(self).get("__qualname__", "")).split("."):
+            found = getattr(found, part, None)
+        return name if found is self else (FusedFunction, (self._function,))
 
     def _start_calls_of(self, instance: Any) -> Calls:
         table, key = self._of_instances, id(instance)

@@ -7,7 +7,7 @@ function: it is given one that raises in the same way.
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -28,14 +28,22 @@ class Histories:
 
     Args:
         given: The state and the arguments that it begins with.
+        use_gradient: Is told of each leaf whose `grad` is about to be used.
     """
 
-    def __init__(self, given: Iterable[Tensor]) -> None:
+    def __init__(self, given: Iterable[Tensor], use_gradient: Callable[[Tensor], None]) -> None:
+        self.use_gradient = use_gradient
+        self._passed: set[Any] = set()  # The nodes of its backward passes.
         self._outside = {tensor.grad_fn for tensor in given} - {None}
 
     def check_backward(self, tensors: Iterable[Tensor]) -> None:
         """Call this before a backward pass, which would free a graph that is not the call's own."""
-        if not self._outside.isdisjoint(_nodes(tensors, self._outside)):
+        nodes = list(_nodes(tensors, self._outside))
+        self._passed.update(nodes)
+        for node in nodes:
+            if hasattr(node, "variable"):
+                self.use_gradient(node.variable)
+        if not self._outside.isdisjoint(nodes):
             raise Unfusable(
                 "its gradient flows into a tensor from outside, such as an argument. Detach that, "
                 "or compute it inside"
@@ -46,7 +54,11 @@ class Histories:
         if not tensor.requires_grad:
             return None
         nodes = list(_nodes([tensor], self._outside))
-        if not self._outside.isdisjoint(nodes) or not any(map(_is_freed, nodes)):
+        freed = set(filter(_is_freed, nodes))
+        # A backward pass for some inputs alone, such as a probe's weights, needs no freed node.
+        whole = set(_nodes([tensor], freed)) - self._passed
+        is_live = not freed or any(hasattr(node, "variable") for node in whole)
+        if is_live or tensor.retains_grad or self._outside.intersection(nodes):
             raise Unfusable(
                 f"it {verb} a tensor that needs a gradient. Call backward() inside the function, "
                 "or detach() the tensor"
@@ -97,6 +109,6 @@ def _is_freed(node: Any) -> bool:
         for name in dir(node):
             if name.startswith("_saved_") or name == "saved_tensors":
                 getattr(node, name)
-    except RuntimeError:
-        return True
+    except RuntimeError as error:
+        return "a second time" in str(error)
     return False

@@ -61,6 +61,13 @@ class Answers:
         self.generators: Callable[[], list[torch.Generator]] = list
         self.witness: Callable[[Method, Any], None] = lambda *_: None
 
+    def expected(self, service: Any, name: str) -> Method:
+        """The method of the next answer. A rehearsal repeats the real call's calls, in order."""
+        method = self.ready[0].callback if self.ready else None
+        if not isinstance(method, Method) or method.service is not service or method.name != name:
+            raise Unfusable(f"a replay of the step calls {name}(), and the function does not")
+        return method
+
     def take(self, method: Method) -> TensorDictBase | None:
         for i, call in enumerate(self.ready):
             if call.callback is method:
@@ -228,7 +235,9 @@ class Method(HostCallback):
         structure, tags = list(self._forms)[int(index)]
         leaves = [entries.get(str(i)) for i in range(len(tags))]
         for i, tag in enumerate(tags):
-            if isinstance(tag, str):
+            if tag is torch.nn.Parameter or tag is Tensor:
+                leaves[i] = (leaves[i] if tag is Tensor else tag(leaves[i])).requires_grad_()
+            elif isinstance(tag, str):
                 leaves[i] = with_history(leaves[i], tag)
             elif tag is not None and traced:
                 leaves[i] = Number(leaves[i], tag)
@@ -253,7 +262,9 @@ def _nodes_of(args: Any, kwargs: dict[str, Any]) -> list[Any]:
 
 
 def _tag(leaf: Any, histories: bool) -> Any:
-    """A number's type, or the name that a tensor's history shows in print."""
+    """A number's type, or what a tensor shows in print: its history's name, or a leaf's type."""
     if not isinstance(leaf, Tensor):
         return leaf.__class__
-    return type(leaf.grad_fn).__name__ if histories and leaf.grad_fn is not None else None
+    if not histories or not leaf.requires_grad:
+        return None
+    return type(leaf) if leaf.is_leaf else type(leaf.grad_fn).__name__

@@ -65,6 +65,14 @@ def compares_types(code: types.CodeType, scope: dict[str, Any]) -> bool:
     return any(first.argval in IMITATED and second.opname == "IS_OP" for first, second in pairs)
 
 
+def compares_objects(code: types.CodeType, scope: dict[str, Any]) -> bool:
+    """Whether the user's code has an `is` with no constant, which can tell a copy."""
+    if is_library(scope.get("__name__")):
+        return False
+    pairs = itertools.pairwise(dis.get_instructions(code))
+    return any(first.opname != "LOAD_CONST" and second.opname == "IS_OP" for first, second in pairs)
+
+
 def dtype_of(kind: type) -> torch.dtype:
     return torch.int64 if kind is int else torch.float64
 
@@ -143,6 +151,14 @@ class Number(metaclass=StandInType):
         if type(digits) is not int or digits < 0:
             return round(self.value(), plain(digits))
         return Number(self.tensor, self.kind, digits)
+
+    def __repr__(self) -> str:
+        is_as_formatted = self.kind is not np.float64
+        marked = is_as_formatted and texts.mark(self, None, sys._getframe())
+        return marked or repr(self.value())
+
+    def __str__(self) -> str:
+        return texts.mark(self, None, sys._getframe()) or str(self.value())
 
     def __format__(self, spec: str) -> str:
         format(self.kind(), spec)  # Raises for a bad one.
@@ -234,7 +250,7 @@ for _name in ("and", "or", "xor", "lshift", "rshift", "divmod"):
     setattr(Number, f"__{_name}__", _by_python(_function))
     setattr(Number, f"__r{_name}__", _by_python(_function, reflected=True))
 for _function in (
-    *(int, float, complex, hash, repr, str),
+    *(int, float, complex, hash),
     *(operator.index, operator.invert, math.floor, math.ceil, math.trunc),
 ):
     setattr(Number, f"__{_function.__name__}__", _by_python(_function))

@@ -52,6 +52,8 @@ class Operands(TorchFunctionMode):
             return Number.read(args[0]) if name == "item" else format(Number.read(args[0]), args[1])
         if name == "lstm" and args[0].is_cpu:
             return _as_cells(func, args, kwargs)
+        if name in ("__get__", "__set__", "__delete__") and _is_gradient(func.__self__):
+            self._histories.use_gradient(args[0])
         if name in ("backward", "grad"):
             self._histories.check_backward(tensors_in([args[0], kwargs.get("gradient")]))
         if not any(_numbers_in((args, *kwargs.values()))):
@@ -69,6 +71,10 @@ def _as_cells(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return func(*plain(args), **plain(kwargs))
     finally:
         library.enabled = enabled
+
+
+def _is_gradient(descriptor: object) -> bool:
+    return getattr(descriptor, "__name__", None) in ("grad", "_grad")
 
 
 def _is_number(tensor: Tensor, name: str) -> bool:

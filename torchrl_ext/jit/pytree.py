@@ -44,6 +44,7 @@ class Flattener:
         leaves: The tensors and the numbers.
         nodes: Each tensor and container, once. An `Unflattener` lists them in the same order.
         objects: Whatever is none of these.
+        kinds: The types of the sequences. A named tuple's may have methods of the user's.
         texts: The indices of the marks that were found in strings.
     """
 
@@ -55,6 +56,7 @@ class Flattener:
     ) -> None:
         self.leaves: list[Any] = []
         self.objects: list[Any] = []
+        self.kinds: dict[type, None] = {}
         self.texts: set[int] = set()
         self.nodes = list(seen)
         self._varies, self._known = varies, known or {}
@@ -71,7 +73,7 @@ class Flattener:
             return structure
         if key in self._known:
             return KNOWN, self._known[key]
-        if kind is TensorDict or kind in (dict, OrderedDict, list, tuple) or _is_record(kind):
+        if kind is TensorDict or kind in (dict, OrderedDict, list, tuple) or _is_record(value):
             if depth > MAX_DEPTH or len(self.nodes) > MAX_NODES:
                 raise Unfusable(
                     f"it takes or gives more than {MAX_NODES:,} tensors or {MAX_DEPTH} levels"
@@ -108,6 +110,7 @@ class Flattener:
             self._positions[id(value)] = len(self.nodes)
             self.nodes.append(value)
         if kind is list or issubclass(kind, tuple):
+            self.kinds[kind] = None
             return SEQUENCE, kind, tuple([self.add(item, depth) for item in value])
         entries = value._tensordict if kind is TensorDict else value
         items = tuple([self.add(item, depth) for item in entries.values()])
@@ -195,6 +198,8 @@ def apply_edits(nodes: list[Any], edits: Edits) -> None:
         else:
             container.clear()
             container.update(entries)
+        if type(nodes[position]) is TensorDict and nodes[position].is_locked:
+            nodes[position]._erase_cache()
 
 
 def container_of(node: Any) -> Any:
@@ -226,9 +231,11 @@ def _identities(entries: dict[Any, Any]) -> list[tuple[Any, int]]:
     return [(key, id(value)) for key, value in entries.items()]
 
 
-def _is_record(kind: type) -> bool:
-    """A named tuple, or the result of a function such as `torch.max`."""
-    return issubclass(kind, tuple) and (hasattr(kind, "_make") or hasattr(kind, "n_fields"))
+def _is_record(value: Any) -> bool:
+    """A named tuple with nothing but its items, or the result of a function such as `torch.max`."""
+    kind = type(value)
+    is_named = issubclass(kind, tuple) and (hasattr(kind, "_make") or hasattr(kind, "n_fields"))
+    return is_named and not getattr(value, "__dict__", None)
 
 
 class _Float:

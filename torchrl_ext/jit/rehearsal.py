@@ -64,7 +64,13 @@ class Rehearsal:
         step.context.followed.load(before)
         self._leaves = step.copies.stand_ins(arguments)
         given = [leaf for leaf in self._leaves if type(leaf) is Tensor]
-        self._histories = Histories([*given, *before.tensors])
+        self._histories = Histories([*given, *before.tensors], self._use_gradient)
+        pairs = zip(before.slots, before.tensors, strict=True)
+        self._without_gradient = {
+            id(t): slot.path for slot, t in reversed(list(pairs)) if t.is_leaf and t.numel()
+        }
+        for leaf in before.gradients.values():
+            self._without_gradient.pop(id(leaf), None)
         self._known_tokens = len(before.tokens)
         self._nodes: list[Any] = []
         self._row_nodes: list[Any] = []
@@ -111,6 +117,12 @@ class Rehearsal:
         row = {n: v.unrounded.clone() if type(v) is Number else v for n, v in self._columns.items()}
         ending = Ending(assigned=tuple(stand_ins.record(assigned).items()), **fields)
         return self._complete(row, step.case_of(ending)), after
+
+    def _use_gradient(self, tensor: Tensor) -> None:
+        """The `grad` of a tensor that needs none is a slot only once the function uses it."""
+        if (path := self._without_gradient.get(id(tensor))) is not None:
+            self._step.context.followed.follow_gradient(path)
+            raise Retry
 
     def _look_again(self) -> Snapshot:
         """The state after the function, which the real call has left as it was."""

@@ -30,23 +30,17 @@ from torchrl_ext.switches import SharedSwitch
 
 
 class Interface(NamedTuple):
-    """The members of a class that a function may use.
-
-    Attributes:
-        parts: The attributes that say what its calls do. Others need a new look at it.
-    """
+    """The members of a class that a function may use."""
 
     methods: tuple[str, ...]
     logs: bool = False
     constants: tuple[str, ...] = ()
-    parts: tuple[str, ...] = ()
 
 
 # By module and class, so that none has to be imported.
 INTERFACES = {
     ("torchrl.data", "ReplayBuffer"): Interface(
         ("sample", "add", "extend", "update_priority", "update_tensordict_priority"),
-        parts=("_sampler", "_storage", "_writer", "_collate_fn", "_transform"),
     ),
     (Ranks.__module__, "Ranks"): Interface(
         ("average_", "broadcast_", "sum"), constants=("rank", "world_size", "device")
@@ -60,7 +54,6 @@ INTERFACES = {
     ("logging", "Logger"): Interface(
         ("debug", "info", "warning", "error", "critical", "log"),
         logs=True,
-        parts=("filters", "handlers", "parent"),
     ),
     ("tqdm.std", "tqdm"): Interface(("update", "set_postfix", "set_description"), logs=True),
 }
@@ -94,13 +87,11 @@ class Services:
 
     Attributes:
         answers: The calls that must not be made again.
-        version: Changes when one has other parts, and so the traces so far are out of date.
     """
 
     def __init__(self) -> None:
-        self.answers, self.version = Answers(), 0
+        self.answers = Answers()
         self._methods: dict[Hashable, Method] = {}
-        self._parts: dict[int, tuple[Any, tuple[str, ...], list[Any]]] = {}
 
     @contextmanager
     def reported(
@@ -113,18 +104,6 @@ class Services:
                 yield
         finally:
             _thread.run = outer
-
-    def note_parts(self, service: Any) -> None:
-        """Remember what a service is made of, now that it has been looked into."""
-        kind: Any = type(service)
-        if (interface := interface_of(kind)) and interface.parts:
-            self._parts[id(service)] = service, interface.parts, _parts(service, interface.parts)
-
-    def look_for_changes(self) -> None:
-        for key, (service, names, parts) in list(self._parts.items()):
-            if list(map(id, _parts(service, names))) != list(map(id, parts)):
-                del self._parts[key]
-                self.version += 1
 
     def method(self, service: Any, name: str, function: Any, logs: bool, level: int) -> Method:
         """The method, as the line that is `level` frames above the caller's calls it."""
@@ -170,18 +149,6 @@ def _classes() -> Iterator[tuple[type, Interface]]:
             yield cls, interface
 
 
-def _parts(service: Any, names: tuple[str, ...]) -> list[Any]:
-    parts: list[Any] = []
-    for part in map(vars(service).get, names):
-        if isinstance(part, torch.nn.Module):
-            parts += part.modules()
-        elif isinstance(part, logging.Logger):
-            parts += _parts(part, names)
-        else:
-            parts += part if type(part) is list else [part]
-    return parts
-
-
 def _context() -> dict[bool, Hashable]:
     """What a call can see of the `with` blocks around it: for a logger, and for any other."""
     streams = id(sys.stdout), id(sys.stderr), id(warnings.filters)
@@ -205,7 +172,7 @@ def _report(
     elif service is builtins and kwargs.get("file") is sys.stdout:
         del kwargs["file"]
     if run.call is not None:
-        method = run.services.method(service, name, function, logs, level - 1)
+        method = run.services.answers.expected(service, name)
         with _unreported(None):
             value, marks = method.for_rehearsal(run.call, args, kwargs)
         texts.note_logged(marks, sys._getframe())
@@ -217,6 +184,8 @@ def _report(
                 f"{locate(sys._getframe())} calls {method} inside a `with` block that a replay "
                 "would leave out. Call it before or after the block"
             )
+        if kwargs.get("exc_info") or kwargs.get("stack_info"):
+            run.refuse(f"{locate(sys._getframe())} logs a traceback, which a graph cannot repeat")
         method.obstacle = None
         try:
             return method.for_function(args, kwargs)

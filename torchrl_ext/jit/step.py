@@ -8,12 +8,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchrl_ext.fusion import Builder, CallGraph, HeldSignals, OutputBuffer, storage_id
+from torchrl_ext.fusion import (
+    Builder,
+    CallGraph,
+    HeldSignals,
+    OutputBuffer,
+    extent_of,
+    overlaps,
+    storage_id,
+)
 from torchrl_ext.jit.arguments import Arguments, Copies
 from torchrl_ext.jit.ending import CASE, Ending, Finish
 from torchrl_ext.jit.followed import Followed, Log
+from torchrl_ext.jit.isolation import Isolation
 from torchrl_ext.jit.numbers import Number
 from torchrl_ext.jit.services import Services, is_service
+
+MAX_RUN = 1024  # Calls. Signals wait while Python finishes those of one run.
 
 
 class NotNow(BaseException):
@@ -39,11 +50,6 @@ class Context:
         self.services, self.followed = Services(), Followed()
         self._owner = owner
 
-    @property
-    def version(self) -> int:
-        """It changes when all traces of the function are out of date."""
-        return self.followed.version + self.services.version
-
     def seals(self, value: object) -> bool:
         return (
             type(value) is Number or type(value) is Log or value is self._owner or is_service(value)
@@ -56,6 +62,8 @@ class CallStep:
     Attributes:
         columns: The name of each column of the rows, by its dtype, size and device and a count.
         generators: Those that some trace has drawn from.
+        isolations: One for each service that it calls, by the id of that.
+        compares_objects: Whether the user's code asks if two objects are the same one.
         sound_call: The number of the last call whose audit has passed.
         suspicions: How many audits in a row have blamed generated code or another thread.
     """
@@ -70,7 +78,8 @@ class CallStep:
         self.columns: dict[tuple[Any, ...], str] = {}
         self.generators: list[torch.Generator] = []
         self.sound_call = self.suspicions = self.saved_bytes = 0
-        self.disturbed = self.has_cases = False
+        self.disturbed = self.has_cases = self.compares_objects = False
+        self.isolations: dict[int, Isolation] = {}
         self._facts: _Facts | None = None
 
     @property
@@ -119,9 +128,16 @@ class CallStep:
         """
         graph = self.graph
         graph.state.follow_gradients()
-        self._known().check(arguments)
+        self._known().check(arguments, self.compares_objects)
+        for key, isolation in self.isolations.items():
+            if not isolation.still_holds():
+                self.isolations[key] = Isolation(isolation.method, graph.snapshot)
+        if not self.may_repeat or signals.is_waiting:
+            count = 1
+        elif not self.context.owned:
+            count = min(count, MAX_RUN)
         self.copies.load(arguments, row)
-        former, output = list(graph.snapshot.tensors), OutputBuffer(count if self.may_repeat else 1)
+        former, output = list(graph.snapshot.tensors), OutputBuffer(count)
         done = (
             graph.replay(output, signals) if outcomes is None else graph.interpret(output, outcomes)
         )
@@ -166,7 +182,8 @@ class _Facts:
         self._edited = {node for ending in endings for node in ending.edited}
         written = {i for ending in endings for i in ending.written_slots}
         self._passing = written & (rebound | snapshot.gradients.keys())
-        self._lasting = {storage_id(snapshot.tensors[i]) for i in written - self._passing}
+        self._lasting = {extent_of(snapshot.tensors[i]) for i in written - self._passing}
+        self._starts = {start for _, start, _ in self._lasting}
         self._holders = {id(holder.value) for holder in snapshot.holders}
         prefixes = {path[:at] for path in snapshot.places for at in range(len(path))}
         self._changing = [
@@ -175,16 +192,17 @@ class _Facts:
             if path in prefixes or not (rebound - snapshot.gradients.keys()).isdisjoint(slots)
         ]
 
-    def check(self, arguments: Arguments) -> None:
+    def check(self, arguments: Arguments, compares_objects: bool) -> None:
         """The graph reads copies of the arguments. So it may change nothing that they share."""
         snapshot, nodes = self._graph.snapshot, arguments.nodes
-        storages = [storage_id(each) for each in arguments.tensors if each.numel()]
-        shared = not self._lasting.isdisjoint(storages)
-        shared |= any(storage_id(snapshot.tensors[i]) in storages for i in self._passing)
-        if self._written_nodes:
-            state = set(map(storage_id, snapshot.tensors))
-            written = (storage_id(nodes[i]) for i in self._written_nodes)
-            shared |= any(each in state or storages.count(each) > 1 for each in written)
+        if compares_objects:
+            state = {*map(id, snapshot.tensors), *(id(each.value) for each in snapshot.holders)}
+            if not state.isdisjoint(map(id, nodes)):
+                raise NotNow(
+                    "it compares objects with `is`, and is given one that is both an argument and "
+                    "one of its own. Pass a copy"
+                )
+        shared = self._shares_written_memory(arguments)
         if shared:
             raise NotNow(
                 "it writes memory that an argument shares with another tensor. Pass a clone"
@@ -198,3 +216,19 @@ class _Facts:
                 "it changes a container that is both an argument and one of its objects. Reach it "
                 "in one way only"
             )
+
+    def _shares_written_memory(self, arguments: Arguments) -> bool:
+        tensors = self._graph.snapshot.tensors
+        storages = [each.untyped_storage() for each in arguments.tensors]
+        # Only memory that torch does not own can lie in two storages.
+        if not (self._passing or self._written_nodes) and all(s.resizable() for s in storages):
+            return not self._starts.isdisjoint([each.data_ptr() for each in storages])
+        given = {i: extent_of(n) for i, n in enumerate(arguments.nodes) if type(n) is Tensor}
+        written = [*self._lasting, *(extent_of(tensors[i]) for i in self._passing)]
+        if any(overlaps(each, written) for each in given.values()):
+            return True
+        state = list(map(extent_of, tensors)) if self._written_nodes else []
+        return any(
+            overlaps(given[i], [*state, *(each for j, each in given.items() if j != i)])
+            for i in self._written_nodes
+        )

@@ -91,7 +91,9 @@ TIMERS: dict[tuple[str, str], Callable[..., Any]] = {
 def _substitute(stack: ExitStack) -> None:
     for table, applies in ((SUBSTITUTES, is_rehearsing), (TIMERS, is_inside_function)):
         for (module, name), substitute in table.items():
-            if name in (members := getattr(sys.modules.get(module), "__dict__", {})):
+            members = getattr(sys.modules.get(module), "__dict__", {})
+            scope = getattr(members.get(name), "__globals__", {})
+            if str(scope.get("__name__")).startswith("torchrl."):  # The user may have patched it.
                 stack.callback(members.__setitem__, name, members[name])
                 members[name] = functools.partial(_either, applies, members[name], substitute)
 

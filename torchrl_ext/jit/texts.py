@@ -47,14 +47,14 @@ class _Current(threading.local):
 current = _Current()
 
 
-def mark(number: Any, spec: str, frame: types.FrameType | None) -> str | None:
-    """The mark for a number that some frame on the stack formats, if it may have one."""
+def mark(number: Any, spec: str | None, frame: types.FrameType | None) -> str | None:
+    """The mark for a number that a frame formats, if it may have one. No `spec` is for `!r`."""
     frame = user_frame(frame)
     if current.marked is None or frame is None:
         return None
-    if (call := _taking_call(frame.f_code, frame.f_lasti)) is None:
+    if (call := _taking_call(frame.f_code, frame.f_lasti, spec is None)) is None:
         return None
-    current.marked.append(Marked(number, spec, frame, call))
+    current.marked.append(Marked(number, spec or "", frame, call))
     return f"{MARK}{len(current.marked) - 1}{MARK}"
 
 
@@ -82,11 +82,13 @@ def user_frame(frame: types.FrameType | None) -> types.FrameType | None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _taking_call(code: types.CodeType, offset: int) -> range | None:
+def _taking_call(code: types.CodeType, offset: int, converts: bool) -> range | None:
     """If this instruction formats, and only a call takes the text: where that call is."""
     first, *rest = (each for each in dis.get_instructions(code) if each.offset >= offset)
     if first.offset != offset or not first.opname.startswith("FORMAT_"):
         return None
+    if converts and (first.opname != "FORMAT_VALUE" or "format" in first.argrepr):
+        return None  # The mark would be padded.
     above, start = 0, offset  # How many values lie on the stack above the text.
     for each, following in itertools.pairwise(rest):
         name = each.opname

@@ -13,17 +13,24 @@ from torchrl_ext.fusion import Reach, Snapshot
 
 RECHECK_CALLS = 256  # A thread that shared the state is looked at again after so many plain calls.
 QUIET_SECONDS, QUIET_TRIES = 0.02, 4
+# A thread that draws seldom is known only by the names in its code.
+DRAWS = {
+    *("rand", "randn", "randint", "randperm", "rand_like", "randn_like", "multinomial"),
+    *("bernoulli", "normal", "sample", "rsample"),
+}
 
 
 class Threads:
     """Whether another thread can reach some state, as it was found for the present threads.
 
     Attributes:
+        may_draw: Whether the code of one seems to draw from torch's default generators.
         reason: Why calls run plainly; None while no thread is known to share the state.
     """
 
     def __init__(self) -> None:
         self.reason: str | None = None
+        self.may_draw = False
         self._known: list[threading.Thread] = []
         self._calls = 0
 
@@ -35,11 +42,9 @@ class Threads:
         self._calls += self.reason is not None
         return self._calls > RECHECK_CALLS or threading.enumerate() != self._known
 
-    def forget(self) -> None:
-        self._known = []
-
-    def look(self, snapshot: Snapshot) -> list[str]:
-        """The paths that another thread can reach."""
+    def look(self, snapshot: Snapshot, arguments: list[object]) -> list[str]:
+        """The paths that another thread can reach. `arguments` are tensors and containers."""
+        self.may_draw = False
         self.reason, self._known, self._calls = None, threading.enumerate(), 0
         frames = sys._current_frames()
         del frames[threading.get_ident()]
@@ -47,7 +52,11 @@ class Threads:
         for ident, frame in frames.items():
             reach = Reach(snapshot)
             reach.add_frames(frame)
-            if paths := reach.shared():
+            draws = not reach.names.isdisjoint(DRAWS) and "generator" not in reach.names
+            self.may_draw |= draws and "torch" in reach.names and "random" not in reach.names
+            if paths := reach.shared() or [
+                "an argument" for each in arguments if reach.holds(each)
+            ]:
                 self.reason = (
                     f"another thread ({names.get(ident, ident)}) can reach {paths[0]}. Give it "
                     "copies, as through a queue, or use a process"

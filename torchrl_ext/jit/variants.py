@@ -35,17 +35,17 @@ class Variants:
         self.refusal: str | None = None
         self.one_by_one = False
         self.steps: list[CallStep] = []
-        self._context, self._roots, self._threads = context, roots, Threads()
-        self._credit, self._seen_version = CREDIT, context.version
+        self.threads = Threads()
+        self._context, self._roots = context, roots
+        self._credit, self._seen_version = CREDIT, context.followed.version
         self._mutations: Counter[str] = Counter()
 
     def choose(self, arguments: Arguments) -> CallStep:
         """The step for the present state, with its numbers loaded. It may have no traces."""
-        look = not self._context.owned and self._threads.need_a_look()
-        if self._threads.reason and not look:
-            raise NotNow(self._threads.reason)
+        look = not self._context.owned and self.threads.need_a_look()
+        if self.threads.reason and not look:
+            raise NotNow(self.threads.reason)
         try:
-            self._context.services.look_for_changes()
             step = self._choose(arguments)
             while not self._context.followed.load(step.graph.snapshot):
                 step = self._choose(arguments)
@@ -54,16 +54,18 @@ class Variants:
         if step.has_traces and (patched := step.graph.state.patched()):
             self.spend(TRACE, patched)
             step.forget()
-        if step.disturbed or (look and (step.has_traces or self._threads.reason)):
-            self.check_threads(step)
+        if step.disturbed or (look and (step.has_traces or self.threads.reason)):
+            self.check_threads(step, arguments)
         return step
 
-    def check_threads(self, step: CallStep) -> None:
+    def check_threads(self, step: CallStep, arguments: Arguments) -> None:
         """Raise `NotNow` if another thread can reach what the step uses."""
         step.disturbed = False
-        while not self._context.owned and (paths := self._threads.look(step.graph.snapshot)):
+        while not self._context.owned and (
+            paths := self.threads.look(step.graph.snapshot, arguments.nodes)
+        ):
             if not step.graph.state.leave_out(step.graph.snapshot.unread(paths)):
-                raise NotNow(self._threads.reason)
+                raise NotNow(self.threads.reason)
             step.forget()
 
     def replayed(self, calls: int) -> None:
@@ -110,8 +112,8 @@ class Variants:
             )
 
     def _choose(self, arguments: Arguments) -> CallStep:
-        if self.steps and self._seen_version != self._context.version:
-            self._seen_version, self.steps = self._context.version, self.steps[:1]
+        if self.steps and self._seen_version != self._context.followed.version:
+            self._seen_version, self.steps = self._context.followed.version, self.steps[:1]
             self._start_over(self.steps[0])
         for step in self.steps:
             if step.graph.snapshot.untouched():
@@ -158,5 +160,5 @@ class Variants:
         if self.steps:
             step.graph.state.inherit(self.steps[0].graph.state)
         self.steps = [self._start_over(step), *self.steps[: MAX_VARIANTS - 1]]
-        self._seen_version = self._context.version
+        self._seen_version = self._context.followed.version
         return step

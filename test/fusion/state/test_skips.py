@@ -93,6 +93,10 @@ PATCHES = {
     "a method of a passing object": lambda p: p.setattr(
         torch.distributions.Normal, "log_prob", lambda self, x: x
     ),
+    "a method of tensors": lambda p: p.setattr(
+        torch.Tensor, "__mul__", lambda x, y: x + y, raising=False
+    ),
+    "one of Python's own": lambda p: p.setattr("builtins.abs", lambda x: x.square()),
     "a constant": lambda p: p.setattr(np, "pi", 3.0),
     "a hook on modules": lambda p: nn.modules.module.register_module_forward_hook(
         lambda module, args, output: output + 1
@@ -112,9 +116,9 @@ def test_library_code(name):
         @torch.no_grad()
         def function(x):
             optimizer.step()
-            return torch.distributions.Normal(model(torch.sin(x)), 1.0).log_prob(x * np.pi) + model(
-                x
-            )
+            return torch.distributions.Normal(model(abs(torch.sin(x))), 1.0).log_prob(
+                x * np.pi
+            ) + model(x)
 
         return function, lambda: PATCHES[name](patch)
 
@@ -178,6 +182,26 @@ def test_followed(value):
             held["gain"] = value if 5 < i < 9 else i / 2
             results.append(scale())
         return results
+
+    compare(script)
+
+
+@pytest.mark.parametrize("what", ["__dict__", "__class__"])
+def test_a_module_whose_insides_are_replaced(what):
+    def build(patch):
+        model = nn.Sequential(nn.Linear(2, 2), nn.Tanh()).requires_grad_(False)
+        if what == "__class__":
+            return model, lambda: setattr(model[1], what, nn.Sigmoid)
+        return model, lambda: setattr(model[0], what, vars(nn.Linear(2, 2).requires_grad_(False)))
+
+    around(build)
+
+
+def test_an_attribute_that_only_a_format_names():
+    def script(wrap):
+        held = types.SimpleNamespace(stage="a")
+        name = wrap(lambda: "{0.stage}".format(held))  # noqa: UP030, UP032
+        return [setattr(held, "stage", "abc"[i // 3]) or name() for i in range(9)]
 
     compare(script)
 

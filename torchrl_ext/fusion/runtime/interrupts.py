@@ -21,12 +21,14 @@ class HeldSignals:
 
     Attributes:
         stop_soon: Ends the work early. It says False if Ctrl-C would have to wait too long.
+        error: What a handler has raised.
         handled: Whether a handler has run inside `passing`.
     """
 
     def __init__(self, every: bool) -> None:
         self.stop_soon: Callable[[], bool] = lambda: True
         self.handled = False
+        self.error: BaseException | None = None
         self._every, self._holding = every, False
         self._handlers: dict[int, Any] = {}
         self._waiting: dict[int, FrameType | None] = {}
@@ -55,6 +57,10 @@ class HeldSignals:
             self._holding = False
             self._put_back()
             self._deliver()
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._waiting)
 
     @contextmanager
     def passing(self) -> Iterator[None]:
@@ -90,4 +96,8 @@ class HeldSignals:
 
     def _run_handler(self, number: int, frame: FrameType | None) -> None:
         self.handled = True
-        self._handlers[number](number, frame)
+        try:
+            self._handlers[number](number, frame)
+        except BaseException as error:
+            self.error = error
+            raise

@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import abc
 import functools
+import os
 import sys
+import sysconfig
 import types
 from typing import Any
 
@@ -15,11 +17,15 @@ from torchrl_ext import upstream
 from torchrl_ext.devices.resolve import BACKENDS
 
 # Walks enter the instances of these packages, but not their globals and classes.
-LIBRARIES = (sys.stdlib_module_names - {"__main__"}) | {
+LIBRARIES = {
     *("numpy", "packaging", "pyvers", "typing_extensions"),
     *("torch", "tensordict", "torchrl", "torchrl_ext"),
     *(f"torch_{kind}" for kind in BACKENDS),
 }
+_STANDARD_FOLDERS = (
+    os.path.dirname(os.__file__),
+    *map(sysconfig.get_path, ("stdlib", "platstdlib")),
+)
 REGISTRIES = {"_modules", "_buffers", "_parameters"}  # Where a module keeps its parts.
 # torch is retiring TorchScript. Nothing is an instance of an empty tuple.
 SCRIPT_MODULE = upstream.find("torch:_C.ScriptModule", ())
@@ -32,9 +38,16 @@ _CODE = (
 
 
 def is_library(module: str | None) -> bool:
-    """Whether a module's name belongs to one of `LIBRARIES`. All other code is the user's."""
-    name = str(module or "")
-    return name.partition(".")[0] in LIBRARIES or name.startswith("namedtuple_")
+    """Whether a module is a standard one or in `LIBRARIES`. All other code is the user's."""
+    return _is_library_package(str(module or "").partition(".")[0])
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_library_package(name: str) -> bool:
+    if name not in sys.stdlib_module_names or name == "__main__":
+        return name in LIBRARIES or name.startswith("namedtuple_")
+    path = getattr(sys.modules.get(name), "__file__", None)  # The user may have a sched.py too.
+    return path is None or path.startswith(_STANDARD_FOLDERS)
 
 
 def is_library_module(module: types.ModuleType) -> bool:

@@ -152,14 +152,20 @@ class Moment:
         for mark in self.marks:
             edits += _edits_of(mark)
             obstacle = obstacle or _obstacle_of(mark)
+        counted = {storage_id(m.alias) for m in self.marks if version_of(m.tensor) != m.version}
         for mark, memory, old in self._memory:
-            if not torch.equal(_bits(memory), _bits(old)):
+            if torch.equal(_bits(memory), _bits(old)):
+                continue
+            is_own = storage_id(memory) in counted or mark.path in self._written
+            if memory.is_cpu and memory.is_shared():
+                obstacle = obstacle or f"{mark.path} changes, which other processes share"
+            elif memory.is_cpu and not (is_own or memory.untyped_storage().resizable()):
+                obstacle = obstacle or f"something else writes memory that it shares in {mark.path}"
+            else:
                 written.add(storage_id(memory))
                 edits.append(
                     Edit(partial(memory.copy_, old), partial(memory.copy_, memory.clone()))
                 )
-                if memory.is_cpu and memory.is_shared():
-                    obstacle = obstacle or f"{mark.path} changes, which other processes share"
         for generator, state in self.generators.values():
             if not torch.equal(now := generator.get_state(), state):
                 drawn.append(generator)

@@ -13,6 +13,7 @@ _REFLECTION = {
     *("vars", "dir", "__dict__", "__getattribute__", "__getattr__", "__getstate__", "getmembers"),
     *("attrgetter", "methodcaller", "asdict", "astuple", "from_dataclass", "dumps"),
 }
+_FIELD = re.compile(r"\.(\w+)(?=[^{}]*})")  # As in "{0.name}".format(thing).
 _READERS, _WRITERS = ("getattr", "hasattr"), ("setattr", "delattr")
 # The bytecode of the arguments in `getattr(self.thing, "name", default)`.
 _SPELT_OUT = re.compile(
@@ -47,6 +48,7 @@ class Names:
         if by_user:
             self.by_user |= names
             self.reflective |= bool(_REFLECTION & {*code.co_names}) or _computes(code, _READERS)
+            self.reflective |= _matches_by_position(code)
             self._may_ignore &= not (self.reflective or _computes(code, _WRITERS))
         self.ignored = set(filter(self.is_unused, self.ignored))
         return before != self._extent()
@@ -67,7 +69,9 @@ class Names:
 @functools.lru_cache(maxsize=4096)
 def _mentions(code: types.CodeType) -> frozenset[str]:
     """Strings count too, for `getattr(x, "name")`. The code's own name stands for its defaults."""
-    return frozenset({*code.co_names, *code.co_freevars, *_strings(code.co_consts), code.co_name})
+    strings = list(_strings(code.co_consts))
+    fields = (name for text in strings if "{" in text for name in _FIELD.findall(text))
+    return frozenset({*code.co_names, *code.co_freevars, *strings, *fields, code.co_name})
 
 
 def _strings(constants: Iterable[object]) -> Iterator[str]:
@@ -76,6 +80,12 @@ def _strings(constants: Iterable[object]) -> Iterator[str]:
             yield constant
         elif isinstance(constant, tuple | frozenset):
             yield from _strings(constant)
+
+
+@functools.lru_cache(maxsize=4096)
+def _matches_by_position(code: types.CodeType) -> bool:
+    """`case Point(x, y)` reads the attributes that the class lists."""
+    return any(each.opname == "MATCH_CLASS" and each.arg for each in dis.get_instructions(code))
 
 
 @functools.lru_cache(maxsize=4096)

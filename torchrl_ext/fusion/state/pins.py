@@ -6,11 +6,14 @@ the object that it had when the step was traced.
 
 from __future__ import annotations
 
+import builtins
 import gc
 import sys
 import types
 from collections.abc import Collection, Iterable
 from typing import Any
+
+import torch
 
 from torchrl_ext.fusion.state import kinds
 from torchrl_ext.fusion.state.scopes import globals_of
@@ -31,6 +34,7 @@ class Pins:
         self._pins: dict[tuple[int, str], tuple[str, dict[str, Any]]] = {}  # Each with its label.
         self._values: list[Any] = []
         self._classes: set[type] = set()
+        self._registries: set[tuple[int, str]] = set()
         self._running: set[types.CodeType] = set()
         self._called: set[str] = set()
         self._by_user = False  # Whose code `add` is looking at.
@@ -38,24 +42,25 @@ class Pins:
     def __len__(self) -> int:
         return len(self._pins)
 
-    def add(self, codes: Iterable[Code], builtins: Collection[str], found: Walk) -> None:
+    def add(self, codes: Iterable[Code], called: Collection[str], found: Walk) -> None:
         """Pin what some code that has run names, and `mark` all.
 
         Args:
             codes: That code.
-            builtins: The names of the built-in functions that it has called.
+            called: The names of the built-in functions that it has called.
             found: The step's state.
         """
         ran = list(codes)
         self._running = {code for code, _ in ran}
-        self._called = {*builtins, *(code.co_qualname.partition(".")[0] for code in self._running)}
+        self._called = {*called, *(code.co_qualname.partition(".")[0] for code in self._running)}
+        self._owners: set[type] = set()  # Of methods, whose objects may live only within the step.
         for code, scope in ran:
             module = str(scope.get("__name__"))
             self._by_user = not kinds.is_library(module)
             if self._by_user or module.partition(".")[0] not in sys.stdlib_module_names:
                 self._add_code(code, scope, module)
         self._by_user = False
-        for each in found.libraries.values():
+        for each in (*found.libraries.values(), *self._owners, torch.Tensor):
             if isinstance(each, type):
                 self._add_class(each, found.names.mentioned)
         self._by_user = True
@@ -83,16 +88,22 @@ class Pins:
 
     def _add_code(self, code: types.CodeType, scope: dict[str, Any], module: str) -> None:
         for name in globals_of(code):
-            if not self._by_user:
+            if name not in scope:
+                self._pin(vars(builtins), name, "builtins")
+            elif not self._by_user:
                 self._pin(scope, name, module)
+                is_registry = name.endswith("REGISTRY") and type(scope[name]) is dict
+                if is_registry and (id(scope), name) not in self._registries:
+                    self._registries.add((id(scope), name))  # As that of `register_kl`.
+                    self._log.add_size(scope[name])
             self._descend(scope.get(name), code.co_names, set())
         if self._by_user:
             for name in code.co_names:  # It may import a library itself.
                 self._descend(sys.modules.get(name), code.co_names, set())
-        elif "." in code.co_qualname:  # The method of an object that lives only within the step.
+        elif "." in code.co_qualname:
             owner = scope.get(code.co_qualname.partition(".")[0])
             if isinstance(owner, type) and kinds.is_library_class(owner):
-                self._pin(_members(owner), code.co_name, owner.__name__)
+                self._owners.add(owner)
 
     def _add_class(self, cls: type, names: Collection[str]) -> None:
         """Of a class that has instances in the state: the methods that have run, and settings."""

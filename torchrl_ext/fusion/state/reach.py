@@ -4,44 +4,62 @@ from __future__ import annotations
 
 import dis
 import enum
+import functools
 import gc
 import sys
 import types
+import weakref
+from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchrl_ext.fusion.ir.traces import storage_id
 from torchrl_ext.fusion.ir.tree_spec import is_plain
 from torchrl_ext.fusion.state import kinds, skips
 from torchrl_ext.fusion.state.refs import AttributeRef, ItemRef
 from torchrl_ext.fusion.state.snapshot import Snapshot
+from torchrl_ext.fusion.state.undo_log import UndoLog
 from torchrl_ext.fusion.state.walk import NUMBERS, PARTS, VALUES
 
-_LEAVES = (*VALUES, *NUMBERS, np.ndarray, torch.Generator, types.FrameType, enum.Enum)
+MAX_FOREIGN_OBJECTS = 3000  # So many of other packages are searched for the user's callbacks.
+MAX_WATCHED_ITEMS = 64  # A larger container of the user's holds data, and not parts.
+
+_LEAVES = (*VALUES, *NUMBERS, torch.Generator, types.FrameType, enum.Enum)
+_OUR_MACHINERY = ("torchrl_ext.fusion.", "torchrl_ext.jit.")
+_byte_bounds = getattr(np.lib, "array_utils", np).byte_bounds
+
+Extent = tuple[torch.device, int, int]
 
 
 class Reach:
     """All objects that some others lead to, by any attribute and by the globals that code names.
 
-    It does not go through a package that the step has nothing of. So the threads of a notebook, of
-    a progress bar or of a logger lead nowhere, although they hold on to the user's objects.
+    In a package that the step has nothing of, it looks only for the user's functions. So a
+    notebook, a progress bar or a logger lead nowhere, although they hold on to the user's objects.
 
     Args:
         snapshot: The step's state.
+
+    Attributes:
+        names: All that the user's code in it mentions.
+        variables: Watches the attributes and variables of that code.
     """
 
     def __init__(self, snapshot: Snapshot) -> None:
+        self.names: set[str] = set()
+        self.variables = UndoLog()
         self._snapshot = snapshot
         self._packages = {_package(type(each.value).__module__) for each in snapshot.holders}
         self._seen: dict[int, object] = {}
-        self._storages: set[int] = set()
+        self._memory: set[Extent] = set()
         self._globals: dict[tuple[int, str], bool] = {}  # Whether some code assigns each.
-        self._names: set[str] = set()
         self._modules: list[dict[str, Any]] = []
+        self._foreign: deque[object] = deque()
+        self._searched: dict[int, object] = {}
 
     def add(self, values: Iterable[object]) -> None:
         pending = list(values)
@@ -52,19 +70,26 @@ class Reach:
                     self._seen[id(value)] = value
                     pending += self._inside(value)
             for members in self._modules:
-                for name in members.keys() & self._names:
+                for name in members.keys() & self.names:
                     pending += self._global(members, name, False)
+            pending += self._callbacks()
 
     def add_frames(self, frame: types.FrameType | None) -> None:
         """All that a thread works with, from its innermost frame."""
+        values: list[object] = []
         while frame is not None:
-            if frame.f_locals is not frame.f_globals:
-                self.add(list(frame.f_locals.values()))
-            self.add(self._named(frame.f_code, frame.f_globals))
+            is_ours = str(frame.f_globals.get("__name__")).startswith(_OUR_MACHINERY)
+            if frame.f_locals is not frame.f_globals and not is_ours:
+                values += list(frame.f_locals.values())
+            values += self._named(frame.f_code, frame.f_globals)
             frame = frame.f_back
+        self.add(values)
 
-    def holds(self, tensor: Tensor) -> bool:
-        return bool(tensor.numel()) and storage_id(tensor) in self._storages
+    def holds(self, value: object) -> bool:
+        """Whether it includes this object, or any of this tensor's memory."""
+        if isinstance(value, Tensor):
+            return bool(value.numel()) and overlaps(extent_of(value), self._memory)
+        return id(value) in self._seen
 
     def shared(self) -> list[str]:
         """The paths of the state that it includes."""
@@ -77,8 +102,9 @@ class Reach:
                 paths.append(path)
         places = {path: ref for path, (ref, _) in snapshot.places.items()}
         paths += [path for path, ref in places.items() if self._has_place(ref, True)]
-        paths += [path for path, ref in snapshot.roots if self._has_place(ref, False)]
-        return paths + [path for path, ref in snapshot.cells if self._has_place(ref, False)]
+        variables = (*snapshot.roots, *snapshot.cells)
+        data = (each for each in variables if not kinds.is_code(each.ref.get()))
+        return paths + [path for path, ref in data if self._has_place(ref, False)]
 
     def _has_place(self, ref: Any, changes: bool) -> bool:
         """A variable is shared if both use it, and one of the two may assign it."""
@@ -88,16 +114,17 @@ class Reach:
             key = id(ref.container), ref.key
             return key in self._globals and (changes or self._globals[key])
         if isinstance(ref, AttributeRef):
-            return self._globals.get(
-                (id(ref.owner), ref.name), changes and id(ref[0]) in self._seen
-            )
+            return self._globals.get((id(ref[0]), ref.name), changes and id(ref[0]) in self._seen)
         return False
 
     def _inside(self, value: Any) -> Iterable[object]:
         kind: Any = type(value)
         if issubclass(kind, Tensor):
             if is_plain(value):
-                self._storages.add(storage_id(value))
+                self._memory.add(extent_of(value))
+        elif issubclass(kind, np.ndarray):
+            start, end = _byte_bounds(value)
+            self._memory.add((torch.device("cpu"), start, end))
         elif issubclass(kind, types.ModuleType):
             if not skips.library_code(value) and self._is_open(value.__name__):
                 self._modules.append(kinds.namespace(value))
@@ -108,27 +135,65 @@ class Reach:
         elif issubclass(kind, type):
             if not skips.library_code(value) and self._is_open(value.__module__):
                 return [*vars(value).values(), *value.__bases__]
-        elif kind is dict and "__builtins__" in value:
-            pass  # Globals count only as code names them.
-        elif not issubclass(kind, _LEAVES) and self._is_open(kind.__module__):
-            return [kind, *gc.get_referents(value)]
+        elif issubclass(kind, weakref.ref):
+            return [weakref.ref.__call__(value)]
+        elif kind in weakref.ProxyTypes:
+            with suppress(ReferenceError, AttributeError):
+                return [value.__init__.__self__]  # There is no other way to what it stands for.
+        elif not (issubclass(kind, _LEAVES) or _is_globals(value) or _is_ours(kind)):
+            return self._inside_instance(value)
         return ()
+
+    def _inside_instance(self, value: Any) -> Iterable[object]:
+        kind: Any = type(value)
+        if not self._is_open(kind.__module__):
+            self._foreign.append(value)
+            return ()
+        if kind.__dictoffset__ and (kind is types.SimpleNamespace or not skips.library_code(kind)):
+            self.variables.add(attributes := kinds.namespace(value))
+            self._watch_parts(list(attributes.values()))
+        return [kind, *gc.get_referents(value)]
 
     def _inside_function(self, function: types.FunctionType) -> Iterator[object]:
         code, cells = function.__code__, function.__closure__ or ()
-        assigned = _operands(code, "STORE_DEREF")
+        by_user = not skips.library_code(function)
         for name, cell in zip(code.co_freevars, cells, strict=True):
-            if name in assigned:
+            if by_user:
+                self.variables.add_ref(ref := AttributeRef(cell, "cell_contents"))
+                self._watch_parts([ref.get()])
+            if by_user and name in _operands(code, "STORE_DEREF"):
                 self._globals[id(cell), "cell_contents"] = True
         yield from (*cells, function.__defaults__, function.__kwdefaults__)
         yield from self._named(code, function.__globals__)
+
+    def _watch_parts(self, values: list[Any]) -> None:
+        for each in values:
+            if type(each) in (dict, list) and len(each) <= MAX_WATCHED_ITEMS:
+                self.variables.add(each)
+
+    def _callbacks(self) -> Iterator[object]:
+        """The user's functions and methods that other packages hold, the nearest first."""
+        while self._foreign and len(self._searched) < MAX_FOREIGN_OBJECTS:
+            value: Any = self._foreign.popleft()
+            kind = type(value)
+            if id(value) in self._searched or issubclass(kind, _LEAVES) or _is_globals(value):
+                continue
+            self._searched[id(value)] = value
+            function = value.__func__ if kind is types.MethodType else value
+            if type(function) is types.FunctionType:
+                module = function.__globals__.get("__name__")
+                if not kinds.is_library(module) and self._is_open(module):
+                    yield value
+            elif not kinds.is_code(value) and not issubclass(kind, Tensor):
+                self._foreign += gc.get_referents(value)[:MAX_FOREIGN_OBJECTS]
 
     def _named(self, code: types.CodeType, scope: dict[str, Any]) -> Iterator[object]:
         module = scope.get("__name__")
         if kinds.is_library(module) or not self._is_open(module):
             return
         for each in _nested(code):
-            self._names.update(each.co_names)
+            keywords = (c for c in each.co_consts if type(c) is tuple)
+            self.names.update(each.co_names, (n for c in keywords for n in c if type(n) is str))
         assigned = _operands(code, "STORE_GLOBAL", "STORE_NAME")
         for name in assigned | _operands(code, "LOAD_GLOBAL", "LOAD_NAME"):
             yield from self._global(scope, name, name in assigned)
@@ -137,7 +202,11 @@ class Reach:
         """Its value, the first time."""
         known = self._globals.get(key := (id(scope), name))
         self._globals[key] = assigned or bool(known)
-        return [scope.get(name)] if known is None else []
+        if known is not None:
+            return []
+        self.variables.add_ref(ItemRef(scope, name))
+        self._watch_parts([scope.get(name)])
+        return [scope.get(name)]
 
     def _is_open(self, module: object) -> bool:
         package = _package(module)
@@ -147,8 +216,28 @@ class Reach:
         return package == "__main__" or found is None or not kinds.is_installed(found)
 
 
+def extent_of(tensor: Tensor) -> Extent:
+    """Where its storage lies. Two storages may lie in the memory of one NumPy array."""
+    storage = tensor.untyped_storage()
+    return tensor.device, (start := storage.data_ptr()), start + storage.nbytes()
+
+
+def overlaps(extent: Extent, others: Iterable[Extent]) -> bool:
+    device, start, end = extent
+    return any(low < end and start < high and at == device for at, low, high in others)
+
+
 def _package(module: object) -> str:
     return str(module).partition(".")[0]
+
+
+def _is_globals(value: Any) -> bool:
+    """Those count only as code names them."""
+    return type(value) is dict and "__builtins__" in value
+
+
+def _is_ours(kind: type) -> bool:
+    return str(kind.__module__).startswith(_OUR_MACHINERY)
 
 
 def _is_mutable(value: Any) -> bool:
@@ -163,6 +252,7 @@ def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from _nested(constant)
 
 
-def _operands(code: types.CodeType, *opnames: str) -> set[str]:
+@functools.lru_cache(maxsize=4096)
+def _operands(code: types.CodeType, *opnames: str) -> frozenset[str]:
     instructions = (each for inner in _nested(code) for each in dis.get_instructions(inner))
-    return {each.argval for each in instructions if each.opname in opnames}
+    return frozenset(each.argval for each in instructions if each.opname in opnames)

@@ -135,6 +135,19 @@ class WeakRef(NamedTuple):
         raise TypeError("this reference cannot be set")
 
 
+class WeakAttributeRef(NamedTuple):
+    """The `__dict__` or the `__class__` of such a root."""
+
+    root: WeakRef
+    name: str
+
+    def get(self) -> Any:
+        return AttributeRef(self.root.get(), self.name).get()
+
+    def set(self, value: Any) -> None:
+        AttributeRef(self.root.get(), self.name).set(value)
+
+
 class Root(NamedTuple):
     """Where a walk starts, and the name that messages give it."""
 

@@ -55,6 +55,15 @@ def roots_of_module(module: types.ModuleType, names: Names) -> Iterator[Root]:
             yield Root(f"{members.get('__name__')}.{name}", ItemRef(members, name))
 
 
+def roots_of_library(module: types.ModuleType, names: Names) -> Iterator[Root]:
+    """The data in a library's module that the user's code names, such as `sys.argv`."""
+    members = namespace(module)
+    for name in sorted(members.keys() & names.by_user):
+        is_data = type(value := members[name]) in (int, float, list, dict, set)
+        if is_data and value is not sys.modules and not name.startswith("__"):
+            yield Root(f"{members.get('__name__')}.{name}", ItemRef(members, name))
+
+
 def roots_of_hooks() -> Iterator[Root]:
     """The hooks that torch calls for every module and every optimiser."""
     for module in ("torch.nn.modules.module", "torch.optim.optimizer"):

@@ -97,6 +97,9 @@ class Snapshot(Walk):
         self.add(scopes.roots_of_imports(names))
         for module in self.modules:  # Grows as it is read.
             self.add(scopes.roots_of_module(module, self.names))
+        for each in list(self.libraries.values()):
+            if isinstance(each, types.ModuleType):
+                self.add(scopes.roots_of_library(each, self.names))
 
     def differences(self, later: Snapshot) -> list[str]:
         """The paths at which another snapshot of the same roots differs, outermost first."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchrl_ext import upstream
 
-_MEASURES = (Tensor.size, Tensor.stride, attrgetter("requires_grad"))
+_MEASURES = (Tensor.size, Tensor.stride, attrgetter("requires_grad"), attrgetter("dtype"))
 
 
 class TensorMarks:

@@ -31,6 +31,7 @@ from torchrl_ext.fusion.state.refs import (
     Root,
     ScriptAttributeRef,
     TupleItemRef,
+    WeakAttributeRef,
     WeakRef,
 )
 from torchrl_ext.fusion.state.undo_log import UndoLog, contents_of
@@ -40,7 +41,7 @@ MAX_UNREAD_OBJECTS = 5000
 MAX_DEPTH = 100
 
 VALUES = (
-    *(bool, int, str, bytes, type(None), type(...), range, re.Pattern),
+    *(bool, int, str, bytes, type(None), type(...), type(NotImplemented), range, re.Pattern),
     *(torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format, np.dtype),
 )
 NUMBERS = (float, complex, np.generic, slice, torch.finfo, torch.iinfo, np.finfo, np.iinfo)
@@ -51,6 +52,7 @@ PARTS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
     functools.partial: ("func", "args", "keywords"),
     property: ("fget", "fset"),
+    functools.cached_property: ("func",),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
     type(functools.cache(len)): ("__wrapped__",),
@@ -92,6 +94,13 @@ class _Identity:
 
     def __eq__(self, other: object) -> bool:
         return type(other) is _Identity and self.value is other.value
+
+
+def _is_unwatchable(function: object) -> bool:
+    """No profile function sees C call C, so it may read the clock or a file unnoticed."""
+    package = str(getattr(function, "__module__", None)).partition(".")[0]
+    is_pure = package in ("None", "torch", "numpy", "math", "builtins", "_operator")
+    return type(function) is types.BuiltinFunctionType and (not is_pure or function is print)
 
 
 def generator_id(generator: Any) -> int:
@@ -152,12 +161,12 @@ class Walk:
         self._seen: dict[int, tuple[str, object]] = {}
         self._way = Way()
         self._plumbing: list[tuple[type, str]] = []
-        self._weak: set[int] = set()
+        self._weak: dict[int, WeakRef] = {}
 
     def start_at(self, ref: Ref, path: str, way: Way | None = None) -> None:
         self._way = way or Way()
         if isinstance(ref, WeakRef):
-            self._weak.add(id(ref.get()))
+            self._weak[id(ref.get())] = ref
         try:
             self._watch(ref, path, 0)
         except Exception as error:
@@ -214,6 +223,8 @@ class Walk:
     def _describe(self, value: Any, ref: Ref, path: str, depth: int) -> object:
         """Visit what a value holds, and return its token."""
         kind = type(value)
+        if issubclass(kind, (*NUMBERS, enum.Enum)) and not skips.library_code(kind):
+            self._enter_extras(value, path, depth)
         if issubclass(kind, NUMBERS):
             return kind, float.__repr__(value) if issubclass(kind, float) else repr(value)
         if issubclass(kind, Tensor):
@@ -228,6 +239,9 @@ class Walk:
         if issubclass(kind, enum.Enum):
             self._watch(ConstantRef(value._value_), path + ".value", depth)
             return _Identity(value)
+        if kind is functools.partial and _is_unwatchable(value.func):
+            self.hidden.link(self._way, value, path)
+            self.hidden.add(value)
         if kind in PARTS:
             for name in PARTS[kind]:
                 self._watch(ConstantRef(getattr(value, name)), f"{path}.{name}", depth)
@@ -248,6 +262,14 @@ class Walk:
         self.holders.append(Holder(path, ref, kept, range(first, len(self.slots))))
         return token
 
+    def _enter_extras(self, value: object, path: str, depth: int) -> None:
+        """The attributes that the user has given a number or an enum's member."""
+        if type(value).__dictoffset__ and id(value) not in self._seen:
+            self._seen[id(value)] = path, value
+            self.objects.add(attributes := kinds.namespace(value))
+            own = {name: each for name, each in attributes.items() if not name.endswith("_")}
+            self._visit_members(own, attributes, path, depth, of_user=True)
+
     def _describe_tensor(self, tensor: Tensor, ref: Ref, path: str, depth: int) -> object:
         if not is_plain(tensor):
             with torch._C.DisableTorchFunction():
@@ -257,7 +279,8 @@ class Walk:
         self.tensors.append(tensor)
         learnt = tensor.requires_grad and tensor.is_leaf
         if id(tensor) not in self._seen:
-            if self.with_gradients and (learnt or type(tensor) is not Tensor) and tensor.numel():
+            has_gradient = learnt or type(tensor) is not Tensor or f"{path}.grad" in self.followed
+            if self.with_gradients and has_gradient and tensor.numel():
                 self._seen[id(tensor)] = (path, tensor)
                 self._enter_gradient(tensor, path, depth)
             if vars(tensor):
@@ -365,20 +388,26 @@ class Walk:
             self.hidden.add(value)
             return _Identity(value)
         own = not skips.library_code(kind)
-        probed = own and id(value) not in self._weak
+        probed = own or issubclass(kind, torch.nn.Module)
         if kind.__dictoffset__ and kind.__module__ != "collections":
             of_user = own or issubclass(kind, torch.nn.Module | types.SimpleNamespace)
             # TorchScript reads its attributes in C++, where no name is seen.
             of_user &= not issubclass(kind, kinds.SCRIPT_WRAPPER)
             self._enter_attributes(kinds.namespace(value), path, depth, of_user)
             if probed:
-                self.objects.add_probe(value, "__dict__")
+                self._probe(value, "__dict__")
         for name in kinds.instance_layout(kind)[1]:
             self._watch(AttributeRef(value, name), f"{path}.{name}", depth)
         if probed:
-            self.objects.add_probe(value, "__class__")
+            self._probe(value, "__class__")
         self._visit_type(value, path, depth)
         return kind if items is None else (kind, len(items))
+
+    def _probe(self, value: object, name: str) -> None:
+        if (root := self._weak.get(id(value))) is None:
+            self.objects.add_probe(value, name)
+        else:
+            self.objects.add_ref(WeakAttributeRef(root, name))
 
     def _enter_container(self, container: Any, items: Any, path: str, depth: int) -> None:
         self.objects.add(container)

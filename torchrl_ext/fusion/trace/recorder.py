@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -154,7 +154,8 @@ class Recorder:
             else:
                 own = self._copy(data)
                 self.in_callback = True
-                with pop_mode():
+                # A library's function may call back from inside the mode, which has left then.
+                with pop_mode() if torch._C._len_torch_function_stack() else nullcontext():
                     result = callback.fake(own) if self._dry_run else callback(own)
                 self.in_callback = False
             self.watch.resample()

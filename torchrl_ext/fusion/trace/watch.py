@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import random
 import sys
+import threading
 import types
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -106,7 +107,7 @@ class Watch:
 
     def check_samplers(self) -> None:
         for path, (sampler, state) in self._samplers.items():
-            if not _equal(_sampler_state(sampler), state):
+            if not _equal(_sampler_state(sampler), state) and not self._may_be_a_threads(path):
                 self._refuse(f"the step draws random numbers from {path}, which is not torch's")
 
     def restore_samplers(self) -> None:
@@ -117,6 +118,11 @@ class Watch:
                 sampler.set_state(state)
             elif state is not None:
                 sampler.setstate(state)
+
+    def _may_be_a_threads(self, path: str) -> bool:
+        """Whether a draw from a global generator was more likely that of another thread."""
+        is_named = path in self._snapshot.samplers or "random" in self._snapshot.names.by_user
+        return self._snapshot.with_gradients and threading.active_count() > 1 and not is_named
 
     def _note_samplers(self) -> None:
         found = {"numpy.random": np.random, "random": random, **self._snapshot.samplers}

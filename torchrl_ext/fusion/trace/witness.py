@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import types
 from collections.abc import Callable
@@ -17,20 +18,22 @@ from torchrl_ext.fusion.trace.watch import Watch, call_step
 
 MAX_EVENTS = 3_000_000  # Several times those of a step with as many ops as a trace may have.
 
-_BACKEND_PACKAGES = tuple(f"torch{joint}{kind}." for kind in BACKENDS for joint in "._")
-
 
 class Witness(Watch):
     """A `Watch` that never raises. At the first thing that cannot be replayed, it stops watching.
+
+    Args:
+        snapshot: The state before the call.
+        is_callers: Says of an error that a signal handler has raised it.
 
     Attributes:
         refusal: What that thing was.
     """
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot, is_callers: Callable[[BaseException], bool]) -> None:
         super().__init__(snapshot, self._refuse_outside_kernels)
         self.refusal: str | None = None
-        self._watching = ExitStack()
+        self._watching, self._is_callers, self._is_calling = ExitStack(), is_callers, False
 
     def run(self, function: Callable[[], Any]) -> Any:
         with self._watching:
@@ -39,19 +42,25 @@ class Witness(Watch):
             if self.refusal:
                 self._watching.close()
             step: Any = lambda _: function()  # noqa: E731
-            result = call_step(step, step)
+            self._is_calling = True
+            try:
+                result = call_step(step, step)
+            finally:
+                self._is_calling = False
         self.check_samplers()
         return result
 
     def refuse(self, reason: str) -> None:
         self.refusal = self.refusal or reason
-        self._watching.close()
+        if self._is_calling:
+            self._is_calling = False
+            self._watching.close()
 
     def _refuse_outside_kernels(self, reason: str) -> None:
         """A backend may write an op's kernel in Python. A trace judges the op, not its insides."""
         frame: types.FrameType | None = sys._getframe()
         while frame is not None and is_library(module := str(frame.f_globals.get("__name__"))):
-            if f"{module}.".startswith(_BACKEND_PACKAGES):
+            if not BACKENDS.keys().isdisjoint(re.split("[._]", module)):
                 return
             frame = frame.f_back
         self.refuse(reason)
@@ -62,6 +71,8 @@ class Witness(Watch):
         except Unfusable as refusal:
             self.refuse(str(refusal))
         except Exception as error:
+            if self._is_callers(error):
+                raise
             self.refuse(f"tracing failed ({error!r:.300})")
         if self.events > MAX_EVENTS:
             self.refuse(f"one call runs more than {MAX_EVENTS // 2:,} functions")
