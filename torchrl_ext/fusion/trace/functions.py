@@ -17,7 +17,7 @@ from torchrl_ext.fusion.ir.tree_spec import is_plain
 from torchrl_ext.fusion.state.kinds import is_library
 from torchrl_ext.fusion.trace.lookups import Lookups
 from torchrl_ext.fusion.trace.masked_updates import MaskedUpdates
-from torchrl_ext.fusion.trace.watch import ESCAPES, Watch, locate
+from torchrl_ext.fusion.trace.watch import ESCAPES, MOVES_WEIGHTS, Watch, locate
 
 _READS = {"item", "__bool__", "__int__", "__float__", "__index__", "__complex__"}
 _FROM_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor"}
@@ -69,10 +69,7 @@ class Functions(TorchFunctionMode):
         elif name == "tolist" and args[0].dtype is torch.bool and not args[0].any():
             return torch.zeros(args[0].shape, dtype=torch.bool, device="cpu").tolist()
         elif name.endswith("rnn_flatten_weight"):
-            self._refuse(
-                "moves a recurrent network's weights, as flatten_parameters() does. Call that only "
-                "once, beforehand, or give TorchRL's module python_based=True"
-            )
+            self._refuse(MOVES_WEIGHTS)
         elif name in ESCAPES:
             self._refuse(f"takes values out of torch with {name}()")
         elif (name in _FROM_LISTS and _lists_tensors((*args, *kwargs.values()))) or (

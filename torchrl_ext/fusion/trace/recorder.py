@@ -33,7 +33,7 @@ from torchrl_ext.fusion.trace.buffers import Buffers
 from torchrl_ext.fusion.trace.callbacks import HostCallback, RecordedCall
 from torchrl_ext.fusion.trace.functions import Functions
 from torchrl_ext.fusion.trace.lookups import Lookups
-from torchrl_ext.fusion.trace.watch import Step, Watch, call_step, locate, pop_mode
+from torchrl_ext.fusion.trace.watch import HIDDEN_DROPOUT, Step, Watch, call_step, locate, pop_mode
 
 TorchDispatchMode: Any = upstream.find("torch.utils._python_dispatch:TorchDispatchMode", object)
 
@@ -276,10 +276,7 @@ class Recorder:
         if len(self.nodes) > MAX_OPS:
             self.refuse(f"one step runs more than {MAX_OPS:,} ops")
         if schemas.draws_from_own_state(target, args, kwargs):
-            self.refuse(
-                f"{where} has dropout inside a recurrent network, whose random state is hidden. "
-                "Stack single layers, with nn.Dropout between them"
-            )
+            self.refuse(f"{where} {HIDDEN_DROPOUT}")
         written = schemas.written(target, args, kwargs)
         for tensor in written:
             self.buffers.before_write(tensor, where)

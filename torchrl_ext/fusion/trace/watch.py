@@ -51,6 +51,14 @@ ESCAPES = {
 }
 # These do their work only once in a process. The second sets up `vmap`.
 _IMPORTS = ("_find_and_load", "lazy_load_decompositions")
+MOVES_WEIGHTS = (
+    "moves a recurrent network's weights, as flatten_parameters() does. Call that only once, "
+    "beforehand, or give TorchRL's module python_based=True"
+)
+HIDDEN_DROPOUT = (
+    "has dropout inside a recurrent network, whose random state is hidden. Stack single layers, "
+    "with nn.Dropout between them"
+)
 _HARMLESS_NAMES = {"getpid", "fspath"}
 _GENERATOR_CALLS = {"manual_seed", "seed", "get_state", "set_state", "initial_seed"}
 

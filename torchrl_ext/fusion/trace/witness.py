@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import re
-import sys
 import types
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
+
+from torch.nn import RNNBase
 
 from torchrl_ext.devices.resolve import BACKENDS
 from torchrl_ext.fusion.errors import Unfusable
 from torchrl_ext.fusion.state.kinds import is_library
 from torchrl_ext.fusion.state.settings import visible_code
 from torchrl_ext.fusion.state.snapshot import Snapshot
-from torchrl_ext.fusion.trace.watch import Watch, call_step
+from torchrl_ext.fusion.trace.watch import HIDDEN_DROPOUT, MOVES_WEIGHTS, Watch, call_step, locate
 
 MAX_EVENTS = 3_000_000  # Several times those of a step with as many ops as a trace may have.
+
+_RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 
 
 class Witness(Watch):
@@ -31,8 +35,9 @@ class Witness(Watch):
     """
 
     def __init__(self, snapshot: Snapshot, is_callers: Callable[[BaseException], bool]) -> None:
-        super().__init__(snapshot, self._refuse_outside_kernels)
+        super().__init__(snapshot, self.refuse)
         self.refusal: str | None = None
+        self._kernel: types.FrameType | None = None
         self._watching, self._is_callers, self._is_calling = ExitStack(), is_callers, False
 
     def run(self, function: Callable[[], Any]) -> Any:
@@ -56,16 +61,14 @@ class Witness(Watch):
             self._is_calling = False
             self._watching.close()
 
-    def _refuse_outside_kernels(self, reason: str) -> None:
-        """A backend may write an op's kernel in Python. A trace judges the op, not its insides."""
-        frame: types.FrameType | None = sys._getframe()
-        while frame is not None and is_library(module := str(frame.f_globals.get("__name__"))):
-            if not BACKENDS.keys().isdisjoint(re.split("[._]", module)):
-                return
-            frame = frame.f_back
-        self.refuse(reason)
-
     def _on_event(self, frame: types.FrameType, event: str, argument: Any) -> None:
+        if self._kernel is not None:
+            if event == "return" and frame is self._kernel:
+                self._kernel = None
+            return
+        if event == "call" and _has_kernels(str(frame.f_globals.get("__name__"))):
+            self._kernel = frame
+            return
         try:
             super()._on_event(frame, event, argument)
         except Unfusable as refusal:
@@ -76,3 +79,22 @@ class Witness(Watch):
             self.refuse(f"tracing failed ({error!r:.300})")
         if self.events > MAX_EVENTS:
             self.refuse(f"one call runs more than {MAX_EVENTS // 2:,} functions")
+
+    def _on_builtin(self, frame: types.FrameType, function: Any) -> None:
+        """Two things that cuDNN's recurrent networks do are beyond undoing."""
+        super()._on_builtin(frame, function)
+        name = function.__name__
+        if name.endswith("rnn_flatten_weight"):
+            self.refuse(f"{locate(frame)} {MOVES_WEIGHTS}")
+        module = frame.f_locals.get("self") if name in _RECURRENT else None
+        drops = isinstance(module, RNNBase) and module.training and module.dropout
+        if drops and module is not None and not next(module.parameters()).is_cpu:
+            self.refuse(f"{locate(frame)} {HIDDEN_DROPOUT}")
+
+
+@functools.lru_cache(maxsize=1024)
+def _has_kernels(module: str) -> bool:
+    """Whether it may write an op's kernel in Python. A trace judges the op, not its insides."""
+    words = re.split("[._]", module)
+    is_backend = not BACKENDS.keys().isdisjoint(words) and "torchrl" not in words
+    return is_library(module) and (is_backend or module.startswith("torch._native."))
