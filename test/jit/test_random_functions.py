@@ -35,6 +35,12 @@ def test_a_random_function(first, uncompiled):
     assert list(map(check, range(first, first + 12))).count(REPLAYED) >= 4
 
 
+@pytest.mark.parametrize("seed", [2150, 2347])
+def test_a_rare_function(seed, uncompiled):
+    """These change an object and then replace it, and raise the version count of a row."""
+    assert "cannot" not in check(seed)
+
+
 def test_a_random_function_as_native_code():
     assert REPLAYED in list(map(check, range(48, 52)))
 

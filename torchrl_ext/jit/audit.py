@@ -34,7 +34,7 @@ from torchrl_ext.jit.numbers import asks_for_type, compares_objects, compares_ty
 from torchrl_ext.jit.picture import Picture, Start
 from torchrl_ext.jit.pytree import Contents
 from torchrl_ext.jit.rehearsal import CHANGES_ARGUMENT, Rehearsal
-from torchrl_ext.jit.step import CallStep
+from torchrl_ext.jit.step import CallStep, OneByOne
 from torchrl_ext.jit.substitutes import SUBSTITUTED
 from torchrl_ext.jit.threads import busy_generators
 from torchrl_ext.jit.variants import TRACE, Variants
@@ -111,8 +111,10 @@ class Audit:
         self._before = before = step.graph.state.look()
         self._moment = moment = Moment(before, step.graph.written, step.own_storages())
         named = {f"argument {i + 1}": each for i, each in enumerate(self._call.args)}
+        self._row_tensors: tuple[torch.Tensor, ...] = ()
         if arguments.call.mapped:  # A row is made for its call, and only its tensors outlive that.
-            named["argument 1"] = tuple(Arguments(Call(len, self._call.args[:1], {})).tensors)
+            self._row_tensors = tuple(Arguments(Call(len, self._call.args[:1], {})).tensors)
+            named["argument 1"] = self._row_tensors
         self._start = Start(moment, {**named, **self._call.kwargs})
         moment.add_generators(step.generators)
         self._busy = [] if step.context.owned else busy_generators(moment.list_generators())
@@ -212,6 +214,10 @@ class Audit:
             return False
         if truth.changes.obstacle:
             raise Unfusable(truth.changes.obstacle)
+        if path := before.edited_and_dropped(after):
+            raise Unfusable(f"it changes and then replaces {path}, which is Python state")
+        if any(id(each) in self._rises for each in self._row_tensors):
+            raise OneByOne
         if not step.context.owned:
             self._check_services()
         is_known = step.context.followed.load(after)

@@ -14,8 +14,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torchrl_ext.fusion.state import scopes, skips
-from torchrl_ext.fusion.state.kinds import is_library
+from torchrl_ext.fusion.state import kinds, scopes, skips
 from torchrl_ext.fusion.state.names import Names
 from torchrl_ext.fusion.state.refs import ConstantRef, ItemRef, Root
 from torchrl_ext.fusion.state.tensor_marks import TensorMarks
@@ -84,7 +83,7 @@ class Snapshot(Walk):
 
     def include(self, code: types.CodeType, scope: dict[str, Any]) -> bool:
         """Add what some code is about to use, given its globals. Says whether anything is new."""
-        by_user, before = not is_library(scope.get("__name__")), len(self.tokens)
+        by_user, before = not kinds.is_library(scope.get("__name__")), len(self.tokens)
         if grown := self.names.add(code, by_user):
             self.catch_up()
         if by_user:
@@ -119,6 +118,16 @@ class Snapshot(Walk):
             s.path for i, (s, old, new) in triples if old is not new and i not in self.gradients
         )
         return next(holders, None) or next(slots, None)
+
+    def edited_and_dropped(self, later: Snapshot) -> str | None:
+        """The path of an object that has changed since, and that a later snapshot lacks."""
+        kept, edited = {id(each.value) for each in later.holders}, self.objects.edited()
+        for path, _, value, _ in self.holders:
+            if id(value) not in kept and not kinds.is_code(value):
+                attributes = kinds.namespace(value) if type(value).__dictoffset__ else None
+                if id(value) in edited or id(attributes) in edited:
+                    return path
+        return None
 
     def unread(self, changed: Iterable[str] = ()) -> set[str]:
         """The attributes that no code has mentioned, and that are large or hold a changed path."""

@@ -285,6 +285,10 @@ class UndoLog:
             edits += _edit(ref, old)
         return edits
 
+    def edited(self) -> set[int]:
+        """The ids of the containers that have `edits`."""
+        return {id(each) for each, old in self._saved if next(_edits(each, old), None)}
+
     def _scan(self) -> int:
         (lengths, contents, _), glance = self._marked, self._glance
         versions = b"" if glance is None else glance.versions()
