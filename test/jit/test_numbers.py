@@ -121,6 +121,7 @@ def test_what_is_printed_and_logged_is_the_same(capsys, caplog, tmp_path, uncomp
         def update(x, i):
             loss = learner.update(x)
             print(f"step {i:03d}: {loss.item():.3f} {loss:.1e}", i, sep="|")
+            print("loss {:.3f} at {}".format(loss.item(), i), "step " + str(i), f"{i=}")  # noqa: UP032
             log.info("loss %.3f", loss.item())
             logging.info(f"step {i}")
             table.log_scalar("loss", loss.item(), step=i)

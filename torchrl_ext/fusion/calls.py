@@ -215,5 +215,6 @@ def _check_outcomes(tree: Tree) -> None:
             if len(block.edges) >= (FLOAT_OUTCOMES if floating else INTEGER_OUTCOMES):
                 raise Unfusable(
                     f"{guard.op.where} needs the value of a number that keeps changing. Use "
-                    "item() in place of float(), and torch's functions in place of math's"
+                    "item() in place of float(), torch's functions in place of math's, and an "
+                    "f-string in the logger's own call in place of other formatting"
                 )

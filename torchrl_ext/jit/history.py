@@ -61,7 +61,7 @@ class Histories:
         if is_live or tensor.retains_grad or self._outside.intersection(nodes):
             raise Unfusable(
                 f"it {verb} a tensor that needs a gradient. Call backward() inside the function, "
-                "or detach() the tensor"
+                "or detach() the tensor if no gradient is meant to flow through it"
             )
         leaves = (slots.get(id(getattr(node, "variable", None))) for node in nodes)
         return Spent(type(tensor.grad_fn).__name__, tuple(i for i in leaves if i is not None))

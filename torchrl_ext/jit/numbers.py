@@ -154,15 +154,15 @@ class Number(metaclass=StandInType):
 
     def __repr__(self) -> str:
         is_as_formatted = self.kind is not np.float64
-        marked = is_as_formatted and texts.mark(self, None, sys._getframe())
+        marked = is_as_formatted and texts.mark(self, None, sys._getframe(1))
         return marked or repr(self.value())
 
     def __str__(self) -> str:
-        return texts.mark(self, None, sys._getframe()) or str(self.value())
+        return texts.mark(self, None, sys._getframe(1)) or str(self.value())
 
     def __format__(self, spec: str) -> str:
         format(self.kind(), spec)  # Raises for a bad one.
-        return texts.mark(self, spec, sys._getframe()) or format(self.value(), spec)
+        return texts.mark(self, spec, sys._getframe(1)) or format(self.value(), spec)
 
 
 def plain(value: Any) -> Any:

@@ -154,6 +154,8 @@ class Rehearsal:
         structure = flat.add(left)
         flat.refuse_objects("returns, appends or stores in an argument")
         self._check_rows([*flat.nodes, *after.tensors], written)
+        (appended := Flattener()).add(left[2])
+        self._appended = set(map(id, appended.leaves))
         leaves = self._place(flat.leaves)
         moved = dict(self._moved(after))
         slots = {i for i, t in enumerate(before.tensors) if storage_id(t) in written - ours}
@@ -239,7 +241,9 @@ class Rehearsal:
         for home, tensor in homes:
             if tensor is leaf and (not only or home.home in only):
                 return home
-        history = self._histories.spent(leaf, self._slots, "returns")
+        history = self._histories.spent(
+            leaf, self._slots, "keeps" if id(leaf) in self._appended else "returns"
+        )
         if not homes:
             return Leaf("column", self._column(leaf), None, history)
         home, base = homes[0]

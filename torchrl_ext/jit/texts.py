@@ -1,4 +1,4 @@
-"""A changing number in an f-string that goes straight to a logger, as in `print(f"{loss:.3f}")`.
+"""A changing number in a text that goes straight to a logger, as in `print(f"{loss:.3f}")`.
 
 A mark takes the place of its digits, and the logger's call fills them in. No code can tell, as the
 bytecode shows that nothing else gets the text. Any other text gets the digits, which is a guard.
@@ -19,6 +19,7 @@ MARK = "\ue000"  # Of Unicode's private use area. Two of them enclose a number's
 
 _LOADS = ("LOAD_FAST", "LOAD_CONST", "LOAD_SMALL_INT", "LOAD_GLOBAL", "LOAD_DEREF", "PUSH_NULL")
 _IDLE = {"KW_NAMES", "NOP", "EXTENDED_ARG"}
+_CALLS = ("CALL", "CALL_KW")
 _JOINS = {"BUILD_STRING", "BUILD_TUPLE", "BUILD_LIST", "BUILD_CONST_KEY_MAP"}
 
 
@@ -47,11 +48,13 @@ class _Current(threading.local):
 current = _Current()
 
 
-def mark(number: Any, spec: str | None, frame: types.FrameType | None) -> str | None:
-    """The mark for a number that a frame formats, if it may have one. No `spec` is for `!r`."""
-    frame = user_frame(frame)
+def mark(number: Any, spec: str | None, caller: types.FrameType) -> str | None:
+    """The mark for a number that a frame formats, if it may have one. `str()` has no `spec`."""
+    frame = user_frame(caller)
     if current.marked is None or frame is None:
         return None
+    if frame is not caller and caller.f_code.co_name != "__torch_function__":
+        return None  # A library formats it, and may look at the text.
     if (call := _taking_call(frame.f_code, frame.f_lasti, spec is None)) is None:
         return None
     current.marked.append(Marked(number, spec or "", frame, call))
@@ -85,10 +88,10 @@ def user_frame(frame: types.FrameType | None) -> types.FrameType | None:
 def _taking_call(code: types.CodeType, offset: int, converts: bool) -> range | None:
     """If this instruction formats, and only a call takes the text: where that call is."""
     first, *rest = (each for each in dis.get_instructions(code) if each.offset >= offset)
-    if first.offset != offset or not first.opname.startswith("FORMAT_"):
+    if first.offset != offset or not (first.opname.startswith("FORMAT_") or first.opname in _CALLS):
         return None
-    if converts and (first.opname != "FORMAT_VALUE" or "format" in first.argrepr):
-        return None  # The mark would be padded.
+    if converts and "format" in (first.argrepr if first.opname not in _CALLS else code.co_names):
+        return None  # As in `{x!r:>9}`, which would pad the mark.
     above, start = 0, offset  # How many values lie on the stack above the text.
     for each, following in itertools.pairwise(rest):
         name = each.opname
@@ -102,8 +105,8 @@ def _taking_call(code: types.CodeType, offset: int, converts: bool) -> range | N
             start = each.offset
         elif is_free and above > 0:
             start = following.offset
-        elif name in _JOINS:
+        elif name in _JOINS or (name == "BINARY_OP" and each.argrepr == "+"):
             above, start = 0, following.offset
         else:
-            return range(start, following.offset) if name in ("CALL", "CALL_KW") else None
+            return range(start, following.offset) if name in _CALLS else None
     return None

@@ -42,14 +42,24 @@ class Threads:
         self._calls += self.reason is not None
         return self._calls > RECHECK_CALLS or threading.enumerate() != self._known
 
-    def look(self, snapshot: Snapshot, arguments: list[object]) -> list[str]:
-        """The paths that another thread can reach. `arguments` are tensors and containers."""
-        self.may_draw = False
+    def look(self, snapshot: Snapshot, arguments: list[object], afresh: bool = True) -> list[str]:
+        """The paths that another thread can reach.
+
+        Args:
+            snapshot: The state.
+            arguments: Their tensors and containers.
+            afresh: Also look at the threads that have shared nothing before.
+        """
+        afresh |= self.reason is not None
+        cleared = set() if afresh else {thread.ident for thread in self._known if thread.is_alive()}
+        self.may_draw &= not afresh
         self.reason, self._known, self._calls = None, threading.enumerate(), 0
         frames = sys._current_frames()
         del frames[threading.get_ident()]
         names = {thread.ident: thread.name for thread in self._known}
         for ident, frame in frames.items():
+            if ident in cleared:
+                continue
             reach = Reach(snapshot)
             reach.add_frames(frame)
             draws = not reach.names.isdisjoint(DRAWS) and "generator" not in reach.names

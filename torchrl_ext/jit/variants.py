@@ -55,14 +55,14 @@ class Variants:
             self.spend(TRACE, patched)
             step.forget()
         if step.disturbed or (look and (step.has_traces or self.threads.reason)):
-            self.check_threads(step, arguments)
+            self.check_threads(step, arguments, afresh=step.disturbed)
         return step
 
-    def check_threads(self, step: CallStep, arguments: Arguments) -> None:
+    def check_threads(self, step: CallStep, arguments: Arguments, afresh: bool = True) -> None:
         """Raise `NotNow` if another thread can reach what the step uses."""
         step.disturbed = False
         while not self._context.owned and (
-            paths := self.threads.look(step.graph.snapshot, arguments.nodes)
+            paths := self.threads.look(step.graph.snapshot, arguments.nodes, afresh)
         ):
             if not step.graph.state.leave_out(step.graph.snapshot.unread(paths)):
                 raise NotNow(self.threads.reason)

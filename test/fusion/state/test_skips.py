@@ -1,6 +1,7 @@
 """For each rule by which a snapshot skips something, the skipped thing changes."""
 
 import dataclasses
+import functools
 import inspect
 import logging
 import sys
@@ -97,6 +98,7 @@ PATCHES = {
         torch.Tensor, "__mul__", lambda x, y: x + y, raising=False
     ),
     "one of Python's own": lambda p: p.setattr("builtins.abs", lambda x: x.square()),
+    "its defaults": lambda p: p.setattr(F.leaky_relu, "__defaults__", (0.5, False)),
     "a constant": lambda p: p.setattr(np, "pi", 3.0),
     "a hook on modules": lambda p: nn.modules.module.register_module_forward_hook(
         lambda module, args, output: output + 1
@@ -116,6 +118,7 @@ def test_library_code(name):
         @torch.no_grad()
         def function(x):
             optimizer.step()
+            x = F.leaky_relu(x)
             return torch.distributions.Normal(model(abs(torch.sin(x))), 1.0).log_prob(
                 x * np.pi
             ) + model(x)
@@ -204,6 +207,16 @@ def test_an_attribute_that_only_a_format_names():
         return [setattr(held, "stage", "abc"[i // 3]) or name() for i in range(9)]
 
     compare(script)
+
+
+def test_a_cache_that_is_cleared():
+    def build(patch):
+        gains = [1.0]
+        gain = functools.cache(lambda: gains.pop() if gains else 3.0)
+        gain()
+        return lambda x: x * gain(), gain.cache_clear
+
+    around(build)
 
 
 def test_an_attribute_that_is_renamed():

@@ -11,6 +11,7 @@ import os
 import sys
 import sysconfig
 import types
+from pathlib import Path
 from typing import Any
 
 from torchrl_ext import upstream
@@ -58,7 +59,18 @@ def is_library_module(module: types.ModuleType) -> bool:
 
 def is_installed(module: types.ModuleType) -> bool:
     """Whether a module came with some package."""
-    return "-packages" in str(namespace(module).get("__file__"))
+    members = namespace(module)
+    if not isinstance(path := members.get("__file__"), str):
+        return False
+    depth = str(members.get("__name__")).count(".") + ("__path__" in members)
+    folders = Path(path).parents
+    return "-packages" in path or (depth < len(folders) and _has_packages(folders[depth]))
+
+
+@functools.lru_cache(maxsize=64)
+def _has_packages(folder: Path) -> bool:
+    """As `pip install --target` leaves one."""
+    return next(folder.glob("*.dist-info"), None) is not None
 
 
 @functools.lru_cache(maxsize=1024)

@@ -40,6 +40,7 @@ class Names:
         self.by_user: set[str] = set()
         self.reflective, self._may_ignore = False, may_ignore
         self.ignored: set[str] = set()
+        self._kept: set[str] = set()
 
     def add(self, code: types.CodeType, by_user: bool) -> bool:
         """Take in some code that is about to run. Says whether it can reach anything new."""
@@ -59,11 +60,16 @@ class Names:
         self.ignored |= unread
         return bool(unread)
 
+    def keep(self, names: Iterable[str]) -> None:
+        """Never leave these out, although no code mentions them."""
+        self._kept.update(names)
+        self.ignored -= self._kept
+
     def _extent(self) -> tuple[int, int, bool, bool]:
         return len(self.mentioned), len(self.by_user), self.reflective, self._may_ignore
 
     def is_unused(self, name: str) -> bool:
-        return self._may_ignore and name not in self.mentioned
+        return self._may_ignore and name not in self.mentioned and name not in self._kept
 
 
 @functools.lru_cache(maxsize=4096)

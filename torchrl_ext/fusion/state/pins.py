@@ -84,7 +84,7 @@ class Pins:
         ):
             if space.get(name) is not value:
                 return label
-        return "a class of a library"
+        return "a class or a function of a library"
 
     def _add_code(self, code: types.CodeType, scope: dict[str, Any], module: str) -> None:
         for name in globals_of(code):
@@ -146,6 +146,8 @@ class Pins:
             if id(space) not in self._names:
                 self._log.add_names(space, self._names.setdefault(id(space), []))
             self._names[id(space)].append(name)
+            if type(value) is types.FunctionType and value.__defaults__:
+                self._log.add_probe(value, "__defaults__")
 
     def _has_run(self, value: Any) -> bool:
         """Most of what a library's code names lies on paths that the step does not take."""

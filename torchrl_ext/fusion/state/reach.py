@@ -25,6 +25,8 @@ from torchrl_ext.fusion.state.snapshot import Snapshot
 from torchrl_ext.fusion.state.undo_log import UndoLog
 from torchrl_ext.fusion.state.walk import NUMBERS, PARTS, VALUES
 
+MAX_OBJECTS = 50_000
+MAX_ITEMS = 400  # A larger container holds data, and only so many of its items are looked at.
 MAX_FOREIGN_OBJECTS = 3000  # So many of other packages are searched for the user's callbacks.
 MAX_WATCHED_ITEMS = 64  # A larger container of the user's holds data, and not parts.
 
@@ -63,8 +65,8 @@ class Reach:
 
     def add(self, values: Iterable[object]) -> None:
         pending = list(values)
-        while pending:
-            while pending:
+        while pending and not self.is_endless:
+            while pending and not self.is_endless:
                 value = pending.pop()
                 if not issubclass(type(value), VALUES) and id(value) not in self._seen:
                     self._seen[id(value)] = value
@@ -73,6 +75,11 @@ class Reach:
                 for name in members.keys() & self.names:
                     pending += self._global(members, name, False)
             pending += self._callbacks()
+
+    @property
+    def is_endless(self) -> bool:
+        """Whether it has given up, and so may include anything."""
+        return len(self._seen) > MAX_OBJECTS
 
     def add_frames(self, frame: types.FrameType | None) -> None:
         """All that a thread works with, from its innermost frame."""
@@ -93,6 +100,8 @@ class Reach:
 
     def shared(self) -> list[str]:
         """The paths of the state that it includes."""
+        if self.is_endless:
+            return [f"more than {MAX_OBJECTS:,} objects"]
         snapshot = self._snapshot
         pairs = zip(snapshot.slots, snapshot.tensors, strict=True)
         paths = [slot.path for slot, tensor in pairs if self.holds(tensor)]
@@ -152,7 +161,7 @@ class Reach:
         if kind.__dictoffset__ and (kind is types.SimpleNamespace or not skips.library_code(kind)):
             self.variables.add(attributes := kinds.namespace(value))
             self._watch_parts(list(attributes.values()))
-        return [kind, *gc.get_referents(value)]
+        return [kind, *_referents(value)]
 
     def _inside_function(self, function: types.FunctionType) -> Iterator[object]:
         code, cells = function.__code__, function.__closure__ or ()
@@ -185,7 +194,7 @@ class Reach:
                 if not kinds.is_library(module) and self._is_open(module):
                     yield value
             elif not kinds.is_code(value) and not issubclass(kind, Tensor):
-                self._foreign += gc.get_referents(value)[:MAX_FOREIGN_OBJECTS]
+                self._foreign += _referents(value)
 
     def _named(self, code: types.CodeType, scope: dict[str, Any]) -> Iterator[object]:
         module = scope.get("__name__")
@@ -225,6 +234,11 @@ def extent_of(tensor: Tensor) -> Extent:
 def overlaps(extent: Extent, others: Iterable[Extent]) -> bool:
     device, start, end = extent
     return any(low < end and start < high and at == device for at, low, high in others)
+
+
+def _referents(value: object) -> list[object]:
+    found = gc.get_referents(value)
+    return found if len(found) <= MAX_ITEMS else found[: MAX_ITEMS // 2] + found[-MAX_ITEMS // 2 :]
 
 
 def _package(module: object) -> str:

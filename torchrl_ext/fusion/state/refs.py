@@ -148,6 +148,18 @@ class WeakAttributeRef(NamedTuple):
         AttributeRef(self.root.get(), self.name).set(value)
 
 
+class FilledRef(NamedTuple):
+    """Whether an `lru_cache` holds anything. Once cleared, it may give other values."""
+
+    function: Any
+
+    def get(self) -> bool:
+        return bool(self.function.cache_info().currsize)
+
+    def set(self, value: bool) -> None:
+        """It is filled again as it is used."""
+
+
 class Root(NamedTuple):
     """Where a walk starts, and the name that messages give it."""
 

@@ -124,7 +124,9 @@ class Snapshot(Walk):
         kept, edited = {id(each.value) for each in later.holders}, self.objects.edited()
         for path, _, value, _ in self.holders:
             if id(value) not in kept and not kinds.is_code(value):
-                attributes = kinds.namespace(value) if type(value).__dictoffset__ else None
+                kind: Any = type(value)  # What a library notes in its own objects is its business.
+                is_own = kind is types.SimpleNamespace or not skips.library_code(kind)
+                attributes = kinds.namespace(value) if is_own and kind.__dictoffset__ else None
                 if id(value) in edited or id(attributes) in edited:
                     return path
         return None

@@ -25,6 +25,7 @@ from torchrl_ext.fusion.state.names import Names
 from torchrl_ext.fusion.state.refs import (
     AttributeRef,
     ConstantRef,
+    FilledRef,
     GradientRef,
     ItemRef,
     Ref,
@@ -46,6 +47,7 @@ VALUES = (
 )
 NUMBERS = (float, complex, np.generic, slice, torch.finfo, torch.iinfo, np.finfo, np.iinfo)
 _CONTAINERS = (dict, list, deque, set, bytearray)
+_CACHED: type = type(functools.cache(len))
 _GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 # Wrappers, with the only attributes of theirs that matter.
 PARTS: dict[type, tuple[str, ...]] = {
@@ -55,7 +57,7 @@ PARTS: dict[type, tuple[str, ...]] = {
     functools.cached_property: ("func",),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
-    type(functools.cache(len)): ("__wrapped__",),
+    _CACHED: ("__wrapped__",),
 }
 
 
@@ -242,6 +244,8 @@ class Walk:
         if kind is functools.partial and _is_unwatchable(value.func):
             self.hidden.link(self._way, value, path)
             self.hidden.add(value)
+        if kind is _CACHED and not kinds.is_library(getattr(value, "__module__", None)):
+            self._watch(FilledRef(value), f"{path}.cache_info()", depth)
         if kind in PARTS:
             for name in PARTS[kind]:
                 self._watch(ConstantRef(getattr(value, name)), f"{path}.{name}", depth)
@@ -393,6 +397,9 @@ class Walk:
             of_user = own or issubclass(kind, torch.nn.Module | types.SimpleNamespace)
             # TorchScript reads its attributes in C++, where no name is seen.
             of_user &= not issubclass(kind, kinds.SCRIPT_WRAPPER)
+            if kind is types.SimpleNamespace and self.with_gradients:
+                # Its `==` and its `repr` name nothing, and a function can follow a number.
+                self.names.keep(n for n, each in vars(value).items() if skips.is_number(each))
             self._enter_attributes(kinds.namespace(value), path, depth, of_user)
             if probed:
                 self._probe(value, "__dict__")

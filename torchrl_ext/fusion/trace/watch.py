@@ -51,6 +51,9 @@ ESCAPES = {
 }
 # These do their work only once in a process. The second sets up `vmap`.
 _IMPORTS = ("_find_and_load", "lazy_load_decompositions")
+# A function's warnings are repeated only if it looks `warn` up in its module, and the names that
+# a string's code uses may lie in any scope.
+_UNSEEN = {("_warnings", "warn"), ("builtins", "eval"), ("builtins", "exec")}
 MOVES_WEIGHTS = (
     "moves a recurrent network's weights, as flatten_parameters() does. Call that only once, "
     "beforehand, or give TorchRL's module python_based=True"
@@ -188,7 +191,11 @@ class Watch:
         if (
             name in _IMPURE_NAMES
             or (name in _SETTINGS and self._snapshot.with_gradients)
-            or (module == "_warnings" and name == "warn" and self._warns_for_user(caller))
+            or (
+                (module, name) in _UNSEEN
+                and self._snapshot.with_gradients
+                and not is_library(caller)
+            )
             or (module in _IMPURE_MODULES and name not in _HARMLESS_NAMES)
             or (name in _GENERATOR_CALLS and isinstance(owner, torch.Generator))
             or not is_library(module or "builtins")
@@ -196,10 +203,6 @@ class Watch:
             clock = module == "time"  # Says more than the library function that reads it.
             called = (not clock and _entry_point(frame)) or f"{module}.{name}"
             self._refuse(f"{locate(frame)} calls {called}(), which a graph cannot repeat")
-
-    def _warns_for_user(self, caller: str) -> bool:
-        """A function's warnings are repeated only if it looks `warn` up in its module."""
-        return self._snapshot.with_gradients and not is_library(caller)
 
 
 def call_step(step: Step, carry: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
