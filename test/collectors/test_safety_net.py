@@ -1,5 +1,6 @@
 """Audits catch what the guards miss, and change nothing in a sound run."""
 
+import collections
 import math
 import re
 
@@ -29,8 +30,8 @@ pytestmark = pytest.mark.filterwarnings("error:torchrl_ext")
 
 @pytest.fixture
 def hidden(monkeypatch):
-    """What a container of the standard library holds is taken to be constant."""
-    monkeypatch.setattr(math, "gains", gains := [], raising=False)
+    """Such an object in a library's module is not looked into."""
+    monkeypatch.setattr(math, "gains", gains := collections.deque(), raising=False)
     return gains.append
 
 

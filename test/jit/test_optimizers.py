@@ -191,6 +191,17 @@ def test_load_state_dict_between_calls_needs_no_new_trace(looks):
     compare(script)
 
 
+def test_copying_a_model_between_calls_needs_no_new_trace(looks, uncompiled):
+    learner = Learner()
+    learner.model.append(nn.Softsign())
+    update = fuse(learner.update)
+    update.map(torch.randn(4, 5, 3))
+    looks.clear()
+    nn.Softsign.__slotnames__ = []  # As the first `deepcopy` of a process leaves it.
+    update.map(torch.randn(4, 5, 3))
+    assert looks == []
+
+
 def test_a_gradient_hook_that_is_added_or_changed_later(uncompiled):
     def script(wrap):
         learner, scale = Learner(optim.SGD, lr=0.1), [2.0]

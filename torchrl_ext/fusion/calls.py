@@ -32,7 +32,7 @@ FLOAT_OUTCOMES, INTEGER_OUTCOMES, SIZE_OUTCOMES = 3, 9, 9
 # An audit of a call describes all of its state twice, so they are rarer than those of a loop.
 AUDIT_WALKS, AUDIT_GROWTH = 12, 4
 
-_NO_CARRY, _ = flatten(TensorDict())
+_NO_CARRY = {exact: flatten(TensorDict(), exact)[0] for exact in (False, True)}
 
 
 class CallGraph:
@@ -197,7 +197,7 @@ class CallGraph:
         self.state.set_layout(self._ended_in)
 
     def _layout(self) -> Layout | None:
-        layout = self.state.layout(_NO_CARRY)
+        layout = self.state.layout(_NO_CARRY[self.builder.exact])
         return layout if layout in self.tree.roots else None
 
 

@@ -58,7 +58,7 @@ class Threads:
         del frames[threading.get_ident()]
         names = {thread.ident: thread.name for thread in self._known}
         for ident, frame in frames.items():
-            if ident in cleared:
+            if ident in cleared or ident not in names:  # Libraries start the nameless ones.
                 continue
             reach = Reach(snapshot)
             reach.add_frames(frame)
@@ -68,7 +68,7 @@ class Threads:
                 "an argument" for each in arguments if reach.holds(each)
             ]:
                 self.reason = (
-                    f"another thread ({names.get(ident, ident)}) can reach {paths[0]}. Give it "
+                    f"another thread ({names[ident]}) can reach {paths[0]}. Give it "
                     "copies, as through a queue, or use a process"
                 )
                 return paths

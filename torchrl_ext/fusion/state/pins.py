@@ -10,7 +10,9 @@ import builtins
 import gc
 import sys
 import types
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
+from operator import sub
 from typing import Any
 
 import torch
@@ -23,6 +25,8 @@ from torchrl_ext.fusion.state.walk import Walk
 Code = tuple[types.CodeType, dict[str, Any]]  # With its globals.
 
 _SETTINGS = (bool, int, float, str)
+# Python adds these to a class when it is first copied or asked for them.
+_CACHES = {"__slotnames__", "__annotations__"}
 
 
 class Pins:
@@ -33,7 +37,9 @@ class Pins:
         self._names: dict[int, list[str]] = {}  # By the id of a namespace.
         self._pins: dict[tuple[int, str], tuple[str, dict[str, Any]]] = {}  # Each with its label.
         self._values: list[Any] = []
+        self._other_values: list[object] = []
         self._classes: set[type] = set()
+        self._others: list[Callable[[], object]] = []  # All else that the log watches.
         self._registries: set[tuple[int, str]] = set()
         self._running: set[types.CodeType] = set()
         self._called: set[str] = set()
@@ -72,6 +78,7 @@ class Pins:
 
     def mark(self) -> None:
         self._log.mark()
+        self._other_values = [read() for read in self._others]
         self._values = [space.get(name) for (_, name), (_, space) in self._pins.items()]
 
     def changed(self, scan: Scan) -> str | None:
@@ -84,7 +91,10 @@ class Pins:
         ):
             if space.get(name) is not value:
                 return label
-        return "a class or a function of a library"
+        if [read() for read in self._others] != self._other_values:
+            return "a class or a function of a library"
+        self.mark()
+        return None
 
     def _add_code(self, code: types.CodeType, scope: dict[str, Any], module: str) -> None:
         for name in globals_of(code):
@@ -96,6 +106,7 @@ class Pins:
                 if is_registry and (id(scope), name) not in self._registries:
                     self._registries.add((id(scope), name))  # As that of `register_kl`.
                     self._log.add_size(scope[name])
+                    self._others.append(partial(len, scope[name]))
             self._descend(scope.get(name), code.co_names, set())
         if self._by_user:
             for name in code.co_names:  # It may import a library itself.
@@ -113,6 +124,7 @@ class Pins:
                 if base not in self._classes:  # A new member may hide one that is inherited.
                     self._classes.add(base)
                     self._log.add_size(members)
+                    self._others.append(partial(sub, members.keys(), _CACHES))
                 for name, value in list(members.items()):
                     if name in names or type(value) is types.FunctionType:
                         self._pin(members, name, base.__name__)
@@ -148,6 +160,7 @@ class Pins:
             self._names[id(space)].append(name)
             if type(value) is types.FunctionType and value.__defaults__:
                 self._log.add_probe(value, "__defaults__")
+                self._others.append(lambda: list(map(id, value.__defaults__ or ())))
 
     def _has_run(self, value: Any) -> bool:
         """Most of what a library's code names lies on paths that the step does not take."""

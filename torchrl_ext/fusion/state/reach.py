@@ -28,6 +28,7 @@ from torchrl_ext.fusion.state.walk import NUMBERS, PARTS, VALUES
 MAX_OBJECTS = 50_000
 MAX_ITEMS = 400  # A larger container holds data, and only so many of its items are looked at.
 MAX_FOREIGN_OBJECTS = 3000  # So many of other packages are searched for the user's callbacks.
+CALLBACK_DEPTH = 6
 MAX_WATCHED_ITEMS = 64  # A larger container of the user's holds data, and not parts.
 
 _LEAVES = (*VALUES, *NUMBERS, torch.Generator, types.FrameType, enum.Enum)
@@ -40,7 +41,7 @@ Extent = tuple[torch.device, int, int]
 class Reach:
     """All objects that some others lead to, by any attribute and by the globals that code names.
 
-    In a package that the step has nothing of, it looks only for the user's functions. So a
+    In a package that the step has nothing of, it looks only for the user's callbacks. So a
     notebook, a progress bar or a logger lead nowhere, although they hold on to the user's objects.
 
     Args:
@@ -74,7 +75,12 @@ class Reach:
             for members in self._modules:
                 for name in members.keys() & self.names:
                     pending += self._global(members, name, False)
-            pending += self._callbacks()
+        nearby = list(self._callbacks())
+        for _ in range(CALLBACK_DEPTH):
+            self._seen.update((id(each), each) for each in nearby)
+            nearby = [inner for each in nearby for inner in self._nearest(each)][
+                :MAX_FOREIGN_OBJECTS
+            ]
 
     @property
     def is_endless(self) -> bool:
@@ -180,8 +186,18 @@ class Reach:
             if type(each) in (dict, list) and len(each) <= MAX_WATCHED_ITEMS:
                 self.variables.add(each)
 
+    def _nearest(self, value: Any) -> Iterable[object]:
+        """One step from a callback to its data. Its code could lead anywhere."""
+        if type(value) is types.FunctionType:
+            return value.__closure__ or ()
+        if is_plain(value):
+            self._memory.add(extent_of(value))
+        is_end = issubclass(type(value), (*_LEAVES, Tensor)) or kinds.is_code(value)
+        is_foreign = _is_globals(value) or not self._is_open(type(value).__module__)
+        return () if is_end or is_foreign else _referents(value)
+
     def _callbacks(self) -> Iterator[object]:
-        """The user's functions and methods that other packages hold, the nearest first."""
+        """The user's closures and methods that other packages hold, the nearest first."""
         while self._foreign and len(self._searched) < MAX_FOREIGN_OBJECTS:
             value: Any = self._foreign.popleft()
             kind = type(value)
@@ -191,7 +207,8 @@ class Reach:
             function = value.__func__ if kind is types.MethodType else value
             if type(function) is types.FunctionType:
                 module = function.__globals__.get("__name__")
-                if not kinds.is_library(module) and self._is_open(module):
+                is_bound = function is not value or function.__closure__
+                if is_bound and not kinds.is_library(module) and self._is_open(module):
                     yield value
             elif not kinds.is_code(value) and not issubclass(kind, Tensor):
                 self._foreign += _referents(value)

@@ -34,7 +34,7 @@ _TELLING_MODULES = (
 # Built-in functions of the libraries that read or change the world outside the step.
 _IMPURE_MODULES = {
     *("time", "posix", "nt", "io", "_io", "_socket", "select", "_queue", "_random", "mmap"),
-    *("_sqlite3", "_posixsubprocess", "_signal", "_multiprocessing", "_ctypes", "_lsprof"),
+    *("_sqlite3", "_posixsubprocess", "_signal", "_ctypes", "_lsprof"),
     *("resource", "atexit", "fcntl", "syslog"),
 }
 # A replay would run without these settings of torch, and a trace that stops would leave them on.
