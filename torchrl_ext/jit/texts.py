@@ -9,6 +9,7 @@ from __future__ import annotations
 import dis
 import functools
 import itertools
+import re
 import threading
 import types
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ MARK = "\ue000"  # Of Unicode's private use area. Two of them enclose a number's
 
 _LOADS = ("LOAD_FAST", "LOAD_CONST", "LOAD_SMALL_INT", "LOAD_GLOBAL", "LOAD_DEREF", "PUSH_NULL")
 _IDLE = {"KW_NAMES", "NOP", "EXTENDED_ARG"}
+_PADDED = re.compile("![rsa]:")
 _CALLS = ("CALL", "CALL_KW")
 _JOINS = {"BUILD_STRING", "BUILD_TUPLE", "BUILD_LIST", "BUILD_CONST_KEY_MAP"}
 
@@ -90,8 +92,9 @@ def _taking_call(code: types.CodeType, offset: int, converts: bool) -> range | N
     first, *rest = (each for each in dis.get_instructions(code) if each.offset >= offset)
     if first.offset != offset or not (first.opname.startswith("FORMAT_") or first.opname in _CALLS):
         return None
-    if converts and "format" in (first.argrepr if first.opname not in _CALLS else code.co_names):
-        return None  # As in `{x!r:>9}`, which would pad the mark.
+    pads = "format" in first.argrepr or any(_PADDED.search(str(each)) for each in code.co_consts)
+    if converts and pads:  # As in `{x!r:>9}`, which would pad the mark.
+        return None
     above, start = 0, offset  # How many values lie on the stack above the text.
     for each, following in itertools.pairwise(rest):
         name = each.opname

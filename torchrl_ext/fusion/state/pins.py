@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from torchrl_ext.fusion.state import kinds
+from torchrl_ext.fusion.state.refs import FilledRef
 from torchrl_ext.fusion.state.scopes import globals_of
 from torchrl_ext.fusion.state.undo_log import Scan, UndoLog
 from torchrl_ext.fusion.state.walk import Walk
@@ -40,7 +41,7 @@ class Pins:
         self._other_values: list[object] = []
         self._classes: set[type] = set()
         self._others: list[Callable[[], object]] = []  # All else that the log watches.
-        self._registries: set[tuple[int, str]] = set()
+        self._watched: set[int] = set()  # The ids of registries and caches.
         self._running: set[types.CodeType] = set()
         self._called: set[str] = set()
         self._by_user = False  # Whose code `add` is looking at.
@@ -74,6 +75,10 @@ class Pins:
             self._descend(each, found.names.by_user, set())
         for each in found.modules if found.names.reflective else ():
             self._descend(each, kinds.namespace(each).keys(), None)
+        for key in found.caches.keys() - self._watched:
+            self._watched.add(key)
+            self._log.add_ref(filled := FilledRef(found.caches[key]))
+            self._others.append(filled.get)
         self.mark()
 
     def mark(self) -> None:
@@ -92,7 +97,7 @@ class Pins:
             if space.get(name) is not value:
                 return label
         if [read() for read in self._others] != self._other_values:
-            return "a class or a function of a library"
+            return "a class, a function or a cache"
         self.mark()
         return None
 
@@ -103,8 +108,8 @@ class Pins:
             elif not self._by_user:
                 self._pin(scope, name, module)
                 is_registry = name.endswith("REGISTRY") and type(scope[name]) is dict
-                if is_registry and (id(scope), name) not in self._registries:
-                    self._registries.add((id(scope), name))  # As that of `register_kl`.
+                if is_registry and id(scope[name]) not in self._watched:
+                    self._watched.add(id(scope[name]))  # As that of `register_kl`.
                     self._log.add_size(scope[name])
                     self._others.append(partial(len, scope[name]))
             self._descend(scope.get(name), code.co_names, set())

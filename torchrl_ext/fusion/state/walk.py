@@ -25,7 +25,6 @@ from torchrl_ext.fusion.state.names import Names
 from torchrl_ext.fusion.state.refs import (
     AttributeRef,
     ConstantRef,
-    FilledRef,
     GradientRef,
     ItemRef,
     Ref,
@@ -128,6 +127,7 @@ class Walk:
         places: Those that are followed, each with the form of its value.
         followed_refs: All at a followed path, whatever they hold.
         cells: The variables of closures, with their paths.
+        caches: The user's functions under `lru_cache`, by id.
         libraries: The modules and classes of libraries that were met, by id.
         generators: torch's generators, by path. `samplers` has those of NumPy and of Python.
         unready: Whether some tensor is waiting for its shape or its values.
@@ -143,6 +143,7 @@ class Walk:
         self.places: dict[str, tuple[Ref, Hashable]] = {}
         self.cells: list[Root] = []
         self.followed_refs: dict[str, Ref] = {}
+        self.caches: dict[int, Any] = {}
         self.libraries: dict[int, Any] = {}
         self.gradients: dict[int, Tensor] = {}
         self.numbers: dict[str, Ref] = {}
@@ -245,7 +246,7 @@ class Walk:
             self.hidden.link(self._way, value, path)
             self.hidden.add(value)
         if kind is _CACHED and not kinds.is_library(getattr(value, "__module__", None)):
-            self._watch(FilledRef(value), f"{path}.cache_info()", depth)
+            self.caches[id(value)] = value
         if kind in PARTS:
             for name in PARTS[kind]:
                 self._watch(ConstantRef(getattr(value, name)), f"{path}.{name}", depth)
