@@ -33,8 +33,6 @@ NAMES = (
     "torch:_C._len_torch_function_stack",
     "torch:_C._len_torch_dispatch_stack",
     "torch:_C._has_storage",
-    "torch:_C._dispatch_keys",
-    "torch:_C.DispatchKeySet.raw_repr",
     "torch:_C._autograd._unsafe_set_version_counter",
     "torch:_C._autograd._top_saved_tensors_default_hooks",
     "torch:_C._are_functorch_transforms_active",

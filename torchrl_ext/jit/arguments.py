@@ -17,8 +17,6 @@ from torchrl_ext.jit.pytree import TENSOR, Flattener, Structure
 
 MAX_COPIED_BYTES = 64 << 20  # Copying more of the CPU's memory takes longer than any Python saved.
 
-_ordinary_keys: set[int] = set()  # A tensor's dispatch keys say all that `is_plain` asks, at once.
-
 
 class Call(NamedTuple):
     """What the user asks for. With `mapped`, the first argument has a row for each call."""
@@ -53,12 +51,10 @@ class Arguments(Flattener):
         self.tensors: list[Tensor] = [leaf for leaf in self.leaves if type(leaf) is Tensor]
 
     def describe_tensor(self, tensor: Tensor) -> Structure | None:
-        if type(tensor) is not Tensor or vars(tensor):
+        if type(tensor) is not Tensor or not is_plain(tensor) or vars(tensor):
             return None
-        if (keys := torch._C._dispatch_keys(tensor).raw_repr()) not in _ordinary_keys:
-            if not is_plain(tensor) or tensor.is_conj() or tensor.is_neg():
-                return None
-            _ordinary_keys.add(keys)
+        if tensor.is_conj() or tensor.is_neg():
+            return None
         needs_gradient = tensor.requires_grad
         if tensor.is_leaf and (needs_gradient or tensor.grad is not None):
             return None

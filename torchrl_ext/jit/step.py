@@ -207,6 +207,8 @@ class _Facts:
             raise NotNow(
                 "it writes memory that an argument shares with another tensor. Pass a clone"
             )
+        if len(nodes) == len(arguments.tensors) + 1:  # The only container is that of the keywords.
+            return
         changing = {id(snapshot.holders[i].value) for i in self._changing}
         changing.update(id(ref.get()) for ref, _ in snapshot.places.values())
         if not changing.isdisjoint(map(id, nodes)) or any(

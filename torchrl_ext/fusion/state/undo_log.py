@@ -61,7 +61,8 @@ DICTS_PER_OBJECT = 16  # Reading so many versions takes as long as comparing one
 class _Glance:
     """A scan that passes over all dicts for as long as their versions stay the same.
 
-    Its arguments are those of a scan that has just succeeded.
+    Its arguments are those of a scan that has just succeeded, and the ids of the dicts that have a
+    place which may hold anything. Those are scanned each time, as their versions keep changing.
 
     Attributes:
         versions: Reads those of the dicts.
@@ -74,37 +75,45 @@ class _Glance:
         sized: list[Collection[Any]],
         views: list[Iterable[Any]],
         dicts: list[dict[Any, Any] | None],
+        loose: Collection[int],
     ) -> None:
-        behind = [*map(dict_behind, (*empty, *sized)), *dicts]
+        def versioned(container: object) -> dict[Any, Any] | None:
+            found = dict_behind(container)
+            return None if id(found) in loose else found
+
+        behind = list(map(versioned, (*empty, *sized, *dicts)))
         self._alive = [each for each in behind if each is not None]
         self.versions = version_reader(self._alive)
         self._seen: bytes | None = None
-        self._rest: list[Any] = []
-        self._empty = [each for each in empty if dict_behind(each) is None]
-        self._sized = [each for each in sized if dict_behind(each) is None]
+        self._empty = [each for each in empty if versioned(each) is None]
+        self._sized = [each for each in sized if versioned(each) is None]
         self._lengths = list(map(len, self._sized))
         self._views: list[Iterable[Any]] = []
+        self._dicts: list[dict[Any, Any] | None] = []
         self._positions: list[int] = []
         self.end = 0
         for view, mapping in zip(views, dicts, strict=True):
             start = self.end
             self.end += len(list(view))
-            if mapping is None:
+            if mapping is None or id(mapping) in loose:
                 self._views.append(view)
+                self._dicts.append(mapping)
                 self._positions += range(start, self.end)
-        self._dicts = [None] * len(self._views)
+        self._names = [None] * len(self._views)
 
-    def accept(self, versions: bytes, contents: list[Any]) -> None:
+    def accept(self, versions: bytes) -> None:
         """A full scan, begun at these versions, has found the containers as recorded."""
-        self._seen, self._rest = versions, [contents[at] for at in self._positions]
+        self._seen = versions
 
     def forget(self) -> None:
         self._seen = None
 
-    def passes(self, versions: bytes, scan: Scan) -> bool:
+    def passes(self, versions: bytes, scan: Scan, contents: list[Any]) -> bool:
         """Whether all is as at `accept`."""
-        others = self._empty, self._sized, self._lengths, self._views, self._dicts
-        return versions == self._seen and scan(*others, self._dicts, self._rest) >= 0
+        if versions != self._seen:
+            return False
+        others = self._empty, self._sized, self._lengths, self._views, self._dicts, self._names
+        return scan(*others, [contents[at] for at in self._positions]) >= 0
 
 
 class UndoLog:
@@ -292,16 +301,18 @@ class UndoLog:
     def _scan(self) -> int:
         (lengths, contents, _), glance = self._marked, self._glance
         versions = b"" if glance is None else glance.versions()
-        if glance is not None and glance.passes(versions, self.scan):
+        if glance is not None and glance.passes(versions, self.scan, contents):
             return glance.end
         watched = self._views, self._dicts, self._names
         at = self.scan(self._empty, self._sized, lengths, *watched, contents)
         if at >= 0:
             self._scans += 1
             if glance is not None:
-                glance.accept(versions, contents)
+                glance.accept(versions)
             elif AVAILABLE and self._scans >= SCANS_BEFORE_VERSIONS:
-                self._glance = _Glance(self._empty, self._sized, self._views, self._dicts)
+                self._glance = _Glance(
+                    self._empty, self._sized, self._views, self._dicts, self._free
+                )
         return at
 
     def _accept_loose(self) -> None:
