@@ -1,5 +1,6 @@
 """What goes into a fused function and comes out of it."""
 
+import enum
 import pickle
 from collections import namedtuple
 
@@ -143,6 +144,30 @@ def test_an_argument_is_told_from_an_equal_one():
         return [is_goal(goal if i > 3 else torch.ones(2)) for i in range(6)]
 
     compare(script, "compares objects")
+
+
+@pytest.mark.parametrize("base", [enum.Enum, enum.IntEnum, str, float])
+def test_the_attributes_of_a_constant_are_state(base):
+    def script(wrap):
+        is_enum = issubclass(base, enum.Enum)
+        mode = base("Mode", "A").A if is_enum else type("Mode", (base,), {})("1")
+        scale, results = wrap(lambda x, mode: (x * mode.gain, mode)), []
+        for i in range(10):
+            mode.gain = 1.0 + (i > 5)
+            result, same = scale(torch.ones(2), mode)
+            results.append((result, same is mode))
+        return results
+
+    compare(script)
+
+
+@pytest.mark.parametrize("kind", [np.float32, complex])
+def test_a_zero_keeps_its_sign(kind):
+    def script(wrap):
+        signed = wrap(lambda x, zero: x.copysign(float(zero.real)))
+        return [signed(torch.ones(2), kind(0.0 if i < 5 else -0.0)) for i in range(10)]
+
+    compare(script)
 
 
 def test_the_structure_of_the_result_may_depend_on_a_branch(looks):

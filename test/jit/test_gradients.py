@@ -103,6 +103,22 @@ def test_a_gradient_that_is_made_by_hand_is_left_in_its_tensor():
     assert "one graph" in compare(script)[0].plan.reason
 
 
+@pytest.mark.parametrize("first", [0, 5])
+@pytest.mark.parametrize("way", ["register_hook", "register_prehook"])
+def test_a_hook_on_an_accumulator_runs_once_a_call(way, first):
+    def script(wrap):
+        learner, calls = Learner(), []
+        update = wrap(learner.update)
+        for i, x in enumerate(batches(8)):
+            if i == first:
+                node = torch.autograd.graph.get_gradient_edge(learner.model[0].weight).node
+                getattr(node, way)(lambda *_: calls.append(1))
+            update(x)
+        return calls, learner.state()
+
+    compare(script, "a hook is on the node that accumulates")
+
+
 def test_leaves_among_the_arguments_are_the_callers_own():
     def script(wrap):
         weight = torch.ones(3, requires_grad=True)

@@ -1,6 +1,7 @@
 """Other threads and signal handlers lose no change, and never see a stand-in or an undo."""
 
 import contextlib
+import multiprocessing
 import os
 import signal
 import threading
@@ -100,6 +101,25 @@ def test_what_another_process_may_write_is_not_undone(monkeypatch):
     )
     (read := fuse(lambda: table.sum()))()
     assert memory[0] == 1 and "something else writes" in read.plan.reason
+
+
+@pytest.mark.parametrize("way", ["a file", "an Array"])
+def test_a_count_that_other_processes_add_to_is_not_undone(way, monkeypatch, tmp_path):
+    if way == "a file":
+        memory = np.memmap(tmp_path / "count", np.int64, "w+", shape=1)
+    else:
+        memory = np.frombuffer(multiprocessing.RawArray("q", 1), np.int64)
+    count, added = torch.from_numpy(memory), []
+    monkeypatch.setattr(Witness, "check_samplers", lambda _: added.append(memory.__iadd__(100)))
+    (step := fuse(lambda: count.add_(1).sum())).repeat(5)
+    assert count == 5 + 100 * len(added) and "other processes share" in step.plan.reason
+
+
+def test_memory_that_numpy_has_only_seen_is_no_obstacle():
+    count = torch.zeros(1)
+    count.numpy()
+    (step := fuse(lambda: count.add_(1).sum())).repeat(5)
+    assert count == 5 and "one graph" in step.plan.reason
 
 
 def test_a_global_that_a_thread_assigns_is_shared():

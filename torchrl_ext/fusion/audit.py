@@ -23,6 +23,7 @@ from torchrl_ext.fusion.ir.traces import Layout
 from torchrl_ext.fusion.ir.tree import Block, Tree
 from torchrl_ext.fusion.ir.tree_spec import dense_copy, flatten, unflatten
 from torchrl_ext.fusion.runtime.reference import Outcome, run_reference
+from torchrl_ext.fusion.state.shared_memory import SharedMemory
 from torchrl_ext.fusion.state.snapshot import Snapshot
 from torchrl_ext.fusion.state.tracker import Tracker
 from torchrl_ext.fusion.trace.callbacks import HostCallback, RecordedCall
@@ -245,10 +246,10 @@ class Audit:
 
     def _was_disturbed(self, python: _Moment, calls: list[RecordedCall]) -> bool:
         """Whether a simulator, a thread or a process may have changed what the step began with."""
-        before, threads = self._before, threading.active_count() > 1
+        before, threads, shared = self._before, threading.active_count() > 1, SharedMemory()
         drawn = (not torch.equal(each.get_state(), state) for each, state in python.generators)
         return (threads and any(drawn)) or any(
-            (calls or threads or before.tensors[i].is_shared())
+            (calls or threads or shared.holds(before.tensors[i]))
             and not torch.equal(before.memory(i), before.contents[i])
             for i in self._footprint.read
         )

@@ -38,6 +38,7 @@ from torchrl_ext.fusion.passes.upload_hoisting import hoist_uploads
 from torchrl_ext.fusion.passes.write_back import write_back
 from torchrl_ext.fusion.runtime.device_graph import DeviceGraphProgram
 from torchrl_ext.fusion.runtime.program import Program
+from torchrl_ext.fusion.state.shared_memory import SharedMemory
 from torchrl_ext.fusion.state.snapshot import Snapshot
 
 EAGER = EagerBackend()
@@ -138,7 +139,7 @@ class Builder:
         try:
             if self._device_graphs is None:
                 # Weights that something else may write during a run have to be read at every step.
-                shared = any(tensor.is_cpu and tensor.is_shared() for tensor in snapshot.tensors)
+                shared = any(map(SharedMemory().holds, snapshot.tensors))
                 self._hoist = main_thread and not shared and not tree.has_callbacks
                 self._dump.begin_program(tree, snapshot)
                 self._tree = self._prepare(tree, inductor)

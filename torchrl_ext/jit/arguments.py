@@ -10,7 +10,7 @@ from tensordict import TensorDictBase, is_tensor_collection
 from torch import Tensor
 
 from torchrl_ext.devices import CPU
-from torchrl_ext.fusion import Unfusable, distinct, is_plain
+from torchrl_ext.fusion import Unfusable, distinct, is_library, is_plain
 from torchrl_ext.jit.history import with_history
 from torchrl_ext.jit.numbers import Number, tensor_of
 from torchrl_ext.jit.pytree import TENSOR, Flattener, Structure
@@ -49,6 +49,10 @@ class Arguments(Flattener):
         self.call = call
         self.structure = self.add((call.args, call.kwargs))
         self.tensors: list[Tensor] = [leaf for leaf in self.leaves if type(leaf) is Tensor]
+
+    def is_constant(self, value: Any) -> bool:
+        """The user's own enums, strings and numbers may have attributes, which are state."""
+        return super().is_constant(value) and is_library(type(value).__module__)
 
     def describe_tensor(self, tensor: Tensor) -> Structure | None:
         if type(tensor) is not Tensor or not is_plain(tensor) or vars(tensor):

@@ -208,6 +208,7 @@ class Audit:
         state.adopt(after)
         self._variants.check_threads(step, self._arguments)
         if witness is not None:
+            self._variants.check_hooks(step)
             self._variants.spend(TRACE)
         if changed:
             self._variants.note_change(step, before, after)
@@ -342,6 +343,7 @@ class Audit:
 
     def _outcome(self, result: Any, picture: Picture) -> Outcome:
         after, changes = self._before.again(), self._moment.changes()
+        after.include_imports(())  # The call may have given a module a new attribute.
         picture.complete(result, after, changes)
         return Outcome(result, changes, picture, after)
 

@@ -30,6 +30,7 @@ _CONSTANTS = (
     *(type(None), bool, int, float, complex, str, bytes, range, enum.Enum, np.generic),
     *(torch.dtype, torch.device, torch.Size, type(...)),
 )
+_INEXACT = (float, complex, np.inexact)
 
 
 class Flattener:
@@ -88,11 +89,14 @@ class Flattener:
         if kind is str and (parts := texts.split(value)):
             self.texts.update(parts.marks)
             return TEXT, parts.between, tuple((self.add(n), spec) for n, spec in parts.numbers)
-        if issubclass(kind, _CONSTANTS) or (kind is type and issubclass(value, Warning)):
-            # With its text, NaN is equal to itself and 0.0 is not equal to -0.0.
-            return CONSTANT, kind, _Float(value) if issubclass(kind, float) else value
+        if self.is_constant(value):
+            return CONSTANT, kind, _Bits(value) if issubclass(kind, _INEXACT) else value
         self.objects.append(value)
         return OBJECT, len(self.objects) - 1
+
+    def is_constant(self, value: Any) -> bool:
+        kind = type(value)
+        return issubclass(kind, _CONSTANTS) or (kind is type and issubclass(value, Warning))
 
     def describe_tensor(self, tensor: Tensor) -> Structure | None:
         """None for one that is to count as an object."""
@@ -167,7 +171,7 @@ class Unflattener:
             numbers = [format(self.build(number), spec) for number, spec in structure[2]]
             return "".join(map("".join, zip(structure[1], [*numbers, ""], strict=True)))
         if tag == CONSTANT:
-            return structure[2].value if type(structure[2]) is _Float else structure[2]
+            return structure[2].value if type(structure[2]) is _Bits else structure[2]
         if tag == KNOWN:
             return self._known(structure[1])
         return (self.nodes if tag == SEEN else self._objects)[structure[1]]
@@ -238,12 +242,14 @@ def _is_record(value: Any) -> bool:
     return is_named and not getattr(value, "__dict__", None)
 
 
-class _Float:
-    def __init__(self, value: float) -> None:
-        self.value, self._text = value, float.hex(value)
+class _Bits:
+    """A number that is compared by its bits: NaN is equal to itself, and 0.0 is not to -0.0."""
+
+    def __init__(self, value: Any) -> None:
+        self.value, self._bits = value, np.asarray(value).tobytes()
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is _Float and self._text == other._text
+        return type(other) is _Bits and self._bits == other._bits
 
     def __hash__(self) -> int:
-        return hash(self._text)
+        return hash(self._bits)

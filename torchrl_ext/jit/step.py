@@ -64,6 +64,7 @@ class CallStep:
         generators: Those that some trace has drawn from.
         isolations: One for each service that it calls, by the id of that.
         compares_objects: Whether the user's code asks if two objects are the same one.
+        hooks_seen: `count_hooks()` when its accumulators were last found to have none.
         sound_call: The number of the last call whose audit has passed.
         suspicions: How many audits in a row have blamed generated code or another thread.
     """
@@ -77,7 +78,7 @@ class CallStep:
         self.endings: list[Ending] = []
         self.columns: dict[tuple[Any, ...], str] = {}
         self.generators: list[torch.Generator] = []
-        self.sound_call = self.suspicions = self.saved_bytes = 0
+        self.sound_call = self.suspicions = self.saved_bytes = self.hooks_seen = 0
         self.disturbed = self.has_cases = self.compares_objects = False
         self.isolations: dict[int, Isolation] = {}
         self._facts: _Facts | None = None

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections import Counter
 
 from torchrl_ext.fusion import Snapshot, Unfusable
+from torchrl_ext.jit.accumulators import count_hooks, find_hooked
 from torchrl_ext.jit.arguments import Arguments
 from torchrl_ext.jit.step import CallStep, Context, NotNow
 from torchrl_ext.jit.threads import Threads
@@ -56,7 +57,19 @@ class Variants:
             step.forget()
         if step.disturbed or (look and (step.has_traces or self.threads.reason)):
             self.check_threads(step, arguments, afresh=step.disturbed)
+        if step.has_traces and step.hooks_seen != count_hooks():
+            self.check_hooks(step)
         return step
+
+    def check_hooks(self, step: CallStep) -> None:
+        """Raise `NotNow` if a replay would leave out a hook on a gradient's accumulator."""
+        hooks = count_hooks()
+        if path := find_hooked(step.graph.snapshot):
+            raise NotNow(
+                f"a hook is on the node that accumulates {path}. Put it on the tensor, with "
+                "register_post_accumulate_grad_hook()"
+            )
+        step.hooks_seen = hooks
 
     def check_threads(self, step: CallStep, arguments: Arguments, afresh: bool = True) -> None:
         """Raise `NotNow` if another thread can reach what the step uses."""

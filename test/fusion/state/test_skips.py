@@ -1,5 +1,6 @@
 """For each rule by which a snapshot skips something, the skipped thing changes."""
 
+import collections
 import dataclasses
 import functools
 import inspect
@@ -16,6 +17,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torchrl.data import LazyTensorStorage, ReplayBuffer
 
+from torchrl_ext import fuse
 from torchrl_ext.fusion.state import skips
 
 
@@ -128,6 +130,36 @@ def test_library_code(name):
     around(build)
 
 
+def test_a_flag_of_a_backend():
+    def build(patch):
+        change = lambda: patch.setattr(torch.backends.cudnn, "benchmark", True)  # noqa: E731
+        return lambda x: x * (1 + torch.backends.cudnn.benchmark), change
+
+    around(build)
+
+
+@pytest.mark.parametrize("is_new", [False, True])
+@pytest.mark.parametrize("owner", [nn.Linear, F])
+def test_a_count_that_is_kept_in_a_library(owner, is_new):
+    def in_class(x):
+        nn.Linear.calls = getattr(nn.Linear, "calls", 0) + 1
+        return x * nn.Linear.calls
+
+    def in_module(x):
+        nn.functional.calls = getattr(nn.functional, "calls", 0) + 1
+        return x * nn.functional.calls
+
+    def script(wrap):
+        if not is_new:
+            owner.calls = 0
+        try:
+            return list(map(wrap(in_module if owner is F else in_class), torch.ones(8, 2)))
+        finally:
+            del owner.calls
+
+    compare(script)
+
+
 def test_class_plumbing():
     def build(patch):
         kind = type("Settings", (), {"__gain__": 1.0})
@@ -209,12 +241,32 @@ def test_an_attribute_that_only_a_format_names():
     compare(script)
 
 
-def test_a_cache_that_is_cleared():
+@pytest.mark.parametrize("refilled", [False, True])
+@pytest.mark.parametrize("size", [None, 4])
+def test_a_cache_that_is_cleared(size, refilled):
     def build(patch):
         gains = [1.0]
-        gain = functools.cache(lambda: gains.pop() if gains else 3.0)
+        gain = functools.lru_cache(size)(lambda: gains.pop() if gains else 3.0)
         gain()
-        return lambda x: x * gain(), gain.cache_clear
+        return lambda x: x * gain(), lambda: gain.cache_clear() or (refilled and gain())
+
+    around(build)
+
+
+@pytest.mark.parametrize("size", [None, 64])
+def test_a_cache_that_others_fill_costs_no_trace(size):
+    gain = functools.lru_cache(size)(lambda i: i + 1.0)
+    scale = fuse(lambda x: x * gain(0))
+    for i in range(60):
+        assert scale(torch.ones(1)) * (i + 1) == gain(i)
+    assert "one graph" in scale.plan.reason
+
+
+def test_the_factory_of_a_defaultdict():
+    def build(patch):
+        gains = collections.defaultdict(lambda: 1.0)
+        change = lambda: setattr(gains, "default_factory", lambda: 2.0)  # noqa: E731
+        return lambda x: x * gains["a"] * gains.pop("a"), change
 
     around(build)
 

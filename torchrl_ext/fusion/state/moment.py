@@ -12,6 +12,7 @@ from torch import Tensor
 from torchrl_ext.devices import resolve_device
 from torchrl_ext.fusion.ir.interpreter import as_bytes
 from torchrl_ext.fusion.ir.traces import storage_id
+from torchrl_ext.fusion.state.shared_memory import SharedMemory
 from torchrl_ext.fusion.state.snapshot import Snapshot
 from torchrl_ext.fusion.state.undo_log import Edit, UndoLog
 from torchrl_ext.fusion.state.walk import generator_id
@@ -83,7 +84,7 @@ class Moment:
         self._written, self.left_out = written, left_out
         self._slots = 0
         self._foreign: set[int] = set()
-        self._containers = UndoLog()
+        self._containers, self._shared = UndoLog(), SharedMemory()
         self._places: set[str] = set()
         self._saved: dict[int, Tensor] = {}  # The bytes that each had.
         self._memory: list[tuple[Mark, Tensor, Tensor]] = []  # As it is, and as it was.
@@ -157,7 +158,7 @@ class Moment:
             if torch.equal(_bits(memory), _bits(old)):
                 continue
             is_own = storage_id(memory) in counted or mark.path in self._written
-            if memory.is_cpu and memory.is_shared():
+            if self._shared.holds(memory):
                 obstacle = obstacle or f"{mark.path} changes, which other processes share"
             elif memory.is_cpu and not (is_own or memory.untyped_storage().resizable()):
                 obstacle = obstacle or f"something else writes memory that it shares in {mark.path}"

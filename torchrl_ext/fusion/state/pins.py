@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from torchrl_ext.fusion.state import kinds
-from torchrl_ext.fusion.state.refs import FilledRef
+from torchrl_ext.fusion.state.refs import CacheRef
 from torchrl_ext.fusion.state.scopes import globals_of
 from torchrl_ext.fusion.state.undo_log import Scan, UndoLog
 from torchrl_ext.fusion.state.walk import Walk
@@ -77,8 +77,8 @@ class Pins:
             self._descend(each, kinds.namespace(each).keys(), None)
         for key in found.caches.keys() - self._watched:
             self._watched.add(key)
-            self._log.add_ref(filled := FilledRef(found.caches[key]))
-            self._others.append(filled.get)
+            self._log.add_ref(cache := CacheRef(found.caches[key]))
+            self._others.append(cache.get)
         self.mark()
 
     def mark(self) -> None:

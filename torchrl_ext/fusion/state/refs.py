@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import gc
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -148,15 +150,26 @@ class WeakAttributeRef(NamedTuple):
         AttributeRef(self.root.get(), self.name).set(value)
 
 
-class FilledRef(NamedTuple):
-    """Whether an `lru_cache` holds anything. Once cleared, it may give other values."""
+class CacheRef:
+    """Gives the same object until an `lru_cache` loses an entry, which may then come out anew."""
 
-    function: Any
+    def __init__(self, function: Any) -> None:
+        self._function, self._epoch, self._counts = function, object(), None
+        self._held: dict[int, Any] = {}
 
-    def get(self) -> bool:
-        return bool(self.function.cache_info().currsize)
+    def get(self) -> object:
+        if (counts := self._function.cache_info()) != self._counts:
+            parts = gc.get_referents(self._function)
+            if counts.maxsize is None:  # Only clearing removes any, so the oldest tell.
+                tables = [each.values() for each in parts if type(each) is dict]
+                parts = [value for each in tables for value in islice(each, 256)]
+            held = dict(zip(map(id, parts), parts, strict=True))
+            if not self._held.keys() <= held.keys():
+                self._epoch = object()
+            self._counts, self._held = counts, held
+        return self._epoch
 
-    def set(self, value: bool) -> None:
+    def set(self, value: object) -> None:
         """It is filled again as it is used."""
 
 

@@ -11,11 +11,16 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from torch import Tensor
+
+from torchrl_ext import upstream
 from torchrl_ext.fusion.state import skips
 from torchrl_ext.fusion.state.kinds import is_library, namespace
 from torchrl_ext.fusion.state.names import Names
-from torchrl_ext.fusion.state.refs import ConstantRef, ItemRef, Root
+from torchrl_ext.fusion.state.refs import AttributeRef, ConstantRef, ItemRef, Root
 
+_DATA = (int, float, list, dict, set, Tensor)
+_FLAG = upstream.find("torch.backends:ContextProp")
 _BUILTINS = frozenset(name for name, value in vars(builtins).items() if callable(value))
 
 
@@ -55,13 +60,32 @@ def roots_of_module(module: types.ModuleType, names: Names) -> Iterator[Root]:
             yield Root(f"{members.get('__name__')}.{name}", ItemRef(members, name))
 
 
-def roots_of_library(module: types.ModuleType, names: Names) -> Iterator[Root]:
-    """The data in a library's module that the user's code names, such as `sys.argv`."""
-    members = namespace(module)
-    for name in sorted(members.keys() & names.by_user):
-        is_data = type(value := members[name]) in (int, float, list, dict, set)
-        if is_data and value is not sys.modules and not name.startswith("__"):
-            yield Root(f"{members.get('__name__')}.{name}", ItemRef(members, name))
+def roots_of_libraries(found: Iterable[Any], names: Names) -> Iterator[Root]:
+    """The data in libraries that the user's code names, such as `sys.argv`.
+
+    Args:
+        found: Modules and classes. Those that the code names in them count too.
+        names: Of the step.
+    """
+    owners = list(found)
+    seen = set(map(id, owners))
+    for owner in owners:  # Grows as it is read.
+        is_class = issubclass(type(owner), type)
+        members = vars(owner) if is_class else namespace(owner)
+        path = f"{owner.__module__}.{owner.__qualname__}" if is_class else members.get("__name__")
+        for name in sorted(members.keys() & names.by_user):
+            kind = type(value := members[name])
+            if name.startswith("__") or id(value) in seen or value is sys.modules:
+                continue
+            if kind in _DATA:
+                ref = AttributeRef(owner, name) if is_class else ItemRef(namespace(owner), name)
+                yield Root(f"{path}.{name}", ref)
+            elif issubclass(kind, type | types.ModuleType) and skips.library_code(value):
+                seen.add(id(value))
+                owners.append(value)
+        for name in sorted(vars(type(owner)).keys() & names.by_user):
+            if type(vars(type(owner))[name]) is _FLAG:  # A flag of `torch.backends`.
+                yield Root(f"{path}.{name}", AttributeRef(owner, name))
 
 
 def roots_of_hooks() -> Iterator[Root]:

@@ -96,9 +96,7 @@ class Snapshot(Walk):
         self.add(scopes.roots_of_imports(names))
         for module in self.modules:  # Grows as it is read.
             self.add(scopes.roots_of_module(module, self.names))
-        for each in list(self.libraries.values()):
-            if isinstance(each, types.ModuleType):
-                self.add(scopes.roots_of_library(each, self.names))
+        self.add(scopes.roots_of_libraries(self.libraries.values(), self.names))
 
     def differences(self, later: Snapshot) -> list[str]:
         """The paths at which another snapshot of the same roots differs, outermost first."""

@@ -8,7 +8,7 @@ import random
 import re
 import types
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Collection, Hashable, Mapping
 from typing import Any, NamedTuple
 
@@ -210,6 +210,8 @@ class Walk:
             self.numbers[path] = ref
         if issubclass(kind, VALUES):
             self.tokens.append((path, (kind, value)))
+            if kind.__dictoffset__:
+                self._enter_extras(value, path, depth + 1)
             return
         if (unread := self._unread) and (
             depth > MAX_DEPTH or len(self.tokens) > unread.tokens.start + MAX_UNREAD_OBJECTS
@@ -226,7 +228,7 @@ class Walk:
     def _describe(self, value: Any, ref: Ref, path: str, depth: int) -> object:
         """Visit what a value holds, and return its token."""
         kind = type(value)
-        if issubclass(kind, (*NUMBERS, enum.Enum)) and not skips.library_code(kind):
+        if issubclass(kind, (*NUMBERS, enum.Enum)) and kind.__dictoffset__:
             self._enter_extras(value, path, depth)
         if issubclass(kind, NUMBERS):
             return kind, float.__repr__(value) if issubclass(kind, float) else repr(value)
@@ -268,8 +270,8 @@ class Walk:
         return token
 
     def _enter_extras(self, value: object, path: str, depth: int) -> None:
-        """The attributes that the user has given a number or an enum's member."""
-        if type(value).__dictoffset__ and id(value) not in self._seen:
+        """The attributes that the user has given a number, a string or an enum's member."""
+        if not skips.library_code(type(value)) and id(value) not in self._seen:
             self._seen[id(value)] = path, value
             self.objects.add(attributes := kinds.namespace(value))
             own = {name: each for name, each in attributes.items() if not name.endswith("_")}
@@ -419,6 +421,9 @@ class Walk:
 
     def _enter_container(self, container: Any, items: Any, path: str, depth: int) -> None:
         self.objects.add(container)
+        if issubclass(type(container), defaultdict):
+            factory = AttributeRef(container, "default_factory")
+            self._watch(factory, f"{path}.default_factory", depth)
         if not isinstance(items, dict):
             unordered = issubclass(type(container), set)
             for i, item in enumerate(items):

@@ -14,6 +14,7 @@ from torchrl_ext.fusion.ir import schemas
 from torchrl_ext.fusion.ir.ops import UNKNOWN_LINE, Buffer, SourceLine, View
 from torchrl_ext.fusion.ir.traces import storage_id
 from torchrl_ext.fusion.ir.tree_spec import is_plain
+from torchrl_ext.fusion.state.shared_memory import SharedMemory
 from torchrl_ext.fusion.state.snapshot import Snapshot
 from torchrl_ext.fusion.state.walk import generator_id
 
@@ -46,6 +47,7 @@ class Buffers:
         self._busy: set[Buffer] = set()
         self._drawn: set[Buffer] = set()
         self._snapshot, self._refuse, self._serial = snapshot, refuse, 0
+        self._shared = SharedMemory()
 
     def __contains__(self, tensor: Tensor) -> bool:
         return storage_id(tensor) in self.by_storage
@@ -144,7 +146,7 @@ class Buffers:
             if other or buffer.kind != "state":
                 self._refuse(f"{where} writes memory that it shares with {other or 'NumPy'}")
         if buffer in self.inputs:
-            if tensor.is_cpu and storage.is_shared():
+            if self._shared.holds(tensor):
                 self._refuse(f"{where} writes {self.label(buffer)}, which other processes share")
             whole = View.dense(buffer, torch.uint8, (storage.nbytes(),)).over(storage)
             self.inputs[buffer] = whole.clone().untyped_storage()
