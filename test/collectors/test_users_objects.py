@@ -226,6 +226,27 @@ def test_float8_entries_are_collected_and_checked_for_nan():
     assert collector.plan.path == "fused"
 
 
+def test_a_plan_that_is_read_beside_a_thread_undoes_none_of_its_changes():
+    policy, stop, ticks = linear_policy(), threading.Event(), []
+    policy.ticks = 0
+
+    def tick():
+        while not stop.wait(0.0005):
+            policy.ticks += 1
+            ticks.append(None)
+
+    (thread := threading.Thread(target=tick)).start()
+    try:
+        collector = SyncDataCollector(Drift(), policy, frames_per_batch=60, fuse=True)
+        assert "only the first batch will tell" in collector.plan.reason
+    finally:
+        stop.set()
+        thread.join()
+    assert policy.ticks == len(ticks)
+    collector.rollout()
+    assert collector.plan.reason == "the whole step runs as one graph"
+
+
 def test_traces_that_overlap_in_threads_leave_torch_as_it_was():
     """The first to begin is the first to end, which context managers do not expect."""
     began, ended = [threading.Event() for _ in "ab"], threading.Event()

@@ -64,7 +64,7 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
     _carrier: TensorDictBase
     _final_rollout: TensorDictBase
     no_cuda_sync: bool
-    _always_traces = False
+    _owns_state = False
     _buffer_is_real = True
     # There is no planner in these two cases.
     _incompatibility: str | None = None  # A private name is missing, so TorchRL's own code runs.
@@ -269,7 +269,7 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
 
     def _make_planner(self) -> Planner[CollectorStep]:
         steps = self.total_frames / max(1, self.n_env)
-        return Planner(self._make_step(), self._fuse, steps, self._obstacle(), self._always_traces)
+        return Planner(self._make_step(), self._fuse, steps, self._obstacle(), self._owns_state)
 
     def _make_builder(self) -> BatchBuilder:
         homes = dict.fromkeys(self._policy_output_keys, self.policy_device)

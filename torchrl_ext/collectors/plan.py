@@ -64,7 +64,7 @@ class Planner(Generic[S]):
         fuse: The collector's argument.
         total_steps: Of each env, over the whole run; may be infinite.
         obstacle: An option of the collector that leaves only the stock path.
-        always_trace: Weigh only whether to compile, and never leave a path for what it costs.
+        owned: The trainer's. No thread changes the state, and no path is left for what it costs.
         often_reset: Python resets the env between runs, after which its state is walked anew.
 
     Attributes:
@@ -77,18 +77,18 @@ class Planner(Generic[S]):
         fuse: bool | str,
         total_steps: float,
         obstacle: str | None,
-        always_trace: bool,
+        owned: bool,
         often_reset: bool = False,
     ) -> None:
         self.step = step
         self._fuse, self._often_reset = fuse, often_reset
         self._insists = fuse is True or fuse == "exact"
-        self._always_trace, self._weighs_costs = always_trace or self._insists, not always_trace
+        self._always_trace, self._owned = owned or self._insists, owned
         self._total_steps = total_steps
         self._steps = self._traces = self._batches = 0
         self._versions = PolicyVersions(step.env)
         self._reasons: list[str] = []
-        self._warned = self._examined = False
+        self._warned = self._examined = self._untried = False
         self._loop: FusedLoop | None = None
         self._boundary: Boundary | SubEnvs | None = None
         if fuse is False:
@@ -107,7 +107,8 @@ class Planner(Generic[S]):
         if not self._examined and carry is not None:
             self._dry_run(carry)
         notes = () if self._loop is None else self._loop.builder.notes
-        reason = "; ".join([*self._reasons, *notes]) or "the whole step runs as one graph"
+        untried = ["another thread is at work, so only the first batch will tell"] * self._untried
+        reason = "; ".join([*self._reasons, *notes, *untried]) or "the whole step runs as one graph"
         if self._loop is None:
             return Plan("stock", reason)
         return Plan(
@@ -116,7 +117,7 @@ class Planner(Generic[S]):
 
     def fill(self, carry: TensorDictBase, output: OutputBuffer) -> int:
         """Run steps until the output is full or the step ends the run. Returns their number."""
-        self.carry, self._examined, at = carry, True, 0
+        self.carry, self._examined, self._untried, at = carry, True, False, 0
         if self._loop is not None:
             self._loop.builder.begin_batch()
         while self._resume() and at < output.steps:
@@ -219,7 +220,7 @@ class Planner(Generic[S]):
         loop.stops_at = has_stop
         loop.may_trace, loop.safety_net.enabled = self._may_trace, True
         loop.builder.compile, loop.builder.exact = self._repays_compiling(), self._fuse == "exact"
-        loop.costs.enforced = self._weighs_costs
+        loop.costs.enforced = not self._owned
         loop.costs.steps_ahead = 0 if math.isinf(self._total_steps) else self._total_steps
         return loop
 
@@ -241,7 +242,8 @@ class Planner(Generic[S]):
             traces_resets = not isinstance(self._boundary, WholeEnv | SubEnvs)
             if traces_resets and isinstance(self.step, CollectorStep):
                 steps = [self.step, *[self.step.then_reset] * 3]
-            self._loop.dry_run(carry, list(map(self._as_traced, steps)))
+            traced = list(map(self._as_traced, steps))
+            self._untried = not self._loop.dry_run(carry, traced, self._owned)
             if self._loop.refusal is None:
                 return
             self._descend(self._loop.refusal)

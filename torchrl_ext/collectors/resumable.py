@@ -33,7 +33,7 @@ class ResumableCollector(SyncDataCollector):
         total_frames: Of the whole run, by which "auto" decides whether to compile.
     """
 
-    _always_traces = True  # However short the run, because only a traced env can be saved.
+    _owns_state = True  # It traces however short the run, as only a traced env can be saved.
 
     def __init__(
         self,

@@ -42,6 +42,7 @@ from torchrl_ext.fusion.state.settings import torch_settings, visible_code
 from torchrl_ext.fusion.state.settings_ref import SettingsRef
 from torchrl_ext.fusion.state.skips import MAX_INT, is_number
 from torchrl_ext.fusion.state.snapshot import Snapshot
+from torchrl_ext.fusion.state.threads import Threads, busy_generators
 from torchrl_ext.fusion.state.walk import PARTS
 from torchrl_ext.fusion.trace.callbacks import HostCallback, RecordedCall, Shortcut, UnguardedCall
 from torchrl_ext.fusion.trace.host_kernels import HostKernel, calling_kernels, is_kernel
@@ -72,12 +73,14 @@ __all__ = [
     "Shortcut",
     "Snapshot",
     "Step",
+    "Threads",
     "TreeSpec",
     "TupleItemRef",
     "Unfusable",
     "UnguardedCall",
     "WeakRef",
     "Witness",
+    "busy_generators",
     "calling_kernels",
     "describe_compiler",
     "distinct",

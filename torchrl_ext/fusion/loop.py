@@ -22,6 +22,7 @@ from torchrl_ext.fusion.state.moving_views import MovingViews
 from torchrl_ext.fusion.state.saving import SavedState
 from torchrl_ext.fusion.state.settings import torch_settings
 from torchrl_ext.fusion.state.snapshot import Snapshot
+from torchrl_ext.fusion.state.threads import Threads
 from torchrl_ext.fusion.state.tracker import Tracker
 from torchrl_ext.fusion.trace.callbacks import HostCallback, RecordedCall
 from torchrl_ext.fusion.trace.host_kernels import is_kernel
@@ -134,13 +135,21 @@ class FusedLoop:
         """Tell the trace under way, if there is one, that its step cannot be replayed."""
         self._tracer.refuse(reason)
 
-    def dry_run(self, carry: TensorDictBase, steps: list[Step]) -> None:
-        """Find the refusals that a few steps show, and leave everything as it was."""
+    def dry_run(self, carry: TensorDictBase, steps: list[Step], owned: bool) -> bool:
+        """Find the refusals that a few steps show, and leave everything as it was.
+
+        Returns False, with nothing tried, if another thread's changes might be undone too. `owned`
+        says that there can be none.
+        """
         try:
-            last = self._tracer.dry_run(self._state.look(), steps, carry, self.builder.exact)
+            snapshot, threads = self._state.look(), Threads()
+            if not owned and (threads.look(snapshot, []) or threads.run_user_code):
+                return False
+            last = self._tracer.dry_run(snapshot, steps, carry, self.builder.exact)
             self._state.roots = last.roots
         except Unfusable as refusal:
             self._give_up(refusal)
+        return True
 
     @property
     def _snapshot(self) -> Snapshot:

@@ -13,7 +13,7 @@ followed.py     numbers that change and lists that grow
 history.py      autograd's graphs at the edges of a call
 services.py     replay buffers, ranks and loggers, which Python calls; `methods.py` makes the calls
 isolation.py    whether a service shares the function's objects
-threads.py      whether another thread shares the function's objects
+accumulators.py hooks on the nodes that accumulate gradients
 numbers.py      the stand-in for a number; `operands.py` gives it to torch, `texts.py` formats it
 substitutes.py  library functions in a form that traces
 pytree.py       splits containers into their structure and their tensors

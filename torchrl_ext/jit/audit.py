@@ -23,6 +23,7 @@ from torchrl_ext.fusion import (
     Snapshot,
     Unfusable,
     Witness,
+    busy_generators,
     torch_settings,
     version_of,
     visible_code,
@@ -36,7 +37,6 @@ from torchrl_ext.jit.pytree import Contents
 from torchrl_ext.jit.rehearsal import CHANGES_ARGUMENT, Rehearsal
 from torchrl_ext.jit.step import CallStep, OneByOne
 from torchrl_ext.jit.substitutes import SUBSTITUTED
-from torchrl_ext.jit.threads import busy_generators
 from torchrl_ext.jit.variants import TRACE, Variants
 
 

@@ -7,11 +7,10 @@ from __future__ import annotations
 
 from collections import Counter
 
-from torchrl_ext.fusion import Snapshot, Unfusable
+from torchrl_ext.fusion import Snapshot, Threads, Unfusable
 from torchrl_ext.jit.accumulators import count_hooks, find_hooked
 from torchrl_ext.jit.arguments import Arguments
 from torchrl_ext.jit.step import CallStep, Context, NotNow
-from torchrl_ext.jit.threads import Threads
 
 MAX_VARIANTS = 6
 MUTATIONS = 4  # Calls in a row that may change one Python object, as when they fill caches.

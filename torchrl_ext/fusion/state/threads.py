@@ -9,7 +9,8 @@ from collections.abc import Iterable
 
 import torch
 
-from torchrl_ext.fusion import Reach, Snapshot
+from torchrl_ext.fusion.state.reach import Reach
+from torchrl_ext.fusion.state.snapshot import Snapshot
 
 RECHECK_CALLS = 256  # A thread that shared the state is looked at again after so many plain calls.
 QUIET_SECONDS, QUIET_TRIES = 0.02, 4
@@ -24,13 +25,14 @@ class Threads:
     """Whether another thread can reach some state, as it was found for the present threads.
 
     Attributes:
+        run_user_code: Whether one does, and so may use globals that the state does not have yet.
         may_draw: Whether the code of one seems to draw from torch's default generators.
         reason: Why calls run plainly; None while no thread is known to share the state.
     """
 
     def __init__(self) -> None:
         self.reason: str | None = None
-        self.may_draw = False
+        self.may_draw = self.run_user_code = False
         self._known: list[threading.Thread] = []
         self._calls = 0
 
@@ -53,6 +55,7 @@ class Threads:
         afresh |= self.reason is not None
         cleared = set() if afresh else {thread.ident for thread in self._known if thread.is_alive()}
         self.may_draw &= not afresh
+        self.run_user_code &= not afresh
         self.reason, self._known, self._calls = None, threading.enumerate(), 0
         frames = sys._current_frames()
         del frames[threading.get_ident()]
@@ -62,6 +65,7 @@ class Threads:
                 continue
             reach = Reach(snapshot)
             reach.add_frames(frame)
+            self.run_user_code |= bool(reach.names)
             draws = not reach.names.isdisjoint(DRAWS) and "generator" not in reach.names
             self.may_draw |= draws and "torch" in reach.names and "random" not in reach.names
             if paths := reach.shared() or [
