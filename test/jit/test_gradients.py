@@ -119,6 +119,35 @@ def test_a_hook_on_an_accumulator_runs_once_a_call(way, first):
     compare(script, "a hook is on the node that accumulates")
 
 
+def test_a_hook_on_the_accumulator_of_a_weight_that_is_frozen_between_calls():
+    def script(wrap):
+        weight, calls = torch.nn.Parameter(torch.ones(3)), []
+        node = torch.autograd.graph.get_gradient_edge(weight).node
+
+        def update(x):
+            (weight.requires_grad_() * x).sum().backward()
+            weight.requires_grad_(False)
+
+        update = wrap(update)
+        for i, x in enumerate(batches(10)):
+            if i == 7:
+                node.register_hook(lambda *_: calls.append(1))
+            update(x)
+        return calls, weight.grad, weight.requires_grad
+
+    compare(script, "a hook is on the node that accumulates")
+
+
+def test_a_hook_on_an_accumulator_is_nothing_to_a_forward_pass():
+    def script(wrap):
+        model = Learner().model
+        node = torch.autograd.graph.get_gradient_edge(model[0].weight).node
+        node.register_hook(lambda *_: None)
+        return list(map(wrap(torch.no_grad()(lambda x: model(x))), batches(5)))
+
+    compare(script)
+
+
 def test_leaves_among_the_arguments_are_the_callers_own():
     def script(wrap):
         weight = torch.ones(3, requires_grad=True)

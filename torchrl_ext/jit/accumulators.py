@@ -20,9 +20,12 @@ def find_hooked(snapshot: Snapshot) -> str | None:
     global _probes
     with torch.inference_mode(False):
         for i, leaf in snapshot.gradients.items():
-            if not (leaf.requires_grad and leaf.is_leaf) or leaf.is_inference():
+            is_differentiable = leaf.is_floating_point() or leaf.is_complex()
+            if not (leaf.is_leaf and is_differentiable) or leaf.is_inference():
                 continue
-            node = torch.autograd.graph.get_gradient_edge(leaf).node
+            was = leaf.requires_grad  # The function may thaw it for a while.
+            node = torch.autograd.graph.get_gradient_edge(leaf.requires_grad_()).node
+            leaf.requires_grad_(was)
             for register in (node.register_prehook, node.register_hook):
                 _probes += 1
                 with register(lambda *_: None) as handle:  # Only a handle shows the hooks.

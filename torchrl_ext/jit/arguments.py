@@ -52,7 +52,10 @@ class Arguments(Flattener):
 
     def is_constant(self, value: Any) -> bool:
         """The user's own enums, strings and numbers may have attributes, which are state."""
-        return super().is_constant(value) and is_library(type(value).__module__)
+        if not (is_constant := super().is_constant(value)) or is_library(type(value).__module__):
+            return is_constant
+        self.kinds[type(value)] = None
+        return not getattr(value, "__dict__", None)
 
     def describe_tensor(self, tensor: Tensor) -> Structure | None:
         if type(tensor) is not Tensor or not is_plain(tensor) or vars(tensor):

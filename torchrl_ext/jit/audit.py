@@ -208,6 +208,7 @@ class Audit:
         state.adopt(after)
         self._variants.check_threads(step, self._arguments)
         if witness is not None:
+            step.runs_backward |= "run_backward" in witness.builtins
             self._variants.check_hooks(step)
             self._variants.spend(TRACE)
         if changed:

@@ -45,7 +45,7 @@ class Flattener:
         leaves: The tensors and the numbers.
         nodes: Each tensor and container, once. An `Unflattener` lists them in the same order.
         objects: Whatever is none of these.
-        kinds: The types of the sequences. A named tuple's may have methods of the user's.
+        kinds: The types that may have members of the user's, such as a named tuple's.
         texts: The indices of the marks that were found in strings.
     """
 

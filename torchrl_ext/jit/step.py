@@ -79,7 +79,7 @@ class CallStep:
         self.columns: dict[tuple[Any, ...], str] = {}
         self.generators: list[torch.Generator] = []
         self.sound_call = self.suspicions = self.saved_bytes = self.hooks_seen = 0
-        self.disturbed = self.has_cases = self.compares_objects = False
+        self.disturbed = self.runs_backward = self.has_cases = self.compares_objects = False
         self.isolations: dict[int, Isolation] = {}
         self._facts: _Facts | None = None
 

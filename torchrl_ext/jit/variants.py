@@ -63,7 +63,7 @@ class Variants:
     def check_hooks(self, step: CallStep) -> None:
         """Raise `NotNow` if a replay would leave out a hook on a gradient's accumulator."""
         hooks = count_hooks()
-        if path := find_hooked(step.graph.snapshot):
+        if step.runs_backward and (path := find_hooked(step.graph.snapshot)):
             raise NotNow(
                 f"a hook is on the node that accumulates {path}. Put it on the tensor, with "
                 "register_post_accumulate_grad_hook()"

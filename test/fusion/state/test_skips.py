@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import enum
 import functools
 import inspect
 import logging
@@ -138,6 +139,16 @@ def test_a_flag_of_a_backend():
     around(build)
 
 
+@pytest.mark.parametrize("owner", [nn.Module, torch.Tensor])
+def test_data_that_a_class_of_a_library_hands_down(owner):
+    def build(patch):
+        holder = nn.Tanh() if owner is nn.Module else torch.ones(1)
+        patch.setattr(owner, "gains", (1.0,), raising=False)
+        return lambda x: x * holder.gains[0], lambda: setattr(owner, "gains", (2.0,))
+
+    around(build)
+
+
 @pytest.mark.parametrize("is_new", [False, True])
 @pytest.mark.parametrize("owner", [nn.Linear, F])
 def test_a_count_that_is_kept_in_a_library(owner, is_new):
@@ -253,7 +264,47 @@ def test_a_cache_that_is_cleared(size, refilled):
     around(build)
 
 
-@pytest.mark.parametrize("size", [None, 64])
+@pytest.mark.parametrize("size", [None, 1, 8])
+def test_the_object_that_a_cache_gives(size):
+    def build(patch):
+        @functools.lru_cache(size)
+        def settings(name):
+            return types.SimpleNamespace(gain=1.0)
+
+        return lambda x: x * settings("a").gain, lambda: setattr(settings("a"), "gain", 2.0)
+
+    around(build)
+
+
+@pytest.mark.parametrize("is_filled", [False, True])
+def test_a_count_in_the_object_that_a_cache_gives(is_filled):
+    def script(wrap):
+        @functools.cache
+        def stats():
+            return types.SimpleNamespace(calls=0)
+
+        def function(x):
+            stats().calls += 1
+            return x * stats().calls
+
+        if is_filled:
+            stats()
+        return list(map(wrap(function), torch.ones(8, 2))), stats().calls
+
+    compare(script)
+
+
+@pytest.mark.parametrize("base", [enum.Enum, enum.IntEnum, enum.StrEnum])
+def test_the_class_of_an_enum(base):
+    def build(patch):
+        mode = base("Mode", "A").A
+        type(mode).gains = gains = {"a": 1.0}
+        return lambda x: x * mode.gains["a"], lambda: gains.update(a=2.0)
+
+    around(build)
+
+
+@pytest.mark.parametrize("size", [None, 4, 64])
 def test_a_cache_that_others_fill_costs_no_trace(size):
     gain = functools.lru_cache(size)(lambda i: i + 1.0)
     scale = fuse(lambda x: x * gain(0))

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from torchrl_ext.fusion.state import kinds
-from torchrl_ext.fusion.state.refs import CacheRef
+from torchrl_ext.fusion.state.caches import CacheRef
 from torchrl_ext.fusion.state.scopes import globals_of
 from torchrl_ext.fusion.state.undo_log import Scan, UndoLog
 from torchrl_ext.fusion.state.walk import Walk

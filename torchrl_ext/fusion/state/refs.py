@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import functools
-import gc
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -148,29 +146,6 @@ class WeakAttributeRef(NamedTuple):
 
     def set(self, value: Any) -> None:
         AttributeRef(self.root.get(), self.name).set(value)
-
-
-class CacheRef:
-    """Gives the same object until an `lru_cache` loses an entry, which may then come out anew."""
-
-    def __init__(self, function: Any) -> None:
-        self._function, self._epoch, self._counts = function, object(), None
-        self._held: dict[int, Any] = {}
-
-    def get(self) -> object:
-        if (counts := self._function.cache_info()) != self._counts:
-            parts = gc.get_referents(self._function)
-            if counts.maxsize is None:  # Only clearing removes any, so the oldest tell.
-                tables = [each.values() for each in parts if type(each) is dict]
-                parts = [value for each in tables for value in islice(each, 256)]
-            held = dict(zip(map(id, parts), parts, strict=True))
-            if not self._held.keys() <= held.keys():
-                self._epoch = object()
-            self._counts, self._held = counts, held
-        return self._epoch
-
-    def set(self, value: object) -> None:
-        """It is filled again as it is used."""
 
 
 class Root(NamedTuple):

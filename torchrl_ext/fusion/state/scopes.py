@@ -8,18 +8,24 @@ import functools
 import os
 import sys
 import types
+from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from torchrl_ext import upstream
 from torchrl_ext.fusion.state import skips
+from torchrl_ext.fusion.state.caches import ResultRef, results_of
 from torchrl_ext.fusion.state.kinds import is_library, namespace
 from torchrl_ext.fusion.state.names import Names
 from torchrl_ext.fusion.state.refs import AttributeRef, ConstantRef, ItemRef, Root
 
-_DATA = (int, float, list, dict, set, Tensor)
+_DATA = (
+    *(int, float, type(None), tuple, list, dict, set, deque, types.SimpleNamespace),
+    *(Tensor, np.ndarray, np.number),
+)
 _FLAG = upstream.find("torch.backends:ContextProp")
 _BUILTINS = frozenset(name for name, value in vars(builtins).items() if callable(value))
 
@@ -67,17 +73,20 @@ def roots_of_libraries(found: Iterable[Any], names: Names) -> Iterator[Root]:
         found: Modules and classes. Those that the code names in them count too.
         names: Of the step.
     """
-    owners = list(found)
+    owners = [*found, Tensor]
     seen = set(map(id, owners))
     for owner in owners:  # Grows as it is read.
         is_class = issubclass(type(owner), type)
         members = vars(owner) if is_class else namespace(owner)
+        if is_class:
+            owners += [base for base in owner.__bases__ if id(base) not in seen]
+            seen.update(map(id, owner.__bases__))
         path = f"{owner.__module__}.{owner.__qualname__}" if is_class else members.get("__name__")
         for name in sorted(members.keys() & names.by_user):
             kind = type(value := members[name])
             if name.startswith("__") or id(value) in seen or value is sys.modules:
                 continue
-            if kind in _DATA:
+            if issubclass(kind, _DATA):
                 ref = AttributeRef(owner, name) if is_class else ItemRef(namespace(owner), name)
                 yield Root(f"{path}.{name}", ref)
             elif issubclass(kind, type | types.ModuleType) and skips.library_code(value):
@@ -86,6 +95,17 @@ def roots_of_libraries(found: Iterable[Any], names: Names) -> Iterator[Root]:
         for name in sorted(vars(type(owner)).keys() & names.by_user):
             if type(vars(type(owner))[name]) is _FLAG:  # A flag of `torch.backends`.
                 yield Root(f"{path}.{name}", AttributeRef(owner, name))
+
+
+def roots_of_cache(cache: Any, names: Names, known: list[Root]) -> Iterator[Root]:
+    """The objects that an `lru_cache` gives, such as the one instance of some settings."""
+    name = str(getattr(cache, "__name__", ""))
+    if name in names.by_user or not name.isidentifier():
+        seen = {id(ref.get()) for _, ref in known if type(ref) is ResultRef}
+        for result in results_of(cache):
+            if id(result) not in seen and type(result) not in (bool, int, float, str, type(None)):
+                seen.add(id(result))
+                yield Root(f"{name}(<entry {len(seen)}>)", ResultRef(result))
 
 
 def roots_of_hooks() -> Iterator[Root]:

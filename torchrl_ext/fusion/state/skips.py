@@ -63,6 +63,7 @@ def machinery(kind: type) -> bool:
     module = str(kind.__module__)
     return (
         issubclass(kind, (logging.Logger, types.CodeType, kinds.SCRIPT_CODE))
+        or issubclass(kind, types.UnionType | types.GenericAlias)
         or (module in ("builtins", "collections", "_collections") and hasattr(kind, "__get__"))
         or module.startswith(("torch._ops", "typing"))
         or kind.__name__.startswith("pybind11_detail_function_record")

@@ -89,6 +89,8 @@ class Snapshot(Walk):
         if by_user:
             self.add(scopes.roots_of_code(code, scope))
             self.include_imports(())
+            for cache in list(self.caches.values()):
+                self.add(scopes.roots_of_cache(cache, self.names, self.roots))
         return grown or len(self.tokens) > before
 
     def include_imports(self, names: Iterable[str]) -> None:

@@ -9,6 +9,7 @@ from torchrl_ext.fusion.errors import Unfusable
 from torchrl_ext.fusion.ir.traces import Layout, Trace, slot_views
 from torchrl_ext.fusion.ir.tree_spec import TreeSpec, is_plain
 from torchrl_ext.fusion.state import renewal, scopes
+from torchrl_ext.fusion.state.caches import ResultRef
 from torchrl_ext.fusion.state.names import Names
 from torchrl_ext.fusion.state.pins import Code, Pins
 from torchrl_ext.fusion.state.refs import ConstantRef, Root, WeakRef
@@ -69,7 +70,8 @@ class Tracker:
 
     def whole(self) -> Snapshot:
         """The same with nothing left out, so that paths do not depend on what has happened."""
-        return Snapshot(self.roots if self.snapshot is None else self.snapshot.roots, self._sealed)
+        roots = self.roots if self.snapshot is None else self.snapshot.roots
+        return Snapshot((each for each in roots if type(each.ref) is not ResultRef), self._sealed)
 
     def adopt(self, snapshot: Snapshot) -> Snapshot:
         self.snapshot, self._layout, self._regraded = snapshot, None, {}

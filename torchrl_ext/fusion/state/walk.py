@@ -270,12 +270,13 @@ class Walk:
         return token
 
     def _enter_extras(self, value: object, path: str, depth: int) -> None:
-        """The attributes that the user has given a number, a string or an enum's member."""
+        """The attributes and the class of the user's own number, string or enum's member."""
         if not skips.library_code(type(value)) and id(value) not in self._seen:
             self._seen[id(value)] = path, value
             self.objects.add(attributes := kinds.namespace(value))
-            own = {name: each for name, each in attributes.items() if not name.endswith("_")}
+            own = {k: v for k, v in attributes.items() if not k.startswith("_") or k[-1] != "_"}
             self._visit_members(own, attributes, path, depth, of_user=True)
+            self._visit_type(value, path, depth)
 
     def _describe_tensor(self, tensor: Tensor, ref: Ref, path: str, depth: int) -> object:
         if not is_plain(tensor):
@@ -432,6 +433,8 @@ class Walk:
             return
         for i, (key, item) in enumerate(items.items()):
             if issubclass(type(key), str):
+                if type(key).__dictoffset__:
+                    self._enter_extras(key, f"{path}[key {i}]", depth)
                 self._visit(item, ItemRef(container, key), f"{path}[{key!r}]", depth)
             else:
                 self._visit(key, ConstantRef(key), f"{path}[key {i}]", depth)
