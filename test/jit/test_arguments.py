@@ -237,3 +237,20 @@ def test_repeat_and_map_are_loops_of_calls():
 def test_mistakes_are_named(mistake):
     with pytest.raises(UsageError, match="takes a"):
         mistake()
+
+
+def test_a_result_may_be_an_object_that_the_call_has_replaced():
+    def script(wrap):
+        held = {"stats": {"row": torch.zeros(2)}}
+
+        def swap(x):
+            old, held["stats"] = held["stats"], {"row": x * 2}
+            return old
+
+        swap, results = wrap(swap), []
+        for x in torch.randn(6, 2):
+            old = held["stats"]
+            results.append((swap(x) is old, old))
+        return results, swap.map(torch.randn(4, 2))
+
+    compare(script)

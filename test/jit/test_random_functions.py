@@ -35,9 +35,9 @@ def test_a_random_function(first, uncompiled):
     assert list(map(check, range(first, first + 12))).count(REPLAYED) >= 4
 
 
-@pytest.mark.parametrize("seed", [2150, 2347])
+@pytest.mark.parametrize("seed", [2150, 2347, 10268])
 def test_a_rare_function(seed, uncompiled):
-    """These change an object and then replace it, and raise the version count of a row."""
+    """These change or return an object that they replace, and raise the version count of a row."""
     assert "cannot" not in check(seed)
 
 

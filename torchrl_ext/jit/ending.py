@@ -113,6 +113,7 @@ class Finish:
     ) -> None:
         assert output.spec is not None
         self._graph, self._former, self._cases = graph, former, cases
+        self._former_holders = graph.snapshot.holders
         self._endings = [endings[case] for case in cases]
         self._counts = [(endings[case], cases.count(case)) for case in set(cases)]
         self._columns = {name: output.columns[i] for i, (name, _) in enumerate(output.spec.entries)}
@@ -144,6 +145,7 @@ class Finish:
                 if origin == i and i in last.written_slots:
                     distinct(untracked(former[i])).copy_(distinct(snapshot.tensors[i]))
         if last.replaced:  # The old holders keep their old tensors.
+            self._former_holders = list(snapshot.holders)
             final = {i: snapshot.tensors[i] for i in rebound} | final
             for i in rebound:
                 snapshot.rebind(i, former[i])
@@ -167,13 +169,19 @@ class Finish:
         snapshot, results = self._graph.snapshot, []
         for ending, columns in zip(self._endings, self._rows(shared), strict=True):
             leaves = [self._tensor(leaf, columns, arguments) for leaf in ending.leaves]
-            values = Unflattener(leaves, (), arguments.nodes, lambda i: snapshot.holders[i].value)
+            values = Unflattener(leaves, (), arguments.nodes, self._holder)
             result, edits, appended = values.build(ending.structure)
             apply_edits(arguments.nodes, edits)
             for path, item in appended:
                 snapshot.places[path][0].get().append(item)
             results.append(result)
         return results
+
+    def _holder(self, position: int) -> Any:
+        """An object of the state. A position's complement is the one that was there before."""
+        if position < 0:
+            return self._former_holders[~position].value
+        return self._graph.snapshot.holders[position].value
 
     def _origins(self) -> dict[int, Origin]:
         """Where the tensor of each rebound slot comes from, after all the steps."""

@@ -148,7 +148,8 @@ class Rehearsal:
         before, ours = self._before, self._step.own_storages()
         self._slots = {id(tensor): i for i, tensor in enumerate(before.tensors)}
         self._homes = self._find_homes(after, ours)
-        known = {id(each.value): i for i, each in reversed(list(enumerate(after.holders)))}
+        known = {id(each.value): ~i for i, each in enumerate(before.holders)}  # If it is replaced.
+        known |= {id(each.value): i for i, each in reversed(list(enumerate(after.holders)))}
         known.pop(id(None), None)
         flat = Flattener(seen=self._nodes, known=known)
         structure = flat.add(left)
