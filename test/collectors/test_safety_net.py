@@ -30,7 +30,8 @@ pytestmark = pytest.mark.filterwarnings("error:torchrl_ext")
 
 @pytest.fixture
 def hidden(monkeypatch):
-    """Such an object in a library's module is not looked into."""
+    """Changes an object that snapshots are made to miss."""
+    monkeypatch.setattr("torchrl_ext.fusion.state.scopes.roots_of_libraries", lambda *_: ())
     monkeypatch.setattr(math, "gains", gains := collections.deque(), raising=False)
     return gains.append
 
