@@ -6,6 +6,8 @@ import pytest
 import torch
 from support.twins import Learner, batches, compare
 
+from torchrl_ext import fuse
+
 pytestmark = pytest.mark.usefixtures("uncompiled")
 
 # Each lets `value` out of the function, or gives it back to the caller.
@@ -162,3 +164,33 @@ def test_leaves_among_the_arguments_are_the_callers_own():
         return weight, weight.grad, weight._version
 
     compare(script)
+
+
+def test_what_an_inference_block_makes_stays_an_inference_tensor():
+    def script(wrap):
+        held = types.SimpleNamespace(hidden=torch.zeros(2, 3))
+
+        @wrap
+        @torch.inference_mode()
+        def act(x):
+            held.hidden = held.hidden + x
+            action = held.hidden.t().tanh()
+            return action, action[0]
+
+        results = [act(x) for x in torch.randn(5, 2, 3)] + act.map(torch.randn(3, 2, 3))
+        flags = [[each.is_inference() for each in pair] for pair in results]
+        shared = [whole.data_ptr() == part.data_ptr() for whole, part in results]
+        return results, flags, shared, held.hidden, held.hidden.is_inference()
+
+    assert "one graph" in compare(script)[0].plan.reason
+
+
+def test_an_inference_tensor_cannot_be_saved_for_the_backward_pass():
+    update = fuse(Learner().update)
+    for x in batches(5):
+        update(x)
+    with torch.inference_mode():
+        x = x.clone()
+    for _ in range(3):
+        with pytest.raises(RuntimeError, match="Inference tensors cannot be saved"):
+            update(x)

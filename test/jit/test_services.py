@@ -1,7 +1,9 @@
 """Replay buffers and other ranks, inside a fused function."""
 
+import warnings
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from support.launch import ROOT, finish, torchrun
@@ -145,6 +147,22 @@ def test_a_warning_of_torchs_is_given_at_each_call(uncompiled):
             return loss.map(torch.randn(5, 4, 2)), [(w.filename, w.lineno) for w in caught]
 
     assert "one graph" in compare(script)[0].plan.reason
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: x.std(), lambda x: x * float(np.float64(1) / 0)], ids=["torch", "numpy"]
+)
+def test_a_warning_of_native_code_is_given_at_each_call(function, uncompiled):
+    def script(wrap):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            results = wrap(function).map(torch.ones(8, 1))
+        for each in caught:
+            if "torchrl_ext" in str(each.message):
+                warnings.warn(each.message, stacklevel=1)
+        return results, [each.lineno for each in caught if "torchrl_ext" not in str(each.message)]
+
+    compare(script, "shows a warning in every call")
 
 
 def test_a_transform_sees_the_functions_with_blocks(uncompiled):

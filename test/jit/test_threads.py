@@ -1,6 +1,7 @@
 """Other threads and signal handlers lose no change, and never see a stand-in or an undo."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import signal
@@ -103,12 +104,15 @@ def test_what_another_process_may_write_is_not_undone(monkeypatch):
     assert memory[0] == 1 and "something else writes" in read.plan.reason
 
 
-@pytest.mark.parametrize("way", ["a file", "an Array"])
-def test_a_count_that_other_processes_add_to_is_not_undone(way, monkeypatch, tmp_path):
+@pytest.mark.parametrize("way", ["a file", "an Array", "an Array and gc.freeze"])
+def test_a_count_that_other_processes_add_to_is_not_undone(way, monkeypatch, tmp_path, request):
     if way == "a file":
         memory = np.memmap(tmp_path / "count", np.int64, "w+", shape=1)
     else:
         memory = np.frombuffer(multiprocessing.RawArray("q", 1), np.int64)
+    if "freeze" in way:
+        gc.freeze()
+        request.addfinalizer(gc.unfreeze)
     count, added = torch.from_numpy(memory), []
     monkeypatch.setattr(Witness, "check_samplers", lambda _: added.append(memory.__iadd__(100)))
     (step := fuse(lambda: count.add_(1).sum())).repeat(5)

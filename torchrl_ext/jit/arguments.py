@@ -65,7 +65,8 @@ class Arguments(Flattener):
         needs_gradient = tensor.requires_grad
         if tensor.is_leaf and (needs_gradient or tensor.grad is not None):
             return None
-        return TENSOR, tensor.dtype, tensor.shape, tensor.stride(), tensor.device, needs_gradient
+        kind = needs_gradient, tensor.is_inference()
+        return TENSOR, tensor.dtype, tensor.shape, tensor.stride(), tensor.device, kind
 
     def check(self, calls: int) -> None:
         """Refuse those that no graph can take, or that are too large to copy for so many calls."""

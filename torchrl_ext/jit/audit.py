@@ -214,6 +214,9 @@ class Audit:
         if changed:
             self._variants.note_change(step, before, after)
             return False
+        if witness is not None and witness.has_warned and not step.context.owned:
+            self._variants.note_warning()
+            return False
         if truth.changes.obstacle:
             raise Unfusable(truth.changes.obstacle)
         if path := before.edited_and_dropped(after):

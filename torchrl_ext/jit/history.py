@@ -23,6 +23,9 @@ class Spent(NamedTuple):
     leaves: tuple[int, ...]
 
 
+INFERENCE = Spent("inference mode", ())  # A tensor that was made there can never have a history.
+
+
 class Histories:
     """Judges the graphs of one rehearsal.
 
@@ -52,7 +55,8 @@ class Histories:
     def spent(self, tensor: Tensor, slots: Mapping[int, int], verb: str) -> Spent | None:
         """The history of a tensor that leaves the function. `slots` go by their tensors' ids."""
         if not tensor.requires_grad:
-            return None
+            has_own_block = tensor.is_inference() and not torch.is_inference_mode_enabled()
+            return INFERENCE if has_own_block else None
         nodes = list(_nodes([tensor], self._outside))
         freed = set(filter(_is_freed, nodes))
         # A backward pass for some inputs alone, such as a probe's weights, needs no freed node.
@@ -69,6 +73,10 @@ class Histories:
 
 def with_history(tensor: Tensor, name: str, leaves: Collection[Tensor] = ()) -> Tensor:
     """The same memory, with a history that leads to these leaves and takes no backward pass."""
+    if name == INFERENCE.name:
+        with torch.inference_mode():
+            memory, offset = tensor.untyped_storage(), tensor.storage_offset()
+            return tensor.new_empty(0).set_(memory, offset, tensor.shape, tensor.stride())
     with torch.inference_mode(False), torch.enable_grad():
         anchor = () if leaves else (torch.empty(0, requires_grad=True),)
         return _spent_function(name).apply([tensor.detach()], *leaves, *anchor)

@@ -207,6 +207,7 @@ class Picture:
             steps = zip(tensor.shape, tensor.stride(), strict=True)
             self.facts[f"the strides of {path}"] = [stride for size, stride in steps if size > 1]
             self.facts[f"the history of {path}"] = tensor.requires_grad, tensor.is_leaf
+            self.facts[f"the inference mode of {path}"] = tensor.is_inference()
             self.facts[f"the attributes of {path}"] = type(tensor), list(vars(tensor))
             offset = int(tensor.storage_offset())
             first, origin = self._storages.setdefault(storage_id(tensor), (path, offset))

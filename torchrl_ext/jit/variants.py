@@ -123,6 +123,14 @@ class Variants:
                 "keep it in a tensor"
             )
 
+    def note_warning(self) -> None:
+        """Native code has shown a warning, which a replay cannot. Most are shown only once."""
+        self._mutations["a warning"] += 1
+        if self._mutations["a warning"] >= MUTATIONS:
+            raise Unfusable(
+                "native code shows a warning in every call. Mend its cause, or filter it out"
+            )
+
     def _choose(self, arguments: Arguments) -> CallStep:
         if self.steps and self._seen_version != self._context.followed.version:
             self._seen_version, self.steps = self._context.followed.version, self.steps[:1]

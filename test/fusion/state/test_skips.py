@@ -276,6 +276,46 @@ def test_the_object_that_a_cache_gives(size):
     around(build)
 
 
+@pytest.mark.parametrize("size", [None, 128])
+def test_an_old_object_in_a_large_cache(size):
+    def build(patch):
+        settings = functools.lru_cache(size)(lambda i: types.SimpleNamespace(gain=1.0))
+        first, *_ = map(settings, range(100))
+
+        def function(x):
+            gains = [settings(i).gain for i in range(100)]
+            return x * gains[0]
+
+        return function, lambda: setattr(first, "gain", 2.0)
+
+    around(build)
+
+
+SWITCHES = {
+    "tf32": (
+        lambda: torch.backends.cuda.matmul.allow_tf32,
+        lambda on: setattr(torch.backends.cuda.matmul, "allow_tf32", on),
+    ),
+    "attention": (torch.backends.cuda.flash_sdp_enabled, torch.backends.cuda.enable_flash_sdp),
+    "warn only": (
+        torch.is_deterministic_algorithms_warn_only_enabled,
+        lambda on: torch.use_deterministic_algorithms(False, warn_only=on),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SWITCHES)
+def test_a_switch_that_torch_keeps_natively(name):
+    read, write = SWITCHES[name]
+    was = read()
+
+    def build(patch):
+        undo = types.SimpleNamespace(remove=lambda: write(was))
+        return lambda x: x * (2 if read() else 3), lambda: write(not was) or undo
+
+    around(build)
+
+
 @pytest.mark.parametrize("is_filled", [False, True])
 def test_a_count_in_the_object_that_a_cache_gives(is_filled):
     def script(wrap):

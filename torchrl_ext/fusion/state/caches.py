@@ -9,7 +9,7 @@ from typing import Any
 
 from torchrl_ext.fusion.state.refs import ConstantRef
 
-MAX_ENTRIES = 32  # So many of a cache are looked at.
+OLDEST_ENTRIES = 32  # So many of a cache are compared before each call.
 
 
 class ResultRef(ConstantRef):
@@ -27,7 +27,7 @@ class CacheRef:
     def get(self) -> object:
         hits, misses, _, size = self._function.cache_info()
         # Until one is evicted, the oldest entries stay. They tell if it has been filled again.
-        entries = islice(self._table.items(), MAX_ENTRIES if misses == size else 0)
+        entries = islice(self._table.items(), OLDEST_ENTRIES if misses == size else 0)
         oldest = list(chain.from_iterable(entries))
         are_kept = all(map(is_, oldest, self._oldest))
         if hits < self._counts[0] or misses < self._counts[1] or not are_kept:
@@ -40,15 +40,14 @@ class CacheRef:
 
 
 def results_of(function: Any) -> list[Any]:
-    """The latest results that it holds."""
     table = _table_of(function)
     if function.cache_info().maxsize is None:
-        return list(islice(reversed(table.values()), MAX_ENTRIES))
+        return list(table.values())
     # Its entries come first, each as a key, a result and their link's type.
     entries = gc.get_referents(function)[: 3 * len(table) + 1]
     pairs = pairwise(entries)
     keys = set(map(id, table))
-    return [result for key, result in pairs if id(key) in keys][-MAX_ENTRIES:]
+    return [result for key, result in pairs if id(key) in keys]
 
 
 def _table_of(function: Any) -> dict[Any, Any]:

@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import builtins
 import gc
+import re
 import sys
 import types
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from functools import partial
 from operator import sub
 from typing import Any
@@ -28,6 +30,22 @@ Code = tuple[types.CodeType, dict[str, Any]]  # With its globals.
 _SETTINGS = (bool, int, float, str)
 # Python adds these to a class when it is first copied or asked for them.
 _CACHES = {"__slotnames__", "__annotations__"}
+_GETTER = re.compile("_?(get|is)_")
+
+
+class _Switch:
+    """Gives equal values as the same object, as changes are found by identity."""
+
+    def __init__(self, getter: Callable[[], object]) -> None:
+        self._getter, self._value = getter, getter()
+
+    def get(self) -> object:
+        if (value := self._getter()) != self._value:
+            self._value = value
+        return self._value
+
+    def set(self, value: object) -> None:
+        """Pins are never put back."""
 
 
 class Pins:
@@ -41,7 +59,7 @@ class Pins:
         self._other_values: list[object] = []
         self._classes: set[type] = set()
         self._others: list[Callable[[], object]] = []  # All else that the log watches.
-        self._watched: set[int] = set()  # The ids of registries and caches.
+        self._watched: set[int] = set()  # The ids of registries, caches and getters.
         self._running: set[types.CodeType] = set()
         self._called: set[str] = set()
         self._by_user = False  # Whose code `add` is looking at.
@@ -79,6 +97,8 @@ class Pins:
             self._watched.add(key)
             self._log.add_ref(cache := CacheRef(found.caches[key]))
             self._others.append(cache.get)
+        for name in sorted(filter(_GETTER.match, called)):
+            self._add_switch(vars(torch._C).get(name))
         self.mark()
 
     def mark(self) -> None:
@@ -97,7 +117,7 @@ class Pins:
             if space.get(name) is not value:
                 return label
         if [read() for read in self._others] != self._other_values:
-            return "a class, a function or a cache"
+            return "a class, a function, a cache or a switch of torch"
         self.mark()
         return None
 
@@ -120,6 +140,15 @@ class Pins:
             owner = scope.get(code.co_qualname.partition(".")[0])
             if isinstance(owner, type) and kinds.is_library_class(owner):
                 self._owners.add(owner)
+
+    def _add_switch(self, getter: Any) -> None:
+        """A value that torch keeps in C++, if this function gives one when it is given nothing."""
+        if id(getter) not in self._watched:
+            self._watched.add(id(getter))
+            with suppress(TypeError, RuntimeError):
+                if isinstance(getter(), (*_SETTINGS, torch.dtype)):
+                    self._log.add_ref(switch := _Switch(getter))
+                    self._others.append(switch.get)
 
     def _add_class(self, cls: type, names: Collection[str]) -> None:
         """Of a class that has instances in the state: the methods that have run, and settings."""

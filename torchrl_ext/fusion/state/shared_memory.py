@@ -22,10 +22,16 @@ class SharedMemory:
         storage = tensor.untyped_storage()
         if storage.is_shared() or storage.resizable():
             return storage.is_shared()
+        if self._maps is None:
+            return True
         return any(storage.data_ptr() in addresses for addresses in self._maps)
 
     @cached_property
-    def _maps(self) -> list[range]:
-        maps = (each for each in gc.get_referrers(mmap.mmap) if type(each) is mmap.mmap)
+    def _maps(self) -> list[range] | None:
+        """None if `gc.freeze()` hides some, so that any memory but torch's may be one."""
+        referrers = gc.get_referrers(mmap.mmap)
+        if not any(each is vars(mmap) for each in referrers):  # It is older than any map.
+            return None
+        maps = (each for each in referrers if type(each) is mmap.mmap)
         arrays = (np.frombuffer(each, np.uint8) for each in maps if not each.closed)
         return [range(a.ctypes.data, a.ctypes.data + a.size) for a in arrays if a.flags.writeable]

@@ -40,6 +40,11 @@ class Witness(Watch):
         self._kernel: types.FrameType | None = None
         self._watching, self._is_callers, self._is_calling = ExitStack(), is_callers, False
 
+    @property
+    def has_warned(self) -> bool:
+        """Whether a warning was shown that has not come through `warnings.warn`."""
+        return any(code.co_name == "_showwarnmsg" for code, _ in self.codes.values())
+
     def run(self, function: Callable[[], Any]) -> Any:
         with self._watching:
             self._watching.enter_context(visible_code())
@@ -96,5 +101,5 @@ class Witness(Watch):
 def _has_kernels(module: str) -> bool:
     """Whether it may write an op's kernel in Python. A trace judges the op, not its insides."""
     words = re.split("[._]", module)
-    is_backend = not BACKENDS.keys().isdisjoint(words) and "torchrl" not in words
+    is_backend = not BACKENDS.keys().isdisjoint(words) and not {"torchrl", "backends"} & {*words}
     return is_library(module) and (is_backend or module.startswith("torch._native."))
