@@ -194,3 +194,21 @@ def test_an_inference_tensor_cannot_be_saved_for_the_backward_pass():
     for _ in range(3):
         with pytest.raises(RuntimeError, match="Inference tensors cannot be saved"):
             update(x)
+
+
+@pytest.mark.parametrize("at_first", [False, True])
+def test_a_gradient_that_comes_and_goes_outside_is_used_when_it_is_there(at_first):
+    def script(wrap):
+        learner, log_std = Learner(), torch.nn.Parameter(torch.zeros(2))
+        learner.optimizer.add_param_group({"params": [log_std]})
+        step, seen = wrap(learner.optimizer.step), []
+        for i, x in enumerate(batches(24)):
+            learner.optimizer.zero_grad()
+            learner.loss(x).backward()
+            if (i % 8 < 6) == at_first:
+                (log_std - 1).square().sum().backward()
+            step()
+            seen.append(log_std.detach().clone())
+        return seen, learner.state()
+
+    compare(script)

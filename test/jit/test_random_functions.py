@@ -6,7 +6,7 @@ import time
 from collections import Counter
 
 import pytest
-from support.functions import Run, draw_program
+from support.functions import Run, draw_program, source_of
 from support.twins import Plain, assert_same
 
 from torchrl_ext import fuse
@@ -16,8 +16,11 @@ OUR_FAULTS = ("tracing failed", "cannot see", "cannot be", "a replay of the step
 
 
 def check(seed):
+    return check_program(*draw_program(seed))
+
+
+def check_program(source, script):
     """Returns the reason in the last call's plan."""
-    source, script = draw_program(seed)
     plain, ours = Run(source, Plain), Run(source, fuse)
     for i, line in enumerate(script):
         try:
@@ -25,7 +28,7 @@ def check(seed):
             assert not any(words in ours.function.plan.reason for words in OUR_FAULTS)
         except AssertionError as error:
             lines = "\n".join(each for each in script[: i + 1] if each != "pass")
-            error.add_note(f"Seed {seed}: {ours.function.plan}\n{source}\n{lines}")
+            error.add_note(f"{ours.function.plan}\n{source}\n{lines}")
             raise
     return ours.function.plan.reason
 
@@ -35,10 +38,39 @@ def test_a_random_function(first, uncompiled):
     assert list(map(check, range(first, first + 12))).count(REPLAYED) >= 4
 
 
-@pytest.mark.parametrize("seed", [2150, 2347, 10268])
-def test_a_rare_function(seed, uncompiled):
-    """These change or return an object that they replace, and raise the version count of a row."""
-    assert "cannot" not in check(seed)
+# The lines of a function, and what happens between its calls.
+RARE = {
+    "changes an object and replaces it": (
+        ["w.stats['mean'] += x.sum().item()", "if n % 3: w.stats = {'mean': 0.0, 'row': x[0] * 2}"],
+        "pass",
+    ),
+    "returns the object that it replaces": (
+        ["out.append(w.stats)", "if n % 2: w.stats = {'mean': x.sum().item(), 'row': x[0] * 2}"],
+        "pass",
+    ),
+    "raises the version count of a row": (["x.unsqueeze_(0).squeeze_(0).t_().t_()"], "pass"),
+    "keeps a view of what it writes or replaces": (
+        ["if n % 3: w.table += 1\nelse: w.table = w.table * 0.5", "w.g = w.table[0]"],
+        "w.g = torch.ones(3)",
+    ),
+    "keeps a view of what it replaces": (
+        ["w.g = w.table[0]", "w.table = w.table * 0.5"],
+        "w.g = torch.ones(3)",
+    ),
+    "writes weights that come to be shared": (
+        ["w.loss(x).backward(); w.optimizer.step(); w.optimizer.zero_grad()"],
+        "n == 6 and w.model.share_memory()",
+    ),
+}
+
+
+@pytest.mark.parametrize("call", ["f(x[0], n, info, data)", "f.map(x, n, info, data)"])
+@pytest.mark.parametrize("name", RARE)
+def test_a_rare_function(name, call, uncompiled):
+    lines, between = RARE[name]
+    calls = (f"n = {n}; x = torch.randn(3, 4, 3); result = {call}" for n in range(16))
+    script = [line for each in calls for line in (each, between)]
+    assert "cannot" not in check_program(source_of(lines), script)
 
 
 def test_a_random_function_as_native_code():
@@ -59,7 +91,7 @@ def test_search(request):
                 outcomes.append(check(seed))
             except AssertionError as error:
                 failures.append(seed)
-                print(f"\n{str(error)[:300]}", *error.__notes__, sep="\n", flush=True)
+                print(f"\nSeed {seed}: {error!s:.300}", *error.__notes__, sep="\n", flush=True)
     print(f"\n{len(outcomes)} functions agreed. Their plans:")
     for reason, count in Counter(re.sub(r"\d+", "N", each) for each in outcomes).most_common():
         print(count, reason)

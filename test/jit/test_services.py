@@ -140,6 +140,37 @@ def test_a_transform_that_is_handed_the_functions_state_later_sees_it(uncompiled
     compare(script, "which the function uses too")
 
 
+def test_a_tensor_that_is_stored_and_returned_is_one_tensor(uncompiled):
+    def script(wrap):
+        buffer = data.ReplayBuffer(storage=parts.ListStorage(8))
+        store = wrap(lambda x: (doubled := x * 2, buffer.add(doubled))[0])
+        for x in torch.ones(6, 1):
+            store(x).add_(1)
+        return buffer[:]
+
+    compare(script, "which the function uses too")
+
+
+def test_a_sample_that_is_the_stored_item_is_changed_there(uncompiled):
+    def script(wrap):
+        storage = parts.ListStorage(1)
+        buffer = data.ReplayBuffer(storage=storage, batch_size=1, collate_fn=lambda items: items[0])
+        buffer.add(TensorDict(x=torch.zeros(1)))
+        count = wrap(lambda: (item := buffer.sample()).set("x", item["x"] + 1)["x"].item())
+        return count.repeat(6)
+
+    compare(script, "which the function uses too")
+
+
+def test_an_argument_that_comes_to_lie_in_the_buffer_sees_it_written(uncompiled):
+    def script(wrap):
+        buffer = small_buffer()
+        refill = wrap(lambda rows: (buffer.extend(rows + 1), rows.sum())[1])
+        return [refill(buffer[:] if i > 5 else buffer[:].clone()) for i in range(9)]
+
+    compare(script, "which the function uses too")
+
+
 def test_a_warning_of_torchs_is_given_at_each_call(uncompiled):
     def script(wrap):
         loss = wrap(lambda x: torch.nn.functional.mse_loss(x[:, :1], x[:, 1]))

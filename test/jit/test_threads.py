@@ -119,6 +119,17 @@ def test_a_count_that_other_processes_add_to_is_not_undone(way, monkeypatch, tmp
     assert count == 5 + 100 * len(added) and "other processes share" in step.plan.reason
 
 
+@pytest.mark.parametrize("as_argument", [False, True])
+def test_a_count_that_comes_to_be_shared_is_not_added_to_twice(as_argument, uncompiled):
+    count = torch.zeros(1)
+    step = fuse((lambda x: x.add_(1).sum()) if as_argument else lambda _: count.add_(1).sum())
+    for i in range(50):
+        step(count if as_argument else None)
+        if i == 10:
+            count.share_memory_()
+    assert count == 50 and "other processes share" in step.plan.reason
+
+
 def test_memory_that_numpy_has_only_seen_is_no_obstacle():
     count = torch.zeros(1)
     count.numpy()

@@ -50,6 +50,9 @@ FUSIBLE = [
     "w.history.append(record := {'n': n}); record['x'] = x[0] + 1; out.append(record)",
     "w.h = w.h * 0.5 + x[0]",
     "w.h += 1",
+    "w.g = w.table[0]",
+    "w.table = w.table * 0.5",
+    "w.g = w.h if w.model[0].weight.grad is None else w.model[0].weight.grad[0]",
     "w.h.data.mul_(0.5)",
     "w.h, w.g = w.g, w.h",
     "w.g = w.h; w.h = w.h - 1",
@@ -121,6 +124,11 @@ BETWEEN = [
     "w.history = []",
     "w.history.clear()",
     "w.optimizer.zero_grad()",
+    "w.loss(torch.ones(3)).backward()",
+    "w.model[0].bias.grad = None if n % 3 else torch.ones(4)",
+    "w.model[0].bias.grad = torch.ones(8)[n % 2 :: 2]",
+    "n > 6 and w.model.share_memory()",
+    "w.g = torch.ones(3)",
     "w.optimizer.param_groups[0]['lr'] *= 0.9",
     "w.model.train(not w.model.training)",
     "w.h = torch.ones(3)",
@@ -175,11 +183,10 @@ def draw_program(seed):
     pieces = draw.choices(FUSIBLE, k=draw.randint(1, 5))
     if draw.random() < 0.3:
         pieces.insert(draw.randint(0, len(pieces)), draw.choice(AWKWARD))
-    lines = ["out = []"]
+    lines = []
     for piece in pieces:
         condition = draw.choice(CONDITIONS)
         lines.append(f"if {condition}:\n{textwrap.indent(piece, '  ')}" if condition else piece)
-    source = "def f(x, n, info, data):\n" + textwrap.indent("\n".join([*lines, "return out"]), "  ")
     arguments, calls = draw.choices(ARGUMENTS, k=2), draw.choices(CALLS, k=2)
     between = draw.choices(BETWEEN, k=3)
     script = []
@@ -187,7 +194,12 @@ def draw_program(seed):
         late = n > 11
         line = f"n = {n}; x = {arguments[late and n % 2]}; result = {calls[late]}"
         script += [line.replace("ROWS", "3"), draw.choice([*between, "pass", "pass"])]
-    return source, script
+    return source_of(lines), script
+
+
+def source_of(lines):
+    body = "\n".join(["out = []", *lines, "return out"])
+    return "def f(x, n, info, data):\n" + textwrap.indent(body, "  ")
 
 
 def tensors_in(value):

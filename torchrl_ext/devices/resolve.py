@@ -79,12 +79,13 @@ def _refusal(cause: str) -> UsageError:
 
 
 def precision_settings() -> tuple[object, ...]:
-    """For the CPU and the accelerator: autocast's dtype, or None where it is off, and TF32."""
+    """For the CPU and the accelerator: whether autocast is on, its dtype, and TF32."""
     accelerator = torch.accelerator.current_accelerator()
     kinds = [CPU.kind] if accelerator is None else [CPU.kind, accelerator.type]
     return tuple(
         (
-            torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None,
+            torch.is_autocast_enabled(kind),
+            torch.get_autocast_dtype(kind),
             BACKENDS.get(kind, Device).tf32_enabled(),
         )
         for kind in kinds

@@ -40,6 +40,7 @@ from torchrl_ext.fusion.state.renewal import replaced_holders
 from torchrl_ext.fusion.state.saving import SavedState
 from torchrl_ext.fusion.state.settings import torch_settings, visible_code
 from torchrl_ext.fusion.state.settings_ref import SettingsRef
+from torchrl_ext.fusion.state.shared_memory import SharedMemory
 from torchrl_ext.fusion.state.skips import MAX_INT, is_number
 from torchrl_ext.fusion.state.snapshot import Snapshot
 from torchrl_ext.fusion.state.threads import Threads, busy_generators
@@ -70,6 +71,7 @@ __all__ = [
     "Retry",
     "SavedState",
     "SettingsRef",
+    "SharedMemory",
     "Shortcut",
     "Snapshot",
     "Step",

@@ -30,7 +30,7 @@ from torchrl_ext.fusion import (
 )
 from torchrl_ext.jit.arguments import Arguments, Call
 from torchrl_ext.jit.isolation import Isolation
-from torchrl_ext.jit.methods import Method
+from torchrl_ext.jit.methods import Exchanged, Method
 from torchrl_ext.jit.numbers import asks_for_type, compares_objects, compares_types
 from torchrl_ext.jit.picture import Picture, Start
 from torchrl_ext.jit.pytree import Contents
@@ -66,6 +66,7 @@ def audit(
     try:
         if replay_first:
             variants.check_threads(step, arguments)
+            step.look_again()
         elif not step.context.owned:
             variants.threads.look(step.graph.snapshot, [])  # What it uses is not yet known.
             variants.threads.reason = None
@@ -123,7 +124,7 @@ class Audit:
             self._busy += [each for each in moment.list_generators() if id(each) not in own]
         moment.restart_generators(without=self._busy)
         self._made: list[RecordedCall] = []  # The calls to services, by whichever went first.
-        self._exchanged: list[tuple[torch.Tensor, int]] = []
+        self._exchanged: list[Exchanged] = []
         self._outcomes: dict[Any, Hashable] = {}
         self._interpreted, self._is_new, self._has_passed = 0, True, False
 
@@ -224,19 +225,26 @@ class Audit:
         if any(id(each) in self._rises for each in self._row_tensors):
             raise OneByOne
         if not step.context.owned:
-            self._check_services()
+            self._check_services(truth.picture)
         is_known = step.context.followed.load(after)
         if state.snapshot is not after or state.leave_out(after.unread()) or not is_known:
             step.forget()
             return False
         return self._moment.has_saved(self._graph.written)
 
-    def _check_services(self) -> None:
-        tensors = [tensor for tensor, version in self._exchanged if version_of(tensor) != version]
-        tensors += self._arguments.tensors
+    def _check_services(self, picture: Picture) -> None:
+        """A replay exchanges copies. That will do for what is neither changed nor left behind."""
+        given = [*self._arguments.tensors]
+        for each, version, is_record in self._exchanged:
+            if isinstance(each, torch.Tensor):
+                is_left = not is_record and picture.has_memory_of(each)
+                if is_left or version_of(each) != version:
+                    given.append(each)
+            elif not is_record:
+                given.append(each)
         methods = [call.callback for call in self._made if isinstance(call.callback, Method)]
         for key, method in {id(each.service): each for each in methods}.items():
-            self._step.isolations[key] = Isolation(method, self._before, tensors)
+            self._step.isolations[key] = Isolation(method, self._before, given)
 
     def _trace(self, truth: Outcome, witness: Witness) -> bool:
         """Rehearse the real call's path. Says whether a replay of it can be compared now."""

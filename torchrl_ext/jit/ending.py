@@ -40,8 +40,14 @@ class Leaf(NamedTuple):
     history: Spent | None = None
 
 
-# Of a slot's tensor: the slot that had it, an argument or, if it is new, any history that it has.
-Origin = int | Leaf | Spent | None
+class Part(NamedTuple):
+    """A new view of the memory that a slot had."""
+
+    slot: int
+
+
+# Of a slot's tensor: the slot that had it or its memory, an argument or, if it is new, any history.
+Origin = int | Part | Leaf | Spent | None
 
 
 @dataclass(frozen=True)
@@ -73,10 +79,6 @@ class Ending:
     argument_versions: tuple[tuple[int, int], ...]
     slot_versions: tuple[tuple[int, int], ...]
     returns_given: bool
-
-    @functools.cached_property
-    def origins(self) -> dict[int, Origin]:
-        return dict(self.moved)
 
     @functools.cached_property
     def columns(self) -> list[str]:
@@ -140,6 +142,9 @@ class Finish:
                 final[i] = with_history(snapshot.tensors[i], origin.name, leaves)
             elif isinstance(origin, Leaf):
                 final[i] = self._tensor(origin, {}, arguments)
+            elif isinstance(origin, Part):
+                made, base = snapshot.tensors[i], former[origin.slot].detach()
+                final[i] = base.as_strided(made.shape, made.stride(), made.storage_offset())
             elif origin is not None:
                 final[i] = former[origin]
                 if origin == i and i in last.written_slots:
@@ -187,8 +192,7 @@ class Finish:
         """Where the tensor of each rebound slot comes from, after all the steps."""
         origins: dict[int, Any] = {i: i for i in self._graph.tree.rebound}
         for ending in self._endings:
-            moved = ending.origins
-            origins |= {i: origins.get(j, j) if type(j) is int else j for i, j in moved.items()}
+            origins |= {i: _followed(origin, origins) for i, origin in ending.moved}
         return origins
 
     def _rows(self, shared: bool) -> list[dict[str, Tensor]]:
@@ -220,6 +224,14 @@ class Finish:
         if history is None:
             return tensor
         return with_history(tensor, history.name, [self._former[i] for i in history.leaves])
+
+
+def _followed(origin: Origin, earlier: dict[int, Origin]) -> Origin:
+    """An origin in one step, as seen from before the `earlier` ones."""
+    if not isinstance(origin, Part):
+        return earlier.get(origin, origin) if type(origin) is int else origin
+    base = earlier.get(origin.slot, origin)
+    return Part(base) if type(base) is int else base if isinstance(base, Part) else None
 
 
 def _raise_versions(tensors: list[Any], rises: Sequence[tuple[int, int]], times: int) -> None:

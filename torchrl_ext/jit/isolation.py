@@ -26,30 +26,30 @@ class Isolation:
     Args:
         method: Any of the service's.
         snapshot: The function's state.
-        given: Further tensors that it may not hold.
+        given: Further tensors and containers that it may not hold.
 
     Raises:
         Unfusable: It does lead there.
     """
 
-    def __init__(
-        self, method: Method, snapshot: Snapshot, given: Iterable[torch.Tensor] = ()
-    ) -> None:
+    def __init__(self, method: Method, snapshot: Snapshot, given: Iterable[object]) -> None:
         self.method = method
         self._parts = self._find_parts()
-        reach = Reach(snapshot)
+        self._reach = reach = Reach(snapshot)
         reach.add(self._parts)
-        if paths := reach.shared() or ["a tensor" for each in given if reach.holds(each)]:
+        held = [f"a {type(each).__name__}" for each in given if reach.holds(each)]
+        if paths := reach.shared() or held:
             raise Unfusable(
                 f"{method} can reach {paths[0]}, which the function uses too. Call it outside "
                 "the function"
             )
-        self._variables = reach.variables
-        self._variables.mark()
+        reach.variables.mark()
 
-    def still_holds(self) -> bool:
+    def still_holds(self, arguments: Iterable[torch.Tensor]) -> bool:
+        if not self.method.logs and any(map(self._reach.holds, arguments)):
+            return False
         same_parts = list(map(id, self._find_parts())) == list(map(id, self._parts))
-        return same_parts and self._variables.untouched()
+        return same_parts and self._reach.variables.untouched()
 
     def _find_parts(self) -> list[Any]:
         parts = _parts_of(self.method.service)

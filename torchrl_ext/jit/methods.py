@@ -38,6 +38,18 @@ class Site(NamedTuple):
     scope: int
 
 
+class Exchanged(NamedTuple):
+    """A tensor, with its version count then, or a container.
+
+    Attributes:
+        is_record: Whether it only tells of something: a logger's argument, or a sampler's indices.
+    """
+
+    value: Any
+    version: int
+    is_record: bool
+
+
 class Answers:
     """Sees to it that each call is made once, however often the function is run or replayed.
 
@@ -46,7 +58,7 @@ class Answers:
         made: In an audit, all calls of the run under way.
         closed: Whether no further call may be made.
         generators: Those whose states go with each call in `made`.
-        exchanged: The tensors that the real function has given and got, with their version counts.
+        exchanged: What the real function has given and got.
         witness: Is shown the arguments of each call in `made`.
     """
 
@@ -57,7 +69,7 @@ class Answers:
         self.ready: deque[RecordedCall] = deque()
         self.made: list[RecordedCall] | None = None
         self.closed = False
-        self.exchanged: list[tuple[Tensor, int]] = []
+        self.exchanged: list[Exchanged] = []
         self.generators: Callable[[], list[torch.Generator]] = list
         self.witness: Callable[[Method, Any], None] = lambda *_: None
 
@@ -129,10 +141,13 @@ class Method(HostCallback):
         answers.note(self, result)
         if error is not None:
             raise error
-        nodes = _nodes_of((value, args), kwargs)
-        answers.exchanged += [
-            (each, version_of(each)) for each in nodes if isinstance(each, Tensor)
-        ]
+        given = set(map(id, _nodes_of(args, kwargs)))
+        for each in _nodes_of((value, args), kwargs):
+            version, is_index = 0, False
+            if isinstance(each, Tensor):
+                version = version_of(each)
+                is_index = each.dtype is torch.int64 and id(each) not in given
+            answers.exchanged.append(Exchanged(each, version, self.logs or is_index))
         return value
 
     def for_rehearsal(

@@ -127,6 +127,10 @@ class Picture:
             if generator.device == CPU.torch:
                 self.draws[key] = generator.get_state()
 
+    def has_memory_of(self, tensor: Tensor) -> bool:
+        """Whether the state, an argument or the result lies in the same storage."""
+        return storage_id(tensor) in self._storages
+
     def drew_otherwise(self, other: Picture) -> bool:
         both = self.draws.keys() & other.draws.keys()
         return not all(self.draws[key].equal(other.draws[key]) for key in both)

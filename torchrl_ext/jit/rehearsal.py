@@ -26,7 +26,7 @@ from torchrl_ext.fusion import (
 )
 from torchrl_ext.jit import numbers, texts
 from torchrl_ext.jit.arguments import Arguments, Call, extent
-from torchrl_ext.jit.ending import CASE, Ending, Leaf, Origin
+from torchrl_ext.jit.ending import CASE, Ending, Leaf, Origin, Part
 from torchrl_ext.jit.followed import StandIns
 from torchrl_ext.jit.history import Histories
 from torchrl_ext.jit.numbers import Number
@@ -216,10 +216,15 @@ class Rehearsal:
             elif self._homes[storage_id(new)][0][0].home == "argument":
                 yield i, self._place_one(new, ("argument",))
             else:
-                yield (
-                    i,
-                    self._histories.spent(new, self._slots, f"keeps, in {after.slots[i].path},"),
-                )
+                verb = f"keeps, in {after.slots[i].path},"
+                history = self._histories.spent(new, self._slots, verb)
+                yield i, history if new.requires_grad else self._part(new) or history
+
+    def _part(self, tensor: Tensor) -> Part | None:
+        for home, base in self._homes[storage_id(tensor)]:
+            if home.home == "former slot" and base.dtype == tensor.dtype:
+                return Part(home.at)
+        return None
 
     def _place(self, leaves: list[Any]) -> tuple[Leaf, ...]:
         """Say where each leaf lies. New tensors keep their strides, and share memory alike."""

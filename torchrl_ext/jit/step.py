@@ -13,6 +13,7 @@ from torchrl_ext.fusion import (
     CallGraph,
     HeldSignals,
     OutputBuffer,
+    SharedMemory,
     extent_of,
     overlaps,
     storage_id,
@@ -101,6 +102,10 @@ class CallStep:
         self.graph.forget()
         self.endings, self.suspicions = [], 0
 
+    def look_again(self) -> None:
+        """Have the next replay rely on nothing that an earlier one has found out."""
+        self._facts = None
+
     def case_of(self, ending: Ending) -> int:
         if ending not in self.endings:
             self.endings.append(ending)
@@ -131,8 +136,10 @@ class CallStep:
         graph.state.follow_gradients()
         self._known().check(arguments, self.compares_objects)
         for key, isolation in self.isolations.items():
-            if not isolation.still_holds():
-                self.isolations[key] = Isolation(isolation.method, graph.snapshot)
+            if not isolation.still_holds(arguments.tensors):
+                self.isolations[key] = Isolation(
+                    isolation.method, graph.snapshot, arguments.tensors
+                )
         if not self.may_repeat or signals.is_waiting:
             count = 1
         elif not self.context.owned:
@@ -185,6 +192,8 @@ class _Facts:
         self._passing = written & (rebound | snapshot.gradients.keys())
         self._lasting = {extent_of(snapshot.tensors[i]) for i in written - self._passing}
         self._starts = {start for _, start, _ in self._lasting}
+        self._shared = SharedMemory()
+        self._shared_slots = [i for i in written if self._shared.holds(snapshot.tensors[i])]
         self._holders = {id(holder.value) for holder in snapshot.holders}
         prefixes = {path[:at] for path in snapshot.places for at in range(len(path))}
         self._changing = [
@@ -203,8 +212,11 @@ class _Facts:
                     "it compares objects with `is`, and is given one that is both an argument and "
                     "one of its own. Pass a copy"
                 )
-        shared = self._shares_written_memory(arguments)
-        if shared:
+        shared = [snapshot.slots[i].path for i in self._shared_slots]
+        shared += ["an argument" for i in self._written_nodes if self._shared.holds(nodes[i])]
+        if shared:  # No replay or audit could be taken back.
+            raise NotNow(f"{shared[0]} changes, which other processes share. Give them copies")
+        if self._shares_written_memory(arguments):
             raise NotNow(
                 "it writes memory that an argument shares with another tensor. Pass a clone"
             )

@@ -316,6 +316,18 @@ def test_a_switch_that_torch_keeps_natively(name):
     around(build)
 
 
+def test_the_dtype_that_autocast_takes_by_default():
+    def build(patch):
+        def function(x):
+            with torch.autocast("cpu"):
+                return x[None] @ x[:, None]
+
+        undo = types.SimpleNamespace(remove=lambda: torch.set_autocast_dtype("cpu", torch.bfloat16))
+        return function, lambda: torch.set_autocast_dtype("cpu", torch.float16) or undo
+
+    around(build)
+
+
 @pytest.mark.parametrize("is_filled", [False, True])
 def test_a_count_in_the_object_that_a_cache_gives(is_filled):
     def script(wrap):

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Callable, Collection, Hashable
 
 from torchrl_ext.fusion.errors import Unfusable
-from torchrl_ext.fusion.ir.traces import Layout, Trace, slot_views
+from torchrl_ext.fusion.ir.traces import Layout, Trace, slot_views, storage_id
 from torchrl_ext.fusion.ir.tree_spec import TreeSpec, is_plain
 from torchrl_ext.fusion.state import renewal, scopes
 from torchrl_ext.fusion.state.caches import ResultRef
@@ -112,18 +113,16 @@ class Tracker:
                 tensors[i], addresses[i], moved = snapshot.slots[i].ref.get(), address, True
         if not moved or (before := self._layout) is None:
             return
-        first = dict(zip(addresses[::-1], range(len(addresses))[::-1], strict=True))
+        first: dict[int, int] = {}
         gradients = [tensors[i] for i in snapshot.gradients]
-        key = (
+        key = (  # All that a layout has, but far quicker to make.
             before,
-            *(first[addresses[i]] for i in snapshot.gradients),
-            *((each.stride(), each.untyped_storage().nbytes() - each.nbytes) for each in gradients),
+            *map(first.setdefault, map(storage_id, tensors), itertools.count()),
+            *((t.shape, t.stride(), t.storage_offset(), t.dtype, t.device) for t in gradients),
+            *(each.untyped_storage().nbytes() for each in gradients),
         )
         if (layout := self._regraded.get(key)) is None:
-            layout = Layout(before.carry, *slot_views(tensors))
-            # The key says too little of a gradient that is part of a larger tensor.
-            if all(each.nbytes == each.untyped_storage().nbytes() for each in gradients):
-                self._regraded[key] = layout
+            layout = self._regraded[key] = Layout(before.carry, *slot_views(tensors))
         self._layout = layout
 
     def leave_out(self, names: set[str]) -> bool:
