@@ -268,3 +268,23 @@ def test_traces_that_overlap_in_threads_leave_torch_as_it_was():
     graphs = []
     torch.compile(lambda x: x + 1, backend=lambda g, _: graphs.append(g) or g)(torch.ones(1))
     assert graphs and not _python_dispatch.is_in_torch_dispatch_mode()
+
+
+@pytest.mark.parametrize("dimension", [0, 1])
+def test_a_kept_view_of_a_goal_that_moves_through_a_table_sees_that_edited(dimension):
+    def reward(env):
+        previous, env.previous = env.previous.clone(), env.goal[:]
+        return total(env) + previous
+
+    def build():
+        env = drift(reward=reward)
+        env.goals = torch.arange(25.0).view(5, 5, 1)
+        env.goal, env.previous = torch.zeros(5, 1), torch.zeros(5, 1)
+        return env, linear_policy()
+
+    def between(collector, index):
+        env = getattr(collector.env, "base_env", collector.env)
+        env.goal = env.goals.select(dimension, index % 5)
+        env.goals *= 0.5
+
+    check_against_stock(build, "fused", batches=10, between=between)

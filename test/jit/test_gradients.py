@@ -212,3 +212,74 @@ def test_a_gradient_that_comes_and_goes_outside_is_used_when_it_is_there(at_firs
         return seen, learner.state()
 
     compare(script)
+
+
+def test_a_gradient_that_is_transposed_where_it_lies():
+    def script(wrap):
+        weight = torch.nn.Parameter(torch.randn(3, 3))
+        weight.grad = torch.randn(3, 3)
+        step = wrap(torch.optim.SGD([weight], 0.1).step)
+        step.repeat(5)
+        weight.grad.data = weight.grad.data.t()
+        return step.repeat(5), weight
+
+    compare(script)
+
+
+def test_of_two_parameters_in_one_memory_the_one_in_use_gets_the_gradient():
+    def script(wrap):
+        both = [first := torch.nn.Parameter(torch.randn(3)), torch.nn.Parameter(first.data)]
+        held = types.SimpleNamespace(both=both, chosen=first)
+        for each in both:
+            each.grad = torch.zeros(3)
+        descend = wrap(lambda: (len(held.both) * held.chosen).sum().backward())
+        for held.chosen in [*both, *both]:
+            descend.repeat(4)
+        return [each.grad for each in both]
+
+    compare(script)
+
+
+def test_a_result_that_is_no_view_can_be_given_a_history():
+    def script(wrap):
+        transposed, bias = wrap(lambda x: x.t() * 2), torch.ones((), requires_grad=True)
+        with torch.no_grad():
+            results = list(map(transposed, torch.randn(6, 2, 3)))
+        return [each.add_(bias).detach_() for each in results]
+
+    compare(script)
+
+
+def test_a_view_of_the_state_is_an_inference_tensor_only_while_that_is():
+    def script(wrap):
+        with torch.inference_mode():
+            held = types.SimpleNamespace(table=torch.randn(4, 3))
+        first = wrap(lambda: held.table[0])
+        rows = first.repeat(4)
+        held.table = held.table.clone()
+        return [each.is_inference() for each in rows + first.repeat(4)]
+
+    compare(script)
+
+
+def test_a_head_that_is_reset_some_updates_before_its_optimiser():
+    def script(wrap):
+        learner = Learner(torch.optim.SGD)
+        learner.mean = torch.zeros(())
+
+        @wrap
+        def update(x):
+            (loss := learner.loss(x)).backward()
+            learner.optimizer.step()
+            learner.optimizer.zero_grad(False)
+            learner.mean = learner.mean * 0.9 + loss.detach()
+
+        for i, x in enumerate(batches(40)):
+            if i % 20 == 10:
+                learner.model[2] = torch.nn.Linear(8, 1)
+            if i % 20 == 15:
+                learner.optimizer = torch.optim.SGD(learner.model.parameters())
+            update(x)
+        return learner.state(), learner.mean
+
+    compare(script)

@@ -57,6 +57,16 @@ RARE = {
         ["w.g = w.table[0]", "w.table = w.table * 0.5"],
         "w.g = torch.ones(3)",
     ),
+    "assigns a number that keeps its value": (["w.stats['mean'] = (x - x).sum().item()"], "pass"),
+    "keeps a view of what gets a history": (
+        ["w.g = w.table[0]"],
+        "w.g = w.g if n == 15 else torch.ones(3); n == 15 and w.table.add_(w.model[2].bias)",
+    ),
+    "trains a weight that is tied and untied": (
+        ["(w.loss(x) + w.target(x).sum()).backward()"],
+        "w.model.zero_grad(); w.target.zero_grad()\n"
+        "w.target[0].bias = w.model[0].bias if n % 8 < 4 else nn.Parameter(torch.ones(4))",
+    ),
     "writes weights that come to be shared": (
         ["w.loss(x).backward(); w.optimizer.step(); w.optimizer.zero_grad()"],
         "n == 6 and w.model.share_memory()",

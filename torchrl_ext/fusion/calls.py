@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import torch
 from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
 
 from torchrl_ext.devices.compare import tolerance_for
 from torchrl_ext.fusion.builder import Builder
@@ -137,6 +138,11 @@ class CallGraph:
     def call(self, callback: HostCallback, data: TensorDictBase) -> TensorDictBase:
         """Make a callback from inside the step that is being traced."""
         return self._tracer.call(callback, data)
+
+    def check_kept(self, tensor: Tensor, name: str) -> None:
+        """In the trace under way, refuse a tensor that leaves the step in an array's memory."""
+        assert self._recorder is not None
+        self._recorder.buffers.check_kept(tensor, name)
 
     @contextmanager
     def unrecorded(self) -> Iterator[set[int]]:

@@ -19,7 +19,7 @@ from torchrl_ext.fusion import (
 )
 from torchrl_ext.jit.arguments import Arguments, Copies
 from torchrl_ext.jit.followed import Key
-from torchrl_ext.jit.history import Spent, with_history
+from torchrl_ext.jit.history import INFERENCE, Spent, with_history
 from torchrl_ext.jit.pytree import Structure, Unflattener, apply_edits
 
 CASE = "case"  # The column that says which ending a row has, once there are several.
@@ -32,18 +32,21 @@ class Leaf(NamedTuple):
         home: In a column of the row, an argument, a slot, or the tensor that a slot had before.
         at: Which of those.
         view: Its offset from that tensor, its sizes and its strides. None if it is that tensor.
+        follows: Whether autograd knows it as a view of that tensor.
     """
 
     home: Literal["column", "argument", "slot", "former slot"]
     at: Any
     view: tuple[int, tuple[int, ...], tuple[int, ...]] | None = None
     history: Spent | None = None
+    follows: bool = False
 
 
 class Part(NamedTuple):
-    """A new view of the memory that a slot had."""
+    """A new tensor in the memory that a slot had. `follows` is as for a `Leaf`."""
 
     slot: int
+    follows: bool
 
 
 # Of a slot's tensor: the slot that had it or its memory, an argument or, if it is new, any history.
@@ -143,8 +146,9 @@ class Finish:
             elif isinstance(origin, Leaf):
                 final[i] = self._tensor(origin, {}, arguments)
             elif isinstance(origin, Part):
-                made, base = snapshot.tensors[i], former[origin.slot].detach()
-                final[i] = base.as_strided(made.shape, made.stride(), made.storage_offset())
+                made = snapshot.tensors[i]
+                geometry = made.shape, made.stride(), made.storage_offset()
+                final[i] = _part_of(former[origin.slot], origin.follows, *geometry)
             elif origin is not None:
                 final[i] = former[origin]
                 if origin == i and i in last.written_slots:
@@ -211,7 +215,7 @@ class Finish:
         return own
 
     def _tensor(self, leaf: Leaf, columns: dict[str, Tensor], arguments: Arguments) -> Tensor:
-        home, at, view, history = leaf
+        home, at, view, history, follows = leaf
         if home == "column":
             tensor = columns[at]
         elif home == "argument":
@@ -220,7 +224,7 @@ class Finish:
             tensor = (self._graph.snapshot.tensors if home == "slot" else self._former)[at]
         if view is not None:
             offset, size, stride = view
-            tensor = tensor.detach().as_strided(size, stride, tensor.storage_offset() + offset)
+            tensor = _part_of(tensor, follows, size, stride, tensor.storage_offset() + offset)
         if history is None:
             return tensor
         return with_history(tensor, history.name, [self._former[i] for i in history.leaves])
@@ -231,7 +235,18 @@ def _followed(origin: Origin, earlier: dict[int, Origin]) -> Origin:
     if not isinstance(origin, Part):
         return earlier.get(origin, origin) if type(origin) is int else origin
     base = earlier.get(origin.slot, origin)
-    return Part(base) if type(base) is int else base if isinstance(base, Part) else None
+    if isinstance(base, Part):
+        return Part(base.slot, base.follows and origin.follows)
+    if type(base) is int:
+        return Part(base, origin.follows)
+    return INFERENCE if base == INFERENCE else None
+
+
+def _part_of(base: Tensor, follows: bool, *geometry: Any) -> Tensor:
+    """Either way it shares the version count of its base."""
+    if follows and not base.requires_grad:
+        return base.as_strided(*geometry)
+    return base.detach().as_strided(*geometry).detach()
 
 
 def _raise_versions(tensors: list[Any], rises: Sequence[tuple[int, int]], times: int) -> None:

@@ -70,21 +70,24 @@ class Followed:
         version, old = self.version, dict(before.tokens)
         for path in changed:
             if path in before.numbers and path in after.numbers:
-                self.follow_number(after, path)
+                if new := self.follow_number(after, path):
+                    self._admit(*new)
                 self._admit_token(path, old[path])
         return version != self.version
 
-    def follow_number(self, snapshot: Snapshot, path: str) -> None:
+    def follow_number(self, snapshot: Snapshot, path: str) -> tuple[str, tuple[Any, ...]] | None:
+        """Gives its path and values, if it is new. It makes no cell, as an undo may follow."""
         ref = snapshot.numbers[path]
         if isinstance(ref, TupleItemRef):
             ref, path = ref.holder, path.rpartition("[")[0]
         values = _items(ref.get())
         if isinstance(ref, ConstantRef | TupleItemRef) or not all(map(_is_numeric, values)):
-            return
-        if path not in self.paths and len(self.cells) + len(values) <= MAX_NUMBERS:
-            self.paths.add(path)
-            self.version += 1
-            self._admit(path, values)
+            return None
+        if path in self.paths or len(self.cells) + len(values) > MAX_NUMBERS:
+            return None
+        self.paths.add(path)
+        self.version += 1
+        return path, values
 
     def follow_gradient(self, path: str) -> None:
         self.paths.add(f"{path}.grad")

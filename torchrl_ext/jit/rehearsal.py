@@ -28,7 +28,7 @@ from torchrl_ext.jit import numbers, texts
 from torchrl_ext.jit.arguments import Arguments, Call, extent
 from torchrl_ext.jit.ending import CASE, Ending, Leaf, Origin, Part
 from torchrl_ext.jit.followed import StandIns
-from torchrl_ext.jit.history import Histories
+from torchrl_ext.jit.history import INFERENCE, Histories
 from torchrl_ext.jit.numbers import Number
 from torchrl_ext.jit.operands import Operands
 from torchrl_ext.jit.pytree import KNOWN, SEEN, Contents, Flattener, Unflattener
@@ -223,7 +223,7 @@ class Rehearsal:
     def _part(self, tensor: Tensor) -> Part | None:
         for home, base in self._homes[storage_id(tensor)]:
             if home.home == "former slot" and base.dtype == tensor.dtype:
-                return Part(home.at)
+                return Part(home.at, _is_view_of(tensor, base))
         return None
 
     def _place(self, leaves: list[Any]) -> tuple[Leaf, ...]:
@@ -232,6 +232,7 @@ class Rehearsal:
         for leaf in leaves:
             if type(leaf) is not Number and leaf.numel():
                 groups[storage_id(leaf)].append(leaf)
+                self._step.graph.check_kept(leaf, "a result")
         for key, group in groups.items():
             if key not in self._homes and (group[1:] or not group[0].is_contiguous()):
                 first = min(int(each.storage_offset()) for each in group)
@@ -258,7 +259,9 @@ class Rehearsal:
                 "it returns the same memory in two dtypes. Keep to tensors of their own"
             )
         view = leaf.storage_offset() - base.storage_offset(), tuple(leaf.shape), leaf.stride()
-        return home._replace(view=view, history=history)
+        if history is INFERENCE and home.home != "column":  # That goes by its base.
+            history = None
+        return home._replace(view=view, history=history, follows=_is_view_of(leaf, base))
 
     def _column(self, value: Any) -> str:
         """Paths share columns, as all rows of a graph have one structure."""
@@ -290,6 +293,10 @@ def _tracing_numbers() -> Iterator[None]:
         yield
     finally:
         numbers.current.results = texts.current.marked = None
+
+
+def _is_view_of(tensor: Tensor, other: Tensor) -> bool:
+    return tensor._base is (other if other._base is None else other._base)
 
 
 def _refers_to_given(structure: Any, given: int) -> bool:

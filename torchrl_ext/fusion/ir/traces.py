@@ -24,16 +24,31 @@ class Layout:
         carry: The structure of the TensorDict that one step hands to the next.
         slots: The view of each tensor that the step can reach in Python objects.
         nbytes: The size of the storage of each of those.
+        overlapping: The slots whose memory lies in another storage too, as by way of NumPy.
     """
 
     carry: TreeSpec
     slots: tuple[View, ...]
     nbytes: tuple[int, ...]
+    overlapping: frozenset[int] = frozenset()
+
+    @classmethod
+    def of(cls, carry: TreeSpec, tensors: list[Tensor]) -> Layout:
+        """That of a snapshot's slots."""
+        first: dict[int, int] = {}
+        views = tuple(
+            View.of(Buffer("state", first.setdefault(storage_id(tensor), i), tensor.device), tensor)
+            for i, tensor in enumerate(tensors)
+        )
+        storages = [tensor.untyped_storage() for tensor in tensors]
+        overlapping = _overlapping({i: storages[i] for i in first.values() if tensors[i].is_cpu})
+        return cls(carry, views, tuple(each.nbytes() for each in storages), overlapping)
 
     @cached_property
     def _identity(self) -> _Identity:
         """One object for all equal layouts, as each run compares several."""
-        return _identities.setdefault((self.carry, self.slots, self.nbytes), _Identity())
+        fields = self.carry, self.slots, self.nbytes, self.overlapping
+        return _identities.setdefault(fields, _Identity())
 
     def __hash__(self) -> int:
         return id(self._identity)
@@ -89,11 +104,12 @@ def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def slot_views(tensors: list[Tensor]) -> tuple[tuple[View, ...], tuple[int, ...]]:
-    """The views of a snapshot's slots, and the sizes of their storages."""
-    first: dict[int, int] = {}
-    views = tuple(
-        View.of(Buffer("state", first.setdefault(storage_id(tensor), i), tensor.device), tensor)
-        for i, tensor in enumerate(tensors)
-    )
-    return views, tuple(tensor.untyped_storage().nbytes() for tensor in tensors)
+def _overlapping(storages: dict[int, torch.UntypedStorage]) -> frozenset[int]:
+    found: set[int] = set()
+    end = furthest = 0
+    for start, nbytes, i in sorted((s.data_ptr(), s.nbytes(), i) for i, s in storages.items()):
+        if nbytes and start < end:
+            found |= {i, furthest}
+        if start + nbytes > end:
+            end, furthest = start + nbytes, i
+    return frozenset(found)

@@ -72,7 +72,7 @@ class DeviceGraphProgram:
         """As `Program.run`."""
         memory, stays = self._memory, output.device in (None, self._packed.device)
         room = output.steps if stays else STEPS_PER_DOWNLOAD
-        if memory.attach(snapshot) or room > len(self._rows):
+        if memory.attach(snapshot, layout) or room > len(self._rows):
             self._bind(max(room, SPARE_BYTES // len(self._packed) if stays else 0))
         memory.binding(layout).copy_in(carry, snapshot)
         if self._can_stop:

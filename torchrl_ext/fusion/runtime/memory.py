@@ -49,6 +49,8 @@ class Memory:
         # The user's storages at the last `attach`. They are held so that no address is reused.
         self._originals: list[torch.UntypedStorage] = []
         self._addresses: list[int] | None = None
+        self._offsets: list[int] = []
+        self._offsets_by_layout: dict[Layout, list[int]] = {}
         self._transfers: dict[Layout, Transfers] = {}
         self._bindings: dict[Layout, StateBinding] = {}
 
@@ -75,7 +77,7 @@ class Memory:
             view.over(self.storage_in(block, view.buffer)) if view.numel else view.empty()
         )
 
-    def attach(self, snapshot: Snapshot) -> set[torch.device] | None:
+    def attach(self, snapshot: Snapshot, layout: Layout) -> set[torch.device] | None:
         """Take the user's present tensors as the external allocations.
 
         Returns:
@@ -85,13 +87,15 @@ class Memory:
         addresses = list(snapshot.addresses)
         for i in self.tree.rebound:
             addresses[i] = 0
-        if addresses == self._addresses:
+        offsets, old_offsets = self._offsets_in(layout), self._offsets
+        if addresses == self._addresses and offsets == old_offsets:
             return None
         moved, before = set(), self._addresses
         for i, tensor in enumerate(snapshot.tensors):
             allocation = Allocation("external", i, tensor.device)
             known = allocation in self._storages
-            if allocation in self._copied or (known and before and before[i] == addresses[i]):
+            stays = before and (before[i], old_offsets[i]) == (addresses[i], offsets[i])
+            if allocation in self._copied or (known and stays):
                 continue
             if self._copies.wants_copy(allocation, replaced=known):
                 self._copied.add(allocation)
@@ -100,7 +104,7 @@ class Memory:
                 self._storages[allocation] = tensor.untyped_storage()
             if allocation in self._copies.used:
                 moved.add(tensor.device)
-        self._addresses, self._transfers = addresses, {}
+        self._addresses, self._offsets, self._transfers = addresses, offsets, {}
         self._originals = [tensor.untyped_storage() for tensor in snapshot.tensors]
         return moved if moved or before is None else None
 
@@ -116,6 +120,15 @@ class Memory:
         if layout not in self._bindings:
             self._bindings[layout] = StateBinding(self, layout)
         return self._bindings[layout]
+
+    def _offsets_in(self, layout: Layout) -> list[int]:
+        """With a tensor's address, its offset says where its storage begins."""
+        if (offsets := self._offsets_by_layout.get(layout)) is None:
+            offsets = [view.byte_offset for view in layout.slots]
+            for i in self.tree.rebound:
+                offsets[i] = 0
+            self._offsets_by_layout[layout] = offsets
+        return offsets
 
 
 class StateBinding:

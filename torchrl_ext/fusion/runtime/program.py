@@ -131,7 +131,7 @@ class Program:
         cursor, memory = self._cursor, self._memory
         cursor.step, cursor.stop = start, output.steps
         cursor.entry, cursor.finished = self._entries[layout], 0
-        self._prepare(snapshot, output)
+        self._prepare(snapshot, layout, output)
         memory.binding(layout).copy_in(carry, snapshot)
         memory.generators.pull()
         error: BaseException | None = None
@@ -185,9 +185,9 @@ class Program:
             if (at := bound[at]()) == DONE:
                 return
 
-    def _prepare(self, snapshot: Snapshot, output: OutputBuffer) -> None:
+    def _prepare(self, snapshot: Snapshot, layout: Layout, output: OutputBuffer) -> None:
         self._output = output
-        if (moved := self._memory.attach(snapshot)) is not None:
+        if (moved := self._memory.attach(snapshot, layout)) is not None:
             self._actions.forget(moved)
             self._bound = {}
             self._prologue = [

@@ -23,6 +23,16 @@ class _StandIn(NamedTuple):
     copy: Tensor
     neighbours: set[str]
 
+    def real(self, tensor: Tensor) -> Tensor:
+        """The same part of the original as this is of the copy, if strides can say that."""
+        original, copy = self.original, self.copy
+        if tensor is copy:
+            return original
+        if tensor.dtype == copy.dtype and original.is_contiguous():
+            offset = original.storage_offset() + tensor.storage_offset()
+            return original.as_strided(tensor.shape, tensor.stride(), offset)
+        return original[...] if tensor.is_set_to(copy) else tensor
+
 
 class MovingViews:
     """A copy can stand in if nothing else sees a write to it, nor it a write to anything else."""
@@ -69,13 +79,14 @@ class MovingViews:
     def withdraw(self, snapshot: Snapshot) -> None:
         """Give the originals what was written, and their places back."""
         active, self._active = self._active, {}
-        originals = {id(each.copy): each.original for each in active.values()}
+        by_storage = {storage_id(each.copy): each for each in active.values()}
         for path, (original, copy, _) in active.items():
             if path in self._written:
                 original.copy_(copy)
         for i, tensor in enumerate(snapshot.tensors if active else ()):
-            if id(tensor) in originals and snapshot.slots[i].ref.get() is tensor:
-                snapshot.rebind(i, originals[id(tensor)])
+            stand_in = by_storage.get(storage_id(tensor)) if tensor.numel() else None
+            if stand_in is not None and snapshot.slots[i].ref.get() is tensor:
+                snapshot.rebind(i, stand_in.real(tensor))
 
     def _is_faithful(self, path: str, stand_in: _StandIn) -> bool:
         return not stand_in.neighbours or self._written.isdisjoint({path, *stand_in.neighbours})

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Collection, Hashable
 
 from torchrl_ext.fusion.errors import Unfusable
-from torchrl_ext.fusion.ir.traces import Layout, Trace, slot_views, storage_id
+from torchrl_ext.fusion.ir.traces import Layout, Trace, storage_id
 from torchrl_ext.fusion.ir.tree_spec import TreeSpec, is_plain
 from torchrl_ext.fusion.state import renewal, scopes
 from torchrl_ext.fusion.state.caches import ResultRef
@@ -105,13 +105,16 @@ class Tracker:
         snapshot = self.snapshot
         assert snapshot is not None
         tensors, addresses, moved = snapshot.tensors, snapshot.addresses, False
+        before = self._layout
         for i, leaf in snapshot.gradients.items():
             if (gradient := leaf.grad) is not None and not is_plain(gradient):
                 raise Unfusable(f"{snapshot.slots[i].path} is sparse or of a subclass")
             address = 0 if gradient is None else gradient.data_ptr()
             if address != addresses[i] or (address and gradient is not tensors[i]):
                 tensors[i], addresses[i], moved = snapshot.slots[i].ref.get(), address, True
-        if not moved or (before := self._layout) is None:
+            elif gradient is not None and before is not None:
+                moved = moved or gradient.stride() != before.slots[i].stride
+        if not moved or before is None:
             return
         first: dict[int, int] = {}
         gradients = [tensors[i] for i in snapshot.gradients]
@@ -121,8 +124,11 @@ class Tracker:
             *((t.shape, t.stride(), t.storage_offset(), t.dtype, t.device) for t in gradients),
             *(each.untyped_storage().nbytes() for each in gradients),
         )
-        if (layout := self._regraded.get(key)) is None:
-            layout = self._regraded[key] = Layout(before.carry, *slot_views(tensors))
+        is_own = all(each.untyped_storage().resizable() for each in gradients)  # No overlaps.
+        if not is_own or (layout := self._regraded.get(key)) is None:
+            layout = Layout.of(before.carry, tensors)
+            if is_own:
+                self._regraded[key] = layout
         self._layout = layout
 
     def leave_out(self, names: set[str]) -> bool:
@@ -139,7 +145,7 @@ class Tracker:
         assert self.snapshot is not None
         layout = self._layout
         if layout is None or (layout.carry is not carry and layout.carry != carry):
-            layout = self._layout = Layout(carry, *slot_views(self.snapshot.tensors))
+            layout = self._layout = Layout.of(carry, self.snapshot.tensors)
         return layout
 
     def set_layout(self, layout: Layout | None) -> None:

@@ -286,7 +286,8 @@ class Walk:
         self.slots.append(Slot(path, ref))
         self.tensors.append(tensor)
         learnt = tensor.requires_grad and tensor.is_leaf
-        if id(tensor) not in self._seen:
+        slots, (first, _) = len(self.slots), self._seen.get(id(tensor), (None, None))
+        if first is None:
             has_gradient = learnt or type(tensor) is not Tensor or f"{path}.grad" in self.followed
             if self.with_gradients and has_gradient and tensor.numel():
                 self._seen[id(tensor)] = (path, tensor)
@@ -294,7 +295,8 @@ class Walk:
             if vars(tensor):
                 self._seen[id(tensor)] = (path, tensor)
                 self._enter_attributes(vars(tensor), path, depth)
-        return type(tensor), learnt, self.with_gradients and not tensor.is_leaf
+        has_history = self.with_gradients and not tensor.is_leaf
+        return type(tensor), learnt, has_history, first, len(self.slots) - slots
 
     def _enter_gradient(self, leaf: Tensor, path: str, depth: int) -> None:
         if not is_plain(gradient := (ref := GradientRef(leaf)).get()):

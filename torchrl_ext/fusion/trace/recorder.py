@@ -17,7 +17,7 @@ from torchrl_ext.devices.resolve import BACKENDS
 from torchrl_ext.fusion.errors import Unfusable
 from torchrl_ext.fusion.ir import dispatcher, schemas
 from torchrl_ext.fusion.ir.ops import Buffer, Constant, Guard, Op, SourceLine, outcome_of
-from torchrl_ext.fusion.ir.traces import Layout, StepResult, Trace, slot_views, storage_id
+from torchrl_ext.fusion.ir.traces import Layout, StepResult, Trace, storage_id
 from torchrl_ext.fusion.ir.tree_spec import (
     dense_copy,
     flatten,
@@ -114,7 +114,7 @@ class Recorder:
         self.buffers.note_state()
         row_spec, row_tensors = flatten_row(row)
         carry_spec, carry_tensors = flatten(carry, self._exact)
-        layout = Layout(self._carry_spec, *slot_views(self.buffers.before))
+        layout = Layout.of(self._carry_spec, self.buffers.before)
         now = [self.buffers.view(tensor) for tensor in after.tensors]
         rebound = {i for i, view in enumerate(now) if view != layout.slots[i]}
         for i in sorted(rebound):
@@ -133,7 +133,7 @@ class Recorder:
             row_spec,
             tuple(map(self.buffers.view, row_tensors)),
             tuple(map(self.buffers.view, carry_tensors)),
-            Layout(carry_spec, *slot_views(after.tensors)),
+            Layout.of(carry_spec, after.tensors),
             tuple(view.buffer for view in now),
         )
         if self.refusal:
