@@ -170,10 +170,10 @@ class UndoLog:
             sized = vars(container)
             view = _Entries(sized.items())
         elif issubclass(kind, dict):
-            sized = _base(kind).items(container)
+            sized = _builtin(kind).items(container)
             view = _Entries(sized)
         else:
-            sized = view = container if kind is _base(kind) else _Items(container)
+            sized = view = container if kind is _builtin(kind) else _Items(container)
         if not contents:
             self._empty.append(sized)
             return
@@ -181,7 +181,7 @@ class UndoLog:
         self._views.append(view)
         self._viewed.append(container)
         self._names.append(None)
-        self._dicts.append(container if issubclass(kind, dict) and _base(kind) is dict else None)
+        self._dicts.append(container if issubclass(kind, dict) and _builtin(kind) is dict else None)
         for name in skip:
             if name in contents:
                 self._free.setdefault(id(container), []).append(name)
@@ -336,13 +336,13 @@ class _Items:
 
     def __init__(self, container: Any) -> None:
         kind: Any = type(container)
-        self._container, self._base = container, _base(kind)
+        self._container, self._builtin = container, _builtin(kind)
 
     def __iter__(self) -> Iterator[Any]:
-        return self._base.__iter__(self._container)
+        return self._builtin.__iter__(self._container)
 
     def __len__(self) -> int:
-        return self._base.__len__(self._container)
+        return self._builtin.__len__(self._container)
 
 
 class _Values:
@@ -381,12 +381,12 @@ def contents_of(container: Any) -> Any:
         return np.array(container)
     if issubclass(kind, type):
         return dict(vars(container))
-    base = _base(kind)
+    base = _builtin(kind)
     return dict(base.items(container)) if issubclass(kind, dict) else list(base.__iter__(container))
 
 
 @lru_cache(maxsize=256)
-def _base(kind: Any) -> Any:
+def _builtin(kind: Any) -> Any:
     """An `OrderedDict` keeps an order of its own, which the methods of `dict` do not see."""
     bases = (OrderedDict, dict, list, tuple, deque, set, frozenset, bytearray)
     return next(base for base in bases if issubclass(kind, base))
