@@ -283,3 +283,16 @@ def test_a_head_that_is_reset_some_updates_before_its_optimiser():
         return learner.state(), learner.mean
 
     compare(script)
+
+
+@pytest.mark.parametrize("returns_it", [False, True])
+def test_a_write_into_a_view_with_a_history_becomes_part_of_that(returns_it):
+    def script(wrap):
+        weight = torch.ones(3, requires_grad=True)
+        halve = wrap(lambda row: row if row.mul_(0.5).ndim == returns_it else None)
+        for x in torch.randn(6, 2, 3):
+            halve((features := x * weight)[0])
+            features.sum().backward()
+        return weight.grad
+
+    compare(script, "needs a gradient")

@@ -188,7 +188,7 @@ class Moment:
             self._memory.append((mark, memory, saved))
 
     def _mark(self, path: str, tensor: Tensor, values: Tensor | None) -> Mark:
-        flags = tensor.requires_grad, tensor.grad_fn, version_of(tensor)
+        flags = tensor.requires_grad, _history_of(tensor), version_of(tensor)
         self.marks.append(Mark(path, tensor, untracked(tensor), values, *flags))
         self.storages.add(storage_id(tensor))
         if not tensor.is_cpu:
@@ -231,8 +231,7 @@ def _edits_of(mark: Mark) -> list[Edit]:
 
 def _obstacle_of(mark: Mark) -> str | None:
     tensor, alias = mark.tensor, mark.alias
-    # The history of a view is made anew whenever its base is written.
-    if tensor.grad_fn is not mark.history and not (mark.history and tensor._is_view()):
+    if _history_of(tensor) is not mark.history:
         return (
             f"it writes a tensor that needs a gradient into {mark.path}. Detach it, or do that "
             "outside"
@@ -243,6 +242,11 @@ def _obstacle_of(mark: Mark) -> str | None:
             "in place. Use copy_()"
         )
     return None
+
+
+def _history_of(tensor: Tensor) -> object:
+    """A view's own is made anew after any write, even one that autograd does not record."""
+    return (tensor if tensor._base is None else tensor._base).grad_fn
 
 
 def _geometry(tensor: Tensor) -> tuple[object, ...]:
