@@ -126,7 +126,7 @@ def check(card, network, optimiser, counts, refusal=None, scale=1.0):
     return fused.plan.reason
 
 
-@pytest.mark.filterwarnings("ignore:RNN module weights")
+@pytest.mark.filterwarnings("default:RNN module weights")
 @pytest.mark.parametrize("name", NETWORKS)
 def test_every_weight_moves_as_it_does_plainly(card, name, counts):
     check(card, NETWORKS[name], small_steps, counts, scale=30)

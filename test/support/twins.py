@@ -86,7 +86,8 @@ def compare(script, refusal=None):
     expected = script(Plain), torch.rand(1)
     torch.manual_seed(0)
     with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+        warnings.simplefilter("always", append=True)  # After the test's own filters.
+        warnings.filterwarnings("always", "torchrl_ext")
         actual = script(recording), torch.rand(1)
     told = [str(each.message) for each in caught if "torchrl_ext" in str(each.message)]
     if refusal is None:
