@@ -81,15 +81,12 @@ def _refusal(cause: str) -> UsageError:
 def precision_settings() -> tuple[object, ...]:
     """For the CPU and the accelerator: whether autocast is on, its dtype, and TF32."""
     accelerator = torch.accelerator.current_accelerator()
-    kinds = [CPU.kind] if accelerator is None else [CPU.kind, accelerator.type]
-    return tuple(
-        (
-            torch.is_autocast_enabled(kind),
-            torch.get_autocast_dtype(kind),
-            BACKENDS.get(kind, Device).tf32_enabled(),
-        )
-        for kind in kinds
-    )
+    on_cpu = torch.is_autocast_enabled(CPU.kind), torch.get_autocast_dtype(CPU.kind)
+    if accelerator is None:
+        return on_cpu
+    kind = accelerator.type
+    tf32 = BACKENDS.get(kind, Device).tf32_enabled()
+    return *on_cpu, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind), tf32
 
 
 def current_index() -> int:

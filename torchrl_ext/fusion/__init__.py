@@ -25,6 +25,10 @@ from torchrl_ext.fusion.plan import Plan
 from torchrl_ext.fusion.runtime.checking import STRIKES
 from torchrl_ext.fusion.runtime.interrupts import HeldSignals
 from torchrl_ext.fusion.runtime.outputs import OutputBuffer
+from torchrl_ext.fusion.runtime.single import SingleSteps
+from torchrl_ext.fusion.ir.traces import Layout
+from torchrl_ext.fusion.state.tensor_marks import tensor_guard
+from torchrl_ext.fusion.runtime.gradients import copy_memory
 from torchrl_ext.fusion.state.kinds import is_library, quiet_subclass
 from torchrl_ext.fusion.state.moment import (
     Changes,
@@ -73,6 +77,10 @@ __all__ = [
     "SettingsRef",
     "SharedMemory",
     "Shortcut",
+    "SingleSteps",
+    "Layout",
+    "tensor_guard",
+    "copy_memory",
     "Snapshot",
     "Step",
     "Threads",

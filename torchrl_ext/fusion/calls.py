@@ -19,6 +19,9 @@ from torchrl_ext.fusion.ir.traces import Layout
 from torchrl_ext.fusion.ir.tree import Block, Tree
 from torchrl_ext.fusion.ir.tree_spec import flatten
 from torchrl_ext.fusion.runtime.interrupts import HeldSignals
+from torchrl_ext.fusion.runtime.memory import Lent
+from torchrl_ext.fusion.runtime.program import Program
+from torchrl_ext.fusion.runtime.single import SingleSteps
 from torchrl_ext.fusion.runtime.outputs import OutputBuffer
 from torchrl_ext.fusion.runtime.reference import run_reference
 from torchrl_ext.fusion.state.snapshot import Snapshot
@@ -51,6 +54,7 @@ class CallGraph:
         state: `adopt` a first snapshot.
         written: The paths of the slots that some trace has written in place.
         missed_calls: The callbacks made by the step at which the last replay stopped.
+        ended_in: The layout that it left, if that is known.
     """
 
     def __init__(
@@ -72,7 +76,9 @@ class CallGraph:
         self.missed_calls: list[RecordedCall] = []
         self._tracer = Tracer(list)
         self._recorder: Recorder | None = None
-        self._ended_in: Layout | None = None
+        self.ended_in: Layout | None = None
+        self._program: object = None
+        self._single: SingleSteps | None = None
         self._error: BaseException | None = None
 
     @property
@@ -154,20 +160,20 @@ class CallGraph:
             written = {view.buffer for op in ops for view in op.writes}
             yield {key for key, each in recorder.buffers.by_storage.items() if each in written}
 
-    def replay(self, output: OutputBuffer, signals: HeldSignals) -> int:
+    def replay(self, output: OutputBuffer, signals: HeldSignals, lent: Lent) -> int:
         """Fill rows for as long as the traces hold, and say how many. Call `settle` after any.
 
         Rebound slots have their new tensors. A step that does not end leaves nothing but its calls.
         """
         self.missed_calls = []
-        if (layout := self._layout()) is None:
+        if (layout := self.layout()) not in self.tree.roots:
             return 0
-        program = self.builder.program(self.tree, layout, self.snapshot, None)
+        self._program = program = self.builder.program(self.tree, layout, self.snapshot, None)
         output.takes(self.tree.row_spec)
         signals.stop_soon = program.stop_soon
-        stop = program.run(layout, [], self.snapshot, output, 0)
+        stop = program.run(layout, [], self.snapshot, output, 0, lent)
         signals.stop_soon = lambda: True
-        self._ended_in, self.missed_calls = stop.layout, stop.calls
+        self.ended_in, self.missed_calls = stop.layout, stop.calls
         if isinstance(stop.error, Miscompiled):
             self.builder.distrust(stop.error)
         else:
@@ -184,7 +190,7 @@ class CallGraph:
     def interpret(self, output: OutputBuffer, outcomes: dict[Block, Hashable]) -> int:
         """As `replay`, for one step as it was traced, on torch's own kernels."""
         snapshot = self.snapshot
-        if (layout := self._layout()) is None:
+        if (layout := self.layout()) not in self.tree.roots:
             return 0
         with torch.no_grad():
             outcome = run_reference(self.tree, layout, snapshot.tensors, [], None, outcomes)
@@ -193,18 +199,25 @@ class CallGraph:
         output.write(0, outcome.row)
         for i in self.tree.rebound:
             snapshot.rebind(i, outcome.slots[i])
-        self._ended_in = None
+        self.ended_in = None
         return 1
 
-    def settle(self, key: Hashable) -> None:
-        """Take the objects as a replay has left them. Equal keys mean the same slots were set."""
-        if self.tree.rebound:
-            self.snapshot.mark_rebound(self.tree.rebound, (self._ended_in, key))
-        self.state.set_layout(self._ended_in)
+    def settle(self, ended_in: Layout | None) -> None:
+        """Take the objects as a replay has left them."""
+        self.snapshot.mark_rebound(self.tree.rebound)
+        self.state.set_layout(ended_in)
 
-    def _layout(self) -> Layout | None:
-        layout = self.state.layout(_NO_CARRY[self.builder.exact])
-        return layout if layout in self.tree.roots else None
+    def layout(self) -> Layout:
+        return self.state.layout(_NO_CARRY[self.builder.exact])
+
+    def single_steps(self) -> SingleSteps | None:
+        """The last replay's program, if it can be made ready for single steps."""
+        program, tree = self._program, self.tree
+        if type(program) is not Program or tree.has_callbacks or tree.accelerators:
+            return None
+        if self._single is None or self._single.program is not program:
+            self._single = SingleSteps(program)
+        return self._single
 
 
 def _check_outcomes(tree: Tree) -> None:

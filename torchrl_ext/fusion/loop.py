@@ -229,7 +229,7 @@ class FusedLoop:
             signals.stop_soon = program.stop_soon
             stop = program.run(layout, tensors, snapshot, rows, first)
             if tree.rebound and stop.step > first:
-                snapshot.mark_rebound(tree.rebound, stop.layout)
+                snapshot.mark_rebound(tree.rebound)
             self._state.set_layout(stop.layout)
             self.carry, self._last_layout, steps = stop.carry, stop.layout, stop.step - first
         self._retrace_budget = min(RETRACES, self._retrace_budget + steps / STEPS_PER_RETRACE)

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from tensordict import TensorDictBase, is_tensor_collection
 from torch import Tensor
 
 from torchrl_ext.devices import CPU
-from torchrl_ext.fusion import Unfusable, distinct, is_library, is_plain
+from torchrl_ext.fusion import Unfusable, copy_memory, distinct, is_library, is_plain
 from torchrl_ext.jit.history import with_history
 from torchrl_ext.jit.numbers import Number, tensor_of
 from torchrl_ext.jit.pytree import TENSOR, Flattener, Structure
 
 MAX_COPIED_BYTES = 64 << 20  # Copying more of the CPU's memory takes longer than any Python saved.
+LENT_BYTES = 1 << 20  # A larger argument that is only read is used where it lies.
 
 
 class Call(NamedTuple):
@@ -34,6 +35,14 @@ class Call(NamedTuple):
     def make(self) -> Any:
         """Call the user's function. Walks up the stack stop at this frame."""
         return self.function(*self.args, **self.kwargs)
+
+
+class Flat(NamedTuple):
+    """What a replay needs of `Arguments`."""
+
+    nodes: Sequence[Any]
+    leaves: Sequence[Any]
+    tensors: Sequence[Tensor]
 
 
 class Arguments(Flattener):
@@ -76,9 +85,8 @@ class Arguments(Flattener):
                     f"it is given a {type(each).__name__}. Pass tensors and plain TensorDicts, "
                     "as to_tensordict(), exclude() or torch.as_tensor() give them"
                 )
-        copied = sum(
-            extent(t) * t.itemsize for t in self.tensors if t.is_cpu or extent(t) > t.numel()
-        )
+        tensors = (t for t in self.tensors if not _can_lend(t))
+        copied = sum(extent(t) * t.itemsize for t in tensors if t.is_cpu or extent(t) > t.numel())
         if copied > MAX_COPIED_BYTES * calls:
             raise Unfusable(
                 f"its arguments span {copied >> 20} MiB, which each call would copy. Pass one "
@@ -91,6 +99,7 @@ class Copies:
 
     Attributes:
         tensors: One for each leaf and, for a mapped call, last the row that it has come to.
+        large: The positions of those that may be worth lending.
     """
 
     def __init__(self, arguments: Arguments) -> None:
@@ -103,17 +112,28 @@ class Copies:
         # An accelerator copies many tensors in one launch if they have one dtype.
         groups: dict[object, list[tuple[int, Tensor]]] = {}
         self._numbers: list[int] = []
+        self._spans: list[tuple[int, int, int]] = []  # On the CPU: the leaf, the address, the size.
         for i, (leaf, copy) in enumerate(zip(arguments.leaves, self.tensors, strict=False)):
             if type(leaf) is not Tensor:
                 self._numbers.append(i)
+            elif leaf.is_cpu and 0 < extent(leaf) <= 2 * leaf.numel():
+                self._spans.append((i, copy.data_ptr(), extent(leaf) * leaf.itemsize))
             else:
-                group = copy.is_cpu or (copy.dtype, copy.device)
-                groups.setdefault(group, []).append((i, distinct(copy)))
+                groups.setdefault((copy.dtype, copy.device), []).append((i, distinct(copy)))
         self._groups = [list(zip(*group, strict=True)) for group in groups.values()]
         self._are_bare = not any(t.requires_grad or 0 in t.stride() for t in arguments.tensors)
+        self.large = [i for i, _, nbytes in self._spans if nbytes >= LENT_BYTES]
 
-    def load(self, arguments: Arguments, row: int) -> None:
+    def lendable(self, arguments: Arguments) -> dict[int, torch.UntypedStorage]:
+        """The memory of the large leaves that can take the place of their copies'."""
         leaves = arguments.leaves
+        return {i: leaves[i].untyped_storage() for i in self.large if _can_lend(leaves[i])}
+
+    def load(self, arguments: Arguments | Flat, row: int, lent: Collection[int] = ()) -> None:
+        leaves = arguments.leaves
+        for i, address, nbytes in self._spans:
+            if i not in lent:
+                copy_memory(address, leaves[i].data_ptr() or _no_memory(), nbytes)
         for positions, targets in self._groups:
             sources = [leaves[i] for i in positions]
             if not self._are_bare:
@@ -154,6 +174,16 @@ def extent(tensor: Tensor) -> int:
     """How many elements lie from its first to its last."""
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     return 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
+
+
+def _can_lend(tensor: Tensor) -> bool:
+    """Whether it is large, and lies in its storage as a copy would."""
+    nbytes = extent(tensor) * tensor.itemsize
+    return tensor.is_cpu and nbytes >= LENT_BYTES and tensor.untyped_storage().nbytes() == nbytes
+
+
+def _no_memory() -> NoReturn:
+    raise Unfusable("it is given a tensor whose storage has been freed. Pass one with values")
 
 
 def _allocate(leaf: Any) -> Tensor:

@@ -17,6 +17,8 @@ from torchrl_ext.fusion import Builder, HeldSignals, Plan, Unfusable, torch_sett
 from torchrl_ext.jit.arguments import Arguments, Call, has_dense_rows
 from torchrl_ext.jit.audit import audit
 from torchrl_ext.jit.services import is_inside_function
+from torchrl_ext.jit.pattern import Pattern
+from torchrl_ext.jit.steady import MISSED, Steady
 from torchrl_ext.jit.step import CallStep, Context, NotNow, OneByOne
 from torchrl_ext.jit.variants import Variants
 
@@ -50,6 +52,7 @@ class Calls:
         self._refusal = upstream.obstacle(with_torchrl=False)
         self._latest: CallStep | str | None = self._refusal  # The last call's step, or why none.
         self._warned = False
+        self._steady: list[Steady] = []
         self._novel = 0  # Calls in a row with arguments of a new kind.
         self._calls, self._lock = 0, threading.Lock()
 
@@ -73,6 +76,21 @@ class Calls:
     def repeat(self, function: Callable[[], Any], count: int) -> list[Any]:
         return self.run(Call(function, (), {}), count)
 
+    def call(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if self._steady and not _is_traced() and self._lock.acquire(False):
+            try:
+                settings = _settings()
+                for steady in self._steady:
+                    if steady.settings == settings:
+                        if (result := steady.call(args, kwargs)) is not MISSED:
+                            self._latest = steady.step
+                            return result
+            finally:
+                self._lock.release()
+        return self.run(Call(function, args, kwargs), 1)[0]
+
     def run(self, call: Call, count: int) -> list[Any]:
         """Make `count` calls, and give their results."""
         results: list[Any] = []
@@ -90,7 +108,7 @@ class Calls:
         if reason and not self._warned:  # Only now: if the function has raised, it was at fault.
             self._warned = True
             warnings.warn(
-                f"torchrl_ext: {self._context.name} runs unfused: {reason}.", stacklevel=3
+                f"torchrl_ext: {self._context.name} runs unfused: {reason}.", stacklevel=4
             )
         return results
 
@@ -127,6 +145,7 @@ class Calls:
     ) -> None:
         """Replay as many calls as the traces hold for. If that is none, audit one."""
         answers, row = self._context.services.answers, len(results)
+        self._steady = [each for each in self._steady if each.variants is not variants]
         with HeldSignals(every=not self._context.owned) as signals:
             self._latest = step = variants.choose(arguments)
             may_replay = step.has_traces and not answers.ready
@@ -137,6 +156,10 @@ class Calls:
                 answers.ready.extend(step.graph.missed_calls)  # Those of a call that did not end.
                 if len(results) > row:
                     variants.replayed(len(results) - row)
+                    if count == 1 and not arguments.call.mapped and not step.copies.large and (single := step.graph.single_steps()):
+                        variants.pattern = variants.pattern or Pattern(arguments)
+                        if variants.pattern.is_usable:
+                            self._steady.insert(0, Steady(variants, step, variants.pattern, _settings(), single, 1e9))
                     return
                 may_replay = False
             audit(variants, step, arguments, self._calls + row, signals, may_replay, results)
@@ -193,6 +216,11 @@ def _can_map(call: Call) -> bool:
         return has_dense_rows(call.args[0])
     except Unfusable:
         return False
+
+
+def _settings() -> Hashable:
+    _check_modes()
+    return torch.is_grad_enabled(), torch_settings()
 
 
 def _is_traced() -> bool:

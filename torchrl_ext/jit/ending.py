@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import add, attrgetter
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -12,30 +14,36 @@ from torch import Tensor
 
 from torchrl_ext.fusion import (
     CallGraph,
+    Layout,
     OutputBuffer,
     distinct,
     set_versions,
     untracked,
 )
-from torchrl_ext.jit.arguments import Arguments, Copies
+from torchrl_ext.jit.arguments import Arguments, Copies, Flat
 from torchrl_ext.jit.followed import Key
 from torchrl_ext.jit.history import INFERENCE, Spent, with_history
 from torchrl_ext.jit.pytree import Structure, Unflattener, apply_edits
 
 CASE = "case"  # The column that says which ending a row has, once there are several.
 
+_version = attrgetter("_version")
+
+Row = dict[str, Tensor]  # By column.
+
 
 class Leaf(NamedTuple):
     """Where a tensor or a number that leaves the function lies.
 
     Attributes:
-        home: In a column of the row, an argument, a slot, or the tensor that a slot had before.
+        home: In a column of the row, an argument, a slot, or the tensor that a slot had before. A
+            number lies in a column too.
         at: Which of those.
         view: Its offset from that tensor, its sizes and its strides. None if it is that tensor.
         follows: Whether autograd knows it as a view of that tensor.
     """
 
-    home: Literal["column", "argument", "slot", "former slot"]
+    home: Literal["column", "number", "argument", "slot", "former slot"]
     at: Any
     view: tuple[int, tuple[int, ...], tuple[int, ...]] | None = None
     history: Spent | None = None
@@ -85,11 +93,37 @@ class Ending:
 
     @functools.cached_property
     def columns(self) -> list[str]:
+        """Those whose tensors leave the function."""
         return list(dict.fromkeys(leaf.at for leaf in self.leaves if leaf.home == "column"))
+
+    @functools.cached_property
+    def only_returns(self) -> bool:
+        """Whether it changes nothing, and each leaf of its result is a whole column."""
+        _, edits, appended = self.structure[2]
+        changes = self.written_arguments, self.written_slots, self.moved, self.assigned
+        rises = self.argument_versions, self.slot_versions
+        return not (edits[2] or appended[2] or any(changes + rises) or self.returns_given) and all(
+            leaf.view is None and leaf.history is None for leaf in self.leaves
+        )
+
+    def copy_of(self, row: Row) -> Row:
+        """A row that the next step will overwrite, with its own memory for all that is kept."""
+        return row | {name: row[name].clone() for name in self.columns}
+
+    def result_in(self, row: Row) -> Any:
+        """The result of an ending that `only_returns`, from such a row."""
+        leaves = [row[at].clone() if home == "column" else row[at] for home, at, *_ in self.leaves]
+        return Unflattener(leaves).build(self.structure[2][0])
 
     @functools.cached_property
     def makes_all_anew(self) -> bool:
         return all(origin is None for _, origin in self.moved)
+
+    def only_renews(self, rebound: set[int]) -> bool:
+        """Whether all these slots get new tensors, and nothing needs the old ones."""
+        renews = self.makes_all_anew and len(self.moved) == len(rebound)
+        keeps_old = self.overwritten or any(leaf.home == "former slot" for leaf in self.leaves)
+        return renews and not (keeps_old or self.replaced)
 
     def may_repeat(self, rebound: set[int]) -> bool:
         """Whether Python can wait until a run of many steps is over, given the tree's slots."""
@@ -103,25 +137,26 @@ class Finish:
     Args:
         graph: Its slots have the new tensors that the program has given them.
         former: The tensors that they had before.
-        output: The rows.
-        cases: The ending of each row that was filled, as a position among `endings`.
-        endings: All that the step has.
+        endings: That of each step.
+        rows: Likewise. They are the caller's to keep.
+        ended_in: The layout that the program has left, if that is known.
     """
 
     def __init__(
         self,
         graph: CallGraph,
         former: list[Tensor],
-        output: OutputBuffer,
-        cases: list[int],
-        endings: Sequence[Ending],
+        endings: list[Ending],
+        rows: list[Row],
+        ended_in: Layout | None,
     ) -> None:
-        assert output.spec is not None
-        self._graph, self._former, self._cases = graph, former, cases
+        self._graph, self._former, self._ended_in = graph, former, ended_in
         self._former_holders = graph.snapshot.holders
-        self._endings = [endings[case] for case in cases]
-        self._counts = [(endings[case], cases.count(case)) for case in set(cases)]
-        self._columns = {name: output.columns[i] for i, (name, _) in enumerate(output.spec.entries)}
+        self._endings, self._rows = endings, rows
+        self._counts = [(endings[0], 1)]
+        if len(endings) > 1:
+            times = Counter(map(id, endings))
+            self._counts = [(e, times[key]) for key, e in {id(e): e for e in endings}.items()]
 
     @property
     def assigned(self) -> dict[Key, bool]:
@@ -131,12 +166,12 @@ class Finish:
                 assigned[key] = added and assigned.get(key, True)
         return assigned
 
-    def settle_slots(self, arguments: Arguments) -> None:
+    def settle_slots(self, arguments: Arguments | Flat) -> None:
         """A program gives each rebound slot a new tensor. Undo that where the function does not."""
         graph, former, last = self._graph, self._former, self._endings[-1]
         snapshot, rebound = graph.snapshot, graph.tree.rebound
         for i, column in last.overwritten:
-            distinct(untracked(former[i])).copy_(self._columns[column][0])
+            distinct(untracked(former[i])).copy_(self._rows[0][column])
         final: dict[int, Tensor] = {}
         origins = {} if last.makes_all_anew and len(last.moved) == len(rebound) else self._origins()
         for i, origin in origins.items():
@@ -161,22 +196,22 @@ class Finish:
             graph.state.renew(last.replaced)
         for i, tensor in final.items():
             snapshot.rebind(i, tensor)
-        graph.settle((self._cases[-1], *origins.values()))
+        graph.settle(self._ended_in)
         if any(isinstance(origin, Leaf) for origin in origins.values()):
             graph.state.set_layout(None)  # The argument may be a part of anything.
         for ending, times in self._counts:
             _raise_versions(former, ending.slot_versions, times)
 
-    def write_arguments(self, arguments: Arguments, copies: Copies) -> None:
+    def write_arguments(self, arguments: Arguments | Flat, copies: Copies) -> None:
         last = self._endings[-1]
         for node, leaf in last.written_arguments:
             distinct(untracked(arguments.nodes[node])).copy_(distinct(copies.tensors[leaf]))
         _raise_versions(arguments.nodes, last.argument_versions, 1)
 
-    def results(self, arguments: Arguments, shared: bool) -> list[Any]:
-        """Make each row's edits and appends. With `shared`, its tensors may be views of columns."""
+    def results(self, arguments: Arguments | Flat) -> list[Any]:
+        """Make each row's edits and appends."""
         snapshot, results = self._graph.snapshot, []
-        for ending, columns in zip(self._endings, self._rows(shared), strict=True):
+        for ending, columns in zip(self._endings, self._rows, strict=True):
             leaves = [self._tensor(leaf, columns, arguments) for leaf in ending.leaves]
             values = Unflattener(leaves, (), arguments.nodes, self._holder)
             result, edits, appended = values.build(ending.structure)
@@ -199,24 +234,9 @@ class Finish:
             origins |= {i: _followed(origin, origins) for i, origin in ending.moved}
         return origins
 
-    def _rows(self, shared: bool) -> list[dict[str, Tensor]]:
-        """Results are ordinary tensors, each with its own memory and version count."""
-        columns = self._columns
-        # A large column lies in NumPy's memory.
-        if all(len(each) == 1 and each.untyped_storage().resizable() for each in columns.values()):
-            return [{name: columns[name].squeeze_(0) for name in self._endings[0].columns}]
-        views = {name: column.unbind() for name, column in self._columns.items()}
-        rows = [{c: views[c][i] for c in ending.columns} for i, ending in enumerate(self._endings)]
-        if shared:
-            return rows
-        own = [{name: torch.empty_like(view) for name, view in row.items()} for row in rows]
-        if targets := [tensor for row in own for tensor in row.values()]:
-            torch._foreach_copy_(targets, [view for row in rows for view in row.values()])
-        return own
-
-    def _tensor(self, leaf: Leaf, columns: dict[str, Tensor], arguments: Arguments) -> Tensor:
+    def _tensor(self, leaf: Leaf, columns: Row, arguments: Arguments | Flat) -> Tensor:
         home, at, view, history, follows = leaf
-        if home == "column":
+        if home in ("column", "number"):
             tensor = columns[at]
         elif home == "argument":
             tensor = arguments.nodes[at]
@@ -228,6 +248,32 @@ class Finish:
         if history is None:
             return tensor
         return with_history(tensor, history.name, [self._former[i] for i in history.leaves])
+
+
+def rows_of(
+    output: OutputBuffer, done: int, endings: Sequence[Ending], shared: bool
+) -> tuple[list[Ending], list[Row]]:
+    """The ending and the row of each step that a replay has done.
+
+    Results are ordinary tensors, each with its own memory and version count. With `shared`, they
+    may be views of the columns.
+    """
+    assert output.spec is not None
+    columns = {name: output.columns[i] for i, (name, _) in enumerate(output.spec.entries)}
+    cases = columns[CASE][:done].tolist() if len(endings) > 1 else [0] * done
+    taken = [endings[case] for case in cases]
+    # A large column lies in NumPy's memory.
+    if output.steps == 1 and all(each.untyped_storage().resizable() for each in output.columns):
+        return taken, [{name: column.squeeze_(0) for name, column in columns.items()}]
+    views = zip(*(column[:done].unbind() for column in output.columns), strict=True)
+    rows = [dict(zip(columns, each, strict=True)) for each in views]
+    kept = [(row, name) for row, each in zip(rows, taken, strict=True) for name in each.columns]
+    if kept and not shared:
+        sources = [row[name] for row, name in kept]
+        torch._foreach_copy_(copies := list(map(torch.empty_like, sources)), sources)
+        for (row, name), copy in zip(kept, copies, strict=True):
+            row[name] = copy
+    return taken, rows
 
 
 def _followed(origin: Origin, earlier: dict[int, Origin]) -> Origin:
@@ -249,13 +295,15 @@ def _part_of(base: Tensor, follows: bool, *geometry: Any) -> Tensor:
     return base.detach().as_strided(*geometry).detach()
 
 
-def _raise_versions(tensors: list[Any], rises: Sequence[tuple[int, int]], times: int) -> None:
+def _raise_versions(tensors: Sequence[Any], rises: Sequence[tuple[int, int]], times: int) -> None:
     """Views share a count, so each is set, and none is added to."""
     if not rises:
         return
-    counted = [tensors[i] for i, _ in rises]
+    positions, steps = zip(*rises, strict=True)
+    counted = [*map(tensors.__getitem__, positions)]
     try:
-        set_versions(counted, [tensors[i]._version + rise * times for i, rise in rises])
+        scaled = steps if times == 1 else [step * times for step in steps]
+        set_versions(counted, map(add, map(_version, counted), scaled))
     except RuntimeError:  # A tensor that was made in inference mode has no count.
         _raise_versions(
             tensors, [each for each in rises if not tensors[each[0]].is_inference()], times

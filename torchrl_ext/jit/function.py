@@ -86,7 +86,7 @@ class FusedFunction(Generic[P, R]):
         return self._calls.plan
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        return self._calls.run(Call(self._function, args, kwargs), 1)[0]
+        return self._calls.call(self._function, args, kwargs)
 
     def repeat(self, count: int, /, *args: P.args, **kwargs: P.kwargs) -> list[R]:
         """`[function(*args, **kwargs) for _ in range(count)]`, without Python between the calls."""

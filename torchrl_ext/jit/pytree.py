@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import enum
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -141,6 +141,10 @@ class Unflattener:
         if tag == TENSOR:
             self.nodes.append(tensor := next(self._leaves))
             return tensor
+        if tag == SEEN:
+            return self.nodes[structure[1]]
+        if tag == CONSTANT:
+            return structure[2].value if type(structure[2]) is _Bits else structure[2]
         if tag == TENSORDICT:
             _, keys, items, batch_size, device, names, locked = structure
             self.nodes.append(
@@ -170,11 +174,9 @@ class Unflattener:
         if tag == TEXT:
             numbers = [format(self.build(number), spec) for number, spec in structure[2]]
             return "".join(map("".join, zip(structure[1], [*numbers, ""], strict=True)))
-        if tag == CONSTANT:
-            return structure[2].value if type(structure[2]) is _Bits else structure[2]
         if tag == KNOWN:
             return self._known(structure[1])
-        return (self.nodes if tag == SEEN else self._objects)[structure[1]]
+        return self._objects[structure[1]]
 
 
 class Contents:
@@ -195,7 +197,7 @@ class Contents:
         return list(map(_form, self._nodes)) == self._forms
 
 
-def apply_edits(nodes: list[Any], edits: Edits) -> None:
+def apply_edits(nodes: Sequence[Any], edits: Edits) -> None:
     for position, entries in edits:
         if type(container := container_of(nodes[position])) is list:
             container[:] = entries.values()

@@ -180,7 +180,7 @@ class Rehearsal:
             "replaced": frozenset(replaced_holders(before, after, set(moved))),
             "argument_versions": self._risen(self._arguments.nodes),
             "slot_versions": self._risen(before.tensors),
-            "returns_given": any(leaf.home != "column" for leaf in leaves)
+            "returns_given": any(leaf.home not in ("column", "number") for leaf in leaves)
             or any(type(origin) is Leaf for origin in moved.values())
             or _refers_to_given(structure, len(self._nodes)),
         }
@@ -243,7 +243,7 @@ class Rehearsal:
 
     def _place_one(self, leaf: Any, only: Collection[str] = ()) -> Leaf:
         if type(leaf) is Number:
-            return Leaf("column", self._column(leaf))
+            return Leaf("number", self._column(leaf))
         homes = self._homes.get(storage_id(leaf), []) if leaf.numel() else []
         for home, tensor in homes:
             if tensor is leaf and (not only or home.home in only):

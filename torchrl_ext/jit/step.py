@@ -18,14 +18,16 @@ from torchrl_ext.fusion import (
     overlaps,
     storage_id,
 )
-from torchrl_ext.jit.arguments import Arguments, Copies
-from torchrl_ext.jit.ending import CASE, Ending, Finish
+from torchrl_ext.jit.arguments import Arguments, Copies, Flat
+from torchrl_ext.jit.ending import Ending, Finish, rows_of
 from torchrl_ext.jit.followed import Followed, Log
 from torchrl_ext.jit.isolation import Isolation
 from torchrl_ext.jit.numbers import Number
 from torchrl_ext.jit.services import Services, is_service
 
 MAX_RUN = 1024  # Calls. Signals wait while Python finishes those of one run.
+
+_Storage = torch._C.StorageBase
 
 
 class NotNow(BaseException):
@@ -96,7 +98,7 @@ class CallStep:
 
     @property
     def may_repeat(self) -> bool:
-        return self._known().may_repeat
+        return self.facts.may_repeat
 
     def forget(self) -> None:
         self.graph.forget()
@@ -134,7 +136,7 @@ class CallStep:
         """
         graph = self.graph
         graph.state.follow_gradients()
-        self._known().check(arguments, self.compares_objects)
+        self.facts.check(arguments, self.compares_objects)
         for key, isolation in self.isolations.items():
             if not isolation.still_holds(arguments.tensors):
                 self.isolations[key] = Isolation(
@@ -144,33 +146,32 @@ class CallStep:
             count = 1
         elif not self.context.owned:
             count = min(count, MAX_RUN)
-        self.copies.load(arguments, row)
+        lent = {}
+        if self.copies.large and outcomes is None:  # Their slots come first.
+            lent = self.copies.lendable(arguments)
+            lent = {i: lent[i] for i in lent.keys() - self.facts.written_leaves}
+        self.copies.load(arguments, row, lent)
         former, output = list(graph.snapshot.tensors), OutputBuffer(count)
-        done = (
-            graph.replay(output, signals) if outcomes is None else graph.interpret(output, outcomes)
-        )
-        results = self._finish(arguments, former, output, done) if done else []
+        if outcomes is None:
+            done = graph.replay(output, signals, lent)
+        else:
+            done = graph.interpret(output, outcomes)
+        results = []
+        if done:
+            steps = rows_of(output, done, self.endings, shared=self.context.owned)
+            results = self.finish(Finish(graph, former, *steps, graph.ended_in), arguments)
         graph.raise_any_error()
         return results
 
-    def _finish(
-        self, arguments: Arguments, former: list[Tensor], output: OutputBuffer, done: int
-    ) -> list[Any]:
-        graph, context = self.graph, self.context
-        finish = Finish(graph, former, output, self._cases(output, done), self.endings)
+    def finish(self, finish: Finish, arguments: Arguments | Flat) -> list[Any]:
         finish.settle_slots(arguments)
-        self.disturbed |= not context.followed.store(graph.snapshot, finish.assigned)
+        if assigned := finish.assigned:
+            self.disturbed |= not self.context.followed.store(self.graph.snapshot, assigned)
         finish.write_arguments(arguments, self.copies)
-        return finish.results(arguments, shared=context.owned)
+        return finish.results(arguments)
 
-    def _cases(self, output: OutputBuffer, done: int) -> list[int]:
-        if len(self.endings) == 1:
-            return [0] * done
-        assert output.spec is not None
-        names = [name for name, _ in output.spec.entries]
-        return output.columns[names.index(CASE)][:done].tolist()
-
-    def _known(self) -> _Facts:
+    @property
+    def facts(self) -> _Facts:
         graph, facts = self.graph, self._facts
         key = graph.snapshot, graph.tree, graph.tree.traces
         if facts is None or facts.key != key:
@@ -187,10 +188,12 @@ class _Facts:
         alike = len({ending.replaced for ending in endings}) == 1
         self.may_repeat = alike and all(ending.may_repeat(rebound) for ending in endings)
         self._written_nodes = {node for ending in endings for node, _ in ending.written_arguments}
+        self.written_leaves = {leaf for each in endings for _, leaf in each.written_arguments}
         self._edited = {node for ending in endings for node in ending.edited}
         written = {i for ending in endings for i in ending.written_slots}
         self._passing = written & (rebound | snapshot.gradients.keys())
         self._lasting = {extent_of(snapshot.tensors[i]) for i in written - self._passing}
+        self._writes = bool(written or self._written_nodes)
         self._starts = {start for _, start, _ in self._lasting}
         self._shared = SharedMemory()
         self._shared_slots = [i for i in written if self._shared.holds(snapshot.tensors[i])]
@@ -202,7 +205,7 @@ class _Facts:
             if path in prefixes or not (rebound - snapshot.gradients.keys()).isdisjoint(slots)
         ]
 
-    def check(self, arguments: Arguments, compares_objects: bool) -> None:
+    def check(self, arguments: Arguments | Flat, compares_objects: bool) -> None:
         """The graph reads copies of the arguments. So it may change nothing that they share."""
         snapshot, nodes = self._graph.snapshot, arguments.nodes
         if compares_objects:
@@ -212,11 +215,12 @@ class _Facts:
                     "it compares objects with `is`, and is given one that is both an argument and "
                     "one of its own. Pass a copy"
                 )
-        shared = [snapshot.slots[i].path for i in self._shared_slots]
-        shared += ["an argument" for i in self._written_nodes if self._shared.holds(nodes[i])]
-        if shared:  # No replay or audit could be taken back.
-            raise NotNow(f"{shared[0]} changes, which other processes share. Give them copies")
-        if self._shares_written_memory(arguments):
+        if self._shared_slots or self._written_nodes:
+            shared = [snapshot.slots[i].path for i in self._shared_slots]
+            shared += ["an argument" for i in self._written_nodes if self._shared.holds(nodes[i])]
+            if shared:  # No replay or audit could be taken back.
+                raise NotNow(f"{shared[0]} changes, which other processes share. Give them copies")
+        if self._writes and self._shares_written_memory(arguments):
             raise NotNow(
                 "it writes memory that an argument shares with another tensor. Pass a clone"
             )
@@ -232,12 +236,12 @@ class _Facts:
                 "in one way only"
             )
 
-    def _shares_written_memory(self, arguments: Arguments) -> bool:
+    def _shares_written_memory(self, arguments: Arguments | Flat) -> bool:
         tensors = self._graph.snapshot.tensors
-        storages = [each.untyped_storage() for each in arguments.tensors]
+        storages = [*map(Tensor.untyped_storage, arguments.tensors)]
         # Only memory that torch does not own can lie in two storages.
-        if not (self._passing or self._written_nodes) and all(s.resizable() for s in storages):
-            return not self._starts.isdisjoint([each.data_ptr() for each in storages])
+        if not (self._passing or self._written_nodes) and all(map(_Storage.resizable, storages)):
+            return not self._starts.isdisjoint(map(_Storage.data_ptr, storages))
         given = {i: extent_of(n) for i, n in enumerate(arguments.nodes) if type(n) is Tensor}
         written = [*self._lasting, *(extent_of(tensors[i]) for i in self._passing)]
         if any(overlaps(each, written) for each in given.values()):

@@ -10,6 +10,7 @@ from collections import Counter
 from torchrl_ext.fusion import Snapshot, Threads, Unfusable
 from torchrl_ext.jit.accumulators import count_hooks, find_hooked
 from torchrl_ext.jit.arguments import Arguments
+from torchrl_ext.jit.pattern import Pattern
 from torchrl_ext.jit.step import CallStep, Context, NotNow
 
 MAX_VARIANTS = 6
@@ -36,6 +37,7 @@ class Variants:
         self.one_by_one = False
         self.steps: list[CallStep] = []
         self.threads = Threads()
+        self.pattern: Pattern | None = None
         self._context, self._roots = context, roots
         self._credit, self._seen_version = CREDIT, context.followed.version
         self._mutations: Counter[str] = Counter()
@@ -140,6 +142,9 @@ class Variants:
                 return self._use(step)
         if not self.steps:
             return self._add(arguments)
+        if self.steps[0].graph.state.is_current():
+            self.steps[0].look_again()
+            return self.steps[0]
         changed: list[str] = []
         for step in self.steps:
             old, new = step.graph.snapshot, self._look(step)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from torchrl_ext.fusion.ir.interpreter import Resolver
 from torchrl_ext.fusion.ir.ops import Buffer, Op, View
-from torchrl_ext.fusion.state.undo_log import Scan
+from torchrl_ext.fusion.state.glance import Scan
 
 # Besides the position of the next instruction, running one can give these.
 MISS = 0  # A guard has an outcome that no trace has had, so Python has to run this step.

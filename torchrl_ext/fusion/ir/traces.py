@@ -44,6 +44,20 @@ class Layout:
         overlapping = _overlapping({i: storages[i] for i in first.values() if tensors[i].is_cpu})
         return cls(carry, views, tuple(each.nbytes() for each in storages), overlapping)
 
+    def holds_for(self, tensors: list[Tensor], replaced: list[int]) -> bool:
+        """Whether it is surely still that of these slots, of which some have other tensors."""
+        storages = list(map(storage_id, tensors))
+        buffers = [view.buffer.name for view in self.slots]
+        for i in replaced:
+            storage, tensor = tensors[i].untyped_storage(), tensors[i]
+            is_alone = storages.count(storages[i]) == buffers.count(buffers[i]) == 1
+            if not (is_alone and storage.resizable()) or i in self.overlapping:
+                return False
+            view = View.of(Buffer("state", i, tensor.device), tensor)
+            if view != self.slots[i] or storage.nbytes() != self.nbytes[i]:
+                return False
+        return True
+
     @cached_property
     def _identity(self) -> _Identity:
         """One object for all equal layouts, as each run compares several."""

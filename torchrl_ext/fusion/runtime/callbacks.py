@@ -17,7 +17,7 @@ from torchrl_ext.fusion.ir.tree import Block, Sizes
 from torchrl_ext.fusion.ir.tree_spec import TreeSpec, flatten, strided_copy, unflatten
 from torchrl_ext.fusion.runtime.memory import Memory
 from torchrl_ext.fusion.runtime.shared import Shared
-from torchrl_ext.fusion.state.undo_log import Edit
+from torchrl_ext.fusion.state.records import Edit
 from torchrl_ext.fusion.trace.callbacks import RecordedCall, UnguardedCall
 
 

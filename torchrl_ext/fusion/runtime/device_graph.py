@@ -17,7 +17,7 @@ from torchrl_ext.fusion.passes.predication import PredicatedGraph
 from torchrl_ext.fusion.passes.write_back import WrittenBack
 from torchrl_ext.fusion.runtime.checking import FirstUseCheck
 from torchrl_ext.fusion.runtime.launcher import Launcher
-from torchrl_ext.fusion.runtime.memory import Memory
+from torchrl_ext.fusion.runtime.memory import NOTHING_LENT, Lent, Memory
 from torchrl_ext.fusion.runtime.outputs import OutputBuffer
 from torchrl_ext.fusion.runtime.program import Stop, load
 from torchrl_ext.fusion.state.snapshot import Snapshot
@@ -68,11 +68,12 @@ class DeviceGraphProgram:
         snapshot: Snapshot,
         output: OutputBuffer,
         start: int,
+        lent: Lent = NOTHING_LENT,
     ) -> Stop:
         """As `Program.run`."""
         memory, stays = self._memory, output.device in (None, self._packed.device)
         room = output.steps if stays else STEPS_PER_DOWNLOAD
-        if memory.attach(snapshot, layout) or room > len(self._rows):
+        if memory.attach(snapshot, layout, lent) or room > len(self._rows):
             self._bind(max(room, SPARE_BYTES // len(self._packed) if stays else 0))
         memory.binding(layout).copy_in(carry, snapshot)
         if self._can_stop:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,10 @@ from torchrl_ext.fusion.passes.instructions import Allocation, Backup, MemoryPla
 from torchrl_ext.fusion.runtime.generators import Generators
 from torchrl_ext.fusion.runtime.state_copies import StateCopies, Transfers
 from torchrl_ext.fusion.state.snapshot import Snapshot
+
+
+Lent = Mapping[int, torch.UntypedStorage]  # Memory to read in the place of some slots' own.
+NOTHING_LENT: Lent = {}
 
 
 class Memory:
@@ -77,7 +81,9 @@ class Memory:
             view.over(self.storage_in(block, view.buffer)) if view.numel else view.empty()
         )
 
-    def attach(self, snapshot: Snapshot, layout: Layout) -> set[torch.device] | None:
+    def attach(
+        self, snapshot: Snapshot, layout: Layout, lent: Lent = NOTHING_LENT
+    ) -> set[torch.device] | None:
         """Take the user's present tensors as the external allocations.
 
         Returns:
@@ -87,6 +93,8 @@ class Memory:
         addresses = list(snapshot.addresses)
         for i in self.tree.rebound:
             addresses[i] = 0
+        for i, storage in lent.items():
+            addresses[i] = storage.data_ptr()
         offsets, old_offsets = self._offsets_in(layout), self._offsets
         if addresses == self._addresses and offsets == old_offsets:
             return None
@@ -101,7 +109,7 @@ class Memory:
                 self._copied.add(allocation)
                 self._storages[allocation] = allocate(self._copies.sizes[allocation], tensor.device)
             else:
-                self._storages[allocation] = tensor.untyped_storage()
+                self._storages[allocation] = lent[i] if i in lent else tensor.untyped_storage()
             if allocation in self._copies.used:
                 moved.add(tensor.device)
         self._addresses, self._offsets, self._transfers = addresses, offsets, {}
@@ -161,35 +169,48 @@ class StateBinding:
         }
         whole = {view.buffer for view in self._whole}
         self._parts = {b: inside for b, (_, inside) in self._owned.items() if b not in whole}
-        self._sources = [*self._carry, *self._whole.values(), *self._parts.values()]
-        order = {view: len(self._carry) + i for i, view in enumerate(self._whole)}
+        self._sources = [*self._whole.values(), *self._parts.values()]
+        order = {view: i for i, view in enumerate(self._whole)}
         self._as_wholes = [(i, order[view]) for i, view in self._rebound if view in order]
         self._as_views = [(i, view) for i, view in self._rebound if view not in order]
         needed = _needed(memory.tree, layout)
         self._needed = [each for b, each in self._owned.items() if b in needed and each[1].numel()]
 
     def copy_in(self, carry: list[Tensor], snapshot: Snapshot) -> None:
-        self._memory.transfers(self._layout).before_run()
-        self._copy(
-            [*self._carry, *(inside for _, inside in self._needed)],
-            [*carry, *(as_bytes(snapshot.tensors[i].untyped_storage()) for i, _ in self._needed)],
-        )
+        if self._memory.tree.accelerators:
+            self._memory.transfers(self._layout).before_run()
+        if carry or self._needed:
+            slots = [as_bytes(snapshot.tensors[i].untyped_storage()) for i, _ in self._needed]
+            self._copy([*self._carry, *(inside for _, inside in self._needed)], [*carry, *slots])
 
     def copy_out(self, snapshot: Snapshot, stepped: bool) -> TensorDictBase:
         """Return the carry. After any step, each rebound slot gets a new tensor as it would."""
         self._memory.transfers(self._layout).after_run()
-        sources = self._sources if stepped else self._carry
-        self._copy(copies := list(map(torch.empty_like, sources)), sources)
-        for i, position in self._as_wholes if stepped else ():
+        if stepped:
+            self.renew_slots(snapshot)
+        return unflatten(self._layout.carry, self._clones(self._carry))
+
+    def renew_slots(self, snapshot: Snapshot) -> None:
+        copies = self._clones(self._sources)
+        for i, position in self._as_wholes:
             snapshot.rebind(i, copies[position])
-        if stepped and self._as_views:
-            owned = dict(zip(self._parts, copies[len(copies) - len(self._parts) :], strict=True))
+        if self._as_views:
+            owned = dict(zip(self._parts, copies[len(self._whole) :], strict=True))
             bases = {b: owned.get(b, snapshot.tensors[self._slots[b]]) for b in self._slots}
             views = {view for _, view in self._as_views}
             tensors = {view: view.over(bases[view.buffer].untyped_storage()) for view in views}
             for i, view in self._as_views:
                 snapshot.rebind(i, tensors[view])
-        return unflatten(self._layout.carry, copies)
+
+    def whole_slots(self) -> dict[int, Tensor] | None:
+        """The program's own tensor for each rebound slot, if each is the whole of one."""
+        return None if self._as_views else {i: self._sources[at] for i, at in self._as_wholes}
+
+    def _clones(self, sources: list[Tensor]) -> list[Tensor]:
+        if self._on_cpu:
+            return list(map(Tensor.clone, sources))
+        self._copy(copies := list(map(torch.empty_like, sources)), sources)
+        return copies
 
     def _copy(self, targets: list[Tensor], sources: list[Tensor]) -> None:
         if not self._on_cpu:  # An accelerator copies many tensors in one launch if all are bytes.

@@ -11,7 +11,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, device
 
-from torchrl_ext.fusion.backends.base import DONE, FAULT, MISS, Address, Backend, Cursor, Driver
+from torchrl_ext.fusion.backends.base import DONE, MISS, Address, Backend, Cursor, Driver
 from torchrl_ext.fusion.errors import KernelFault
 from torchrl_ext.fusion.ir.interpreter import as_bytes
 from torchrl_ext.fusion.ir.ops import View, on_cpu
@@ -30,7 +30,7 @@ from torchrl_ext.fusion.passes.instructions import (
 )
 from torchrl_ext.fusion.runtime.actions import Action, Actions
 from torchrl_ext.fusion.runtime.callbacks import CallbackError
-from torchrl_ext.fusion.runtime.memory import Memory
+from torchrl_ext.fusion.runtime.memory import NOTHING_LENT, Lent, Memory
 from torchrl_ext.fusion.runtime.outputs import OutputBuffer
 from torchrl_ext.fusion.runtime.shared import Shared
 from torchrl_ext.fusion.state.snapshot import Snapshot
@@ -94,12 +94,12 @@ class Program:
         in_reach: Collection[int] = (),
     ) -> None:
         self.last_failure: str | None = None
-        self._plan, self._tree, self._leave_at = plan, plan.schedule.tree, leave_at
+        self._plan, self.tree, self._leave_at = plan, plan.schedule.tree, leave_at
         self._driver, self._driven = load(plan.schedule)
         self._cursor: Cursor = _PythonCursor() if self._driver is None else self._driver.cursor
         mirror = any(backend.mirrors_generators for backend in plan.schedule.backends)
-        self._memory = Memory(plan, mirror, in_place)
-        self._actions = Actions(self._memory, self._cursor, on_failure)
+        self.memory = Memory(plan, mirror, in_place)
+        self._actions = Actions(self.memory, self._cursor, on_failure)
         used = [each.name for each in plan.used if each.kind == "external"]
         self._actions.callbacks.shared = Shared(cast(list[int], used), in_reach)
         self._driver_stores = all(
@@ -126,12 +126,13 @@ class Program:
         snapshot: Snapshot,
         output: OutputBuffer,
         start: int,
+        lent: Lent = NOTHING_LENT,
     ) -> Stop:
         """Fill the output from row `start`. The user's objects are up to date again afterwards."""
-        cursor, memory = self._cursor, self._memory
+        cursor, memory = self._cursor, self.memory
         cursor.step, cursor.stop = start, output.steps
         cursor.entry, cursor.finished = self._entries[layout], 0
-        self._prepare(snapshot, layout, output)
+        self.prepare(snapshot, layout, output, lent)
         memory.binding(layout).copy_in(carry, snapshot)
         memory.generators.pull()
         error: BaseException | None = None
@@ -160,6 +161,28 @@ class Program:
         data = memory.binding(layout).copy_out(snapshot, cursor.step > start)
         return Stop(cursor.step, data, layout, calls, error)
 
+    def entry(self, layout: Layout) -> int | None:
+        return self._entries.get(layout)
+
+    def step_once(self, entry: int) -> Layout | None:
+        """One step with no callback, after `prepare`. Gives its last layout, or takes it back."""
+        cursor, generators = self._cursor, self.memory.generators
+        if self._actions.miscompiled is not None:
+            return None
+        cursor.step, cursor.stop, cursor.entry = 0, 1, entry
+        if generators.mirrored:
+            generators.pull()
+        try:
+            self._loop()
+        except Exception:  # `run` meets it again.
+            pass
+        if not cursor.step:
+            self._take_back()
+        self._actions.journal.clear()
+        if generators.mirrored:
+            generators.push()
+        return self._layouts[cursor.finished] if cursor.step else None
+
     def stop_soon(self) -> bool:
         """Make the run end with this step, unless it is waiting for a callback."""
         self._cursor.stop = min(self._cursor.stop, self._cursor.step + 1)
@@ -176,7 +199,7 @@ class Program:
         while True:
             if native is not None:
                 at = native(at)
-            if at in (DONE, FAULT, MISS):
+            if at <= MISS:  # Or DONE, or FAULT.
                 return
             if at not in bound:
                 binder = self._binders[at]
@@ -185,9 +208,12 @@ class Program:
             if (at := bound[at]()) == DONE:
                 return
 
-    def _prepare(self, snapshot: Snapshot, layout: Layout, output: OutputBuffer) -> None:
+    def prepare(
+        self, snapshot: Snapshot, layout: Layout, output: OutputBuffer, lent: Lent = NOTHING_LENT
+    ) -> None:
+        """Bind it to the present state and to an output."""
         self._output = output
-        if (moved := self._memory.attach(snapshot, layout)) is not None:
+        if (moved := self.memory.attach(snapshot, layout, lent)) is not None:
             self._actions.forget(moved)
             self._bound = {}
             self._prologue = [
@@ -196,29 +222,29 @@ class Program:
                 for launch in self._actions.bind(run, [k for k in run.kernels if k.invariant])
             ]
             if self._driver is not None:
-                self._driver.link(len(self._binders), self._memory.pointer)
+                self._driver.link(len(self._binders), self.memory.pointer)
         if self._driver is not None:
             assert output.spec is not None
             columns = output.columns if self._driver_stores else []
             self._driver.begin(columns, output.spec.batch_size.numel(), output.steps)
             snapshot.objects.scan = self._driver.scan
-        if self._tree.has_callbacks:
-            self._actions.callbacks.shared.watch(snapshot, self._tree.rebound)
+        if self.tree.has_callbacks:
+            self._actions.callbacks.shared.watch(snapshot, self.tree.rebound)
 
     def _take_back(self) -> None:
         """Undo what the unfinished step has written, so that Python can run it from its start."""
         if self._cursor.entry != MISS:
             self._actions.journal.take_back()
             for backup in self._backups[self._cursor.entry]:
-                self._memory.copier(backup.original, backup.spare, backup.nbytes)()
-            generators = self._memory.generators.unmirrored
+                self.memory.copier(backup.original, backup.spare, backup.nbytes)()
+            generators = self.memory.generators.unmirrored
             for generator, state in zip(generators, self._generator_states, strict=True):
                 generator.set_state(state)
 
     def _assemble(self) -> None:
         """Lay the instructions out. Jumps are filled in once every position is known."""
         schedule, placed = self._plan.schedule, []
-        for layout, root in self._tree.roots.items():
+        for layout, root in self.tree.roots.items():
             self._entries[layout] = self._append(schedule.begins[layout])
             for block in root.walk():
                 self._actions.positions[block] = len(self._binders)
@@ -231,7 +257,7 @@ class Program:
         at, actions = len(self._binders), self._actions
         match instruction:
             case Begin():
-                self._append_begin([*instruction.backups, *self._memory.generator_backups])
+                self._append_begin([*instruction.backups, *self.memory.generator_backups])
             case Run() if instruction.backend.generates_code:
                 self._append_generated(instruction)
             case Run():
@@ -255,7 +281,7 @@ class Program:
                 self._binders.append(None)
             else:
                 slow.append(backup)
-        if slow or self._memory.generators.unmirrored:
+        if slow or self.memory.generators.unmirrored:
             self._binders.append(partial(self._bind_begin, slow, len(self._binders) + 1))
 
     def _append_generated(self, run: Run) -> None:
@@ -290,14 +316,14 @@ class Program:
         return MISS if layout in self._leave_at else self._entries.get(layout, MISS)
 
     def _bind_begin(self, backups: list[Backup], following: int) -> Action:
-        storage = self._memory.storage
+        storage = self.memory.storage
         spares = [as_bytes(storage(backup.spare), backup.nbytes) for backup in backups]
         originals = [as_bytes(storage(backup.original), backup.nbytes) for backup in backups]
         groups = [
             ([s for s in spares if s.device == at], [o for o in originals if o.device == at])
             for at in {backup.original.device for backup in backups}
         ]
-        generators = self._memory.generators.unmirrored
+        generators = self.memory.generators.unmirrored
 
         def action() -> int:
             for group in groups:  # One launch for each device.
@@ -308,7 +334,7 @@ class Program:
         return action
 
     def _bind_store(self, store: Store, following: int) -> Action:
-        row = list(map(self._memory.resolver(store.block), store.row))
+        row = list(map(self.memory.resolver(store.block), store.row))
 
         def action() -> int:
             self._output.write_tensors(self._cursor.step, row)

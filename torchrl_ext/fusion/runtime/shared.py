@@ -10,7 +10,8 @@ from torch import Tensor
 
 from torchrl_ext.fusion.ir.interpreter import as_bytes
 from torchrl_ext.fusion.state.snapshot import Snapshot
-from torchrl_ext.fusion.state.undo_log import Edit, UndoLog
+from torchrl_ext.fusion.state.undo_log import UndoLog
+from torchrl_ext.fusion.state.records import Edit
 
 
 class Shared:
@@ -48,7 +49,6 @@ class Shared:
             writable = (found[i] for i in self._used if i in found and i in self._in_reach)
             self._writable = [as_bytes(tensor.untyped_storage()) for tensor in writable]
         self._objects = snapshot.objects
-        self._objects.save()
 
     def untouched(self) -> bool:
         return self._objects.untouched() and not self._moved()

@@ -14,7 +14,8 @@ from torchrl_ext.fusion.ir.interpreter import as_bytes
 from torchrl_ext.fusion.ir.traces import storage_id
 from torchrl_ext.fusion.state.shared_memory import SharedMemory
 from torchrl_ext.fusion.state.snapshot import Snapshot
-from torchrl_ext.fusion.state.undo_log import Edit, UndoLog
+from torchrl_ext.fusion.state.undo_log import UndoLog
+from torchrl_ext.fusion.state.records import Edit
 from torchrl_ext.fusion.state.walk import generator_id
 
 MAX_SAVED_BYTES = 16 << 20  # A larger tensor is saved only once the step is known to write it.

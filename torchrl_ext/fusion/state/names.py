@@ -68,6 +68,9 @@ class Names:
     def _extent(self) -> tuple[int, int, bool, bool]:
         return len(self.mentioned), len(self.by_user), self.reflective, self._may_ignore
 
+    def may_read(self, name: str) -> bool:
+        return self.reflective or name in self.mentioned or f"_{name}" in self.mentioned
+
     def is_unused(self, name: str) -> bool:
         return self._may_ignore and name not in self.mentioned and name not in self._kept
 

@@ -7,7 +7,6 @@ the object that it had when the step was traced.
 from __future__ import annotations
 
 import builtins
-import gc
 import re
 import sys
 import types
@@ -22,7 +21,9 @@ import torch
 from torchrl_ext.fusion.state import kinds
 from torchrl_ext.fusion.state.caches import CacheRef
 from torchrl_ext.fusion.state.scopes import globals_of
-from torchrl_ext.fusion.state.undo_log import Scan, UndoLog
+from torchrl_ext.fusion.state.undo_log import UndoLog
+from torchrl_ext.fusion.state.glance import Scan
+from torchrl_ext.fusion.state.records import members_of
 from torchrl_ext.fusion.state.walk import Walk
 
 Code = tuple[types.CodeType, dict[str, Any]]  # With its globals.
@@ -106,6 +107,9 @@ class Pins:
         self._other_values = [read() for read in self._others]
         self._values = [space.get(name) for (_, name), (_, space) in self._pins.items()]
 
+    def untouched(self) -> bool:
+        return self._log.untouched()
+
     def changed(self, scan: Scan) -> str | None:
         """A name that means another object than at `mark`."""
         self._log.scan = scan
@@ -154,7 +158,7 @@ class Pins:
         """Of a class that has instances in the state: the methods that have run, and settings."""
         for base in filter(kinds.is_library_class, cls.__mro__):
             if not kinds.is_extension(base):
-                members = _members(base)
+                members = members_of(base)
                 if base not in self._classes:  # A new member may hide one that is inherited.
                     self._classes.add(base)
                     self._log.add_size(members)
@@ -168,7 +172,7 @@ class Pins:
         if issubclass(type(owner), types.ModuleType):
             spaces = [kinds.namespace(owner)]
         elif issubclass(type(owner), type) and kinds.is_library_class(owner):
-            spaces = [_members(base) for base in owner.__mro__ if not kinds.is_extension(base)]
+            spaces = [members_of(base) for base in owner.__mro__ if not kinds.is_extension(base)]
         else:
             return
         if seen is not None:
@@ -205,8 +209,3 @@ class Pins:
         if type(value) is types.FunctionType:
             return value.__code__ in self._running
         return getattr(value, "__name__", None) in self._called
-
-
-def _members(cls: type) -> dict[str, Any]:
-    """The dict behind `vars(cls)`, which is far quicker to read."""
-    return gc.get_referents(vars(cls))[0]

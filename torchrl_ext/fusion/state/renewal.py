@@ -7,13 +7,14 @@ kept that one. So before each run a shallow copy takes its place.
 from __future__ import annotations
 
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from torchrl_ext.fusion.errors import Unfusable
 from torchrl_ext.fusion.state import kinds
 from torchrl_ext.fusion.state.refs import AttributeRef, ConstantRef, redirected
 from torchrl_ext.fusion.state.snapshot import Snapshot
+from torchrl_ext.fusion.state.walk import Holder, Slot
 
 _CONTAINERS = (dict, OrderedDict, defaultdict, list, deque)
 
@@ -43,15 +44,21 @@ def renew(snapshot: Snapshot, positions: Collection[int]) -> None:
         redirected(holder.ref, copies).set(copies[id(holder.value)])
     snapshot.objects.redirect(copies)
     snapshot.places = {p: (redirected(r, copies), form) for p, (r, form) in snapshot.places.items()}
-    lists: tuple[list[Any], ...] = (snapshot.slots, snapshot.holders)
-    for places in lists:
-        for i, place in enumerate(places):
-            if (ref := redirected(place.ref, copies)) is not place.ref:
-                places[i] = place._replace(ref=ref)
-    for i in positions:
-        holder = snapshot.holders[i]
-        snapshot.holders[i] = holder._replace(value=copies[id(holder.value)])
-    snapshot.mark()
+    slots, holders = snapshot.slots, snapshot.holders
+    if (affected := snapshot.renewed.get(key := frozenset(positions))) is None:
+        affected = snapshot.renewed[key] = _inside(slots, copies), _inside(holders, copies)
+    for i in affected[0]:
+        slots[i] = Slot(slots[i].path, redirected(slots[i].ref, copies))
+    for i in {*affected[1], *positions}:
+        path, ref, value, inner = holders[i]
+        ref = redirected(ref, copies)
+        if i in key:
+            snapshot.objects.mark_place(ref, value := copies[id(value)])
+        holders[i] = Holder(path, ref, value, inner)
+
+
+def _inside(places: Sequence[Slot | Holder], copies: dict[int, Any]) -> list[int]:
+    return [i for i, each in enumerate(places) if redirected(each.ref, copies) is not each.ref]
 
 
 def _is_under(path: str, holder: str) -> bool:

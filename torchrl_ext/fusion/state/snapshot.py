@@ -9,16 +9,16 @@ A trace holds for as long as the tokens stay the same.
 from __future__ import annotations
 
 import types
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
 
+from torchrl_ext.fusion.ir.tree_spec import is_plain
 from torchrl_ext.fusion.state import kinds, scopes, skips
 from torchrl_ext.fusion.state.names import Names
-from torchrl_ext.fusion.state.refs import ConstantRef, ItemRef, Root
+from torchrl_ext.fusion.state.refs import AttributeRef, ConstantRef, ItemRef, Root
 from torchrl_ext.fusion.state.tensor_marks import TensorMarks
-from torchrl_ext.fusion.state.undo_log import Places
 from torchrl_ext.fusion.state.walk import NUMBERS, VALUES, LargeAttribute, Walk
 
 LARGE_TOKENS = 1000  # An attribute with more is worth a new trace to leave out.
@@ -36,6 +36,7 @@ class Snapshot(Walk):
 
     Attributes:
         addresses: Those of the tensors, at `mark`.
+        renewed: For some holders that `renew` has replaced, the slots and holders inside them.
     """
 
     def __init__(
@@ -47,9 +48,9 @@ class Snapshot(Walk):
         followed: Collection[str] = (),
     ) -> None:
         self.addresses: list[int] = []
+        self.renewed: dict[frozenset[int], tuple[list[int], list[int]]] = {}
         self._rebound: set[int] = set()
         self._lasting = self._passing = TensorMarks()
-        self._places: dict[Hashable, Places] = {}  # Of the rebound slots, in the undo log.
         self._stale, roots = False, list(roots)
         while True:
             super().__init__(sealed, names or Names(), with_gradients, followed)
@@ -159,32 +160,42 @@ class Snapshot(Walk):
     def mark(self) -> None:
         """Note the present objects and the memory of each tensor, for `untouched`."""
         self.objects.mark()
+        self.addresses = list(map(Tensor.data_ptr, self.tensors))
         self._mark_tensors(set())
-        self._places = {}
 
-    def mark_rebound(self, slots: set[int], layout: Hashable) -> None:
-        """`mark` after a replay. What a thread or a simulator has changed meanwhile stays new.
-
-        Args:
-            slots: Those that it has given new tensors.
-            layout: Equal whenever the same slots share a tensor.
-        """
-        tensors = self.tensors
+    def mark_rebound(self, slots: Collection[int]) -> None:
+        """`mark` some slots with new tensors. Any other change, as a thread's, stays one."""
+        tensors, is_any_marked = self.tensors, False
         for i in slots:
             self.addresses[i] = tensors[i].data_ptr()
-        if not (slots := slots - self.gradients.keys()):
+            if i not in self.gradients:
+                self.objects.mark_place(self.slots[i].ref, tensors[i])
+                is_any_marked = True
+        if not is_any_marked:
             return
-        if slots != self._rebound:
-            self._mark_tensors(slots)
-            self._places = {}
-        self._passing = TensorMarks(tensors[i] for i in slots)
-        if layout in self._places:
-            self.objects.mark_places(self._places[layout], tensors)
-            return
-        sound, found = self.objects.mark_expecting({id(tensors[i]): i for i in slots})
-        self._stale |= not sound
-        if found is not None:
-            self._places[layout] = found
+        if new := set(slots) - self._rebound - self.gradients.keys():
+            self._stale |= not self._lasting.untouched()
+            self._mark_tensors(self._rebound | new)
+        self._passing = TensorMarks([tensors[i] for i in self._rebound])
+
+    def follow_tensors(self) -> list[int]:
+        """Take in the plain tensors that have replaced others, and give their slots."""
+        replaced = []
+        for i, (path, ref) in enumerate(self.slots):
+            if type(ref) is not ItemRef and type(ref) is not AttributeRef:
+                continue
+            try:
+                old, new = self.tensors[i], ref.get()
+            except IndexError:
+                return []
+            if new is not old and self._is_bare(old, path) and self._is_bare(new, path):
+                replaced.append(i)
+        if not replaced or self._stale or not self._passing.untouched():
+            return []
+        for i in replaced:
+            self.tensors[i] = self.slots[i].ref.get()
+        self.mark_rebound(replaced)
+        return replaced
 
     def distrust(self) -> None:
         """Its objects have changed since it was taken, so only its tokens are of use."""
@@ -193,15 +204,14 @@ class Snapshot(Walk):
     def untouched(self) -> bool:
         """Whether all is as at `mark`.
 
-        It is far quicker than comparing with `again`, but takes an equal copy for a change.
+        It is far quicker than comparing with `again`, but takes an equal container for a change.
         """
-        return (
-            not self._stale
-            and self.objects.untouched()
-            and all(skips.followed(ref.get()) == form for ref, form in self.places.values())
-            and self._lasting.untouched()
-            and self._passing.untouched()
-        )
+        if self._stale or not self.objects.untouched():
+            return False
+        for ref, form in self.places.values():
+            if skips.followed(ref.get()) != form:
+                return False
+        return self._lasting.untouched() and (not self._rebound or self._passing.untouched())
 
     def restore(self) -> None:
         """Put every object back where it was found. What tensors hold is left as it is."""
@@ -216,8 +226,16 @@ class Snapshot(Walk):
                 case (type() as kind, value) if issubclass(kind, kinds):
                     yield path, kind, value
 
+    def _is_bare(self, value: Any, path: str) -> bool:
+        """Whether its token is that of any plain tensor, with nothing under it."""
+        return (
+            type(value) is Tensor
+            and is_plain(value)
+            and not (value.requires_grad or vars(value) or f"{path}.grad" in self.followed)
+        )
+
     def _mark_tensors(self, rebound: set[int]) -> None:
-        self.addresses, self._rebound = list(map(Tensor.data_ptr, self.tensors)), set(rebound)
+        self._rebound = rebound
         passing = rebound | self.gradients.keys()
         self._lasting = TensorMarks(t for i, t in enumerate(self.tensors) if i not in passing)
         self._passing = TensorMarks()

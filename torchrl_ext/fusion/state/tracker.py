@@ -79,11 +79,24 @@ class Tracker:
         snapshot.mark()
         return snapshot
 
+    def is_current(self) -> bool:
+        """Whether the snapshot holds, once it has taken in any plain tensors that are new."""
+        if (snapshot := self.snapshot) is None:
+            return False
+        if snapshot.untouched():
+            return True
+        if not (replaced := snapshot.follow_tensors()):
+            return False
+        if self._layout is not None and not self._layout.holds_for(snapshot.tensors, replaced):
+            self._layout = None
+        self._regraded = {}
+        return snapshot.untouched()
+
     def refresh(self) -> list[str]:
         """Catch up with the user's objects. Returns the paths whose tokens have changed."""
-        old = self.snapshot
-        if old is not None and old.untouched():
+        if self.is_current():
             return []
+        old = self.snapshot
         new = self.adopt(self.look())
         return [] if old is None else old.differences(new)
 
@@ -100,22 +113,31 @@ class Tracker:
         assert self.snapshot is not None
         self.pins.add(codes, builtins, self.snapshot)
 
-    def follow_gradients(self) -> None:
-        """Catch up with the gradients that were set or cleared outside the step."""
+    def follow_gradients(self) -> bool:
+        """Catch up with the gradients that were set or cleared outside the step, if any were."""
         snapshot = self.snapshot
         assert snapshot is not None
         tensors, addresses, moved = snapshot.tensors, snapshot.addresses, False
         before = self._layout
         for i, leaf in snapshot.gradients.items():
-            if (gradient := leaf.grad) is not None and not is_plain(gradient):
+            if (gradient := leaf.grad) is None:
+                if not addresses[i]:
+                    continue
+            elif gradient is tensors[i] and gradient.data_ptr() == addresses[i]:
+                if before is not None and gradient.stride() != before.slots[i].stride:
+                    moved = True
+                continue
+            elif not is_plain(gradient):
                 raise Unfusable(f"{snapshot.slots[i].path} is sparse or of a subclass")
-            address = 0 if gradient is None else gradient.data_ptr()
-            if address != addresses[i] or (address and gradient is not tensors[i]):
-                tensors[i], addresses[i], moved = snapshot.slots[i].ref.get(), address, True
-            elif gradient is not None and before is not None:
-                moved = moved or gradient.stride() != before.slots[i].stride
-        if not moved or before is None:
-            return
+            tensors[i], moved = snapshot.slots[i].ref.get(), True
+            addresses[i] = tensors[i].data_ptr()
+        if moved and before is not None:
+            self._layout = self._layout_after(before, snapshot)
+        return moved
+
+    def _layout_after(self, before: Layout, snapshot: Snapshot) -> Layout:
+        """The layout, if nothing but gradients has changed since it was `before`."""
+        tensors = snapshot.tensors
         first: dict[int, int] = {}
         gradients = [tensors[i] for i in snapshot.gradients]
         key = (  # All that a layout has, but far quicker to make.
@@ -129,7 +151,7 @@ class Tracker:
             layout = Layout.of(before.carry, tensors)
             if is_own:
                 self._regraded[key] = layout
-        self._layout = layout
+        return layout
 
     def leave_out(self, names: set[str]) -> bool:
         """Stop following the attributes that the step cannot read. Says whether there were any."""

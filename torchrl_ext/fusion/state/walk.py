@@ -34,7 +34,8 @@ from torchrl_ext.fusion.state.refs import (
     WeakAttributeRef,
     WeakRef,
 )
-from torchrl_ext.fusion.state.undo_log import UndoLog, contents_of
+from torchrl_ext.fusion.state.undo_log import UndoLog
+from torchrl_ext.fusion.state.records import contents_of
 
 MAX_OBJECTS = 200_000
 MAX_UNREAD_OBJECTS = 5000
@@ -198,14 +199,13 @@ class Walk:
         self._visit(value, ref, path, depth)
 
     def _visit(self, value: Any, ref: Ref, path: str, depth: int) -> None:
-        is_followed = path in self.followed and isinstance(ref, ItemRef | AttributeRef)
-        if is_followed:
+        if path in self.followed and isinstance(ref, ItemRef | AttributeRef):
             self.followed_refs[path] = ref
-        if is_followed and (form := skips.followed(value)) is not None:
-            self.places[path] = ref, form
-            self.objects.pass_over(ref)
-            self.tokens.append((path, ("followed", form)))
-            return
+            if (form := skips.followed(value)) is not None:
+                self.places[path] = ref, form
+                self.objects.pass_over(ref)
+                self.tokens.append((path, ("followed", form)))
+                return
         if (kind := type(value)) is int or issubclass(kind, float):
             self.numbers[path] = ref
         if issubclass(kind, VALUES):

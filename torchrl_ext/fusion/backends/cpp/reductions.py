@@ -262,8 +262,12 @@ def _scan(call: Call, body: Callable[..., str], out: View, source: View, dim: in
 
 def _arg(call: Call) -> None:
     source, dims = call["self"], _dims(call, call["self"])
+    out = call.out
+    if len(dims) > 1 and source.contiguous and source.numel < 1 << 31:  # Over all elements.
+        source, dims = source._replace(size=(source.numel,), stride=(1,)), [0]
+        out = out._replace(size=(), stride=())
     require(len(dims) == 1)
-    out = _keeping(call.out, source, dims)
+    out = _keeping(out, source, dims)
     arg_best(call, out, source, dims[0], ">" if call.name == "argmax" else "<")
 
 

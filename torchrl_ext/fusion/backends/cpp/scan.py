@@ -6,7 +6,7 @@ import ctypes
 from functools import partial
 
 from torchrl_ext.fusion.backends.cpp import compiler
-from torchrl_ext.fusion.state.undo_log import Scan
+from torchrl_ext.fusion.state.glance import Scan
 
 _SYMBOLS = (
     *("PyObject_Size", "PyLong_AsLong", "PyList_GetItem", "PyDict_Next", "PyDict_GetItem"),

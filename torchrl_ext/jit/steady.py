@@ -1,0 +1,101 @@
+"""A call like the one before it: one check that nothing has changed, and one native call.
+
+It makes every check that `Calls._advance` makes, and mends nothing. Where one fails, nothing has
+happened yet, and the call goes the long way.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+from torchrl_ext.fusion import HeldSignals, SingleSteps, Unfusable
+from torchrl_ext.jit.accumulators import count_hooks
+from torchrl_ext.jit.arguments import Flat
+from torchrl_ext.jit.ending import CASE, Finish
+from torchrl_ext.jit.pattern import Pattern
+from torchrl_ext.jit.step import CallStep, NotNow
+from torchrl_ext.jit.variants import Variants
+
+MISSED: Any = object()
+
+
+class Steady:
+    """One step, made ready for single calls. It lasts until its `Variants` are next asked.
+
+    Args:
+        variants: Where the step comes from.
+        step: It has just been replayed.
+        pattern: That of its arguments.
+        settings: Those under which it was.
+        single: Its program.
+        calls: How many it may make, before an audit or the ledger has its turn.
+
+    Attributes:
+        made: How many it has made.
+    """
+
+    def __init__(
+        self,
+        variants: Variants,
+        step: CallStep,
+        pattern: Pattern,
+        settings: Hashable,
+        single: SingleSteps,
+        calls: float,
+    ) -> None:
+        self.variants, self.step, self.settings, self.made = variants, step, settings, 0
+        self._pattern, self._single, self._calls = pattern, single, calls
+        self._state, self._snapshot = step.graph.state, step.graph.snapshot
+        self._followed, self._version = step.context.followed, step.context.followed.version
+        self._facts, tree = step.facts, step.graph.tree
+        self._only_returns = not (tree.rebound or tree.generators) and all(
+            ending.only_returns for ending in step.endings
+        )
+        names, gradients = self._snapshot.names, self._snapshot.gradients.keys()
+        self._uses_gradients = not self._only_returns or step.runs_backward or names.may_read("grad")
+        single.attach(
+            may_reuse=tree.rebound <= gradients
+            and all(ending.only_renews(tree.rebound) for ending in step.endings)
+        )
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The call's result, or `MISSED`."""
+        if self.made >= self._calls or (given := self._pattern.match(args, kwargs)) is None:
+            return MISSED
+        if self._only_returns:  # A signal handler can see nothing of such a call.
+            return self._call(given)
+        with HeldSignals(every=not self.step.context.owned):
+            return self._call(given)
+
+    def _call(self, given: Flat) -> Any:
+        step, state, snapshot, single = self.step, self._state, self._snapshot, self._single
+        try:
+            if (
+                self._followed.version != self._version
+                or self.variants.threads.need_a_look()
+                or not snapshot.untouched()
+                or not state.pins.untouched()
+                or (step.runs_backward and step.hooks_seen != count_hooks())
+                or (snapshot.places and not self._followed.load(snapshot))
+            ):
+                return MISSED
+            if self._uses_gradients and state.follow_gradients():
+                single.attach(may_reuse=False)
+            self._facts.check(given, step.compares_objects)
+        except (Exception, NotNow, Unfusable):  # The long way meets it again, and says why.
+            return MISSED
+        step.copies.load(given, 0)
+        if (made := single.run(step.graph.layout(), snapshot)) is None:
+            return MISSED
+        self.made += 1
+        row = single.row
+        ending = step.endings[row[CASE].item() if len(step.endings) > 1 else 0]
+        if self._only_returns:
+            return ending.result_in(row)
+        ended_in, former = made
+        finish = Finish(step.graph, former, [ending], [ending.copy_of(row)], ended_in)
+        (result,) = step.finish(finish, given)
+        if step.disturbed:
+            self._calls = 0
+        return result
