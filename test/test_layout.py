@@ -30,17 +30,18 @@ errors
 STAGES = """
 __init__
 calls loop
-safety_net
-audit costs
+loop_account safety_net
+audit audit_times numbers
 builder
-dump
+dump ledger
+costs
 runtime
 passes
 backends
 trace
 state
 ir
-errors plan
+errors options plan
 """
 
 

@@ -21,8 +21,8 @@ from torchrl.collectors import Collector
 
 from torchrl_ext import SyncDataCollector
 from torchrl_ext.fusion.audit import Audit
+from torchrl_ext.fusion.audit_times import AuditTimes
 from torchrl_ext.fusion.backends.cpp import backend
-from torchrl_ext.fusion.costs import Costs
 from torchrl_ext.fusion.runtime import checking
 
 pytestmark = pytest.mark.filterwarnings("error:torchrl_ext")
@@ -86,7 +86,7 @@ class Noisy(Drift):
 @pytest.mark.parametrize("cls", [Noisy, Ticking])
 def test_audits_change_no_bit_of_a_sound_run(cls, monkeypatch):
     def run(due):
-        monkeypatch.setattr(Costs, "audit_is_due", lambda *_: due)
+        monkeypatch.setattr(AuditTimes, "is_due", lambda *_: due)
         ours, data = collect(SyncDataCollector, lambda: (cls(), gaussian_policy()), 3, 9, fuse=True)
         return torch.cat(data, 1), ours.env.state, torch.get_rng_state()[:5016]
 

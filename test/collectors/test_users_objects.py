@@ -12,13 +12,13 @@ import pytest
 import torch
 from support.compare import check_against_stock
 from support.envs import Drift, Ticking, drift, linear_policy, total
+from support.graphs import make_loop
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 from torch.utils import _python_dispatch
 from torch.utils.data import DataLoader
 
 from torchrl_ext import SyncDataCollector
-from torchrl_ext.fusion import FusedLoop
 from torchrl_ext.fusion.runtime.outputs import OutputBuffer
 
 pytestmark = pytest.mark.filterwarnings("error:torchrl_ext")
@@ -258,7 +258,7 @@ def test_traces_that_overlap_in_threads_leave_torch_as_it_was():
             return TensorDict(x=torch.ones(1)), carry
 
         began[0].wait(30 * index)
-        FusedLoop("test", step, {}).run(TensorDict(), OutputBuffer(1))
+        make_loop(step, {}, compile=False).run(TensorDict(), OutputBuffer(1))
         ended.set()
 
     threads = [threading.Thread(target=work, args=(index,)) for index in range(2)]

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from torchrl_ext.fusion import CallGraph
@@ -8,7 +10,7 @@ from torchrl_ext.jit.variants import Variants
 @pytest.fixture
 def uncompiled(monkeypatch):
     """For tests of what is traced. Compiling would take most of their time."""
-    monkeypatch.setattr(calls, "compile_all", lambda builder: None)
+    monkeypatch.setattr(calls, "OPTIONS", replace(calls.OPTIONS, compiles=False))
 
 
 @pytest.fixture

@@ -141,7 +141,7 @@ def test_audits_make_each_call_to_a_service_once_and_change_no_bit(monkeypatch, 
         return [*learner.model.parameters(), torch.rand(1)], capsys.readouterr().out
 
     weights, printed = train()
-    monkeypatch.setattr("torchrl_ext.fusion.costs.Costs.audit_is_due", lambda *_: True)
+    monkeypatch.setattr("torchrl_ext.fusion.audit_times.AuditTimes.steps_left", lambda *_: 0)
     audited, printed_too = train()
     assert all(map(torch.equal, weights, audited))
     assert printed == printed_too and printed.count("\n") == 12

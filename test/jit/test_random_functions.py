@@ -10,6 +10,7 @@ from support.functions import Run, draw_program, source_of
 from support.twins import Plain, assert_same
 
 from torchrl_ext import fuse
+from torchrl_ext.fusion import Options
 
 REPLAYED = "the whole function runs as one graph"
 OUR_FAULTS = ("tracing failed", "cannot see", "cannot be", "a replay of the step")
@@ -96,7 +97,7 @@ def test_search(request):
     for seed in itertools.takewhile(lambda _: time.monotonic() < end, itertools.count(first)):
         with pytest.MonkeyPatch.context() as patch:
             if seed % 4:
-                patch.setattr("torchrl_ext.jit.calls.compile_all", lambda builder: None)
+                patch.setattr("torchrl_ext.jit.calls.OPTIONS", Options(compiles=False))
             try:
                 outcomes.append(check(seed))
             except AssertionError as error:

@@ -1,11 +1,14 @@
 """Runs a function of tensors as a fused loop."""
 
-import math
-
 import torch
 from tensordict import TensorDict
 
-from torchrl_ext.fusion import FusedLoop, OutputBuffer
+from torchrl_ext.fusion import FusedLoop, Ledger, Options, OutputBuffer
+
+
+def make_loop(step, roots, compile=True):
+    options = Options(compiles=compile)
+    return FusedLoop("test", step, roots, options, Ledger(options))
 
 
 def fused_rows(function, inputs, steps=4, compile=True):
@@ -15,11 +18,8 @@ def fused_rows(function, inputs, steps=4, compile=True):
         results = function(*(tensor.clone() for tensor in inputs))
         return TensorDict({f"{i:03}": result for i, result in enumerate(results)}), carry
 
-    loop, output = (
-        FusedLoop("test", step, {"inputs": inputs, "function": function}),
-        OutputBuffer(steps),
-    )
-    loop.builder.compile, loop.builder.steps_ahead = compile, math.inf
+    loop = make_loop(step, {"inputs": inputs, "function": function}, compile)
+    output = OutputBuffer(steps)
     with torch.no_grad():
         loop.run(TensorDict(), output)
     assert loop.refusal is None, loop.refusal

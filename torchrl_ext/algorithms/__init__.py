@@ -14,6 +14,7 @@ from torchrl_ext.algorithms.ppo import PPO
 from torchrl_ext.algorithms.replay import Replay
 from torchrl_ext.algorithms.sac import SAC
 from torchrl_ext.algorithms.td3 import TD3
+from torchrl_ext.fusion import Plan
 from torchrl_ext.modules.agent import Agent
 
 
@@ -23,6 +24,10 @@ class Trainable(Protocol):
     agent: Agent
     policy: nn.Module  # For the collector.
     replay: Replay | None  # The frames that this rank keeps to learn from again.
+
+    @property
+    def plan(self) -> Plan:
+        """How its update runs."""
 
     @staticmethod
     def make_agent(env: Any, config: Any, model: Any) -> Agent:

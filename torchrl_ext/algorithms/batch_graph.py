@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchrl_ext.algorithms.minibatches import Data
-from torchrl_ext.algorithms.updates import COMPILE_UPDATES, Updates
+from torchrl_ext.algorithms.updates import ACCELERATOR_UPDATES, Updates
 from torchrl_ext.distributed.ranks import Ranks
 
 
@@ -38,7 +38,7 @@ class BatchGraph:
         self.inputs: Data = {}
         self._carried = carried
         state = {**state, "inputs": self.inputs, "carried": carried}
-        total = min(total_updates, COMPILE_UPDATES)  # One run a batch does not repay Inductor.
+        total = min(total_updates, ACCELERATOR_UPDATES)  # One run a batch does not repay Inductor.
         self._updates = Updates(lambda: function(self.inputs), state, ranks, fuse, total)
         self.average = self._updates.average
 

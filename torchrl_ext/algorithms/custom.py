@@ -18,6 +18,7 @@ from torchrl_ext.distributed.ranks import Ranks
 from torchrl_ext.envs.state import plain, restored
 from torchrl_ext.errors import UsageError
 from torchrl_ext.functions import load_function
+from torchrl_ext.fusion import Plan
 from torchrl_ext.modules import batch_norm
 from torchrl_ext.modules.agent import ActorCritic, Policy
 
@@ -146,6 +147,7 @@ class Hosted:
     """The user's algorithm as the training loop wants it."""
 
     replay = None
+    plan = Plan("stock", "the update is your own, and runs as it is written")
 
     def __init__(
         self,

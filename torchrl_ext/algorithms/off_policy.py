@@ -23,6 +23,7 @@ from torchrl_ext.algorithms.updates import Updates
 from torchrl_ext.config.model import ModelConfig
 from torchrl_ext.distributed.ranks import Ranks
 from torchrl_ext.errors import UsageError
+from torchrl_ext.fusion import Plan
 from torchrl_ext.modules import batch_norm
 from torchrl_ext.modules.agent import Agent, Explorer
 from torchrl_ext.modules.networks import Network
@@ -185,6 +186,10 @@ class OffPolicy:
             "updates": int(count) * self.group,
         }
         return {**dict(zip(self.metrics, means, strict=True)), **extra}
+
+    @property
+    def plan(self) -> Plan:
+        return self._updates.plan
 
     def state_dict(self) -> dict[str, Any]:
         counters = {"frames": self._total_frames, "owed": self._owed}

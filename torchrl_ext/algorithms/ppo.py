@@ -25,6 +25,7 @@ from torchrl_ext.config.model import ModelConfig
 from torchrl_ext.config.ppo import PPOConfig
 from torchrl_ext.devices import CPU
 from torchrl_ext.distributed.ranks import Ranks
+from torchrl_ext.fusion import Plan
 from torchrl_ext.modules import batch_norm
 from torchrl_ext.modules.agent import ActorCritic, Policy
 
@@ -122,6 +123,10 @@ class PPO:
         for extension in self.extensions.values():
             extra |= extension.metrics()
         return {**dict(zip([*self.metrics, "grad_norm"], means, strict=True)), **extra}
+
+    @property
+    def plan(self) -> Plan:
+        return self._updates.plan
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import math
 import warnings
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -12,10 +12,11 @@ from torch import Tensor
 from torchrl_ext.devices import CPU
 from torchrl_ext.distributed.collectives import adopt_rank_zero
 from torchrl_ext.distributed.ranks import Ranks
-from torchrl_ext.fusion import Builder, Plan
+from torchrl_ext.fusion import MIN_STEPS, TOO_SHORT, Ledger, Meter, Options, Plan, SetUp
 from torchrl_ext.jit import Calls
 
-COMPILE_UPDATES = 1000  # With fuse="auto", a run of fewer updates is not worth compiling.
+# With fuse="auto", so many updates repay a graph on an accelerator. On the CPU, their work decides.
+ACCELERATOR_UPDATES = 1000
 WARM_UP_UPDATES = 4  # Enough to trace, to check the code and to capture.
 
 
@@ -40,19 +41,19 @@ class Updates:
     ) -> None:
         self._ranks, self._warm = ranks, False
         self._told: set[str] = set()
-        exact, ahead = fuse == "exact", total if fuse == "auto" else math.inf
-
-        def configure(builder: Builder) -> None:
-            builder.compile, builder.exact, builder.steps_ahead = not exact, exact, ahead
-
-        self._update, self._calls = update, None
-        if fuse and ahead >= COMPILE_UPDATES:
-            roots = {**state, "ranks": ranks}
-            self._calls = Calls("the update", roots, configure, owner=self)
+        self._update, self._state, self._total = update, {**state, "ranks": ranks}, total
+        self._options = options = Options.decode(fuse)
+        self._calls: Calls | None = None
+        on_cpu, self._reason = ranks.device == CPU, TOO_SHORT if options.traces else "fuse=False"
+        if options.insists or (
+            options.traces and total >= (MIN_STEPS if on_cpu else ACCELERATOR_UPDATES)
+        ):
+            self._calls = Calls("the update", self._state, options, total, owner=self)
+        self._must_weigh = on_cpu and not options.insists
 
     @property
     def plan(self) -> Plan:
-        return Plan("stock", "fusion is off") if self._calls is None else self._calls.plan
+        return Plan("stock", self._reason) if self._calls is None else self._calls.plan
 
     @property
     def fused(self) -> bool:
@@ -90,13 +91,31 @@ class Updates:
         start = [tensor.clone() for tensor in tensors]
         devices = (CPU, self._ranks.device)
         generators = {g: g.get_state() for g in (each.default_generator() for each in devices)}
-        for _ in range(WARM_UP_UPDATES):
+
+        def undo() -> None:
+            for tensor, value in zip(tensors, start, strict=True):
+                tensor.copy_(value)
+            for generator, state in generators.items():
+                generator.set_state(state)
+
+        if self._must_weigh:
+            self._weigh(before_each)
+            undo()
+        for _ in range(WARM_UP_UPDATES if self.fused else 0):
             before_each()
             self.run(1)
-        for tensor, value in zip(tensors, start, strict=True):
-            tensor.copy_(value)
-        for generator, state in generators.items():
-            generator.set_state(state)
+        undo()
+
+    def _weigh(self, before_each: Callable[[], object]) -> None:
+        """Choose between Python, a graph and compiled code, by the work of one update."""
+        before_each()
+        (meter := Meter()).run(self._update)
+        # Every rank, and every resumed run, has to choose alike. Python's calls vary with caches.
+        work = replace(meter.work, calls=meter.work.ops)
+        ledger, self._calls = Ledger(self._options, self._total), None
+        if ledger.repays_tracing(work, traces=2):
+            options = replace(self._options, compiles=ledger.compiles(work), set_up=SetUp.AT_ONCE)
+            self._calls = Calls("the update", self._state, options, self._total, owner=self)
 
     def synchronize(self, written: Iterable[Tensor]) -> None:
         """Make the ranks' weights and optimisers bit-equal again, after an iteration's updates.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
 from functools import partialmethod
 from typing import Any, Literal
 
@@ -22,11 +23,11 @@ from torchrl_ext.collectors.batch import (
     plain_tensors,
 )
 from torchrl_ext.collectors.dispatch import Dispatch
-from torchrl_ext.collectors.plan import Planner, checked_fuse
+from torchrl_ext.collectors.plan import Planner
 from torchrl_ext.collectors.seeding import TransformMemory
 from torchrl_ext.collectors.step import TRAJ_IDS, CollectorStep
 from torchrl_ext.devices import CPU, Device, resolve_device
-from torchrl_ext.fusion import OutputBuffer, Plan
+from torchrl_ext.fusion import Options, OutputBuffer, Plan
 
 _DEVICE_ARGUMENTS = ("device", "env_device", "policy_device", "storing_device")
 _for_buffer = upstream.find(
@@ -78,7 +79,7 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
         fuse: bool | Literal["auto", "exact"] = "auto",
         **kwargs: Any,
     ) -> None:
-        self._fuse: Any = checked_fuse(fuse)
+        self._options = replace(Options.decode(fuse), owned=self._owns_state)
         chosen = {
             n: resolve_device(kwargs[n]) for n in _DEVICE_ARGUMENTS if kwargs.get(n) is not None
         }
@@ -105,7 +106,7 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
             self._builder = self._make_builder()
             if not self._planner.on_stock and self._use_buffers and not self.return_same_td:
                 self._shrink_buffer()
-        if fuse is True or fuse == "exact":
+        if self._options.insists:
             _ = self.plan
 
     @property
@@ -207,9 +208,9 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
 
     @classmethod
     def _worker_class(cls, fuse: object) -> type:
-        return {True: _AlwaysFused, False: _NeverFused, "exact": _Exact}.get(
-            checked_fuse(fuse), cls
-        )
+        classes = {True: _AlwaysFused, False: _NeverFused, "exact": _Exact}
+        by_options = {Options.decode(value): each for value, each in classes.items()}
+        return by_options.get(Options.decode(fuse), cls)
 
     @property
     def _has_planner(self) -> bool:
@@ -269,7 +270,7 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
 
     def _make_planner(self) -> Planner[CollectorStep]:
         steps = self.total_frames / max(1, self.n_env)
-        return Planner(self._make_step(), self._fuse, steps, self._obstacle(), self._owns_state)
+        return Planner(self._make_step(), self._options, steps, self._obstacle())
 
     def _make_builder(self) -> BatchBuilder:
         homes = dict.fromkeys(self._policy_output_keys, self.policy_device)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import math
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial, reduce
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import torch
 from tensordict import TensorDictBase
@@ -22,38 +22,28 @@ from torchrl_ext.collectors.step import CollectorStep, EnvStep
 from torchrl_ext.collectors.stops import has_stop
 from torchrl_ext.collectors.versions import PolicyVersions
 from torchrl_ext.envs.adapter import Adapter
-from torchrl_ext.errors import UsageError
 from torchrl_ext.fusion import (
+    MIN_STEPS,
+    TOO_SHORT,
     FusedLoop,
     HostCallback,
+    Ledger,
+    Options,
     OutputBuffer,
     Plan,
     SavedState,
     SettingsRef,
     Step,
+    Work,
     calling_kernels,
     is_kernel,
 )
+from torchrl_ext.jit import Curriculum
 
 _EnvWrapper = upstream.find("torchrl.envs.common:_EnvWrapper")
 
-# What fuse="auto" goes by. All are counts of steps, never times, so that runs reproduce.
-MIN_STEPS = 256  # A shorter run does not repay tracing.
-COMPILE_STEPS = 6000  # A run of one env with this many steps left repays compiling.
-ENVS_PER_STEP = 256  # With this many envs, a step counts double.
-ENVS_PER_CARD_STEP = 65_536  # The same on an accelerator.
-ENDLESS_STEPS = 1024  # An endless run compiles after this many.
-FREE_TRACES = 16
-STEPS_PER_TRACE = 64
-
 S = TypeVar("S", bound=EnvStep)
 Cut = Callable[[EnvBase], Boundary | SubEnvs] | None  # None traces the whole step.
-
-
-def checked_fuse(fuse: Any) -> Any:
-    if not isinstance(fuse, bool) and fuse not in ("auto", "exact"):
-        raise UsageError(f"fuse must be True, False, 'auto' or 'exact', not {fuse!r}.")
-    return fuse
 
 
 class Planner(Generic[S]):
@@ -61,10 +51,9 @@ class Planner(Generic[S]):
 
     Args:
         step: The step.
-        fuse: The collector's argument.
+        options: How to run it.
         total_steps: Of each env, over the whole run; may be infinite.
         obstacle: An option of the collector that leaves only the stock path.
-        owned: The trainer's. No thread changes the state, and no path is left for what it costs.
         often_reset: Python resets the env between runs, after which its state is walked anew.
 
     Attributes:
@@ -74,27 +63,24 @@ class Planner(Generic[S]):
     def __init__(
         self,
         step: S,
-        fuse: bool | str,
+        options: Options,
         total_steps: float,
         obstacle: str | None,
-        owned: bool,
         often_reset: bool = False,
     ) -> None:
         self.step = step
-        self._fuse, self._often_reset = fuse, often_reset
-        self._insists = fuse is True or fuse == "exact"
-        self._always_trace, self._owned = owned or self._insists, owned
-        self._total_steps = total_steps
-        self._steps = self._traces = self._batches = 0
+        self._options, self._often_reset = options, often_reset
+        self._ledger, self._batches = Ledger(options, total_steps), 0
+        self._tried: Work | None = None  # That of a dry run's step, until a real one is made.
         self._versions = PolicyVersions(step.env)
         self._reasons: list[str] = []
         self._warned = self._examined = self._untried = False
         self._loop: FusedLoop | None = None
         self._boundary: Boundary | SubEnvs | None = None
-        if fuse is False:
+        if not options.traces:
             obstacle = "fuse=False"
-        elif not self._always_trace and total_steps < MIN_STEPS:
-            obstacle = obstacle or "the run is too short to repay tracing"
+        elif self._ledger.must_weigh and not options.owned and total_steps < MIN_STEPS:
+            obstacle = obstacle or TOO_SHORT
         self._remaining = [] if obstacle else self._cuts(step.env)
         self._descend(obstacle)
 
@@ -111,13 +97,17 @@ class Planner(Generic[S]):
         reason = "; ".join([*self._reasons, *notes, *untried]) or "the whole step runs as one graph"
         if self._loop is None:
             return Plan("stock", reason)
-        return Plan(
-            "fused" if self._boundary is None else "split", reason, self._loop.builder.compiled
-        )
+        compiled, ledger = self._loop.builder.compiled, self._ledger
+        if self._tried is not None and ledger.must_weigh and not self._options.owned:
+            if not ledger.repays_tracing(self._tried):
+                return Plan("stock", "; ".join([*self._reasons, TOO_SHORT]))
+            compiled = ledger.compiles(self._tried)
+        return Plan("fused" if self._boundary is None else "split", reason, compiled)
 
     def fill(self, carry: TensorDictBase, output: OutputBuffer) -> int:
         """Run steps until the output is full or the step ends the run. Returns their number."""
         self.carry, self._examined, self._untried, at = carry, True, False, 0
+        self._tried = None
         if self._loop is not None:
             self._loop.builder.begin_batch()
         while self._resume() and at < output.steps:
@@ -127,7 +117,6 @@ class Planner(Generic[S]):
                 row, self.carry = self.step(self.carry)
                 output.write(at, row)
                 at += 1
-        self._steps += at
         self._batches += 1
         return at
 
@@ -141,8 +130,6 @@ class Planner(Generic[S]):
 
     def _run(self, loop: FusedLoop, output: OutputBuffer, at: int) -> int:
         self._versions.refresh()
-        loop.builder.compile |= self._repays_compiling()
-        loop.builder.steps_ahead, loop.builder.steps_per_run = self._steps_ahead(), output.steps
         if self._boundary is not None and self._boundary.refresh():
             self._idle = idle_parents(self.step.env)
         loop.mode = self._boundary and self._boundary.fingerprint()
@@ -155,17 +142,17 @@ class Planner(Generic[S]):
         if loop.refusal is not None:
             if diverged := loop.safety_net.diverged:  # The change may lie in any part of the step.
                 self._remaining, self._warned = [], False
+            if loop.too_short:
+                self._remaining = []
             # What follows `SubEnvs` is still the split path, and is nothing to warn of.
             unstable = loop.unstable and not isinstance(self._boundary, SubEnvs)
             self._descend(loop.refusal, unstable or diverged)
         return at
 
-    def make_repeatable(self: Planner[CollectorStep], carry: TensorDictBase) -> None:
-        """Make each step's rounding independent of where the run began. It steps the env."""
-        assert self._loop is not None
-        self._loop.builder.repeatable = True
+    def fill_caches(self: Planner[CollectorStep], carry: TensorDictBase) -> None:
+        """Steps that fill caches cannot be replayed, and so round otherwise. It steps the env."""
         with torch.no_grad():
-            self.step.then_reset(carry.clone())  # Steps that fill caches cannot be replayed.
+            self.step.then_reset(carry.clone())
 
     def fused_state(self) -> SavedState | None:
         return self._loop.state() if self._loop is not None and self._boundary is None else None
@@ -190,10 +177,11 @@ class Planner(Generic[S]):
             self._reasons.append(reason)
         self._loop = self._boundary = None
         if self._remaining:
+            self._ledger.try_another_path()
             cut = self._remaining.pop(0)
             self._boundary = None if cut is None else cut(self.step.env)
             self._loop = self._make_loop(self._boundary)
-        if not self._warned and (unstable or (self._insists and self._loop is None)):
+        if not self._warned and (unstable or (self._options.insists and self._loop is None)):
             self._warned = True
             path = "the stock path" if self._loop is None else "a slower path"
             warnings.warn(
@@ -213,15 +201,17 @@ class Planner(Generic[S]):
         if self._often_reset or boundary is not None:
             self._idle = idle_parents(step.env)
             seals.append(lambda value: self._idle(value))
-        loop = FusedLoop("collector", self._as_traced(step), roots, reduce(_either, seals))
+        options = replace(
+            self._options,
+            repeatable=self._options.owned and boundary is None,
+            calls_simulator=boundary is not None,
+        )
+        sealed, numbers = reduce(_either, seals), Curriculum(options.exact)
+        traced = self._as_traced(step)
+        loop = FusedLoop("collector", traced, roots, options, self._ledger, sealed, numbers)
         if boundary is not None:
             boundary.attach(loop)
-            loop.builder.calls_simulator = True
         loop.stops_at = has_stop
-        loop.may_trace, loop.safety_net.enabled = self._may_trace, True
-        loop.builder.compile, loop.builder.exact = self._repays_compiling(), self._fuse == "exact"
-        loop.costs.enforced = not self._owned
-        loop.costs.steps_ahead = 0 if math.isinf(self._total_steps) else self._total_steps
         return loop
 
     def _as_traced(self, step: Step) -> Step:
@@ -243,31 +233,11 @@ class Planner(Generic[S]):
             if traces_resets and isinstance(self.step, CollectorStep):
                 steps = [self.step, *[self.step.then_reset] * 3]
             traced = list(map(self._as_traced, steps))
-            self._untried = not self._loop.dry_run(carry, traced, self._owned)
+            work = self._loop.dry_run(carry, traced)
+            self._untried, self._tried = work is None, work if work and work.ops else None
             if self._loop.refusal is None:
                 return
             self._descend(self._loop.refusal)
-
-    def _may_trace(self) -> bool:
-        self._traces += 1
-        return (
-            self._always_trace or self._traces <= FREE_TRACES + self._total_steps / STEPS_PER_TRACE
-        )
-
-    def _steps_ahead(self) -> float:
-        """An endless run is taken to go on for as long again as it has."""
-        if self._fuse is True:
-            return math.inf
-        steps = self._steps if math.isinf(self._total_steps) else self._total_steps - self._steps
-        return steps * (1 + self.step.env.batch_size.numel() / ENVS_PER_CARD_STEP)
-
-    def _repays_compiling(self) -> bool:
-        if self._insists:
-            return self._fuse is True
-        if math.isinf(self._total_steps):
-            return self._steps >= ENDLESS_STEPS
-        weight = 1 + self.step.env.batch_size.numel() / ENVS_PER_STEP
-        return (self._total_steps - self._steps) * weight >= COMPILE_STEPS
 
 
 def _either(

@@ -15,7 +15,8 @@ from torchrl_ext.devices import Device
 from torchrl_ext.errors import RunError
 from torchrl_ext.fusion import SavedState
 
-NOT_STATE = r"^policy\.(agent|teacher)\.|\._specs\["  # Weights are saved apart; specs are constant.
+# Weights are saved apart, specs are constant, and those numbers are copies of Python's.
+NOT_STATE = r"^policy\.(agent|teacher)\.|\._specs\[|^followed_numbers\["
 
 
 class ResumableCollector(SyncDataCollector):
@@ -63,7 +64,7 @@ class ResumableCollector(SyncDataCollector):
     def restart(self, seed: int) -> None:
         """Begin new episodes in every env."""
         if self.plan.path == "fused":
-            self._planner.make_repeatable(self._carrier)
+            self._planner.fill_caches(self._carrier)
         self.set_seed(seed)
 
     def save(self) -> dict[str, Any] | None:

@@ -12,16 +12,17 @@ from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
 from torchrl_ext import upstream
-from torchrl_ext.collectors.plan import MIN_STEPS, Planner, checked_fuse
+from torchrl_ext.collectors.plan import Planner
 from torchrl_ext.collectors.rollout_step import RolloutStep, Until
 from torchrl_ext.collectors.simulator import KeptTraces
 from torchrl_ext.collectors.stops import has_stop
 from torchrl_ext.collectors.trajectory import Trajectory
 from torchrl_ext.devices import CPU
-from torchrl_ext.fusion import OutputBuffer, torch_settings
+from torchrl_ext.fusion import Options, OutputBuffer, torch_settings
 
 _compatible_policy = upstream.find("torchrl.envs.utils:_make_compatible_policy")
 
+PLAIN_STEPS = 256  # With "auto", a caller who has taken so many is taken to go on.
 KEPT = 8  # For each env: so many combinations of a policy and options, the latest to be used.
 FIRST_ROWS = 128  # Room for rows doubles from here, as an episode may be far below `max_steps`.
 _ATTRIBUTE = "_torchrl_ext_rollouts"
@@ -72,7 +73,7 @@ def rollout(
         storing_device: The device of the result.
         set_state: Have the first reset take its state from `tensordict`.
         fuse: As for `SyncDataCollector`. "auto" traces once this env and policy have taken 256
-            steps, over all calls, and compiles after about 1,000 more.
+            steps, over all calls, and compiles once as many again would repay that.
 
     Returns:
         The steps, along a last dimension named "time".
@@ -85,8 +86,9 @@ def rollout(
         >>> episodes["next", "reward"].shape
         torch.Size([4, 100, 1])
     """
+    options = Options.decode(fuse)
     if (
-        checked_fuse(fuse) is False
+        not options.traces
         or torch.is_grad_enabled()
         or any(option is not None for option in (callback, actions, out))
         or auto_cast_to_device
@@ -116,7 +118,7 @@ def rollout(
     until: Until = "any" if break_when_any_done or break_when_any_done is None else "never"
     until = "all" if break_when_all_done else until
     device = None if storing_device is None else torch.device(storing_device)
-    runner = _Runners.of(env).get(policy, trust_policy, until, fuse, device)
+    runner = _Runners.of(env).get(policy, trust_policy, until, options, device)
     start = (
         env.reset(tensordict, set_state=set_state) if auto_reset else env.maybe_reset(tensordict)
     )
@@ -132,9 +134,9 @@ def rollout(
 class _Runner:
     """The rollouts of one env with one policy and one set of options."""
 
-    def __init__(self, step: RolloutStep, fuse: bool | str, device: torch.device | None) -> None:
-        self._step, self._fuse, self._device = step, fuse, device
-        self._plain_steps = MIN_STEPS if fuse == "auto" else 0  # Those left before it traces.
+    def __init__(self, step: RolloutStep, options: Options, device: torch.device | None) -> None:
+        self._step, self._options, self._device = step, options, device
+        self._plain_steps = 0 if options.insists else PLAIN_STEPS  # Those left before it traces.
         self.planner: Planner[RolloutStep] | None = None
 
     def run(self, carry: TensorDictBase, max_steps: int) -> Trajectory:
@@ -148,7 +150,7 @@ class _Runner:
                 steps.add_row(row)
                 self._plain_steps -= 1
                 continue
-            self.planner = self.planner or Planner(step, self._fuse, math.inf, None, False, True)
+            self.planner = self.planner or Planner(step, self._options, math.inf, None, True)
             room = min(count - len(steps), max(FIRST_ROWS, len(steps)))
             output = OutputBuffer(room, CPU.torch if self._device == CPU.torch else None)
             steps.add_rows(output, self.planner.fill(carry, output))
@@ -184,7 +186,7 @@ class _Runners(KeptTraces):
         policy: Any,
         trusted: bool,
         until: Until,
-        fuse: bool | str,
+        options: Options,
         device: torch.device | None,
     ) -> _Runner:
         env, actor = self._env, policy
@@ -197,8 +199,10 @@ class _Runners(KeptTraces):
         wrapping = None if actor is policy else (tuple(actor.in_keys), tuple(actor.out_keys))
         # Calls may alternate between two modes, which would throw one set of traces away each time.
         modes = torch_settings(), isinstance(policy, torch.nn.Module) and policy.training
-        key = (*map(id, parts), wrapping, modes, until, fuse, device)
-        runner = self.kept.pop(key, None) or _Runner(RolloutStep(env, actor, until), fuse, device)
+        key = (*map(id, parts), wrapping, modes, until, options, device)
+        runner = self.kept.pop(key, None) or _Runner(
+            RolloutStep(env, actor, until), options, device
+        )
         self.kept[key] = runner
         if len(self.kept) > KEPT:
             del self.kept[next(iter(self.kept))]

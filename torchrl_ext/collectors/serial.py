@@ -87,7 +87,6 @@ class SubEnvs:
         for part in self._parts:
             part.attach(loop)
         loop.callbacks_reach = partial(reachable_tensors, [part.env for part in self._parts])
-        loop.weighs_stops = True
 
     def seals(self, value: object) -> bool:
         return id(value) in self._sealed

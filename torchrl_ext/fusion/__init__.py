@@ -10,25 +10,27 @@ This is a small compiler, and its folders are its stages:
     runtime/   runs the kernels, step after step
 
 `loop.py` decides when to trace and when to replay, `calls.py` holds the traces of a function, and
-`builder.py` takes a tree through the later stages. `costs.py` weighs that against Python, and
-`safety_net.py` checks a loop against Python. Other packages import from this file alone.
+`builder.py` takes a tree through the later stages. `ledger.py` weighs that against Python, in the
+estimates of `costs.py`, and `safety_net.py` checks a loop against Python. Other packages import
+from this file alone.
 """
 
-from torchrl_ext.fusion.builder import Builder, describe_compiler
+from torchrl_ext.fusion import costs
+from torchrl_ext.fusion.builder import describe_compiler
 from torchrl_ext.fusion.calls import CallGraph
-from torchrl_ext.fusion.errors import Retry, Unfusable
+from torchrl_ext.fusion.errors import OverBudget, Retry, Unfusable
 from torchrl_ext.fusion.ir.schemas import tensors_in
-from torchrl_ext.fusion.ir.traces import storage_id
+from torchrl_ext.fusion.ir.traces import Layout, Trace, storage_id
 from torchrl_ext.fusion.ir.tree_spec import Key, TreeSpec, flatten, is_plain, unflatten
-from torchrl_ext.fusion.loop import FusedLoop
+from torchrl_ext.fusion.ledger import MIN_STEPS, Ledger
+from torchrl_ext.fusion.loop import TOO_SHORT, FusedLoop
+from torchrl_ext.fusion.options import Options, SetUp
 from torchrl_ext.fusion.plan import Plan
 from torchrl_ext.fusion.runtime.checking import STRIKES
+from torchrl_ext.fusion.runtime.gradients import copy_memory
 from torchrl_ext.fusion.runtime.interrupts import HeldSignals
 from torchrl_ext.fusion.runtime.outputs import OutputBuffer
 from torchrl_ext.fusion.runtime.single import SingleSteps
-from torchrl_ext.fusion.ir.traces import Layout
-from torchrl_ext.fusion.state.tensor_marks import tensor_guard
-from torchrl_ext.fusion.runtime.gradients import copy_memory
 from torchrl_ext.fusion.state.kinds import is_library, quiet_subclass
 from torchrl_ext.fusion.state.moment import (
     Changes,
@@ -38,6 +40,7 @@ from torchrl_ext.fusion.state.moment import (
     untracked,
     version_of,
 )
+from torchrl_ext.fusion.state.pins import Code
 from torchrl_ext.fusion.state.reach import Reach, extent_of, overlaps
 from torchrl_ext.fusion.state.refs import ConstantRef, TupleItemRef, WeakRef
 from torchrl_ext.fusion.state.renewal import replaced_holders
@@ -47,51 +50,62 @@ from torchrl_ext.fusion.state.settings_ref import SettingsRef
 from torchrl_ext.fusion.state.shared_memory import SharedMemory
 from torchrl_ext.fusion.state.skips import MAX_INT, is_number
 from torchrl_ext.fusion.state.snapshot import Snapshot
+from torchrl_ext.fusion.state.tensor_marks import tensor_guard
 from torchrl_ext.fusion.state.threads import Threads, busy_generators
 from torchrl_ext.fusion.state.walk import PARTS
 from torchrl_ext.fusion.trace.callbacks import HostCallback, RecordedCall, Shortcut, UnguardedCall
 from torchrl_ext.fusion.trace.host_kernels import HostKernel, calling_kernels, is_kernel
 from torchrl_ext.fusion.trace.watch import Step, locate
 from torchrl_ext.fusion.trace.witness import Witness
+from torchrl_ext.fusion.trace.work import Meter, Work
 
 __all__ = [
     "MAX_INT",
+    "MIN_STEPS",
     "PARTS",
     "STRIKES",
-    "Builder",
+    "TOO_SHORT",
     "CallGraph",
     "Changes",
+    "Code",
     "ConstantRef",
     "FusedLoop",
     "HeldSignals",
     "HostCallback",
     "HostKernel",
     "Key",
+    "Layout",
+    "Ledger",
+    "Meter",
     "Moment",
+    "Options",
     "OutputBuffer",
+    "OverBudget",
     "Plan",
     "Reach",
     "RecordedCall",
     "Retry",
     "SavedState",
+    "SetUp",
     "SettingsRef",
     "SharedMemory",
     "Shortcut",
     "SingleSteps",
-    "Layout",
-    "tensor_guard",
-    "copy_memory",
     "Snapshot",
     "Step",
     "Threads",
+    "Trace",
     "TreeSpec",
     "TupleItemRef",
     "Unfusable",
     "UnguardedCall",
     "WeakRef",
     "Witness",
+    "Work",
     "busy_generators",
     "calling_kernels",
+    "copy_memory",
+    "costs",
     "describe_compiler",
     "distinct",
     "extent_of",
@@ -106,6 +120,7 @@ __all__ = [
     "replaced_holders",
     "set_versions",
     "storage_id",
+    "tensor_guard",
     "tensors_in",
     "torch_settings",
     "unflatten",

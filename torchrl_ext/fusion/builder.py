@@ -6,10 +6,12 @@ import math
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 
 import torch
 
 from torchrl_ext.devices import CPU, resolve_device
+from torchrl_ext.fusion import costs
 from torchrl_ext.fusion.backends.base import Backend
 from torchrl_ext.fusion.backends.cpp import compiler
 from torchrl_ext.fusion.backends.cpp.backend import CppBackend
@@ -21,12 +23,14 @@ from torchrl_ext.fusion.errors import CompileError, Miscompiled, NeedsHost, Unfu
 from torchrl_ext.fusion.ir import schemas
 from torchrl_ext.fusion.ir.ops import Op, accelerator_of, on_cpu
 from torchrl_ext.fusion.ir.traces import Layout
-from torchrl_ext.fusion.ir.tree import Tree
+from torchrl_ext.fusion.ir.tree import Block, Tree
+from torchrl_ext.fusion.ledger import Ledger
+from torchrl_ext.fusion.options import Options, SetUp
 from torchrl_ext.fusion.passes.constant_folding import fold_constants
 from torchrl_ext.fusion.passes.dead_code import eliminate_dead_code
 from torchrl_ext.fusion.passes.decomposition import decompose
 from torchrl_ext.fusion.passes.guard_deferral import defer_guards
-from torchrl_ext.fusion.passes.instructions import MemoryPlan
+from torchrl_ext.fusion.passes.instructions import MemoryPlan, Run, Schedule, Store
 from torchrl_ext.fusion.passes.memory_planning import plan_memory
 from torchrl_ext.fusion.passes.predication import PredicatedGraph
 from torchrl_ext.fusion.passes.random_hoisting import hoist_random
@@ -40,6 +44,7 @@ from torchrl_ext.fusion.runtime.device_graph import DeviceGraphProgram
 from torchrl_ext.fusion.runtime.program import Program
 from torchrl_ext.fusion.state.shared_memory import SharedMemory
 from torchrl_ext.fusion.state.snapshot import Snapshot
+from torchrl_ext.fusion.trace.work import Work
 
 EAGER = EagerBackend()
 
@@ -54,6 +59,32 @@ def describe_compiler() -> str:
         return f"{error}, so graphs on the CPU run uncompiled"
 
 
+def build_cost(tree: Tree) -> float:
+    return costs.BUILT_OP * sum(len(block.ops) for block in tree.blocks())
+
+
+def _least_overhead(scheduled: Schedule) -> tuple[int, int]:
+    """The ops that a step leaves to torch on the CPU, and the bytes that it copies, at least."""
+
+    def least(block: Block) -> tuple[int, int]:
+        body = scheduled.bodies[block]
+        runs = [each for each in body if isinstance(each, Run) and not each.accelerator]
+        eager = sum(len(run.kernels) for run in runs if not run.backend.generates_code)
+        moves = [op.writes[0] for run in runs for op in run.ops if op.writes]
+        views = [view for view in moves if view.buffer.kind == "next"]
+        views += [view for each in body if isinstance(each, Store) for view in each.row]
+        nbytes = sum(view.numel * view.dtype.itemsize for view in views if on_cpu(view.buffer))
+        later = min(map(least, block.branches), default=(0, 0))
+        return eager + later[0], nbytes + later[1]
+
+    eager, nbytes = min(map(least, scheduled.tree.roots.values()))
+    backups = [
+        sum(each.nbytes for each in begin.backups if on_cpu(each.original))
+        for begin in scheduled.begins.values()
+    ]
+    return eager, nbytes + min(backups)
+
+
 class Builder:
     """Keeps the programs of a tree up to date.
 
@@ -62,24 +93,29 @@ class Builder:
 
     Args:
         dump: Is shown each stage.
+        options: How to build.
+        ledger: Says when to compile, and is charged for what is built.
         slots_in_reach: Gives the slots whose memory the host callbacks could get at.
 
     Attributes:
-        compile: Whether to spend time on generated code and device graphs.
-        steps_ahead: How many more steps there will be, as far as is known. Inductor is used
-            once that is enough to repay it.
-        steps_per_run: How many steps a run has, at least.
-        exact: Results have to be bit-equal to Python's on the CPU, so nothing is compiled.
-        repeatable: Run each traced step again as the graph, so that how a step rounds does not
-            depend on which steps were traced before it.
-        calls_simulator: Whether the callbacks run the user's code. That may be handed any of the
-            step's tensors at any time, so none is used through a copy.
+        work: That of the cheapest step which has been seen.
         notes: Why an accelerator's part of the step is not one compiled graph, without repeats.
     """
 
-    def __init__(self, dump: Dump, slots_in_reach: Callable[[Snapshot], set[int]]) -> None:
-        self.compile = self.exact = self.repeatable = self.calls_simulator = False
-        self.steps_ahead, self.steps_per_run = 0.0, math.inf
+    def __init__(
+        self,
+        dump: Dump,
+        options: Options,
+        ledger: Ledger,
+        slots_in_reach: Callable[[Snapshot], set[int]],
+    ) -> None:
+        self.options, self._ledger = options, ledger
+        self.work: Work | None = None
+        self._compiles = options.compiles and options.set_up is SetUp.AT_ONCE
+        self._is_decided = options.set_up is SetUp.AT_ONCE or not options.compiles
+        self._kinds: set[Hashable] = set()
+        self._steps_per_run, self._has_compiled = math.inf, False
+        self._eager_ops = self._copied_bytes = 0
         self._inductor = InductorChoice()
         self.notes: dict[str, None] = {}
         self._dump, self._slots_in_reach = dump, slots_in_reach
@@ -88,13 +124,32 @@ class Builder:
         self._reach_known_for: Tree | None = None
         self._reach_is_fresh = False
         self._cpp_options = [True, False]  # The values of its `random` that are left to try.
-        self._key: Hashable = None
+        self._key: tuple[Hashable, ...] | None = None
         self._program: Program | None = None
         self._device_graphs: dict[Layout, DeviceGraphProgram] | None = None
 
     @property
     def compiled(self) -> bool:
-        return self.compile and bool(self._cpp_options)
+        return self._compiles and bool(self._cpp_options)
+
+    @property
+    def plain_cost(self) -> float:
+        """Of one step in Python, without its callbacks."""
+        return costs.plain(self.work or Work())
+
+    @property
+    def step_cost(self) -> float:
+        """Of one replayed step, likewise."""
+        replay = costs.replay(self.work or Work(), self.compiled, self._eager_ops)
+        return replay + self._copied_bytes / costs.BYTES
+
+    def saw(self, work: Work) -> None:
+        """Take in the work of a step. A run whose length is known decides by the first one."""
+        self._kinds |= work.kinds
+        if self.work is None or costs.plain(work) < self.plain_cost:
+            self.work = work
+        if not self._is_decided and self._ledger.must_weigh:
+            self._compiles, self._is_decided = self._ledger.compiles(work), True
 
     @property
     def last_failure(self) -> str | None:
@@ -118,7 +173,12 @@ class Builder:
         warnings.warn(f"torchrl_ext: {reason}; it runs uncompiled.", stacklevel=2)
 
     def program(
-        self, tree: Tree, layout: Layout, snapshot: Snapshot, storing: torch.device | None
+        self,
+        tree: Tree,
+        layout: Layout,
+        snapshot: Snapshot,
+        storing: torch.device | None,
+        steps: float = math.inf,
     ) -> Program | DeviceGraphProgram:
         """The program for steps from this layout. It is built if the tree has changed.
 
@@ -127,15 +187,21 @@ class Builder:
             layout: One of the tree's roots.
             snapshot: The present state.
             storing: The device of the output buffers.
+            steps: How many a run has.
         """
-        if self.calls_simulator and tree.has_callbacks:
+        if self.options.calls_simulator and tree.has_callbacks:
             self._check_reach(tree, snapshot)
+        self._steps_per_run = steps
+        self._decide(tree)
         main_thread = threading.current_thread() is threading.main_thread()
-        inductor = self._inductor.choose(tree, self.steps_ahead) if self.compile else None
-        key = (tree, tree.version, self.compile, len(self._cpp_options), main_thread, inductor)
+        inductor = None
+        if self._compiles:
+            inductor = self._inductor.choose(tree, self._ledger.steps_ahead)
+        key = (tree, tree.version, self._compiles, len(self._cpp_options), main_thread, inductor)
         if key != self._key:
             self._key, self._program, self._device_graphs = key, None, None
             self.notes = dict.fromkeys(self._inductor.notes)
+            self._charge(tree)
         try:
             if self._device_graphs is None:
                 # Weights that something else may write during a run have to be read at every step.
@@ -158,7 +224,23 @@ class Builder:
             if inductor is None:
                 raise Unfusable(f"its graph cannot be built ({error!r})") from error
             self._inductor.give_up(f"its graph cannot be built ({error!r:.300})")
-        return self.program(tree, layout, snapshot, storing)
+        return self.program(tree, layout, snapshot, storing, steps)
+
+    def _decide(self, tree: Tree) -> None:
+        """Start compiling once it pays. A function stops again while it cannot afford new code."""
+        if self._is_decided or self.work is None:
+            return
+        is_new = self._key is None or self._key[:2] != (tree, tree.version)
+        if not self._compiles or (is_new and self.options.set_up is SetUp.IF_AFFORDABLE):
+            self._compiles = self._ledger.compiles(replace(self.work, kinds=self._kinds))
+
+    def _charge(self, tree: Tree) -> None:
+        """The first program of a loop has been asked for, or weighed, so the ledger owes none."""
+        is_first = not self._has_compiled and self.options.set_up is not SetUp.IF_AFFORDABLE
+        if self.compiled:
+            self._ledger.compiled(self._kinds, is_first)
+            self._has_compiled = True
+        self._ledger.spend(build_cost(tree))
 
     def _check_reach(self, tree: Tree, snapshot: Snapshot) -> None:
         """The new values of a rebound slot stay inside the graph until the end of a run."""
@@ -204,7 +286,7 @@ class Builder:
         self, tree: Tree, layout: Layout, inductor: InductorBackend | None
     ) -> DeviceGraphProgram | None:
         devices = tree.accelerators or ({inductor.device.torch} if inductor else set())
-        if not self.compile or len(devices) != 1 or tree.has_callbacks:
+        if not self._compiles or len(devices) != 1 or tree.has_callbacks:
             return None
         try:
             graph = PredicatedGraph(tree, layout, *devices)
@@ -228,14 +310,18 @@ class Builder:
         inductor: InductorBackend | None,
     ) -> Program:
         tree, cpp = self._tree, None
-        in_place = range(len(snapshot.tensors)) if self.calls_simulator else tree.shared
+        in_place = range(len(snapshot.tensors)) if self.options.calls_simulator else tree.shared
         if tree.accelerators:
             self._dump.tree("guard-deferral", tree := defer_guards(tree))
             self._dump.tree("upload-hoisting", tree := hoist_uploads(tree))
         if self.compiled and any(map(on_cpu, tree.capacity)):
             # A background thread shares its generators with the main one, so cannot mirror them.
-            cpp = CppBackend(self._cpp_options[0] and main_thread, self.steps_per_run)
-        plan, on_failure = self._lower(tree, [inductor, cpp]), self._note if self.compile else None
+            cpp = CppBackend(self._cpp_options[0] and main_thread, self._steps_per_run)
+        plan, on_failure = (
+            self._lower(tree, [inductor, cpp]),
+            self._note if self._compiles else None,
+        )
+        self._eager_ops, self._copied_bytes = _least_overhead(plan.schedule)
         leave_at, in_reach = self._device_graphs or (), tree.shared | self._in_reach
         return Program(plan, storing, on_failure, leave_at, in_place, in_reach)
 
@@ -250,7 +336,7 @@ class Builder:
             [*filter(None, compilers), EAGER],
             hoist=self._hoist,
             backups=backups,
-            after_sizes=not self.repeatable,
+            after_sizes=not self.options.repeatable,
             capturable=self._capturable,
         )
         self._dump.schedule(scheduled)
@@ -262,7 +348,7 @@ class Builder:
         remedy = device.uncapturable.get(schemas.name_of(op.target))
         if remedy is None:
             return True
-        if self.compile:
+        if self._compiles:
             self._note(
                 f"{op.where} runs {op.target}, which {device} cannot capture, so the graph is cut "
                 f"there. {remedy}"

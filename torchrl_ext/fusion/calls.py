@@ -10,25 +10,28 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from torchrl_ext.devices.compare import tolerance_for
-from torchrl_ext.fusion.builder import Builder
-from torchrl_ext.fusion.costs import Costs
+from torchrl_ext.fusion import costs
+from torchrl_ext.fusion.audit_times import AuditTimes
+from torchrl_ext.fusion.builder import Builder, build_cost
 from torchrl_ext.fusion.dump import Dump
 from torchrl_ext.fusion.errors import Miscompiled, Retry, Unfusable
 from torchrl_ext.fusion.ir.ops import Guard, Op
 from torchrl_ext.fusion.ir.traces import Layout
 from torchrl_ext.fusion.ir.tree import Block, Tree
 from torchrl_ext.fusion.ir.tree_spec import flatten
+from torchrl_ext.fusion.ledger import Ledger
 from torchrl_ext.fusion.runtime.interrupts import HeldSignals
 from torchrl_ext.fusion.runtime.memory import Lent
-from torchrl_ext.fusion.runtime.program import Program
-from torchrl_ext.fusion.runtime.single import SingleSteps
 from torchrl_ext.fusion.runtime.outputs import OutputBuffer
+from torchrl_ext.fusion.runtime.program import Program
 from torchrl_ext.fusion.runtime.reference import run_reference
+from torchrl_ext.fusion.runtime.single import SingleSteps
 from torchrl_ext.fusion.state.snapshot import Snapshot
 from torchrl_ext.fusion.state.tracker import Tracker
 from torchrl_ext.fusion.trace.callbacks import HostCallback, RecordedCall
 from torchrl_ext.fusion.trace.recorder import Recorder
 from torchrl_ext.fusion.trace.tracer import Tracer
+from torchrl_ext.fusion.trace.work import Work
 
 # A number that Python reads is not worth a branch for each value once it has had so many.
 FLOAT_OUTCOMES, INTEGER_OUTCOMES, SIZE_OUTCOMES = 3, 9, 9
@@ -46,6 +49,7 @@ class CallGraph:
 
     Args:
         name: For dumps.
+        ledger: That of the function, with its options.
         roots: See `Tracker`.
         sealed: Likewise.
         followed: Likewise.
@@ -60,21 +64,20 @@ class CallGraph:
     def __init__(
         self,
         name: str,
+        ledger: Ledger,
         roots: dict[str, object],
         sealed: Callable[[object], bool],
         followed: Collection[str],
     ) -> None:
         self.dump = Dump(name)
         self.state = Tracker(roots, sealed, True, followed)
-        self.builder, self.costs = (
-            Builder(self.dump, lambda _: set()),
-            Costs(AUDIT_WALKS, AUDIT_GROWTH),
-        )
-        self.builder.repeatable = True
+        self.builder = Builder(self.dump, ledger.options, ledger, lambda _: set())
+        self.audit_times, self.exact = AuditTimes(AUDIT_WALKS, AUDIT_GROWTH), ledger.options.exact
+        self._callbacks = 0
         self.tree = Tree()
         self.written: set[str] = set()
         self.missed_calls: list[RecordedCall] = []
-        self._tracer = Tracer(list)
+        self._tracer = Tracer(list, ledger.count_change)
         self._recorder: Recorder | None = None
         self.ended_in: Layout | None = None
         self._program: object = None
@@ -92,6 +95,30 @@ class CallGraph:
         ops = (op for block in self.tree.blocks() for op in block.all_ops)
         return tolerance_for(view.dtype for op in ops for view in op.outputs)
 
+    @property
+    def step_cost(self) -> float:
+        """Of one replayed call, with the tensors that it leaves."""
+        rebound = self.tree.rebound
+        renewed = len(rebound) + 8 * len(rebound - self.snapshot.gradients.keys())
+        return self.builder.step_cost + costs.TENSOR * renewed + costs.CALLBACK * self._callbacks
+
+    @property
+    def watching_cost(self) -> float:
+        """Of one look at its objects."""
+        return costs.GLANCE * (len(self.snapshot.objects) + 3 * len(self.snapshot.tensors))
+
+    @property
+    def build_cost(self) -> float:
+        return build_cost(self.tree)
+
+    def other_shape(self) -> str | None:
+        """The path of a tensor, no gradient, whose present layout no trace has begun with."""
+        layout, gradients = self.layout(), self.snapshot.gradients
+        for i, view in enumerate(layout.slots if self.tree.traces else ()):
+            if i not in gradients and all(view != root.slots[i] for root in self.tree.roots):
+                return self.snapshot.slots[i].path
+        return None
+
     def forget(self) -> None:
         self.tree = Tree()
 
@@ -100,6 +127,7 @@ class CallGraph:
         before: Snapshot,
         step: Callable[[], tuple[TensorDictBase, Snapshot]],
         busy: Collection[torch.Generator],
+        on_work: Callable[[Work], None],
     ) -> None:
         """Add a trace to the tree. Whatever happens, the step's writes and draws are undone.
 
@@ -107,6 +135,7 @@ class CallGraph:
             before: The present state.
             step: Gives its row, and the state that it has left.
             busy: Generators that another thread draws from, and so cannot be wound back.
+            on_work: Is shown the work so far after each op, and may raise `Unfusable`.
 
         Raises:
             Retry: Another try will go further.
@@ -118,10 +147,9 @@ class CallGraph:
             afterwards.append(after)
             return row, carry
 
-        self._recorder = recorder = self._tracer.recorder(
-            before, self.builder.exact, tentative=True
-        )
+        self._recorder = recorder = self._tracer.recorder(before, self.exact, tentative=True)
         recorder.buffers.set_busy(busy)
+        recorder.on_work = on_work
         try:
             row, carry = self._tracer.record(recorder, run, TensorDict())
             if self._tracer.kept_a_lookup(recorder, afterwards[0]):
@@ -133,7 +161,9 @@ class CallGraph:
             self.written |= recorder.buffers.written_paths()
             recorder.buffers.undo(own_draws_only=True)
         self.dump.trace(trace, before)
-        self.costs.traced(trace, recorder.watch.events, len(before.tokens))
+        self.builder.saw(work := recorder.watch.work)
+        self.audit_times.traced(costs.plain(work), work.ops, len(before.tokens))
+        self._callbacks = len(recorder.calls)
         tree, self.tree = self.tree, Tree()  # It stays away if this is interrupted.
         if tree.row_spec != trace.result.row_spec:
             tree = self.tree
@@ -178,7 +208,6 @@ class CallGraph:
             self.builder.distrust(stop.error)
         else:
             self._error = stop.error
-        self.costs.replayed(stop.step, self.builder.compiled, 0, len(self.snapshot.objects))
         return stop.step
 
     def raise_any_error(self) -> None:
@@ -208,7 +237,7 @@ class CallGraph:
         self.state.set_layout(ended_in)
 
     def layout(self) -> Layout:
-        return self.state.layout(_NO_CARRY[self.builder.exact])
+        return self.state.layout(_NO_CARRY[self.exact])
 
     def single_steps(self) -> SingleSteps | None:
         """The last replay's program, if it can be made ready for single steps."""

@@ -8,6 +8,13 @@ class Unfusable(BaseException):
     """
 
 
+class OverBudget(Unfusable):
+    """Setting up would cost more than the ledger allows at present."""
+
+    def __init__(self, reason: str = "tracing it costs more than it has saved so far") -> None:
+        super().__init__(reason)
+
+
 class Retry(BaseException):
     """A traced step was taken back because of what it showed. Another try may succeed."""
 

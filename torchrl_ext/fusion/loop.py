@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
+from contextlib import nullcontext
 
 from tensordict import TensorDictBase
 from torch import Tensor
 
 from torchrl_ext.fusion.audit import Audit
 from torchrl_ext.fusion.builder import Builder
-from torchrl_ext.fusion.costs import Costs
 from torchrl_ext.fusion.dump import Dump
-from torchrl_ext.fusion.errors import Miscompiled, Unfusable
-from torchrl_ext.fusion.ir.traces import Layout, storage_id
+from torchrl_ext.fusion.errors import Miscompiled, OverBudget, Unfusable
+from torchrl_ext.fusion.ir.traces import Layout, Trace, storage_id
 from torchrl_ext.fusion.ir.tree import Tree
 from torchrl_ext.fusion.ir.tree_spec import TreeSpec, flatten, flatten_like
+from torchrl_ext.fusion.ledger import Ledger
+from torchrl_ext.fusion.loop_account import LoopAccount
+from torchrl_ext.fusion.numbers import Numbers, StepValues
+from torchrl_ext.fusion.options import Options
 from torchrl_ext.fusion.runtime.interrupts import HeldSignals
 from torchrl_ext.fusion.runtime.outputs import OutputBuffer
 from torchrl_ext.fusion.safety_net import SafetyNet
@@ -26,12 +30,12 @@ from torchrl_ext.fusion.state.threads import Threads
 from torchrl_ext.fusion.state.tracker import Tracker
 from torchrl_ext.fusion.trace.callbacks import HostCallback, RecordedCall
 from torchrl_ext.fusion.trace.host_kernels import is_kernel
+from torchrl_ext.fusion.trace.recorder import Recorder
 from torchrl_ext.fusion.trace.tracer import Tracer
 from torchrl_ext.fusion.trace.watch import Step
+from torchrl_ext.fusion.trace.work import Meter, Work
 
-# Traces may be thrown away this many times in a row, and once more for each STEPS_PER_RETRACE.
-RETRACES = 8
-STEPS_PER_RETRACE = 512
+TOO_SHORT = "the run is too short to repay tracing"
 # If two traces differ although their guards agree, something that we cannot see steers the step.
 TRACES_BEFORE_TRUST = 2
 
@@ -48,20 +52,21 @@ class FusedLoop:
         name: What the step is, such as "collector", for dumps.
         step: The function. It makes its host callbacks through `call`.
         roots: The objects whose state it may use, by the names that messages give them.
+        options: How to run it.
+        ledger: Weighs tracing and replaying against Python.
         sealed: Says which objects belong to the callbacks, and so are no state of the graph.
+        numbers: Follows the numbers that change between runs. Without it, each change is retraced.
 
     Attributes:
-        builder: Makes the programs. Its `compile` may be switched on at any time.
-        costs: Weighs tracing and replaying against Python.
-        safety_net: Runs a replayed step again in Python now and then, once it is enabled.
+        builder: Makes the programs.
+        safety_net: Runs a replayed step again in Python now and then.
         carry: The latest carry. After an exception it is the one to go on from.
-        may_trace: Asked before each trace. If it says no, that is a refusal.
         callbacks_reach: Gives the tensors that the callbacks could get at, or None for any.
         stops_at: Says of a carry that the run ends there. That has to show in its structure.
-        weighs_stops: Whether a run that ends so counts for `costs` as a full one does.
         mode: Anything else that the step depends on. A change throws the traces away.
         refusal: Why this step will never be fused; None while it is.
         unstable: Whether the refusal came from tracing again and again.
+        too_short: Whether it came from the length of the run, and so holds for any path.
     """
 
     def __init__(
@@ -69,35 +74,41 @@ class FusedLoop:
         name: str,
         step: Step,
         roots: dict[str, object],
+        options: Options,
+        ledger: Ledger,
         sealed: Callable[[object], bool] = lambda _: False,
+        numbers: Numbers | None = None,
     ) -> None:
-        self._dump = Dump(name)
-        self.builder = Builder(self._dump, self._slots_in_reach)
-        self.costs = Costs()
-        self.may_trace: Callable[[], bool] = lambda: True
+        self._dump, self._options, self._ledger = Dump(name), options, ledger
+        self.builder = Builder(self._dump, options, ledger, self._slots_in_reach)
         self.callbacks_reach: Callable[[], list[Tensor] | None] = list
         self.stops_at: Callable[[TensorDictBase], bool] = lambda _: False
-        self.weighs_stops = False
         self.mode: Hashable = None
         self.refusal: str | None = None
-        self.unstable = False
-        self._step = step
-        self._state, self._views = Tracker(roots, sealed), MovingViews()
-        self._tracer = Tracer(lambda: self.callbacks_reach())
-        self.safety_net = SafetyNet(self._state, self.builder, self.costs)
+        self.unstable = self.too_short = False
+        self._step, self._numbers = step, numbers
+        if numbers is not None:
+            roots = {**roots, "followed_numbers": numbers.tensors}
+        self._state = Tracker(roots, sealed, followed=() if numbers is None else numbers.paths)
+        self._views = MovingViews()
+        self._tracer = Tracer(lambda: self.callbacks_reach(), ledger.count_change)
+        self._account = LoopAccount(options, ledger, self.builder, self._state)
+        self.safety_net = SafetyNet(self._state, self.builder, self._account.audit_times)
         self._settings: Hashable = None
         self._tree = Tree()
         self._last_layout: Layout | None = None
         self._audit: Audit | None = None
-        self._walked = 0
-        self._retrace_budget = float(RETRACES)
-        self._idle_traces = 0  # Recent ones that held nothing new: the program should have run.
+        self._meter: Meter | None = None
 
     def call(self, callback: HostCallback, data: TensorDictBase) -> TensorDictBase:
         """Make a callback from inside the step."""
         if self._audit is not None:
             return self._audit.answer(callback, data)
-        return self._tracer.call(callback, data)
+        if self._meter is not None:
+            with self._meter.paused():
+                return self._tracer.call(callback, data)
+        with nullcontext() if self._numbers is None else self._numbers.withdrawn():
+            return self._tracer.call(callback, data)
 
     def run(
         self, carry: TensorDictBase, output: OutputBuffer, start: int = 0
@@ -106,17 +117,24 @@ class FusedLoop:
 
         Rows are left only after a refusal, or where `stops_at` says so.
         """
-        self.carry, self._at, self._walked = carry, start, self._state.walked
+        self.carry, self._at = carry, start
         try:
+            if self._account.must_weigh and start < output.steps and not self.stops_at(carry):
+                self._weigh(output)
             self._notice_changes(output)
             self._hold_views_still()
             while self._at < output.steps and not self.stops_at(self.carry):
                 if self._tree.traces and not output.takes(self._tree.row_spec):
-                    self._advance(output, *self._step(self.carry))  # Its first row was unusual.
-                    self._notice_changes(output)
-                elif not self._replay(output):
-                    self._run_in_python(output)
+                    self._run_plainly(output)  # Its first row was unusual.
+                elif self._replay(output):
+                    continue
+                elif self._account.may_trace(self._tree):
+                    self._trace(output)
+                else:
+                    self._run_plainly(output)
+            self._account.end_run()
         except Unfusable as refusal:
+            self.unstable = isinstance(refusal, OverBudget)
             self._give_up(refusal)
             self._forget()
             if self._tracer.pending:
@@ -129,27 +147,55 @@ class FusedLoop:
 
     def state(self) -> SavedState:
         """The step's state as it is now, to save or to restore."""
-        return SavedState(self._state.whole(), self._tracer.rebound)
+        numbers = set() if self._numbers is None else self._numbers.paths
+        return SavedState(self._state.whole(), self._tracer.rebound, numbers)
 
     def refuse(self, reason: str) -> None:
         """Tell the trace under way, if there is one, that its step cannot be replayed."""
         self._tracer.refuse(reason)
 
-    def dry_run(self, carry: TensorDictBase, steps: list[Step], owned: bool) -> bool:
+    def dry_run(self, carry: TensorDictBase, steps: list[Step]) -> Work | None:
         """Find the refusals that a few steps show, and leave everything as it was.
 
-        Returns False, with nothing tried, if another thread's changes might be undone too. `owned`
-        says that there can be none.
+        Returns:
+            The work of the first. None, with nothing tried, if another thread's changes might be
+            undone too.
         """
         try:
-            snapshot, threads = self._state.look(), Threads()
-            if not owned and (threads.look(snapshot, []) or threads.run_user_code):
-                return False
-            last = self._tracer.dry_run(snapshot, steps, carry, self.builder.exact)
-            self._state.roots = last.roots
+            snapshot = self._state.look()
+            if self._is_shared_with_a_thread(snapshot):
+                return None
+            last, work = self._tracer.dry_run(snapshot, steps, carry, self._options.exact)
         except Unfusable as refusal:
             self._give_up(refusal)
-        return True
+            return Work()
+        finally:
+            self._ledger.forgive_changes()
+        self._state.roots = last.roots
+        if self._options.owned and work.ops:  # Its first step that counts may be compiled.
+            self.builder.saw(work)
+        return work
+
+    def _is_shared_with_a_thread(self, snapshot: Snapshot) -> bool:
+        threads = Threads()
+        return not self._options.owned and bool(threads.look(snapshot, []) or threads.run_user_code)
+
+    def _weigh(self, output: OutputBuffer) -> None:
+        """Count the work of one plain step, and give up if the run would not repay a graph."""
+        self._meter = meter = Meter()
+        try:
+            self._advance(output, *meter.run(lambda: self._step(self.carry)))
+        finally:
+            self._meter = None
+        self.builder.saw(meter.work)
+        if not self._ledger.repays_tracing(meter.work):
+            self.too_short = True
+            raise Unfusable(TOO_SHORT)
+
+    def _run_plainly(self, output: OutputBuffer) -> None:
+        self._advance(output, *self._step(self.carry))
+        self._notice_changes(output)
+        self._account.ran_plainly()
 
     @property
     def _snapshot(self) -> Snapshot:
@@ -174,20 +220,35 @@ class FusedLoop:
         old = self._state.snapshot
         if patched := self._state.patched():
             self._discard(patched)
-        if not (changed := self._state.refresh()) or old is None:
-            return
-        self._tracer.forgive_mutations()  # The user may have emptied caches, which fill again.
+        changed = self._state.refresh()
+        if changed and old is not None:
+            self._deal_with(changed, old, output)
+        self._load_numbers()
+
+    def _load_numbers(self) -> None:
+        numbers = self._numbers
+        while numbers is not None and numbers.paths and not numbers.load(self._snapshot):
+            self._state.adopt(self._state.look())
+            self._discard("the type of a number")
+
+    def _deal_with(self, changed: list[str], old: Snapshot, output: OutputBuffer) -> None:
+        self._ledger.forgive_changes()  # The user may have emptied caches, which fill again.
         if self._state.leave_out(old.unread(changed) | self._snapshot.unread(changed)):
             self._forget()
             return
         may_step = self._at < output.steps and not self.stops_at(self.carry)
-        if self._tree.traces and not self.builder.repeatable and may_step:
+        if self._tree.traces and not self._options.repeatable and may_step:
             # The step may overwrite it all, as with a distribution that training left behind.
             tree, self._tree = self._tree, Tree()  # It stays away if the step raises.
             self._advance(output, *self._step(self.carry))
             self._tree = tree
-            if not old.differences(self._state.adopt(self._state.look())):
+            self._account.ran_plainly()
+            lasting = set(old.differences(self._state.adopt(self._state.look())))
+            if not lasting:
                 return
+            changed = [path for path in changed if path in lasting] or sorted(lasting)
+        if self._numbers is not None and self._numbers.follow(old, self._snapshot, changed):
+            self._state.adopt(self._state.look())
         self._discard(changed[0])
 
     def _hold_views_still(self) -> None:
@@ -204,13 +265,10 @@ class FusedLoop:
         self._state.replaced.clear()
 
     def _discard(self, cause: str) -> None:
-        """Start again with an empty tree, unless that has happened too often."""
+        """Start again with an empty tree."""
         if self._tree.traces:
             self._forget()
-            self._retrace_budget -= 1
-            if self._retrace_budget < 0:
-                self.unstable = True
-                raise Unfusable(f"{cause} keeps changing, and each change needs a new trace")
+            self._account.discarded(cause)
 
     def _replay(self, output: OutputBuffer) -> bool:
         """Run the program for as long as it holds. Says whether Python can be spared this step."""
@@ -220,7 +278,7 @@ class FusedLoop:
         spec, tensors = self._flat_carry()
         if (layout := self._state.layout(spec)) not in tree.roots:
             return False
-        program = self.builder.program(tree, layout, snapshot, output.device)
+        program = self.builder.program(tree, layout, snapshot, output.device, output.steps)
         self._state.renew()
         audit = self.safety_net.begin(tree, layout, tensors)
         rows, first = (OutputBuffer(1, output.device), 0) if audit else (output, start)
@@ -232,8 +290,7 @@ class FusedLoop:
                 snapshot.mark_rebound(tree.rebound)
             self._state.set_layout(stop.layout)
             self.carry, self._last_layout, steps = stop.carry, stop.layout, stop.step - first
-        self._retrace_budget = min(RETRACES, self._retrace_budget + steps / STEPS_PER_RETRACE)
-        self._idle_traces = max(0, self._idle_traces - steps // 32)
+        self._account.replayed(steps, snapshot)
         if stop.error is not None and not isinstance(stop.error, Miscompiled):
             raise stop.error
         self._tracer.pending.extendleft(reversed(stop.calls))
@@ -243,16 +300,12 @@ class FusedLoop:
             self._conclude_audit(audit, rows.rows()[0], program.last_calls(), output)
             return True
         self._at += steps
-        if stop.step == rows.steps or (self.weighs_stops and self.stops_at(self.carry)):
-            walked, self._walked = self._state.walked - self._walked, self._state.walked
-            self.costs.replayed(steps, self.builder.compiled, walked, len(snapshot.objects))
-            return True
-        self.costs.replayed_part(steps, self.builder.compiled)
-        return steps > 0 and stop.layout != layout
+        is_over = stop.step == rows.steps or self.stops_at(self.carry)
+        return is_over or (steps > 0 and stop.layout != layout)
 
     def _flat_carry(self) -> tuple[TreeSpec, list[Tensor]]:
         if self._last_layout is None:
-            return flatten(self.carry, self.builder.exact)
+            return flatten(self.carry, self._options.exact)
         return flatten_like(self.carry, self._last_layout.carry)
 
     def _conclude_audit(
@@ -263,19 +316,23 @@ class FusedLoop:
             finding = audit.conclude(row, self.carry, calls, self._step)
         finally:
             self._audit = None
-        self._tree, self._walked = tree, self._state.walked
+        self._tree = tree
+        self._account.excuse_walks()
         self._advance(output, finding.row, finding.carry)
         self.safety_net.act_on(finding, tree, audit.interpreted)
         if finding.changed:
             self._discard("an object that the step uses")
+        self._load_numbers()
 
-    def _run_in_python(self, output: OutputBuffer) -> None:
+    def _trace(self, output: OutputBuffer) -> None:
         """Run one step for real, and add its trace to the tree."""
-        if not self.may_trace():
-            raise Unfusable("the run is too short to repay more tracing")
         flatten(before := self.carry)
-        known = len(self._snapshot.slots)
-        recorder = self._tracer.recorder(self._state.look(), self.builder.exact)
+        known, snapshot = len(self._snapshot.slots), self._state.look()
+        recorder = self._tracer.recorder(snapshot, self._options.exact)
+        if snapshot.places:
+            if (found := self._trace_with_stand_ins(recorder, output)) is not None:
+                self._add(*found, recorder, before, known)
+            return
         try:
             row, carry = self._tracer.record(recorder, self._step, before)
         except (Exception, Unfusable) as error:
@@ -291,13 +348,8 @@ class FusedLoop:
         except Unfusable:
             self._advance(output, row, carry)
             raise
-        kept = self._tracer.kept_a_lookup(recorder, after)
-        faithful = self._views.note_writes(recorder.buffers.written_paths())
-        if (kept or not faithful) and not recorder.refusal:  # It could tell a copy from its view.
-            self._tracer.take_back(recorder)
-            self._views.withdraw(self._state.adopt(after.again()))
-            self._state.adopt(self._state.look())
-            self._forget()
+        self._account.traced(recorder.watch.work, len(after.tokens))
+        if self._told_a_copy(recorder, after):
             return
         self._advance(output, row, carry)
         tree, self._tree = self._tree, Tree()  # It stays away if Ctrl-C interrupts this.
@@ -305,29 +357,105 @@ class FusedLoop:
             self._forget()
             return
         self._tree = tree
+        self._add(trace, after, recorder, before, known)
+
+    def _told_a_copy(self, recorder: Recorder, after: Snapshot) -> bool:
+        """Whether the step could tell a copy from its view. If so, it is taken back."""
+        kept = self._tracer.kept_a_lookup(recorder, after)
+        faithful = self._views.note_writes(recorder.buffers.written_paths())
+        if recorder.refusal or (faithful and not kept):
+            return False
+        self._tracer.take_back(recorder)
+        self._views.withdraw(self._state.adopt(after.again()))
+        self._state.adopt(self._state.look())
+        self._forget()
+        return True
+
+    def _trace_with_stand_ins(
+        self, recorder: Recorder, output: OutputBuffer
+    ) -> tuple[Trace, Snapshot] | None:
+        """Trace with stand-ins for the followed numbers, take that back, and run the real step.
+
+        Gives the trace and the state after that step, if the two agree.
+        """
+        numbers, snapshot = self._numbers, recorder.snapshot
+        assert numbers is not None
+        trace, misused = None, set(numbers.paths)
+        if self._is_shared_with_a_thread(snapshot):
+            self._stop_following(misused)
+            return None
+        with HeldSignals(every=True):
+            try:
+                step = numbers.around(self._step, snapshot)
+                row, carry = self._tracer.record(recorder, step, self.carry)
+                after = snapshot.again()
+                self._account.traced(recorder.watch.work, len(after.tokens))
+                if self._told_a_copy(recorder, after):
+                    return None
+                if (trace := self._tracer.conclude(recorder, after, row, carry)) is not None:
+                    written = recorder.buffers.written_paths()
+                    slots = [i for i, slot in enumerate(after.slots) if slot.path in written]
+                    slots += trace.rebound
+                    traced = StepValues(row, carry, after, slots)
+                    misused = numbers.misused(trace, after, recorder.watch.codes.values())
+                else:  # A stand-in may have been kept, or a cache filled. The real step tells.
+                    misused = set()
+            except (Exception, Unfusable):
+                if recorder.in_callback:
+                    recorder.undo()
+                    raise
+            self._tracer.take_back(recorder)
+        self._state.adopt(snapshot.again())
+        if misused:
+            self._stop_following(misused)
+            return None
+        row, carry = self._step(self.carry)
+        self._advance(output, row, carry)
+        rehearsed, after = after, self._state.adopt(snapshot.again())
+        if trace is None and not rehearsed.differences(after):
+            self._forget()
+            self._load_numbers()
+        elif (
+            trace is None
+            or rehearsed.differences(after)
+            or not traced.agree_with(StepValues(row, carry, after, slots), self._options.exact)
+        ):
+            self._stop_following(numbers.paths)
+        else:
+            return trace, after
+        return None
+
+    def _stop_following(self, paths: Collection[str]) -> None:
+        assert self._numbers is not None
+        self._numbers.give_up(list(paths))
+        self._state.adopt(self._state.look())
+        self._forget()
+        self._load_numbers()
+
+    def _add(
+        self, trace: Trace, after: Snapshot, recorder: Recorder, before: TensorDictBase, known: int
+    ) -> None:
+        """Merge the trace of the last step, which began with this carry and so many slots."""
         self._dump.trace(trace, recorder.snapshot)
-        if len(after.slots) != known or tree.row_spec not in (None, trace.result.row_spec):
+        if len(after.slots) != known or self._tree.row_spec not in (None, trace.result.row_spec):
             self._discard("the structure of the data")
         self._state.note_replaced(recorder.snapshot, after, trace)
         self._state.pin(recorder.watch.codes.values(), recorder.watch.builtins)
         tree, self._tree = self._tree, Tree()
         trusted, novel = tree.traces >= TRACES_BEFORE_TRUST, tree.add(trace)
         self._tree, self._last_layout = tree, trace.result.layout
+        self.builder.saw(recorder.watch.work)
         undoable = all(is_kernel(call.callback) for call in recorder.calls)
-        again = self.builder.repeatable and self.builder.compiled and undoable
+        again = self._options.repeatable and self.builder.compiled and undoable
         if again and (novel or not trusted):
             recorder.undo()
             self.carry, self._at = before, self._at - 1
             self._state.adopt(after.again())
+        else:
+            self._ledger.steps += 1
         if self._state.leave_out(after.unread()):
             self._forget()
-        self._walked = self._state.walked
-        self.costs.traced(trace, recorder.watch.events, len(after.tokens))
-        self._idle_traces += not novel
-        if self._idle_traces > 4 * RETRACES:
-            self.unstable = True
-            failure = self.builder.last_failure
-            raise Unfusable(f"its graph keeps failing with {failure or 'values out of range'}")
+        self._account.added(trace, novel or not trusted)
 
     def _advance(self, output: OutputBuffer, row: TensorDictBase, carry: TensorDictBase) -> None:
         if self._tracer.pending:

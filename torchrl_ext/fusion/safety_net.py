@@ -8,8 +8,8 @@ from collections.abc import Hashable
 from torch import Tensor
 
 from torchrl_ext.fusion.audit import Audit, Finding, Footprint
+from torchrl_ext.fusion.audit_times import AuditTimes
 from torchrl_ext.fusion.builder import Builder
-from torchrl_ext.fusion.costs import Costs
 from torchrl_ext.fusion.errors import Unfusable
 from torchrl_ext.fusion.ir.traces import Layout
 from torchrl_ext.fusion.ir.tree import Tree
@@ -21,15 +21,14 @@ class SafetyNet:
     """The audits of one step.
 
     Attributes:
-        enabled: Whether there are any.
         batch: The number by which messages call the run under way.
         diverged: Whether one has found that earlier rows may be wrong.
     """
 
-    def __init__(self, state: Tracker, builder: Builder, costs: Costs) -> None:
-        self.enabled = self.diverged = False
+    def __init__(self, state: Tracker, builder: Builder, times: AuditTimes) -> None:
+        self._times, self.diverged = times, False
         self.batch = 0
-        self._state, self._builder, self._costs = state, builder, costs
+        self._state, self._builder = state, builder
         self._footprints: dict[Hashable, Footprint] = {}
         self._suspicions = self._sound_batch = 0
 
@@ -37,7 +36,7 @@ class SafetyNet:
         """An audit of the next step, if one is due."""
         # An audit winds generators back, and a background thread shares them with the main one.
         background = threading.current_thread() is not threading.main_thread()
-        if not self.enabled or (background and tree.generators):
+        if background and tree.generators:
             return None
         assert self._state.snapshot is not None
         if (footprint := self._footprints.get(key := (tree, tree.version, layout))) is None:
@@ -45,8 +44,8 @@ class SafetyNet:
                 key: (footprint := Footprint(tree, layout, self._state.snapshot.tensors))
             }
         # On a card, each audit waits for all the work that is queued.
-        if self._suspicions or self._costs.audit_is_due(footprint.nbytes, not tree.accelerators):
-            return Audit(self._state, tree, layout, footprint, carry, self._builder.exact)
+        if self._suspicions or self._times.is_due(footprint.nbytes, not tree.accelerators):
+            return Audit(self._state, tree, layout, footprint, carry, self._builder.options.exact)
         return None
 
     def act_on(self, finding: Finding, tree: Tree, interpreted: int) -> None:
@@ -62,5 +61,5 @@ class SafetyNet:
             self._suspicions = 0
             self._builder.stop_compiling(f"generated code disagrees with Python. {found}")
         if not self._suspicions:
-            self._costs.audited(interpreted)
+            self._times.audited(interpreted)
             self._sound_batch = self.batch

@@ -20,6 +20,7 @@ pytree.py       splits containers into their structure and their tensors
 """
 
 from torchrl_ext.jit.calls import Calls
+from torchrl_ext.jit.curriculum import Curriculum
 from torchrl_ext.jit.function import FusedFunction, fuse
 
-__all__ = ["Calls", "FusedFunction", "fuse"]
+__all__ = ["Calls", "Curriculum", "FusedFunction", "fuse"]

@@ -10,7 +10,7 @@ from tensordict import TensorDictBase, is_tensor_collection
 from torch import Tensor
 
 from torchrl_ext.devices import CPU
-from torchrl_ext.fusion import Unfusable, copy_memory, distinct, is_library, is_plain
+from torchrl_ext.fusion import Unfusable, copy_memory, costs, distinct, is_library, is_plain
 from torchrl_ext.jit.history import with_history
 from torchrl_ext.jit.numbers import Number, tensor_of
 from torchrl_ext.jit.pytree import TENSOR, Flattener, Structure
@@ -123,6 +123,12 @@ class Copies:
         self._groups = [list(zip(*group, strict=True)) for group in groups.values()]
         self._are_bare = not any(t.requires_grad or 0 in t.stride() for t in arguments.tensors)
         self.large = [i for i, _, nbytes in self._spans if nbytes >= LENT_BYTES]
+
+    def cost(self, lent: Collection[int] = ()) -> float:
+        """Of one `load`."""
+        nbytes = sum(size for i, _, size in self._spans if i not in lent)
+        nbytes += sum(t.nbytes for _, targets in self._groups for t in targets if t.is_cpu)
+        return costs.TENSOR * len(self.tensors) + nbytes / costs.BYTES
 
     def lendable(self, arguments: Arguments) -> dict[int, torch.UntypedStorage]:
         """The memory of the large leaves that can take the place of their copies'."""

@@ -18,16 +18,20 @@ from torchrl_ext.fusion import (
     Changes,
     HeldSignals,
     Moment,
+    OverBudget,
     RecordedCall,
     Retry,
     Snapshot,
     Unfusable,
     Witness,
+    Work,
     busy_generators,
+    costs,
     torch_settings,
     version_of,
     visible_code,
 )
+from torchrl_ext.jit.account import AUDIT_WALKS
 from torchrl_ext.jit.arguments import Arguments, Call
 from torchrl_ext.jit.isolation import Isolation
 from torchrl_ext.jit.methods import Exchanged, Method
@@ -37,7 +41,7 @@ from torchrl_ext.jit.pytree import Contents
 from torchrl_ext.jit.rehearsal import CHANGES_ARGUMENT, Rehearsal
 from torchrl_ext.jit.step import CallStep, OneByOne
 from torchrl_ext.jit.substitutes import SUBSTITUTED
-from torchrl_ext.jit.variants import TRACE, Variants
+from torchrl_ext.jit.variants import Variants
 
 
 class _FunctionError(BaseException):
@@ -64,6 +68,8 @@ def audit(
 ) -> None:
     """As `Audit.run`. The only errors that it raises are the function's own."""
     try:
+        if not replay_first:
+            variants.begin_set_up(step)
         if replay_first:
             variants.check_threads(step, arguments)
             step.look_again()
@@ -123,6 +129,7 @@ class Audit:
             own = set(map(id, before.generators.values())) - {id(torch.default_generator)}
             self._busy += [each for each in moment.list_generators() if id(each) not in own]
         moment.restart_generators(without=self._busy)
+        self._account, self._spent = step.context.account, 0.0
         self._made: list[RecordedCall] = []  # The calls to services, by whichever went first.
         self._exchanged: list[Exchanged] = []
         self._outcomes: dict[Any, Hashable] = {}
@@ -145,7 +152,13 @@ class Audit:
         self._is_new = replayed is None
         witness = None
         if self._is_new:
-            witness = Witness(self._before, lambda error: error is self._signals.error)
+            if replay_first:
+                self._variants.begin_set_up(self._step)
+            witness = Witness(
+                self._before,
+                lambda error: error is self._signals.error,
+                self._account.budget(None) / costs.TRACED_CALL,
+            )
         truth = self._call_function(witness, results)
         if truth is None or not self._may_go_back(truth, witness, replayed):
             return
@@ -182,8 +195,14 @@ class Audit:
                 results.append(witness.run(self._call.make) if witness else self._call.make())
             except Exception as error:
                 raise _FunctionError(error) from None
+        if witness is not None:
+            self._account.watched(witness.work)
+            walks = AUDIT_WALKS * costs.WALK * len(self._before.tokens)
+            self._spend(walks + costs.WATCHED_CALL * witness.work.calls)
         if self._signals.handled:
             return None
+        if witness is not None and witness.is_over_budget:
+            raise self._over_budget(costs.TRACED_CALL * witness.work.calls)
         if witness is not None and witness.refusal and not self._before.unready:
             raise Unfusable(witness.refusal)
         if settings != (torch.is_grad_enabled(), torch_settings()):
@@ -211,7 +230,6 @@ class Audit:
         if witness is not None:
             step.runs_backward |= "run_backward" in witness.builtins
             self._variants.check_hooks(step)
-            self._variants.spend(TRACE)
         if changed:
             self._variants.note_change(step, before, after)
             return False
@@ -252,14 +270,23 @@ class Audit:
         drawn = {id(each) for each in truth.changes.drawn}
         idle = [each for each in moment.list_generators() if id(each) not in drawn]
         moment.restart_generators(without=idle)  # What another thread draws meanwhile stays drawn.
+        budget, cost = self._account.budget(None) - graph.build_cost, 0.0
+
+        def on_work(work: Work) -> None:
+            nonlocal cost
+            cost = costs.trace(work)
+            if (needed := cost + costs.BUILT_OP * work.ops) > budget:
+                raise self._over_budget(needed)
+
         try:
             with self._services(Picture(self._start)):
                 rehearsal = Rehearsal(step, self._arguments, self._row, self._before, self._rises)
-                has_stand_ins = rehearsal.run(self._busy)
+                has_stand_ins = rehearsal.run(self._busy, on_work)
         except Retry:
             return False
         finally:
             moment.changes().undo()
+            self._spend(cost)
         for code, scope in witness.codes.values() if has_stand_ins else ():
             if compares_types(code, scope):
                 raise Unfusable(asks_for_type(f"{code.co_name}()"))
@@ -267,8 +294,20 @@ class Audit:
         graph.state.pin(witness.codes.values(), witness.builtins)
         step.generators = list(graph.tree.generators.values())
         moment.resume_generators(step.generators)  # Attention without dropout only seems to draw.
+        if any(ending.written_arguments for ending in step.endings):
+            graph.written.update(moment.unsaved)
         # Otherwise the next call saves more.
         return moment.has_saved(graph.written) and moment.has_generators(step.generators)
+
+    def _spend(self, cost: float) -> None:
+        self._spent += cost
+        self._account.ledger.spend(cost)
+        self._variants.set_up_cost = max(self._spent, self._variants.set_up_cost)
+
+    def _over_budget(self, so_far: float) -> OverBudget:
+        """The trace would have cost more than this. The next try waits for twice as much."""
+        self._variants.set_up_cost = 2 * so_far
+        return self._account.over_budget(2 * so_far)
 
     def _replay(self, first: bool = False, interpreted: bool = False) -> Outcome | None:
         """Replay the call, and undo that. None if no trace holds."""
@@ -291,7 +330,7 @@ class Audit:
     def _judge(self, truth: Outcome, replayed: Outcome | None) -> Outcome:
         """The outcome that counts. It raises if the traces differ from the function."""
         step, graph = self._step, self._graph
-        exact = graph.builder.exact and not graph.tree.accelerators
+        exact = graph.exact and not graph.tree.accelerators
         tolerance = None if exact else graph.tolerance
         suspect = replayed and truth.picture.difference(replayed.picture, tolerance)
         if replayed is not None and suspect is None:
@@ -335,8 +374,10 @@ class Audit:
         step = self._step
         self._has_passed = True
         step.suspicions, step.sound_call, step.saved_bytes = 0, self._number, self._moment.nbytes
-        self._graph.costs.audited(self._interpreted, self._is_new)
-        self._variants.replayed(1)
+        self._graph.audit_times.audited(self._interpreted, self._is_new)
+        self._variants.replayed()
+        if self._is_new:
+            self._variants.set_up_cost = self._spent
         return kept
 
     def _divergence(self, difference: str | None) -> Unfusable:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 import threading
 import warnings
 from collections.abc import Callable, Hashable
@@ -13,20 +12,26 @@ from typing import Any
 import torch
 
 from torchrl_ext import upstream
-from torchrl_ext.fusion import Builder, HeldSignals, Plan, Unfusable, torch_settings
+from torchrl_ext.fusion import (
+    HeldSignals,
+    Options,
+    OverBudget,
+    Plan,
+    SetUp,
+    Unfusable,
+    torch_settings,
+)
 from torchrl_ext.jit.arguments import Arguments, Call, has_dense_rows
 from torchrl_ext.jit.audit import audit
-from torchrl_ext.jit.services import is_inside_function
 from torchrl_ext.jit.pattern import Pattern
+from torchrl_ext.jit.pytree import MAX_NODES
+from torchrl_ext.jit.services import is_inside_function
 from torchrl_ext.jit.steady import MISSED, Steady
 from torchrl_ext.jit.step import CallStep, Context, NotNow, OneByOne
 from torchrl_ext.jit.variants import Variants
 
 MAX_SIGNATURES = 8
-
-
-def compile_all(builder: Builder) -> None:
-    builder.compile, builder.steps_ahead = True, math.inf
+OPTIONS = Options(set_up=SetUp.IF_AFFORDABLE)  # Those of `fuse`.
 
 
 class Calls:
@@ -35,18 +40,25 @@ class Calls:
     Args:
         name: For messages and dumps.
         roots: They name all of the function's state.
-        configure: Is given the builder of each graph.
-        owner: See `Context`.
+        options: By default, those of `fuse`.
+        total_calls: See `Context`.
+        owner: Likewise.
+
+    Attributes:
+        resting: How many more calls are left to Python unseen, as replays have been losing.
     """
 
     def __init__(
         self,
         name: str,
         roots: dict[str, object],
-        configure: Callable[[Builder], None] | None = None,
+        options: Options | None = None,
+        total_calls: int = 0,
         owner: object = None,
     ) -> None:
-        self._context, self._roots = Context(name, configure or compile_all, owner), roots
+        self._context, self._roots = Context(name, options or OPTIONS, total_calls, owner), roots
+        self._account = self._context.account
+        self.resting = self._resting_runs = 0  # Longer runs than those may still pay.
         self._variants: dict[Hashable, Variants | None] = {}
         self._numbers: dict[int, Any] = {}  # By their order in the arguments; None if they vary.
         self._refusal = upstream.obstacle(with_torchrl=False)
@@ -79,28 +91,34 @@ class Calls:
     def call(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
+        """Make one call."""
         if self._steady and not _is_traced() and self._lock.acquire(False):
             try:
                 settings = _settings()
                 for steady in self._steady:
                     if steady.settings == settings:
-                        if (result := steady.call(args, kwargs)) is not MISSED:
+                        result = steady.call(args, kwargs)
+                        if result is not MISSED:
                             self._latest = steady.step
                             return result
             finally:
                 self._lock.release()
-        return self.run(Call(function, args, kwargs), 1)[0]
+        return self.run(Call(function, args, kwargs), 1, depth=2)[0]
 
-    def run(self, call: Call, count: int) -> list[Any]:
-        """Make `count` calls, and give their results."""
+    def run(self, call: Call, count: int, depth: int = 1) -> list[Any]:
+        """Make `count` calls, and give their results. The user's frame is `depth` above."""
         results: list[Any] = []
         reason = self._refusal
+        rests = self.resting > 0 and count <= self._resting_runs
         # Inside another trace it is part of that one, and a second thread does not wait.
-        if reason or _is_traced() or not self._lock.acquire(blocking=False):
+        if reason or rests or _is_traced() or not self._lock.acquire(blocking=False):
+            self.resting -= count if rests else 0
             results += [call.single(i).make() for i in range(count)]
         else:
             try:
+                self._calls += sum(steady.report() for steady in self._steady)
                 reason = self._run(call, count, results)
+                reason = self._weigh(count, reason)
             finally:
                 self._context.services.answers.reset()
                 self._calls += count
@@ -108,20 +126,30 @@ class Calls:
         if reason and not self._warned:  # Only now: if the function has raised, it was at fault.
             self._warned = True
             warnings.warn(
-                f"torchrl_ext: {self._context.name} runs unfused: {reason}.", stacklevel=4
+                f"torchrl_ext: {self._context.name} runs unfused: {reason}.", stacklevel=2 + depth
             )
         return results
+
+    def _weigh(self, count: int, reason: str | None) -> str | None:
+        """After a run that had this reason for plain calls. Gives that, or the reason to rest."""
+        calls, why = self._account.end_run()
+        if calls:
+            self.resting, self._resting_runs, self._steady = calls, 2 * count, []
+            self._latest = reason = reason or why
+        return reason
 
     def _run(self, call: Call, count: int, results: list[Any]) -> str | None:
         """Add the results. Returns why some of the calls were plain ones, if they had to be."""
         one_by_one, reason = call.mapped and count > 0 and not _can_map(call), None
         while len(results) < count and reason is None:
             variants, done = None, len(results)
+            self._account.ledger.promised = count - done - 1
             try:
                 arguments = self._flatten(call.single(done) if one_by_one else call)
                 variants = self._variants_for(arguments, count)
                 if variants is None:
                     results.append(call.single(done).make())
+                    self._account.ran_plainly(1)
                 elif variants.one_by_one:
                     one_by_one = True
                 else:
@@ -132,8 +160,10 @@ class Calls:
             except NotNow as obstacle:
                 reason = str(obstacle)
             except Unfusable as refusal:
-                reason = self._refuse(variants, str(refusal))
+                may_pass = isinstance(refusal, OverBudget) and not self._context.owned
+                reason = self._refuse(None if may_pass else variants, str(refusal))
         self._latest = reason or self._latest
+        self._account.ran_plainly(count - len(results))
         services = self._context.services
         for i in range(len(results), count):
             with services.reported() if services.answers.ready else nullcontext():
@@ -154,15 +184,24 @@ class Calls:
             if may_replay and not step.audit_is_due:
                 results += step.replay(arguments, row, count, signals)
                 answers.ready.extend(step.graph.missed_calls)  # Those of a call that did not end.
-                if len(results) > row:
-                    variants.replayed(len(results) - row)
-                    if count == 1 and not arguments.call.mapped and not step.copies.large and (single := step.graph.single_steps()):
-                        variants.pattern = variants.pattern or Pattern(arguments)
-                        if variants.pattern.is_usable:
-                            self._steady.insert(0, Steady(variants, step, variants.pattern, _settings(), single, 1e9))
+                if done := len(results) - row:
+                    variants.replayed()
+                    self._account.replayed(step.graph, done, step.load_cost, is_steady=False)
+                    if count == 1 and not (arguments.call.mapped or self._context.owned):
+                        self._make_steady(variants, step, arguments)
                     return
                 may_replay = False
+            self._account.ledger.steps += 1
             audit(variants, step, arguments, self._calls + row, signals, may_replay, results)
+
+    def _make_steady(self, variants: Variants, step: CallStep, arguments: Arguments) -> None:
+        single = step.graph.single_steps()
+        if single is None or step.copies.large or step.disturbed:
+            return
+        variants.pattern = pattern = variants.pattern or Pattern(arguments)
+        if pattern.is_usable:
+            calls = self._account.steady_calls(step.graph, step.load_cost, step.audit_terms)
+            self._steady.insert(0, Steady(variants, step, pattern, _settings(), single, calls))
 
     def _flatten(self, call: Call) -> Arguments:
         numbers, order = self._numbers, itertools.count()
@@ -172,8 +211,17 @@ class Calls:
                 numbers[i] = None
             return numbers[i] is None
 
-        _check_modes()
-        return Arguments(call, varies)
+        values = MAX_NODES  # If they are refused, it is for their number.
+        try:
+            values = (arguments := Arguments(call, varies)).count
+        finally:
+            self._account.flattened(values)
+        if _is_under_a_mode():
+            raise NotNow(
+                "it is called under a mode that has to see its ops, such as anomaly detection or "
+                "vmap. Leave that mode to get the graph back"
+            )
+        return arguments
 
     def _variants_for(self, arguments: Arguments, count: int) -> Variants | None:
         """None at the first sight of further arguments, which may never come again."""
@@ -219,8 +267,8 @@ def _can_map(call: Call) -> bool:
 
 
 def _settings() -> Hashable:
-    _check_modes()
-    return torch.is_grad_enabled(), torch_settings()
+    """All that a `Steady` has to be called under again. Its program is made for one thread."""
+    return torch.is_grad_enabled(), torch_settings(), _is_under_a_mode(), threading.get_ident()
 
 
 def _is_traced() -> bool:
@@ -228,17 +276,15 @@ def _is_traced() -> bool:
     return bool(recorded) or is_inside_function()
 
 
-def _check_modes() -> None:
+def _is_under_a_mode() -> bool:
     """Each of these has to see the function's own ops."""
-    modes = torch.overrides._get_current_function_mode_stack()
-    if (
+    if torch._C._len_torch_function_stack():
+        modes = torch.overrides._get_current_function_mode_stack()
+        if any(type(mode).__name__ != "DeviceContext" for mode in modes):
+            return True
+    return (
         torch.is_anomaly_enabled()
         or torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
         or torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
-        or any(type(mode).__name__ != "DeviceContext" for mode in modes)
-    ):
-        raise NotNow(
-            "it is called under a mode that has to see its ops, such as anomaly detection or "
-            "vmap. Leave that mode to get the graph back"
-        )
+    )

@@ -86,7 +86,11 @@ class FusedFunction(Generic[P, R]):
         return self._calls.plan
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        return self._calls.call(self._function, args, kwargs)
+        calls = self._calls
+        if calls.resting > 0:  # Here, as a function that is left to Python may be a very small one.
+            calls.resting -= 1
+            return self._function(*args, **kwargs)
+        return calls.call(self._function, args, kwargs)
 
     def repeat(self, count: int, /, *args: P.args, **kwargs: P.kwargs) -> list[R]:
         """`[function(*args, **kwargs) for _ in range(count)]`, without Python between the calls."""

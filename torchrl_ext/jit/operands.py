@@ -1,4 +1,4 @@
-"""Makes a `Number` of each `item()`, and turns it back into a tensor where torch takes a scalar."""
+"""Turns a `Number` into a tensor where torch takes a scalar."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ ELEMENTWISE = {
     *("rpow", "eq", "ne", "lt", "le", "gt", "ge", "lerp", "addcmul", "addcdiv", "where"),
     *("clamp", "clip", "clamp_min", "clamp_max"),
 }
+INEXACT = {"pow", "rpow", "lerp", "addcmul", "addcdiv"}
 FILLS = {"fill", "masked_fill", "copy", "setitem"}  # Their last argument takes the first's dtype.
 # For each function that makes a tensor of a number: the position and the name of that argument.
 FACTORIES = {
@@ -30,8 +31,30 @@ FACTORIES = {
 }
 
 
-class Operands(TorchFunctionMode):
+class NumberOperands(TorchFunctionMode):
     """Any other function gets the number's present value, which is a guard.
+
+    Args:
+        exact: So does any function that rounds otherwise for a tensor than for a number.
+    """
+
+    def __init__(self, exact: bool = False) -> None:
+        super().__init__()
+        self._exact = exact
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if not any(_numbers_in((args, *kwargs.values()))):
+            return func(*args, **kwargs)
+        if self._exact and (name.strip("_") in INEXACT or "alpha" in kwargs or "foreach" in name):
+            return func(*plain(args), **plain(kwargs))
+        if name.startswith("_foreach_"):
+            return _foreach(func, name.removeprefix("_foreach_"), args, kwargs)
+        return _call(func, name, args, kwargs)
+
+
+class Operands(NumberOperands):
+    """For a function. It also makes a `Number` of each `item()`, and follows gradients.
 
     Args:
         histories: Is asked before each backward pass.
@@ -56,11 +79,7 @@ class Operands(TorchFunctionMode):
             self._histories.use_gradient(args[0])
         if name in ("backward", "grad"):
             self._histories.check_backward(tensors_in([args[0], kwargs.get("gradient")]))
-        if not any(_numbers_in((args, *kwargs.values()))):
-            return func(*args, **kwargs)
-        if name.startswith("_foreach_"):
-            return _foreach(func, name.removeprefix("_foreach_"), args, kwargs)
-        return _call(func, name, args, kwargs)
+        return super().__torch_function__(func, types, args, kwargs)
 
 
 def _as_cells(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

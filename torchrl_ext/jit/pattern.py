@@ -68,7 +68,8 @@ class Pattern:
     def match(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Flat | None:
         if len(args) != self._count or (kwargs and not self._has_keywords):
             return None
-        values = [kwargs, *args]
+        container: Any
+        values: list[Any] = [kwargs, *args]
         for at, kind, keys, form in self._containers:
             if type(container := values[at]) is not kind:
                 return None

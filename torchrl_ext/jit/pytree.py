@@ -46,6 +46,7 @@ class Flattener:
         nodes: Each tensor and container, once. An `Unflattener` lists them in the same order.
         objects: Whatever is none of these.
         kinds: The types that may have members of the user's, such as a named tuple's.
+        count: How many values it has met.
         texts: The indices of the marks that were found in strings.
     """
 
@@ -59,12 +60,13 @@ class Flattener:
         self.objects: list[Any] = []
         self.kinds: dict[type, None] = {}
         self.texts: set[int] = set()
-        self.nodes = list(seen)
+        self.nodes, self.count = list(seen), 0
         self._varies, self._known = varies, known or {}
         self._positions = {id(node): i for i, node in enumerate(self.nodes)}
 
     def add(self, value: Any, depth: int = 0) -> Structure:
         kind: Any = type(value)
+        self.count += 1
         if (key := id(value)) in self._positions:
             return SEEN, self._positions[key]
         if issubclass(kind, Tensor) and (structure := self.describe_tensor(value)):

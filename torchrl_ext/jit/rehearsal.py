@@ -7,7 +7,7 @@ stops before any such thing, and calls no service.
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,6 +20,7 @@ from torchrl_ext.fusion import (
     Retry,
     Snapshot,
     Unfusable,
+    Work,
     distinct,
     replaced_holders,
     storage_id,
@@ -77,8 +78,8 @@ class Rehearsal:
         self._columns: dict[str, Any] = {}
         self._counts: Counter[tuple[Any, ...]] = Counter()
 
-    def run(self, busy: Collection[torch.Generator]) -> bool:
-        """Says whether it has used any stand-in. `busy` is as for `CallGraph.trace`."""
+    def run(self, busy: Collection[torch.Generator], on_work: Callable[[Work], None]) -> bool:
+        """Says whether it has used any stand-in. Its arguments are those of `CallGraph.trace`."""
         step, self._operands = self._step, Operands(self._histories)
         with (
             torch.set_grad_enabled(torch.is_grad_enabled()),
@@ -86,7 +87,7 @@ class Rehearsal:
             _tracing_numbers(),
             step.context.services.reported(call=step.graph.call),
         ):
-            step.graph.trace(self._before, self._record, busy)
+            step.graph.trace(self._before, self._record, busy, on_work)
         has_numbers = any(type(leaf) is Number for leaf in self._leaves)
         return has_numbers or self._operands.gave_user_a_number or bool(self._before.places)
 

@@ -30,9 +30,6 @@ class Steady:
         settings: Those under which it was.
         single: Its program.
         calls: How many it may make, before an audit or the ledger has its turn.
-
-    Attributes:
-        made: How many it has made.
     """
 
     def __init__(
@@ -44,7 +41,7 @@ class Steady:
         single: SingleSteps,
         calls: float,
     ) -> None:
-        self.variants, self.step, self.settings, self.made = variants, step, settings, 0
+        self.variants, self.step, self.settings, self._made = variants, step, settings, 0
         self._pattern, self._single, self._calls = pattern, single, calls
         self._state, self._snapshot = step.graph.state, step.graph.snapshot
         self._followed, self._version = step.context.followed, step.context.followed.version
@@ -53,19 +50,29 @@ class Steady:
             ending.only_returns for ending in step.endings
         )
         names, gradients = self._snapshot.names, self._snapshot.gradients.keys()
-        self._uses_gradients = not self._only_returns or step.runs_backward or names.may_read("grad")
+        self._uses_gradients = (
+            not self._only_returns or step.runs_backward or names.may_read("grad")
+        )
         single.attach(
             may_reuse=tree.rebound <= gradients
             and all(ending.only_renews(tree.rebound) for ending in step.endings)
         )
 
+    def report(self) -> int:
+        """Tell the account of the calls since the last report, and give their number."""
+        made, step = self._made, self.step
+        if made:
+            step.context.account.replayed(step.graph, made, step.load_cost, is_steady=True)
+            self._calls, self._made = self._calls - made, 0
+        return made
+
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The call's result, or `MISSED`."""
-        if self.made >= self._calls or (given := self._pattern.match(args, kwargs)) is None:
+        if self._made >= self._calls or (given := self._pattern.match(args, kwargs)) is None:
             return MISSED
         if self._only_returns:  # A signal handler can see nothing of such a call.
             return self._call(given)
-        with HeldSignals(every=not self.step.context.owned):
+        with HeldSignals(every=True):
             return self._call(given)
 
     def _call(self, given: Flat) -> Any:
@@ -88,9 +95,9 @@ class Steady:
         step.copies.load(given, 0)
         if (made := single.run(step.graph.layout(), snapshot)) is None:
             return MISSED
-        self.made += 1
+        self._made += 1
         row = single.row
-        ending = step.endings[row[CASE].item() if len(step.endings) > 1 else 0]
+        ending = step.endings[int(row[CASE]) if len(step.endings) > 1 else 0]
         if self._only_returns:
             return ending.result_in(row)
         ended_in, former = made

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchrl_ext.fusion import (
-    Builder,
     CallGraph,
     HeldSignals,
+    Ledger,
+    Options,
     OutputBuffer,
     SharedMemory,
     extent_of,
     overlaps,
     storage_id,
 )
+from torchrl_ext.jit.account import Account
 from torchrl_ext.jit.arguments import Arguments, Copies, Flat
 from torchrl_ext.jit.ending import Ending, Finish, rows_of
 from torchrl_ext.jit.followed import Followed, Log
@@ -27,7 +30,7 @@ from torchrl_ext.jit.services import Services, is_service
 
 MAX_RUN = 1024  # Calls. Signals wait while Python finishes those of one run.
 
-_Storage = torch._C.StorageBase
+_Storage: Any = torch._C.StorageBase
 
 
 class NotNow(BaseException):
@@ -43,13 +46,16 @@ class Context:
 
     Args:
         name: For messages and dumps.
-        configure: Is given the builder of each graph.
+        options: How to run it.
+        total_calls: How many there will be, or 0 if that is not known.
         owner: The trainer's part whose function it is, if any. That has the state to itself, needs
             every call to round as a replay does, and keeps no result.
     """
 
-    def __init__(self, name: str, configure: Callable[[Builder], None], owner: object) -> None:
-        self.name, self.configure, self.owned = name, configure, owner is not None
+    def __init__(self, name: str, options: Options, total_calls: int, owner: object) -> None:
+        self.name, self.owned = name, owner is not None
+        options = replace(options, owned=self.owned, repeatable=True)
+        self.account = Account(Ledger(options, total_calls))
         self.services, self.followed = Services(), Followed()
         self._owner = owner
 
@@ -63,6 +69,7 @@ class CallStep:
     """A graph, the copies of the arguments that it reads, and the ending of each of its paths.
 
     Attributes:
+        load_cost: What its last replay has paid for its arguments.
         columns: The name of each column of the rows, by its dtype, size and device and a count.
         generators: Those that some trace has drawn from.
         isolations: One for each service that it calls, by the id of that.
@@ -76,8 +83,9 @@ class CallStep:
         self.context, self.copies = context, Copies(arguments)
         roots = {"arguments": self.copies.tensors, "numbers": context.followed.tensors, **roots}
         name = context.name.rpartition(" ")[2]
-        self.graph = CallGraph(name, roots, context.seals, context.followed.paths)
-        context.configure(self.graph.builder)
+        ledger = context.account.ledger
+        self.graph = CallGraph(name, ledger, roots, context.seals, context.followed.paths)
+        self.load_cost = self.copies.cost()
         self.endings: list[Ending] = []
         self.columns: dict[tuple[Any, ...], str] = {}
         self.generators: list[torch.Generator] = []
@@ -91,10 +99,13 @@ class CallStep:
         return bool(self.graph.tree.traces)
 
     @property
+    def audit_terms(self) -> tuple[int, bool]:
+        """For `AuditTimes`. On an accelerator, each audit waits for all the work that is queued."""
+        return self.saved_bytes, not self.graph.tree.accelerators
+
+    @property
     def audit_is_due(self) -> bool:
-        """On an accelerator, each audit waits for all the work that is queued."""
-        early = not self.graph.tree.accelerators
-        return bool(self.suspicions) or self.graph.costs.audit_is_due(self.saved_bytes, early)
+        return bool(self.suspicions) or self.graph.audit_times.is_due(*self.audit_terms)
 
     @property
     def may_repeat(self) -> bool:
@@ -150,6 +161,7 @@ class CallStep:
         if self.copies.large and outcomes is None:  # Their slots come first.
             lent = self.copies.lendable(arguments)
             lent = {i: lent[i] for i in lent.keys() - self.facts.written_leaves}
+            self.load_cost = self.copies.cost(lent)
         self.copies.load(arguments, row, lent)
         former, output = list(graph.snapshot.tensors), OutputBuffer(count)
         if outcomes is None:
@@ -199,10 +211,11 @@ class _Facts:
         self._shared_slots = [i for i in written if self._shared.holds(snapshot.tensors[i])]
         self._holders = {id(holder.value) for holder in snapshot.holders}
         prefixes = {path[:at] for path in snapshot.places for at in range(len(path))}
+        renewed = rebound - snapshot.gradients.keys()
         self._changing = [
             i
             for i, (path, _, _, slots) in enumerate(snapshot.holders)
-            if path in prefixes or not (rebound - snapshot.gradients.keys()).isdisjoint(slots)
+            if path in prefixes or not renewed.isdisjoint(slots)
         ]
 
     def check(self, arguments: Arguments | Flat, compares_objects: bool) -> None:

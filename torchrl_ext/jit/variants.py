@@ -5,9 +5,8 @@ A module that goes back and forth between `train()` and `eval()` gives two.
 
 from __future__ import annotations
 
-from collections import Counter
-
-from torchrl_ext.fusion import Snapshot, Threads, Unfusable
+from torchrl_ext.fusion import Snapshot, Threads, Unfusable, costs
+from torchrl_ext.jit.account import AUDIT_WALKS
 from torchrl_ext.jit.accumulators import count_hooks, find_hooked
 from torchrl_ext.jit.arguments import Arguments
 from torchrl_ext.jit.pattern import Pattern
@@ -15,9 +14,6 @@ from torchrl_ext.jit.step import CallStep, Context, NotNow
 
 MAX_VARIANTS = 6
 MUTATIONS = 4  # Calls in a row that may change one Python object, as when they fill caches.
-# What it costs to walk the objects and to trace, and what a replay saves, in one unit. Whatever
-# keeps costing more than it saves is left to Python.
-WALK, TRACE, REPLAY, CREDIT = 1.0, 4.0, 0.25, 160.0
 
 
 class Variants:
@@ -29,6 +25,9 @@ class Variants:
 
     Attributes:
         refusal: Why such calls are left to Python; None while they are not.
+        cause: The change for which the latest step needs a new trace, if there was one.
+        set_up_cost: What the next trace is expected to cost.
+        pattern: That of such arguments, once a call has been repeated.
         one_by_one: Whether Python has to take each row of a mapped call by itself.
     """
 
@@ -39,8 +38,9 @@ class Variants:
         self.threads = Threads()
         self.pattern: Pattern | None = None
         self._context, self._roots = context, roots
-        self._credit, self._seen_version = CREDIT, context.followed.version
-        self._mutations: Counter[str] = Counter()
+        self.cause: str | None = None
+        self.set_up_cost = 0.0
+        self._ledger, self._seen_version = context.account.ledger, context.followed.version
 
     def choose(self, arguments: Arguments) -> CallStep:
         """The step for the present state, with its numbers loaded. It may have no traces."""
@@ -54,7 +54,7 @@ class Variants:
         except Exception as error:
             raise Unfusable(f"its objects cannot be read ({error!r:.200})") from error
         if step.has_traces and (patched := step.graph.state.patched()):
-            self.spend(TRACE, patched)
+            self.cause = patched
             step.forget()
         if step.disturbed or (look and (step.has_traces or self.threads.reason)):
             self.check_threads(step, arguments, afresh=step.disturbed)
@@ -82,19 +82,18 @@ class Variants:
                 raise NotNow(self.threads.reason)
             step.forget()
 
-    def replayed(self, calls: int) -> None:
-        self._credit = min(CREDIT, self._credit + REPLAY * calls)
-        self._mutations.clear()
+    def begin_set_up(self, step: CallStep) -> None:
+        """Raise `OverBudget` unless the ledger can pay for one more trace of this step."""
+        graph, cause = step.graph, self.cause
+        if cause is None and (path := graph.other_shape()):
+            cause = f"the shape of {path}"
+        walks = AUDIT_WALKS * costs.WALK * len(graph.snapshot.tokens)
+        self._context.account.begin_set_up(max(walks, self.set_up_cost) + graph.build_cost, cause)
+        self.cause = None
 
-    def spend(self, cost: float, cause: str | None = None) -> None:
-        self._credit -= cost
-        if self._credit < 0 and cause is None:
-            raise Unfusable("it keeps needing new traces. Let it branch on fewer values")
-        if self._credit < 0:
-            raise Unfusable(
-                f"{cause} keeps changing. Pass it as an argument, or keep it in a tensor that "
-                "is updated in place"
-            )
+    def replayed(self) -> None:
+        self.cause = None
+        self._ledger.forgive_changes()
 
     def note_change(self, step: CallStep, before: Snapshot, after: Snapshot) -> None:
         """A real call has changed Python objects. Follow them, or wait for that to stop."""
@@ -114,8 +113,8 @@ class Variants:
             before.distrust()
         elif len(self.steps) > 1:
             self.steps.remove(step)
-        self._mutations.update(changed)
-        ((path, times),) = self._mutations.most_common(1)
+        counts = {path: self._ledger.count_change(path) for path in changed}
+        times = counts[path := max(counts, key=counts.__getitem__)]
         pairs = zip(after.slots, after.tensors, strict=True)
         if times >= MUTATIONS and any(s.path == path and not t.is_leaf for s, t in pairs):
             raise Unfusable(f"it keeps, in {path}, a tensor that needs a gradient. Detach that")
@@ -127,8 +126,7 @@ class Variants:
 
     def note_warning(self) -> None:
         """Native code has shown a warning, which a replay cannot. Most are shown only once."""
-        self._mutations["a warning"] += 1
-        if self._mutations["a warning"] >= MUTATIONS:
+        if self._ledger.count_change("a warning") >= MUTATIONS:
             raise Unfusable(
                 "native code shows a warning in every call. Mend its cause, or filter it out"
             )
@@ -150,10 +148,12 @@ class Variants:
             old, new = step.graph.snapshot, self._look(step)
             if not (paths := old.differences(new)):
                 step.graph.state.adopt(new)
+                if step.graph.state.leave_out(new.unread(old.replaced(new))):
+                    step.forget()
                 return self._use(step)
             if not changed and self._adapt(step, old, new, changed := paths):
                 return self._choose(arguments)
-        self.spend(0, changed[0])
+        self.cause = changed[0]
         if not self.steps[0].has_traces:
             return self._start_over(self.steps[0])
         return self._add(arguments)
@@ -167,7 +167,8 @@ class Variants:
 
     def _look(self, step: CallStep) -> Snapshot:
         new = step.graph.state.look()
-        self.spend(WALK, step.graph.snapshot.first_replaced(new) or "an object that it uses")
+        cause = next(step.graph.snapshot.replaced(new), "an object that it uses")
+        self._context.account.walked(len(new.tokens), cause)
         return new
 
     def _start_over(self, step: CallStep) -> CallStep:

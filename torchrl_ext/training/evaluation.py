@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torchrl_ext.collectors.resumable import ResumableCollector
 from torchrl_ext.config.run import Config
 from torchrl_ext.devices import Device, resolve_device
 from torchrl_ext.envs.registry import split_name
+from torchrl_ext.fusion import Options, SetUp
 from torchrl_ext.modules.agent import Agent, Policy
 from torchrl_ext.seeds import EVALUATION, derive_seed, seed_everything
 from torchrl_ext.training.device_choice import choose_device
@@ -72,7 +74,9 @@ class Evaluator:
         self._config, self._device, self._steps = config, device, steps
         (self._count,) = env.batch_size
         policy = Policy(agent, self._count, deterministic=True)
-        fuse = "auto" if config.fuse is True else config.fuse
+        fuse = Options.decode(config.fuse)
+        if fuse.compiles:  # Most evaluations are short.
+            fuse = replace(fuse, set_up=SetUp.IF_REPAID)
         self._collector, self._used = ResumableCollector(env, policy, device, steps, fuse), False
 
     def evaluate(self) -> dict[str, Any]:

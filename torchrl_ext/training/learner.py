@@ -204,6 +204,8 @@ class Learner:
             "device": str(self.ranks.device),
             "collector_path": self.collector.plan.path,
             "collector_reason": self.collector.plan.reason,
+            "update_path": self.algorithm.plan.path,
+            "update_reason": self.algorithm.plan.reason,
             "weights_sha256": self.check_agreement(),
         }
 

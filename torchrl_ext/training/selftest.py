@@ -19,7 +19,7 @@ from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 
 from torchrl_ext.algorithms import ALGORITHMS
-from torchrl_ext.algorithms.updates import COMPILE_UPDATES
+from torchrl_ext.algorithms.updates import ACCELERATOR_UPDATES
 from torchrl_ext.collectors import SyncDataCollector
 from torchrl_ext.collectors.resumable import ResumableCollector
 from torchrl_ext.config.loading import load_config
@@ -162,7 +162,7 @@ def check_update(device: Device, case: Case = CASES[0], inductor: bool = False) 
     expected = _learn(plain, batch)
     with device.activate(), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        fused = _algorithm(config, env, device, fuse=inductor or "auto")
+        fused = _algorithm(config, env, device, fuse=inductor or device == CPU or "auto")
         actual = _learn(fused, batch.to(device.torch, non_blocking=False))
     floor = 1e-5 * max(float(tensor.norm()) for tensor in expected.values())
     for name, tensor in expected.items():
@@ -198,7 +198,7 @@ def _config(case: Case) -> Config:
 def _algorithm(config: Config, env: Any, device: Device, fuse: bool | str) -> Any:
     torch.manual_seed(0)
     algorithm = ALGORITHMS[config.algo.name](
-        env, config.algo, config.model, Ranks(device), total_updates=COMPILE_UPDATES, fuse=fuse
+        env, config.algo, config.model, Ranks(device), total_updates=ACCELERATOR_UPDATES, fuse=fuse
     )
     if config.algo.name != "ppo":
         algorithm.replay.draws_on = CPU  # So that both devices learn from the same frames.

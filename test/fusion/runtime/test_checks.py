@@ -14,8 +14,8 @@ from torchrl_ext.algorithms.adam import FlatAdam, flatten_
 from torchrl_ext.algorithms.updates import Updates
 from torchrl_ext.devices import CPU, compare
 from torchrl_ext.distributed import Ranks
+from torchrl_ext.fusion.audit_times import AuditTimes
 from torchrl_ext.fusion.backends.cpp.backend import CppBackend
-from torchrl_ext.fusion.costs import Costs
 from torchrl_ext.fusion.ir.ops import Op
 from torchrl_ext.fusion.runtime import checking
 from torchrl_ext.fusion.runtime.launcher import Launcher
@@ -208,7 +208,7 @@ NOISY = {
 def test_adam_on_a_gradient_that_is_only_rounding_raises_no_alarm(monkeypatch, name):
     measured, unexplained = [], compare._unexplained
     monkeypatch.setattr(compare, "_unexplained", lambda *a: measured.append(1) or unexplained(*a))
-    monkeypatch.setattr(Costs, "audit_is_due", lambda *_: True)
+    monkeypatch.setattr(AuditTimes, "is_due", lambda *_: True)
     torch.manual_seed(0)
     make, mean = NOISY[name]
     network = make()

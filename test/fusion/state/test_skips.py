@@ -19,12 +19,13 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torchrl.data import LazyTensorStorage, ReplayBuffer
 
 from torchrl_ext import fuse
+from torchrl_ext.fusion import Options
 from torchrl_ext.fusion.state import skips
 
 
 @pytest.fixture(autouse=True)
 def _uncompiled(monkeypatch):
-    monkeypatch.setattr("torchrl_ext.jit.calls.compile_all", lambda builder: None)
+    monkeypatch.setattr("torchrl_ext.jit.calls.OPTIONS", Options(compiles=False))
 
 
 def around(build, refusal=None):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -71,32 +71,51 @@ class Scratch:
     Args:
         ops: The ops. What they make gets new memory, and what they write in place is copied.
         given: Gives the storage of a buffer that exists before them.
+        kept: The buffers that are read after the ops. `passed` frees all others.
     """
 
-    def __init__(self, ops: Iterable[Op], given: Callable[[Buffer], torch.UntypedStorage]) -> None:
-        self._given = given
+    def __init__(
+        self,
+        ops: Iterable[Op],
+        given: Callable[[Buffer], torch.UntypedStorage],
+        kept: Collection[Buffer] = (),
+    ) -> None:
+        self._given, self._kept = given, kept
         self._own: dict[Buffer, torch.UntypedStorage] = {}
-        made: dict[Buffer, int] = {}
+        self._made: dict[Buffer, int] = {}
+        self._last_use: dict[Buffer, Op] = {}
         for op in ops:
+            made = self._made
             if op.target is not schemas.RECEIVE:
                 made.update((view.buffer, 0) for view in op.results if view is not None)
             for view in (*op.reads, *op.outputs):
                 if view.buffer in made:
                     made[view.buffer] = max(made[view.buffer], view.extent)
-            for buffer in {view.buffer for view in op.writes} - made.keys() - self._own.keys():
-                self._own[buffer] = as_bytes(given(buffer)).clone().untyped_storage()
-        self._own.update((buffer, allocate(size, buffer.device)) for buffer, size in made.items())
+                    self._last_use[view.buffer] = op
+            for buffer in {view.buffer for view in op.writes}:
+                if buffer not in made and buffer not in self._own:
+                    self._own[buffer] = as_bytes(given(buffer)).clone().untyped_storage()
 
     def __call__(self, view: View) -> Tensor:
         if not view.numel:
             return view.empty()
-        own = self._own.get(view.buffer)
-        return view.over(self._given(view.buffer) if own is None else own)
+        if (own := self._own.get(buffer := view.buffer)) is None and buffer in self._made:
+            own = self._own[buffer] = allocate(self._made[buffer], buffer.device)
+        return view.over(self._given(buffer) if own is None else own)
+
+    def passed(self, op: Op) -> None:
+        """Free the temporaries that no later op uses."""
+        for view in (*op.reads, *op.outputs):
+            if self._last_use.get(view.buffer) is op and view.buffer not in self._kept:
+                self._own.pop(view.buffer, None)
 
 
-def try_out(ops: Sequence[Op], given: Callable[[Buffer], torch.UntypedStorage]) -> Scratch:
-    """Run ops in a `Scratch`, and return that."""
-    scratch = Scratch(ops, given)
+def try_out(
+    ops: Sequence[Op], given: Callable[[Buffer], torch.UntypedStorage], results: Iterable[View]
+) -> Scratch:
+    """Run ops in a `Scratch`, and return that. Of what they make, it keeps only these results."""
+    scratch = Scratch(ops, given, {view.buffer for view in results})
     for op in ops:
         bind(op, scratch)()
+        scratch.passed(op)
     return scratch

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from torchrl_ext.fusion.ir.ops import Buffer, Guard, Op, View
+from torchrl_ext.fusion.ir.ops import Buffer, Guard, Op, View, on_cpu
 from torchrl_ext.fusion.ir.tree_spec import TreeSpec
 
 
@@ -112,6 +113,28 @@ class Trace:
     rebound: set[int]
     generators: dict[Buffer, torch.Generator]
     shared: frozenset[int] = frozenset()
+
+    def slots_read_by_host(self, slots: Iterable[int]) -> set[int]:
+        """Those of these slots whose values Python reads, with no other state mixed in.
+
+        A comparison does not count on the CPU, where it is only a branch.
+        """
+        origins = {self.layout.slots[i].buffer: {i} for i in slots}
+        mixed = {view.buffer for view in (*self.layout.slots, *self.layout.carry.carried)}
+        branches_are_free = all(on_cpu(view.buffer) for view in self.layout.slots)
+        mixed -= origins.keys()
+        found: set[int] = set()
+        for node in self.nodes:
+            op = node.op if isinstance(node, Guard) else node
+            if op.rng is not None or any(view.buffer in mixed for view in op.reads):
+                mixed.update(view.buffer for view in op.outputs)
+                continue
+            sources = {i for view in op.reads for i in origins.get(view.buffer, ())}
+            origins.update((view.buffer, sources) for view in op.outputs)
+            is_branch = all(view.dtype is torch.bool for view in op.reads) and branches_are_free
+            if isinstance(node, Guard) and node.kind != "callback" and not is_branch:
+                found |= sources
+        return found
 
 
 def storage_id(tensor: Tensor) -> int:

@@ -65,7 +65,7 @@ def _evaluate(op: Op, known: Known) -> None:
             constant.tensor.untyped_storage() if isinstance(constant, Constant) else known[buffer]
         )
 
-    scratch = try_out([op], storage)
+    scratch = try_out([op], storage, op.outputs)
     known.update((view.buffer, scratch(view).untyped_storage()) for view in op.outputs)
 
 

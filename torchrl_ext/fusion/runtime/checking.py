@@ -115,7 +115,7 @@ class _Reference:
                     self._origins[op.outputs[0].buffer] = origin
 
     def compute(self) -> Scratch:
-        return try_out(self._run.ops, self._input)
+        return try_out(self._run.ops, self._input, self._run.checked)
 
     def compute_again(self, views: list[View]) -> list[Tensor]:
         """After a launch, with the same random numbers."""

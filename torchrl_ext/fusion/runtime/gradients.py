@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import sys
 import weakref
-from operator import is_
+from operator import is_, methodcaller
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from torchrl_ext.fusion.state.tensor_marks import tensor_guard
 copy_memory = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
     ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
 )
+_use_count = methodcaller("_use_count")
 
 
 class UnseenGradients:
@@ -62,7 +63,7 @@ class UnseenGradients:
             *map(Tensor.data_ptr, tensors),
             *map(sys.getrefcount, tensors),
             *map(weakref.getweakrefcount, tensors),
-            *map(Tensor._use_count, tensors),
+            *map(_use_count, tensors),
             *map(sys.getrefcount, self._storages),
             *map(torch._C._storage_Use_Count, self._handles),
         ]

@@ -87,7 +87,7 @@ class Launcher:
             if not run.backend.generates_code:
                 _call_all(calls)
                 continue
-            scratch = try_out(run.ops, partial(self._memory.storage_in, block))
+            scratch = try_out(run.ops, partial(self._memory.storage_in, block), run.checked)
             for view in run.checked:
                 tensor(view).copy_(scratch(view))
 

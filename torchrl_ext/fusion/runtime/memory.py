@@ -20,7 +20,6 @@ from torchrl_ext.fusion.runtime.generators import Generators
 from torchrl_ext.fusion.runtime.state_copies import StateCopies, Transfers
 from torchrl_ext.fusion.state.snapshot import Snapshot
 
-
 Lent = Mapping[int, torch.UntypedStorage]  # Memory to read in the place of some slots' own.
 NOTHING_LENT: Lent = {}
 

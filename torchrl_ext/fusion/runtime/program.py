@@ -174,8 +174,8 @@ class Program:
             generators.pull()
         try:
             self._loop()
-        except Exception:  # `run` meets it again.
-            pass
+        except Exception as error:  # `run` meets it again.
+            self.last_failure = repr(error)
         if not cursor.step:
             self._take_back()
         self._actions.journal.clear()

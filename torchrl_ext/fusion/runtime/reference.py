@@ -63,8 +63,10 @@ def run_reference(
     sizes: Sizes = ()
     given: list[TensorDictBase] = []
     while True:
-        for op in block.ops:
+        for op, dead in zip(block.ops, _dying(block), strict=True):
             bind(block.variant(op, sizes), tensor)()
+            for buffer in dead:
+                storages.pop(buffer, None)
         if not isinstance(end := block.end, Guard):
             break
         op = block.variant(end.op, sizes)
@@ -92,3 +94,18 @@ def run_reference(
         given,
         [tensor(view._replace(buffer=source)) for view, source in pairs],
     )
+
+
+def _dying(block: Block) -> list[list[Buffer]]:
+    """For each op, the temporaries that nothing uses after it."""
+    live: set[Buffer] = set()
+    for each in block.walk():
+        ops = each.all_ops[len(block.ops) if each is block else 0 :]
+        live.update(buffer for op in ops for buffer in op.buffers)
+        if not isinstance(end := each.end, Guard):
+            live.update(end.sources, (view.buffer for view in (*end.row, *end.carry)))
+    dying = []
+    for op in reversed(block.ops):
+        dying.append([each for each in op.buffers if each.kind == "temp" and each not in live])
+        live.update(op.buffers)
+    return dying[::-1]

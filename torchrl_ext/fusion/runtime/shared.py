@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from torchrl_ext.fusion.ir.interpreter import as_bytes
+from torchrl_ext.fusion.state.records import Edit
 from torchrl_ext.fusion.state.snapshot import Snapshot
 from torchrl_ext.fusion.state.undo_log import UndoLog
-from torchrl_ext.fusion.state.records import Edit
 
 
 class Shared:

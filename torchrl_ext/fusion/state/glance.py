@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from torchrl_ext.fusion.state.words import reader
 from torchrl_ext.fusion.state.records import Entries, Items, Record, Size, Values
+from torchrl_ext.fusion.state.words import reader
 
 NATIVE_OBJECTS = 40  # Python compares fewer in the time that it takes to call native code.
 RESTLESS_CHANGES = 8
@@ -118,24 +118,17 @@ class Glance:
             sized.append(record.owner)
             lengths += record.marked
             return True
-        if type(record) is Values:
-            view, mapping, keys = record, record.owner, record.names
-        elif type(record) is Items or type(record) is Entries:
-            measured = record.view if type(record) is Items else record.keys
+        if isinstance(record, Items | Entries):
+            measured = record.view if isinstance(record, Items) else record.keys
             if not record.marked:
                 empty.append(measured)
                 return True
             sized.append(measured)
-            if type(record) is Items:
-                view, mapping, keys = measured, None, None
-                lengths.append(len(record.marked))
-            else:
-                view, mapping, keys = record, None if record.is_ordered else record.mapping, None
-                lengths.append(len(record.marked) // 2)
-        else:
+            lengths.append(len(record.marked) // (2 if isinstance(record, Entries) else 1))
+        elif not isinstance(record, Values):
             return False
-        views.append(view)
-        dicts.append(mapping)
-        names.append(keys)
+        views.append(record.view if isinstance(record, Items) else record)
+        dicts.append(record.plain_dict)
+        names.append(record.names if isinstance(record, Values) else None)
         contents += record.marked
         return True

@@ -12,10 +12,10 @@ from torch import Tensor
 from torchrl_ext.devices import resolve_device
 from torchrl_ext.fusion.ir.interpreter import as_bytes
 from torchrl_ext.fusion.ir.traces import storage_id
+from torchrl_ext.fusion.state.records import Edit
 from torchrl_ext.fusion.state.shared_memory import SharedMemory
 from torchrl_ext.fusion.state.snapshot import Snapshot
 from torchrl_ext.fusion.state.undo_log import UndoLog
-from torchrl_ext.fusion.state.records import Edit
 from torchrl_ext.fusion.state.walk import generator_id
 
 MAX_SAVED_BYTES = 16 << 20  # A larger tensor is saved only once the step is known to write it.
@@ -71,6 +71,7 @@ class Moment:
 
     Attributes:
         marks: One for each tensor.
+        unsaved: The paths of those from `add_tensor` whose values are too large to save.
         storages: The ids of theirs.
         generators: Each with its state, by `generator_id`.
     """
@@ -80,6 +81,7 @@ class Moment:
     ) -> None:
         self.snapshot = snapshot
         self.marks: list[Mark] = []
+        self.unsaved: list[str] = []
         self.generators: dict[int, tuple[torch.Generator, Tensor]] = {}
         self.storages: set[int] = set()
         self._written, self.left_out = written, left_out
@@ -111,6 +113,9 @@ class Moment:
     def add_tensor(self, path: str, tensor: Tensor) -> None:
         """One that is no state, and may be a small part of its storage."""
         memory = untracked(distinct(tensor))
+        if memory.nbytes > MAX_SAVED_BYTES and path not in self._written:
+            self.unsaved.append(self._mark(path, tensor, None).path)
+            return
         values = memory.clone()
         self._memory.append((self._mark(path, tensor, values.expand(tensor.shape)), memory, values))
 

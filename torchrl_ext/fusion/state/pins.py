@@ -20,10 +20,10 @@ import torch
 
 from torchrl_ext.fusion.state import kinds
 from torchrl_ext.fusion.state.caches import CacheRef
-from torchrl_ext.fusion.state.scopes import globals_of
-from torchrl_ext.fusion.state.undo_log import UndoLog
 from torchrl_ext.fusion.state.glance import Scan
 from torchrl_ext.fusion.state.records import members_of
+from torchrl_ext.fusion.state.scopes import globals_of
+from torchrl_ext.fusion.state.undo_log import UndoLog
 from torchrl_ext.fusion.state.walk import Walk
 
 Code = tuple[types.CodeType, dict[str, Any]]  # With its globals.

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchrl_ext.fusion.state.words import attribute_word, version_word
 from torchrl_ext.fusion.state.refs import MISSING, AttributeRef, ItemRef, Ref, redirected
+from torchrl_ext.fusion.state.words import attribute_word, version_word
 
 _EXACT = (int, str, bytes)
 _INEXACT = (float, np.float64, np.float32)
@@ -33,12 +33,14 @@ class Record:
         owner: The container, or the object that the place belongs to.
         marked: The objects at `mark`.
         free: The positions among those that may hold anything.
+        plain_dict: The dict that they lie in, if native code can read them there.
         changes: How often its `word` has been seen to change.
     """
 
     owner: Any
     marked: list[Any]
     free: Collection[int] = ()
+    plain_dict: dict[Any, Any] | None = None
     changes = 0
 
     def __iter__(self) -> Iterator[Any]:
@@ -89,13 +91,14 @@ class Entries(Record):
     def _attach(self, owner: Any) -> None:
         self.owner = owner
         self.mapping = members_of(owner) if issubclass(type(owner), type) else owner
-        base = _builtin(type(self.mapping))
+        base = _builtin(self.mapping)
         self.keys, self._values = base.keys(self.mapping), base.values(self.mapping)
-        self.is_ordered = base is OrderedDict
+        self.plain_dict = None if base is OrderedDict else self.mapping
 
     def word(self) -> int | None:
         """An `OrderedDict` keeps an order of its own, which no version covers."""
-        return None if self.is_ordered and len(self.marked) > 2 else version_word(self.mapping)
+        is_ordered = self.plain_dict is None and len(self.marked) > 2
+        return None if is_ordered else version_word(self.mapping)
 
     def read(self) -> list[Any]:
         return [*self.keys, *self._values]
@@ -135,7 +138,7 @@ class Items(Record):
     """Those of a list, a set or the like. It runs no method that a subclass overrides."""
 
     def __init__(self, owner: Any) -> None:
-        self.owner, self._base = owner, _builtin(type(owner))
+        self.owner, self._base = owner, _builtin(owner)
         self.mark()
 
     def __len__(self) -> int:
@@ -162,7 +165,8 @@ class Values(Record):
     """The values of some keys of a dict. The list of those may grow before `mark`."""
 
     def __init__(self, owner: dict[str, Any], names: list[str]) -> None:
-        self.owner, self.names = owner, names
+        self.owner = self.plain_dict = owner
+        self.names = names
         self.mark()
 
     def word(self) -> int | None:
@@ -257,7 +261,7 @@ class Array(Record):
 
 def contents_of(container: Any) -> Any:
     """A plain dict or list with the same contents. It runs no method of a subclass."""
-    base = _builtin(kind := type(container))
+    base, kind = _builtin(container), type(container)
     return dict(base.items(container)) if issubclass(kind, dict) else list(base.__iter__(container))
 
 
@@ -287,8 +291,13 @@ def _handle(key: Any) -> int | str:
     return key if type(key) is str else id(key)
 
 
+def _builtin(container: Any) -> Any:
+    kind: Any = type(container)
+    return _base_of(kind)
+
+
 @lru_cache(maxsize=256)
-def _builtin(kind: Any) -> Any:
+def _base_of(kind: Any) -> Any:
     bases = (OrderedDict, dict, list, tuple, deque, set, frozenset, bytearray)
     return next(base for base in bases if issubclass(kind, base))
 

@@ -16,10 +16,12 @@ class SavedState(NamedTuple):
     Attributes:
         snapshot: The state as it is now.
         rebound: The paths that steps give new tensors, which need not keep their shape.
+        numbers: The paths of those that the graph reads anew. It may round otherwise for constants.
     """
 
     snapshot: Snapshot
     rebound: set[str]
+    numbers: set[str]
 
     def save(self, skip: str) -> dict[str, Any]:
         """Tensors whose path matches the pattern `skip` are left out."""
@@ -29,6 +31,7 @@ class SavedState(NamedTuple):
                 s.path: value.detach() for s, value in pairs if not re.search(skip, s.path)
             },
             "rebound": sorted(self.rebound),
+            "numbers": sorted(self.numbers),
             "generators": {
                 path: (generator.device.type, generator.get_state())
                 for path, generator in self.snapshot.generators.items()
@@ -48,6 +51,7 @@ class SavedState(NamedTuple):
 
     def restore(self, state: dict[str, Any]) -> None:
         snapshot = self.snapshot
+        self.numbers.update(state.get("numbers", ()))
         pairs = zip(snapshot.slots, list(snapshot.tensors), strict=True)
         for i, (slot, tensor) in enumerate(pairs):
             if slot.path in state["tensors"]:

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import types
 from collections.abc import Callable, Collection, Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 from torch import Tensor
@@ -110,15 +111,15 @@ class Snapshot(Walk):
         pairs = zip(self.tokens, later.tokens, strict=False)
         return changed or [next(a[0] for a, b in pairs if a != b)]
 
-    def first_replaced(self, later: Snapshot) -> str | None:
-        """The path of a tensor or an object that is another one in a later snapshot."""
+    def replaced(self, later: Snapshot) -> Iterator[str]:
+        """The paths of the objects and tensors that are other ones in a later snapshot."""
         pairs = zip(self.holders, later.holders, strict=False)
         holders = (old.path for old, new in pairs if old.value is not new.value)
         triples = enumerate(zip(self.slots, self.tensors, later.tensors, strict=False))
         slots = (
             s.path for i, (s, old, new) in triples if old is not new and i not in self.gradients
         )
-        return next(holders, None) or next(slots, None)
+        return chain(holders, slots)
 
     def edited_and_dropped(self, later: Snapshot) -> str | None:
         """The path of an object that has changed since, and that a later snapshot lacks."""

@@ -10,14 +10,15 @@ from torch import Tensor
 from torchrl_ext import upstream
 
 
-
 class TensorMarks:
     """Their addresses, sizes, strides and flags, and which have no attributes."""
 
     def __init__(self, tensors: Iterable[Tensor] = ()) -> None:
         self._tensors = list({id(tensor): tensor for tensor in tensors}.values())
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
-        self._bare = [each for each in map(vars, self._tensors) if not each]  # A log has the others.
+        self._bare = [
+            each for each in map(vars, self._tensors) if not each
+        ]  # A log has the others.
         self._geometry = self._measure()
         self._same_geometry: Callable[[], bool] = bool
         self._checks = 0

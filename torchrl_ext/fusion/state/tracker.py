@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import itertools
 from collections.abc import Callable, Collection, Hashable
+from contextlib import suppress
 
 from torchrl_ext.fusion.errors import Unfusable
 from torchrl_ext.fusion.ir.traces import Layout, Trace, storage_id
@@ -83,6 +84,9 @@ class Tracker:
         """Whether the snapshot holds, once it has taken in any plain tensors that are new."""
         if (snapshot := self.snapshot) is None:
             return False
+        for ref, _ in snapshot.places.values():
+            with suppress(IndexError):
+                snapshot.objects.mark_place(ref, ref.get())
         if snapshot.untouched():
             return True
         if not (replaced := snapshot.follow_tensors()):

@@ -22,6 +22,7 @@ from torchrl_ext.fusion.ir.tree_spec import is_plain
 from torchrl_ext.fusion.state import kinds, skips
 from torchrl_ext.fusion.state.hidden import HiddenObjects, Way
 from torchrl_ext.fusion.state.names import Names
+from torchrl_ext.fusion.state.records import contents_of
 from torchrl_ext.fusion.state.refs import (
     AttributeRef,
     ConstantRef,
@@ -35,7 +36,6 @@ from torchrl_ext.fusion.state.refs import (
     WeakRef,
 )
 from torchrl_ext.fusion.state.undo_log import UndoLog
-from torchrl_ext.fusion.state.records import contents_of
 
 MAX_OBJECTS = 200_000
 MAX_UNREAD_OBJECTS = 5000
@@ -203,7 +203,8 @@ class Walk:
             self.followed_refs[path] = ref
             if (form := skips.followed(value)) is not None:
                 self.places[path] = ref, form
-                self.objects.pass_over(ref)
+                if self.with_gradients:  # A loop has to see what a simulator assigns in mid-run.
+                    self.objects.pass_over(ref)
                 self.tokens.append((path, ("followed", form)))
                 return
         if (kind := type(value)) is int or issubclass(kind, float):

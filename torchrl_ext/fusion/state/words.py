@@ -18,6 +18,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchrl_ext.devices import CPU
+
 _WORD = 8
 AVAILABLE = (
     sys.implementation.name == "cpython"
@@ -67,6 +69,7 @@ def attribute_word(owner: Any, name: str, value: object) -> int | None:
     kind = type(owner)
     if not AVAILABLE or issubclass(kind, type):
         return None
+    address: int | None
     if name == "__class__":
         address = id(owner) + _WORD
     elif name == "__dict__":
@@ -89,10 +92,13 @@ def _dict_finder() -> Callable[[object], int | None]:
 def _learn_hooks(name: str) -> type:
     """Not on import, which makes no tensor."""
     if (torch.Tensor, name) not in _POINTERS:
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-            with torch.inference_mode(False):
-                sample = torch.zeros((), device="cpu", requires_grad=True)
-                _POINTERS[torch.Tensor, name] = _pointer(sample, name, {})
+        with (
+            torch._C.DisableTorchFunction(),
+            torch._C._DisableTorchDispatch(),
+            torch.inference_mode(False),
+        ):
+            sample = torch.zeros((), device=CPU.torch, requires_grad=True)
+            _POINTERS[torch.Tensor, name] = _pointer(sample, name, {})
     return torch.Tensor
 
 

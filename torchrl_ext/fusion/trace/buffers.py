@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from torchrl_ext.devices import resolve_device
 from torchrl_ext.fusion.ir import schemas
@@ -30,7 +31,7 @@ class Buffers:
 
     Attributes:
         by_storage: The buffer for each `storage_id`.
-        storages: The storage of each buffer. They stay alive, so that ids stay unique.
+        storages: That of each buffer which is no temporary. Those are freed as in a plain step.
         inputs: Those that the step did not make, as they were before any write.
         written: The inputs that it wrote in place.
         before: An alias of each slot's tensor, which survives `tensor.data = ...`.
@@ -48,6 +49,9 @@ class Buffers:
         self._drawn: set[Buffer] = set()
         self._snapshot, self._refuse, self._serial = snapshot, refuse, 0
         self._shared = SharedMemory()
+        self._freed: list[
+            StorageWeakRef
+        ] = []  # They keep the ids of temporaries from being reused.
 
     def __contains__(self, tensor: Tensor) -> bool:
         return storage_id(tensor) in self.by_storage
@@ -139,8 +143,9 @@ class Buffers:
     def before_write(self, tensor: Tensor, where: SourceLine) -> None:
         """Copy an input before it is first written in place, for `undo` and `verify`."""
         buffer = self.view(tensor, where).buffer
-        if (storage := self.storages.get(buffer)) is None or buffer in self.written:
+        if buffer.name == -1 or buffer in self.written:  # The first is a tensor that was refused.
             return
+        storage = tensor.untyped_storage()
         if tensor.is_cpu and not storage.resizable():  # Its memory is someone else's as well.
             other = next(self._sharing(storage), None)
             if other or buffer.kind != "state":
@@ -201,9 +206,10 @@ class Buffers:
 
     def _name(self, tensor: Tensor, buffer: Buffer, given: bool) -> None:
         self.by_storage[storage_id(tensor)] = buffer
-        self.storages[buffer] = tensor.untyped_storage()
         if given:
-            self.inputs[buffer] = tensor.untyped_storage()
+            self.storages[buffer] = self.inputs[buffer] = tensor.untyped_storage()
+        else:
+            self._freed.append(StorageWeakRef(tensor.untyped_storage()))
 
     def _note_generator(self, generator: torch.Generator) -> Buffer:
         buffer = _rng_buffer(generator)

@@ -87,7 +87,10 @@ class Functions(TorchFunctionMode):
         hidden = name in _BOOKKEEPING or (name in _ORIGINS and self.gradients_are_state)
         if hidden and not is_library(_caller().f_globals.get("__name__")):
             self._refuse(f"reads a tensor's {name}")
+        work, before = self._watch.work, self._watch.work.ops + self._watch.work.views
         result = func(*args, **kwargs)
+        if name == "lstm" and args[0].is_cpu:  # The backward pass has twice as many again.
+            work.unrolled += (work.ops + work.views - before) * (1 + 2 * torch.is_grad_enabled())
         if name in _READS and len(self._nodes) == recorded:
             self._refuse("reads a tensor in a way that cannot be traced")
         return result

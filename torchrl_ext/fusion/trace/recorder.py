@@ -12,7 +12,6 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from torchrl_ext import upstream
 from torchrl_ext.devices.resolve import BACKENDS
 from torchrl_ext.fusion.errors import Unfusable
 from torchrl_ext.fusion.ir import dispatcher, schemas
@@ -34,8 +33,7 @@ from torchrl_ext.fusion.trace.callbacks import HostCallback, RecordedCall
 from torchrl_ext.fusion.trace.functions import Functions
 from torchrl_ext.fusion.trace.lookups import Lookups
 from torchrl_ext.fusion.trace.watch import HIDDEN_DROPOUT, Step, Watch, call_step, locate, pop_mode
-
-TorchDispatchMode: Any = upstream.find("torch.utils._python_dispatch:TorchDispatchMode", object)
+from torchrl_ext.fusion.trace.work import TorchDispatchMode, Work
 
 aten = torch.ops.aten
 
@@ -58,6 +56,7 @@ class Recorder:
     Attributes:
         nodes: The ops and guards so far.
         calls: The host callbacks that were made.
+        on_work: Is shown the work so far, after each op.
         random_results: What each random op gave, so that `verify` need not draw again.
     """
 
@@ -76,6 +75,7 @@ class Recorder:
         self.random_results: dict[Op, list[Tensor]] = {}
         self.buffers = Buffers(snapshot, self.refuse)
         self.watch = Watch(snapshot, self.refuse)
+        self.on_work: Callable[[Work], None] = lambda _: None
         self.lookups = Lookups(as_views, exact)
         self.in_callback = False  # Stays set if a callback raises.
         self._dry_run, self._exact, self._tentative = dry_run, exact, tentative or dry_run
@@ -291,6 +291,8 @@ class Recorder:
         except Exception:  # If the step catches it, no guard would cover that branch.
             self.refusal = self.refusal or f"{where} catches an error of {target}"
             raise
+        self.watch.work.add_op(target, args, result)
+        self.on_work(self.watch.work)
         if not self.refusal and not schemas.only_reshapes(target):
             # Only now, because the op may have resized an `out=` tensor.
             op.kwargs = {
@@ -319,9 +321,8 @@ class Recorder:
         if op.outputs or not tensors:  # Otherwise it returned a view.
             self.nodes.append(op)
             if op.rng is not None:
-                self.random_results[op] = [
-                    v.over(self.buffers.storages[v.buffer]).clone() for v in op.outputs
-                ]
+                drawn = {self.buffers.view(each): each for each in (*written, *tensors)}
+                self.random_results[op] = [drawn[view].detach().clone() for view in op.outputs]
             if schemas.name_of(op.target) in ("sum", "count_nonzero"):
                 self._counts.update(v.buffer for v in op.outputs if v.dtype is torch.int64)
 

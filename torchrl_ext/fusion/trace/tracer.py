@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable
 
 from tensordict import TensorDictBase
@@ -16,10 +16,12 @@ from torchrl_ext.fusion.trace.callbacks import HostCallback, RecordedCall
 from torchrl_ext.fusion.trace.recorder import Recorder
 from torchrl_ext.fusion.trace.verify import verify
 from torchrl_ext.fusion.trace.watch import Step
+from torchrl_ext.fusion.trace.work import Work
 
 # A step may change a Python object a few times, as when it fills a cache. What it changes this
 # often is state, which a replay would freeze. A dict may gain new keys more often.
 MUTATIONS, NEW_KEYS = 3, 8
+MAX_CHANGES, MAX_CHANGING_STEPS = 10_000, 128  # Whichever objects those are.
 
 
 class Tracer:
@@ -27,18 +29,22 @@ class Tracer:
 
     Args:
         callbacks_reach: Gives the tensors that the callbacks could get at, or None for any.
+        count_change: Counts one change to the object at a path, and gives their number.
 
     Attributes:
         pending: Calls that the next step has made already, in a try that was taken back.
         rebound: The paths of the slots that some step has given another tensor.
     """
 
-    def __init__(self, callbacks_reach: Callable[[], list[Tensor] | None]) -> None:
+    def __init__(
+        self,
+        callbacks_reach: Callable[[], list[Tensor] | None],
+        count_change: Callable[[str], int],
+    ) -> None:
         self.pending: deque[RecordedCall] = deque()
         self.rebound: set[str] = set()
-        self._callbacks_reach = callbacks_reach
+        self._callbacks_reach, self._count_change = callbacks_reach, count_change
         self._recorder: Recorder | None = None
-        self._mutations: Counter[str] = Counter()
         self._as_views: set[SourceLine] = set()
 
     def call(self, callback: HostCallback, data: TensorDictBase) -> TensorDictBase:
@@ -75,13 +81,10 @@ class Tracer:
         self._as_views |= kept
         return bool(kept)
 
-    def forgive_mutations(self) -> None:
-        self._mutations.clear()
-
     def dry_run(
         self, snapshot: Snapshot, steps: list[Step], carry: TensorDictBase, exact: bool
-    ) -> Snapshot:
-        """Trace some steps and undo them. Returns the last snapshot, for its roots."""
+    ) -> tuple[Snapshot, Work]:
+        """Trace some steps and undo them. Gives the last snapshot, and the first step's work."""
         recorders: list[Recorder] = []
         try:
             for step in steps if not snapshot.unready else ():
@@ -93,10 +96,9 @@ class Tracer:
         except Exception:  # Made-up data may be at fault. The real steps will tell.
             pass
         finally:
-            self.forgive_mutations()
             for recorder in reversed(recorders):
                 recorder.undo()
-        return snapshot
+        return snapshot, recorders[0].watch.work if recorders else Work()
 
     def conclude(
         self, recorder: Recorder, after: Snapshot, row: TensorDictBase, carry: TensorDictBase
@@ -122,11 +124,10 @@ class Tracer:
         return trace
 
     def _count_mutations(self, changed: list[str], before: Snapshot, after: Snapshot) -> None:
-        self._mutations.update(changed)
         old, new = before.dict_sizes(), after.dict_sizes()
         for path in changed:
             grew = path in old and new.get(path, 0) > old[path]
-            if self._mutations[path] >= (NEW_KEYS if grew else MUTATIONS):
+            if self._count_change(path) >= (NEW_KEYS if grew else MUTATIONS):
                 raise Unfusable(f"the step changes {path}, which is Python state")
-        if self._mutations.total() > 10_000:
+        if len(changed) > MAX_CHANGES or self._count_change("") > MAX_CHANGING_STEPS:
             raise Unfusable(f"the step changes {changed[0]}, which is Python state")

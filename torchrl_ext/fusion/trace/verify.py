@@ -54,7 +54,10 @@ def verify(
 
 def _replay(trace: Trace, recorder: Recorder, guarded: bool = True) -> Scratch:
     ops = [node for node in trace.nodes if isinstance(node, Op)]
-    scratch = Scratch(ops, recorder.buffers.inputs.__getitem__)
+    result = trace.result
+    kept = {*result.sources, *(view.buffer for view in (*result.row, *result.carry))}
+    users = [node.op if isinstance(node, Guard) else node for node in trace.nodes]
+    scratch = Scratch(users, recorder.buffers.inputs.__getitem__, kept)
     for node in trace.nodes if guarded else ops:
         op = node.op if isinstance(node, Guard) else node
         try:
@@ -65,6 +68,7 @@ def _replay(trace: Trace, recorder: Recorder, guarded: bool = True) -> Scratch:
                 bind(op, scratch)()
             elif node.kind != "callback" and bind_guard(node, op, scratch)() != node.outcome:
                 raise Unfusable(f"a replay of the step takes another branch at {op.where}")
+            scratch.passed(op)
         except Exception as error:
             if not guarded:
                 raise

@@ -20,6 +20,7 @@ from torchrl_ext.fusion.ir.ops import UNKNOWN_LINE, SourceLine
 from torchrl_ext.fusion.state.kinds import is_library
 from torchrl_ext.fusion.state.pins import Code
 from torchrl_ext.fusion.state.snapshot import Snapshot
+from torchrl_ext.fusion.trace.work import Work, is_step_code, profiled
 
 pop_mode = upstream.find("torch.overrides:_pop_mode_temporarily")
 
@@ -78,7 +79,7 @@ class Watch:
         refuse: Called with the reason when the step does what cannot be replayed.
 
     Attributes:
-        events: The calls and returns so far, as a measure of how much Python the step runs.
+        work: Gains the calls so far.
         codes: The code that has run, but for the tracer's own.
         builtins: The names of the built-in functions that it has called.
         on_growth: Called when more has joined the snapshot, before the step uses that.
@@ -88,28 +89,28 @@ class Watch:
         self.paused = False
         self._snapshot = snapshot
         self._refuse = refuse
-        self.events = 0
+        self.work = Work()
         self.codes: dict[tuple[types.CodeType, int], Code] = {}
         self.builtins: set[str] = set()
         self.on_growth: Callable[[], None] = lambda: None
-        self._seen: set[tuple[types.CodeType, int]] = set()
+        self._seen: dict[tuple[types.CodeType, int], bool] = {}  # Whether each is the step's.
         self._unmasked: ExitStack | None = None
         self._importing = 0
         self._samplers: dict[str, tuple[Any, Any]] = {}
-        self._previous: Any = None
+        self._profiling = ExitStack()
 
     def __enter__(self) -> Self:
         self.resample()
         self._check_hidden()
-        self._previous = sys.getprofile()
-        sys.setprofile(self._on_event)
+        self.paused = True
+        self._profiling.enter_context(profiled(self._on_event))
+        self.paused = False
         return self
 
     def __exit__(self, *error: object) -> None:
-        sys.setprofile(self._previous if callable(self._previous) else None)
-        if hasattr(self._previous, "enable"):  # cProfile cannot be put back by setprofile.
-            self._previous.enable()
-        self._previous = None
+        self.paused = True
+        self._profiling.close()
+        self.paused = False
 
     def resample(self) -> None:
         """Take the present state of the NumPy and Python generators as the one to keep."""
@@ -153,12 +154,13 @@ class Watch:
                 self._snapshot.include_imports([frame.f_locals["name"]])
                 self.on_growth()
         elif not self._importing:
-            self.events += 1
             if event == "c_call":
                 self._on_builtin(frame, argument)
-            elif event == "call" and (key := (code, id(frame.f_globals))) not in self._seen:
-                self._seen.add(key)
-                self._on_code(frame)
+            elif event == "call":
+                if (counts := self._seen.get(key := (code, id(frame.f_globals)))) is None:
+                    counts = self._seen[key] = is_step_code(frame)
+                    self._on_code(frame)
+                self.work.calls += counts
 
     def _on_code(self, frame: types.FrameType) -> None:
         if _is_ours(frame):

@@ -18,7 +18,7 @@ from torchrl_ext.fusion.state.settings import visible_code
 from torchrl_ext.fusion.state.snapshot import Snapshot
 from torchrl_ext.fusion.trace.watch import HIDDEN_DROPOUT, MOVES_WEIGHTS, Watch, call_step, locate
 
-MAX_EVENTS = 3_000_000  # Several times those of a step with as many ops as a trace may have.
+MAX_CALLS = 1_000_000  # Several times those of a step with as many ops as a trace may have.
 
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 
@@ -29,14 +29,19 @@ class Witness(Watch):
     Args:
         snapshot: The state before the call.
         is_callers: Says of an error that a signal handler has raised it.
+        affordable: How many calls are worth watching.
 
     Attributes:
         refusal: What that thing was.
+        is_over_budget: Whether it was only the number of calls.
     """
 
-    def __init__(self, snapshot: Snapshot, is_callers: Callable[[BaseException], bool]) -> None:
+    def __init__(
+        self, snapshot: Snapshot, is_callers: Callable[[BaseException], bool], affordable: float
+    ) -> None:
         super().__init__(snapshot, self.refuse)
         self.refusal: str | None = None
+        self.is_over_budget, self._most = False, min(affordable, MAX_CALLS)
         self._kernel: types.FrameType | None = None
         self._watching, self._is_callers, self._is_calling = ExitStack(), is_callers, False
 
@@ -82,8 +87,9 @@ class Witness(Watch):
             if self._is_callers(error):
                 raise
             self.refuse(f"tracing failed ({error!r:.300})")
-        if self.events > MAX_EVENTS:
-            self.refuse(f"one call runs more than {MAX_EVENTS // 2:,} functions")
+        if self.work.calls > self._most and not self.refusal:
+            self.is_over_budget = self._most < MAX_CALLS
+            self.refuse(f"one call runs more than {MAX_CALLS:,} functions")
 
     def _on_builtin(self, frame: types.FrameType, function: Any) -> None:
         """Two things that cuDNN's recurrent networks do are beyond undoing."""

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from torchrl_ext import fuse
 from torchrl_ext.fusion.backends.cpp import compiler
 from torchrl_ext.fusion.backends.cpp.scan import bind_scan, scan_source
-from torchrl_ext.fusion.state.undo_log import UndoLog, scan_in_python
+from torchrl_ext.fusion.state.glance import scan_in_python
+from torchrl_ext.fusion.state.undo_log import UndoLog
 
 VALUES = [None, 0, "a", (1,), (True,), 0.5, float("0.5")]  # Some are equal, but not the same.
 

@@ -9,12 +9,12 @@ from unittest import mock
 import pytest
 import torch
 import workloads
-from support.graphs import fused_rows
+from support.graphs import fused_rows, make_loop
 from support.threads import on_threads
 from tensordict import TensorDict
 
 from torchrl_ext import SyncDataCollector
-from torchrl_ext.fusion import FusedLoop, OutputBuffer
+from torchrl_ext.fusion import OutputBuffer
 from torchrl_ext.fusion.backends.cpp import compiler, threads
 
 # Counts how often each part of many jobs is done, and by which threads.
@@ -121,8 +121,7 @@ def test_a_bad_index_in_any_tile_gives_torchs_error_and_leaves_the_state():
         total.add_(table.index_select(0, index).tanh())
         return TensorDict(first=total[0].clone()), carry
 
-    loop = FusedLoop("test", step, {"state": [table, total, index]})
-    loop.builder.compile = True
+    loop = make_loop(step, {"state": [table, total, index]})
     with on_threads(4), torch.no_grad():
         loop.run(TensorDict(), OutputBuffer(8))
         before, index[-1] = total.clone(), 50

@@ -1,0 +1,176 @@
+"""Weighs what fusing costs against what it saves. docs/fusion.md has the rule for users."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Hashable
+
+from torchrl_ext.fusion import costs
+from torchrl_ext.fusion.options import Options, SetUp
+from torchrl_ext.fusion.trace.work import Work
+
+ALLOWANCE = 2_800_000.0  # Microseconds of set-up that need no savings to pay for them.
+SECOND_TRY = 600_000.0  # What a slower path may spend, when a faster one has used that up.
+INVESTMENT = 0.05  # Of a run whose length is known, this share may go into set-up too.
+IDLE_SHARE = 0.03  # Of the time on the plain path, this goes into set-up, and as much into retries.
+
+MIN_STEPS = 64  # No shorter run repays tracing.
+FIRST_TRACES, USUAL_OBJECTS = 4, 1500  # What a loop is taken to need, before any walk.
+
+MARGIN = 1.05  # A replay may cost this many times the plain step.
+MAX_DEBT, MAX_LOSING_STEPS = 8_000.0, 256  # Microseconds, and steps in a row.
+LOSSES = 3  # So many single ones may be bad luck, such as a walk after the user has loaded weights.
+
+# The allowance pays for one cause so often. Once the run has settled, each time counts as many.
+RECURRENCES, LATE_RECURRENCE, SETTLED_STEPS = 25, 10, 16
+
+
+class Ledger:
+    """The account of one collector or one function, in the estimates of `costs`.
+
+    Set-up is paid from an allowance and from what replays have saved. In the steady state, what
+    replays lose against the plain step adds up to a debt, which savings pay off.
+
+    Args:
+        options: Say when to set up.
+        total_steps: Of the whole run. Infinite for one with no end, and 0 if it is not known.
+
+    Attributes:
+        steps: Those so far, on any path.
+        promised: The steps that the caller is about to ask for, where the total is not known.
+    """
+
+    def __init__(self, options: Options, total_steps: float = 0) -> None:
+        self.options, self.steps, self.promised = options, 0, 0
+        self._total, self._balance = total_steps, ALLOWANCE
+        self._saved_since_set_up, self._set_up_at = 0.0, 0
+        self._compiled_kinds: set[Hashable] = set()
+        self._causes: Counter[str] = Counter()
+        self._changes: Counter[str] = Counter()
+        self._debt = self._worst = 0.0
+        self._losing_runs = self._losing_steps = self._rests = 0
+
+    @property
+    def steps_ahead(self) -> float:
+        """An endless run is taken to go on for as long again as it has."""
+        if self.options.set_up is not SetUp.IF_REPAID:
+            return math.inf
+        return self.steps if math.isinf(self._total) else self._total - self.steps
+
+    @property
+    def must_weigh(self) -> bool:
+        """Whether the run may be too short for a graph, which only its work can tell."""
+        return self.options.set_up is SetUp.IF_REPAID and not math.isinf(self._total)
+
+    def repays_tracing(self, work: Work, traces: int = FIRST_TRACES) -> bool:
+        """Whether the steps ahead do, with or without compiling."""
+        each = costs.trace(work) + 2 * costs.WALK * USUAL_OBJECTS
+        set_up = traces * each + (traces + 1) // 2 * costs.BUILT_OP * work.ops
+        saved = self.steps_ahead * (costs.plain(work) - costs.replay(work, compiled=False))
+        return saved + max(0.0, self._gain_of_compiling(work)) >= set_up
+
+    def compiles(self, work: Work) -> bool:
+        """Whether a step of this work is to be compiled now."""
+        options = self.options
+        if not options.compiles or options.set_up is SetUp.AT_ONCE:
+            return options.compiles
+        if work.launches:  # A capture takes little time, and Inductor has a threshold of its own.
+            return True
+        if options.set_up is SetUp.IF_REPAID:
+            return self._gain_of_compiling(work) >= 0
+        saved = costs.replay(work, compiled=False) - costs.replay(work, compiled=True)
+        cost = costs.compiling(work.kinds - self._compiled_kinds)
+        # Enough has to be left for the next trace, or that path would run plainly.
+        left = self._balance + self.promised * saved - costs.trace(work)
+        return not cost or cost <= left
+
+    def compiled(self, kinds: set[Hashable], is_first: bool) -> None:
+        """Count the kernels for these `Work.kinds`. A loop's first are free, as it has asked."""
+        if not is_first:
+            self.spend(costs.compiling(kinds - self._compiled_kinds))
+        self._compiled_kinds |= kinds
+
+    def budget(self, plain: float, cause: str | None = None) -> float:
+        """What may go into set-up now, for a step that costs `plain` in Python."""
+        ahead = self.promised if math.isinf(self._total) or not self._total else self._total
+        known = INVESTMENT * ahead * plain
+        if cause is not None and self._causes[cause] + self._weight > RECURRENCES:
+            return min(self._balance, self._saved_since_set_up) + known
+        return self._balance + known
+
+    def spend(self, cost: float) -> None:
+        self._balance -= cost
+
+    def begin_set_up(self, cause: str | None) -> None:
+        """`cause` is what has made the traces so far useless, if something has."""
+        if cause is not None:
+            self._causes[cause] += self._weight
+        self._saved_since_set_up, self._set_up_at = 0.0, self.steps
+
+    def try_another_path(self) -> None:
+        self._balance = max(self._balance, SECOND_TRY)
+        self._changes.clear()
+        self._clear_debt()
+
+    def ran(self, steps: int, cost: float, plain: float) -> None:
+        """Count one run, with all that it has cost, and what its steps would have cost plainly."""
+        self.steps += steps
+        if cost < plain:
+            self._earn(plain - cost)
+        if (loss := cost - MARGIN * plain) > 0:
+            self._debt, self._worst = self._debt + loss, max(self._worst, loss)
+            self._losing_runs += 1
+            self._losing_steps += steps
+        elif self._debt + loss > 0:
+            self._debt += loss
+            self._losing_runs = self._losing_steps = 0
+        else:
+            self._clear_debt()
+
+    @property
+    def is_losing(self) -> bool:
+        """Whether the plain path would be the faster one."""
+        if self.options.owned or not self._debt:
+            return False
+        return self._debt > MAX_DEBT + LOSSES * self._worst or (
+            self._losing_runs > LOSSES and self._losing_steps >= MAX_LOSING_STEPS
+        )
+
+    def rest(self, plain: float, missing: float = 0) -> int:
+        """How many steps to leave to Python, so that the next try is paid for beforehand.
+
+        Args:
+            plain: What each costs.
+            missing: By how much a set-up has been beyond the budget.
+        """
+        steps = math.ceil(max(missing, self._debt * 2**self._rests) / (IDLE_SHARE * plain))
+        self._rests = min(self._rests + 1, 4)
+        self._earn(IDLE_SHARE * plain * steps)
+        self._clear_debt()
+        self.steps += steps
+        return steps
+
+    def count_change(self, path: str) -> int:
+        """How often steps have changed this Python object, since `forgive_changes`."""
+        self._changes[path] += 1
+        return self._changes[path]
+
+    def forgive_changes(self) -> None:
+        self._changes.clear()
+
+    @property
+    def _weight(self) -> int:
+        return LATE_RECURRENCE if self.steps - self._set_up_at > SETTLED_STEPS else 1
+
+    def _gain_of_compiling(self, work: Work) -> float:
+        saved = costs.replay(work, compiled=False) - costs.replay(work, compiled=True)
+        return self.steps_ahead * saved - costs.compiling(work.kinds)
+
+    def _earn(self, amount: float) -> None:
+        self._balance += amount
+        self._saved_since_set_up += amount
+
+    def _clear_debt(self) -> None:
+        self._debt = self._worst = 0.0
+        self._losing_runs = self._losing_steps = 0

@@ -1,0 +1,116 @@
+"""Tells the ledger what a loop's traces and runs cost, and gives up when that says so."""
+
+from __future__ import annotations
+
+from torchrl_ext.fusion import costs
+from torchrl_ext.fusion.audit_times import AuditTimes
+from torchrl_ext.fusion.builder import Builder, build_cost
+from torchrl_ext.fusion.errors import OverBudget, Unfusable
+from torchrl_ext.fusion.ir.ops import Guard
+from torchrl_ext.fusion.ir.traces import Trace
+from torchrl_ext.fusion.ir.tree import Tree
+from torchrl_ext.fusion.ledger import FIRST_TRACES, Ledger
+from torchrl_ext.fusion.options import Options
+from torchrl_ext.fusion.state.snapshot import Snapshot
+from torchrl_ext.fusion.state.tracker import Tracker
+from torchrl_ext.fusion.trace.work import Work
+
+
+class LoopAccount:
+    """That of one `FusedLoop`. Its first traces are free: the user or the length has asked for it.
+
+    Attributes:
+        audit_times: When audits are due.
+    """
+
+    def __init__(self, options: Options, ledger: Ledger, builder: Builder, state: Tracker) -> None:
+        self.audit_times = AuditTimes()
+        self._options, self._ledger, self._builder, self._state = options, ledger, builder, state
+        self._traces = self._walked = self._steps = self._missed = 0
+        self._trace_cost = self._replaying = self._watching = 0.0
+        self._callbacks: int | None = None  # In the step that has the fewest.
+        self._cause = "the step keeps changing"  # Of the last trace.
+        self._is_useful = True  # Whether that one has added a path to traces that still hold.
+
+    @property
+    def must_weigh(self) -> bool:
+        """Whether a plain step has to show first that the run is long enough."""
+        return self._ledger.must_weigh and not self._options.owned and self._builder.work is None
+
+    def may_trace(self, tree: Tree) -> bool:
+        """Whether a step that no trace holds for is to be traced, and not just run.
+
+        Raises:
+            OverBudget: There is no trace to replay meanwhile.
+        """
+        is_free = self._traces < FIRST_TRACES or (self._options.owned and self._is_useful)
+        budget = self._ledger.budget(self._builder.plain_cost)
+        if is_free or self._trace_cost + build_cost(tree) <= budget:
+            return True
+        if tree.traces < 2 or self._options.owned:
+            raise self._over_budget()
+        self._missed += 1
+        return False
+
+    def traced(self, work: Work, objects: int) -> None:
+        self._traces += 1
+        self._trace_cost = costs.trace(work) + 3 * costs.WALK * objects
+        if self._traces > FIRST_TRACES:
+            self._ledger.spend(self._trace_cost)
+        self.audit_times.traced(costs.plain(work), work.ops, objects)
+        self.excuse_walks()
+
+    def added(self, trace: Trace, is_novel: bool) -> None:
+        guards = [node for node in trace.nodes if isinstance(node, Guard)]
+        callbacks = sum(guard.kind == "callback" for guard in guards)
+        self._callbacks = callbacks if self._callbacks is None else min(self._callbacks, callbacks)
+        self._is_useful = is_novel
+        if not is_novel:
+            failure = self._builder.last_failure or "values out of range"
+            self._cause = f"its graph keeps failing with {failure}"
+        elif sized := [guard.op.where for guard in guards if guard.sizes]:
+            self._cause = f"{sized[-1]} keeps giving new sizes"
+        self.excuse_walks()
+
+    def discarded(self, cause: str) -> None:
+        self._cause, self._is_useful = f"{cause} keeps changing", False
+        self.excuse_walks()
+
+    def excuse_walks(self) -> None:
+        """Those so far belong to a trace or an audit, and not to the steady state."""
+        self._walked = self._state.walked
+
+    def ran_plainly(self) -> None:
+        self._steps += 1
+        self._replaying += self._builder.plain_cost
+        if self._missed:  # A miss counts double, so that a path which mostly misses is left.
+            self._replaying += self._builder.plain_cost
+            self.end_run()
+
+    def replayed(self, steps: int, snapshot: Snapshot) -> None:
+        callbacks = steps * (self._callbacks or 0)
+        replaying = costs.RUN + steps * self._builder.step_cost + costs.CALLBACK * callbacks
+        glance = costs.GLANCE * len(snapshot.objects)
+        self._steps += steps
+        self._replaying += replaying
+        self._watching += (1 + callbacks) * glance
+        self.audit_times.replayed(steps, replaying + glance)
+
+    def end_run(self) -> None:
+        """Raise `Unfusable` if Python would be faster."""
+        watching = self._watching + costs.WALK * (self._state.walked - self._walked)
+        cost, missed = self._replaying + watching, self._missed
+        if self._steps:  # TorchRL's own loop has about the same cost for each batch.
+            self._ledger.ran(self._steps, cost, costs.RUN + self._steps * self._builder.plain_cost)
+        self._steps = self._missed = 0
+        self._replaying = self._watching = 0.0
+        self.excuse_walks()
+        if not self._ledger.is_losing:
+            return
+        if missed:
+            raise self._over_budget()
+        what = "watching its Python objects" if watching > cost / 2 else "replaying it"
+        raise Unfusable(f"{what} costs more than running the step in Python")
+
+    def _over_budget(self) -> OverBudget:
+        return OverBudget(f"{self._cause}, and tracing it anew costs more than it saves")

@@ -1,0 +1,122 @@
+"""Tells the ledger what a function's calls cost, and says when to leave them to Python."""
+
+from __future__ import annotations
+
+import math
+
+from torchrl_ext.fusion import CallGraph, Ledger, OverBudget, Work, costs
+
+AUDIT_WALKS = 10  # An audit describes all of the state so often.
+UNSEEN_CALL = 300.0  # Microseconds that a function is taken to need before it has been watched.
+LOSING_CALLS = 64  # A steady call that loses reports after so many.
+
+
+class Account:
+    """That of one function, over all its kinds of arguments.
+
+    Attributes:
+        plain: What its latest call would cost in Python.
+    """
+
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger, self.plain = ledger, UNSEEN_CALL
+        self._has_work = False
+        self._calls, self._missing = 0, 0.0
+        self._plain_costs = 0.0
+        self._costs = dict.fromkeys(("arguments", "objects", "graph"), 0.0)
+        self._walk_cause: str | None = None
+
+    def flattened(self, values: int) -> None:
+        self._costs["arguments"] += costs.VALUE * values
+        self._costs["graph"] += costs.RUN / 4
+
+    def walked(self, objects: int, cause: str) -> None:
+        self._costs["objects"] += costs.WALK * objects
+        self._walk_cause = cause
+
+    def replayed(self, graph: CallGraph, calls: int, copied: float, is_steady: bool) -> None:
+        """`copied` is what it costs to load the arguments of one run."""
+        runs = calls if is_steady else 1
+        self.plain, self._has_work = graph.builder.plain_cost, True
+        fixed = costs.STEADY_RUN if is_steady else costs.RUN * 3 / 4
+        self._costs["arguments"] += runs * copied
+        self._costs["objects"] += runs * graph.watching_cost
+        self._costs["graph"] += runs * fixed + calls * graph.step_cost
+        self._count(calls)
+        each_run = fixed + copied + graph.watching_cost
+        graph.audit_times.replayed(calls, runs * each_run + calls * graph.step_cost)
+
+    def steady_calls(self, graph: CallGraph, copied: float, until_audit: tuple[int, bool]) -> float:
+        """How many calls may be made before the next report."""
+        cost = costs.STEADY_RUN + copied + graph.watching_cost + graph.step_cost
+        calls = graph.audit_times.steps_left(cost, *until_audit)
+        waits = cost > graph.builder.plain_cost or not graph.builder.compiled
+        return min(calls, LOSING_CALLS) if waits else calls
+
+    def ran_plainly(self, calls: int) -> None:
+        # A miss counts double, so that a function which mostly misses is left to Python.
+        self._costs["graph"] += calls * self.plain * (2 if self._missing else 1)
+        self._count(calls)
+
+    def budget(self, cause: str | None) -> float:
+        """The trainer's update needs each path as a graph, so only a change can be too costly."""
+        if self.ledger.options.owned and cause is None:
+            return math.inf
+        return self.ledger.budget(self.plain, cause)
+
+    def begin_set_up(self, cost: float, cause: str | None) -> None:
+        """Raise `OverBudget` unless a set-up of about this cost can be paid for.
+
+        Args:
+            cost: That estimate.
+            cause: What has changed since the traces so far were taken, if anything has.
+        """
+        if cost > (budget := self.budget(cause)):
+            raise self.over_budget(cost - budget, cause)
+        self.ledger.begin_set_up(cause)
+
+    def over_budget(self, missing: float, cause: str | None = None) -> OverBudget:
+        self._missing = max(missing, 1.0)
+        if cause is not None:
+            return OverBudget(_keeps_changing(cause))
+        return OverBudget(
+            "tracing it costs more than it has saved so far. Fuse a smaller part, such as one "
+            "minibatch's update, and let that branch on few values"
+        )
+
+    def watched(self, work: Work) -> None:
+        """A real call has been, so that only its calls of Python are known."""
+        if not self._has_work:
+            self.plain = costs.plain_from_calls(work.calls)
+
+    def end_run(self) -> tuple[int, str | None]:
+        """Report the calls so far. Gives how many to leave to Python from here on, and why."""
+        spent, missing, cause = self._costs, self._missing, self._walk_cause
+        if self._calls:
+            self.ledger.ran(self._calls, sum(spent.values()), self._plain_costs)
+        self._costs = dict.fromkeys(spent, 0.0)
+        self._calls, self._plain_costs, self._missing, self._walk_cause = 0, 0.0, 0.0, None
+        if not self.ledger.is_losing:
+            return 0, None
+        return self.ledger.rest(self.plain, missing), _why(max(spent, key=spent.__getitem__), cause)
+
+    def _count(self, calls: int) -> None:
+        self._calls += calls
+        self._plain_costs += calls * self.plain
+
+
+def _keeps_changing(cause: str) -> str:
+    return (
+        f"{cause} keeps changing. Pass it as an argument, or keep it in a tensor that is updated "
+        "in place"
+    )
+
+
+def _why(largest: str, cause: str | None) -> str:
+    if largest == "arguments":
+        return "moving its arguments costs more than a graph saves. Pass a few stacked tensors"
+    if largest == "objects" and cause is not None:
+        return _keeps_changing(cause)
+    if largest == "objects":
+        return "watching its Python objects costs more than a graph saves. Let it reach fewer"
+    return "a replay costs more than the plain call. Fuse more at once, or use map() or repeat()"
