@@ -18,7 +18,7 @@ def test_sizes_that_hardly_ever_repeat_are_left_to_python():
             env.state = env.state.index_put((index,), torch.rand(len(index), 3))
 
     ours, _ = check_against_stock(
-        lambda: (drift(999, push=push), None), "split", 1, 45, fuse="auto"
+        lambda: (drift(999, push=push), None), "split", 1, 200, fuse="auto"
     )
     assert "test_costs.py:" in ours.plan.reason and "costs more than it saves" in ours.plan.reason
 
@@ -30,10 +30,10 @@ def test_objects_that_take_longer_to_watch_than_the_step_to_run():
 
     def build():
         network = Looks(3, 3)
-        network.table = [0.5] * 20_000
+        network.table = [0.5] * 40_000
         return Ticking(), actor(network)
 
-    ours, _ = check_against_stock(build, "stock", 9, 8, fuse="auto")
+    ours, _ = check_against_stock(build, "stock", 20, 32, fuse="auto")
     assert "watching its Python objects costs more" in ours.plan.reason
 
 

@@ -103,5 +103,5 @@ def test_every_key_equals_stock(
     extra = {"auto_register_policy_transforms": policy == "recurrent"}
     # Batches of a few steps, each after a reset, would be left to Python for their cost.
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Ledger, "is_losing", False)
+        patch.setattr(Ledger, "is_losing", lambda *_: False)
         check_against_stock(build, path, 5, steps, between, fuse, 1e-3, **options, **extra)

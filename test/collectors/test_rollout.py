@@ -100,7 +100,7 @@ def test_compiled_and_not_traced_again_after_training(until):
     env, _ = check(drift, "fused", calls=12, fuse=True, between=train, **UNTIL[until])
     (runner,) = runners(env)
     assert runner.planner.plan(None).compiled
-    assert runner.planner._traces <= 10
+    assert runner.planner._loop._account._traces <= 10
 
 
 @pytest.mark.parametrize("steps", [1, 2, 9])  # The first env ends at the ninth.
@@ -158,7 +158,7 @@ def test_exploration_types_may_alternate():
             expected = twin.rollout(6, policy)
             torch.manual_seed(0)
             assert_same(rollout(env, 6, policy, fuse="exact"), expected, 0)
-    assert [runner.planner._traces <= 4 for runner in runners(env)] == [True, True]
+    assert [runner.planner._loop._account._traces <= 4 for runner in runners(env)] == [True, True]
 
 
 def test_gradients_and_callbacks_go_to_stock():

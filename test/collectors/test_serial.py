@@ -74,12 +74,12 @@ def test_data_and_the_envs_left_behind_equal_stock(name):
 
 def test_any_set_of_envs_may_end_without_a_new_trace():
     ours, _ = exactly(cartpoles(6), steps=40)
-    assert ours._planner._traces <= 5
+    assert ours._planner._loop._account._traces <= 5
 
 
 def test_the_first_reset_of_each_env_costs_no_trace():
     ours, _ = exactly(cartpoles(4, inside=usual), steps=20)
-    assert ours._planner._traces <= 6
+    assert ours._planner._loop._account._traces <= 6
 
 
 def test_compiled_with_running_statistics_in_each_env():

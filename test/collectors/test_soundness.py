@@ -400,10 +400,10 @@ def test_a_change_between_batches_is_followed(change):
 
 def test_constant_retracing_settles_with_one_warning():
     def between(collector, index):
-        collector.env.level = 1.0 + index
+        collector.env.level = np.float32(1 + index)  # No tensor stands in for this type.
 
     with pytest.warns(UserWarning, match="env.level keeps changing") as caught:
-        check_against_stock(builder(Tunable), "split", batches=16, steps=4, between=between)
+        check_against_stock(builder(Tunable), "split", batches=40, steps=4, between=between)
     assert len([w for w in caught if "torchrl_ext" in str(w.message)]) == 1
 
 

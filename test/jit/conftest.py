@@ -14,6 +14,12 @@ def uncompiled(monkeypatch):
 
 
 @pytest.fixture
+def ample_allowance(monkeypatch):
+    """For tests that set up more than their few calls would ever repay."""
+    monkeypatch.setattr("torchrl_ext.fusion.ledger.ALLOWANCE", 1e9)
+
+
+@pytest.fixture
 def looks(monkeypatch):
     """Gains an item for each trace, and for each walk through the objects between calls."""
     seen = []

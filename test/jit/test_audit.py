@@ -76,8 +76,8 @@ def on_tag(tag, change):
     return wrapping(Unflattener, "build", build)
 
 
-def stale_load(plain, copies, given, row):
-    plain(copies, given, row)
+def stale_load(plain, copies, *given):
+    plain(copies, *given)
     copies.tensors[0].mul_(0.9)
 
 

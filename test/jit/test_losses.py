@@ -104,6 +104,8 @@ def check(run, looks):
 def test_a_loss_trains_as_it_does_plainly(name, looks, request):
     if name not in COMPILED:
         request.getfixturevalue("uncompiled")
+    else:
+        request.getfixturevalue("ample_allowance")
     assert check(partial(train, name), looks) == (name in COMPILED)
 
 

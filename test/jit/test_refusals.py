@@ -88,11 +88,11 @@ def test_arguments_that_a_graph_cannot_take(make, reason):
 def test_state_that_is_replaced_before_every_call_is_soon_left_to_python(looks):
     def script(wrap):
         holder = {}
-        read = wrap(lambda: holder["batch"] * 2)
-        return [holder.update(batch=x) or read() for x in batches(400)]
+        read = wrap(lambda: holder["batch"][0] * 2)
+        return [holder.update(batch=[x]) or read() for x in batches(400)]
 
     compare(script, "holder['batch'] keeps changing")
-    assert len(looks) < 250
+    assert len(looks) < 50
 
 
 @pytest.mark.filterwarnings("error:torchrl_ext")

@@ -73,7 +73,7 @@ def rollout(
         storing_device: The device of the result.
         set_state: Have the first reset take its state from `tensordict`.
         fuse: As for `SyncDataCollector`. "auto" traces once this env and policy have taken 256
-            steps, over all calls, and compiles once as many again would repay that.
+            steps, over all calls, and compiles once four times as many would repay that.
 
     Returns:
         The steps, along a last dimension named "time".

@@ -27,11 +27,10 @@ from torchrl_ext.fusion.loop import TOO_SHORT, FusedLoop
 from torchrl_ext.fusion.options import Options, SetUp
 from torchrl_ext.fusion.plan import Plan
 from torchrl_ext.fusion.runtime.checking import STRIKES
-from torchrl_ext.fusion.runtime.gradients import copy_memory
 from torchrl_ext.fusion.runtime.interrupts import HeldSignals
 from torchrl_ext.fusion.runtime.outputs import OutputBuffer
 from torchrl_ext.fusion.runtime.single import SingleSteps
-from torchrl_ext.fusion.state.kinds import is_library, quiet_subclass
+from torchrl_ext.fusion.state.kinds import is_library, namespace, quiet_subclass
 from torchrl_ext.fusion.state.moment import (
     Changes,
     Moment,
@@ -104,7 +103,6 @@ __all__ = [
     "Work",
     "busy_generators",
     "calling_kernels",
-    "copy_memory",
     "costs",
     "describe_compiler",
     "distinct",
@@ -115,6 +113,7 @@ __all__ = [
     "is_number",
     "is_plain",
     "locate",
+    "namespace",
     "overlaps",
     "quiet_subclass",
     "replaced_holders",

@@ -10,12 +10,13 @@ from collections.abc import Collection, Hashable
 from torchrl_ext.fusion.trace.work import Work
 
 # A plain step.
-CALL, OP, VIEW, LAUNCH = 0.3, 1.2, 0.6, 6.0
-BYTES, FLOPS = 8_000, 50_000  # That a kernel handles in a microsecond.
+CALL, OP, VIEW, LAUNCH = 0.22, 1.1, 0.4, 6.0
+HOT_CALLS, COLD_CALL = 100, 0.3  # Each further call costs that much more, in misses of the cache.
+BYTES, FLOPS = 16_000, 150_000  # That a kernel handles in a microsecond.
 
 # A replayed step.
 EAGER_OP, COMPILED_OP, CAPTURED_OP, CALLBACK = 2.5, 0.03, 0.5, 20.0
-COMPILED_BYTES = 2 * BYTES  # Generated code keeps most temporaries in the cache.
+COMPILED_BYTES = 3 * BYTES  # Generated code keeps most temporaries in the cache.
 
 # Around a replay.
 RUN = 100.0  # To start and end one.
@@ -25,11 +26,15 @@ TENSOR = 0.6  # To copy one in or out, besides its bytes.
 GLANCE, WALK = 0.03, 7.0  # For each object: to see that it is untouched, and to describe it.
 
 # Setting up.
-WATCHED_CALL = 6.0
-TRACED_CALL = 30.0  # With the ops that usually go with it, at the least.
+WATCHED_CALL = 15.0
+TRACED_CALL = 80.0  # With the ops that usually go with it, at the least.
 TRACED_OP, BUILT_OP, JITTERED_OP = 350.0, 200.0, 300.0
 TRACED_RUNS = 4  # So often do a trace and its checks run the step's kernels.
 COMPILER, KERNEL = 250_000.0, 8_000.0  # To start the compiler, and for each kernel.
+
+
+def _calls(count: int) -> float:
+    return CALL * count + COLD_CALL * max(0, count - HOT_CALLS)
 
 
 def kernels(work: Work) -> float:
@@ -38,7 +43,7 @@ def kernels(work: Work) -> float:
 
 
 def plain(work: Work) -> float:
-    python = CALL * work.calls + LAUNCH * work.launches
+    python = _calls(work.calls) + LAUNCH * work.launches
     share = 1 - min(1, work.unrolled / max(1, work.ops + work.views))
     return (
         python
@@ -49,7 +54,7 @@ def plain(work: Work) -> float:
 
 def plain_from_calls(calls: int) -> float:
     """For a step whose ops have not been seen. Most have one for each few calls."""
-    return (CALL + OP / 3) * calls + OP
+    return _calls(calls) + OP * (1 + calls / 4)
 
 
 def replay(work: Work, compiled: bool, eager_ops: float = 0) -> float:

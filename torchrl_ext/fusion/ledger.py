@@ -15,11 +15,12 @@ SECOND_TRY = 600_000.0  # What a slower path may spend, when a faster one has us
 INVESTMENT = 0.05  # Of a run whose length is known, this share may go into set-up too.
 IDLE_SHARE = 0.03  # Of the time on the plain path, this goes into set-up, and as much into retries.
 
+FUTURE = 4  # An endless run is taken to have so many steps ahead for each one behind.
 MIN_STEPS = 64  # No shorter run repays tracing.
 FIRST_TRACES, USUAL_OBJECTS = 4, 1500  # What a loop is taken to need, before any walk.
 
 MARGIN = 1.05  # A replay may cost this many times the plain step.
-MAX_DEBT, MAX_LOSING_STEPS = 8_000.0, 256  # Microseconds, and steps in a row.
+MAX_LOSING_STEPS = 256  # In a row.
 LOSSES = 3  # So many single ones may be bad luck, such as a walk after the user has loaded weights.
 
 # The allowance pays for one cause so often. Once the run has settled, each time counts as many.
@@ -53,10 +54,9 @@ class Ledger:
 
     @property
     def steps_ahead(self) -> float:
-        """An endless run is taken to go on for as long again as it has."""
         if self.options.set_up is not SetUp.IF_REPAID:
             return math.inf
-        return self.steps if math.isinf(self._total) else self._total - self.steps
+        return FUTURE * self.steps if math.isinf(self._total) else self._total - self.steps
 
     @property
     def must_weigh(self) -> bool:
@@ -115,7 +115,6 @@ class Ledger:
 
     def ran(self, steps: int, cost: float, plain: float) -> None:
         """Count one run, with all that it has cost, and what its steps would have cost plainly."""
-        self.steps += steps
         if cost < plain:
             self._earn(plain - cost)
         if (loss := cost - MARGIN * plain) > 0:
@@ -128,12 +127,11 @@ class Ledger:
         else:
             self._clear_debt()
 
-    @property
-    def is_losing(self) -> bool:
+    def is_losing(self, max_debt: float) -> bool:
         """Whether the plain path would be the faster one."""
         if self.options.owned or not self._debt:
             return False
-        return self._debt > MAX_DEBT + LOSSES * self._worst or (
+        return self._debt > max_debt + LOSSES * self._worst or (
             self._losing_runs > LOSSES and self._losing_steps >= MAX_LOSING_STEPS
         )
 

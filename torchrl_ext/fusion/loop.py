@@ -34,6 +34,7 @@ from torchrl_ext.fusion.trace.recorder import Recorder
 from torchrl_ext.fusion.trace.tracer import Tracer
 from torchrl_ext.fusion.trace.watch import Step
 from torchrl_ext.fusion.trace.work import Meter, Work
+from torchrl_ext.switches import NO_GARBAGE_COLLECTION
 
 TOO_SHORT = "the run is too short to repay tracing"
 # If two traces differ although their guards agree, something that we cannot see steers the step.
@@ -129,12 +130,13 @@ class FusedLoop:
                 elif self._replay(output):
                     continue
                 elif self._account.may_trace(self._tree):
-                    self._trace(output)
+                    with NO_GARBAGE_COLLECTION:  # Its snapshots would set off full collections.
+                        self._trace(output)
                 else:
                     self._run_plainly(output)
             self._account.end_run()
         except Unfusable as refusal:
-            self.unstable = isinstance(refusal, OverBudget)
+            self.unstable = isinstance(refusal, OverBudget) and self._account.keeps_starting_over
             self._give_up(refusal)
             self._forget()
             if self._tracer.pending:
@@ -165,7 +167,8 @@ class FusedLoop:
             snapshot = self._state.look()
             if self._is_shared_with_a_thread(snapshot):
                 return None
-            last, work = self._tracer.dry_run(snapshot, steps, carry, self._options.exact)
+            with NO_GARBAGE_COLLECTION:
+                last, work = self._tracer.dry_run(snapshot, steps, carry, self._options.exact)
         except Unfusable as refusal:
             self._give_up(refusal)
             return Work()
@@ -455,7 +458,7 @@ class FusedLoop:
             self._ledger.steps += 1
         if self._state.leave_out(after.unread()):
             self._forget()
-        self._account.added(trace, novel or not trusted)
+        self._account.added(trace, novel or not trusted, tree.last_fork)
 
     def _advance(self, output: OutputBuffer, row: TensorDictBase, carry: TensorDictBase) -> None:
         if self._tracer.pending:

@@ -15,6 +15,8 @@ from torchrl_ext.fusion.state.snapshot import Snapshot
 from torchrl_ext.fusion.state.tracker import Tracker
 from torchrl_ext.fusion.trace.work import Work
 
+MAX_DEBT = 250_000.0  # Microseconds. It is high, as a path that is left is left for good.
+
 
 class LoopAccount:
     """That of one `FusedLoop`. Its first traces are free: the user or the length has asked for it.
@@ -36,6 +38,10 @@ class LoopAccount:
     def must_weigh(self) -> bool:
         """Whether a plain step has to show first that the run is long enough."""
         return self._ledger.must_weigh and not self._options.owned and self._builder.work is None
+
+    @property
+    def keeps_starting_over(self) -> bool:
+        return not self._is_useful
 
     def may_trace(self, tree: Tree) -> bool:
         """Whether a step that no trace holds for is to be traced, and not just run.
@@ -60,7 +66,7 @@ class LoopAccount:
         self.audit_times.traced(costs.plain(work), work.ops, objects)
         self.excuse_walks()
 
-    def added(self, trace: Trace, is_novel: bool) -> None:
+    def added(self, trace: Trace, is_novel: bool, fork: Guard | None) -> None:
         guards = [node for node in trace.nodes if isinstance(node, Guard)]
         callbacks = sum(guard.kind == "callback" for guard in guards)
         self._callbacks = callbacks if self._callbacks is None else min(self._callbacks, callbacks)
@@ -68,8 +74,8 @@ class LoopAccount:
         if not is_novel:
             failure = self._builder.last_failure or "values out of range"
             self._cause = f"its graph keeps failing with {failure}"
-        elif sized := [guard.op.where for guard in guards if guard.sizes]:
-            self._cause = f"{sized[-1]} keeps giving new sizes"
+        elif fork is not None:
+            self._cause = f"{fork.op.where} keeps giving new {'sizes' if fork.sizes else 'values'}"
         self.excuse_walks()
 
     def discarded(self, cause: str) -> None:
@@ -100,12 +106,13 @@ class LoopAccount:
         """Raise `Unfusable` if Python would be faster."""
         watching = self._watching + costs.WALK * (self._state.walked - self._walked)
         cost, missed = self._replaying + watching, self._missed
+        self._ledger.steps += self._steps
         if self._steps:  # TorchRL's own loop has about the same cost for each batch.
             self._ledger.ran(self._steps, cost, costs.RUN + self._steps * self._builder.plain_cost)
         self._steps = self._missed = 0
         self._replaying = self._watching = 0.0
         self.excuse_walks()
-        if not self._ledger.is_losing:
+        if not self._ledger.is_losing(MAX_DEBT):
             return
         if missed:
             raise self._over_budget()

@@ -8,6 +8,7 @@ from torchrl_ext.fusion import CallGraph, Ledger, OverBudget, Work, costs
 
 AUDIT_WALKS = 10  # An audit describes all of the state so often.
 UNSEEN_CALL = 300.0  # Microseconds that a function is taken to need before it has been watched.
+MAX_DEBT = 8_000.0  # Microseconds.
 LOSING_CALLS = 64  # A steady call that loses reports after so many.
 
 
@@ -96,12 +97,13 @@ class Account:
             self.ledger.ran(self._calls, sum(spent.values()), self._plain_costs)
         self._costs = dict.fromkeys(spent, 0.0)
         self._calls, self._plain_costs, self._missing, self._walk_cause = 0, 0.0, 0.0, None
-        if not self.ledger.is_losing:
+        if not self.ledger.is_losing(MAX_DEBT):
             return 0, None
         return self.ledger.rest(self.plain, missing), _why(max(spent, key=spent.__getitem__), cause)
 
     def _count(self, calls: int) -> None:
         self._calls += calls
+        self.ledger.steps += calls
         self._plain_costs += calls * self.plain
 
 

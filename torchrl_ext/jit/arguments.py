@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -10,13 +11,18 @@ from tensordict import TensorDictBase, is_tensor_collection
 from torch import Tensor
 
 from torchrl_ext.devices import CPU
-from torchrl_ext.fusion import Unfusable, copy_memory, costs, distinct, is_library, is_plain
+from torchrl_ext.fusion import Unfusable, costs, distinct, is_library, is_plain
 from torchrl_ext.jit.history import with_history
 from torchrl_ext.jit.numbers import Number, tensor_of
 from torchrl_ext.jit.pytree import TENSOR, Flattener, Structure
 
 MAX_COPIED_BYTES = 64 << 20  # Copying more of the CPU's memory takes longer than any Python saved.
 LENT_BYTES = 1 << 20  # A larger argument that is only read is used where it lies.
+
+# It keeps the GIL, which halves the cost of a small copy.
+copy_memory = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
+)
 
 
 class Call(NamedTuple):

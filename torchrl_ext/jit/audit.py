@@ -42,6 +42,7 @@ from torchrl_ext.jit.rehearsal import CHANGES_ARGUMENT, Rehearsal
 from torchrl_ext.jit.step import CallStep, OneByOne
 from torchrl_ext.jit.substitutes import SUBSTITUTED
 from torchrl_ext.jit.variants import Variants
+from torchrl_ext.switches import NO_GARBAGE_COLLECTION
 
 
 class _FunctionError(BaseException):
@@ -76,8 +77,9 @@ def audit(
         elif not step.context.owned:
             variants.threads.look(step.graph.snapshot, [])  # What it uses is not yet known.
             variants.threads.reason = None
-        made = Audit(variants, step, arguments, len(results), number, signals)
-        made.run(replay_first and step.has_traces, results)
+        with NO_GARBAGE_COLLECTION:  # Its many snapshots would set off full collections.
+            made = Audit(variants, step, arguments, len(results), number, signals)
+            made.run(replay_first and step.has_traces, results)
         return
     except _FunctionError as carried:
         (error,) = carried.args
@@ -274,6 +276,7 @@ class Audit:
 
         def on_work(work: Work) -> None:
             nonlocal cost
+            work.calls = witness.work.calls  # A rehearsal makes more.
             cost = costs.trace(work)
             if (needed := cost + costs.BUILT_OP * work.ops) > budget:
                 raise self._over_budget(needed)

@@ -76,6 +76,7 @@ class Ending:
         assigned: The followed numbers that get new values, and whether they are only added to.
         argument_versions: How far the version count of each node rises; `slot_versions` likewise.
         returns_given: Whether a result lies in an argument or the state, or state in an argument.
+        returns_state: Whether a result, an edit or an appended item lies in the state.
     """
 
     structure: Structure
@@ -90,6 +91,7 @@ class Ending:
     argument_versions: tuple[tuple[int, int], ...]
     slot_versions: tuple[tuple[int, int], ...]
     returns_given: bool
+    returns_state: bool
 
     @functools.cached_property
     def columns(self) -> list[str]:
@@ -97,21 +99,29 @@ class Ending:
         return list(dict.fromkeys(leaf.at for leaf in self.leaves if leaf.home == "column"))
 
     @functools.cached_property
-    def only_returns(self) -> bool:
-        """Whether it changes nothing, and each leaf of its result is a whole column."""
+    def has_only_a_result(self) -> bool:
+        """Whether it edits no argument, and appends to no list."""
         _, edits, appended = self.structure[2]
-        changes = self.written_arguments, self.written_slots, self.moved, self.assigned
-        rises = self.argument_versions, self.slot_versions
-        return not (edits[2] or appended[2] or any(changes + rises) or self.returns_given) and all(
-            leaf.view is None and leaf.history is None for leaf in self.leaves
-        )
+        return not (edits[2] or appended[2])
+
+    @functools.cached_property
+    def needs_only_slots(self) -> bool:
+        """Whether all that is left, once its slots are settled, is a result of whole columns."""
+        rises = self.argument_versions or self.slot_versions
+        touches = rises or self.written_arguments or self.assigned or self.returns_given
+        are_whole = all(leaf.view is None and leaf.history is None for leaf in self.leaves)
+        return self.has_only_a_result and are_whole and not touches
+
+    @property
+    def only_returns(self) -> bool:
+        return self.needs_only_slots and not (self.written_slots or self.moved)
 
     def copy_of(self, row: Row) -> Row:
         """A row that the next step will overwrite, with its own memory for all that is kept."""
         return row | {name: row[name].clone() for name in self.columns}
 
     def result_in(self, row: Row) -> Any:
-        """The result of an ending that `only_returns`, from such a row."""
+        """The result of an ending that `needs_only_slots`, from such a row."""
         leaves = [row[at].clone() if home == "column" else row[at] for home, at, *_ in self.leaves]
         return Unflattener(leaves).build(self.structure[2][0])
 
@@ -120,10 +130,9 @@ class Ending:
         return all(origin is None for _, origin in self.moved)
 
     def only_renews(self, rebound: set[int]) -> bool:
-        """Whether all these slots get new tensors, and nothing needs the old ones."""
+        """Whether all these slots get new tensors, and no result refers to the state."""
         renews = self.makes_all_anew and len(self.moved) == len(rebound)
-        keeps_old = self.overwritten or any(leaf.home == "former slot" for leaf in self.leaves)
-        return renews and not (keeps_old or self.replaced)
+        return renews and not (self.overwritten or self.returns_state)
 
     def may_repeat(self, rebound: set[int]) -> bool:
         """Whether Python can wait until a run of many steps is over, given the tree's slots."""
@@ -199,8 +208,10 @@ class Finish:
         graph.settle(self._ended_in)
         if any(isinstance(origin, Leaf) for origin in origins.values()):
             graph.state.set_layout(None)  # The argument may be a part of anything.
+
+    def raise_versions(self) -> None:
         for ending, times in self._counts:
-            _raise_versions(former, ending.slot_versions, times)
+            _raise_versions(self._former, ending.slot_versions, times)
 
     def write_arguments(self, arguments: Arguments | Flat, copies: Copies) -> None:
         last = self._endings[-1]
@@ -214,6 +225,9 @@ class Finish:
         for ending, columns in zip(self._endings, self._rows, strict=True):
             leaves = [self._tensor(leaf, columns, arguments) for leaf in ending.leaves]
             values = Unflattener(leaves, (), arguments.nodes, self._holder)
+            if ending.has_only_a_result:
+                results.append(values.build(ending.structure[2][0]))
+                continue
             result, edits, appended = values.build(ending.structure)
             apply_edits(arguments.nodes, edits)
             for path, item in appended:

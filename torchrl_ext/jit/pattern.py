@@ -45,7 +45,7 @@ class Pattern:
             each.requires_grad for each in sample.tensors
         )
         self._objects = sample.objects
-        self._containers: list[tuple[int, type, Any, Any]] = []  # With keys or length, and form.
+        self._containers: list[tuple[int, Any, Any, Any]] = []  # With keys or length, and form.
         self._fixed: list[tuple[int, Any, Structure]] = []  # Constants and other objects.
         self._numbers: list[tuple[int, type]] = []
         self._repeats: list[tuple[int, int]] = []
@@ -71,7 +71,8 @@ class Pattern:
         container: Any
         values: list[Any] = [kwargs, *args]
         for at, kind, keys, form in self._containers:
-            if type(container := values[at]) is not kind:
+            container = values[at]
+            if type(container) is not kind:
                 return None
             if kind is TensorDict:
                 if describe(container) != form:

@@ -184,6 +184,8 @@ class Rehearsal:
             "returns_given": any(leaf.home not in ("column", "number") for leaf in leaves)
             or any(type(origin) is Leaf for origin in moved.values())
             or _refers_to_given(structure, len(self._nodes)),
+            "returns_state": any(leaf.home.endswith("slot") for leaf in leaves)
+            or _refers_to_given(structure, 0),
         }
 
     def _find_homes(self, after: Snapshot, ours: set[int]) -> dict[int, list[tuple[Leaf, Tensor]]]:

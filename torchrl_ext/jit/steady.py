@@ -9,15 +9,17 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import Any
 
-from torchrl_ext.fusion import HeldSignals, SingleSteps, Unfusable
+from torchrl_ext.fusion import HeldSignals, Layout, SingleSteps, Unfusable
 from torchrl_ext.jit.accumulators import count_hooks
 from torchrl_ext.jit.arguments import Flat
-from torchrl_ext.jit.ending import CASE, Finish
+from torchrl_ext.jit.ending import CASE, Ending, Finish
 from torchrl_ext.jit.pattern import Pattern
 from torchrl_ext.jit.step import CallStep, NotNow
+from torchrl_ext.jit.unseen import Unseen
 from torchrl_ext.jit.variants import Variants
 
 MISSED: Any = object()
+MAX_SIGHTINGS = 3  # After so many, the caller is taken to keep what each call leaves in the state.
 
 
 class Steady:
@@ -49,14 +51,13 @@ class Steady:
         self._only_returns = not (tree.rebound or tree.generators) and all(
             ending.only_returns for ending in step.endings
         )
-        names, gradients = self._snapshot.names, self._snapshot.gradients.keys()
-        self._uses_gradients = (
-            not self._only_returns or step.runs_backward or names.may_read("grad")
-        )
-        single.attach(
-            may_reuse=tree.rebound <= gradients
-            and all(ending.only_renews(tree.rebound) for ending in step.endings)
-        )
+        self._uses_gradients = step.runs_backward or self._snapshot.names.may_read("grad")
+        alike = len({ending.replaced for ending in step.endings}) == 1
+        may_reuse = alike and all(each.only_renews(tree.rebound) for each in step.endings)
+        self._reuses_left = MAX_SIGHTINGS if may_reuse and tree.rebound else 0
+        self._unseen: Unseen | None = None
+        self._layout = step.graph.layout()
+        single.attach()
 
     def report(self) -> int:
         """Tell the account of the calls since the last report, and give their number."""
@@ -88,21 +89,42 @@ class Steady:
             ):
                 return MISSED
             if self._uses_gradients and state.follow_gradients():
-                single.attach(may_reuse=False)
+                self._layout, self._unseen = step.graph.layout(), None
+                single.attach()
             self._facts.check(given, step.compares_objects)
+            step.copies.load(given, 0)
         except (Exception, NotNow, Unfusable):  # The long way meets it again, and says why.
             return MISSED
-        step.copies.load(given, 0)
-        if (made := single.run(step.graph.layout(), snapshot)) is None:
+        if (ended_in := single.run(self._layout, snapshot)) is None:
             return MISSED
         self._made += 1
         row = single.row
         ending = step.endings[int(row[CASE]) if len(step.endings) > 1 else 0]
         if self._only_returns:
             return ending.result_in(row)
-        ended_in, former = made
-        finish = Finish(step.graph, former, [ending], [ending.copy_of(row)], ended_in)
-        (result,) = step.finish(finish, given)
+        result = self._finish(ending, given, ended_in)
         if step.disturbed:
             self._calls = 0
+        if self._unseen is None and self._reuses_left:
+            self._reuses_left -= 1
+            sources = single.sources(ended_in)
+            self._unseen = Unseen(snapshot, sources, ending.replaced) if sources else None
         return result
+
+    def _finish(self, ending: Ending, given: Flat, ended_in: Layout) -> Any:
+        graph, snapshot, unseen = self.step.graph, self._snapshot, self._unseen
+        row = self._single.row
+        stays = ended_in is self._layout or ended_in == self._layout
+        if unseen is not None and stays and unseen.is_unseen():
+            unseen.overwrite()
+            if ending.needs_only_slots:
+                return ending.result_in(row)
+            finish = Finish(graph, snapshot.tensors, [ending], [ending.copy_of(row)], ended_in)
+        else:
+            former = snapshot.tensors.copy()
+            finish = Finish(graph, former, [ending], [ending.copy_of(row)], ended_in)
+            self._unseen = None
+            self._single.renew_slots(ended_in, snapshot)
+            finish.settle_slots(given)
+            self._layout = self._layout if stays and graph.state.has_layout else graph.layout()
+        return self.step.finish(finish, given)[0]

@@ -171,12 +171,15 @@ class CallStep:
         results = []
         if done:
             steps = rows_of(output, done, self.endings, shared=self.context.owned)
-            results = self.finish(Finish(graph, former, *steps, graph.ended_in), arguments)
+            finish = Finish(graph, former, *steps, graph.ended_in)
+            finish.settle_slots(arguments)
+            results = self.finish(finish, arguments)
         graph.raise_any_error()
         return results
 
     def finish(self, finish: Finish, arguments: Arguments | Flat) -> list[Any]:
-        finish.settle_slots(arguments)
+        """All that is left to Python once the slots are settled."""
+        finish.raise_versions()
         if assigned := finish.assigned:
             self.disturbed |= not self.context.followed.store(self.graph.snapshot, assigned)
         finish.write_arguments(arguments, self.copies)

@@ -125,7 +125,7 @@ def test_a_capture_would_not_be_judged_by_the_reserve(monkeypatch):
     programs, assemble = [], Program._assemble
     monkeypatch.setattr(Program, "_assemble", lambda self: programs.append(self) or assemble(self))
     compare(descend)
-    memory = programs[-1]._memory
+    memory = programs[-1].memory
     results = [
         result
         for run in memory.plan.schedule.runs()

@@ -96,6 +96,7 @@ class Tree:
         traces: How many have been merged.
         version: Changes whenever a program built from the tree is out of date.
         capacity: The bytes that each buffer needs.
+        last_fork: The guard at which the last trace has left the known paths, if it has.
     """
 
     def __init__(self) -> None:
@@ -106,6 +107,7 @@ class Tree:
         self.capacity: dict[Buffer, int] = {}
         self.row_spec: Any = None
         self.has_callbacks = False
+        self.last_fork: Guard | None = None
         self.traces = 0
         self.version = 0
         self._accelerators: tuple[int, set[torch.device]] = 0, set()
@@ -143,6 +145,7 @@ class Tree:
         block = self.roots.setdefault(trace.layout, first)
         sizes: Sizes = ()
         self.version += not known
+        self.last_fork = None
         _compare(block, first, sizes)
         for previous, piece in zip(pieces, rest, strict=False):
             guard = previous.end
@@ -151,6 +154,7 @@ class Tree:
             edge = (sizes, guard.outcome)
             sizes = (*sizes, guard.outcome) if guard.sizes else sizes
             if edge not in block.edges:
+                self.last_fork = guard if known else self.last_fork
                 known = False
                 block.edges[edge] = self._attach(block, guard, piece, sizes)
             block = block.branches[block.edges[edge]]

@@ -138,19 +138,19 @@ class Items(Record):
     """Those of a list, a set or the like. It runs no method that a subclass overrides."""
 
     def __init__(self, owner: Any) -> None:
-        self.owner, self._base = owner, _builtin(owner)
+        self.owner, self._builtin = owner, _builtin(owner)
         self.mark()
 
     def __len__(self) -> int:
-        return self._base.__len__(self.owner)
+        return self._builtin.__len__(self.owner)
 
     @property
     def view(self) -> Any:
         """The quickest thing to iterate over and to take the length of."""
-        return self.owner if type(self.owner) is self._base else self
+        return self.owner if type(self.owner) is self._builtin else self
 
     def read(self) -> list[Any]:
-        return [*self._base.__iter__(self.owner)]
+        return [*self._builtin.__iter__(self.owner)]
 
     def position(self, key: Any) -> int | None:
         return key if type(key) is int and key < len(self.marked) else None
@@ -249,7 +249,8 @@ class Array(Record):
         return [self.owner.shape, self.owner.tobytes()]
 
     def holds(self) -> bool:
-        return self.read() == self.marked
+        shape, contents = self.marked
+        return self.owner.tobytes() == contents and self.owner.shape == shape
 
     def edits(self) -> Iterator[Edit]:
         array, (shape, contents) = self.owner, self.marked

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 
 from torch import Tensor
 
@@ -20,20 +19,20 @@ class TensorMarks:
             each for each in map(vars, self._tensors) if not each
         ]  # A log has the others.
         self._geometry = self._measure()
-        self._same_geometry: Callable[[], bool] = bool
+        self._same_geometry: Callable[..., bool] | None = None
         self._checks = 0
 
     def untouched(self) -> bool:
         tensors = self._tensors
         if [*map(Tensor.data_ptr, tensors)] != self._addresses or any(self._bare):
             return False
-        if self._same_geometry():
+        if self._same_geometry is not None and self._same_geometry(*tensors):
             return True
         if self._measure() != self._geometry:
             return False
         self._checks += 1
         if self._checks == 2:  # Marks that last repay making it.
-            self._same_geometry = partial(tensor_guard(self._tensors), *self._tensors)
+            self._same_geometry = tensor_guard(tensors)
         return True
 
     def _measure(self) -> object:

@@ -44,6 +44,10 @@ def _offset(sample: object, change: Callable[[Any], object]) -> int | None:
 def _pointer(sample: object, name: str, value: object) -> int | None:
     """The offset at which objects of this type point to the value of an attribute."""
     setattr(sample, name, value)
+    return _find(sample, value)
+
+
+def _find(sample: object, value: object) -> int | None:
     offsets = range(2 * _WORD, type(sample).__basicsize__, _WORD) if AVAILABLE else ()
     return next((at for at in offsets if _read(id(sample) + at) == id(value)), None)
 
@@ -55,6 +59,7 @@ _POINTERS: dict[tuple[type, str], int | None] = {
     (types.FunctionType, "__defaults__"): _pointer(lambda: 0, "__defaults__", (object(),)),
     (types.FunctionType, "__kwdefaults__"): _pointer(lambda: 0, "__kwdefaults__", {"a": 0}),
 }
+_MRO = _find(_sample := type("Sample", (), {}), _sample.__mro__)
 _GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
@@ -67,10 +72,12 @@ def version_word(container: Any) -> int | None:
 def attribute_word(owner: Any, name: str, value: object) -> int | None:
     """The address of a word that changes when an attribute gets another value than this one."""
     kind = type(owner)
-    if not AVAILABLE or issubclass(kind, type):
+    if not AVAILABLE:
         return None
     address: int | None
-    if name == "__class__":
+    if issubclass(kind, type):
+        address = id(owner) + _MRO if name == "__mro__" and _MRO else None
+    elif name == "__class__":
         address = id(owner) + _WORD
     elif name == "__dict__":
         address = _dict_finder()(ctypes.py_object(owner))

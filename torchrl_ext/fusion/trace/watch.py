@@ -160,7 +160,8 @@ class Watch:
                 if (counts := self._seen.get(key := (code, id(frame.f_globals)))) is None:
                     counts = self._seen[key] = is_step_code(frame)
                     self._on_code(frame)
-                self.work.calls += counts
+                if counts and (caller := frame.f_back) is not None:  # Not one that we have made.
+                    self.work.calls += self._seen.get((caller.f_code, id(caller.f_globals)), True)
 
     def _on_code(self, frame: types.FrameType) -> None:
         if _is_ours(frame):

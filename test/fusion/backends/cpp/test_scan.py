@@ -14,7 +14,8 @@ from torchrl_ext.fusion.backends.cpp.scan import bind_scan, scan_source
 from torchrl_ext.fusion.state.glance import scan_in_python
 from torchrl_ext.fusion.state.undo_log import UndoLog
 
-VALUES = [None, 0, "a", (1,), (True,), 0.5, float("0.5")]  # Some are equal, but not the same.
+# Some are equal but differ, and the two halves are not the same object.
+VALUES = [None, 0, "a", (1,), (True,), 0.5, float("0.5"), 0.0, -0.0, [], []]
 
 
 class Secretive(dict):
@@ -37,10 +38,10 @@ KINDS = {
 
 
 def held(container):
-    """The identities of its keys and values, in order."""
+    """Its keys in order, each with the text of a number or the identity of anything else."""
     base = next(k for k in (OrderedDict, dict, list, deque) if isinstance(container, k))
     pairs = base.items(container) if issubclass(base, dict) else enumerate(base.__iter__(container))
-    return [(key, id(value)) for key, value in pairs]
+    return [(key, repr(value) if type(value) is float else id(value)) for key, value in pairs]
 
 
 def change(container, how, at, value):
@@ -109,7 +110,8 @@ def test_classes_sizes_and_attributes_count_and_skipped_keys_do_not(scan):
         (lambda: setattr(Settings, "gain", 2), True),
         (measured.reverse, False),
         (measured.clear, True),
-        (lambda: log.add([1]), True),
+        (lambda: table.update(read=int("3" * 9)), True),
+        (lambda: table.update(read=int("3" * 9)), False),
     ):
         log.mark()
         edit()

@@ -17,10 +17,12 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from torchrl_ext.devices.cores import usable_cores
 from torchrl_ext.fusion.errors import CompileError
 
 logger = logging.getLogger("torchrl_ext")
@@ -33,6 +35,7 @@ FLAGS = (
 GCC_FLAGS = ("-fno-tree-pre", "-fno-thread-jumps")
 # The first that the compiler takes counts: that for x86-64, that for Arm, or none.
 TUNINGS = (("-march=native", "-mprefer-vector-width=512"), ("-mcpu=native",), ())
+MAX_COMPILERS, FUNCTIONS_PER_COMPILER = 4, 8  # At a time, and at least.
 HERE = Path(__file__).parent
 HEADERS = ("arithmetic.h", "products.h", "random.h")  # What generated kernels call.
 
@@ -79,7 +82,7 @@ def load(sources: Iterable[str]) -> dict[str, int]:
     if missing:
         _announce()
         try:
-            _build(compiler, missing, cache)
+            _build_in_parts(compiler, missing, cache)
         except OSError:  # The cache is full, read-only, or may not hold programs.
             try:
                 with tempfile.TemporaryDirectory() as spare:
@@ -108,6 +111,13 @@ def link(compiler: Compiler, sources: dict[str, str], library: Path) -> None:
     """Write a shared library with one function for each source, named by its key."""
     text = read(*HEADERS) + "".join(code.replace("NAME", name) for name, code in sources.items())
     _run([*compiler.command, "-shared", "-o", str(library), "-x", "c++", "-"], text)
+
+
+def _build_in_parts(compiler: Compiler, sources: dict[str, str], cache: Path) -> None:
+    count = max(1, min(usable_cores(), MAX_COMPILERS, len(sources) // FUNCTIONS_PER_COMPILER))
+    parts = [dict(list(sources.items())[i::count]) for i in range(count)]
+    with ThreadPoolExecutor(count) as pool:
+        list(pool.map(lambda part: _build(compiler, part, cache), parts))
 
 
 def _build(compiler: Compiler, sources: dict[str, str], cache: Path) -> None:
