@@ -111,12 +111,13 @@ class Planner(Generic[S]):
         if self._loop is not None:
             self._loop.builder.begin_batch()
         while self._resume() and at < output.steps:
-            if self._loop is not None:
+            if self._loop is not None and self._ledger.steps >= self._options.plain_steps:
                 at = self._run(self._loop, output, at)
             else:
                 row, self.carry = self.step(self.carry)
                 output.write(at, row)
                 at += 1
+                self._ledger.steps += 1
         self._batches += 1
         return at
 

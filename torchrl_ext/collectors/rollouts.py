@@ -22,7 +22,6 @@ from torchrl_ext.fusion import Options, OutputBuffer, torch_settings
 
 _compatible_policy = upstream.find("torchrl.envs.utils:_make_compatible_policy")
 
-PLAIN_STEPS = 256  # With "auto", a caller who has taken so many is taken to go on.
 KEPT = 8  # For each env: so many combinations of a policy and options, the latest to be used.
 FIRST_ROWS = 128  # Room for rows doubles from here, as an episode may be far below `max_steps`.
 _ATTRIBUTE = "_torchrl_ext_rollouts"
@@ -136,7 +135,7 @@ class _Runner:
 
     def __init__(self, step: RolloutStep, options: Options, device: torch.device | None) -> None:
         self._step, self._options, self._device = step, options, device
-        self._plain_steps = 0 if options.insists else PLAIN_STEPS  # Those left before it traces.
+        self._plain_steps = options.for_short_runs().plain_steps  # Those left before it traces.
         self.planner: Planner[RolloutStep] | None = None
 
     def run(self, carry: TensorDictBase, max_steps: int) -> Trajectory:

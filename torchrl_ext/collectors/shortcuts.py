@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from functools import partial
-from inspect import isfunction
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -53,18 +53,23 @@ def _is_unguarded(env: Adapter) -> bool:
 
 def is_gymnasiums_own(simulator: Any) -> bool:
     """Whether a step runs only Gymnasium's code, which knows nothing of torch or of the user."""
-    kind = type(simulator)
-    if kind.__module__ == "gymnasium.wrappers.common" and kind.__name__ in _PLAIN_WRAPPERS:
-        own = is_gymnasiums_own(simulator.env)
-    else:
-        own = kind.__module__.startswith(_PLAIN_ENVS)
-    members = (member for cls in kind.__mro__ for member in vars(cls).values())
-    modules = {each.__globals__.get("__name__", "") for each in members if isfunction(each)}
-    return (
-        own
-        and all(module.startswith("gymnasium.") or is_library(module) for module in modules)
-        and not any(map(callable, vars(simulator).values()))
-    )
+    kinds: set[type] = set()
+    pending = [simulator]
+    for each in pending:  # It grows.
+        kinds.add(kind := type(each))
+        if kind.__module__ == "gymnasium.wrappers.common" and kind.__name__ in _PLAIN_WRAPPERS:
+            pending.append(each.env)
+        elif kind.__module__ == "gymnasium.vector.sync_vector_env":
+            pending += each.envs
+        elif not kind.__module__.startswith(_PLAIN_ENVS):
+            return False
+        if any(map(callable, vars(each).values())):
+            return False
+    classes = {cls for kind in kinds for cls in kind.__mro__}
+    members = (member for cls in classes for member in vars(cls).values())
+    functions = (each for each in members if type(each) is FunctionType)
+    modules = {each.__globals__.get("__name__", "") for each in functions}
+    return all(module.startswith("gymnasium.") or is_library(module) for module in modules)
 
 
 def _is_patched(env: GymWrapper) -> bool:
@@ -104,9 +109,7 @@ def find_shortcut(
         )
     if method == "_step" and devices == {CPU.torch} and _is_stock_gym(env, helper, outputs):
         shortcut = _GymShortcut(env, helper, given, outputs, plain)
-        if helper is not None or env.batch_size:
-            return shortcut.step
-        step: Any = shortcut.step_one
+        step: Any = shortcut.step if helper is not None or env.batch_size else shortcut.step_one
         return UnguardedCall(step) if is_gymnasiums_own(env._env) else step
     return None
 
@@ -188,12 +191,12 @@ class _GymShortcut:
         if edited is not None:
             return self._finish_plainly(result, edited)
         observation, reward, terminated, truncated, info = result
-        if np.shape(observation) != self._observation.shape or reward is None:
+        if getattr(observation, "shape", None) != self._observation.shape or reward is None:
             return self._finish_plainly(result)
         self._terminated[:], self._truncated[:] = terminated, truncated
         np.logical_or(self._terminated, self._truncated, out=self._done)
         if self._helper is not None:
-            if self._done.any() or not self._copy_infos(info):
+            if 1 in self._done.tobytes() or not self._copy_infos(info):
                 return self._finish_plainly(result)
             self._helper._memo.update(done=self._none_done, saved_next=None)
         self._observation[...], self._reward[:] = observation, reward

@@ -253,7 +253,8 @@ class KeptTraces:
 
 
 def is_collector(value: object) -> bool:
-    return issubclass(type(value), BaseCollector | KeptTraces)
+    bases = type(value).__mro__  # `issubclass` is slow for abstract classes, and a walk asks often.
+    return BaseCollector in bases or KeptTraces in bases
 
 
 def reachable_tensors(envs: list[EnvBase]) -> list[Tensor] | None:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torchrl_ext.errors import UsageError
+
+SHORT_RUN = 256  # Steps.
 
 
 class SetUp(enum.Enum):
@@ -25,6 +27,7 @@ class Options:
         compiles: Whether there may be generated code and device graphs.
         exact: Results have to be bit-equal to Python's on the CPU.
         set_up: When to trace and to compile.
+        plain_steps: So many steps are left to Python first, as there may be no more.
         owned: The trainer's. No thread changes the state, and no path is left for being slow.
         repeatable: Run each traced step again as the graph, so that how a step rounds does not
             depend on which steps were traced before it.
@@ -36,6 +39,7 @@ class Options:
     compiles: bool = True
     exact: bool = False
     set_up: SetUp = SetUp.AT_ONCE
+    plain_steps: int = 0
     owned: bool = False
     repeatable: bool = False
     calls_simulator: bool = False
@@ -51,6 +55,10 @@ class Options:
         if fuse == "exact":
             return cls(compiles=False, exact=True)
         raise UsageError(f"fuse must be True, False, 'auto' or 'exact', not {fuse!r}.")
+
+    def for_short_runs(self) -> Options:
+        """For an evaluation or a rollout, whose length is not known, but is often small."""
+        return self if self.insists else replace(self, plain_steps=SHORT_RUN)
 
     @property
     def insists(self) -> bool:

@@ -76,7 +76,7 @@ class Evaluator:
         policy = Policy(agent, self._count, deterministic=True)
         fuse = Options.decode(config.fuse)
         if fuse.compiles:  # Most evaluations are short.
-            fuse = replace(fuse, set_up=SetUp.IF_REPAID)
+            fuse = replace(fuse, set_up=SetUp.IF_REPAID).for_short_runs()
         self._collector, self._used = ResumableCollector(env, policy, device, steps, fuse), False
 
     def evaluate(self) -> dict[str, Any]:

@@ -59,16 +59,25 @@ class Progress:
 
 
 @contextmanager
-def plot(path: Path, rows: int, columns: int, size: tuple[int, int] = (10, 4)) -> Iterator[Any]:
-    """A row-major list of axes to draw on. They are then saved as a PNG."""
+def plot(
+    path: Path,
+    rows: int,
+    columns: int,
+    size: tuple[int, int] = (10, 4),
+    margins: dict[str, float] | None = None,
+) -> Iterator[Any]:
+    """A row-major list of axes to draw on. They are then saved as a PNG.
+
+    Without `margins` they are fitted to their labels, which takes as long again as drawing.
+    """
     from matplotlib.figure import Figure  # Not pyplot, which has global state.
 
-    figure = Figure(figsize=size, layout="constrained")
-    yield (grid := list(figure.subplots(rows, columns, squeeze=False).flat))
+    figure = Figure(figsize=size, layout=None if margins else "constrained")
+    yield (grid := list(figure.subplots(rows, columns, squeeze=False, gridspec_kw=margins).flat))
     for axes in grid:
         axes.grid(alpha=0.3)
     image = io.BytesIO()
-    figure.savefig(image, format="png", dpi=90)
+    figure.savefig(image, format="png", dpi=90, pil_kwargs={"compress_level": 3})
     write_atomically(path, image.getvalue())
 
 
@@ -81,11 +90,13 @@ def draw_curves(rows: list[Row], evaluations: list[Row], path: Path) -> None:
         points = [(int(row["frames"]), float(row[name])) for row in table if row.get(name)]
         axes.plot(*zip(*points, strict=True), marker="." if len(points) < 30 else None, **style)
 
-    with plot(path, 2, 3, (12, 6)) as grid:
+    margins = dict(left=0.06, right=0.98, bottom=0.08, top=0.94, wspace=0.25, hspace=0.42)
+    with plot(path, 2, 3, (12, 6), margins) as grid:
         for axes, name in zip(grid, names, strict=False):
             draw(axes, rows, name, label="training")
-            axes.set_title(name.replace("_", " "), parse_math=False)
+            axes.set_title(name.replace("_", " "), parse_math=False, y=1)
             axes.set_xlabel("frames")
+            axes.locator_params(nbins=4)
         if evaluations:
             draw(grid[0], evaluations, "eval_return", label="evaluation")
             grid[0].legend()
