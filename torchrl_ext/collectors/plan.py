@@ -42,6 +42,8 @@ from torchrl_ext.jit import Curriculum
 
 _EnvWrapper = upstream.find("torchrl.envs.common:_EnvWrapper")
 
+ENVS_PER_STEP = 8192  # With so many envs, a step counts double towards `MIN_STEPS`.
+
 S = TypeVar("S", bound=EnvStep)
 Cut = Callable[[EnvBase], Boundary | SubEnvs] | None  # None traces the whole step.
 
@@ -79,8 +81,9 @@ class Planner(Generic[S]):
         self._boundary: Boundary | SubEnvs | None = None
         if not options.traces:
             obstacle = "fuse=False"
-        elif self._ledger.must_weigh and not options.owned and total_steps < MIN_STEPS:
-            obstacle = obstacle or TOO_SHORT
+        elif self._ledger.must_weigh and not options.owned:
+            weight = 1 + step.env.batch_size.numel() / ENVS_PER_STEP
+            obstacle = obstacle or (TOO_SHORT if weight * total_steps < MIN_STEPS else None)
         self._remaining = [] if obstacle else self._cuts(step.env)
         self._descend(obstacle)
 

@@ -99,7 +99,7 @@ class CallGraph:
     def step_cost(self) -> float:
         """Of one replayed call, with the tensors that it leaves."""
         rebound = self.tree.rebound
-        renewed = len(rebound) + 8 * len(rebound - self.snapshot.gradients.keys())
+        renewed = len(rebound) + 12 * len(rebound - self.snapshot.gradients.keys())
         return self.builder.step_cost + costs.TENSOR * renewed + costs.CALLBACK * self._callbacks
 
     @property

@@ -11,7 +11,8 @@ from torchrl_ext.fusion.trace.work import Work
 
 # A plain step.
 CALL, OP, VIEW, LAUNCH = 0.22, 1.1, 0.4, 6.0
-HOT_CALLS, COLD_CALL = 100, 0.3  # Each further call costs that much more, in misses of the cache.
+HOT_CALLS, COLD_CALL = 100, 0.08  # Each further call costs that much more, in misses of the cache.
+TRACKED_OP = 3.5  # More for an op that autograd records.
 BYTES, FLOPS = 16_000, 150_000  # That a kernel handles in a microsecond.
 
 # A replayed step.
@@ -26,6 +27,7 @@ TENSOR = 0.6  # To copy one in or out, besides its bytes.
 GLANCE, WALK = 0.03, 7.0  # For each object: to see that it is untouched, and to describe it.
 
 # Setting up.
+FIRST_TRACE = 250_000.0  # Imports, caches and a full garbage collection.
 WATCHED_CALL = 15.0
 TRACED_CALL = 80.0  # With the ops that usually go with it, at the least.
 TRACED_OP, BUILT_OP, JITTERED_OP = 350.0, 200.0, 300.0
@@ -44,12 +46,9 @@ def kernels(work: Work) -> float:
 
 def plain(work: Work) -> float:
     python = _calls(work.calls) + LAUNCH * work.launches
+    ops = OP * work.ops + VIEW * work.views + TRACKED_OP * work.tracked + work.nbytes / BYTES
     share = 1 - min(1, work.unrolled / max(1, work.ops + work.views))
-    return (
-        python
-        + share * (OP * work.ops + VIEW * work.views + work.nbytes / BYTES)
-        + (work.flops / FLOPS)
-    )
+    return python + share * ops + work.flops / FLOPS
 
 
 def plain_from_calls(calls: int) -> float:

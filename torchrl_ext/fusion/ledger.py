@@ -16,7 +16,7 @@ INVESTMENT = 0.05  # Of a run whose length is known, this share may go into set-
 IDLE_SHARE = 0.03  # Of the time on the plain path, this goes into set-up, and as much into retries.
 
 FUTURE = 4  # An endless run is taken to have so many steps ahead for each one behind.
-MIN_STEPS = 64  # No shorter run repays tracing.
+MIN_STEPS = 256  # No shorter run repays tracing, unless its tensors are large.
 FIRST_TRACES, USUAL_OBJECTS = 4, 1500  # What a loop is taken to need, before any walk.
 
 MARGIN = 1.05  # A replay may cost this many times the plain step.
@@ -66,7 +66,7 @@ class Ledger:
     def repays_tracing(self, work: Work, traces: int = FIRST_TRACES) -> bool:
         """Whether the steps ahead do, with or without compiling."""
         each = costs.trace(work) + 2 * costs.WALK * USUAL_OBJECTS
-        set_up = traces * each + (traces + 1) // 2 * costs.BUILT_OP * work.ops
+        set_up = costs.FIRST_TRACE + traces * each + (traces + 1) // 2 * costs.BUILT_OP * work.ops
         saved = self.steps_ahead * (costs.plain(work) - costs.replay(work, compiled=False))
         return saved + max(0.0, self._gain_of_compiling(work)) >= set_up
 

@@ -90,7 +90,7 @@ def draw_curves(rows: list[Row], evaluations: list[Row], path: Path) -> None:
         points = [(int(row["frames"]), float(row[name])) for row in table if row.get(name)]
         axes.plot(*zip(*points, strict=True), marker="." if len(points) < 30 else None, **style)
 
-    margins = dict(left=0.06, right=0.98, bottom=0.08, top=0.94, wspace=0.25, hspace=0.42)
+    margins = {"left": 0.06, "right": 0.98, "bottom": 0.08, "top": 0.94, "hspace": 0.42}
     with plot(path, 2, 3, (12, 6), margins) as grid:
         for axes, name in zip(grid, names, strict=False):
             draw(axes, rows, name, label="training")

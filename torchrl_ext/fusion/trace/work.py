@@ -34,6 +34,7 @@ class Work:
         calls: Of Python's functions.
         ops: Those that run a kernel.
         views: The other ops.
+        tracked: Those with kernels that autograd records.
         unrolled: How many of all those a trace has in the place of one op of the plain step.
         nbytes: What the ops on the CPU write.
         flops: Of the matrix multiplications and convolutions on the CPU.
@@ -44,6 +45,7 @@ class Work:
     calls: int = 0
     ops: int = 0
     views: int = 0
+    tracked: int = 0
     unrolled: int = 0
     nbytes: int = 0
     flops: int = 0
@@ -56,6 +58,7 @@ class Work:
             return
         self.ops += 1
         name, given = schemas.name_of(target), list(schemas.tensors_in(args))
+        self.tracked += torch.is_grad_enabled() and any(each.requires_grad for each in given)
         made = [each for each in schemas.tensors_in([result]) if not each.is_nested]
         if schemas.writes_at_indices(target):  # It names all of a table, but visits only some.
             made = given[-1:]
