@@ -25,7 +25,7 @@ class Unseen:
 
     Args:
         snapshot: The state.
-        sources: For each of those slots, the program's own tensor with the same strides.
+        sources: For each of those slots, the bytes in the program's memory that its storage copies.
         holders: The positions of those objects.
     """
 
@@ -42,9 +42,9 @@ class Unseen:
         self._guard = tensor_guard(self._tensors)
         self._attributes = list(map(vars, self._tensors))
         self._copies = (
-            list(map(Tensor.data_ptr, self._tensors)),
+            [each.untyped_storage().data_ptr() for each in self._tensors],
             list(map(Tensor.data_ptr, sources.values())),
-            [each.nbytes for each in self._tensors],
+            [each.nbytes for each in sources.values()],
         )
         del objects
         self._counts = self._count()

@@ -201,9 +201,11 @@ class StateBinding:
             for i, view in self._as_views:
                 snapshot.rebind(i, tensors[view])
 
-    def whole_slots(self) -> dict[int, Tensor] | None:
-        """The program's own tensor for each rebound slot, if each is the whole of one."""
-        return None if self._as_views else {i: self._sources[at] for i, at in self._as_wholes}
+    def sources(self) -> dict[int, Tensor] | None:
+        """The bytes of the new storage of each rebound slot. None unless each gets one."""
+        if not all(view.numel and view.buffer in self._owned for _, view in self._rebound):
+            return None
+        return {i: self._owned[view.buffer][1] for i, view in self._rebound}
 
     def _clones(self, sources: list[Tensor]) -> list[Tensor]:
         if self._on_cpu:

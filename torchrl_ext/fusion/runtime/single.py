@@ -57,5 +57,5 @@ class SingleSteps:
         self.program.memory.binding(layout).renew_slots(snapshot)
 
     def sources(self, layout: Layout) -> dict[int, Tensor] | None:
-        """Where the new values of those slots lie, if each is the whole of a tensor."""
-        return self.program.memory.binding(layout).whole_slots()
+        """As `StateBinding.sources`."""
+        return self.program.memory.binding(layout).sources()
