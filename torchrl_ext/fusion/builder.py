@@ -23,14 +23,14 @@ from torchrl_ext.fusion.errors import CompileError, Miscompiled, NeedsHost, Unfu
 from torchrl_ext.fusion.ir import schemas
 from torchrl_ext.fusion.ir.ops import Op, accelerator_of, on_cpu
 from torchrl_ext.fusion.ir.traces import Layout
-from torchrl_ext.fusion.ir.tree import Block, Tree
+from torchrl_ext.fusion.ir.tree import Tree
 from torchrl_ext.fusion.ledger import Ledger
 from torchrl_ext.fusion.options import Options, SetUp
 from torchrl_ext.fusion.passes.constant_folding import fold_constants
 from torchrl_ext.fusion.passes.dead_code import eliminate_dead_code
 from torchrl_ext.fusion.passes.decomposition import decompose
 from torchrl_ext.fusion.passes.guard_deferral import defer_guards
-from torchrl_ext.fusion.passes.instructions import MemoryPlan, Run, Schedule, Store
+from torchrl_ext.fusion.passes.instructions import MemoryPlan
 from torchrl_ext.fusion.passes.memory_planning import plan_memory
 from torchrl_ext.fusion.passes.predication import PredicatedGraph
 from torchrl_ext.fusion.passes.random_hoisting import hoist_random
@@ -57,32 +57,6 @@ def describe_compiler() -> str:
         return f"{compiler.find_compiler().command[0]}, cache in {compiler.cache_directory()}"
     except CompileError as error:
         return f"{error}, so graphs on the CPU run uncompiled"
-
-
-def build_cost(tree: Tree) -> float:
-    return costs.BUILT_OP * sum(len(block.ops) for block in tree.blocks())
-
-
-def _least_overhead(scheduled: Schedule) -> tuple[int, int]:
-    """The ops that a step leaves to torch on the CPU, and the bytes that it copies, at least."""
-
-    def least(block: Block) -> tuple[int, int]:
-        body = scheduled.bodies[block]
-        runs = [each for each in body if isinstance(each, Run) and not each.accelerator]
-        eager = sum(len(run.kernels) for run in runs if not run.backend.generates_code)
-        moves = [op.writes[0] for run in runs for op in run.ops if op.writes]
-        views = [view for view in moves if view.buffer.kind == "next"]
-        views += [view for each in body if isinstance(each, Store) for view in each.row]
-        nbytes = sum(view.numel * view.dtype.itemsize for view in views if on_cpu(view.buffer))
-        later = min(map(least, block.branches), default=(0, 0))
-        return eager + later[0], nbytes + later[1]
-
-    eager, nbytes = min(map(least, scheduled.tree.roots.values()))
-    backups = [
-        sum(each.nbytes for each in begin.backups if on_cpu(each.original))
-        for begin in scheduled.begins.values()
-    ]
-    return eager, nbytes + min(backups)
 
 
 class Builder:
@@ -240,7 +214,7 @@ class Builder:
         if self.compiled:
             self._ledger.compiled(self._kinds, is_first)
             self._has_compiled = True
-        self._ledger.spend(build_cost(tree))
+        self._ledger.spend(costs.building(tree))
 
     def _check_reach(self, tree: Tree, snapshot: Snapshot) -> None:
         """The new values of a rebound slot stay inside the graph until the end of a run."""
@@ -321,7 +295,7 @@ class Builder:
             self._lower(tree, [inductor, cpp]),
             self._note if self._compiles else None,
         )
-        self._eager_ops, self._copied_bytes = _least_overhead(plan.schedule)
+        self._eager_ops, self._copied_bytes = costs.least_overhead(plan.schedule)
         leave_at, in_reach = self._device_graphs or (), tree.shared | self._in_reach
         return Program(plan, storing, on_failure, leave_at, in_place, in_reach)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torchrl_ext.devices.compare import tolerance_for
 from torchrl_ext.fusion import costs
 from torchrl_ext.fusion.audit_times import AuditTimes
-from torchrl_ext.fusion.builder import Builder, build_cost
+from torchrl_ext.fusion.builder import Builder
 from torchrl_ext.fusion.dump import Dump
 from torchrl_ext.fusion.errors import Miscompiled, Retry, Unfusable
 from torchrl_ext.fusion.ir.ops import Guard, Op
@@ -109,7 +109,7 @@ class CallGraph:
 
     @property
     def build_cost(self) -> float:
-        return build_cost(self.tree)
+        return costs.building(self.tree)
 
     def other_shape(self) -> str | None:
         """The path of a tensor, no gradient, whose present layout no trace has begun with."""

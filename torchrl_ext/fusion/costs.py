@@ -1,12 +1,15 @@
 """What things cost, estimated from counts, in microseconds of an ordinary core.
 
-No clock is read, so that runs reproduce. `benchmarks/estimates.py` holds these beside real times.
+No clock is read, so that runs reproduce. `benchmarks/auto.py` shows how well they decide.
 """
 
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable
 
+from torchrl_ext.fusion.ir.ops import on_cpu
+from torchrl_ext.fusion.ir.tree import Block, Tree
+from torchrl_ext.fusion.passes.instructions import Run, Schedule, Store
 from torchrl_ext.fusion.trace.work import Work
 
 # A plain step.
@@ -71,3 +74,29 @@ def trace(work: Work) -> float:
 def compiling(new_kinds: Collection[Hashable]) -> float:
     """As with an empty cache. What that holds must not decide how a run rounds."""
     return COMPILER + KERNEL * len(new_kinds) if new_kinds else 0.0
+
+
+def building(tree: Tree) -> float:
+    return BUILT_OP * sum(len(block.ops) for block in tree.blocks())
+
+
+def least_overhead(scheduled: Schedule) -> tuple[int, int]:
+    """The ops that a step leaves to torch on the CPU, and the bytes that it copies, at least."""
+
+    def least(block: Block) -> tuple[int, int]:
+        body = scheduled.bodies[block]
+        runs = [each for each in body if isinstance(each, Run) and not each.accelerator]
+        eager = sum(len(run.kernels) for run in runs if not run.backend.generates_code)
+        moves = [op.writes[0] for run in runs for op in run.ops if op.writes]
+        views = [view for view in moves if view.buffer.kind == "next"]
+        views += [view for each in body if isinstance(each, Store) for view in each.row]
+        nbytes = sum(view.numel * view.dtype.itemsize for view in views if on_cpu(view.buffer))
+        later = min(map(least, block.branches), default=(0, 0))
+        return eager + later[0], nbytes + later[1]
+
+    eager, nbytes = min(map(least, scheduled.tree.roots.values()))
+    backups = [
+        sum(each.nbytes for each in begin.backups if on_cpu(each.original))
+        for begin in scheduled.begins.values()
+    ]
+    return eager, nbytes + min(backups)

@@ -17,7 +17,7 @@ from torchrl_ext.fusion.ir.tree import Tree
 from torchrl_ext.fusion.ir.tree_spec import TreeSpec, flatten, flatten_like
 from torchrl_ext.fusion.ledger import Ledger
 from torchrl_ext.fusion.loop_account import LoopAccount
-from torchrl_ext.fusion.numbers import Numbers, StepValues
+from torchrl_ext.fusion.numbers import Numbers, rehearse
 from torchrl_ext.fusion.options import Options
 from torchrl_ext.fusion.runtime.interrupts import HeldSignals
 from torchrl_ext.fusion.runtime.outputs import OutputBuffer
@@ -369,10 +369,14 @@ class FusedLoop:
         if recorder.refusal or (faithful and not kept):
             return False
         self._tracer.take_back(recorder)
-        self._views.withdraw(self._state.adopt(after.again()))
+        self._state.adopt(after.again())
+        self._withdraw_views()
+        return True
+
+    def _withdraw_views(self) -> None:
+        self._views.withdraw(self._snapshot)
         self._state.adopt(self._state.look())
         self._forget()
-        return True
 
     def _trace_with_stand_ins(
         self, recorder: Recorder, output: OutputBuffer
@@ -383,49 +387,30 @@ class FusedLoop:
         """
         numbers, snapshot = self._numbers, recorder.snapshot
         assert numbers is not None
-        trace, misused = None, set(numbers.paths)
-        if self._is_shared_with_a_thread(snapshot):
-            self._stop_following(misused)
+        # What a simulator writes into a tensor cannot be taken back.
+        if self._is_shared_with_a_thread(snapshot) or self._slots_in_reach(snapshot):
+            self._stop_following(numbers.paths)
             return None
-        with HeldSignals(every=True):
-            try:
-                step = numbers.around(self._step, snapshot)
-                row, carry = self._tracer.record(recorder, step, self.carry)
-                after = snapshot.again()
-                self._account.traced(recorder.watch.work, len(after.tokens))
-                if self._told_a_copy(recorder, after):
-                    return None
-                if (trace := self._tracer.conclude(recorder, after, row, carry)) is not None:
-                    written = recorder.buffers.written_paths()
-                    slots = [i for i, slot in enumerate(after.slots) if slot.path in written]
-                    slots += trace.rebound
-                    traced = StepValues(row, carry, after, slots)
-                    misused = numbers.misused(trace, after, recorder.watch.codes.values())
-                else:  # A stand-in may have been kept, or a cache filled. The real step tells.
-                    misused = set()
-            except (Exception, Unfusable):
-                if recorder.in_callback:
-                    recorder.undo()
-                    raise
-            self._tracer.take_back(recorder)
+        tried = rehearse(numbers, self._tracer, recorder, self._step, self.carry)
+        self._account.traced(recorder.watch.work, len(snapshot.tokens))
         self._state.adopt(snapshot.again())
-        if misused:
-            self._stop_following(misused)
+        is_faithful = self._views.note_writes(recorder.buffers.written_paths())
+        if tried.kept_a_lookup or not is_faithful:
+            self._withdraw_views()
+            return None
+        if tried.misused:
+            self._stop_following(tried.misused)
             return None
         row, carry = self._step(self.carry)
         self._advance(output, row, carry)
-        rehearsed, after = after, self._state.adopt(snapshot.again())
-        if trace is None and not rehearsed.differences(after):
+        after = self._state.adopt(snapshot.again())
+        if not tried.agrees_with(row, carry, after, self._options.exact):
+            self._stop_following(numbers.paths)
+        elif tried.trace is None:  # It has filled a cache.
             self._forget()
             self._load_numbers()
-        elif (
-            trace is None
-            or rehearsed.differences(after)
-            or not traced.agree_with(StepValues(row, carry, after, slots), self._options.exact)
-        ):
-            self._stop_following(numbers.paths)
         else:
-            return trace, after
+            return tried.trace, after
         return None
 
     def _stop_following(self, paths: Collection[str]) -> None:

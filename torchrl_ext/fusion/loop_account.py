@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torchrl_ext.fusion import costs
 from torchrl_ext.fusion.audit_times import AuditTimes
-from torchrl_ext.fusion.builder import Builder, build_cost
+from torchrl_ext.fusion.builder import Builder
 from torchrl_ext.fusion.errors import OverBudget, Unfusable
 from torchrl_ext.fusion.ir.ops import Guard
 from torchrl_ext.fusion.ir.traces import Trace
@@ -51,7 +51,7 @@ class LoopAccount:
         """
         is_free = self._traces < FIRST_TRACES or (self._options.owned and self._is_useful)
         budget = self._ledger.budget(self._builder.plain_cost)
-        if is_free or self._trace_cost + build_cost(tree) <= budget:
+        if is_free or self._trace_cost + costs.building(tree) <= budget:
             return True
         if tree.traces < 2 or self._options.owned:
             raise self._over_budget()

@@ -4,16 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from tensordict import TensorDictBase
 from torch import Tensor
 
 from torchrl_ext.devices.compare import Pair, first_difference, largest_difference
+from torchrl_ext.fusion.errors import Unfusable
 from torchrl_ext.fusion.ir.traces import Trace
 from torchrl_ext.fusion.ir.tree_spec import dense_copy, flatten
+from torchrl_ext.fusion.runtime.interrupts import HeldSignals
 from torchrl_ext.fusion.state.pins import Code
 from torchrl_ext.fusion.state.snapshot import Snapshot
+from torchrl_ext.fusion.trace.recorder import Recorder
+from torchrl_ext.fusion.trace.tracer import Tracer
 from torchrl_ext.fusion.trace.verify import TOLERANCE
 from torchrl_ext.fusion.trace.watch import Step
 
@@ -48,22 +53,73 @@ class Numbers(Protocol):
         """Never follow these again."""
 
 
-class StepValues:
-    """Copies of what a step has given and left in some slots, to hold against another's."""
+@dataclass
+class Rehearsed:
+    """What a step with stand-ins has shown. It has been taken back.
 
-    def __init__(
-        self, row: TensorDictBase, carry: TensorDictBase, after: Snapshot, slots: Iterable[int]
-    ) -> None:
-        (row_spec, stored), (carry_spec, carried) = flatten(row), flatten(carry)
-        self._form = row_spec, carry_spec, after.tokens
-        self._tensors = [*map(dense_copy, (*stored, *carried, *(after.tensors[i] for i in slots)))]
+    Attributes:
+        misused: The paths of the numbers that cannot be followed.
+        trace: None if the step has changed a Python object.
+        kept_a_lookup: As `Tracer.kept_a_lookup`.
+    """
 
-    def agree_with(self, true: StepValues, exact: bool) -> bool:
-        pairs = [Pair("", *each) for each in zip(self._tensors, true._tensors, strict=False)]
-        if self._form != true._form or any(
+    misused: set[str]
+    trace: Trace | None = None
+    kept_a_lookup: bool = False
+    slots: list[int] = field(default_factory=list)
+    form: object = None
+    values: list[Tensor] = field(default_factory=list)
+
+    def agrees_with(
+        self, row: TensorDictBase, carry: TensorDictBase, after: Snapshot, exact: bool
+    ) -> bool:
+        """Whether the real step, which has given these, has done the same."""
+        if self.form != _form(row, carry, after):
+            return False
+        true = _values(row, carry, after, self.slots)
+        pairs = [Pair("", *each) for each in zip(self.values, true, strict=True)]
+        if any(
             (p.actual.shape, p.actual.dtype) != (p.expected.shape, p.expected.dtype) for p in pairs
         ):
             return False
         if exact:
             return not any(largest_difference(p.actual, p.expected) for p in pairs)
         return first_difference(pairs, TOLERANCE) is None
+
+
+def rehearse(
+    numbers: Numbers, tracer: Tracer, recorder: Recorder, step: Step, carry: TensorDictBase
+) -> Rehearsed:
+    """Trace a step with stand-ins, and take it back. Its callbacks answer the next step."""
+    recorder.will_be_undone = True
+    with HeldSignals(every=True):
+        try:
+            row, carry = tracer.record(recorder, numbers.around(step, recorder.snapshot), carry)
+            after = recorder.snapshot.again()
+            tried = Rehearsed(set(), kept_a_lookup=tracer.kept_a_lookup(recorder, after))
+            if not tried.kept_a_lookup:
+                tried.trace = tracer.conclude(recorder, after, row, carry)
+            if tried.trace is not None:
+                written = recorder.buffers.written_paths()
+                tried.slots = [i for i, slot in enumerate(after.slots) if slot.path in written]
+                tried.slots += tried.trace.rebound
+                tried.misused = numbers.misused(tried.trace, after, recorder.watch.codes.values())
+            tried.form = _form(row, carry, after)
+            tried.values = _values(row, carry, after, tried.slots)
+        except (Exception, Unfusable):  # The step without stand-ins shows whose fault that is.
+            if recorder.in_callback:
+                raise
+            tried = Rehearsed(set(numbers.paths))
+        tracer.take_back(recorder)
+    return tried
+
+
+def _form(row: TensorDictBase, carry: TensorDictBase, after: Snapshot) -> object:
+    return flatten(row)[0], flatten(carry)[0], after.tokens
+
+
+def _values(
+    row: TensorDictBase, carry: TensorDictBase, after: Snapshot, slots: list[int]
+) -> list[Tensor]:
+    state = (after.tensors[i] for i in slots)
+    return list(map(dense_copy, (*flatten(row)[1], *flatten(carry)[1], *state)))

@@ -2,6 +2,9 @@
 
 function.py     the public object
 calls.py        the life of a call: replay it, audit it, or leave it to Python
+steady.py       the short way for a call like the last; `pattern.py` matches its arguments
+unseen.py       whether that may write over the objects that the last call made
+account.py      what calls cost, for the ledger
 audit.py        makes the real call, and holds a replay against it
 picture.py      all that a call leaves, in a form that can be compared
 variants.py     a step for each state that the function's objects come in
@@ -10,6 +13,7 @@ rehearsal.py    runs the function once more, with stand-ins, to trace it
 ending.py       what Python does after a replay: results, slots, version counts
 arguments.py    the arguments, flat, and the copies that a graph reads
 followed.py     numbers that change and lists that grow
+curriculum.py   numbers that change between a collector's batches
 history.py      autograd's graphs at the edges of a call
 services.py     replay buffers, ranks and loggers, which Python calls; `methods.py` makes the calls
 isolation.py    whether a service shares the function's objects

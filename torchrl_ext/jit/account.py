@@ -9,7 +9,8 @@ from torchrl_ext.fusion import CallGraph, Ledger, OverBudget, Work, costs
 AUDIT_WALKS = 10  # An audit describes all of the state so often.
 UNSEEN_CALL = 300.0  # Microseconds that a function is taken to need before it has been watched.
 MAX_DEBT = 8_000.0  # Microseconds.
-LOSING_CALLS = 64  # A steady call that loses reports after so many.
+LOSING_CALLS = 16  # A steady call that loses reports after so many.
+UNCOMPILED_CALLS = 64  # Likewise one whose savings may soon pay for compiling.
 
 
 class Account:
@@ -51,8 +52,9 @@ class Account:
         """How many calls may be made before the next report."""
         cost = costs.STEADY_RUN + copied + graph.watching_cost + graph.step_cost
         calls = graph.audit_times.steps_left(cost, *until_audit)
-        waits = cost > graph.builder.plain_cost or not graph.builder.compiled
-        return min(calls, LOSING_CALLS) if waits else calls
+        if cost > graph.builder.plain_cost:
+            return min(calls, LOSING_CALLS)
+        return calls if graph.builder.compiled else min(calls, UNCOMPILED_CALLS)
 
     def ran_plainly(self, calls: int) -> None:
         # A miss counts double, so that a function which mostly misses is left to Python.

@@ -109,7 +109,7 @@ class Copies:
     """
 
     def __init__(self, arguments: Arguments) -> None:
-        self._mapped = arguments.call.mapped
+        self._mapped, self._values = arguments.call.mapped, arguments.count
         with torch.inference_mode(False):
             self.tensors = list(map(_allocate, arguments.leaves))
             if self._mapped:
@@ -134,7 +134,7 @@ class Copies:
         """Of one `load`."""
         nbytes = sum(size for i, _, size in self._spans if i not in lent)
         nbytes += sum(t.nbytes for _, targets in self._groups for t in targets if t.is_cpu)
-        return costs.TENSOR * len(self.tensors) + nbytes / costs.BYTES
+        return costs.TENSOR * (len(self.tensors) + self._values / 4) + nbytes / costs.BYTES
 
     def lendable(self, arguments: Arguments) -> dict[int, torch.UntypedStorage]:
         """The memory of the large leaves that can take the place of their copies'."""

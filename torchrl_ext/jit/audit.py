@@ -279,6 +279,7 @@ class Audit:
             work.calls = witness.work.calls  # A rehearsal makes more.
             cost = costs.trace(work)
             if (needed := cost + costs.BUILT_OP * work.ops) > budget:
+                self._account.plain = max(self._account.plain, costs.plain(work))
                 raise self._over_budget(needed)
 
         try:

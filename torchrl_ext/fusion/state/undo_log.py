@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Collection
 from typing import Any
 
@@ -102,8 +103,8 @@ class UndoLog:
 
     def redirect(self, copies: dict[int, Any]) -> None:
         """Watch the shallow copy of each object that has one, by its id, from now on."""
-        for old, copy in copies.items():
-            self._by_owner[id(copy)] = records = self._by_owner.pop(old, [])
+        for old, new in copies.items():
+            self._by_owner[id(new)] = records = self._by_owner.pop(old, [])
             for record in records:
                 record.move(copies)
                 record.marked = [copies.get(id(each), each) for each in record.marked]
@@ -124,6 +125,13 @@ class UndoLog:
         if self._looks >= LOOKS_BEFORE_GLANCE:
             self._glance = Glance(self._records, self._restless)
         return True
+
+    def from_now(self) -> UndoLog:
+        """Another log of the same containers, whose `edits` count from here."""
+        log = UndoLog()
+        log._records = list(map(copy.copy, self._records))
+        log.mark()
+        return log
 
     def edits(self) -> list[Edit]:
         return [edit for record in self._records for edit in record.edits()]

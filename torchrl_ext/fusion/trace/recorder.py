@@ -25,6 +25,7 @@ from torchrl_ext.fusion.ir.tree_spec import (
     strided_copy,
     unflatten,
 )
+from torchrl_ext.fusion.state.records import Edit
 from torchrl_ext.fusion.state.refs import ConstantRef
 from torchrl_ext.fusion.state.settings import visible_ops
 from torchrl_ext.fusion.state.snapshot import Snapshot
@@ -56,6 +57,7 @@ class Recorder:
     Attributes:
         nodes: The ops and guards so far.
         calls: The host callbacks that were made.
+        will_be_undone: Whether to note what each callback changes, for the step that follows.
         on_work: Is shown the work so far, after each op.
         random_results: What each random op gave, so that `verify` need not draw again.
     """
@@ -77,6 +79,7 @@ class Recorder:
         self.watch = Watch(snapshot, self.refuse)
         self.on_work: Callable[[Work], None] = lambda _: None
         self.lookups = Lookups(as_views, exact)
+        self.will_be_undone = False
         self.in_callback = False  # Stays set if a callback raises.
         self._dry_run, self._exact, self._tentative = dry_run, exact, tentative or dry_run
         self._counts: set[Buffer] = set()
@@ -149,19 +152,22 @@ class Recorder:
         """Record a callback. It is made, unless it is `known` already or this is a dry run."""
         with self.paused():
             self.watch.check_samplers()
+            redo = None if known is None else known.redo
             if known is not None:
                 result = known.repeat(callback, data)
             else:
+                log = self.snapshot.objects.from_now() if self.will_be_undone else None
                 own = self._copy(data)
                 self.in_callback = True
                 # A library's function may call back from inside the mode, which has left then.
                 with pop_mode() if torch._C._len_torch_function_stack() else nullcontext():
                     result = callback.fake(own) if self._dry_run else callback(own)
                 self.in_callback = False
+                redo = None if log is None else partial(_redo, log.edits())
             self.watch.resample()
             states = [(g, g.get_state()) for g in self.buffers.generators.values()]
             made = RecordedCall(
-                callback, data.clone(), self._copy(result), states, None, self._exact
+                callback, data.clone(), self._copy(result), states, redo, self._exact
             )
             self.calls.append(made)
             try:
@@ -344,6 +350,11 @@ class _Ops(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self._recorder.on_op(func, args, kwargs or {})
+
+
+def _redo(edits: list[Edit]) -> None:
+    for edit in edits:
+        edit.redo()
 
 
 def _hides_gradient(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:

@@ -1,0 +1,49 @@
+"""The rule of the ledger, for any sequence of runs."""
+
+import math
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from torchrl_ext.fusion import Ledger, Options, SetUp, Work
+from torchrl_ext.fusion.ledger import ALLOWANCE
+
+FUNCTION, AUTO = Options(set_up=SetUp.IF_AFFORDABLE), Options.decode("auto")
+microseconds = st.floats(5, 5000)
+
+
+@given(microseconds, st.floats(0.01, 20))
+def test_with_its_rests_a_long_run_is_hardly_slower_than_plain(plain, ratio):
+    ledger, spent, steps, rested = Ledger(FUNCTION), 0.0, 0, 0
+    for _ in range(3000):
+        ledger.ran(1, ratio * plain, plain)
+        spent, steps = spent + ratio * plain, steps + 1
+        if ledger.is_losing(8000):
+            rested += ledger.rest(plain)
+    assert spent + rested * plain <= 1.1 * (steps + rested) * plain
+    assert bool(rested) == (ratio > 1.05) or math.isclose(ratio, 1.05)
+
+
+@given(st.lists(st.tuples(st.floats(0, 2e6), st.integers(0, 500), microseconds)))
+def test_set_up_stays_within_the_allowance_and_the_savings(events):
+    ledger, net = Ledger(FUNCTION), 0.0
+    for cost, steps, plain in events:
+        if cost <= ledger.budget(plain):
+            ledger.spend(cost)
+            net += cost
+        ledger.ran(steps, steps * plain / 2, steps * plain)
+        net -= steps * plain / 2
+        assert net <= ALLOWANCE + 1
+
+
+def test_one_slow_run_now_and_then_is_no_reason_to_leave():
+    ledger = Ledger(FUNCTION)
+    for i in range(5000):
+        ledger.ran(1, 50_000 if i % 1000 == 0 else 20, 100)
+        assert not ledger.is_losing(8000)
+
+
+def test_auto_goes_by_work_and_not_by_steps():
+    light, heavy = (Work(calls=900, ops=n, kinds={*range(30)}) for n in (40, 4000))
+    assert [Ledger(AUTO, 1000).compiles(each) for each in (light, heavy)] == [False, True]
+    assert [Ledger(AUTO, steps).repays_tracing(light) for steps in (300, 30_000)] == [False, True]

@@ -1,0 +1,145 @@
+"""What a function may cost beside the plain one. All of this goes by counts."""
+
+import types
+
+import pytest
+import torch
+from support.twins import Learner, batches, compare
+
+from torchrl_ext import fuse
+from torchrl_ext.fusion.trace.buffers import Buffers
+
+
+def test_a_function_smaller_than_a_replay_is_left_to_python():
+    def script(wrap):
+        return list(map(wrap(lambda x: x + 1), batches(400)))
+
+    compare(script, "a replay costs more than the plain call")
+
+
+def test_map_still_fuses_a_function_whose_single_calls_are_left():
+    add = fuse(lambda x: (x + 1) * 2 - x)
+    with pytest.warns(UserWarning, match="costs more"):
+        list(map(add, batches(400)))
+    rows = torch.randn(64, 3)
+    for _ in range(2):
+        torch.testing.assert_close(torch.stack(add.map(rows)), rows + 2)
+    assert add.plan.path == "fused"
+
+
+def test_many_small_arguments_are_left_to_python():
+    def script(wrap):
+        mean = wrap(lambda rows: torch.stack([row[0] for row in rows]).mean())
+        return [mean([(x, 1, 0.5) for x in batches(128)]) for _ in range(120)]
+
+    compare(script, "moving its arguments costs more")
+
+
+def test_a_shape_that_keeps_changing_is_traced_only_a_few_times(looks):
+    def script(wrap):
+        learner, agent = Learner(), types.SimpleNamespace()
+        update = wrap(lambda index: learner.update(agent.data[index]))
+        for i in range(120):
+            if i % 20 == 0:
+                agent.data = torch.randn(9 + i, 3)
+            update(torch.randint(9, (4,)))
+        return learner.state()
+
+    compare(script, "the shape of")
+    assert looks.count("trace") == 3
+
+
+def test_many_branches_are_traced_only_within_the_allowance(looks, uncompiled):
+    def script(wrap):
+        learner = Learner()
+
+        @wrap
+        def update(x):
+            for row in range(7):
+                x = x * 2 if x[row, 0] > 0 else x
+            return learner.update(x)
+
+        return list(map(update, batches(80, 7))), learner.state()
+
+    compare(script, "costs more than it has saved")
+    assert looks.count("trace") < 20
+
+
+@pytest.mark.parametrize("length", [100, 400])
+def test_a_trace_beyond_the_allowance_is_cut_short_and_made_once_it_is_paid_for(
+    length, monkeypatch, uncompiled
+):
+    monkeypatch.setattr("torchrl_ext.fusion.ledger.ALLOWANCE", 30_000)
+    total = torch.zeros(())
+
+    @fuse
+    def count():
+        for _ in range(length):
+            total.add_(1)
+
+    with pytest.warns(UserWarning, match="costs more than it has saved"):
+        count()
+    assert total == length and count.plan.path == "stock"
+    monkeypatch.setattr("torchrl_ext.fusion.ledger.INVESTMENT", 1000)
+    count.repeat(50)
+    assert total == 51 * length and count.plan.path == "fused"
+
+
+def test_compiling_waits_for_savings(monkeypatch):
+    monkeypatch.setattr("torchrl_ext.fusion.ledger.ALLOWANCE", 400_000)
+    learner, (x,) = Learner(), batches(1)
+    update = fuse(lambda x: learner.update(x * sum(abs(each) for each in range(-500, 500)) / 1e5))
+    compiled = [(update(x), update.plan)[1] for _ in range(3000)]
+    assert {plan.path for plan in compiled} == {"fused"}
+    assert not compiled[10].compiled and compiled[-1].compiled
+
+
+def equal_rate(learner):
+    learner.optimizer.param_groups[0]["lr"] = float("0.001")
+
+
+def equal_tuple(learner):
+    learner.optimizer.param_groups[0]["betas"] = tuple(map(float, ["0.9", "0.999"]))
+
+
+def new_tensor(learner):
+    learner.shift = torch.randn(3)
+
+
+def unread_object(learner):
+    learner.journal = {"last": torch.randn(3)}
+
+
+@pytest.mark.parametrize("change", [equal_rate, equal_tuple, new_tensor, unread_object])
+def test_what_makes_no_difference_sets_off_no_walk(change, looks):
+    def script(wrap):
+        learner = Learner()
+        new_tensor(learner), unread_object(learner)
+        update = wrap(lambda x: learner.update(x + learner.shift))
+        for i, x in enumerate(batches(20)):
+            if i == 6:
+                looks.clear()
+            change(learner)
+            update(x)
+        return learner.state()
+
+    compare(script)
+    assert not looks
+
+
+def test_a_trace_keeps_no_more_temporaries_than_the_plain_call(monkeypatch, uncompiled):
+    create, made, most = Buffers.create, [], []
+
+    def spy(self, tensor, kind):
+        made.append(torch.multiprocessing.reductions.StorageWeakRef(tensor.untyped_storage()))
+        most.append(sum(not each.expired() for each in made))
+        return create(self, tensor, kind)
+
+    def iterate(values):
+        for _ in range(30):
+            values = 1 + 0.9 * values
+        return values.max()
+
+    monkeypatch.setattr(Buffers, "create", spy)
+    compare(lambda wrap: wrap(iterate)(torch.rand(100)))
+    assert len(made) > 60 and max(most) <= 4
