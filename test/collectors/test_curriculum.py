@@ -23,6 +23,13 @@ FOLLOWED = {
 }
 
 
+DRAWS = {
+    "a distribution": lambda env: torch.distributions.Normal(total(env), env.level).rsample(),
+    "uniform_": lambda env: total(env).uniform_(-env.level, env.level),
+    "normal_": lambda env: total(env).normal_(1, env.level),
+}
+
+
 def keeping(env):
     env.kept = env.level
     return total(env) * env.kept
@@ -56,6 +63,12 @@ def test_a_number_is_followed_as(use, fuse):
     )
     assert ours._planner._loop._account._traces <= 16
     assert type(ours.env.level) is float
+
+
+@pytest.mark.parametrize("draw", DRAWS)
+def test_a_number_is_followed_as_the_scale_of(draw):
+    ours, _ = check_against_stock(lambda: build(DRAWS[draw]), "fused", 6, 12, raise_level)
+    assert "env.level" in ours._planner._loop._numbers.paths
 
 
 @pytest.mark.parametrize("use", FROZEN)

@@ -81,8 +81,8 @@ def test_a_trace_beyond_the_allowance_is_cut_short_and_made_once_it_is_paid_for(
         count()
     assert total == length and count.plan.path == "stock"
     monkeypatch.setattr("torchrl_ext.fusion.ledger.INVESTMENT", 1000)
-    count.repeat(50)
-    assert total == 51 * length and count.plan.path == "fused"
+    count.repeat(500)
+    assert total == 501 * length and count.plan.path == "fused"
 
 
 def test_compiling_waits_for_savings(monkeypatch):
@@ -102,6 +102,10 @@ def equal_tuple(learner):
     learner.optimizer.param_groups[0]["betas"] = tuple(map(float, ["0.9", "0.999"]))
 
 
+def equal_list(learner):
+    learner.gains = [float("1.5"), 2]
+
+
 def new_tensor(learner):
     learner.shift = torch.randn(3)
 
@@ -110,12 +114,12 @@ def unread_object(learner):
     learner.journal = {"last": torch.randn(3)}
 
 
-@pytest.mark.parametrize("change", [equal_rate, equal_tuple, new_tensor, unread_object])
+@pytest.mark.parametrize("change", [equal_rate, equal_tuple, equal_list, new_tensor, unread_object])
 def test_what_makes_no_difference_sets_off_no_walk(change, looks):
     def script(wrap):
         learner = Learner()
-        new_tensor(learner), unread_object(learner)
-        update = wrap(lambda x: learner.update(x + learner.shift))
+        new_tensor(learner), equal_list(learner), unread_object(learner)
+        update = wrap(lambda x: learner.update(x * learner.gains[0] + learner.shift))
         for i, x in enumerate(batches(20)):
             if i == 6:
                 looks.clear()
@@ -124,6 +128,30 @@ def test_what_makes_no_difference_sets_off_no_walk(change, looks):
         return learner.state()
 
     compare(script)
+    assert not looks
+
+
+def test_an_equal_list_is_watched_in_the_place_of_the_old_one():
+    def script(wrap):
+        own, results = types.SimpleNamespace(gains=[1.5]), []
+        scale = wrap(lambda x: x * own.gains[0])
+        for i, x in enumerate(batches(12)):
+            own.gains = list(own.gains)
+            results.append(scale(x))
+            own.gains[0] += i == 8
+        return results
+
+    compare(script)
+
+
+def test_large_written_state_is_refused_before_it_is_copied(monkeypatch, looks):
+    monkeypatch.setattr("torchrl_ext.jit.audit.MAX_WRITTEN_BYTES", 1000)
+
+    def script(wrap):
+        table = torch.zeros(100, 3)
+        return list(map(wrap(lambda x: table[:5].add_(x).sum()), batches(3)))
+
+    compare(script, "ten times that memory")
     assert not looks
 
 

@@ -28,7 +28,9 @@ def counts(monkeypatch):
     seen = {"run": 0, "overwrite": 0}
 
     def count(owner, name):
-        def counted(*args, plain=getattr(owner, name), **kwargs):
+        plain = getattr(owner, name)
+
+        def counted(*args, **kwargs):
             seen[name] += 1
             return plain(*args, **kwargs)
 
@@ -96,6 +98,51 @@ def test_an_object_that_a_call_leaves_keeps_its_values_once_it_is_held(take, cou
 
     compare(act)
     assert counts["overwrite"] >= 4
+
+
+@pytest.mark.parametrize("pack", [tuple, lambda pair: ([pair[0]], pair[1]), lambda p: {"a": p}])
+def test_a_tuple_that_a_call_leaves_keeps_its_values_once_it_is_held(pack):
+    def act(wrap):
+        agent, kept = types.SimpleNamespace(), []
+
+        @wrap
+        def remember(x):
+            agent.state = pack((x + 1, x * 2))
+
+        for i, x in enumerate(batches(LATE + 3)):
+            remember(x)
+            if i >= LATE:
+                kept.append(agent.state)
+        return kept
+
+    compare(act)
+
+
+def test_a_result_may_hold_one_tensor_twice():
+    def script(wrap):
+        @wrap
+        def terms(x, y):
+            total = x.sum()
+            return {"loss": total, "other": y.sum(), "third": y.max(), "again": total}
+
+        results = [terms(x, x + 1) for x in batches(LATE)]
+        return results, [each["loss"] is each["again"] for each in results]
+
+    compare(script)
+
+
+def test_a_replaced_tensor_is_known_when_it_comes_back_as_an_argument():
+    def script(wrap):
+        own = types.SimpleNamespace(total=torch.zeros(3), flag=True)
+        add = wrap(lambda x: own.total.add_(1 if own.flag else 2).sum() + x.sum())
+        results = []
+        for i, flag in enumerate([True, True, False, False, True, True, False]):
+            own.flag, own.total = flag, torch.ones(3) if i == 6 else own.total
+            results.append(add(torch.ones(3)))
+        own.flag = True
+        return results, add(own.total)
+
+    compare(script, "shares with another tensor")
 
 
 def set_attribute(learner):

@@ -146,7 +146,7 @@ class Planner(Generic[S]):
         if loop.refusal is not None:
             if diverged := loop.safety_net.diverged:  # The change may lie in any part of the step.
                 self._remaining, self._warned = [], False
-            if loop.too_short:
+            if loop.too_short or (loop.changing or "").startswith("policy."):  # On any path.
                 self._remaining = []
             # What follows `SubEnvs` is still the split path, and is nothing to warn of.
             unstable = loop.unstable and not isinstance(self._boundary, SubEnvs)

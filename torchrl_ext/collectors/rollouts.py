@@ -133,9 +133,13 @@ def rollout(
 class _Runner:
     """The rollouts of one env with one policy and one set of options."""
 
-    def __init__(self, step: RolloutStep, options: Options, device: torch.device | None) -> None:
+    def __init__(
+        self, step: RolloutStep, options: Options, device: torch.device | None, patience: int
+    ) -> None:
         self._step, self._options, self._device = step, options, device
-        self._plain_steps = options.for_short_runs().plain_steps  # Those left before it traces.
+        self._plain_steps = (
+            patience * options.for_short_runs().plain_steps
+        )  # Those left before it traces.
         self.planner: Planner[RolloutStep] | None = None
 
     def run(self, carry: TensorDictBase, max_steps: int) -> Trajectory:
@@ -168,6 +172,8 @@ class _Runners(KeptTraces):
     def __init__(self, env: EnvBase) -> None:
         self._env = env
         self.kept: dict[Hashable, _Runner] = {}
+        self._latest: _Runner | None = None
+        self._patience = 1  # It doubles if runners are traced and then never used again.
 
     @classmethod
     def of(cls, env: EnvBase) -> _Runners:
@@ -199,9 +205,13 @@ class _Runners(KeptTraces):
         # Calls may alternate between two modes, which would throw one set of traces away each time.
         modes = torch_settings(), isinstance(policy, torch.nn.Module) and policy.training
         key = (*map(id, parts), wrapping, modes, until, options, device)
-        runner = self.kept.pop(key, None) or _Runner(
-            RolloutStep(env, actor, until), options, device
-        )
+        if (runner := self.kept.pop(key, None)) is None:
+            if self._latest is not None and self._latest.planner is not None:
+                self._patience *= 2
+            step = RolloutStep(env, actor, until)
+            self._latest = runner = _Runner(step, options, device, self._patience)
+        else:
+            self._latest, self._patience = None, 1
         self.kept[key] = runner
         if len(self.kept) > KEPT:
             del self.kept[next(iter(self.kept))]

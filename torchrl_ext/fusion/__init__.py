@@ -19,6 +19,7 @@ from torchrl_ext.fusion import costs
 from torchrl_ext.fusion.builder import describe_compiler
 from torchrl_ext.fusion.calls import CallGraph
 from torchrl_ext.fusion.errors import OverBudget, Retry, Unfusable
+from torchrl_ext.fusion.ir.ops import Guard
 from torchrl_ext.fusion.ir.schemas import tensors_in
 from torchrl_ext.fusion.ir.traces import Layout, Trace, storage_id
 from torchrl_ext.fusion.ir.tree_spec import Key, TreeSpec, flatten, is_plain, unflatten
@@ -69,6 +70,7 @@ __all__ = [
     "Code",
     "ConstantRef",
     "FusedLoop",
+    "Guard",
     "HeldSignals",
     "HostCallback",
     "HostKernel",

@@ -35,6 +35,7 @@ WATCHED_CALL = 15.0
 TRACED_CALL = 80.0  # With the ops that usually go with it, at the least.
 TRACED_OP, BUILT_OP, JITTERED_OP = 350.0, 200.0, 300.0
 TRACED_RUNS = 4  # So often do a trace and its checks run the step's kernels.
+AUDITED_BYTES = 25  # Of the state that a function writes, so many are checked in a microsecond.
 COMPILER, KERNEL = 250_000.0, 8_000.0  # To start the compiler, and for each kernel.
 
 
@@ -89,7 +90,8 @@ def least_overhead(scheduled: Schedule) -> tuple[int, int]:
         eager = sum(len(run.kernels) for run in runs if not run.backend.generates_code)
         moves = [op.writes[0] for run in runs for op in run.ops if op.writes]
         views = [view for view in moves if view.buffer.kind == "next"]
-        views += [view for each in body if isinstance(each, Store) for view in each.row]
+        # A row is stored, and then written to memory that the process has not touched yet.
+        views += [view for each in body if isinstance(each, Store) for view in each.row] * 3
         nbytes = sum(view.numel * view.dtype.itemsize for view in views if on_cpu(view.buffer))
         later = min(map(least, block.branches), default=(0, 0))
         return eager + later[0], nbytes + later[1]

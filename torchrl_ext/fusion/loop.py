@@ -67,6 +67,7 @@ class FusedLoop:
         mode: Anything else that the step depends on. A change throws the traces away.
         refusal: Why this step will never be fused; None while it is.
         unstable: Whether the refusal came from tracing again and again.
+        changing: If so, the path of what has changed last.
         too_short: Whether it came from the length of the run, and so holds for any path.
     """
 
@@ -87,6 +88,7 @@ class FusedLoop:
         self.mode: Hashable = None
         self.refusal: str | None = None
         self.unstable = self.too_short = False
+        self.changing: str | None = None
         self._step, self._numbers = step, numbers
         if numbers is not None:
             roots = {**roots, "followed_numbers": numbers.tensors}
@@ -137,6 +139,7 @@ class FusedLoop:
             self._account.end_run()
         except Unfusable as refusal:
             self.unstable = isinstance(refusal, OverBudget) and self._account.keeps_starting_over
+            self.changing = self._account.last_change if self.unstable else None
             self._give_up(refusal)
             self._forget()
             if self._tracer.pending:

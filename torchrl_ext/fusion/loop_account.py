@@ -23,10 +23,12 @@ class LoopAccount:
 
     Attributes:
         audit_times: When audits are due.
+        last_change: What has last made the traces useless.
     """
 
     def __init__(self, options: Options, ledger: Ledger, builder: Builder, state: Tracker) -> None:
         self.audit_times = AuditTimes()
+        self.last_change: str | None = None
         self._options, self._ledger, self._builder, self._state = options, ledger, builder, state
         self._traces = self._walked = self._steps = self._missed = 0
         self._trace_cost = self._replaying = self._watching = 0.0
@@ -80,6 +82,8 @@ class LoopAccount:
 
     def discarded(self, cause: str) -> None:
         self._cause, self._is_useful = f"{cause} keeps changing", False
+        self.last_change = cause
+        self._ledger.spend(self._trace_cost)  # Finding out takes walks, a plain step and checks.
         self.excuse_walks()
 
     def excuse_walks(self) -> None:

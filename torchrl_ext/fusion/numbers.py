@@ -78,9 +78,7 @@ class Rehearsed:
             return False
         true = _values(row, carry, after, self.slots)
         pairs = [Pair("", *each) for each in zip(self.values, true, strict=True)]
-        if any(
-            (p.actual.shape, p.actual.dtype) != (p.expected.shape, p.expected.dtype) for p in pairs
-        ):
+        if [(t.shape, t.dtype) for t in self.values] != [(t.shape, t.dtype) for t in true]:
             return False
         if exact:
             return not any(largest_difference(p.actual, p.expected) for p in pairs)

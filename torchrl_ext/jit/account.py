@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from torchrl_ext.fusion import CallGraph, Ledger, OverBudget, Work, costs
+from torchrl_ext.fusion import CallGraph, Guard, Ledger, OverBudget, Work, costs
 
 AUDIT_WALKS = 10  # An audit describes all of the state so often.
 UNSEEN_CALL = 300.0  # Microseconds that a function is taken to need before it has been watched.
@@ -67,21 +67,29 @@ class Account:
             return math.inf
         return self.ledger.budget(self.plain, cause)
 
-    def begin_set_up(self, cost: float, cause: str | None) -> None:
+    def begin_set_up(self, cost: float, cause: str | None, fork: Guard | None) -> None:
         """Raise `OverBudget` unless a set-up of about this cost can be paid for.
 
         Args:
             cost: That estimate.
             cause: What has changed since the traces so far were taken, if anything has.
+            fork: The guard that has made the last one necessary, if one has.
         """
         if cost > (budget := self.budget(cause)):
-            raise self.over_budget(cost - budget, cause)
+            raise self.over_budget(cost - budget, cause, fork)
         self.ledger.begin_set_up(cause)
 
-    def over_budget(self, missing: float, cause: str | None = None) -> OverBudget:
+    def over_budget(
+        self, missing: float, cause: str | None = None, fork: Guard | None = None
+    ) -> OverBudget:
         self._missing = max(missing, 1.0)
         if cause is not None:
             return OverBudget(_keeps_changing(cause))
+        if fork is not None:
+            return OverBudget(
+                f"{fork.op.where} keeps giving new values, and tracing each costs more than it "
+                "has saved so far. Use torch.where, or keep the value in a tensor"
+            )
         return OverBudget(
             "tracing it costs more than it has saved so far. Fuse a smaller part, such as one "
             "minibatch's update, and let that branch on few values"

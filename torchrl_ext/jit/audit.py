@@ -27,6 +27,7 @@ from torchrl_ext.fusion import (
     Work,
     busy_generators,
     costs,
+    storage_id,
     torch_settings,
     version_of,
     visible_code,
@@ -43,6 +44,8 @@ from torchrl_ext.jit.step import CallStep, OneByOne
 from torchrl_ext.jit.substitutes import SUBSTITUTED
 from torchrl_ext.jit.variants import Variants
 from torchrl_ext.switches import NO_GARBAGE_COLLECTION
+
+MAX_WRITTEN_BYTES = 32 << 20  # On the CPU.
 
 
 class _FunctionError(BaseException):
@@ -172,7 +175,7 @@ class Audit:
         finally:
             if self._is_new and not self._has_passed:
                 self._step.forget()
-            self._moment.changes().undo()
+            self._moment.undo()
             kept.changes.redo()
             results[-1] = kept.result
             has_grown = len(self._before.tokens) != len(kept.after.tokens)
@@ -215,7 +218,26 @@ class Audit:
             if rise := version_of(mark.tensor) - mark.version:
                 self._rises[id(mark.tensor)] = rise
                 self._graph.written.add(mark.path)
+        if witness is not None:
+            self._weigh_written_state()
         return self._outcome(results[-1], picture)
+
+    def _weigh_written_state(self) -> None:
+        """An audit keeps about ten copies of that, and compares them value by value."""
+        slots = {slot.path for slot in self._before.slots}
+        written = {
+            storage_id(mark.alias): (mark.alias.untyped_storage().nbytes(), mark.path)
+            for mark in self._moment.marks
+            if mark.alias.is_cpu and mark.path in self._graph.written and mark.path in slots
+        }
+        nbytes = sum(size for size, _ in written.values())
+        if nbytes > MAX_WRITTEN_BYTES and not self._step.context.owned:
+            raise Unfusable(
+                f"it writes {nbytes >> 20} MiB of state, such as {max(written.values())[1]}, and "
+                "checking a graph takes ten times that memory. Write large tables outside the "
+                "function; a network of that size gains little"
+            )
+        self._spend(nbytes / costs.AUDITED_BYTES)
 
     def _may_go_back(
         self, truth: Outcome, witness: Witness | None, replayed: Outcome | None
@@ -289,7 +311,7 @@ class Audit:
         except Retry:
             return False
         finally:
-            moment.changes().undo()
+            moment.undo()
             self._spend(cost)
         for code, scope in witness.codes.values() if has_stand_ins else ():
             if compares_types(code, scope):
@@ -328,7 +350,7 @@ class Audit:
                 return None
             return self._outcome(results[0], picture)
         finally:
-            self._moment.changes().undo()
+            self._moment.undo()
             self._graph.snapshot.distrust()
 
     def _judge(self, truth: Outcome, replayed: Outcome | None) -> Outcome:

@@ -21,11 +21,12 @@ from torchrl_ext.fusion import (
     Step,
     Trace,
     TupleItemRef,
+    is_library,
     is_number,
 )
 from torchrl_ext.jit import numbers
 from torchrl_ext.jit.followed import MAX_NUMBERS
-from torchrl_ext.jit.numbers import Number, compares_types, tensor_of
+from torchrl_ext.jit.numbers import Number, tensor_of
 from torchrl_ext.jit.operands import NumberOperands
 
 
@@ -97,7 +98,8 @@ class Curriculum:
             self._swap(stand_ins=True)
 
     def misused(self, trace: Trace, after: Snapshot, codes: Collection[Code]) -> set[str]:
-        if any(compares_types(*each) for each in codes):
+        own = (code for code, scope in codes if not is_library(scope.get("__name__")))
+        if any("type" in code.co_names for code in own):  # It could tell a stand-in.
             return set(self.paths)
         paths = {id(t): path for t, (path, _) in zip(self.tensors, self._kinds, strict=True)}
         slots = {i: paths[id(each)] for i, each in enumerate(after.tensors) if id(each) in paths}

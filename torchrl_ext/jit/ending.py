@@ -120,10 +120,10 @@ class Ending:
         """A row that the next step will overwrite, with its own memory for all that is kept."""
         return row | {name: row[name].clone() for name in self.columns}
 
-    def result_in(self, row: Row) -> Any:
+    def result_in(self, row: Row, arguments: Flat) -> Any:
         """The result of an ending that `needs_only_slots`, from such a row."""
         leaves = [row[at].clone() if home == "column" else row[at] for home, at, *_ in self.leaves]
-        return Unflattener(leaves).build(self.structure[2][0])
+        return Unflattener(leaves, (), arguments.nodes).build(self.structure[2][0])
 
     @functools.cached_property
     def makes_all_anew(self) -> bool:

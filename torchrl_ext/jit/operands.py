@@ -20,7 +20,7 @@ ELEMENTWISE = {
     *("rpow", "eq", "ne", "lt", "le", "gt", "ge", "lerp", "addcmul", "addcdiv", "where"),
     *("clamp", "clip", "clamp_min", "clamp_max"),
 }
-INEXACT = {"pow", "rpow", "lerp", "addcmul", "addcdiv"}
+INEXACT = {"pow", "rpow", "lerp", "addcmul", "addcdiv", "uniform", "normal"}
 FILLS = {"fill", "masked_fill", "copy", "setitem"}  # Their last argument takes the first's dtype.
 # For each function that makes a tensor of a number: the position and the name of that argument.
 FACTORIES = {
@@ -143,11 +143,27 @@ def _call(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
             holder[key] = number
     elif stem in FILLS and type(args[-1]) is Number and _holds_any(args[0].dtype, args[-1]):
         args[-1] = args[-1].tensor.to(args[0].dtype).to(args[0].device)
+    elif name == "broadcast_tensors":  # A distribution takes a stand-in for a tensor.
+        like = next((each for each in args if isinstance(each, Tensor)), torch.empty(0))
+        if like.is_floating_point():
+            args = [n.tensor.to(like) if type(n) is Number else n for n in args]
+    elif name in ("uniform_", "normal_") and _is_ordinary_draw(name, args, kwargs):
+        tensor, first, second = args
+        scale = second - first if name == "uniform_" else second
+        scaled = _call(Tensor.mul_, "mul_", (func(tensor, **kwargs), scale), {})
+        return _call(Tensor.add_, "add_", (scaled, first), {})
     elif stem in ELEMENTWISE and "rounding_mode" not in kwargs:
         _make_operands(stem, args, kwargs)
     elif name.startswith("_fused_") and type(kwargs.get("lr")) is Number:
         kwargs["lr"] = kwargs["lr"].tensor.float().to(args[0][0].device)
     return func(*plain(args), **plain(kwargs))
+
+
+def _is_ordinary_draw(name: str, args: list[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether it is a standard draw, scaled and shifted. For other bounds, torch raises."""
+    if len(args) != 3 or kwargs.keys() - {"generator"} or args[0].dtype is not torch.float32:
+        return False
+    return bool(args[2] >= (args[1] if name == "uniform_" else 0))
 
 
 def _make_operands(stem: str, args: list[Any], kwargs: dict[str, Any]) -> None:

@@ -101,7 +101,7 @@ class Steady:
         row = single.row
         ending = step.endings[int(row[CASE]) if len(step.endings) > 1 else 0]
         if self._only_returns:
-            return ending.result_in(row)
+            return ending.result_in(row, given)
         result = self._finish(ending, given, ended_in)
         if step.disturbed:
             self._calls = 0
@@ -118,7 +118,7 @@ class Steady:
         if unseen is not None and stays and unseen.is_unseen():
             unseen.overwrite()
             if ending.needs_only_slots:
-                return ending.result_in(row)
+                return ending.result_in(row, given)
             finish = Finish(graph, snapshot.tensors, [ending], [ending.copy_of(row)], ended_in)
         else:
             former = snapshot.tensors.copy()

@@ -188,7 +188,7 @@ class CallStep:
     @property
     def facts(self) -> _Facts:
         graph, facts = self.graph, self._facts
-        key = graph.snapshot, graph.tree, graph.tree.traces
+        key = graph.snapshot, graph.snapshot.replacements, graph.tree, graph.tree.traces
         if facts is None or facts.key != key:
             self._facts = facts = _Facts(key, graph, self.endings)
         return facts

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Collection
-from operator import is_, methodcaller
+from collections.abc import Collection, Iterator
+from operator import attrgetter, is_, methodcaller
 
 import torch
 from torch import Tensor
 
-from torchrl_ext.fusion import Snapshot, namespace, tensor_guard
+from torchrl_ext.fusion import Snapshot, TupleItemRef, namespace, tensor_guard
 from torchrl_ext.jit.arguments import copy_memory
 
-_use_count = methodcaller("_use_count")
+_use_count, _version = methodcaller("_use_count"), attrgetter("_version")
 
 
 class Unseen:
@@ -36,6 +36,8 @@ class Unseen:
         self._tensors = [snapshot.tensors[i] for i in sources]
         objects = [snapshot.holders[i].value for i in holders]
         objects += [namespace(each) for each in objects if type(each).__dictoffset__]
+        refs = [snapshot.slots[i].ref for i in sources] + [snapshot.holders[i].ref for i in holders]
+        objects += [each for ref in refs for each in _tuples_around(ref)]
         self._weakly_held = [*self._tensors, *objects]
         self._held = [*self._weakly_held, *map(Tensor.untyped_storage, self._tensors)]
         self._storages = [each.untyped_storage()._cdata for each in self._tensors]
@@ -46,7 +48,8 @@ class Unseen:
             list(map(Tensor.data_ptr, sources.values())),
             [each.nbytes for each in sources.values()],
         )
-        del objects
+        self._counted = [each for each in self._tensors if not each.is_inference()]
+        del objects, refs
         self._counts = self._count()
 
     def is_unseen(self) -> bool:
@@ -64,8 +67,16 @@ class Unseen:
     def _count(self) -> list[int]:
         return [
             *map(Tensor.data_ptr, self._tensors),
+            *map(_version, self._counted),
             *map(_use_count, self._tensors),
             *map(torch._C._storage_Use_Count, self._storages),
             *map(sys.getrefcount, self._held),
             *map(weakref.getweakrefcount, self._weakly_held),
         ]
+
+
+def _tuples_around(ref: object) -> Iterator[object]:
+    """A replay makes these anew too, to put something else into them."""
+    while isinstance(ref, TupleItemRef):
+        yield ref.holder.get()
+        ref = ref.holder

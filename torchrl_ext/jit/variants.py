@@ -88,7 +88,8 @@ class Variants:
         if cause is None and (path := graph.other_shape()):
             cause = f"the shape of {path}"
         walks = AUDIT_WALKS * costs.WALK * len(graph.snapshot.tokens)
-        self._context.account.begin_set_up(max(walks, self.set_up_cost) + graph.build_cost, cause)
+        cost = max(walks, self.set_up_cost) + graph.build_cost
+        self._context.account.begin_set_up(cost, cause, graph.tree.last_fork)
         self.cause = None
 
     def replayed(self) -> None:
@@ -141,7 +142,6 @@ class Variants:
         if not self.steps:
             return self._add(arguments)
         if self.steps[0].graph.state.is_current():
-            self.steps[0].look_again()
             return self.steps[0]
         changed: list[str] = []
         for step in self.steps:

@@ -149,7 +149,11 @@ class Moment:
     def has_saved(self, paths: Collection[str]) -> bool:
         return all(mark.values is not None for mark in self.marks if mark.path in paths)
 
-    def changes(self) -> Changes:
+    def undo(self) -> None:
+        self.changes(for_redo=False).undo()
+
+    def changes(self, for_redo: bool = True) -> Changes:
+        """Without `for_redo` they can only be undone, and take no memory."""
         snapshot, written, drawn, obstacle = self.snapshot, set(), [], None
         edits = [*snapshot.objects.edits(), *self._containers.edits()]
         for i in snapshot.gradients:
@@ -170,9 +174,8 @@ class Moment:
                 obstacle = obstacle or f"something else writes memory that it shares in {mark.path}"
             else:
                 written.add(storage_id(memory))
-                edits.append(
-                    Edit(partial(memory.copy_, old), partial(memory.copy_, memory.clone()))
-                )
+                new = memory.clone() if for_redo else memory
+                edits.append(Edit(partial(memory.copy_, old), partial(memory.copy_, new)))
         for generator, state in self.generators.values():
             if not torch.equal(now := generator.get_state(), state):
                 drawn.append(generator)

@@ -271,6 +271,14 @@ def members_of(cls: type) -> dict[str, Any]:
     return gc.get_referents(vars(cls))[0]
 
 
+def is_equal_container(new: Any, old: Any) -> bool:
+    """Whether both are lists, or dicts, of the same objects or of equal values."""
+    if type(new) is not type(old) or type(new) not in (list, dict) or len(new) != len(old):
+        return False
+    values = zip(new.values(), old.values(), strict=True) if type(new) is dict else ()
+    return all(_is_same_or_equal(*pair) for pair in (*zip(new, old, strict=True), *values))
+
+
 def _is_equal_value(new: Any, old: Any) -> bool:
     """Whether a walk would give both the same tokens, and would keep neither."""
     kind = type(new)

@@ -6,13 +6,14 @@ kept that one. So before each run a shallow copy takes its place.
 
 from __future__ import annotations
 
-from collections import OrderedDict, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from torchrl_ext.fusion.errors import Unfusable
 from torchrl_ext.fusion.state import kinds
-from torchrl_ext.fusion.state.refs import AttributeRef, ConstantRef, redirected
+from torchrl_ext.fusion.state.records import is_equal_container
+from torchrl_ext.fusion.state.refs import AttributeRef, ConstantRef, ItemRef, redirected
 from torchrl_ext.fusion.state.snapshot import Snapshot
 from torchrl_ext.fusion.state.walk import Holder, Slot
 
@@ -42,6 +43,11 @@ def renew(snapshot: Snapshot, positions: Collection[int]) -> None:
         copies[id(value)] = _copy(value, copies)
     for holder in chosen:
         redirected(holder.ref, copies).set(copies[id(holder.value)])
+    _follow(snapshot, copies, positions)
+
+
+def _follow(snapshot: Snapshot, copies: dict[int, Any], positions: Collection[int]) -> None:
+    """Make the snapshot refer to the copies that these holders have now."""
     snapshot.objects.redirect(copies)
     snapshot.places = {p: (redirected(r, copies), form) for p, (r, form) in snapshot.places.items()}
     slots, holders = snapshot.slots, snapshot.holders
@@ -55,6 +61,23 @@ def renew(snapshot: Snapshot, positions: Collection[int]) -> None:
         if i in key:
             snapshot.objects.mark_place(ref, value := copies[id(value)])
         holders[i] = Holder(path, ref, value, inner)
+
+
+def follow_equal_containers(snapshot: Snapshot) -> bool:
+    """Take in the lists and dicts that have replaced equal ones. Says whether there were any."""
+    uses, found = Counter(id(each.value) for each in snapshot.holders), False
+    for i, (_, ref, old, _) in enumerate(snapshot.holders):
+        if type(old) not in (list, dict) or type(ref) not in (ItemRef, AttributeRef):
+            continue
+        try:
+            new = ref.get()
+        except IndexError:
+            return False
+        # Which places share an object is among the tokens.
+        if uses[id(old)] == 1 and not uses[id(new)] and is_equal_container(new, old):
+            uses[id(new)], found = 1, True
+            _follow(snapshot, {id(old): new}, [i])
+    return found
 
 
 def _inside(places: Sequence[Slot | Holder], copies: dict[int, Any]) -> list[int]:

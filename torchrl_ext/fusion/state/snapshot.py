@@ -37,6 +37,7 @@ class Snapshot(Walk):
 
     Attributes:
         addresses: Those of the tensors, at `mark`.
+        replacements: How often it has taken in other tensors or containers without a walk.
         renewed: For some holders that `renew` has replaced, the slots and holders inside them.
     """
 
@@ -49,6 +50,7 @@ class Snapshot(Walk):
         followed: Collection[str] = (),
     ) -> None:
         self.addresses: list[int] = []
+        self.replacements = 0
         self.renewed: dict[frozenset[int], tuple[list[int], list[int]]] = {}
         self._rebound: set[int] = set()
         self._lasting = self._passing = TensorMarks()
@@ -196,6 +198,7 @@ class Snapshot(Walk):
         for i in replaced:
             self.tensors[i] = self.slots[i].ref.get()
         self.mark_rebound(replaced)
+        self.replacements += 1
         return replaced
 
     def distrust(self) -> None:
@@ -232,6 +235,7 @@ class Snapshot(Walk):
         return (
             type(value) is Tensor
             and is_plain(value)
+            and not (value.is_conj() or value.is_neg())
             and not (value.requires_grad or vars(value) or f"{path}.grad" in self.followed)
         )
 

@@ -81,7 +81,7 @@ class Tracker:
         return snapshot
 
     def is_current(self) -> bool:
-        """Whether the snapshot holds, once it has taken in any plain tensors that are new."""
+        """Whether the snapshot holds, once it has taken in new tensors and equal containers."""
         if (snapshot := self.snapshot) is None:
             return False
         for ref, _ in snapshot.places.values():
@@ -89,8 +89,10 @@ class Tracker:
                 snapshot.objects.mark_place(ref, ref.get())
         if snapshot.untouched():
             return True
+        has_followed = renewal.follow_equal_containers(snapshot)
+        snapshot.replacements += has_followed
         if not (replaced := snapshot.follow_tensors()):
-            return False
+            return has_followed and snapshot.untouched()
         if self._layout is not None and not self._layout.holds_for(snapshot.tensors, replaced):
             self._layout = None
         self._regraded = {}

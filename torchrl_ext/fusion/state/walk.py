@@ -297,7 +297,8 @@ class Walk:
                 self._seen[id(tensor)] = (path, tensor)
                 self._enter_attributes(vars(tensor), path, depth)
         has_history = self.with_gradients and not tensor.is_leaf
-        return type(tensor), learnt, has_history, first, len(self.slots) - slots
+        is_lazy = tensor.is_conj() or tensor.is_neg()  # No view describes those.
+        return type(tensor), learnt, has_history, is_lazy, first, len(self.slots) - slots
 
     def _enter_gradient(self, leaf: Tensor, path: str, depth: int) -> None:
         if not is_plain(gradient := (ref := GradientRef(leaf)).get()):
