@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Iterable
+from functools import partial
 from types import MethodType
 from typing import Any, Literal
 
@@ -86,6 +87,24 @@ def rollout(
         torch.Size([4, 100, 1])
     """
     options = Options.decode(fuse)
+    plainly = partial(
+        env.rollout,
+        max_steps,
+        policy,
+        callback,
+        actions=actions,
+        auto_reset=auto_reset,
+        auto_cast_to_device=auto_cast_to_device,
+        break_when_any_done=break_when_any_done,
+        break_when_all_done=break_when_all_done,
+        return_contiguous=return_contiguous,
+        tensordict=tensordict,
+        set_truncated=set_truncated,
+        out=out,
+        trust_policy=trust_policy,
+        storing_device=storing_device,
+        set_state=set_state,
+    )
     if (
         not options.traces
         or torch.is_grad_enabled()
@@ -97,27 +116,14 @@ def rollout(
         or (not auto_reset and tensordict is None)
         or (set_truncated and not _truncated_keys(env))
     ):
-        return env.rollout(
-            max_steps,
-            policy,
-            callback,
-            actions=actions,
-            auto_reset=auto_reset,
-            auto_cast_to_device=auto_cast_to_device,
-            break_when_any_done=break_when_any_done,
-            break_when_all_done=break_when_all_done,
-            return_contiguous=return_contiguous,
-            tensordict=tensordict,
-            set_truncated=set_truncated,
-            out=out,
-            trust_policy=trust_policy,
-            storing_device=storing_device,
-            set_state=set_state,
-        )
+        return plainly()
     until: Until = "any" if break_when_any_done or break_when_any_done is None else "never"
     until = "all" if break_when_all_done else until
     device = None if storing_device is None else torch.device(storing_device)
     runner = _Runners.of(env).get(policy, trust_policy, until, options, device)
+    if runner.leaves_to_torchrl(max_steps):
+        runner.plain_steps -= (result := plainly()).shape[-1]
+        return result
     start = (
         env.reset(tensordict, set_state=set_state) if auto_reset else env.maybe_reset(tensordict)
     )
@@ -137,7 +143,7 @@ class _Runner:
         self, step: RolloutStep, options: Options, device: torch.device | None, patience: int
     ) -> None:
         self._step, self._options, self._device = step, options, device
-        self._plain_steps = (
+        self.plain_steps = (
             patience * options.for_short_runs().plain_steps
         )  # Those left before it traces.
         self.planner: Planner[RolloutStep] | None = None
@@ -151,7 +157,7 @@ class _Runner:
             if self._is_plain() or not steps:
                 row, carry = step(carry)
                 steps.add_row(row)
-                self._plain_steps -= 1
+                self.plain_steps -= 1
                 continue
             self.planner = self.planner or Planner(step, self._options, math.inf, None, True)
             room = min(count - len(steps), max(FIRST_ROWS, len(steps)))
@@ -162,8 +168,12 @@ class _Runner:
             steps.add_row(step.last(carry))
         return steps
 
+    def leaves_to_torchrl(self, max_steps: int) -> bool:
+        """Whether no step of such a rollout would be replayed. TorchRL's own loop is quicker."""
+        return self.plain_steps >= max_steps or (self.planner is not None and self.planner.on_stock)
+
     def _is_plain(self) -> bool:
-        return self._plain_steps > 0 or (self.planner is not None and self.planner.on_stock)
+        return self.plain_steps > 0 or (self.planner is not None and self.planner.on_stock)
 
 
 class _Runners(KeptTraces):

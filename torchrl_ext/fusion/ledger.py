@@ -96,7 +96,7 @@ class Ledger:
         ahead = self.promised if math.isinf(self._total) or not self._total else self._total
         known = INVESTMENT * ahead * plain
         if cause is not None and self._causes[cause] + self._weight > RECURRENCES:
-            return min(self._balance, self._saved_since_set_up) + known
+            return min(self._balance, self._saved_since_set_up / 2) + known  # Estimates err.
         return self._balance + known
 
     def spend(self, cost: float) -> None:
