@@ -23,6 +23,7 @@ from torchrl_ext.modules.agent import Policy
 from torchrl_ext.training.evaluation import evaluate_run
 from torchrl_ext.training.export import export_policy
 from torchrl_ext.training.learner import Learner
+from torchrl_ext.training.signals import StopRequest
 from torchrl_ext.training.trained import TrainedRun
 
 pytestmark = pytest.mark.filterwarnings("error:torchrl_ext")
@@ -178,8 +179,10 @@ def test_what_cannot_work_is_refused(name, settings, message, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize(("frames", "fused"), [(3000, False), (5000, True)])
+@pytest.mark.parametrize(("frames", "fused"), [(500, False), (3000, False), (50_000, True)])
 def test_auto_fuses_the_update_of_a_run_that_has_many(frames, fused):
     settings = {"total_frames": frames, "algo.updates_per_frame": 0.25, "algo.random_frames": 0}
     learner = Learner(load_config("dqn", settings.items()), Ranks(CPU), None)
-    assert learner.algorithm._updates.fused == fused
+    learner.iterate(StopRequest())
+    assert learner.summary()["update_path"] == ("fused" if fused else "stock")
+    assert fused or "too short" in learner.summary()["update_reason"]

@@ -55,7 +55,7 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
     Examples:
         >>> from torchrl_ext import SyncDataCollector, make_env
         >>> env = make_env("torch:CartPole", num_envs=16)
-        >>> collector = SyncDataCollector(env, frames_per_batch=4096, total_frames=8192)
+        >>> collector = SyncDataCollector(env, frames_per_batch=4096, total_frames=8192, fuse=True)
         >>> [tuple(batch.shape) for batch in collector]
         [(16, 256), (16, 256)]
         >>> collector.plan.path

@@ -11,6 +11,9 @@ from torchrl_ext.fusion.options import Options, SetUp
 from torchrl_ext.fusion.trace.work import Work
 
 ALLOWANCE = 2_800_000.0  # Microseconds of set-up that need no savings to pay for them.
+# An update has a few paths from the start. If compiling the first has taken the allowance, the
+# traces of the others may take this share of it again, as they would run plainly for long.
+OVERDRAFT, FIRST_SET_UPS = 0.2, 10
 SECOND_TRY = 600_000.0  # What a slower path may spend, when a faster one has used that up.
 INVESTMENT = 0.05  # Of a run whose length is known, this share may go into set-up too.
 IDLE_SHARE = 0.03  # Of the time on the plain path, this goes into set-up, and as much into retries.
@@ -45,7 +48,7 @@ class Ledger:
     def __init__(self, options: Options, total_steps: float = 0) -> None:
         self.options, self.steps, self.promised = options, 0, 0
         self._total, self._balance = total_steps, ALLOWANCE
-        self._saved_since_set_up, self._set_up_at = 0.0, 0
+        self._saved_since_set_up, self._set_up_at, self._set_ups = 0.0, 0, 0
         self._compiled_kinds: set[Hashable] = set()
         self._causes: Counter[str] = Counter()
         self._changes: Counter[str] = Counter()
@@ -97,6 +100,8 @@ class Ledger:
         known = INVESTMENT * ahead * plain
         if cause is not None and self._causes[cause] + self._weight > RECURRENCES:
             return min(self._balance, self._saved_since_set_up / 2) + known  # Estimates err.
+        if self._compiled_kinds and 0 < self._set_ups <= FIRST_SET_UPS:
+            return self._balance + known + OVERDRAFT * ALLOWANCE
         return self._balance + known
 
     def spend(self, cost: float) -> None:
@@ -107,6 +112,7 @@ class Ledger:
         if cause is not None:
             self._causes[cause] += self._weight
         self._saved_since_set_up, self._set_up_at = 0.0, self.steps
+        self._set_ups += 1
 
     def try_another_path(self) -> None:
         self._balance = max(self._balance, SECOND_TRY)

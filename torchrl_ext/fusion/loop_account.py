@@ -16,6 +16,7 @@ from torchrl_ext.fusion.state.tracker import Tracker
 from torchrl_ext.fusion.trace.work import Work
 
 MAX_DEBT = 250_000.0  # Microseconds. It is high, as a path that is left is left for good.
+MAX_MISSES = 16  # Steps in a row that no trace holds for, and for which none can be paid.
 
 
 class LoopAccount:
@@ -30,7 +31,7 @@ class LoopAccount:
         self.audit_times = AuditTimes()
         self.last_change: str | None = None
         self._options, self._ledger, self._builder, self._state = options, ledger, builder, state
-        self._traces = self._walked = self._steps = self._missed = 0
+        self._traces = self._walked = self._steps = self._missed = self._misses_in_a_row = 0
         self._trace_cost = self._replaying = self._watching = 0.0
         self._callbacks: int | None = None  # In the step that has the fewest.
         self._cause = "the step keeps changing"  # Of the last trace.
@@ -55,7 +56,8 @@ class LoopAccount:
         budget = self._ledger.budget(self._builder.plain_cost)
         if is_free or self._trace_cost + costs.building(tree) <= budget:
             return True
-        if tree.traces < 2 or self._options.owned:
+        self._misses_in_a_row += 1
+        if tree.traces < 2 or self._options.owned or self._misses_in_a_row > MAX_MISSES:
             raise self._over_budget()
         self._missed += 1
         return False
@@ -98,6 +100,8 @@ class LoopAccount:
             self.end_run()
 
     def replayed(self, steps: int, snapshot: Snapshot) -> None:
+        if steps:
+            self._misses_in_a_row = 0
         callbacks = steps * (self._callbacks or 0)
         replaying = costs.RUN + steps * self._builder.step_cost + costs.CALLBACK * callbacks
         glance = costs.GLANCE * len(snapshot.objects)

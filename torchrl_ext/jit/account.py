@@ -6,7 +6,7 @@ import math
 
 from torchrl_ext.fusion import CallGraph, Guard, Ledger, OverBudget, Work, costs
 
-AUDIT_WALKS = 10  # An audit describes all of the state so often.
+AUDIT_WALKS = 5  # An audit describes all of the state so often.
 UNSEEN_CALL = 300.0  # Microseconds that a function is taken to need before it has been watched.
 MAX_DEBT = 8_000.0  # Microseconds.
 LOSING_CALLS = 16  # A steady call that loses reports after so many.
@@ -78,6 +78,8 @@ class Account:
         if cost > (budget := self.budget(cause)):
             raise self.over_budget(cost - budget, cause, fork)
         self.ledger.begin_set_up(cause)
+        self.ledger.spend(self._costs["objects"])  # The walks that have led here belong to it.
+        self._costs["objects"] = 0.0
 
     def over_budget(
         self, missing: float, cause: str | None = None, fork: Guard | None = None

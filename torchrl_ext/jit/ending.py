@@ -27,7 +27,7 @@ from torchrl_ext.jit.pytree import Structure, Unflattener, apply_edits
 
 CASE = "case"  # The column that says which ending a row has, once there are several.
 
-_version = attrgetter("_version")
+_count_of_writes = attrgetter("_version")
 
 Row = dict[str, Tensor]  # By column.
 
@@ -317,7 +317,7 @@ def _raise_versions(tensors: Sequence[Any], rises: Sequence[tuple[int, int]], ti
     counted = [*map(tensors.__getitem__, positions)]
     try:
         scaled = steps if times == 1 else [step * times for step in steps]
-        set_versions(counted, map(add, map(_version, counted), scaled))
+        set_versions(counted, map(add, map(_count_of_writes, counted), scaled))
     except RuntimeError:  # A tensor that was made in inference mode has no count.
         _raise_versions(
             tensors, [each for each in rises if not tensors[each[0]].is_inference()], times

@@ -69,6 +69,7 @@ class CallStep:
     """A graph, the copies of the arguments that it reads, and the ending of each of its paths.
 
     Attributes:
+        cause: The change that has left it without traces, if one has.
         load_cost: What its last replay has paid for its arguments.
         columns: The name of each column of the rows, by its dtype, size and device and a count.
         generators: Those that some trace has drawn from.
@@ -86,6 +87,7 @@ class CallStep:
         ledger = context.account.ledger
         self.graph = CallGraph(name, ledger, roots, context.seals, context.followed.paths)
         self.load_cost = self.copies.cost()
+        self.cause: str | None = None
         self.endings: list[Ending] = []
         self.columns: dict[tuple[Any, ...], str] = {}
         self.generators: list[torch.Generator] = []

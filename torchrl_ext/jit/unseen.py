@@ -13,7 +13,7 @@ from torch import Tensor
 from torchrl_ext.fusion import Snapshot, TupleItemRef, namespace, tensor_guard
 from torchrl_ext.jit.arguments import copy_memory
 
-_use_count, _version = methodcaller("_use_count"), attrgetter("_version")
+_use_count, _count_of_writes = methodcaller("_use_count"), attrgetter("_version")
 
 
 class Unseen:
@@ -67,7 +67,7 @@ class Unseen:
     def _count(self) -> list[int]:
         return [
             *map(Tensor.data_ptr, self._tensors),
-            *map(_version, self._counted),
+            *map(_count_of_writes, self._counted),
             *map(_use_count, self._tensors),
             *map(torch._C._storage_Use_Count, self._storages),
             *map(sys.getrefcount, self._held),

@@ -25,7 +25,6 @@ class Variants:
 
     Attributes:
         refusal: Why such calls are left to Python; None while they are not.
-        cause: The change for which the latest step needs a new trace, if there was one.
         set_up_cost: What the next trace is expected to cost.
         pattern: That of such arguments, once a call has been repeated.
         one_by_one: Whether Python has to take each row of a mapped call by itself.
@@ -38,7 +37,6 @@ class Variants:
         self.threads = Threads()
         self.pattern: Pattern | None = None
         self._context, self._roots = context, roots
-        self.cause: str | None = None
         self.set_up_cost = 0.0
         self._ledger, self._seen_version = context.account.ledger, context.followed.version
 
@@ -54,7 +52,7 @@ class Variants:
         except Exception as error:
             raise Unfusable(f"its objects cannot be read ({error!r:.200})") from error
         if step.has_traces and (patched := step.graph.state.patched()):
-            self.cause = patched
+            step.cause = patched
             step.forget()
         if step.disturbed or (look and (step.has_traces or self.threads.reason)):
             self.check_threads(step, arguments, afresh=step.disturbed)
@@ -84,16 +82,14 @@ class Variants:
 
     def begin_set_up(self, step: CallStep) -> None:
         """Raise `OverBudget` unless the ledger can pay for one more trace of this step."""
-        graph, cause = step.graph, self.cause
+        graph, cause = step.graph, None if step.has_traces else step.cause
         if cause is None and (path := graph.other_shape()):
             cause = f"the shape of {path}"
         walks = AUDIT_WALKS * costs.WALK * len(graph.snapshot.tokens)
         cost = max(walks, self.set_up_cost) + graph.build_cost
         self._context.account.begin_set_up(cost, cause, graph.tree.last_fork)
-        self.cause = None
 
     def replayed(self) -> None:
-        self.cause = None
         self._ledger.forgive_changes()
 
     def note_change(self, step: CallStep, before: Snapshot, after: Snapshot) -> None:
@@ -153,10 +149,9 @@ class Variants:
                 return self._use(step)
             if not changed and self._adapt(step, old, new, changed := paths):
                 return self._choose(arguments)
-        self.cause = changed[0]
-        if not self.steps[0].has_traces:
-            return self._start_over(self.steps[0])
-        return self._add(arguments)
+        step = self._add(arguments) if self.steps[0].has_traces else self._start_over(self.steps[0])
+        step.cause = changed[0]
+        return step
 
     def _adapt(self, step: CallStep, old: Snapshot, new: Snapshot, changed: list[str]) -> bool:
         """Make some of the changes not matter from now on. Says whether it could."""

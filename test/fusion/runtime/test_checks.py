@@ -250,6 +250,6 @@ def test_the_reference_of_a_capture_does_what_the_generated_kernels_do():
     expected = state["x"].clone()
     state["x"].fill_(1)
     runs = list(built._plan.schedule.runs())
-    Launcher(runs, built._memory, {}, None)._interpret()
+    Launcher(runs, built.memory, {}, None)._interpret()
     assert [each.backend.name for each in runs] == ["cpp", "eager", "cpp"]
     torch.testing.assert_close(state["x"], expected)
