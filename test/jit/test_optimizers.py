@@ -153,7 +153,12 @@ def test_gradients_that_are_views_of_one_tensor_stay_so(uncompiled):
     compare(script)
 
 
-def test_sizes_modes_and_frozen_layers_come_and_go_without_new_traces(looks, uncompiled):
+def test_sizes_modes_and_frozen_layers_come_and_go_without_new_traces(
+    looks, uncompiled, monkeypatch
+):
+    # So small an update gains only once it is compiled.
+    monkeypatch.setattr("torchrl_ext.fusion.Ledger.is_losing", lambda *_: False)
+
     def script(wrap):
         learner = Learner()
         learner.model.insert(1, nn.Dropout(0.3)).insert(1, nn.BatchNorm1d(8, affine=False))

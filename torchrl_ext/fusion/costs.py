@@ -35,6 +35,7 @@ WATCHED_CALL = 15.0
 TRACED_CALL = 80.0  # With the ops that usually go with it, at the least.
 TRACED_OP, BUILT_OP, JITTERED_OP = 350.0, 200.0, 300.0
 TRACED_RUNS = 4  # So often do a trace and its checks run the step's kernels.
+AUDITED_TENSOR = 100.0
 AUDITED_BYTES = 25  # Of the state that a function writes, so many are checked in a microsecond.
 COMPILER, KERNEL = 250_000.0, 8_000.0  # To start the compiler, and for each kernel.
 

@@ -119,13 +119,13 @@ class Ledger:
         self._changes.clear()
         self._clear_debt()
 
-    def ran(self, steps: int, cost: float, plain: float) -> None:
-        """Count one run, with all that it has cost, and what its steps would have cost plainly."""
+    def ran(self, steps: int, cost: float, plain: float, runs: int = 1) -> None:
+        """Count like runs, with all that they have cost, and what their steps would plainly."""
         if cost < plain:
             self._earn(plain - cost)
         if (loss := cost - MARGIN * plain) > 0:
-            self._debt, self._worst = self._debt + loss, max(self._worst, loss)
-            self._losing_runs += 1
+            self._debt, self._worst = self._debt + loss, max(self._worst, loss / runs)
+            self._losing_runs += runs
             self._losing_steps += steps
         elif self._debt + loss > 0:
             self._debt += loss

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from torchrl_ext.fusion import CallGraph, Guard, Ledger, OverBudget, Work, costs
+from torchrl_ext.fusion import CallGraph, Guard, Ledger, OverBudget, Snapshot, Work, costs
 
 AUDIT_WALKS = 5  # An audit describes all of the state so often.
 UNSEEN_CALL = 300.0  # Microseconds that a function is taken to need before it has been watched.
@@ -36,21 +36,25 @@ class Account:
         self._costs["objects"] += costs.WALK * objects
         self._walk_cause = cause
 
-    def replayed(self, graph: CallGraph, calls: int, copied: float, is_steady: bool) -> None:
-        """`copied` is what it costs to load the arguments of one run."""
-        runs = calls if is_steady else 1
+    def replayed(self, graph: CallGraph, calls: int, copied: float) -> None:
+        """Count one run. `copied` is what it has cost to load its arguments."""
         self.plain, self._has_work = graph.builder.plain_cost, True
-        fixed = costs.STEADY_RUN if is_steady else costs.RUN * 3 / 4
-        self._costs["arguments"] += runs * copied
-        self._costs["objects"] += runs * graph.watching_cost
-        self._costs["graph"] += runs * fixed + calls * graph.step_cost
+        parts = copied, graph.watching_cost, costs.RUN * 3 / 4 + calls * graph.step_cost
+        for name, part in zip(self._costs, parts, strict=True):
+            self._costs[name] += part
         self._count(calls)
-        each_run = fixed + copied + graph.watching_cost
-        graph.audit_times.replayed(calls, runs * each_run + calls * graph.step_cost)
+        graph.audit_times.replayed(calls, sum(parts))
+
+    def replayed_steadily(self, graph: CallGraph, calls: int, copied: float) -> None:
+        """Count so many runs of one call each."""
+        cost = calls * _steady_cost(graph, copied)
+        self.ledger.steps += calls
+        self.ledger.ran(calls, cost, calls * graph.builder.plain_cost, runs=calls)
+        graph.audit_times.replayed(calls, cost)
 
     def steady_calls(self, graph: CallGraph, copied: float, until_audit: tuple[int, bool]) -> float:
         """How many calls may be made before the next report."""
-        cost = costs.STEADY_RUN + copied + graph.watching_cost + graph.step_cost
+        cost = _steady_cost(graph, copied)
         calls = graph.audit_times.steps_left(cost, *until_audit)
         if cost > graph.builder.plain_cost:
             return min(calls, LOSING_CALLS)
@@ -117,6 +121,16 @@ class Account:
         self._calls += calls
         self.ledger.steps += calls
         self._plain_costs += calls * self.plain
+
+
+def audit_cost(snapshot: Snapshot) -> float:
+    """Of describing and saving this state for one audit, besides its bytes."""
+    walks = AUDIT_WALKS * costs.WALK * len(snapshot.tokens)
+    return walks + costs.AUDITED_TENSOR * len(snapshot.tensors)
+
+
+def _steady_cost(graph: CallGraph, copied: float) -> float:
+    return costs.STEADY_RUN + copied + graph.watching_cost + graph.step_cost
 
 
 def _keeps_changing(cause: str) -> str:

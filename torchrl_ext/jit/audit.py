@@ -32,7 +32,7 @@ from torchrl_ext.fusion import (
     version_of,
     visible_code,
 )
-from torchrl_ext.jit.account import AUDIT_WALKS
+from torchrl_ext.jit.account import audit_cost
 from torchrl_ext.jit.arguments import Arguments, Call
 from torchrl_ext.jit.isolation import Isolation
 from torchrl_ext.jit.methods import Exchanged, Method
@@ -202,8 +202,7 @@ class Audit:
                 raise _FunctionError(error) from None
         if witness is not None:
             self._account.watched(witness.work)
-            walks = AUDIT_WALKS * costs.WALK * len(self._before.tokens)
-            self._spend(walks + costs.WATCHED_CALL * witness.work.calls)
+            self._spend(audit_cost(self._before) + costs.WATCHED_CALL * witness.work.calls)
         if self._signals.handled:
             return None
         if witness is not None and witness.is_over_budget:

@@ -186,7 +186,7 @@ class Calls:
                 answers.ready.extend(step.graph.missed_calls)  # Those of a call that did not end.
                 if done := len(results) - row:
                     variants.replayed()
-                    self._account.replayed(step.graph, done, step.load_cost, is_steady=False)
+                    self._account.replayed(step.graph, done, step.load_cost)
                     if count == 1 and not (arguments.call.mapped or self._context.owned):
                         self._make_steady(variants, step, arguments)
                     return

@@ -46,7 +46,10 @@ class Steady:
         self.variants, self.step, self.settings, self._made = variants, step, settings, 0
         self._pattern, self._single, self._calls = pattern, single, calls
         self._state, self._snapshot = step.graph.state, step.graph.snapshot
-        self._followed, self._version = step.context.followed, step.context.followed.version
+        self._followed, self._followed_version = (
+            step.context.followed,
+            step.context.followed.version,
+        )
         self._facts, tree = step.facts, step.graph.tree
         self._only_returns = not (tree.rebound or tree.generators) and all(
             ending.only_returns for ending in step.endings
@@ -63,7 +66,7 @@ class Steady:
         """Tell the account of the calls since the last report, and give their number."""
         made, step = self._made, self.step
         if made:
-            step.context.account.replayed(step.graph, made, step.load_cost, is_steady=True)
+            step.context.account.replayed_steadily(step.graph, made, step.load_cost)
             self._calls, self._made = self._calls - made, 0
         return made
 
@@ -80,7 +83,7 @@ class Steady:
         step, state, snapshot, single = self.step, self._state, self._snapshot, self._single
         try:
             if (
-                self._followed.version != self._version
+                self._followed.version != self._followed_version
                 or self.variants.threads.need_a_look()
                 or not snapshot.untouched()
                 or not state.pins.untouched()

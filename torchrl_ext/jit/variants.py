@@ -5,8 +5,8 @@ A module that goes back and forth between `train()` and `eval()` gives two.
 
 from __future__ import annotations
 
-from torchrl_ext.fusion import Snapshot, Threads, Unfusable, costs
-from torchrl_ext.jit.account import AUDIT_WALKS
+from torchrl_ext.fusion import Snapshot, Threads, Unfusable
+from torchrl_ext.jit.account import audit_cost
 from torchrl_ext.jit.accumulators import count_hooks, find_hooked
 from torchrl_ext.jit.arguments import Arguments
 from torchrl_ext.jit.pattern import Pattern
@@ -85,8 +85,7 @@ class Variants:
         graph, cause = step.graph, None if step.has_traces else step.cause
         if cause is None and (path := graph.other_shape()):
             cause = f"the shape of {path}"
-        walks = AUDIT_WALKS * costs.WALK * len(graph.snapshot.tokens)
-        cost = max(walks, self.set_up_cost) + graph.build_cost
+        cost = max(audit_cost(graph.snapshot), self.set_up_cost) + graph.build_cost
         self._context.account.begin_set_up(cost, cause, graph.tree.last_fork)
 
     def replayed(self) -> None:
