@@ -1,6 +1,7 @@
 """`fuse` on TorchRL's updates, as a multiple of the plain function's rate, beside torch.compile."""
 
 import argparse
+import importlib.util
 import itertools
 import tempfile
 import time
@@ -46,6 +47,35 @@ def contenders(name, width, device, with_compile):
     }
 
 
+def acting(name):
+    """One action for one observation, from a 64x64 network or from Stable-Baselines3's policy."""
+    import torch
+    from torch import nn
+
+    from torchrl_ext import fuse
+
+    def contender(wrap):
+        if name == "network":
+            layers = nn.Linear(3, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 4)
+            network = nn.Sequential(*layers)
+            act = wrap(lambda x: network(x).argmax().item())
+        else:
+            from stable_baselines3 import PPO
+
+            act = wrap(PPO("MlpPolicy", "Pendulum-v1", device="cpu").policy.forward)
+        observation = torch.randn(1, 3)
+
+        @torch.no_grad()
+        def run():
+            for _ in range(100):
+                act(observation)
+            return 100
+
+        return run
+
+    return {"plain": lambda: contender(lambda act: act), "ours": lambda: contender(fuse)}
+
+
 def first_calls(name):
     """Seconds for three calls. The first fills the optimiser's state, and the second compiles."""
     import updates
@@ -56,7 +86,7 @@ def first_calls(name):
     start, update = time.perf_counter(), fuse(update)
     for _ in range(3):
         update(draw())
-    assert update.plan.compiled
+    assert update.plan.path == "fused"
     return time.perf_counter() - start
 
 
@@ -72,6 +102,10 @@ def main():
     from torchrl_ext import resolve_device
 
     device = resolve_device(options.device)
+    for name in ("network", "Stable-Baselines3"):
+        if name == "network" or importlib.util.find_spec("stable_baselines3"):
+            rates = measure(acting(name), device.synchronize, warm_ups=30)
+            print(f"one action, {name}: {rates['ours'] / rates['plain']:.1f}x", flush=True)
     for width, name in itertools.product((64, 256), updates.BATCH):
         torch.compiler.reset()  # Past its limit of recompilations, it would run the plain function.
         entries = contenders(name, width, device.torch, not options.no_compile)
