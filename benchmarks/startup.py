@@ -8,24 +8,19 @@ import time
 
 from speed import confine
 
-LENGTHS = [(16, 64), (16, 256), (16, 1024), (16, 5696), (4096, 384)]
 
-
-def collect(library, num_envs, steps, seed):
-    """Seconds from the end of the imports to the last batch."""
+def collect(seed):
+    """Seconds from the end of the imports to the first batch."""
     import torch
+    import torchrl.collectors  # noqa: F401
     import workloads
-    from torchrl.collectors import Collector
 
     from torchrl_ext import SyncDataCollector
 
     start = time.perf_counter()
     torch.manual_seed(seed)
-    options = {"frames_per_batch": 64 * num_envs, "total_frames": steps * num_envs}
-    options |= {"fuse": True} if library == "fused" else {}
-    cls = Collector if library == "stock" else SyncDataCollector
-    env, policy = workloads.cartpole(num_envs), workloads.discrete_policy()
-    for _ in cls(env, policy, auto_register_policy_transforms=False, **options):
+    env, policy = workloads.cartpole(16), workloads.discrete_policy()
+    for _ in SyncDataCollector(env, policy, frames_per_batch=1024, total_frames=1024, fuse=True):
         pass
     return time.perf_counter() - start
 
@@ -63,23 +58,13 @@ def fresh(call, cache, module="startup"):
 def main():
     confine(1)
     for title, call in (
-        ("First batch", "collect('fused', 16, 64, {})"),
+        ("First batch", "collect({})"),
         ("First PPO iteration", "learn({})"),
     ):
         with tempfile.TemporaryDirectory() as cache:
             cold, warm = (fresh(call.format(seed), cache) for seed in (0, 1))
         print(
             f"{title}: {cold:.1f} s cold, {warm:.1f} s from the cache with another seed", flush=True
-        )
-    for num_envs, steps in LENGTHS:
-        with tempfile.TemporaryDirectory() as cache:
-            ours, stock = (
-                fresh(f"collect({name!r}, {num_envs}, {steps}, 0)", cache)
-                for name in ("auto", "stock")
-            )
-        print(
-            f"{num_envs} envs, {steps} steps, cold: auto {ours:.2f} s, stock {stock:.2f} s",
-            flush=True,
         )
 
 

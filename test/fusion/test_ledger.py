@@ -5,8 +5,8 @@ import math
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchrl_ext.fusion import Ledger, Options, SetUp, Work
-from torchrl_ext.fusion.ledger import ALLOWANCE
+from torchrl_ext.fusion import Ledger, Options, SetUp, Work, costs
+from torchrl_ext.fusion.ledger import ALLOWANCE, COMPILING_ALLOWANCE
 
 FUNCTION, AUTO = Options(set_up=SetUp.IF_AFFORDABLE), Options.decode("auto")
 microseconds = st.floats(5, 5000)
@@ -34,6 +34,17 @@ def test_set_up_stays_within_the_allowance_and_the_savings(events):
         ledger.ran(steps, steps * plain / 2, steps * plain)
         net -= steps * plain / 2
         assert net <= ALLOWANCE + 1
+
+
+@given(st.lists(st.integers(1, 300)))
+def test_compiling_stays_within_both_allowances(sizes):
+    ledger, spent = Ledger(FUNCTION), 0.0
+    for i, size in enumerate(sizes):
+        work = Work(calls=size, ops=size, kinds={(i, kind) for kind in range(size)})
+        if ledger.compiles(work):
+            ledger.compiled(work.kinds, is_first=False)
+            spent += costs.compiling(work.kinds)
+    assert spent <= ALLOWANCE + COMPILING_ALLOWANCE <= 3_000_000
 
 
 def test_one_slow_run_now_and_then_is_no_reason_to_leave():

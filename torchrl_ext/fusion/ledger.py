@@ -10,10 +10,10 @@ from torchrl_ext.fusion import costs
 from torchrl_ext.fusion.options import Options, SetUp
 from torchrl_ext.fusion.trace.work import Work
 
-ALLOWANCE = 2_800_000.0  # Microseconds of set-up that need no savings to pay for them.
-# An update has a few paths from the start. If compiling the first has taken the allowance, the
-# traces of the others may take this share of it again, as they would run plainly for long.
-OVERDRAFT, FIRST_SET_UPS = 0.2, 10
+# Microseconds of set-up that need no savings to pay for them. A slower core stays within 3 s.
+ALLOWANCE = 2_200_000.0
+# Compiling is sure to save, and a trace is not. So up to half of its cost comes out of this.
+COMPILING_ALLOWANCE = 800_000.0
 SECOND_TRY = 600_000.0  # What a slower path may spend, when a faster one has used that up.
 INVESTMENT = 0.05  # Of a run whose length is known, this share may go into set-up too.
 IDLE_SHARE = 0.03  # Of the time on the plain path, this goes into set-up, and as much into retries.
@@ -47,8 +47,9 @@ class Ledger:
 
     def __init__(self, options: Options, total_steps: float = 0) -> None:
         self.options, self.steps, self.promised = options, 0, 0
-        self._total, self._balance = total_steps, ALLOWANCE
-        self._saved_since_set_up, self._set_up_at, self._set_ups = 0.0, 0, 0
+        self._total = total_steps
+        self._balance, self._for_compiling = ALLOWANCE, COMPILING_ALLOWANCE
+        self._saved_since_set_up, self._set_up_at = 0.0, 0
         self._compiled_kinds: set[Hashable] = set()
         self._causes: Counter[str] = Counter()
         self._changes: Counter[str] = Counter()
@@ -86,12 +87,15 @@ class Ledger:
         cost = costs.compiling(work.kinds - self._compiled_kinds)
         # Enough has to be left for the next trace, or that path would run plainly.
         left = self._balance + self.promised * saved - costs.trace(work)
-        return not cost or cost <= left
+        return not cost or cost - self._allowed_for(cost) <= left
 
     def compiled(self, kinds: set[Hashable], is_first: bool) -> None:
         """Count the kernels for these `Work.kinds`. A loop's first are free, as it has asked."""
         if not is_first:
-            self.spend(costs.compiling(kinds - self._compiled_kinds))
+            cost = costs.compiling(kinds - self._compiled_kinds)
+            allowed = self._allowed_for(cost)
+            self._for_compiling -= allowed
+            self.spend(cost - allowed)
         self._compiled_kinds |= kinds
 
     def budget(self, plain: float, cause: str | None = None) -> float:
@@ -100,8 +104,6 @@ class Ledger:
         known = INVESTMENT * ahead * plain
         if cause is not None and self._causes[cause] + self._weight > RECURRENCES:
             return min(self._balance, self._saved_since_set_up / 2) + known  # Estimates err.
-        if self._compiled_kinds and 0 < self._set_ups <= FIRST_SET_UPS:
-            return self._balance + known + OVERDRAFT * ALLOWANCE
         return self._balance + known
 
     def spend(self, cost: float) -> None:
@@ -112,7 +114,6 @@ class Ledger:
         if cause is not None:
             self._causes[cause] += self._weight
         self._saved_since_set_up, self._set_up_at = 0.0, self.steps
-        self._set_ups += 1
 
     def try_another_path(self) -> None:
         self._balance = max(self._balance, SECOND_TRY)
@@ -166,6 +167,9 @@ class Ledger:
     @property
     def _weight(self) -> int:
         return LATE_RECURRENCE if self.steps - self._set_up_at > SETTLED_STEPS else 1
+
+    def _allowed_for(self, compiling: float) -> float:
+        return min(compiling / 2, self._for_compiling)
 
     def _gain_of_compiling(self, work: Work) -> float:
         saved = costs.replay(work, compiled=False) - costs.replay(work, compiled=True)

@@ -83,11 +83,17 @@ def _exposed(schedule: Schedule, block: Block) -> tuple[bool, set[Buffer]]:
     may_fail = undecided or any(fails for fails, _ in later)
     written = {buffer for _, buffers in later for buffer in buffers}
     for run in reversed(schedule.bodies[block]):
-        for kernel in reversed(run.kernels) if isinstance(run, Run) else ():
-            if may_fail := may_fail or kernel.may_fail:
-                assert isinstance(run, Run)
-                everything = (view.buffer for op in run.ops for view in op.writes)
-                written.update(everything if kernel.writes is None else kernel.writes)
+        if not isinstance(run, Run):
+            continue
+        exposes_all = False
+        for kernel in reversed(run.kernels):
+            may_fail = may_fail or kernel.may_fail
+            if may_fail and kernel.writes is None:
+                exposes_all = True
+            elif may_fail:
+                written.update(kernel.writes or ())
+        if exposes_all:
+            written.update(view.buffer for op in run.ops for view in op.writes)
     return may_fail, written
 
 

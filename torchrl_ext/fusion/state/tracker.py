@@ -17,6 +17,7 @@ from torchrl_ext.fusion.state.pins import Code, Pins
 from torchrl_ext.fusion.state.refs import ConstantRef, Root, WeakRef
 from torchrl_ext.fusion.state.settings_ref import SettingsRef
 from torchrl_ext.fusion.state.snapshot import Snapshot
+from torchrl_ext.switches import NO_GARBAGE_COLLECTION
 
 
 class Tracker:
@@ -59,7 +60,10 @@ class Tracker:
     def look(self) -> Snapshot:
         """A new snapshot. It is not adopted."""
         roots = self.roots if self.snapshot is None else self.snapshot.roots
-        snapshot = Snapshot(roots, self._sealed, self._names, self._with_gradients, self._followed)
+        with NO_GARBAGE_COLLECTION:  # A large walk would set off full collections.
+            snapshot = Snapshot(
+                roots, self._sealed, self._names, self._with_gradients, self._followed
+            )
         self.walked += len(snapshot.tokens)
         return snapshot
 
