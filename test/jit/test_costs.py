@@ -1,5 +1,8 @@
 """What a function may cost beside the plain one. All of this goes by counts."""
 
+import platform
+import subprocess
+import sys
 import types
 
 import pytest
@@ -171,3 +174,27 @@ def test_a_trace_keeps_no_more_temporaries_than_the_plain_call(monkeypatch, unco
     monkeypatch.setattr(Buffers, "create", spy)
     compare(lambda wrap: wrap(iterate)(torch.rand(100)))
     assert len(made) > 60 and max(most) <= 4
+
+
+PEAK_OF_A_TRACE = """
+import torch
+from torchrl_ext import fuse
+from torchrl_ext.devices.memory import memory_held
+
+@fuse
+def iterate(values):
+    for _ in range(60):
+        values = 1 + 0.9 * values
+    return values.max()
+
+values, before = torch.rand(1_000_000), memory_held("VmHWM")
+iterate(values)
+print(iterate.plan.path, (memory_held("VmHWM") - before) >> 20)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is about glibc's heap")
+def test_the_pages_of_480_mib_of_freed_temporaries_are_not_kept():
+    path, grown = subprocess.check_output([sys.executable, "-c", PEAK_OF_A_TRACE]).split()
+    assert path == b"fused" and int(grown) < 150

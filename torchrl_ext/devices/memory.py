@@ -1,7 +1,8 @@
-"""How much memory this process may use."""
+"""How much memory this process has, and may use."""
 
 from __future__ import annotations
 
+import ctypes
 import math
 import os
 import re
@@ -24,6 +25,12 @@ def memory_held(field: str = "RssAnon") -> int:
     status = Path("/proc/self/status")
     found = re.search(rf"{field}:\s+(\d+)", status.read_text()) if status.exists() else None
     return 1024 * int(found[1]) if found else 0
+
+
+def release_free_memory() -> None:
+    """Give the system the pages of freed blocks, which glibc keeps."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(ctypes.c_size_t(0))
 
 
 def memory_left_by_ulimit() -> float:

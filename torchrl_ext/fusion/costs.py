@@ -34,6 +34,7 @@ FIRST_TRACE = 250_000.0  # Imports, caches and a full garbage collection.
 WATCHED_CALL = 15.0
 TRACED_CALL = 80.0  # With the ops that usually go with it, at the least.
 TRACED_OP, BUILT_OP, JITTERED_OP = 350.0, 200.0, 300.0
+BUILD = 40_000.0  # Besides its ops: to link a program, and check its kernels at their first use.
 TRACED_RUNS = 4  # So often do a trace and its checks run the step's kernels.
 AUDITED_TENSOR = 100.0
 AUDITED_BYTES = 25  # Of the state that a function writes, so many are checked in a microsecond.
@@ -79,7 +80,7 @@ def compiling(new_kinds: Collection[Hashable]) -> float:
 
 
 def building(tree: Tree) -> float:
-    return BUILT_OP * sum(len(block.ops) for block in tree.blocks())
+    return BUILD + BUILT_OP * sum(len(block.ops) for block in tree.blocks())
 
 
 def least_overhead(scheduled: Schedule) -> tuple[int, int]:

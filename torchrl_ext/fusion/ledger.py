@@ -10,10 +10,11 @@ from torchrl_ext.fusion import costs
 from torchrl_ext.fusion.options import Options, SetUp
 from torchrl_ext.fusion.trace.work import Work
 
-# Microseconds of set-up that need no savings to pay for them. A slower core stays within 3 s.
-ALLOWANCE = 2_200_000.0
+# Microseconds of set-up that need no savings to pay for them. It is meant to be 3 s at most, and
+# an old core takes longer than `costs` expects.
+ALLOWANCE = 1_800_000.0
 # Compiling is sure to save, and a trace is not. So up to half of its cost comes out of this.
-COMPILING_ALLOWANCE = 800_000.0
+COMPILING_ALLOWANCE = 900_000.0
 SECOND_TRY = 600_000.0  # What a slower path may spend, when a faster one has used that up.
 INVESTMENT = 0.05  # Of a run whose length is known, this share may go into set-up too.
 IDLE_SHARE = 0.03  # Of the time on the plain path, this goes into set-up, and as much into retries.

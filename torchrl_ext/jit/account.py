@@ -32,9 +32,9 @@ class Account:
         self._costs["arguments"] += costs.VALUE * values
         self._costs["graph"] += costs.RUN / 4
 
-    def walked(self, objects: int, cause: str) -> None:
+    def walked(self, objects: int, cause: str | None = None) -> None:
         self._costs["objects"] += costs.WALK * objects
-        self._walk_cause = cause
+        self._walk_cause = cause or self._walk_cause
 
     def replayed(self, graph: CallGraph, calls: int, copied: float) -> None:
         """Count one run. `copied` is what it has cost to load its arguments."""

@@ -166,7 +166,8 @@ class Variants:
         return new
 
     def _start_over(self, step: CallStep) -> CallStep:
-        step.graph.state.adopt(step.graph.state.look())
+        step.graph.state.adopt(new := step.graph.state.look())
+        self._context.account.walked(len(new.tokens))
         step.forget()
         return step
 

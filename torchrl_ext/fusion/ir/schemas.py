@@ -31,6 +31,7 @@ SIZE_ARGUMENTS = {
 _SIZED_BY_OFFSETS = {"_padded_dense_to_jagged_forward"}
 
 
+@functools.cache
 def name_of(target: Any) -> str:
     """The name without namespace or overload: "add_" for `aten.add_.Tensor`."""
     return target if target is RECEIVE else target._schema.name.partition("::")[2]
@@ -38,13 +39,24 @@ def name_of(target: Any) -> str:
 
 def arguments(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """Every argument but the `out=` ones, by name, in order, with defaults filled in."""
-    named = {}
-    for i, argument in enumerate(target._schema.arguments):
-        if not argument.is_out:
-            default = argument.default_value
-            default = tuple(default) if isinstance(default, list) else default
-            named[argument.name] = args[i] if i < len(args) else kwargs.get(argument.name, default)
-    return named
+    return {
+        name: args[i] if i < len(args) else kwargs.get(name, default)
+        for i, name, default in _parameters(target)
+    }
+
+
+@functools.cache
+def _parameters(target: Any) -> list[tuple[int, str, Any]]:
+    """The place, the name and the default of each."""
+    found = [
+        (i, each.name, each.default_value, each.is_out)
+        for i, each in enumerate(target._schema.arguments)
+    ]
+    return [
+        (i, name, tuple(default) if isinstance(default, list) else default)
+        for i, name, default, is_out in found
+        if not is_out
+    ]
 
 
 def written(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:

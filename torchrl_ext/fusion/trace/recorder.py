@@ -12,6 +12,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from torchrl_ext.devices.memory import release_free_memory
 from torchrl_ext.devices.resolve import BACKENDS
 from torchrl_ext.fusion.errors import Unfusable
 from torchrl_ext.fusion.ir import dispatcher, schemas
@@ -38,6 +39,9 @@ from torchrl_ext.fusion.trace.work import TorchDispatchMode, Work
 
 aten = torch.ops.aten
 
+# Records are allocated inside the blocks of freed temporaries, which then fit no new ones. So free
+# pages are given back whenever the ops have written so much.
+RELEASE_BYTES = 32 << 20
 MAX_OPS = 20_000
 
 
@@ -83,6 +87,7 @@ class Recorder:
         self.in_callback = False  # Stays set if a callback raises.
         self._dry_run, self._exact, self._tentative = dry_run, exact, tentative or dry_run
         self._counts: set[Buffer] = set()
+        self._releases = 0
         self._used_by_callbacks: dict[int, torch.UntypedStorage] = {}
 
     def refuse(self, reason: str) -> None:
@@ -299,6 +304,9 @@ class Recorder:
             raise
         self.watch.work.add_op(target, args, result)
         self.on_work(self.watch.work)
+        if (due := self.watch.work.nbytes // RELEASE_BYTES) > self._releases:
+            self._releases = due
+            release_free_memory()
         if not self.refusal and not schemas.only_reshapes(target):
             # Only now, because the op may have resized an `out=` tensor.
             op.kwargs = {
