@@ -6,6 +6,7 @@ from support.compare import check_against_stock
 from support.envs import Drift, Ticking, actor, drift, linear_policy
 from torch import nn
 
+from torchrl_ext.fusion import ledger
 from torchrl_ext.fusion.backends.cpp import matmul
 
 pytestmark = pytest.mark.filterwarnings("error:torchrl_ext")
@@ -23,7 +24,22 @@ def test_sizes_that_hardly_ever_repeat_are_left_to_python():
     assert "test_costs.py:" in ours.plan.reason and "costs more than it saves" in ours.plan.reason
 
 
-def test_objects_that_take_longer_to_watch_than_the_step_to_run():
+@pytest.mark.parametrize("fuse", ["auto", True])
+def test_traces_beyond_the_allowance_wait_in_a_run_with_no_end(fuse, monkeypatch):
+    monkeypatch.setattr(ledger, "ALLOWANCE", 80_000)
+    plans = []
+
+    def between(collector, index):
+        plans.append(getattr(collector, "plan", None))
+
+    check_against_stock(lambda: (drift(), linear_policy()), "fused", 20, 50, between, fuse)
+    first = plans[20]
+    assert (first.path == "stock") == ("waits for step" in first.reason) == (fuse == "auto")
+
+
+def test_objects_that_take_longer_to_watch_than_the_step_to_run(monkeypatch):
+    monkeypatch.setattr(ledger, "ALLOWANCE", 1e8)  # So that its first traces do not wait.
+
     class Looks(nn.Linear):
         def forward(self, x):
             return super().forward(x) + self.table[0]

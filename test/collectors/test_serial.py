@@ -9,6 +9,7 @@ from torchrl import envs
 from torchrl.envs import GymEnv, GymWrapper, ParallelEnv, SerialEnv, TransformedEnv
 
 from torchrl_ext.collectors import parallel
+from torchrl_ext.fusion import costs
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:torchrl_ext")]
 
@@ -148,3 +149,9 @@ def test_parallel_env(outside, monkeypatch):
     for collector in exactly(build, reason=None):
         collector.shutdown()
     assert made
+
+
+def test_gymnasiums_own_envs_are_not_charged_a_look_at_all_objects_each(monkeypatch):
+    monkeypatch.setattr(costs, "GLANCE", 0.4)  # As if there were over ten times as many objects.
+    ours, _ = check_against_stock(cartpoles(8, usual), "split", 10, 32)
+    assert ours.plan.reason == THROUGH

@@ -101,6 +101,9 @@ class Planner(Generic[S]):
         if self._loop is None:
             return Plan("stock", reason)
         compiled, ledger = self._loop.builder.compiled, self._ledger
+        if ledger.waits and not self._options.plain_steps:
+            wait = f"tracing its large step waits for step {ledger.plain_until:,}, unless fuse=True"
+            return Plan("stock", "; ".join([*self._reasons, wait]))
         if self._tried is not None and ledger.must_weigh and not self._options.owned:
             if not ledger.repays_tracing(self._tried):
                 return Plan("stock", "; ".join([*self._reasons, TOO_SHORT]))
@@ -114,7 +117,7 @@ class Planner(Generic[S]):
         if self._loop is not None:
             self._loop.builder.begin_batch()
         while self._resume() and at < output.steps:
-            if self._loop is not None and self._ledger.steps >= self._options.plain_steps:
+            if self._loop is not None and not self._ledger.waits:
                 at = self._run(self._loop, output, at)
             else:
                 row, self.carry = self.step(self.carry)

@@ -43,12 +43,13 @@ class Ledger:
 
     Attributes:
         steps: Those so far, on any path.
+        plain_until: A loop leaves its steps to Python until there have been so many.
         promised: The steps that the caller is about to ask for, where the total is not known.
     """
 
     def __init__(self, options: Options, total_steps: float = 0) -> None:
         self.options, self.steps, self.promised = options, 0, 0
-        self._total = total_steps
+        self._total, self.plain_until = total_steps, options.plain_steps
         self._balance, self._for_compiling = ALLOWANCE, COMPILING_ALLOWANCE
         self._saved_since_set_up, self._set_up_at = 0.0, 0
         self._compiled_kinds: set[Hashable] = set()
@@ -68,12 +69,28 @@ class Ledger:
         """Whether the run may be too short for a graph, which only its work can tell."""
         return self.options.set_up is SetUp.IF_REPAID and not math.isinf(self._total)
 
+    @property
+    def waits(self) -> bool:
+        return self.steps < self.plain_until
+
     def repays_tracing(self, work: Work, traces: int = FIRST_TRACES) -> bool:
         """Whether the steps ahead do, with or without compiling."""
         each = costs.trace(work) + 2 * costs.WALK * USUAL_OBJECTS
         set_up = costs.FIRST_TRACE + traces * each + (traces + 1) // 2 * costs.BUILT_OP * work.ops
         saved = self.steps_ahead * (costs.plain(work) - costs.replay(work, compiled=False))
         return saved + max(0.0, self._gain_of_compiling(work)) >= set_up
+
+    def weigh_first_traces(self, work: Work, each: float) -> None:
+        """A run with no end may yet be cut short, so traces beyond the allowance have to wait.
+
+        They do until the steps in Python have lost as much as they go beyond it.
+        """
+        missing = FIRST_TRACES * each - ALLOWANCE
+        if missing > 0 and self.options.set_up is SetUp.IF_REPAID and math.isinf(self._total):
+            plain = costs.plain(work)
+            saved = max(plain - costs.replay(work, compiled=True), IDLE_SHARE * plain)
+            self.plain_until = self.steps + math.ceil(missing / saved)
+            self._earn(missing)
 
     def compiles(self, work: Work) -> bool:
         """Whether a step of this work is to be compiled now."""

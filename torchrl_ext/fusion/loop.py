@@ -118,7 +118,7 @@ class FusedLoop:
     ) -> tuple[TensorDictBase, int]:
         """Fill the output from row `start`. Returns the carry, and the first row left unfilled.
 
-        Rows are left only after a refusal, or where `stops_at` says so.
+        Rows are left only after a refusal, where `stops_at` says so, or while the ledger waits.
         """
         self.carry, self._at = carry, start
         try:
@@ -126,7 +126,7 @@ class FusedLoop:
                 self._weigh(output)
             self._notice_changes(output)
             self._hold_views_still()
-            while self._at < output.steps and not self.stops_at(self.carry):
+            while self._at < output.steps and not (self.stops_at(self.carry) or self._ledger.waits):
                 if self._tree.traces and not output.takes(self._tree.row_spec):
                     self._run_plainly(output)  # Its first row was unusual.
                 elif self._replay(output):
@@ -296,7 +296,7 @@ class FusedLoop:
                 snapshot.mark_rebound(tree.rebound)
             self._state.set_layout(stop.layout)
             self.carry, self._last_layout, steps = stop.carry, stop.layout, stop.step - first
-        self._account.replayed(steps, snapshot)
+        self._account.replayed(steps, stop.glances, snapshot)
         if stop.error is not None and not isinstance(stop.error, Miscompiled):
             raise stop.error
         self._tracer.pending.extendleft(reversed(stop.calls))

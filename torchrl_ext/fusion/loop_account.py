@@ -67,6 +67,8 @@ class LoopAccount:
         self._trace_cost = costs.trace(work) + 3 * costs.WALK * objects
         if self._traces > FIRST_TRACES:
             self._ledger.spend(self._trace_cost)
+        elif self._traces == 1 and not self._options.owned:
+            self._ledger.weigh_first_traces(work, self._trace_cost)
         self.audit_times.traced(costs.plain(work), work.ops, objects)
         self.excuse_walks()
 
@@ -99,7 +101,7 @@ class LoopAccount:
             self._replaying += self._builder.plain_cost
             self.end_run()
 
-    def replayed(self, steps: int, snapshot: Snapshot) -> None:
+    def replayed(self, steps: int, glances: int, snapshot: Snapshot) -> None:
         if steps:
             self._misses_in_a_row = 0
         callbacks = steps * (self._callbacks or 0)
@@ -107,7 +109,7 @@ class LoopAccount:
         glance = costs.GLANCE * len(snapshot.objects)
         self._steps += steps
         self._replaying += replaying
-        self._watching += (1 + callbacks) * glance
+        self._watching += (1 + glances) * glance
         self.audit_times.replayed(steps, replaying + glance)
 
     def end_run(self) -> None:

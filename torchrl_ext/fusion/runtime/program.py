@@ -43,6 +43,7 @@ class Stop(NamedTuple):
     Attributes:
         step: The first step that was not completed.
         calls: The callbacks that this step has made already, and must not make again.
+        glances: How often all objects have been looked at, after a callback that might change one.
     """
 
     step: int
@@ -50,6 +51,7 @@ class Stop(NamedTuple):
     layout: Layout
     calls: list[RecordedCall]
     error: BaseException | None
+    glances: int = 0
 
 
 @dataclass
@@ -159,7 +161,7 @@ class Program:
         del self._output
         layout = self._layouts.get(cursor.finished, layout)
         data = memory.binding(layout).copy_out(snapshot, cursor.step > start)
-        return Stop(cursor.step, data, layout, calls, error)
+        return Stop(cursor.step, data, layout, calls, error, self._actions.callbacks.shared.glances)
 
     def entry(self, layout: Layout) -> int | None:
         return self._entries.get(layout)

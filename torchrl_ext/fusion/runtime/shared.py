@@ -24,11 +24,14 @@ class Shared:
     Args:
         used: The slots whose memory the graph reads or writes where it lies.
         in_reach: The slots that the callbacks are known to be able to get at.
+
+    Attributes:
+        glances: How often this run has asked whether all is untouched.
     """
 
     def __init__(self, used: Collection[int], in_reach: Collection[int]) -> None:
         self._used, self._in_reach = used, in_reach
-        self._objects = UndoLog()
+        self._objects, self.glances = UndoLog(), 0
         self._tensors: list[Tensor] = []
         self._aliases: list[Tensor] = []  # They survive `tensor.data = ...`.
         self._addresses: list[int] = []
@@ -48,9 +51,10 @@ class Shared:
             self._addresses = list(map(Tensor.data_ptr, self._tensors))
             writable = (found[i] for i in self._used if i in found and i in self._in_reach)
             self._writable = [as_bytes(tensor.untyped_storage()) for tensor in writable]
-        self._objects = snapshot.objects
+        self._objects, self.glances = snapshot.objects, 0
 
     def untouched(self) -> bool:
+        self.glances += 1
         return self._objects.untouched() and not self._moved()
 
     def edits(self) -> list[Edit]:
