@@ -47,6 +47,20 @@ def test_compiling_stays_within_both_allowances(sizes):
     assert spent <= ALLOWANCE + COMPILING_ALLOWANCE <= 3_000_000
 
 
+def test_only_the_first_small_set_ups_beside_a_program_may_overdraw():
+    def overdraws(cost=1000, is_fork=False):
+        ledger.consider(cost, is_fork)
+        return ledger.budget(100) > ALLOWANCE
+
+    ledger = Ledger(FUNCTION)
+    assert not overdraws()
+    ledger.built(0)
+    assert overdraws() and not overdraws(is_fork=True) and not overdraws(cost=1e6)
+    for _ in range(10):
+        ledger.begin_set_up(None)
+    assert not overdraws()
+
+
 def test_one_slow_run_now_and_then_is_no_reason_to_leave():
     ledger = Ledger(FUNCTION)
     for i in range(5000):

@@ -170,7 +170,7 @@ class Builder:
         main_thread = threading.current_thread() is threading.main_thread()
         inductor = None
         if self._compiles:
-            inductor = self._inductor.choose(tree, self._ledger.steps_ahead)
+            inductor = self._inductor.choose(tree, self._ledger.run_length)
         key = (tree, tree.version, self._compiles, len(self._cpp_options), main_thread, inductor)
         if key != self._key:
             self._key, self._program, self._device_graphs = key, None, None
@@ -214,7 +214,7 @@ class Builder:
         if self.compiled:
             self._ledger.compiled(self._kinds, is_first)
             self._has_compiled = True
-        self._ledger.spend(costs.building(tree))
+        self._ledger.built(costs.building(tree))
 
     def _check_reach(self, tree: Tree, snapshot: Snapshot) -> None:
         """The new values of a rebound slot stay inside the graph until the end of a run."""

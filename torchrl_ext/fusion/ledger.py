@@ -15,6 +15,9 @@ from torchrl_ext.fusion.trace.work import Work
 ALLOWANCE = 1_800_000.0
 # Compiling is sure to save, and a trace is not. So up to half of its cost comes out of this.
 COMPILING_ALLOWANCE = 900_000.0
+# An update takes a few forms before it settles, and would run plainly for long without them. So
+# once it has a program, its first small set-ups may take what compiling has left, and this too.
+OVERDRAFT, FIRST_SET_UPS, SMALL_SET_UP = 600_000.0, 10, 600_000.0
 SECOND_TRY = 600_000.0  # What a slower path may spend, when a faster one has used that up.
 INVESTMENT = 0.05  # Of a run whose length is known, this share may go into set-up too.
 IDLE_SHARE = 0.03  # Of the time on the plain path, this goes into set-up, and as much into retries.
@@ -51,7 +54,8 @@ class Ledger:
         self.options, self.steps, self.promised = options, 0, 0
         self._total, self.plain_until = total_steps, options.plain_steps
         self._balance, self._for_compiling = ALLOWANCE, COMPILING_ALLOWANCE
-        self._saved_since_set_up, self._set_up_at = 0.0, 0
+        self._saved_since_set_up, self._set_up_at, self._has_program = 0.0, 0, False
+        self._overdraft, self._set_ups = 0.0, 0
         self._compiled_kinds: set[Hashable] = set()
         self._causes: Counter[str] = Counter()
         self._changes: Counter[str] = Counter()
@@ -63,6 +67,10 @@ class Ledger:
         if self.options.set_up is not SetUp.IF_REPAID:
             return math.inf
         return FUTURE * self.steps if math.isinf(self._total) else self._total - self.steps
+
+    @property
+    def run_length(self) -> float:
+        return self.steps + self.steps_ahead
 
     @property
     def must_weigh(self) -> bool:
@@ -116,13 +124,23 @@ class Ledger:
             self.spend(cost - allowed)
         self._compiled_kinds |= kinds
 
+    def built(self, cost: float) -> None:
+        self.spend(cost)
+        self._has_program = True
+
+    def consider(self, cost: float, is_fork: bool) -> None:
+        """Grant or deny the overdraft for the next set-up. A guard may fork any number of times."""
+        is_early = self._has_program and self._set_ups < FIRST_SET_UPS
+        is_granted = is_early and cost <= SMALL_SET_UP and not is_fork
+        self._overdraft = self._for_compiling + OVERDRAFT if is_granted else 0.0
+
     def budget(self, plain: float, cause: str | None = None) -> float:
         """What may go into set-up now, for a step that costs `plain` in Python."""
         ahead = self.promised if math.isinf(self._total) or not self._total else self._total
         known = INVESTMENT * ahead * plain
         if cause is not None and self._causes[cause] + self._weight > RECURRENCES:
             return min(self._balance, self._saved_since_set_up / 2) + known  # Estimates err.
-        return self._balance + known
+        return self._balance + known + self._overdraft
 
     def spend(self, cost: float) -> None:
         self._balance -= cost
@@ -132,6 +150,7 @@ class Ledger:
         if cause is not None:
             self._causes[cause] += self._weight
         self._saved_since_set_up, self._set_up_at = 0.0, self.steps
+        self._set_ups += 1
 
     def try_another_path(self) -> None:
         self._balance = max(self._balance, SECOND_TRY)

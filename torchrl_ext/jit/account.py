@@ -79,6 +79,7 @@ class Account:
             cause: What has changed since the traces so far were taken, if anything has.
             fork: The guard that has made the last one necessary, if one has.
         """
+        self.ledger.consider(cost, is_fork=cause is None and fork is not None)
         if cost > (budget := self.budget(cause)):
             raise self.over_budget(cost - budget, cause, fork)
         self.ledger.begin_set_up(cause)

@@ -36,7 +36,7 @@ class InductorChoice:
         self._examined: object = None
         self._device: Device | None = None
 
-    def choose(self, tree: Tree, steps_ahead: float) -> InductorBackend | None:
+    def choose(self, tree: Tree, run_length: float) -> InductorBackend | None:
         if self.notes or self._mode == "off":
             return None
         if self._backend is None and self._examined != (key := (tree, tree.version)):
@@ -47,7 +47,7 @@ class InductorChoice:
             )
         if self._backend is None and self._device is not None:
             least = STEPS_WITH_CAPTURE if self._device.can_capture else STEPS_WITHOUT_CAPTURE
-            if steps_ahead >= least:
+            if run_length >= least:
                 self._backend = InductorBackend(self._device)
         return self._backend
 
