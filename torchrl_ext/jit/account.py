@@ -39,11 +39,12 @@ class Account:
     def replayed(self, graph: CallGraph, calls: int, copied: float) -> None:
         """Count one run. `copied` is what it has cost to load its arguments."""
         self.plain, self._has_work = graph.builder.plain_cost, True
-        parts = copied, graph.watching_cost, costs.RUN * 3 / 4 + calls * graph.step_cost
-        for name, part in zip(self._costs, parts, strict=True):
-            self._costs[name] += part
+        running, watching = costs.RUN * 3 / 4 + calls * graph.step_cost, graph.watching_cost
+        self._costs["arguments"] += copied
+        self._costs["objects"] += watching
+        self._costs["graph"] += running
         self._count(calls)
-        graph.audit_times.replayed(calls, sum(parts))
+        graph.audit_times.replayed(calls, copied + watching + running)
 
     def replayed_steadily(self, graph: CallGraph, calls: int, copied: float) -> None:
         """Count so many runs of one call each."""

@@ -46,10 +46,8 @@ class Steady:
         self.variants, self.step, self.settings, self._made = variants, step, settings, 0
         self._pattern, self._single, self._calls = pattern, single, calls
         self._state, self._snapshot = step.graph.state, step.graph.snapshot
-        self._followed, self._followed_version = (
-            step.context.followed,
-            step.context.followed.version,
-        )
+        self._followed = step.context.followed
+        self._followed_version = self._followed.version
         self._facts, tree = step.facts, step.graph.tree
         self._only_returns = not (tree.rebound or tree.generators) and all(
             ending.only_returns for ending in step.endings

@@ -48,15 +48,13 @@ def arguments(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dic
 @functools.cache
 def _parameters(target: Any) -> list[tuple[int, str, Any]]:
     """The place, the name and the default of each."""
-    found = [
-        (i, each.name, each.default_value, each.is_out)
-        for i, each in enumerate(target._schema.arguments)
-    ]
-    return [
-        (i, name, tuple(default) if isinstance(default, list) else default)
-        for i, name, default, is_out in found
-        if not is_out
-    ]
+    found = []
+    for i, argument in enumerate(target._schema.arguments):
+        if not argument.is_out:
+            default = argument.default_value
+            default = tuple(default) if isinstance(default, list) else default
+            found.append((i, argument.name, default))
+    return found
 
 
 def written(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:

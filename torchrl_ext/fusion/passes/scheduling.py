@@ -88,9 +88,8 @@ def _exposed(schedule: Schedule, block: Block) -> tuple[bool, set[Buffer]]:
         exposes_all = False
         for kernel in reversed(run.kernels):
             may_fail = may_fail or kernel.may_fail
-            if may_fail and kernel.writes is None:
-                exposes_all = True
-            elif may_fail:
+            if may_fail:
+                exposes_all |= kernel.writes is None
                 written.update(kernel.writes or ())
         if exposes_all:
             written.update(view.buffer for op in run.ops for view in op.writes)
