@@ -86,7 +86,7 @@ def first_calls(name):
     start, update = time.perf_counter(), fuse(update)
     for _ in range(3):
         update(draw())
-    assert update.plan.path == "fused"
+    assert update.plan.compiled
     return time.perf_counter() - start
 
 
