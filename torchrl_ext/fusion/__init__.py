@@ -18,7 +18,7 @@ from this file alone.
 from torchrl_ext.fusion import costs
 from torchrl_ext.fusion.builder import describe_compiler
 from torchrl_ext.fusion.calls import CallGraph
-from torchrl_ext.fusion.errors import OverBudget, Retry, Unfusable
+from torchrl_ext.fusion.errors import OverBudget, Retry, Site, Stack, Unfusable
 from torchrl_ext.fusion.ir.ops import Guard
 from torchrl_ext.fusion.ir.schemas import tensors_in
 from torchrl_ext.fusion.ir.traces import Layout, Trace, storage_id
@@ -31,7 +31,14 @@ from torchrl_ext.fusion.runtime.checking import STRIKES
 from torchrl_ext.fusion.runtime.interrupts import HeldSignals
 from torchrl_ext.fusion.runtime.outputs import OutputBuffer
 from torchrl_ext.fusion.runtime.single import SingleSteps
-from torchrl_ext.fusion.state.kinds import is_library, namespace, quiet_subclass
+from torchrl_ext.fusion.state.kinds import (
+    instance_layout,
+    is_code,
+    is_library,
+    is_library_class,
+    namespace,
+    quiet_subclass,
+)
 from torchrl_ext.fusion.state.moment import (
     Changes,
     Moment,
@@ -42,29 +49,31 @@ from torchrl_ext.fusion.state.moment import (
 )
 from torchrl_ext.fusion.state.pins import Code
 from torchrl_ext.fusion.state.reach import Reach, extent_of, overlaps
-from torchrl_ext.fusion.state.refs import ConstantRef, TupleItemRef, WeakRef
+from torchrl_ext.fusion.state.refs import AttributeRef, ConstantRef, ItemRef, TupleItemRef, WeakRef
 from torchrl_ext.fusion.state.renewal import replaced_holders
 from torchrl_ext.fusion.state.saving import SavedState
 from torchrl_ext.fusion.state.settings import torch_settings, visible_code
 from torchrl_ext.fusion.state.settings_ref import SettingsRef
 from torchrl_ext.fusion.state.shared_memory import SharedMemory
-from torchrl_ext.fusion.state.skips import MAX_INT, is_number
+from torchrl_ext.fusion.state.skips import KEPT, MAX_INT, Kept, is_number
 from torchrl_ext.fusion.state.snapshot import Snapshot
 from torchrl_ext.fusion.state.tensor_marks import tensor_guard
 from torchrl_ext.fusion.state.threads import Threads, busy_generators
 from torchrl_ext.fusion.state.walk import PARTS
 from torchrl_ext.fusion.trace.callbacks import HostCallback, RecordedCall, Shortcut, UnguardedCall
 from torchrl_ext.fusion.trace.host_kernels import HostKernel, calling_kernels, is_kernel
-from torchrl_ext.fusion.trace.watch import Step, locate
+from torchrl_ext.fusion.trace.watch import Step, call_watched, locate, stack_of, stack_of_error
 from torchrl_ext.fusion.trace.witness import Witness
 from torchrl_ext.fusion.trace.work import Meter, Work
 
 __all__ = [
+    "KEPT",
     "MAX_INT",
     "MIN_STEPS",
     "PARTS",
     "STRIKES",
     "TOO_SHORT",
+    "AttributeRef",
     "CallGraph",
     "Changes",
     "Code",
@@ -74,6 +83,8 @@ __all__ = [
     "HeldSignals",
     "HostCallback",
     "HostKernel",
+    "ItemRef",
+    "Kept",
     "Key",
     "Layout",
     "Ledger",
@@ -92,7 +103,9 @@ __all__ = [
     "SharedMemory",
     "Shortcut",
     "SingleSteps",
+    "Site",
     "Snapshot",
+    "Stack",
     "Step",
     "Threads",
     "Trace",
@@ -104,14 +117,18 @@ __all__ = [
     "Witness",
     "Work",
     "busy_generators",
+    "call_watched",
     "calling_kernels",
     "costs",
     "describe_compiler",
     "distinct",
     "extent_of",
     "flatten",
+    "instance_layout",
+    "is_code",
     "is_kernel",
     "is_library",
+    "is_library_class",
     "is_number",
     "is_plain",
     "locate",
@@ -120,6 +137,8 @@ __all__ = [
     "quiet_subclass",
     "replaced_holders",
     "set_versions",
+    "stack_of",
+    "stack_of_error",
     "storage_id",
     "tensor_guard",
     "tensors_in",

@@ -15,8 +15,9 @@ from torchrl_ext.fusion.audit_times import AuditTimes
 from torchrl_ext.fusion.builder import Builder
 from torchrl_ext.fusion.dump import Dump
 from torchrl_ext.fusion.errors import Miscompiled, Retry, Unfusable
-from torchrl_ext.fusion.ir.ops import Guard, Op
-from torchrl_ext.fusion.ir.traces import Layout
+from torchrl_ext.fusion.ir import schemas
+from torchrl_ext.fusion.ir.ops import Buffer, Guard, Op
+from torchrl_ext.fusion.ir.traces import Layout, Trace, storage_id
 from torchrl_ext.fusion.ir.tree import Block, Tree
 from torchrl_ext.fusion.ir.tree_spec import flatten
 from torchrl_ext.fusion.ledger import Ledger
@@ -79,6 +80,7 @@ class CallGraph:
         self.missed_calls: list[RecordedCall] = []
         self._tracer = Tracer(list, ledger.count_change)
         self._recorder: Recorder | None = None
+        self._results: list[Tensor] = []  # Of the trace under way.
         self.ended_in: Layout | None = None
         self._program: object = None
         self._single: SingleSteps | None = None
@@ -128,7 +130,8 @@ class CallGraph:
         step: Callable[[], tuple[TensorDictBase, Snapshot]],
         busy: Collection[torch.Generator],
         on_work: Callable[[Work], None],
-    ) -> None:
+        changing: Collection[Tensor],
+    ) -> Unfusable | None:
         """Add a trace to the tree. Whatever happens, the step's writes and draws are undone.
 
         Args:
@@ -136,6 +139,10 @@ class CallGraph:
             step: Gives its row, and the state that it has left.
             busy: Generators that another thread draws from, and so cannot be wound back.
             on_work: Is shown the work so far after each op, and may raise `Unfusable`.
+            changing: The state whose values differ from call to call, besides what it writes.
+
+        Returns:
+            The refusal that the next call is all but sure to meet, if there is one.
 
         Raises:
             Retry: Another try will go further.
@@ -152,12 +159,12 @@ class CallGraph:
         recorder.on_work = on_work
         try:
             row, carry = self._tracer.record(recorder, run, TensorDict())
-            if self._tracer.kept_a_lookup(recorder, afterwards[0]):
+            if self._tracer.kept_a_lookup(recorder, afterwards[0], *self._results):
                 raise Retry
             trace = self._tracer.conclude(recorder, afterwards[0], row, carry)
             assert trace is not None
         finally:
-            self._recorder = None
+            self._recorder, self._results = None, []
             self.written |= recorder.buffers.written_paths()
             recorder.buffers.undo(own_draws_only=True)
         self.dump.trace(trace, before)
@@ -170,6 +177,14 @@ class CallGraph:
         tree.add(trace)
         _check_outcomes(tree)
         self.tree = tree
+        buffers = recorder.buffers
+        sources = {buffers.by_storage.get(storage_id(each)) for each in changing} | buffers.written
+        guards = list(_on_changing_floats(trace, sources))
+        if not guards:
+            return None
+        refusal = Unfusable(_needs_the_value(guards[0]))
+        refusal.obstacles = [(guard.stack, _needs_the_value(guard)) for guard in guards]
+        return refusal
 
     def call(self, callback: HostCallback, data: TensorDictBase) -> TensorDictBase:
         """Make a callback from inside the step that is being traced."""
@@ -179,6 +194,7 @@ class CallGraph:
         """In the trace under way, refuse a tensor that leaves the step in an array's memory."""
         assert self._recorder is not None
         self._recorder.buffers.check_kept(tensor, name)
+        self._results.append(tensor)
 
     @contextmanager
     def unrecorded(self) -> Iterator[set[int]]:
@@ -256,13 +272,30 @@ def _check_outcomes(tree: Tree) -> None:
         if guard.sizes and len(block.edges) >= SIZE_OUTCOMES:
             raise Unfusable(
                 f"{guard.op.where} keeps giving new sizes, and each needs a trace. Weigh by the "
-                "mask, or use torch.where, in place of selecting by it"
+                "mask, or use torch.where, in place of selecting by it",
+                [guard.stack],
             )
         if guard.kind == "value" and not block.sized:
             floating = guard.op.reads[0].dtype.is_floating_point
             if len(block.edges) >= (FLOAT_OUTCOMES if floating else INTEGER_OUTCOMES):
-                raise Unfusable(
-                    f"{guard.op.where} needs the value of a number that keeps changing. Use "
-                    "item() in place of float(), torch's functions in place of math's, and an "
-                    "f-string in the logger's own call in place of other formatting"
-                )
+                raise Unfusable(_needs_the_value(guard), [guard.stack])
+
+
+def _on_changing_floats(trace: Trace, changing: set[Buffer | None]) -> Iterator[Guard]:
+    """A whole number is left out, as it may well be a flag or a count."""
+    changing |= {trace.layout.slots[i].buffer for i in trace.rebound}
+    for node in trace.nodes:
+        op = node.op if isinstance(node, Guard) else node
+        is_new = op.rng is not None or op.target is schemas.RECEIVE
+        if is_new or any(view.buffer in changing for view in op.reads):
+            changing.update(view.buffer for view in op.outputs)
+            if isinstance(node, Guard) and node.kind == "value" and node.reads_a_fraction:
+                yield node
+
+
+def _needs_the_value(guard: Guard) -> str:
+    return (
+        f"{guard.op.where} needs the value of a number that keeps changing. Use item() in place of "
+        "float(), torch's functions in place of math's, and an f-string in the logger's own call "
+        "in place of other formatting"
+    )

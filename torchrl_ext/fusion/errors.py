@@ -1,18 +1,55 @@
 """The ways in which a stage gives up. None reaches the user: each leads to a slower path."""
 
+from __future__ import annotations
+
+import types
+from collections.abc import Iterable
+from typing import NamedTuple
+
+
+class Site(NamedTuple):
+    """One instruction of a function, and the name of the module that this belongs to."""
+
+    code: types.CodeType
+    offset: int
+    module: str
+
+
+Stack = tuple[Site, ...]  # From the step's outermost frame.
+About = str | tuple[type, ...] | None
+
 
 class Unfusable(BaseException):
     """The step cannot be replayed faithfully; the message says why.
 
     It is no `Exception`, so that user code which catches those lets it through.
+
+    Args:
+        reason: The message.
+        at: Where the step does what is refused.
+        about: Where no line is known: the path of the state, or the types of the objects.
+
+    Attributes:
+        obstacles: Each such stack, with its own reason.
+        in_a_loop: Whether the loops around those are at fault, and not the lines themselves.
     """
+
+    def __init__(self, reason: str, at: Iterable[Stack] = (), about: About = None) -> None:
+        super().__init__(reason)
+        self.obstacles = [(stack, reason) for stack in at]
+        self.about, self.in_a_loop = about, False
 
 
 class OverBudget(Unfusable):
     """Setting up would cost more than the ledger allows at present."""
 
-    def __init__(self, reason: str = "tracing it costs more than it has saved so far") -> None:
-        super().__init__(reason)
+    def __init__(
+        self,
+        reason: str = "tracing it costs more than it has saved so far",
+        at: Iterable[Stack] = (),
+        about: About = None,
+    ) -> None:
+        super().__init__(reason, at, about)
 
 
 class Retry(BaseException):

@@ -19,6 +19,7 @@ COMPILING_ALLOWANCE = 900_000.0
 # once it has a program, its first small set-ups may take what compiling has left, and this too.
 OVERDRAFT, FIRST_SET_UPS, SMALL_SET_UP = 600_000.0, 10, 600_000.0
 SECOND_TRY = 600_000.0  # What a slower path may spend, when a faster one has used that up.
+SPLIT_ALLOWANCE = 1_800_000.0
 INVESTMENT = 0.05  # Of a run whose length is known, this share may go into set-up too.
 IDLE_SHARE = 0.03  # Of the time on the plain path, this goes into set-up, and as much into retries.
 
@@ -34,6 +35,15 @@ LOSSES = 3  # So many single ones may be bad luck, such as a walk after the user
 RECURRENCES, LATE_RECURRENCE, SETTLED_STEPS = 25, 10, 16
 
 
+class _Funds:
+    """What there is for set-up. The pieces of a split function have theirs in common."""
+
+    def __init__(self) -> None:
+        self.balance, self.for_compiling = ALLOWANCE, COMPILING_ALLOWANCE
+        self.compiled_kinds: set[Hashable] = set()
+        self.has_program, self.set_ups = False, 0
+
+
 class Ledger:
     """The account of one collector or one function, in the estimates of `costs`.
 
@@ -43,6 +53,7 @@ class Ledger:
     Args:
         options: Say when to set up.
         total_steps: Of the whole run. Infinite for one with no end, and 0 if it is not known.
+        shares: The ledger whose allowance and savings are this one's too.
 
     Attributes:
         steps: Those so far, on any path.
@@ -50,13 +61,13 @@ class Ledger:
         promised: The steps that the caller is about to ask for, where the total is not known.
     """
 
-    def __init__(self, options: Options, total_steps: float = 0) -> None:
+    def __init__(
+        self, options: Options, total_steps: float = 0, shares: Ledger | None = None
+    ) -> None:
         self.options, self.steps, self.promised = options, 0, 0
         self._total, self.plain_until = total_steps, options.plain_steps
-        self._balance, self._for_compiling = ALLOWANCE, COMPILING_ALLOWANCE
-        self._saved_since_set_up, self._set_up_at, self._has_program = 0.0, 0, False
-        self._overdraft, self._set_ups = 0.0, 0
-        self._compiled_kinds: set[Hashable] = set()
+        self._funds: _Funds = _Funds() if shares is None else shares._funds
+        self._saved_since_set_up, self._set_up_at, self._overdraft = 0.0, 0, 0.0
         self._causes: Counter[str] = Counter()
         self._changes: Counter[str] = Counter()
         self._debt = self._worst = 0.0
@@ -110,50 +121,54 @@ class Ledger:
         if options.set_up is SetUp.IF_REPAID:
             return self._gain_of_compiling(work) >= 0
         saved = costs.replay(work, compiled=False) - costs.replay(work, compiled=True)
-        cost = costs.compiling(work.kinds - self._compiled_kinds)
+        cost = costs.compiling(work.kinds - self._funds.compiled_kinds)
         # Enough has to be left for the next trace, or that path would run plainly.
-        left = self._balance + self.promised * saved - costs.trace(work)
+        left = self._funds.balance + self.promised * saved - costs.trace(work)
         return not cost or cost - self._allowed_for(cost) <= left
 
     def compiled(self, kinds: set[Hashable], is_first: bool) -> None:
         """Count the kernels for these `Work.kinds`. A loop's first are free, as it has asked."""
         if not is_first:
-            cost = costs.compiling(kinds - self._compiled_kinds)
+            cost = costs.compiling(kinds - self._funds.compiled_kinds)
             allowed = self._allowed_for(cost)
-            self._for_compiling -= allowed
+            self._funds.for_compiling -= allowed
             self.spend(cost - allowed)
-        self._compiled_kinds |= kinds
+        self._funds.compiled_kinds |= kinds
 
     def built(self, cost: float) -> None:
         self.spend(cost)
-        self._has_program = True
+        self._funds.has_program = True
 
     def consider(self, cost: float, is_fork: bool) -> None:
         """Grant or deny the overdraft for the next set-up. A guard may fork any number of times."""
-        is_early = self._has_program and self._set_ups < FIRST_SET_UPS
+        is_early = self._funds.has_program and self._funds.set_ups < FIRST_SET_UPS
         is_granted = is_early and cost <= SMALL_SET_UP and not is_fork
-        self._overdraft = self._for_compiling + OVERDRAFT if is_granted else 0.0
+        self._overdraft = self._funds.for_compiling + OVERDRAFT if is_granted else 0.0
 
     def budget(self, plain: float, cause: str | None = None) -> float:
         """What may go into set-up now, for a step that costs `plain` in Python."""
         ahead = self.promised if math.isinf(self._total) or not self._total else self._total
         known = INVESTMENT * ahead * plain
         if cause is not None and self._causes[cause] + self._weight > RECURRENCES:
-            return min(self._balance, self._saved_since_set_up / 2) + known  # Estimates err.
-        return self._balance + known + self._overdraft
+            return min(self._funds.balance, self._saved_since_set_up / 2) + known  # Estimates err.
+        return self._funds.balance + known + self._overdraft
 
     def spend(self, cost: float) -> None:
-        self._balance -= cost
+        self._funds.balance -= cost
 
     def begin_set_up(self, cause: str | None) -> None:
         """`cause` is what has made the traces so far useless, if something has."""
         if cause is not None:
             self._causes[cause] += self._weight
         self._saved_since_set_up, self._set_up_at = 0.0, self.steps
-        self._set_ups += 1
+        self._funds.set_ups += 1
+
+    def split(self) -> None:
+        """The function has been refused as a whole, and its pieces begin."""
+        self._funds.balance = max(self._funds.balance, SPLIT_ALLOWANCE)
 
     def try_another_path(self) -> None:
-        self._balance = max(self._balance, SECOND_TRY)
+        self._funds.balance = max(self._funds.balance, SECOND_TRY)
         self._changes.clear()
         self._clear_debt()
 
@@ -206,14 +221,14 @@ class Ledger:
         return LATE_RECURRENCE if self.steps - self._set_up_at > SETTLED_STEPS else 1
 
     def _allowed_for(self, compiling: float) -> float:
-        return min(compiling / 2, self._for_compiling)
+        return min(compiling / 2, self._funds.for_compiling)
 
     def _gain_of_compiling(self, work: Work) -> float:
         saved = costs.replay(work, compiled=False) - costs.replay(work, compiled=True)
         return self.steps_ahead * saved - costs.compiling(work.kinds)
 
     def _earn(self, amount: float) -> None:
-        self._balance += amount
+        self._funds.balance += amount
         self._saved_since_set_up += amount
 
     def _clear_debt(self) -> None:

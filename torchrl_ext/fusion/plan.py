@@ -26,3 +26,4 @@ class Plan:
     path: Literal["fused", "split", "stock"]
     reason: str
     compiled: bool = False
+    obstacles: tuple[str, ...] = ()

@@ -3,8 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 
-from torchrl_ext.fusion import CallGraph, Guard, Ledger, OverBudget, Snapshot, Work, costs
+from torchrl_ext.fusion import (
+    CallGraph,
+    Guard,
+    Ledger,
+    OverBudget,
+    Snapshot,
+    Stack,
+    Unfusable,
+    Work,
+    costs,
+)
 
 AUDIT_WALKS = 5  # An audit describes all of the state so often.
 UNSEEN_CALL = 300.0  # Microseconds that a function is taken to need before it has been watched.
@@ -23,6 +34,7 @@ class Account:
     def __init__(self, ledger: Ledger) -> None:
         self.ledger, self.plain = ledger, UNSEEN_CALL
         self._has_work = False
+        self._repeated: list[Stack] = []  # The backward passes that one call has run in a loop.
         self._calls, self._missing = 0, 0.0
         self._plain_costs = 0.0
         self._costs = dict.fromkeys(("arguments", "objects", "graph"), 0.0)
@@ -92,23 +104,28 @@ class Account:
     ) -> OverBudget:
         self._missing = max(missing, 1.0)
         if cause is not None:
-            return OverBudget(_keeps_changing(cause))
+            return OverBudget(_keeps_changing(cause), about=cause)
         if fork is not None:
             return OverBudget(
                 f"{fork.op.where} keeps giving new values, and tracing each costs more than it "
-                "has saved so far. Use torch.where, or keep the value in a tensor"
+                "has saved so far. Use torch.where, or keep the value in a tensor",
+                [fork.stack],
             )
-        return OverBudget(
+        refusal = OverBudget(
             "tracing it costs more than it has saved so far. Fuse a smaller part, such as one "
-            "minibatch's update, and let that branch on few values"
+            "minibatch's update, and let that branch on few values",
+            self._repeated,
         )
+        refusal.in_a_loop = True
+        return refusal
 
-    def watched(self, work: Work) -> None:
+    def watched(self, work: Work, backward_passes: list[Stack]) -> None:
         """A real call has been, so that only its calls of Python are known."""
+        self._repeated = [stack for stack, count in Counter(backward_passes).items() if count > 1]
         if not self._has_work:
             self.plain = costs.plain_from_calls(work.calls)
 
-    def end_run(self) -> tuple[int, str | None]:
+    def end_run(self) -> tuple[int, Unfusable | None]:
         """Report the calls so far. Gives how many to leave to Python from here on, and why."""
         spent, missing, cause = self._costs, self._missing, self._walk_cause
         if self._calls:
@@ -142,11 +159,15 @@ def _keeps_changing(cause: str) -> str:
     )
 
 
-def _why(largest: str, cause: str | None) -> str:
+def _why(largest: str, cause: str | None) -> Unfusable:
+    if largest == "objects" and cause is not None:
+        return Unfusable(_keeps_changing(cause), about=cause)
+    return Unfusable(_costs_more(largest))
+
+
+def _costs_more(largest: str) -> str:
     if largest == "arguments":
         return "moving its arguments costs more than a graph saves. Pass a few stacked tensors"
-    if largest == "objects" and cause is not None:
-        return _keeps_changing(cause)
     if largest == "objects":
         return "watching its Python objects costs more than a graph saves. Let it reach fewer"
     return "a replay costs more than the plain call. Fuse more at once, or use map() or repeat()"

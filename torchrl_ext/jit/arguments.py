@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import ctypes
+import dataclasses
+import itertools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase, is_tensor_collection
 from torch import Tensor
 
 from torchrl_ext.devices import CPU
-from torchrl_ext.fusion import Unfusable, costs, distinct, is_library, is_plain
+from torchrl_ext.fusion import Unfusable, costs, distinct, is_library, is_plain, namespace
 from torchrl_ext.jit.history import with_history
 from torchrl_ext.jit.numbers import Number, tensor_of
 from torchrl_ext.jit.pytree import TENSOR, Flattener, Structure
@@ -51,6 +54,36 @@ class Flat(NamedTuple):
     tensors: Sequence[Tensor]
 
 
+class Experience:
+    """What a function's earlier arguments have shown. Each goes by its order among those of its kind."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[int, Any] = {}  # None if they vary.
+        self._instances: dict[int, Any] = {}  # Likewise.
+        self._lists: dict[int, tuple[list[Any], int] | None] = {}  # None if they grow.
+        self.begin()
+
+    def begin(self) -> None:
+        self._orders = [itertools.count() for _ in range(3)]
+
+    def varies(self, value: Any) -> bool:
+        if self._numbers.setdefault(i := next(self._orders[0]), value) != value:
+            self._numbers[i] = None
+        return self._numbers[i] is None
+
+    def is_new(self, value: Any) -> bool:
+        if self._instances.setdefault(i := next(self._orders[1]), value) is not value:
+            self._instances[i] = None
+        return self._instances[i] is None
+
+    def grows(self, value: list[Any]) -> bool:
+        """Whether one has been passed again, and was longer then."""
+        last = self._lists.get(i := next(self._orders[2]), ([], 0))
+        has_grown = last is None or (last[0] is value and len(value) > last[1])
+        self._lists[i] = None if has_grown else (value, len(value))
+        return has_grown
+
+
 class Arguments(Flattener):
     """A tensor is a leaf if a copy with its strides is as good. Any other is state, as a module is.
 
@@ -59,11 +92,23 @@ class Arguments(Flattener):
         tensors: The leaves that are no numbers.
     """
 
-    def __init__(self, call: Call, varies: Callable[[Any], bool] = lambda _: False) -> None:
-        super().__init__(varies)
+    def __init__(self, call: Call, experience: Experience | None = None) -> None:
+        self._experience = experience or Experience()
+        self._experience.begin()
+        super().__init__(self._experience.varies)
         self.call = call
         self.structure = self.add((call.args, call.kwargs))
         self.tensors: list[Tensor] = [leaf for leaf in self.leaves if type(leaf) is Tensor]
+
+    def is_log(self, value: list[Any]) -> bool:
+        return self._experience.grows(value)
+
+    def is_data(self, value: Any) -> bool:
+        """A batch, and not an agent: it holds tensors and values, and is seldom passed twice."""
+        if not (self._experience.is_new(value) or dataclasses.is_dataclass(type(value))):
+            return False
+        (contents := _Data()).add(list(namespace(value).values()))
+        return not contents.objects and bool(contents.leaves)
 
     def is_constant(self, value: Any) -> bool:
         """The user's own enums, strings and numbers may have attributes, which are state."""
@@ -86,10 +131,11 @@ class Arguments(Flattener):
     def check(self, calls: int) -> None:
         """Refuse those that no graph can take, or that are too large to copy for so many calls."""
         for each in self.objects:
-            if is_tensor_collection(each) or type(each).__module__ == "numpy":
+            if is_tensor_collection(each) or isinstance(each, np.ndarray):
                 raise Unfusable(
                     f"it is given a {type(each).__name__}. Pass tensors and plain TensorDicts, "
-                    "as to_tensordict(), exclude() or torch.as_tensor() give them"
+                    "as to_tensordict(), exclude() or torch.as_tensor() give them",
+                    about=(type(each),),
                 )
         tensors = (t for t in self.tensors if not _can_lend(t))
         copied = sum(extent(t) * t.itemsize for t in tensors if t.is_cpu or extent(t) > t.numel())
@@ -98,6 +144,16 @@ class Arguments(Flattener):
                 f"its arguments span {copied >> 20} MiB, which each call would copy. Pass one "
                 "contiguous minibatch, or use map()"
             )
+
+
+class _Data(Flattener):
+    """Lists as objects all that a batch would not hold."""
+
+    def is_data(self, value: Any) -> bool:
+        return not self.objects and len(self.nodes) < 256
+
+    def describe_tensor(self, tensor: Tensor) -> Structure | None:
+        return None if tensor.requires_grad and tensor.is_leaf else super().describe_tensor(tensor)
 
 
 class Copies:

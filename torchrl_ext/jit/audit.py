@@ -27,6 +27,9 @@ from torchrl_ext.fusion import (
     Work,
     busy_generators,
     costs,
+    extent_of,
+    overlaps,
+    stack_of_error,
     storage_id,
     torch_settings,
     version_of,
@@ -35,7 +38,7 @@ from torchrl_ext.fusion import (
 from torchrl_ext.jit.account import audit_cost
 from torchrl_ext.jit.arguments import Arguments, Call
 from torchrl_ext.jit.isolation import Isolation
-from torchrl_ext.jit.methods import Exchanged, Method
+from torchrl_ext.jit.methods import Alias, Exchanged, Method
 from torchrl_ext.jit.numbers import asks_for_type, compares_objects, compares_types
 from torchrl_ext.jit.picture import Picture, Start
 from torchrl_ext.jit.pytree import Contents
@@ -84,12 +87,18 @@ def audit(
             made = Audit(variants, step, arguments, len(results), number, signals)
             made.run(replay_first and step.has_traces, results)
         return
+    except Unfusable as refusal:
+        if refusal.about is None and not isinstance(refusal, OverBudget) and not refusal.obstacles:
+            refusal.obstacles = [(stack_of_error(refusal), str(refusal))]
+        raise
     except _FunctionError as carried:
         (error,) = carried.args
     except Exception as failure:
         if failure is signals.error:
             raise
-        raise Unfusable(f"tracing failed ({failure!r:.300})") from failure
+        raise Unfusable(
+            f"tracing failed ({failure!r:.300})", [stack_of_error(failure)]
+        ) from failure
     try:
         raise error
     finally:
@@ -127,7 +136,7 @@ class Audit:
         if arguments.call.mapped:  # A row is made for its call, and only its tensors outlive that.
             self._row_tensors = tuple(Arguments(Call(len, self._call.args[:1], {})).tensors)
             named["argument 1"] = self._row_tensors
-        self._start = Start(moment, {**named, **self._call.kwargs})
+        self._start = Start(moment, {**named, **self._call.kwargs}, arguments.nodes)
         moment.add_generators(step.generators)
         self._busy = [] if step.context.owned else busy_generators(moment.list_generators())
         if variants.threads.may_draw:
@@ -137,6 +146,7 @@ class Audit:
         self._account, self._spent = step.context.account, 0.0
         self._made: list[RecordedCall] = []  # The calls to services, by whichever went first.
         self._exchanged: list[Exchanged] = []
+        self._aliases: list[Alias] = []
         self._outcomes: dict[Any, Hashable] = {}
         self._interpreted, self._is_new, self._has_passed = 0, True, False
 
@@ -201,14 +211,14 @@ class Audit:
             except Exception as error:
                 raise _FunctionError(error) from None
         if witness is not None:
-            self._account.watched(witness.work)
+            self._account.watched(witness.work, witness.backward_passes)
             self._spend(audit_cost(self._before) + costs.WATCHED_CALL * witness.work.calls)
         if self._signals.handled:
             return None
         if witness is not None and witness.is_over_budget:
             raise self._over_budget(costs.TRACED_CALL * witness.work.calls)
         if witness is not None and witness.refusal and not self._before.unready:
-            raise Unfusable(witness.refusal)
+            raise witness.refusal
         if settings != (torch.is_grad_enabled(), torch_settings()):
             raise Unfusable("it leaves a setting of torch changed. Use a `with` block")
         if not contents.keep_their_forms():
@@ -253,6 +263,11 @@ class Audit:
         if witness is not None:
             step.runs_backward |= "run_backward" in witness.builtins
             self._variants.check_hooks(step)
+        is_free = witness is not None and not step.context.owned
+        has_kept = is_free and step.context.followed.follow_kept(before, after, [])
+        if has_kept:
+            state.adopt(state.look())
+            return False
         if changed:
             self._variants.note_change(step, before, after)
             return False
@@ -260,9 +275,11 @@ class Audit:
             self._variants.note_warning()
             return False
         if truth.changes.obstacle:
-            raise Unfusable(truth.changes.obstacle)
+            raise truth.changes.obstacle
         if path := before.edited_and_dropped(after):
-            raise Unfusable(f"it changes and then replaces {path}, which is Python state")
+            raise Unfusable(
+                f"it changes and then replaces {path}, which is Python state", about=path
+            )
         if any(id(each) in self._rises for each in self._row_tensors):
             raise OneByOne
         if not step.context.owned:
@@ -284,7 +301,12 @@ class Audit:
             elif not is_record:
                 given.append(each)
         methods = [call.callback for call in self._made if isinstance(call.callback, Method)]
-        for key, method in {id(each.service): each for each in methods}.items():
+        for method, tensor, values in self._aliases:
+            extent, state = extent_of(tensor), (each.alias for each in self._moment.marks)
+            is_shared = overlaps(extent, map(extent_of, state)) or not tensor.equal(values)
+            if is_shared or sum(overlaps(extent, [each]) for each in picture.left) > 1:
+                raise Unfusable(f"{method} gives memory that stays shared", [method.stack])
+        for key, method in {id(each.service): each for each in methods if not each.is_pure}.items():
             self._step.isolations[key] = Isolation(method, self._before, given)
 
     def _trace(self, truth: Outcome, witness: Witness) -> bool:
@@ -437,5 +459,9 @@ class Audit:
             yield
         finally:
             if first:
-                self._made, self._exchanged = made, answers.exchanged
+                self._made, self._exchanged, self._aliases = (
+                    made,
+                    answers.exchanged,
+                    answers.aliases,
+                )
             answers.reset()

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
 import threading
 import warnings
 from collections.abc import Callable, Hashable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ import torch
 from torchrl_ext import upstream
 from torchrl_ext.fusion import (
     HeldSignals,
+    Ledger,
     Options,
     OverBudget,
     Plan,
@@ -21,7 +21,7 @@ from torchrl_ext.fusion import (
     Unfusable,
     torch_settings,
 )
-from torchrl_ext.jit.arguments import Arguments, Call, has_dense_rows
+from torchrl_ext.jit.arguments import Arguments, Call, Experience, has_dense_rows
 from torchrl_ext.jit.audit import audit
 from torchrl_ext.jit.pattern import Pattern
 from torchrl_ext.jit.pytree import MAX_NODES
@@ -30,7 +30,7 @@ from torchrl_ext.jit.steady import MISSED, Steady
 from torchrl_ext.jit.step import CallStep, Context, NotNow, OneByOne
 from torchrl_ext.jit.variants import Variants
 
-MAX_SIGNATURES = 8
+MAX_SIGNATURES, MAX_ROW_COUNTS = 8, 2
 OPTIONS = Options(set_up=SetUp.IF_AFFORDABLE)  # Those of `fuse`.
 
 
@@ -43,9 +43,11 @@ class Calls:
         options: By default, those of `fuse`.
         total_calls: See `Context`.
         owner: Likewise.
+        shares: Likewise. It makes this a piece of another function, which warns for it.
 
     Attributes:
         resting: How many more calls are left to Python unseen, as replays have been losing.
+        on_refusal: Is told why calls are left to Python, each time that this is found.
     """
 
     def __init__(
@@ -55,15 +57,20 @@ class Calls:
         options: Options | None = None,
         total_calls: int = 0,
         owner: object = None,
+        shares: Ledger | None = None,
     ) -> None:
-        self._context, self._roots = Context(name, options or OPTIONS, total_calls, owner), roots
+        self._context = Context(name, options or OPTIONS, total_calls, owner, shares)
+        self._roots = roots
+        self.on_refusal: Callable[[Unfusable], None] = lambda _: None
         self._account = self._context.account
         self.resting = self._resting_runs = 0  # Longer runs than those may still pay.
         self._variants: dict[Hashable, Variants | None] = {}
-        self._numbers: dict[int, Any] = {}  # By their order in the arguments; None if they vary.
+        self._experience = Experience()
+        self._row_counts: set[int] = set()
+        self._last_objects: list[Any] = []
         self._refusal = upstream.obstacle(with_torchrl=False)
         self._latest: CallStep | str | None = self._refusal  # The last call's step, or why none.
-        self._warned = False
+        self._warned = shares is not None
         self._steady: list[Steady] = []
         self._novel = 0  # Calls in a row with arguments of a new kind.
         self._calls, self._lock = 0, threading.Lock()
@@ -92,7 +99,7 @@ class Calls:
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         """Make one call."""
-        if self._steady and not _is_traced() and self._lock.acquire(False):
+        if self._steady and not is_traced() and self._lock.acquire(False):
             try:
                 settings = _settings()
                 for steady in self._steady:
@@ -111,7 +118,7 @@ class Calls:
         reason = self._refusal
         rests = self.resting > 0 and count <= self._resting_runs
         # Inside another trace it is part of that one, and a second thread does not wait.
-        if reason or rests or _is_traced() or not self._lock.acquire(blocking=False):
+        if reason or rests or is_traced() or not self._lock.acquire(blocking=False):
             self.resting -= count if rests else 0
             results += [call.single(i).make() for i in range(count)]
         else:
@@ -123,24 +130,34 @@ class Calls:
                 self._context.services.answers.reset()
                 self._calls += count
                 self._lock.release()
-        if reason and not self._warned:  # Only now: if the function has raised, it was at fault.
+        self._warn(reason, depth)  # Only now: if the function has raised, it was at fault.
+        return results
+
+    def notice(self, args: tuple[Any, ...]) -> None:
+        """Learn from the arguments of a plain call, so that the first trace knows what varies."""
+        with suppress(Unfusable):
+            Arguments(Call(len, args, {}), self._experience)
+
+    def _warn(self, reason: str | None, depth: int) -> None:
+        if reason and not self._warned:
             self._warned = True
             warnings.warn(
-                f"torchrl_ext: {self._context.name} runs unfused: {reason}.", stacklevel=2 + depth
+                f"torchrl_ext: {self._context.name} runs unfused: {reason}.", stacklevel=3 + depth
             )
-        return results
 
     def _weigh(self, count: int, reason: str | None) -> str | None:
         """After a run that had this reason for plain calls. Gives that, or the reason to rest."""
         calls, why = self._account.end_run()
-        if calls:
+        if why is not None:
             self.resting, self._resting_runs, self._steady = calls, 2 * count, []
-            self._latest = reason = reason or why
+            if reason is None:
+                self.on_refusal(why)
+            self._latest = reason = reason or str(why)
         return reason
 
     def _run(self, call: Call, count: int, results: list[Any]) -> str | None:
         """Add the results. Returns why some of the calls were plain ones, if they had to be."""
-        one_by_one, reason = call.mapped and count > 0 and not _can_map(call), None
+        one_by_one, reason = call.mapped and count > 0 and not self._can_map(call), None
         while len(results) < count and reason is None:
             variants, done = None, len(results)
             self._account.ledger.promised = count - done - 1
@@ -162,6 +179,8 @@ class Calls:
             except Unfusable as refusal:
                 may_pass = isinstance(refusal, OverBudget) and not self._context.owned
                 reason = self._refuse(None if may_pass else variants, str(refusal))
+                if reason != self._latest:
+                    self.on_refusal(refusal)
         self._latest = reason or self._latest
         self._account.ran_plainly(count - len(results))
         services = self._context.services
@@ -203,17 +222,19 @@ class Calls:
             calls = self._account.steady_calls(step.graph, step.load_cost, step.audit_terms)
             self._steady.insert(0, Steady(variants, step, pattern, _settings(), single, calls))
 
+    def _can_map(self, call: Call) -> bool:
+        """Each number of rows needs a graph. Any further one is left to the graph for one row."""
+        if len(self._row_counts) < MAX_ROW_COUNTS:
+            self._row_counts.add(len(call.args[0]))
+        try:
+            return len(call.args[0]) in self._row_counts and has_dense_rows(call.args[0])
+        except Unfusable:
+            return False
+
     def _flatten(self, call: Call) -> Arguments:
-        numbers, order = self._numbers, itertools.count()
-
-        def varies(value: Any) -> bool:
-            if numbers.setdefault(i := next(order), value) != value:
-                numbers[i] = None
-            return numbers[i] is None
-
         values = MAX_NODES  # If they are refused, it is for their number.
         try:
-            values = (arguments := Arguments(call, varies)).count
+            values = (arguments := Arguments(call, self._experience)).count
         finally:
             self._account.flattened(values)
         if _is_under_a_mode():
@@ -233,18 +254,26 @@ class Calls:
             self._novel = 0
             return variants
         arguments.check(count)
+        last, self._last_objects = self._last_objects, arguments.objects
+        fresh = tuple(type(each) for each in arguments.objects if id(each) not in map(id, last))
         known = sum(each is not None for each in self._variants.values())
         if known >= MAX_SIGNATURES or (self._novel >= MAX_SIGNATURES and key not in self._variants):
             raise Unfusable(
                 f"its arguments come in more than {MAX_SIGNATURES} shapes or kinds. Pad them, or "
-                "use fewer sizes"
+                "use fewer sizes",
+                about=fresh or None,
             )
         if known and count == 1 and key not in self._variants:
             if len(self._variants) > 1024:
                 self._variants = {k: v for k, v in self._variants.items() if v is not None}
             self._variants[key], self._novel = None, self._novel + 1
             return None
-        objects = {f"argument{known or ''}[{i}]": each for i, each in enumerate(arguments.objects)}
+        names = _names_of(arguments.call)
+        objects = {
+            f"{names.get(id(each), f'argument[{i}]')}{known or ''}": each
+            for i, each in enumerate(arguments.objects)
+        }
+        objects = {f"{name}'" if name in self._roots else name: v for name, v in objects.items()}
         objects |= {kind.__name__: kind for kind in arguments.kinds if kind not in (list, tuple)}
         self._variants[key] = variants = Variants(self._context, {**self._roots, **objects})
         return variants
@@ -259,11 +288,11 @@ class Calls:
         return reason
 
 
-def _can_map(call: Call) -> bool:
-    try:
-        return has_dense_rows(call.args[0])
-    except Unfusable:
-        return False
+def _names_of(call: Call) -> dict[int, str]:
+    """Those of the arguments, by their ids, for messages."""
+    code = getattr(call.function, "__code__", None)
+    names = code.co_varnames[hasattr(call.function, "__self__") : code.co_argcount] if code else ()
+    return {id(value): name for name, value in zip(names, call.args, strict=False)}
 
 
 def _settings() -> Hashable:
@@ -271,7 +300,7 @@ def _settings() -> Hashable:
     return torch.is_grad_enabled(), torch_settings(), _is_under_a_mode(), threading.get_ident()
 
 
-def _is_traced() -> bool:
+def is_traced() -> bool:
     recorded = torch._C._len_torch_dispatch_stack() or torch.compiler.is_compiling()
     return bool(recorded) or is_inside_function()
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from torchrl_ext.fusion import (
     CallGraph,
+    Kept,
     Layout,
     OutputBuffer,
     distinct,
@@ -22,7 +23,7 @@ from torchrl_ext.fusion import (
 )
 from torchrl_ext.jit.arguments import Arguments, Copies, Flat
 from torchrl_ext.jit.followed import Key
-from torchrl_ext.jit.history import INFERENCE, Spent, with_history
+from torchrl_ext.jit.history import INFERENCE, OF_A_VIEW, Spent, with_history
 from torchrl_ext.jit.pytree import Structure, Unflattener, apply_edits
 
 CASE = "case"  # The column that says which ending a row has, once there are several.
@@ -68,6 +69,7 @@ class Ending:
     Attributes:
         structure: Of the result, the edits to the arguments, and what is appended to which list.
         edited: The positions of the arguments that those edits are to.
+        logs: Those of the lists among the arguments that are appended to.
         written_arguments: The node and the leaf of each that is written in place.
         written_slots: Those whose tensors are written in place.
         moved: Each slot that gets another tensor, with the origin of that.
@@ -82,6 +84,7 @@ class Ending:
     structure: Structure
     leaves: tuple[Leaf, ...]
     edited: tuple[int, ...]
+    logs: tuple[int, ...]
     written_arguments: tuple[tuple[int, int], ...]
     written_slots: frozenset[int]
     moved: tuple[tuple[int, Origin], ...]
@@ -231,7 +234,12 @@ class Finish:
             result, edits, appended = values.build(ending.structure)
             apply_edits(arguments.nodes, edits)
             for path, item in appended:
-                snapshot.places[path][0].get().append(item)
+                if type(path) is int:
+                    arguments.nodes[path].append(item)
+                elif type((place := snapshot.places[path])[1]) is Kept:
+                    place[0].set(item)
+                else:
+                    place[0].get().append(item)
             results.append(result)
         return results
 
@@ -258,6 +266,9 @@ class Finish:
             tensor = (self._graph.snapshot.tensors if home == "slot" else self._former)[at]
         if view is not None:
             offset, size, stride = view
+            if history is OF_A_VIEW:
+                with torch.enable_grad():
+                    return tensor.as_strided(size, stride, tensor.storage_offset() + offset)
             tensor = _part_of(tensor, follows, size, stride, tensor.storage_offset() + offset)
         if history is None:
             return tensor

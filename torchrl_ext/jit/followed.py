@@ -1,4 +1,4 @@
-"""Python state that changes at every call: numbers, and lists that the function only appends to.
+"""Python state that changes at every call: numbers, lists that only grow, and what is only kept.
 
 A replay reads each such number into a tensor, and writes the new value back. Stand-ins take their
 places only in a rehearsal, which nothing else can see.
@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,13 +17,24 @@ import torch
 from torch import Tensor
 
 from torchrl_ext.devices import CPU
-from torchrl_ext.fusion import ConstantRef, Snapshot, TupleItemRef, Unfusable, is_number, locate
-from torchrl_ext.jit.numbers import Number, StandInType, dtype_of
+from torchrl_ext.fusion import (
+    KEPT,
+    ConstantRef,
+    Kept,
+    Snapshot,
+    TupleItemRef,
+    Unfusable,
+    is_number,
+    locate,
+)
+from torchrl_ext.jit.kept import Unread, made_anew
+from torchrl_ext.jit.numbers import Number, StandInType, dtype_of, refuse_operators
 
 MAX_NUMBERS = 1024
 KINDS = (int, float, np.float64)
 
 Key = tuple[str, int]  # A path, and the position in its tuple.
+Appended = list[tuple[str | int, Any]]  # To the list at a path, or among the arguments' nodes.
 
 
 class Cell:
@@ -64,6 +76,19 @@ class Followed:
         self.tensors: list[Tensor] = []
         self.version = 0
         self.cells: dict[Key, Cell] = {}
+        self._read: set[str] = set()  # The paths of objects that have proved to be more than kept.
+
+    def follow_kept(self, before: Snapshot, after: Snapshot, changed: list[str]) -> bool:
+        """Follow the objects that a call has made anew. Says whether there were any."""
+        paths = set(made_anew(before, after, changed)) - self._read
+        self.paths.update(paths, (KEPT + path for path in paths))
+        self.version += bool(paths)
+        return bool(paths)
+
+    def give_up_kept(self, path: str) -> None:
+        self._read.add(path)
+        self.paths -= {path, KEPT + path}
+        self.version += 1
 
     def follow_numbers(self, before: Snapshot, after: Snapshot, changed: Iterable[str]) -> bool:
         """Follow the numbers among some paths that differ. Says whether there were any."""
@@ -111,7 +136,7 @@ class Followed:
         """Read the numbers into their cells. Says False if one is of a kind that is new to it."""
         version = self.version
         for path, (ref, form) in snapshot.places.items():
-            if not isinstance(form, type):
+            if not isinstance(form, type) and type(form) is not Kept:
                 self._admit(path, _items(ref.get()))
         return version == self.version
 
@@ -157,11 +182,12 @@ class StandIns:
     """Takes the followed places of a snapshot, for one rehearsal.
 
     Attributes:
-        appended: The path of a list and an item, for each `append`.
+        appended: The path of a list and an item, for each `append`. After `withdraw`, also the
+            path and the new object for each that is kept.
     """
 
-    def __init__(self, followed: Followed, snapshot: Snapshot) -> None:
-        self.appended: list[tuple[str, Any]] = []
+    def __init__(self, followed: Followed, snapshot: Snapshot, appended: Appended) -> None:
+        self.appended = appended
         self._followed, self._places = followed, dict(snapshot.places)
         self._real = {path: ref.get() for path, (ref, _) in self._places.items()}
         self._stand_ins: dict[str, Any] = {}
@@ -169,6 +195,8 @@ class StandIns:
             real = self._real[path]
             if isinstance(form, type):
                 self._stand_ins[path] = Log(path, form, self.appended)
+            elif type(form) is Kept:
+                self._stand_ins[path] = Unread(form.kind, partial(followed.give_up_kept, path))
             else:
                 cells = [followed.cells[path, i] for i in range(len(_items(real)))]
                 numbers = tuple(cell.stand_in() for cell in cells)
@@ -187,9 +215,12 @@ class StandIns:
             value = None if ref is None else ref.get()
             if ref is None or (value is not stand_in and not _can_replace(value, stand_in)):
                 raise Unfusable(
-                    f"it changes {path}, which is Python state. Change that outside the function"
+                    f"it changes {path}, which is Python state. Change that outside the function",
+                    about=path,
                 )
-            if value is not stand_in:
+            if value is not stand_in and type(stand_in) is Unread:
+                self.appended.append((path, value))
+            elif value is not stand_in:
                 pairs = enumerate(zip(_items(value), _items(stand_in), strict=True))
                 assigned.update({(path, i): new for i, (new, old) in pairs if new is not old})
             self._places[path][0].set(self._real[path])
@@ -215,7 +246,7 @@ class StandIns:
 class Log(metaclass=StandInType):
     """Stands for a list or a deque, to prove that the function does nothing but append to it."""
 
-    def __init__(self, path: str, kind: type, appended: list[tuple[str, Any]]) -> None:
+    def __init__(self, path: str | int, kind: type, appended: Appended) -> None:
         self._path, self._kind, self._appended = path, kind, appended
 
     @property  # type: ignore[misc]
@@ -225,22 +256,23 @@ class Log(metaclass=StandInType):
     def append(self, item: Any) -> None:
         self._appended.append((self._path, item))
 
+    def extend(self, items: Iterable[Any]) -> None:
+        for item in items:
+            self.append(item)
+
+    def __iadd__(self, items: Iterable[Any]) -> Log:
+        self.extend(items)
+        return self
+
     def __getattr__(self, name: str) -> Any:
+        what = self._path if type(self._path) is str else "a list among its arguments"
         raise Unfusable(
-            f"{locate(sys._getframe())} uses {self._path}, which it also appends to. "
+            f"{locate(sys._getframe())} uses {what}, which it also appends to. "
             "Use it outside the function"
         )
 
 
-def _refusing(name: str) -> Callable[..., Any]:
-    return lambda log, *_: log.__getattr__(name)
-
-
-for _name in (
-    *("len", "iter", "reversed", "getitem", "setitem", "delitem", "contains", "repr", "reduce_ex"),
-    *("eq", "ne", "lt", "le", "gt", "ge", "add", "radd", "iadd", "mul", "rmul", "imul"),
-):
-    setattr(Log, f"__{_name}__", _refusing(_name))
+refuse_operators(Log, lambda log, *_: log.__getattr__(""))
 
 
 def _items(value: Any) -> tuple[Any, ...]:
@@ -252,6 +284,8 @@ def _is_numeric(value: Any) -> bool:
 
 
 def _can_replace(value: Any, stand_in: Any) -> bool:
+    if type(stand_in) is Unread:
+        return True
     if type(stand_in) is Log or (type(value) is tuple) != (type(stand_in) is tuple):
         return False
     return len(_items(value)) == len(_items(stand_in)) and all(map(_is_numeric, _items(value)))

@@ -16,6 +16,7 @@ from torchrl_ext.errors import UsageError
 from torchrl_ext.fusion import PARTS, Plan, WeakRef
 from torchrl_ext.jit.arguments import Call
 from torchrl_ext.jit.calls import Calls
+from torchrl_ext.jit.split import SplittingCalls
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -76,7 +77,7 @@ class FusedFunction(Generic[P, R]):
         functools.update_wrapper(self, function, updated=())
         self._function: Any = function
         self._name = getattr(function, "__name__", type(function).__name__).strip("<>")
-        self._calls = Calls(self._name, {self._name: function})
+        self._calls: Calls = SplittingCalls(self._name, {self._name: function})
         self._unbound: FusedFunction[P, R] | None = None
         self._of_instances: dict[int, Calls] = {}
 
@@ -142,7 +143,9 @@ class FusedFunction(Generic[P, R]):
             root = WeakRef(weakref.ref(instance, lambda _: table.pop(key, None)))
         if len(table) >= MAX_INSTANCES:
             table.pop(next(iter(table)), None)
-        return table.setdefault(key, Calls(self._name, {"self": root, self._name: self._function}))
+        return table.setdefault(
+            key, SplittingCalls(self._name, {"self": root, self._name: self._function})
+        )
 
 
 PARTS[FusedFunction] = ("_function",)

@@ -11,7 +11,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
+from tensordict import TensorDict
 from torch import Tensor
+from torch.distributions import Distribution
 
 from torchrl_ext.fusion import Unfusable
 
@@ -24,6 +26,7 @@ class Spent(NamedTuple):
 
 
 INFERENCE = Spent("inference mode", ())  # A tensor that was made there can never have a history.
+OF_A_VIEW = Spent("a view", ())  # That of a part of a parameter, which is simply made again.
 
 
 class Histories:
@@ -69,6 +72,18 @@ class Histories:
             )
         leaves = (slots.get(id(getattr(node, "variable", None))) for node in nodes)
         return Spent(type(tensor.grad_fn).__name__, tuple(i for i in leaves if i is not None))
+
+
+def has_live_history(value: Any, depth: int = 6) -> bool:
+    """Whether it holds a tensor that has come from a forward pass, and through no backward pass."""
+    if isinstance(value, Tensor):
+        return value.grad_fn is not None and not any(map(_is_freed, _nodes([value], ())))
+    if isinstance(value, Distribution):
+        value = vars(value)
+    if isinstance(value, dict | TensorDict):
+        value = list(value.values())
+    items = value[:64] if depth and isinstance(value, list | tuple) else ()
+    return any(has_live_history(each, depth - 1) for each in items)
 
 
 def with_history(tensor: Tensor, name: str, leaves: Collection[Tensor] = ()) -> Tensor:

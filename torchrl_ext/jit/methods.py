@@ -18,8 +18,11 @@ from torchrl_ext.fusion import (
     Key,
     RecordedCall,
     Shortcut,
+    Stack,
     Unfusable,
     UnguardedCall,
+    extent_of,
+    overlaps,
     version_of,
 )
 from torchrl_ext.jit.history import with_history
@@ -50,6 +53,14 @@ class Exchanged(NamedTuple):
     is_record: bool
 
 
+class Alias(NamedTuple):
+    """The result of a function of values, which lies in an operand's memory, and a copy of it."""
+
+    method: Method
+    tensor: Tensor
+    values: Tensor
+
+
 class Answers:
     """Sees to it that each call is made once, however often the function is run or replayed.
 
@@ -70,6 +81,7 @@ class Answers:
         self.made: list[RecordedCall] | None = None
         self.closed = False
         self.exchanged: list[Exchanged] = []
+        self.aliases: list[Alias] = []
         self.generators: Callable[[], list[torch.Generator]] = list
         self.witness: Callable[[Method, Any], None] = lambda *_: None
 
@@ -106,6 +118,8 @@ class Method(HostCallback):
 
     Attributes:
         obstacle: Why a graph cannot make its latest call.
+        is_pure: Whether it is a function of values, which keeps nothing that it is given.
+        stack: Where the function makes such a call.
     """
 
     def __init__(
@@ -119,13 +133,15 @@ class Method(HostCallback):
     ) -> None:
         self.service, self.name, self.logs = service, name, logs
         self.obstacle: str | None = None
+        self.is_pure = False
+        self.stack: Stack = ()
         self._function, self._with_gradients, self._answers = function, with_gradients, answers
         self._in_place = isinstance(service, Ranks) and name.endswith("_")
         self._forms: dict[tuple[Structure, tuple[Any, ...]], int] = {}
         self._kept: tuple[Any, BaseException | None] = None, None
 
     def __str__(self) -> str:
-        if isinstance(self.service, types.ModuleType):
+        if self.is_pure or isinstance(self.service, types.ModuleType):
             return self.name
         return f"{type(self.service).__name__}.{self.name}"
 
@@ -141,6 +157,13 @@ class Method(HostCallback):
         answers.note(self, result)
         if error is not None:
             raise error
+        if self.is_pure:
+            operands = [extent_of(each) for each in _tensors_of(args, kwargs)]
+            shared = (
+                each for each in _tensors_of(value, {}) if overlaps(extent_of(each), operands)
+            )
+            answers.aliases += [Alias(self, each, each.clone()) for each in shared]
+            return value
         given = set(map(id, _nodes_of(args, kwargs)))
         for each in _nodes_of((value, args), kwargs):
             version, is_index = 0, False
@@ -155,7 +178,7 @@ class Method(HostCallback):
     ) -> tuple[Any, set[int]]:
         """The same in a trace. Also gives the marks in its texts."""
         flat = Flattener()
-        given = self._pack(flat, (args, kwargs), histories=self.logs)
+        given = self._pack(flat, (args, kwargs), histories=self.logs or self.is_pure)
         flat.refuse_objects(f"gives {self}")
         result = call(self, given)
         if result.get(_AS_IT_IS) is not None:
@@ -200,6 +223,8 @@ class Method(HostCallback):
         contents = Contents(given)
         tensors = [node for node in given if isinstance(node, Tensor)]
         versions = list(map(version_of, tensors))
+        foreign = (t for t in tensors if self.is_pure and not t.untyped_storage().resizable())
+        arrays = [(each, each.clone()) for each in foreign]  # NumPy counts no writes.
         try:
             value = self._function(*args, **kwargs)
         except BaseException as raised:
@@ -208,6 +233,7 @@ class Method(HostCallback):
             if error is not None:
                 raise Unfusable(f"{self} raises {error!r:.80}. Catch that outside")
             is_written = versions != list(map(version_of, tensors)) and not self._in_place
+            is_written |= self.is_pure and not all(_has_values(*each) for each in arrays)
             if is_written or not contents.keep_their_forms():
                 raise Unfusable(f"{self} writes its argument. Keep to tensors that it may have")
             if self.name in ("add", "extend") and any(t.requires_grad for t in tensors):
@@ -256,7 +282,7 @@ class Method(HostCallback):
                 leaves[i] = with_history(leaves[i], tag)
             elif tag is not None and traced:
                 leaves[i] = Number(leaves[i], tag)
-        return Unflattener(leaves, seen=seen).build(structure)
+        return Unflattener(leaves, seen=seen, appended=[] if traced else None).build(structure)
 
 
 def called_from(site: Site, scope: dict[str, Any], function: Any) -> Callable[..., Any]:
@@ -274,6 +300,14 @@ def _nodes_of(args: Any, kwargs: dict[str, Any]) -> list[Any]:
     except Unfusable:  # They are too many, which a rehearsal will say.
         return []
     return flat.nodes
+
+
+def _tensors_of(args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    return [each for each in _nodes_of(args, kwargs) if isinstance(each, Tensor)]
+
+
+def _has_values(tensor: Tensor, values: Tensor) -> bool:
+    return bool(tensor.isclose(values, 0, 0, equal_nan=True).all())
 
 
 def _tag(leaf: Any, histories: bool) -> Any:

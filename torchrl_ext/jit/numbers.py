@@ -28,7 +28,7 @@ from torchrl_ext.jit import texts
 
 SMALL_STEP = 1 << 24  # No program runs long enough to overflow an int by adding less than this.
 EXACT_INT = 1 << 53  # Up to here, a float holds each int.
-IMITATED = ("int", "float", "list", "deque")
+IMITATED = ("int", "float", "list", "deque", "dict", "ndarray")
 
 
 class _Current(threading.local):
@@ -51,6 +51,17 @@ class StandInType(type):
 
     def __hash__(cls) -> int:
         return hash(float)  # So that a set or a dict of types compares it.
+
+
+def refuse_operators(cls: type, refuse: Callable[..., Any], *more: str) -> None:
+    """Python looks these up on the type, so no `__getattr__` hears of them."""
+    arithmetic = "add sub mul matmul truediv floordiv mod divmod pow and or xor lshift rshift"
+    others = """eq ne lt le gt ge neg pos abs invert bool int float complex index round hash
+        len iter reversed getitem setitem delitem contains repr str format reduce_ex array"""
+    names = [prefix + name for name in arithmetic.split() for prefix in ("", "r", "i")]
+    for name in (*names, *others.split(), *more):
+        if f"__{name}__" not in vars(cls):
+            setattr(cls, f"__{name}__", refuse)
 
 
 def asks_for_type(where: str) -> str:

@@ -6,11 +6,13 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from torchrl_ext.fusion import tensors_in
+from torchrl_ext.jit.arrays import Array
 from torchrl_ext.jit.history import Histories
 from torchrl_ext.jit.numbers import Number, plain, tensor_of
 
@@ -20,6 +22,7 @@ ELEMENTWISE = {
     *("rpow", "eq", "ne", "lt", "le", "gt", "ge", "lerp", "addcmul", "addcdiv", "where"),
     *("clamp", "clip", "clamp_min", "clamp_max"),
 }
+SCALED = {"add", "sub", "addcmul", "addcdiv"}
 INEXACT = {"pow", "rpow", "lerp", "addcmul", "addcdiv", "uniform", "normal"}
 FILLS = {"fill", "masked_fill", "copy", "setitem"}  # Their last argument takes the first's dtype.
 # For each function that makes a tensor of a number: the position and the name of that argument.
@@ -79,7 +82,36 @@ class Operands(NumberOperands):
             self._histories.use_gradient(args[0])
         if name in ("backward", "grad"):
             self._histories.check_backward(tensors_in([args[0], kwargs.get("gradient")]))
+        if name in ("as_tensor", "tensor") and args and type(args[0]) is Array:
+            return _from_array(name, *args, **kwargs)
+        if name in ("__getitem__", "__setitem__"):
+            args = args[0], _as_index(args[1], args[0]), *args[2:]
+        if Array in types:
+            args = [each.as_operand() if type(each) is Array else each for each in args]
+        for keyword in ("alpha", "value") if name.strip("_") in SCALED else ():
+            if type(factor := kwargs.get(keyword)) is Tensor and _is_number(factor, keyword):
+                kwargs = {**kwargs, keyword: Number.read(factor)}  # As a learning rate may be.
         return super().__torch_function__(func, types, args, kwargs)
+
+
+def _from_array(name: str, array: Array, dtype: Any = None, device: Any = None, **more: Any) -> Any:
+    is_copy = name == "tensor" or array.kind is not np.ndarray
+    device = device or torch.get_default_device()
+    made = array.tensor.detach().to(device, dtype or array.tensor.dtype, copy=is_copy)
+    return made.requires_grad_(more.get("requires_grad", False))
+
+
+def _as_index(index: Any, table: Tensor) -> Any:
+    """Ints that change and arrays become tensors, so that one trace holds for all their values."""
+    if type(index) is tuple:
+        return tuple(_as_index(each, table) for each in index)
+    if type(index) is Array:
+        return index.tensor if index.kind is np.ndarray else _as_index(index.as_operand(), table)
+    if type(index) is Number and index.kind is int:
+        return index.tensor.to(table.device)
+    if type(index) is slice and type(index.start) is type(index.stop) is Number:
+        return slice(*_as_index((index.start, index.stop), table), index.step)
+    return index
 
 
 def _as_cells(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

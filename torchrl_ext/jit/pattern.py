@@ -6,17 +6,23 @@ Only its yes counts. After a no, the arguments are flattened as usual.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from operator import is_, itemgetter
+from operator import attrgetter, is_, itemgetter
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from torchrl_ext.fusion import is_number, tensor_guard
+from torchrl_ext.fusion import instance_layout, is_number, tensor_guard
 from torchrl_ext.jit.arguments import Arguments, Flat
+from torchrl_ext.jit.arrays import as_tensor
 from torchrl_ext.jit.pytree import (
+    ARRAY,
     CONSTANT,
+    INSTANCE,
+    LOG,
+    METHOD,
     NUMBER,
     OBJECT,
     SEEN,
@@ -41,8 +47,9 @@ class Pattern:
     """
 
     def __init__(self, sample: Arguments) -> None:
-        self.is_usable = not any(kind.__dictoffset__ for kind in sample.kinds) and not any(
-            each.requires_grad for each in sample.tensors
+        self.is_usable = not any(each.requires_grad for each in sample.tensors) and not any(
+            kind.__dictoffset__ and instance_layout(kind)[0] and kind is not SimpleNamespace
+            for kind in sample.kinds
         )
         self._objects = sample.objects
         self._containers: list[tuple[int, Any, Any, Any]] = []  # With keys or length, and form.
@@ -78,6 +85,8 @@ class Pattern:
                 if describe(container) != form:
                     return None
                 container = container._tensordict
+            elif form:
+                container = form(container)
             if type(keys) is int:
                 if len(container) != keys:
                     return None
@@ -128,21 +137,34 @@ class Pattern:
             self._add_container(structure, at)
 
     def _add_container(self, structure: Structure, at: int) -> None:
-        if structure[0] == TENSORDICT:
-            kind, (_, keys, items, *form) = TensorDict, structure
-        elif structure[0] == SEQUENCE:
-            (_, kind, items), form = structure, []
+        tag = structure[0]
+        form: Any = None  # That of a TensorDict, or else what gives the items.
+        kind: Any
+        keys: Any
+        if tag == TENSORDICT:
+            kind, (_, keys, items), form = TensorDict, structure[:3], structure[3:]
+        elif tag == SEQUENCE:
+            _, kind, items = structure
             keys = len(items)
+        elif tag == LOG:
+            kind, keys, items, form = list, 0, (), lambda _: ()
+        elif tag == ARRAY:
+            kind, keys, items, form = structure[1], 1, structure[2:], lambda a: [as_tensor(a)]
+        elif tag == METHOD:
+            kind, keys, items, form = MethodType, 2, structure[1:], _parts_of_method
         else:
-            (_, kind, names, items), form = structure, []
+            (_, kind, names, items), form = structure, vars if tag == INSTANCE else None
             self.is_usable &= all(name[:2] == (CONSTANT, str) for name in names)
             keys = tuple(name[-1] for name in names)
-        if not issubclass(kind, tuple):
+        if tag not in (ARRAY, METHOD) and not issubclass(kind, tuple):
             self._positions["nodes"].append(at)
-        self._containers.append((at, kind, keys, tuple(form)))
+        self._containers.append((at, kind, keys, form))
         first, self._listed = self._listed, self._listed + len(items)
         for inner, item in enumerate(items, first):
             self._add(item, inner)
+
+
+_parts_of_method = attrgetter("__func__", "__self__")
 
 
 def _picker(positions: list[int]) -> Callable[[list[Any]], Sequence[Any]]:

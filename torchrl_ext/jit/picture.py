@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import re
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDict
 from torch import Tensor
@@ -18,13 +19,18 @@ from torchrl_ext.devices import CPU
 from torchrl_ext.devices.compare import Pair, first_difference, largest_difference
 from torchrl_ext.fusion import (
     Changes,
+    Kept,
     Moment,
     Snapshot,
+    extent_of,
     is_number,
     is_plain,
+    namespace,
     storage_id,
     version_of,
 )
+from torchrl_ext.jit.arrays import as_tensor
+from torchrl_ext.jit.pytree import is_instance, owner_of
 
 _DIGITS = re.compile(r" *([-+]?\d+\.?\d*(?:e[-+]?\d+)?)")
 
@@ -35,13 +41,15 @@ class Start:
     Args:
         moment: It is given the arguments' tensors and containers here.
         arguments: Those of the real call.
+        nodes: The containers among them. Any other instance is state.
     """
 
-    def __init__(self, moment: Moment, arguments: dict[str, Any]) -> None:
-        self.moment, self.arguments = moment, arguments
+    def __init__(self, moment: Moment, arguments: dict[str, Any], nodes: Iterable[Any]) -> None:
+        self.moment, self.arguments, self.data = moment, arguments, set(map(id, nodes))
         self.names: dict[int, str] = {}
         self.numbers: dict[str, Any] = {}
         self.lengths: dict[str, int] = {}
+        self.kept: dict[str, Any] = {}
         for path, value in arguments.items():
             self._add_argument(path, value)
         self.catch_up()
@@ -52,21 +60,26 @@ class Start:
         snapshot = self.moment.snapshot
         for path, _, value, _ in snapshot.holders:
             self.names.setdefault(id(value), path)
-        for path, (ref, _) in snapshot.places.items():
-            if type(value := ref.get()) is list:
+        for path, (ref, form) in snapshot.places.items():
+            value = ref.get()
+            if form is list:
                 self.lengths.setdefault(path, len(value))
+            elif type(form) is Kept:
+                self.kept.setdefault(path, value)
             elif is_number(value):
                 self.numbers.setdefault(path, value)
 
     def _add_argument(self, path: str, value: Any) -> None:
         if id(value) in self.names:
             return
+        if type(value) is np.ndarray:
+            value = as_tensor(value)
         if is_plain(value) and value.numel():
             self.moment.add_tensor(path, value)
-        elif (entries := _entries(value)) is not None:
+        elif (entries := _entries(value, id(value) in self.data)) is not None:
             if not isinstance(value, tuple):
                 self.names[id(value)] = path
-                self.moment.add_container(value._tensordict if type(value) is TensorDict else value)
+                self.moment.add_container(value if type(value) in (list, deque) else entries)
             for key, item in entries.items():
                 self._add_argument(f"{path}[{key!r}]", item)
         elif is_number(value):
@@ -79,6 +92,7 @@ class Picture:
     Attributes:
         facts: What has to be equal: types, shapes, strides, shared memory, histories and texts.
         values: What has to agree to within rounding.
+        left: Where each tensor and array lies that the call leaves behind.
         draws: The state of each generator of the CPU.
     """
 
@@ -89,6 +103,8 @@ class Picture:
         self._start, self._calls = start, 0
         self._seen: dict[int, tuple[str, Any]] = {}
         self._storages: dict[int, tuple[str, int]] = {}
+        self._state: set[int] = set()
+        self.left: list[Any] = []
 
     def add_call(self, callee: object, arguments: Any) -> None:
         """What a service is given. It is copied on the way there, so only the values count."""
@@ -97,6 +113,8 @@ class Picture:
 
     def complete(self, result: Any, after: Snapshot, changes: Changes) -> None:
         start = self._start
+        self._state = {id(each.value) for each in after.holders} | start.names.keys() - start.data
+        self._state.update(id(each.ref.get()) for each in after.roots)
         for mark in start.moment.marks:
             self._storages.setdefault(storage_id(mark.alias), (mark.path, 0))
             self.facts[f"the version count of {mark.path}"] = version_of(mark.tensor) > mark.version
@@ -106,8 +124,10 @@ class Picture:
         for slot, tensor in zip(after.slots, after.tensors, strict=True):
             if tensor.numel() and storage_id(tensor) not in start.moment.left_out:
                 self._add_tensor(f"the tensor in {slot.path}", tensor, True)
-        for path, (ref, _) in after.places.items():
+        for path, (ref, form) in after.places.items():
             value = ref.get()
+            if type(form) is Kept and value is start.kept.get(path):
+                continue
             self._add(
                 path, value[start.lengths[path] :] if path in start.lengths else value, True, 0
             )
@@ -171,7 +191,7 @@ class Picture:
 
     def _add(self, path: str, value: Any, whole: bool, depth: int) -> None:
         """With `whole`, the identity of containers and the memory of tensors count too."""
-        kind = type(value)
+        kind, is_data = type(value), whole and id(value) not in self._state
         if is_plain(value):
             self._add_tensor(
                 path if path not in self.values else f"the tensor in {path}", value, whole
@@ -179,12 +199,20 @@ class Picture:
         elif is_number(value):
             self.facts[f"the type of {path}"] = kind
             self.values[path] = _as_tensor(value)
+        elif id(value) not in self._state and (tensor := as_tensor(value)) is not None:
+            self.facts[f"the type of {path}"] = kind
+            self._add_tensor(f"the array in {path}", tensor, False)
+            if whole:
+                self.left.append(extent_of(tensor))
+        elif (owner := owner_of(value)) is not None:
+            self.facts[path] = value.__name__
+            self._add(f"{path}.__self__", owner, whole, depth + 1)
         elif kind is str and not whole:
             self.facts[path] = _DIGITS.sub("0", value)
             numbers = list(map(float, _DIGITS.findall(value)))
             for i, number in enumerate(numbers):
                 self.values[f"number {i + 1} of {path}"] = _as_tensor(number)
-        elif (entries := _entries(value)) is None or depth > 2 * 32:
+        elif (entries := _entries(value, is_data)) is None or depth > 2 * 32:
             is_state = id(value) in self._seen
             self.facts[path] = kind, self._seen[id(value)][0] if is_state else _constant(value)
         elif whole and id(value) in self._seen and self._seen[id(value)][0] != path and depth:
@@ -213,6 +241,7 @@ class Picture:
             self.facts[f"the history of {path}"] = tensor.requires_grad, tensor.is_leaf
             self.facts[f"the inference mode of {path}"] = tensor.is_inference()
             self.facts[f"the attributes of {path}"] = type(tensor), list(vars(tensor))
+            self.left.append(extent_of(tensor))
             offset = int(tensor.storage_offset())
             first, origin = self._storages.setdefault(storage_id(tensor), (path, offset))
             self.facts[f"the memory of {path}"] = first, offset - origin
@@ -221,7 +250,7 @@ class Picture:
         self.values[path] = tensor.detach().clone()
 
 
-def _entries(value: Any) -> Mapping[Any, Any] | None:
+def _entries(value: Any, is_data: bool) -> Mapping[Any, Any] | None:
     kind = type(value)
     if kind is TensorDict:
         return value._tensordict
@@ -229,7 +258,7 @@ def _entries(value: Any) -> Mapping[Any, Any] | None:
         return value
     if kind in (list, deque) or issubclass(kind, tuple):
         return dict(enumerate(value))
-    return None
+    return namespace(value) if is_data and is_instance(value) else None
 
 
 def _form(value: Any, whole: bool) -> object:

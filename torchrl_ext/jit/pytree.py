@@ -7,6 +7,7 @@ tensordict, for speed.
 from __future__ import annotations
 
 import enum
+import types
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -16,19 +17,30 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from torchrl_ext.fusion import Unfusable, is_number, is_plain
+from torchrl_ext.fusion import (
+    Unfusable,
+    instance_layout,
+    is_library_class,
+    is_number,
+    is_plain,
+    namespace,
+)
 from torchrl_ext.jit import texts
+from torchrl_ext.jit.arrays import SCALARS, Array, as_numpy, as_tensor
+from torchrl_ext.jit.followed import Appended, Log
+from torchrl_ext.jit.kept import Unread, use
 from torchrl_ext.jit.numbers import Number
 
 Structure = tuple[Any, ...]
 Edits = list[tuple[int, dict[Any, Any]]]  # Positions among some nodes, each with its new entries.
 
 TENSOR, NUMBER, CONSTANT, TEXT, TENSORDICT, SEQUENCE, MAPPING, SEEN, OBJECT, KNOWN = range(10)
+INSTANCE, ARRAY, LOG, METHOD = range(10, 14)
 MAX_DEPTH, MAX_NODES = 32, 4096
 
 _CONSTANTS = (
     *(type(None), bool, int, float, complex, str, bytes, range, enum.Enum, np.generic),
-    *(torch.dtype, torch.device, torch.Size, type(...)),
+    *(torch.dtype, torch.device, torch.Size, type(...), np.dtype),
 )
 _INEXACT = (float, complex, np.inexact)
 
@@ -37,7 +49,7 @@ class Flattener:
     """Flattens some values, one after the other.
 
     Args:
-        varies: Says whether one of Python's numbers is a leaf. Otherwise it is a constant.
+        varies: Says whether a number is a leaf. Otherwise it is a constant.
         seen: Tensors and containers that are referred to, and not entered.
         known: Other objects that are referred to: a position for each, by its id.
 
@@ -48,7 +60,10 @@ class Flattener:
         kinds: The types that may have members of the user's, such as a named tuple's.
         count: How many values it has met.
         texts: The indices of the marks that were found in strings.
+        arrays: Those of NumPy that were taken, as the tensors in their memory.
     """
+
+    takes_arrays = True
 
     def __init__(
         self,
@@ -60,6 +75,8 @@ class Flattener:
         self.objects: list[Any] = []
         self.kinds: dict[type, None] = {}
         self.texts: set[int] = set()
+        self.arrays: dict[int, Tensor] = {}
+        self._tensors_met = 0
         self.nodes, self.count = list(seen), 0
         self._varies, self._known = varies, known or {}
         self._positions = {id(node): i for i, node in enumerate(self.nodes)}
@@ -68,21 +85,23 @@ class Flattener:
         kind: Any = type(value)
         self.count += 1
         if (key := id(value)) in self._positions:
+            self._tensors_met += issubclass(kind, Tensor)
             return SEEN, self._positions[key]
         if issubclass(kind, Tensor) and (structure := self.describe_tensor(value)):
             self._positions[key] = len(self.nodes)
             self.nodes.append(value)
             self.leaves.append(value)
+            self._tensors_met += 1
             return structure
         if key in self._known:
             return KNOWN, self._known[key]
+        if kind is list and self.is_log(value):
+            self._add_node(value, depth)
+            return (LOG,)
         if kind is TensorDict or kind in (dict, OrderedDict, list, tuple) or _is_record(value):
-            if depth > MAX_DEPTH or len(self.nodes) > MAX_NODES:
-                raise Unfusable(
-                    f"it takes or gives more than {MAX_NODES:,} tensors or {MAX_DEPTH} levels"
-                )
             return self._add_container(value, kind, depth + 1)
         if kind is Number:
+            self._tensors_met += 1
             self.leaves.append(value)
             return NUMBER, value.kind, value.digits
         if is_number(value) and self._varies(value):
@@ -91,14 +110,41 @@ class Flattener:
         if kind is str and (parts := texts.split(value)):
             self.texts.update(parts.marks)
             return TEXT, parts.between, tuple((self.add(n), spec) for n, spec in parts.numbers)
+        if kind is Unread:
+            use(value)
+        if kind is Array:
+            return ARRAY, value.kind, self.add(value.tensor, depth)
+        is_array = (kind is np.ndarray and self.takes_arrays) or (
+            kind in SCALARS and self._varies(value)
+        )
+        if is_array and (tensor := self.arrays.get(key, as_tensor(value))) is not None:
+            return ARRAY, kind, self.add(self.arrays.setdefault(key, tensor), depth)
         if self.is_constant(value):
             return CONSTANT, kind, _Bits(value) if issubclass(kind, _INEXACT) else value
+        if (owner := owner_of(value)) is not None:
+            member = value.__func__ if kind is types.MethodType else value.__name__
+            return METHOD, self.add(member, depth), self.add(owner, depth)
+        if is_instance(value) and self.is_data(value):
+            met = self._tensors_met
+            structure = self._add_container(value, kind, depth + 1)
+            if self._tensors_met > met:  # Otherwise it may be an old one, such as a library's.
+                return structure
         self.objects.append(value)
         return OBJECT, len(self.objects) - 1
 
+    def is_log(self, value: list[Any]) -> bool:
+        """Whether it is only appended to, so that what it holds does not matter."""
+        return False
+
+    def is_data(self, value: Any) -> bool:
+        """Whether another instance with the same attributes is as good."""
+        return False
+
     def is_constant(self, value: Any) -> bool:
         kind = type(value)
-        return issubclass(kind, _CONSTANTS) or (kind is type and issubclass(value, Warning))
+        if issubclass(kind, type):
+            return issubclass(value, Warning) or is_library_class(value)
+        return issubclass(kind, _CONSTANTS)
 
     def describe_tensor(self, tensor: Tensor) -> Structure | None:
         """None for one that is to count as an object."""
@@ -108,25 +154,39 @@ class Flattener:
         if self.objects:
             raise Unfusable(
                 f"it {verb} a {type(self.objects[0]).__name__}. Keep to tensors, TensorDicts, "
-                "numbers, strings and plain containers of them"
+                "numbers, strings and plain containers of them",
+                about=tuple(map(type, self.objects)),
             )
 
-    def _add_container(self, value: Any, kind: type, depth: int) -> Structure:
-        if not issubclass(kind, tuple):
+    def _add_node(self, value: Any, depth: int) -> None:
+        if depth > MAX_DEPTH or len(self.nodes) > MAX_NODES:
+            raise Unfusable(
+                f"it takes or gives more than {MAX_NODES:,} tensors or {MAX_DEPTH} levels"
+            )
+        if not issubclass(type(value), tuple):
             self._positions[id(value)] = len(self.nodes)
             self.nodes.append(value)
+
+    def _add_container(self, value: Any, kind: type, depth: int) -> Structure:
+        self._add_node(value, depth)
         if kind is list or issubclass(kind, tuple):
             self.kinds[kind] = None
             return SEQUENCE, kind, tuple([self.add(item, depth) for item in value])
-        entries = value._tensordict if kind is TensorDict else value
+        entries = container_of(value)
         items = tuple([self.add(item, depth) for item in entries.values()])
         if kind is TensorDict:
             return TENSORDICT, tuple(entries), items, *describe(value)
-        return MAPPING, kind, tuple([self.add(key, depth) for key in entries]), items
+        if entries is not value:
+            self.kinds[kind] = None
+        tag = MAPPING if entries is value else INSTANCE
+        return tag, kind, tuple([self.add(key, depth) for key in entries]), items
 
 
 class Unflattener:
-    """Builds values from their structures, in the order in which they were flattened."""
+    """Builds values from their structures, in the order in which they were flattened.
+
+    With `appended`, it builds them for a rehearsal: arrays and logs are stand-ins.
+    """
 
     def __init__(
         self,
@@ -134,8 +194,9 @@ class Unflattener:
         objects: Iterable[Any] = (),
         seen: Iterable[Any] = (),
         known: Callable[[int], Any] = lambda _: None,
+        appended: Appended | None = None,
     ) -> None:
-        self.nodes = list(seen)
+        self.nodes, self._appended = list(seen), appended
         self._leaves, self._objects, self._known = iter(leaves), list(objects), known
 
     def build(self, structure: Structure) -> Any:
@@ -173,6 +234,26 @@ class Unflattener:
             else:
                 container.update(zip(map(self.build, structure[2]), values, strict=True))
             return container
+        if tag == INSTANCE:
+            kind = structure[1]
+            self.nodes.append(
+                made := (kind if kind is types.SimpleNamespace else object).__new__(kind)
+            )
+            values = list(map(self.build, structure[3]))
+            namespace(made).update(zip(map(self.build, structure[2]), values, strict=True))
+            return made
+        if tag == ARRAY:
+            convert = as_numpy if self._appended is None else Array
+            return convert(self.build(structure[2]), structure[1])
+        if tag == LOG:
+            assert self._appended is not None
+            self.nodes.append(log := Log(len(self.nodes), list, self._appended))
+            return log
+        if tag == METHOD:
+            member, owner = map(self.build, structure[1:])
+            return (
+                getattr(owner, member) if type(member) is str else types.MethodType(member, owner)
+            )
         if tag == TEXT:
             numbers = [format(self.build(number), spec) for number, spec in structure[2]]
             return "".join(map("".join, zip(structure[1], [*numbers, ""], strict=True)))
@@ -212,7 +293,27 @@ def apply_edits(nodes: Sequence[Any], edits: Edits) -> None:
 
 def container_of(node: Any) -> Any:
     """The list or dict that holds a node's entries."""
-    return node._tensordict if type(node) is TensorDict else node
+    if (kind := type(node)) is TensorDict:
+        return node._tensordict
+    return node if kind in (dict, OrderedDict, list) else namespace(node)
+
+
+def is_instance(value: Any) -> bool:
+    """Whether it is nothing but its attributes, as a dataclass or a distribution is."""
+    kind: Any = type(value)
+    if kind is types.SimpleNamespace or instance_layout(kind) == (False, ()):
+        return bool(kind.__dictoffset__) and not (
+            issubclass(kind, torch.nn.Module | enum.Enum) or hasattr(kind, "__del__")
+        )
+    return False
+
+
+def owner_of(value: Any) -> Any:
+    """That of a method, which is a new object each time that it is looked up."""
+    if type(value) is types.MethodType:
+        return value.__self__
+    owner = value.__self__ if type(value) is types.BuiltinMethodType else None
+    return owner if issubclass(type(owner), Tensor | list | dict | np.ndarray) else None
 
 
 def describe(data: TensorDict) -> tuple[Any, ...]:
@@ -222,7 +323,7 @@ def describe(data: TensorDict) -> tuple[Any, ...]:
 
 
 def _entries(node: Any) -> dict[Any, Any]:
-    if isinstance(node, Tensor):
+    if type(node) is Log or isinstance(node, Tensor):
         return {}
     return dict(enumerate(node) if type(node) is list else container_of(node))
 

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from torchrl_ext.devices import CPU
 from torchrl_ext.fusion import (
+    Kept,
     Retry,
     Snapshot,
     Unfusable,
@@ -28,8 +29,8 @@ from torchrl_ext.fusion import (
 from torchrl_ext.jit import numbers, texts
 from torchrl_ext.jit.arguments import Arguments, Call, extent
 from torchrl_ext.jit.ending import CASE, Ending, Leaf, Origin, Part
-from torchrl_ext.jit.followed import StandIns
-from torchrl_ext.jit.history import INFERENCE, Histories
+from torchrl_ext.jit.followed import Appended, StandIns
+from torchrl_ext.jit.history import INFERENCE, OF_A_VIEW, Histories, Spent
 from torchrl_ext.jit.numbers import Number
 from torchrl_ext.jit.operands import Operands
 from torchrl_ext.jit.pytree import KNOWN, SEEN, Contents, Flattener, Unflattener
@@ -39,6 +40,15 @@ from torchrl_ext.jit.substitutes import SUBSTITUTED
 CHANGES_ARGUMENT = (
     "it changes the shape, the memory, the lock or requires_grad of an argument. Change a copy"
 )
+
+
+class _Results(Flattener):
+    """A real array may be a view of the state, which a tensor would not show."""
+
+    takes_arrays = False
+
+    def is_data(self, value: Any) -> bool:
+        return True
 
 
 class Rehearsal:
@@ -87,26 +97,34 @@ class Rehearsal:
             _tracing_numbers(),
             step.context.services.reported(call=step.graph.call),
         ):
-            step.graph.trace(self._before, self._record, busy, on_work)
+            changing = [*step.copies.tensors, *step.context.followed.tensors]
+            refusal = step.graph.trace(self._before, self._record, busy, on_work, changing)
+        if refusal is not None and step.context.may_split():
+            raise refusal
         has_numbers = any(type(leaf) is Number for leaf in self._leaves)
         return has_numbers or self._operands.gave_user_a_number or bool(self._before.places)
 
     def _record(self) -> tuple[TensorDictBase, Snapshot]:
         step, call = self._step, self._arguments.call
-        given = Unflattener(self._leaves, self._arguments.objects)
+        appended: Appended = []
+        given = Unflattener(self._leaves, self._arguments.objects, appended=appended)
         args, kwargs = given.build(self._arguments.structure)
         self._nodes = given.nodes
         if call.mapped:
             args = (step.copies.next_row(args[0]), *args[1:])
             self._row_nodes = Arguments(Call(call.function, args[:1], {})).nodes[:-1]
         contents, row_contents = Contents(self._nodes), Contents(self._row_nodes)
-        stand_ins = StandIns(step.context.followed, self._before)
+        stand_ins = StandIns(step.context.followed, self._before, appended)
+        version = step.context.followed.version
         with self._operands:
             result = Call(call.function, args, dict(kwargs)).make()
-        if len(texts.current.logged) != len(texts.current.marked or ()):
+        if step.context.followed.version != version:  # C has swallowed a `Retry`.
+            raise Retry
+        if unlogged := texts.unlogged():
             raise Unfusable(
                 "it formats a number that changes, and gives the text to something other than "
-                "print() or a logger. Format it where it is logged"
+                "print() or a logger. Format it where it is logged",
+                unlogged,
             )
         with step.graph.unrecorded() as written:
             if not contents.keep_their_forms() or not row_contents.keep_their_forms():
@@ -141,7 +159,8 @@ class Rehearsal:
             raise Retry
         raise Unfusable(
             f"it changes {changed[0]}, which is Python state. Change that outside the function, "
-            "or keep it in a tensor"
+            "or keep it in a tensor",
+            about=changed[0],
         )
 
     def _describe(self, after: Snapshot, left: Any, written: set[int]) -> dict[str, Any]:
@@ -152,11 +171,12 @@ class Rehearsal:
         known = {id(each.value): ~i for i, each in enumerate(before.holders)}  # If it is replaced.
         known |= {id(each.value): i for i, each in reversed(list(enumerate(after.holders)))}
         known.pop(id(None), None)
-        flat = Flattener(seen=self._nodes, known=known)
+        self._check_kept(left[2], known)
+        flat = _Results(seen=self._nodes, known=known)
         structure = flat.add(left)
         flat.refuse_objects("returns, appends or stores in an argument")
         self._check_rows([*flat.nodes, *after.tensors], written)
-        (appended := Flattener()).add(left[2])
+        (appended := _Results(known=known)).add(left[2])
         self._appended = set(map(id, appended.leaves))
         leaves = self._place(flat.leaves)
         moved = dict(self._moved(after))
@@ -168,6 +188,7 @@ class Rehearsal:
             "structure": structure,
             "leaves": leaves,
             "edited": tuple(position for position, _ in left[1]),
+            "logs": tuple({position: None for position, _ in left[2] if type(position) is int}),
             "written_arguments": tuple(
                 (i, positions[id(node)])
                 for i, node in tensors.items()
@@ -187,6 +208,16 @@ class Rehearsal:
             "returns_state": any(leaf.home.endswith("slot") for leaf in leaves)
             or _refers_to_given(structure, 0),
         }
+
+    def _check_kept(self, appended: Appended, known: dict[int, int]) -> None:
+        """What a replay cannot make anew has to be state, as any other object."""
+        places = self._before.places
+        for path, value in appended:
+            if type(path) is str and type(places[path][1]) is Kept:
+                (flat := _Results(seen=self._nodes, known=known)).add(value)
+                if flat.objects:
+                    self._step.context.followed.give_up_kept(path)
+                    raise Retry
 
     def _find_homes(self, after: Snapshot, ours: set[int]) -> dict[int, list[tuple[Leaf, Tensor]]]:
         """The tensors that the caller can get at, by their storage's id."""
@@ -251,9 +282,10 @@ class Rehearsal:
         for home, tensor in homes:
             if tensor is leaf and (not only or home.home in only):
                 return home
-        history = self._histories.spent(
-            leaf, self._slots, "keeps" if id(leaf) in self._appended else "returns"
-        )
+        history: Spent | None = OF_A_VIEW
+        if not (homes and _is_part_of_parameter(leaf, homes[0][1])):
+            verb = "keeps" if id(leaf) in self._appended else "returns"
+            history = self._histories.spent(leaf, self._slots, verb)
         if not homes:
             return Leaf("column", self._column(leaf), None, history)
         home, base = homes[0]
@@ -300,6 +332,11 @@ def _tracing_numbers() -> Iterator[None]:
 
 def _is_view_of(tensor: Tensor, other: Tensor) -> bool:
     return tensor._base is (other if other._base is None else other._base)
+
+
+def _is_part_of_parameter(tensor: Tensor, other: Tensor) -> bool:
+    is_bare = not (tensor.retains_grad or tensor._backward_hooks)
+    return tensor._base is other and other.is_leaf and tensor.grad_fn is not None and is_bare
 
 
 def _refers_to_given(structure: Any, given: int) -> bool:

@@ -14,7 +14,7 @@ import threading
 import types
 import warnings
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +22,7 @@ from tensordict import TensorDictBase
 from torch.nn.parallel import DistributedDataParallel
 
 from torchrl_ext.distributed.ranks import Ranks
-from torchrl_ext.fusion import Unfusable, Witness, is_library, locate, torch_settings
+from torchrl_ext.fusion import Unfusable, Witness, is_library, locate, stack_of, torch_settings
 from torchrl_ext.jit import texts
 from torchrl_ext.jit.arguments import Call
 from torchrl_ext.jit.methods import Answers, Method, Site, called_from
@@ -179,11 +179,8 @@ def _report(
         return value
     with _unreported(run.witness):
         method = run.services.method(service, name, function, logs, level - 1)
-        if _context()[logs] != run.context[logs]:
-            run.refuse(
-                f"{locate(sys._getframe())} calls {method} inside a `with` block that a replay "
-                "would leave out. Call it before or after the block"
-            )
+        if obstacle := _inside_a_block(run, method):
+            run.refuse(obstacle)
         if kwargs.get("exc_info") or kwargs.get("stack_info"):
             run.refuse(f"{locate(sys._getframe())} logs a traceback, which a graph cannot repeat")
         method.obstacle = None
@@ -192,6 +189,33 @@ def _report(
         finally:
             if method.obstacle:
                 run.refuse(method.obstacle)
+
+
+def call_on_values(service: Any, name: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function that sees only its arguments, or a generator's, as a graph's callback."""
+    if (run := _thread.run) is None:
+        return function(*args, **kwargs)
+    if run.call is not None:
+        method = run.services.answers.expected(service, name)
+        with _unreported(None):
+            return method.for_rehearsal(run.call, args, kwargs)[0]
+    with _unreported(run.witness), run.witness.sampling() if run.witness else nullcontext():
+        method = run.services.method(service, name, function, False, 0)
+        method.obstacle, method.is_pure, method.stack = None, True, stack_of(sys._getframe(1))
+        try:
+            return method.for_function(args, kwargs)
+        finally:
+            if obstacle := method.obstacle or _inside_a_block(run, method):
+                run.refuse(obstacle)
+
+
+def _inside_a_block(run: _Run, method: Method) -> str | None:
+    if _context()[method.logs] == run.context[method.logs]:
+        return None
+    return (
+        f"{locate(sys._getframe())} calls {method} inside a `with` block that a replay "
+        "would leave out. Call it before or after the block"
+    )
 
 
 def _print_error(*args: Any, **kwargs: Any) -> None:

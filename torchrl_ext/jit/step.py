@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -22,9 +22,11 @@ from torchrl_ext.fusion import (
 )
 from torchrl_ext.jit.account import Account
 from torchrl_ext.jit.arguments import Arguments, Copies, Flat
+from torchrl_ext.jit.arrays import Array
 from torchrl_ext.jit.ending import Ending, Finish, rows_of
 from torchrl_ext.jit.followed import Followed, Log
 from torchrl_ext.jit.isolation import Isolation
+from torchrl_ext.jit.kept import Unread
 from torchrl_ext.jit.numbers import Number
 from torchrl_ext.jit.services import Services, is_service
 
@@ -41,6 +43,10 @@ class OneByOne(BaseException):
     """Python has to take each row of a mapped call by itself."""
 
 
+class Machinery:
+    """An object of ours that a function's code refers to. It is no part of the state."""
+
+
 class Context:
     """What all steps of one function share.
 
@@ -50,19 +56,25 @@ class Context:
         total_calls: How many there will be, or 0 if that is not known.
         owner: The trainer's part whose function it is, if any. That has the state to itself, needs
             every call to round as a replay does, and keeps no result.
+        shares: See `Ledger`.
+
+    Attributes:
+        may_split: Whether Python can run a line for it, so that a guard is the slower way.
     """
 
-    def __init__(self, name: str, options: Options, total_calls: int, owner: object) -> None:
+    def __init__(
+        self, name: str, options: Options, total_calls: int, owner: object, shares: Ledger | None
+    ) -> None:
+        self.may_split: Callable[[], bool] = lambda: shares is not None
         self.name, self.owned = name, owner is not None
         options = replace(options, owned=self.owned, repeatable=True)
-        self.account = Account(Ledger(options, total_calls))
+        self.account = Account(Ledger(options, total_calls, shares))
         self.services, self.followed = Services(), Followed()
         self._owner = owner
 
     def seals(self, value: object) -> bool:
-        return (
-            type(value) is Number or type(value) is Log or value is self._owner or is_service(value)
-        )
+        is_ours = issubclass(type(value), Number | Log | Array | Unread | Machinery)
+        return is_ours or value is self._owner or is_service(value)
 
 
 class CallStep:
@@ -206,7 +218,7 @@ class _Facts:
         self.may_repeat = alike and all(ending.may_repeat(rebound) for ending in endings)
         self._written_nodes = {node for ending in endings for node, _ in ending.written_arguments}
         self.written_leaves = {leaf for each in endings for _, leaf in each.written_arguments}
-        self._edited = {node for ending in endings for node in ending.edited}
+        self._edited = {node for ending in endings for node in (*ending.edited, *ending.logs)}
         written = {i for ending in endings for i in ending.written_slots}
         self._passing = written & (rebound | snapshot.gradients.keys())
         self._lasting = {extent_of(snapshot.tensors[i]) for i in written - self._passing}

@@ -14,7 +14,7 @@ import threading
 import types
 from typing import Any, NamedTuple
 
-from torchrl_ext.fusion import is_library
+from torchrl_ext.fusion import Stack, is_library, stack_of
 
 MARK = "\ue000"  # Of Unicode's private use area. Two of them enclose a number's index in a text.
 
@@ -32,6 +32,7 @@ class Marked(NamedTuple):
     spec: str
     frame: types.FrameType
     call: range
+    stack: Stack
 
 
 class Parts(NamedTuple):
@@ -59,7 +60,7 @@ def mark(number: Any, spec: str | None, caller: types.FrameType) -> str | None:
         return None  # A library formats it, and may look at the text.
     if (call := _taking_call(frame.f_code, frame.f_lasti, spec is None)) is None:
         return None
-    current.marked.append(Marked(number, spec or "", frame, call))
+    current.marked.append(Marked(number, spec or "", frame, call, stack_of(frame)))
     return f"{MARK}{len(current.marked) - 1}{MARK}"
 
 
@@ -78,6 +79,11 @@ def note_logged(marks: set[int], frame: types.FrameType | None) -> None:
         assert current.marked is not None
         if current.marked[i].frame is frame and frame.f_lasti in current.marked[i].call:
             current.logged.add(i)
+
+
+def unlogged() -> list[Stack]:
+    """Where the texts were made that have gone to no logger."""
+    return [each.stack for i, each in enumerate(current.marked or ()) if i not in current.logged]
 
 
 def user_frame(frame: types.FrameType | None) -> types.FrameType | None:

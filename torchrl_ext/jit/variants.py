@@ -104,6 +104,8 @@ class Variants:
             return
         if followed.follow_numbers(before, after, changed):
             return
+        if not self._context.owned and followed.follow_kept(before, after, changed):
+            return
         if step.has_traces:  # They hold for the state that the call began with.
             step.graph.state.snapshot = before
             before.distrust()
@@ -113,11 +115,14 @@ class Variants:
         times = counts[path := max(counts, key=counts.__getitem__)]
         pairs = zip(after.slots, after.tensors, strict=True)
         if times >= MUTATIONS and any(s.path == path and not t.is_leaf for s, t in pairs):
-            raise Unfusable(f"it keeps, in {path}, a tensor that needs a gradient. Detach that")
+            raise Unfusable(
+                f"it keeps, in {path}, a tensor that needs a gradient. Detach that", about=path
+            )
         if times >= MUTATIONS:
             raise Unfusable(
                 f"it changes {path}, which is Python state. Change that outside the function, or "
-                "keep it in a tensor"
+                "keep it in a tensor",
+                about=path,
             )
 
     def note_warning(self) -> None:

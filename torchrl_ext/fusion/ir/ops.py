@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from torchrl_ext.devices import CPU
+from torchrl_ext.fusion.errors import Stack
 
 
 class Buffer(NamedTuple):
@@ -215,11 +216,20 @@ class Guard:
     kind: str
     op: Op
     outcome: Hashable
+    stack: Stack = ()  # Where Python did.
 
     @property
     def sizes(self) -> bool:
         """Whether the outcome is likely to change only the sizes in what follows."""
         return self.kind in ("count", "shape")
+
+    @property
+    def reads_a_fraction(self) -> bool:
+        """Whether the outcome is one float, and no whole number."""
+        is_float = self.op.target is torch.ops.aten._local_scalar_dense.default and (
+            self.op.reads[0].dtype.is_floating_point
+        )
+        return is_float and not str(self.outcome).endswith((".0", "nan", "inf"))
 
 
 def views_in(value: Any) -> Iterator[View]:

@@ -6,10 +6,12 @@ from collections.abc import Collection, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from torchrl_ext.devices import resolve_device
+from torchrl_ext.fusion.errors import Unfusable
 from torchrl_ext.fusion.ir.interpreter import as_bytes
 from torchrl_ext.fusion.ir.traces import storage_id
 from torchrl_ext.fusion.state.records import Edit
@@ -50,7 +52,7 @@ class Changes(NamedTuple):
     edits: list[Edit]
     written: set[int]
     drawn: list[torch.Generator]
-    obstacle: str | None
+    obstacle: Unfusable | None
 
     def undo(self) -> None:
         for edit in self.edits:
@@ -169,9 +171,14 @@ class Moment:
                 continue
             is_own = storage_id(memory) in counted or mark.path in self._written
             if self._shared.holds(memory):
-                obstacle = obstacle or f"{mark.path} changes, which other processes share"
+                obstacle = obstacle or Unfusable(
+                    f"{mark.path} changes, which other processes share", about=mark.path
+                )
             elif memory.is_cpu and not (is_own or memory.untyped_storage().resizable()):
-                obstacle = obstacle or f"something else writes memory that it shares in {mark.path}"
+                obstacle = obstacle or Unfusable(
+                    f"something else writes memory that it shares in {mark.path}",
+                    about=(np.ndarray,),
+                )
             else:
                 written.add(storage_id(memory))
                 new = memory.clone() if for_redo else memory
@@ -238,15 +245,15 @@ def _edits_of(mark: Mark) -> list[Edit]:
     return edits
 
 
-def _obstacle_of(mark: Mark) -> str | None:
+def _obstacle_of(mark: Mark) -> Unfusable | None:
     tensor, alias = mark.tensor, mark.alias
     if _history_of(tensor) is not mark.history:
-        return (
+        return Unfusable(
             f"it writes a tensor that needs a gradient into {mark.path}. Detach it, or do that "
             "outside"
         )
     if _geometry(tensor) != _geometry(alias):
-        return (
+        return Unfusable(
             f"it gives {mark.path} other memory or another shape, which a graph can only update "
             "in place. Use copy_()"
         )

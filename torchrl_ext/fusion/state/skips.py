@@ -10,7 +10,7 @@ import logging
 import types
 from collections import deque
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,13 @@ from torchrl_ext.fusion.state.names import Names
 MAX_ARRAY_BYTES = 1 << 20
 MAX_INT = 1 << 62
 
+KEPT = "kept in "  # Before a path, it is followed by the rule `kept`.
+
 Sealed = Callable[[object], bool]
+
+
+class Kept(NamedTuple):
+    kind: type
 
 
 def sealed(value: object, belongs_to_host: Sealed) -> bool:
@@ -93,6 +99,15 @@ def followed(value: object) -> Hashable:
     if type(value) is tuple and value and all(map(is_number, value)):
         return "numbers", len(value)
     return None
+
+
+def kept(value: object) -> Kept:
+    """An object that a function replaces and never reads. Only its type has to stay."""
+    return Kept(type(value))
+
+
+def has_form(value: object, form: Hashable) -> bool:
+    return type(value) is form.kind if type(form) is Kept else followed(value) == form
 
 
 def is_number(value: Any) -> bool:

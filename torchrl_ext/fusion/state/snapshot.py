@@ -213,7 +213,7 @@ class Snapshot(Walk):
         if self._stale or not self.objects.untouched():
             return False
         for ref, form in self.places.values():
-            if skips.followed(ref.get()) != form:
+            if not skips.has_form(ref.get(), form):
                 return False
         return self._lasting.untouched() and (not self._rebound or self._passing.untouched())
 

@@ -201,7 +201,8 @@ class Walk:
     def _visit(self, value: Any, ref: Ref, path: str, depth: int) -> None:
         if path in self.followed and isinstance(ref, ItemRef | AttributeRef):
             self.followed_refs[path] = ref
-            if (form := skips.followed(value)) is not None:
+            is_kept = skips.KEPT + path in self.followed
+            if (form := skips.kept(value) if is_kept else skips.followed(value)) is not None:
                 self.places[path] = ref, form
                 if self.with_gradients:  # A loop has to see what a simulator assigns in mid-run.
                     self.objects.pass_over(ref)

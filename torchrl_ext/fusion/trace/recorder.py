@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -34,7 +34,15 @@ from torchrl_ext.fusion.trace.buffers import Buffers
 from torchrl_ext.fusion.trace.callbacks import HostCallback, RecordedCall
 from torchrl_ext.fusion.trace.functions import Functions
 from torchrl_ext.fusion.trace.lookups import Lookups
-from torchrl_ext.fusion.trace.watch import HIDDEN_DROPOUT, Step, Watch, call_step, locate, pop_mode
+from torchrl_ext.fusion.trace.watch import (
+    HIDDEN_DROPOUT,
+    Step,
+    Watch,
+    call_step,
+    locate,
+    pop_mode,
+    stack_of,
+)
 from torchrl_ext.fusion.trace.work import TorchDispatchMode, Work
 
 aten = torch.ops.aten
@@ -90,11 +98,11 @@ class Recorder:
         self._releases = 0
         self._used_by_callbacks: dict[int, torch.UntypedStorage] = {}
 
-    def refuse(self, reason: str) -> None:
+    def refuse(self, reason: str, about: str | None = None) -> None:
         """Note why the step cannot be replayed. The first reason counts."""
         self.refusal = self.refusal or reason
         if self._tentative:
-            raise Unfusable(self.refusal)
+            raise Unfusable(self.refusal, about=about)
 
     def refuse_unless_paused(self, reason: str) -> None:
         if not self.watch.paused:
@@ -189,7 +197,7 @@ class Recorder:
                     Op(aten.clone.default, (self.buffers.view(tensor),), results=(kept,))
                 )
             op = Op(callback, tuple(given), {"spec": spec}, where=SourceLine(str(callback)))
-            self.nodes.append(Guard("callback", op, result_spec))
+            self._guard("callback", op, result_spec)
             views = tuple(self.buffers.create(tensor, "callback") for tensor in results)
             self.nodes.append(Op(schemas.RECEIVE, (), results=views))
         return unflatten(result_spec, [tensor.clone() for tensor in results])
@@ -225,13 +233,16 @@ class Recorder:
                     self.lookups.after_writes(written)
         return result
 
+    def _guard(self, kind: str, op: Op, outcome: Hashable) -> None:
+        self.nodes.append(Guard(kind, op, outcome, stack_of(sys._getframe())))
+
     def _guard_sizes(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Guard the values that C++ is about to read where no mode sees it."""
         for tensor in schemas.read_as_sizes(name, args, kwargs):
             where = locate(sys._getframe())
             with self.paused():
                 op = Op(aten.alias.default, (self.buffers.view(tensor, where),), where=where)
-                self.nodes.append(Guard("value", op, outcome_of(tensor)))
+                self._guard("value", op, outcome_of(tensor))
 
     def _step_inside(
         self, target: Any, device_type: str, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -325,11 +336,11 @@ class Recorder:
             counted = op.target is aten._local_scalar_dense.default and (
                 op.reads[0].buffer in self._counts
             )
-            self.nodes.append(Guard("count" if counted else "value", op, outcome_of(result)))
+            self._guard("count" if counted else "value", op, outcome_of(result))
             return
         if schemas.sizes_depend_on_values(op):
             probe = Op(op.target, op.args, op.kwargs, where=op.where)
-            self.nodes.append(Guard("shape", probe, tuple(tuple(t.shape) for t in tensors)))
+            self._guard("shape", probe, tuple(tuple(t.shape) for t in tensors))
         op.writes = tuple(self.buffers.view(tensor) for tensor in written)
         op.results = self.buffers.results(returned)
         if op.outputs or not tensors:  # Otherwise it returned a view.

@@ -75,9 +75,9 @@ class Tracer:
         recorder.undo()
         self.pending.extendleft(reversed(recorder.calls))
 
-    def kept_a_lookup(self, recorder: Recorder, after: Snapshot) -> bool:
+    def kept_a_lookup(self, recorder: Recorder, after: Snapshot, *more: Tensor) -> bool:
         """Whether the step kept a copy that stood for a view. From now on it gets the view."""
-        kept = recorder.lookups.kept_in(after.tensors)
+        kept = recorder.lookups.kept_in([*after.tensors, *more])
         self._as_views |= kept
         return bool(kept)
 

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import random
 import sys
 import threading
 import types
-from collections.abc import Callable
-from contextlib import ExitStack
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, Protocol, Self
 
 import numpy as np
 import torch
 from tensordict import TensorDictBase
 
 from torchrl_ext import upstream
+from torchrl_ext.fusion.errors import Site, Stack
 from torchrl_ext.fusion.ir.ops import UNKNOWN_LINE, SourceLine
 from torchrl_ext.fusion.state.kinds import is_library
 from torchrl_ext.fusion.state.pins import Code
+from torchrl_ext.fusion.state.settings import visible_code
 from torchrl_ext.fusion.state.snapshot import Snapshot
 from torchrl_ext.fusion.trace.work import Work, is_step_code, profiled
 
@@ -67,6 +70,10 @@ _HARMLESS_NAMES = {"getpid", "fspath"}
 _GENERATOR_CALLS = {"manual_seed", "seed", "get_state", "set_state", "initial_seed"}
 
 
+class Refuse(Protocol):
+    def __call__(self, reason: str, about: str | None = None) -> None: ...
+
+
 class Watch:
     """Follows calls with a profile function while it is entered.
 
@@ -85,7 +92,7 @@ class Watch:
         on_growth: Called when more has joined the snapshot, before the step uses that.
     """
 
-    def __init__(self, snapshot: Snapshot, refuse: Callable[[str], None]) -> None:
+    def __init__(self, snapshot: Snapshot, refuse: Refuse) -> None:
         self.paused = False
         self._snapshot = snapshot
         self._refuse = refuse
@@ -120,7 +127,18 @@ class Watch:
     def check_samplers(self) -> None:
         for path, (sampler, state) in self._samplers.items():
             if not _equal(_sampler_state(sampler), state) and not self._may_be_a_threads(path):
-                self._refuse(f"the step draws random numbers from {path}, which is not torch's")
+                self._refuse(
+                    f"the step draws random numbers from {path}, which is not torch's", path
+                )
+
+    @contextmanager
+    def sampling(self) -> Iterator[None]:
+        """Around a callback, which may draw from them."""
+        self.check_samplers()
+        try:
+            yield
+        finally:
+            self.resample()
 
     def restore_samplers(self) -> None:
         for sampler, state in self._samplers.values():
@@ -174,7 +192,8 @@ class Watch:
 
     def _check_hidden(self) -> None:
         if found := self._snapshot.hidden.in_reach(self._snapshot.names):
-            self._refuse(f"{locate(sys._getframe())} uses {found}, whose state is hidden")
+            path = found.rpartition(" (a ")[0]
+            self._refuse(f"{locate(sys._getframe())} uses {found}, whose state is hidden", path)
 
     def _on_builtin(self, frame: types.FrameType, function: Any) -> None:
         owner, name = getattr(function, "__self__", None), function.__name__
@@ -211,6 +230,40 @@ class Watch:
 def call_step(step: Step, carry: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
     """Call a step. Walks up the stack stop at this frame, as what lies above is no part of it."""
     return step(carry)
+
+
+def call_watched(function: Callable[[], Any], on_event: Callable[..., object]) -> Any:
+    """Call a function as a step, under a profile function."""
+    step: Any = lambda _: function()  # noqa: E731
+    with visible_code(), profiled(on_event):
+        return call_step(step, step)
+
+
+def stack_of(frame: types.FrameType | None) -> Stack:
+    """The step's frames, down to this one."""
+    frames = []
+    while frame is not None and not _is_outermost(frame):
+        frames.append((frame, frame.f_lasti))
+        frame = frame.f_back
+    return _sites(reversed(frames))
+
+
+def stack_of_error(error: BaseException) -> Stack:
+    """The step's frames that an error has passed through."""
+    frames: list[tuple[types.FrameType, int]] | None = None
+    entry = error.__traceback__
+    while entry is not None:
+        if frames is not None:
+            frames.append((entry.tb_frame, entry.tb_lasti))
+        elif _is_outermost(entry.tb_frame):
+            frames = []
+        entry = entry.tb_next
+    return _sites(frames or ())
+
+
+def _sites(frames: Iterable[tuple[types.FrameType, int]]) -> Stack:
+    own = itertools.dropwhile(lambda each: _is_ours(each[0]), frames)
+    return tuple(Site(f.f_code, offset, str(f.f_globals.get("__name__"))) for f, offset in own)
 
 
 def _is_ours(frame: types.FrameType) -> bool:

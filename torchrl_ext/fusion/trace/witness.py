@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+import sys
 import types
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -12,19 +13,27 @@ from typing import Any
 from torch.nn import RNNBase
 
 from torchrl_ext.devices.resolve import BACKENDS
-from torchrl_ext.fusion.errors import Unfusable
+from torchrl_ext.fusion.errors import Stack, Unfusable
 from torchrl_ext.fusion.state.kinds import is_library
 from torchrl_ext.fusion.state.settings import visible_code
 from torchrl_ext.fusion.state.snapshot import Snapshot
-from torchrl_ext.fusion.trace.watch import HIDDEN_DROPOUT, MOVES_WEIGHTS, Watch, call_step, locate
+from torchrl_ext.fusion.trace.watch import (
+    HIDDEN_DROPOUT,
+    MOVES_WEIGHTS,
+    Watch,
+    call_step,
+    locate,
+    stack_of,
+)
 
 MAX_CALLS = 1_000_000  # Several times those of a step with as many ops as a trace may have.
+MAX_OBSTACLES = 256
 
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 
 
 class Witness(Watch):
-    """A `Watch` that never raises. At the first thing that cannot be replayed, it stops watching.
+    """A `Watch` that never raises. It notes each thing that cannot be replayed.
 
     Args:
         snapshot: The state before the call.
@@ -32,7 +41,8 @@ class Witness(Watch):
         affordable: How many calls are worth watching.
 
     Attributes:
-        refusal: What that thing was.
+        refusal: It names the first such thing, and lists all as its obstacles.
+        backward_passes: Where each was run.
         is_over_budget: Whether it was only the number of calls.
     """
 
@@ -40,7 +50,8 @@ class Witness(Watch):
         self, snapshot: Snapshot, is_callers: Callable[[BaseException], bool], affordable: float
     ) -> None:
         super().__init__(snapshot, self.refuse)
-        self.refusal: str | None = None
+        self.refusal: Unfusable | None = None
+        self.backward_passes: list[Stack] = []
         self.is_over_budget, self._most = False, min(affordable, MAX_CALLS)
         self._kernel: types.FrameType | None = None
         self._watching, self._is_callers, self._is_calling = ExitStack(), is_callers, False
@@ -54,8 +65,6 @@ class Witness(Watch):
         with self._watching:
             self._watching.enter_context(visible_code())
             self._watching.enter_context(self)
-            if self.refusal:
-                self._watching.close()
             step: Any = lambda _: function()  # noqa: E731
             self._is_calling = True
             try:
@@ -65,8 +74,15 @@ class Witness(Watch):
         self.check_samplers()
         return result
 
-    def refuse(self, reason: str) -> None:
-        self.refusal = self.refusal or reason
+    def refuse(self, reason: str, about: str | None = None) -> None:
+        self.refusal = refusal = self.refusal or Unfusable(reason)
+        if about is None and self._is_calling:
+            refusal.obstacles.append((stack_of(sys._getframe()), reason))
+        refusal.about = refusal.about or about
+        if len(refusal.obstacles) >= MAX_OBSTACLES:
+            self._stop()
+
+    def _stop(self) -> None:
         if self._is_calling:
             self._is_calling = False
             self._watching.close()
@@ -83,18 +99,25 @@ class Witness(Watch):
             super()._on_event(frame, event, argument)
         except Unfusable as refusal:
             self.refuse(str(refusal))
+            self._stop()
         except Exception as error:
             if self._is_callers(error):
                 raise
             self.refuse(f"tracing failed ({error!r:.300})")
-        if self.work.calls > self._most and not self.refusal:
-            self.is_over_budget = self._most < MAX_CALLS
-            self.refuse(f"one call runs more than {MAX_CALLS:,} functions")
+            self._stop()
+        if self.work.calls > self._most and self._is_calling:
+            self.is_over_budget = self._most < MAX_CALLS and not self.refusal
+            self.refusal = self.refusal or Unfusable(
+                f"one call runs more than {MAX_CALLS:,} functions"
+            )
+            self._stop()
 
     def _on_builtin(self, frame: types.FrameType, function: Any) -> None:
         """Two things that cuDNN's recurrent networks do are beyond undoing."""
         super()._on_builtin(frame, function)
         name = function.__name__
+        if name == "run_backward":
+            self.backward_passes.append(stack_of(frame))
         if name.endswith("rnn_flatten_weight"):
             self.refuse(f"{locate(frame)} {MOVES_WEIGHTS}")
         module = frame.f_locals.get("self") if name in _RECURRENT else None

@@ -1,0 +1,93 @@
+"""The calls of a function that is split once it is refused."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torchrl_ext.fusion import Plan, Unfusable
+from torchrl_ext.jit.arguments import Call
+from torchrl_ext.jit.calls import Calls, is_traced
+from torchrl_ext.jit.split.piece import Piece
+from torchrl_ext.jit.split.splitter import Splitter
+from torchrl_ext.jit.split.survey import Survey
+
+NO_PIECE = "what lies around that is too little for a graph"
+
+
+class SplittingCalls(Calls):
+    """It stays whole for as long as no refusal leads to a line of source that can be rewritten."""
+
+    def __init__(self, name: str, roots: dict[str, object]) -> None:
+        super().__init__(name, roots)
+        self._splitter = Splitter(self._account.ledger)
+        self._waiting: Unfusable | None = None  # It waits for a survey.
+        self._reason = ""
+        self.on_refusal = self._split_at
+        self._function: Any = None  # During a call. It may be a method, which holds its instance.
+        self._context.may_split = lambda: self._splitter.can_split(self._function)
+
+    @property
+    def plan(self) -> Plan:
+        if not self._splitter.cuts:
+            return super().plan
+        obstacles = tuple(dict.fromkeys(map(str, self._splitter.cuts.values())))
+        pieces = self._splitter.in_use()
+        plans = {each: each.calls.plan for each in pieces if each.calls is not None}
+        plain = [f"{each}: {plan.reason}" for each, plan in plans.items() if plan.path == "stock"]
+        plain += [f"{each}: a cut lies before its backward pass" for each in pieces if each.is_open]
+        if pieces and not any(map(_is_fused, pieces)):
+            reason = "; ".join([self._reason, *(plain or [NO_PIECE])])
+            return Plan("stock", reason, obstacles=(*obstacles, *plain))
+        fused = [plan for plan in plans.values() if plan.path != "stock"]
+        compiled = bool(fused) and all(plan.compiled for plan in fused)
+        reason = "; ".join([f"Python runs {obstacles[0]}", *obstacles[1:], *plain])
+        return Plan("split", reason, compiled, (*obstacles, *plain))
+
+    def run(self, call: Call, count: int, depth: int = 1) -> list[Any]:
+        if not (self._splitter.cuts or self._waiting) or is_traced():
+            self._function = call.function
+            try:
+                return super().run(call, count, depth + 1)
+            finally:
+                self._function = None
+        results = [self._call_split(call.single(i)) for i in range(count)]
+        self._calls += count
+        if not self._warned and self._calls & (self._calls - 1) < count:  # At growing gaps.
+            self._warn(self.plan.reason if self.plan.path == "stock" else None, depth)
+        return results
+
+    def _call_split(self, call: Call) -> Any:
+        if self._waiting is not None:
+            refusal, self._waiting = self._waiting, None
+            result = (survey := Survey(refusal)).run(call.make)
+            self._splitter.refused(refusal, survey)
+            self._begin(refusal)
+            return result
+        self._splitter.begin_call()
+        return self._splitter.split(call.function)(*call.args, **call.kwargs)
+
+    def _split_at(self, refusal: Unfusable) -> None:
+        if self._splitter.cuts or refusal is self._waiting or not self._context.may_split():
+            return
+        if refusal.about is None:
+            self._splitter.refused(refusal)
+            self._begin(refusal)
+        elif str(refusal) != self._reason:  # Otherwise a survey has found nothing.
+            self._waiting, self._steady = refusal, []
+
+    def _begin(self, refusal: Unfusable) -> None:
+        self._reason = str(refusal)
+        if self._splitter.cuts:
+            self.resting, self._steady, self._variants = 0, [], {}
+            self._account.ledger.split()
+
+    def _weigh(self, count: int, reason: str | None) -> str | None:
+        if not (self._splitter.cuts or self._waiting):
+            reason = super()._weigh(count, reason)
+        if self._splitter.cuts or self._waiting:
+            self.resting, reason = 0, None
+        return reason
+
+
+def _is_fused(piece: Piece) -> bool:
+    return piece.may_fuse if piece.calls is None else piece.calls.plan.path != "stock"
