@@ -31,13 +31,14 @@ class Unfusable(BaseException):
 
     Attributes:
         obstacles: Each such stack, with its own reason.
+        reason_about: The reason that goes with `about`.
         in_a_loop: Whether the loops around those are at fault, and not the lines themselves.
     """
 
     def __init__(self, reason: str, at: Iterable[Stack] = (), about: About = None) -> None:
         super().__init__(reason)
         self.obstacles = [(stack, reason) for stack in at]
-        self.about, self.in_a_loop = about, False
+        self.about, self.reason_about, self.in_a_loop = about, reason, False
 
 
 class OverBudget(Unfusable):

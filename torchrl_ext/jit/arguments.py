@@ -55,7 +55,7 @@ class Flat(NamedTuple):
 
 
 class Experience:
-    """What a function's earlier arguments have shown. Each goes by its order among those of its kind."""
+    """What a function's earlier arguments have shown, by their order among those of a kind."""
 
     def __init__(self) -> None:
         self._numbers: dict[int, Any] = {}  # None if they vary.

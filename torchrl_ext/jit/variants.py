@@ -85,6 +85,8 @@ class Variants:
         graph, cause = step.graph, None if step.has_traces else step.cause
         if cause is None and (path := graph.other_shape()):
             cause = f"the shape of {path}"
+        if cause in graph.snapshot.arrays and self._context.may_split():  # It is data, and no flag.
+            raise self._context.account.over_budget(0, cause)
         cost = max(audit_cost(graph.snapshot), self.set_up_cost) + graph.build_cost
         self._context.account.begin_set_up(cost, cause, graph.tree.last_fork)
 

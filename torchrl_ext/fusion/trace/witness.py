@@ -78,7 +78,8 @@ class Witness(Watch):
         self.refusal = refusal = self.refusal or Unfusable(reason)
         if about is None and self._is_calling:
             refusal.obstacles.append((stack_of(sys._getframe()), reason))
-        refusal.about = refusal.about or about
+        if about is not None and refusal.about is None:
+            refusal.about, refusal.reason_about = about, reason
         if len(refusal.obstacles) >= MAX_OBSTACLES:
             self._stop()
 

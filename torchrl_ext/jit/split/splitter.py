@@ -101,7 +101,7 @@ class Splitter(Machinery):
         if refusal.in_a_loop:
             found = [(loop_around(places), reason) for places, reason in found]
         used = filter(None, map(places_of, survey.uses() if survey else ()))
-        found += [(use_of(places), str(refusal)) for places in used]
+        found += [(use_of(places), refusal.reason_about) for places in used]
         for places, reason in dict(reversed(found)).items():
             if places and len(self.cuts) < MAX_CUTS:
                 self._cut(places, reason)
