@@ -15,6 +15,7 @@ class Plan:
             (TorchRL's own loop, or the function as it is written).
         reason: What keeps it from a faster path.
         compiled: Whether the graph runs as native code.
+        obstacles: What Python still runs in a split function. Each begins with "file.py:LINE".
 
     Examples:
         >>> from torchrl_ext import SyncDataCollector, make_env
