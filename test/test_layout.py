@@ -16,7 +16,7 @@ SOURCES = {
 # Each may import from the lines below its own.
 LAYERS = """
 cli
-api
+api explain
 cluster
 training
 algorithms collectors
@@ -24,7 +24,7 @@ modules envs jit
 fusion distributed
 devices
 config
-functions upstream lazy scan seeds console switches
+functions upstream lazy scan seeds console switches plan_log
 errors
 """
 STAGES = """
@@ -33,7 +33,7 @@ calls loop
 loop_account safety_net
 audit audit_times numbers
 builder
-dump ledger
+dump ledger reporting
 costs
 runtime
 passes

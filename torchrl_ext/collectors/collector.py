@@ -27,7 +27,7 @@ from torchrl_ext.collectors.plan import Planner
 from torchrl_ext.collectors.seeding import TransformMemory
 from torchrl_ext.collectors.step import TRAJ_IDS, CollectorStep
 from torchrl_ext.devices import CPU, Device, resolve_device
-from torchrl_ext.fusion import Options, OutputBuffer, Plan
+from torchrl_ext.fusion import PLAN_LOG, Options, OutputBuffer, Plan, report_plan
 
 _DEVICE_ARGUMENTS = ("device", "env_device", "policy_device", "storing_device")
 _for_buffer = upstream.find(
@@ -158,6 +158,10 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
             except torch.OutOfMemoryError as error:
                 error.add_note("Lower frames_per_batch or the envs, or set storing_device='cpu'.")
                 raise
+            finally:
+                if PLAN_LOG:
+                    plan = self._planner.plan(None) if self._has_planner else self.plan
+                    report_plan("collector", self, type(self), plan)
         if batch is not None:
             self._check_finite(batch)
         return batch

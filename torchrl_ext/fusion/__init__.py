@@ -27,6 +27,7 @@ from torchrl_ext.fusion.ledger import MIN_STEPS, Ledger
 from torchrl_ext.fusion.loop import TOO_SHORT, FusedLoop
 from torchrl_ext.fusion.options import Options, SetUp
 from torchrl_ext.fusion.plan import Plan
+from torchrl_ext.fusion.reporting import PLAN_LOG, report_plan
 from torchrl_ext.fusion.runtime.checking import STRIKES
 from torchrl_ext.fusion.runtime.interrupts import HeldSignals
 from torchrl_ext.fusion.runtime.outputs import OutputBuffer
@@ -71,6 +72,7 @@ __all__ = [
     "MAX_INT",
     "MIN_STEPS",
     "PARTS",
+    "PLAN_LOG",
     "STRIKES",
     "TOO_SHORT",
     "AttributeRef",
@@ -136,6 +138,7 @@ __all__ = [
     "overlaps",
     "quiet_subclass",
     "replaced_holders",
+    "report_plan",
     "set_versions",
     "stack_of",
     "stack_of_error",

@@ -13,7 +13,7 @@ from tensordict import TensorDictBase, is_tensor_collection
 from torch import Tensor
 
 from torchrl_ext.errors import UsageError
-from torchrl_ext.fusion import PARTS, Plan, WeakRef
+from torchrl_ext.fusion import PARTS, PLAN_LOG, Plan, WeakRef, report_plan
 from torchrl_ext.jit.arguments import Call
 from torchrl_ext.jit.calls import Calls
 from torchrl_ext.jit.split import SplittingCalls
@@ -91,13 +91,21 @@ class FusedFunction(Generic[P, R]):
         if calls.resting > 0:  # Here, as a function that is left to Python may be a very small one.
             calls.resting -= 1
             return self._function(*args, **kwargs)
-        return calls.call(self._function, args, kwargs)
+        try:
+            return calls.call(self._function, args, kwargs)
+        finally:
+            if PLAN_LOG:
+                self._report()
 
     def repeat(self, count: int, /, *args: P.args, **kwargs: P.kwargs) -> list[R]:
         """`[function(*args, **kwargs) for _ in range(count)]`, without Python between the calls."""
         if not isinstance(count, numbers.Integral) or isinstance(count, bool) or count < 0:
             raise UsageError(f"repeat takes a count from 0 up, and was given {count!r:.80}.")
-        return self._calls.run(Call(self._function, args, kwargs), int(count))
+        try:
+            return self._calls.run(Call(self._function, args, kwargs), int(count))
+        finally:
+            if PLAN_LOG:
+                self._report()
 
     def map(self, rows: Tensor | TensorDictBase, /, *args: Any, **kwargs: Any) -> list[R]:
         """`[function(row, *args, **kwargs) for row in rows]`, as `repeat` runs it.
@@ -108,7 +116,12 @@ class FusedFunction(Generic[P, R]):
             raise UsageError(
                 "map takes a tensor or a TensorDict with a first dimension. Stack the rows."
             )
-        return self._calls.run(Call(self._function, (rows, *args), kwargs, mapped=True), len(rows))
+        call = Call(self._function, (rows, *args), kwargs, mapped=True)
+        try:
+            return self._calls.run(call, len(rows))
+        finally:
+            if PLAN_LOG:
+                self._report()
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         """As a method, it has traces for each instance, and keeps nothing in that."""
@@ -135,6 +148,9 @@ class FusedFunction(Generic[P, R]):
         for part in (name := vars(self).get("__qualname__", "")).split("."):
             found = getattr(found, part, None)
         return name if found is self else (FusedFunction, (self._function,))
+
+    def _report(self) -> None:
+        report_plan("function", self._calls, self._function, self.plan)
 
     def _start_calls_of(self, instance: Any) -> Calls:
         table, key = self._of_instances, id(instance)
