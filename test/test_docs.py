@@ -40,7 +40,7 @@ NEEDS_MORE = (
 def arguments_of(line):
     """What a shell line passes to our command. Those that test/cli runs are left out."""
     words = shlex.split(re.sub(r".*torchrl[-_]ext |.*", "", line, count=1), comments=True)
-    return [] if {"--help", "doctor", "size"} & {*words} else words
+    return [] if {"--help", "doctor", "explain", "size"} & {*words} else words
 
 
 def has_commands(page):

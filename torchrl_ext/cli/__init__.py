@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from torchrl_ext.cli import compare, doctor, evaluate, export, size, train, tune
+from torchrl_ext.cli import compare, doctor, evaluate, explain, export, size, train, tune
 from torchrl_ext.console import drop_unwritable_output, forgiving_output
 from torchrl_ext.errors import RunError, UsageError
 from torchrl_ext.training.signals import Interrupted
@@ -23,6 +23,7 @@ COMMANDS: dict[str, Any] = {
     "tune": tune,
     "size": size,
     "doctor": doctor,
+    "explain": explain,
 }
 
 
@@ -32,10 +33,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # A path may not fit the locale.
     launcher = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     launcher.add_argument("--local-rank", "--local_rank")  # Older launchers add it.
-    launched, rest = launcher.parse_known_args(arguments)
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    # The arguments and the environment of a user's script have to reach it as they are.
+    runs_script = next((word for word in words if word in COMMANDS), None) == "explain"
+    end = words.index("explain") if runs_script else len(words)
+    launched, rest = launcher.parse_known_args(words[:end])
+    rest += words[end:]
     if launched.local_rank is not None:
         os.environ.setdefault("LOCAL_RANK", launched.local_rank)
-    _spin_briefly()
+    if not runs_script:
+        _spin_briefly()
 
     parser = argparse.ArgumentParser(prog="torchrl-ext", description="Fast RL on top of TorchRL.")
     subparsers = parser.add_subparsers(dest="command", required=True)
@@ -45,7 +52,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         module.configure(
             subparsers.add_parser(name, help=summary, description=summary, formatter_class=layout)
         )
-    if rest and rest[0] in COMMANDS:  # Intermixed, so that flags may stand between overrides.
+    if rest[:1] == ["explain"]:
+        command, options = rest[0], subparsers.choices[rest[0]].parse_args(rest[1:])
+    elif rest and rest[0] in COMMANDS:  # Intermixed, so that flags may stand between overrides.
         command, options = rest[0], subparsers.choices[rest[0]].parse_intermixed_args(rest[1:])
     else:
         command = (options := parser.parse_args(rest)).command
