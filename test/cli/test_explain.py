@@ -252,6 +252,9 @@ def main():
         world.step()
         model(batch).backward()
 main()
+@torch.no_grad()
+def act(observation):
+    return model(observation)
 """
 SITE = "/venv/site-packages/"
 FORWARD = Frame("Module._call_impl", f"{SITE}torch/nn/modules/module.py", 1)
@@ -315,13 +318,26 @@ def test_the_best_edit_goes_by_the_time():
     collecting = {(at("main", 11), TORCHRL): 40}
     assert best_edit(report_of(collecting | learning(5))).startswith("At script.py:1, change the")
     assert best_edit(report_of(collecting | learning(50))).startswith(
-        "Put `@fuse` on update at script.py:7."
+        "Put `@fuse` on update at script.py:7 "
     )
 
 
 def test_an_update_inside_the_loop_has_to_be_moved_out():
     stacks = {(at("main", 14), FORWARD): 9, (at("main", 14), BACKWARD): 9}
     assert best_edit(report_of(stacks)).startswith("Move the update around script.py:14")
+
+
+def test_a_network_is_to_be_fused_by_itself_only_without_gradients():
+    call = at("main", 13)
+    text = report_of({(call, at("act", 18), FORWARD): 9, (call, at("update", 8), FORWARD): 90})
+    assert best_edit(text).startswith("Put `@fuse` on act at script.py:17 ")
+
+
+def test_a_simulator_that_is_already_a_fast_one_needs_no_edit():
+    physics = Frame("Physics.bind_step.<locals>.step", f"{SITE}torchrl_ext/envs/physics.py", 1)
+    text = report_of({(at("main", 13), physics): 9})
+    assert rows_of(text) == {"simulator": 100} and best_edit(text).startswith("None")
+    assert "World.step at script.py:3" in best_edit(report_of({(at("World.step", 3),): 9}))
 
 
 def test_all_obstacles_are_listed_and_the_slowest_is_the_edit():

@@ -6,7 +6,7 @@ profiler.py  has py-spy sample the script's stack from outside
 source.py    what a frame of such a stack is, by its file and its source code
 samples.py   what a whole stack is busy with
 plans.py     the last plans of the script's collectors and fused functions
-updates.py   the user's functions that learn, and are not fused
+unfused.py   the user's functions that learn or act, and could be fused
 shares.py    puts each sample into one row
 edits.py     what to change, by what it would gain
 report.py    the text

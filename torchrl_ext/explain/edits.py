@@ -9,14 +9,15 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from torchrl_ext.explain.plans import Subject, obstacles_of
-from torchrl_ext.explain.samples import Mark, Sample
-from torchrl_ext.explain.shares import subjects_in, update_in
+from torchrl_ext.explain.samples import GYMNASIUM, Mark, Sample
+from torchrl_ext.explain.shares import subjects_in
 from torchrl_ext.explain.source import Frame, Stack, definition_of, line_of_import, shorten
-from torchrl_ext.explain.updates import Update
+from torchrl_ext.explain.unfused import Unfused
 from torchrl_ext.plan_log import Entry
 
 # Roughly the part of its time that each kind of edit saves. These only put the edits in order.
 FUSED_STEP, FUSED_UPDATE, JOINED_GRAPHS, OTHER_SIMULATOR = 0.8, 0.6, 0.3, 0.1
+FUSE_IMPORT = "`from torchrl_ext import fuse`"
 # Parts of a collector's reason that no change to the env or the policy removes.
 SIMULATED = "calls a simulator"
 SWITCHED_OFF = ("fuse=False", "the run is too short to repay tracing")
@@ -30,14 +31,12 @@ class Edit(NamedTuple):
     saving: float
 
 
-def find_edits(
-    samples: list[Sample], subjects: list[Subject], updates: dict[Frame, Update]
-) -> list[Edit]:
+def find_edits(samples: list[Sample], subjects: list[Subject], unfused: Unfused) -> list[Edit]:
     """The best comes first."""
     steady = [sample for sample in samples if sample.is_steady]
     edits = [
         *_swap_imports(steady, subjects),
-        *_fuse_updates(steady, updates),
+        *_fuse_functions(steady, unfused),
         *_remove_obstacles(steady, subjects),
         *_speed_up_simulator(steady),
     ]
@@ -50,7 +49,8 @@ def _swap_imports(samples: list[Sample], subjects: list[Subject]) -> Iterator[Ed
     for sample in samples:
         if sample.runner not in (Mark.TORCHRL_COLLECTOR, Mark.TORCHRL_ROLLOUT):
             continue
-        stays = Mark.SIMULATOR in sample.marks and not sample.is_torchrl_env
+        # An `EnvBase` may become a part of the graph, but no other simulator.
+        stays = sample.simulator is not None and sample.simulator.method not in ("_step", "_reset")
         if sample.callers and not stays and not subjects_in(sample, subjects):
             key = sample.runner, sample.callers
             if key not in texts:
@@ -73,30 +73,30 @@ def _swap(runner: Mark, callers: Stack) -> str:
     )
 
 
-def _fuse_updates(samples: list[Sample], updates: dict[Frame, Update]) -> Iterator[Edit]:
-    counts: Counter[Update] = Counter()
+def _fuse_functions(samples: list[Sample], unfused: Unfused) -> Iterator[Edit]:
+    counts: Counter[str] = Counter()
     for sample in samples:
-        if sample.runner is not None or not sample.frames:
+        if sample.runner is not None or Mark.SIMULATOR in sample.marks:
             continue
-        if update := update_in(sample, updates):
-            counts[update] += sample.count
-        elif sample.marks & {Mark.FORWARD, Mark.BACKWARD, Mark.OPTIMISER}:
-            functions = map(definition_of, reversed(sample.frames))
-            if update := next((updates[each] for each in functions if each in updates), None):
-                counts[update] += sample.count
-    for update, count in counts.items():
-        name, site = update.function.name, shorten(update.function.site)
-        if not update.is_whole:
+        if frame := unfused.update_in(sample):
+            counts[_decoration(definition_of(frame))] += sample.count
+        elif frame := unfused.inference_in(sample):
+            text = f"{_decoration(definition_of(frame))} It has to take and return tensors."
+            counts[text] += sample.count
+        elif frame := unfused.inline_update_of(sample):
             text = (
-                f"Move the update around {shorten(update.call.site)}, from the forward pass to the "
-                "optimiser's step, into a function, and put `@fuse` on that."
+                f"Move the update around {shorten(frame.site)}, from the forward pass to the "
+                f"optimiser's step, into a function, and put `@fuse` on that ({FUSE_IMPORT})."
             )
-        elif update.function.is_installed:
-            method = update.function.method
-            text = f"Fuse {name} ({site}) where you use it: `x.{method} = fuse(x.{method})`."
-        else:
-            text = f"Put `@fuse` on {name} at {site}."
-        yield Edit(f"{text} It comes with `from torchrl_ext import fuse`.", count, FUSED_UPDATE)
+            counts[text] += sample.count
+    return (Edit(text, count, FUSED_UPDATE) for text, count in counts.items())
+
+
+def _decoration(function: Frame) -> str:
+    place, method = f"{function.name} at {shorten(function.site)}", function.method
+    if function.is_installed:
+        return f"Fuse {place} from your script, by `x.{method} = fuse(x.{method})` ({FUSE_IMPORT})."
+    return f"Put `@fuse` on {place} ({FUSE_IMPORT})."
 
 
 def _remove_obstacles(samples: list[Sample], subjects: list[Subject]) -> Iterator[Edit]:
@@ -133,9 +133,21 @@ def _removal(subject: Subject, plan: Entry, parts: list[str], samples: list[Samp
 
 
 def _speed_up_simulator(samples: list[Sample]) -> Iterator[Edit]:
-    count = sum(sample.count for sample in samples if Mark.SIMULATOR in sample.marks)
-    text = (
-        "Step the simulator in several processes, with `make_env(..., num_workers=N)`, or use its "
-        "`mujoco:`, `envpool:` or torch version."
-    )
-    yield Edit(text, count, OTHER_SIMULATOR)
+    counts: Counter[str] = Counter()
+    for sample in samples:
+        if sample.simulator is None or sample.simulator.is_library:
+            continue
+        if any(frame.module.startswith(GYMNASIUM) for frame in sample.frames):
+            text = (
+                "Step the simulator in several processes, with `make_env(..., num_workers=N)`, or "
+                "use its `mujoco:`, `envpool:` or `torch:` version."
+            )
+            counts[text] += sample.count
+        elif not sample.simulator.is_installed:
+            function = definition_of(sample.simulator)
+            text = (
+                f"Write {function.name} at {shorten(function.site)} in torch, for many envs at "
+                "once, so that the collector can fuse it."
+            )
+            counts[text] += sample.count
+    return (Edit(text, count, OTHER_SIMULATOR) for text, count in counts.items())

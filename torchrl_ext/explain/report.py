@@ -10,7 +10,7 @@ from torchrl_ext.explain.process import Run
 from torchrl_ext.explain.profiler import RATE
 from torchrl_ext.explain.samples import examine
 from torchrl_ext.explain.shares import tabulate
-from torchrl_ext.explain.updates import find_updates
+from torchrl_ext.explain.unfused import Unfused
 
 MAX_EDITS = 3
 MIN_EDIT_PERCENT = 2  # Of the time after imports and set-up.
@@ -23,7 +23,7 @@ def report(run: Run) -> str:
 
 def _lines(run: Run) -> Iterator[str]:
     samples = [examine(stack, count) for stack, count in run.stacks.items()]
-    subjects, updates = subjects_of(run.entries), find_updates(samples)
+    subjects, unfused = subjects_of(run.entries), Unfused(samples)
     total = sum(sample.count for sample in samples)
     steady = sum(sample.count for sample in samples if sample.is_steady)
 
@@ -37,7 +37,7 @@ def _lines(run: Run) -> Iterator[str]:
         yield "It ended before the profiler had taken a sample."
     else:
         yield f"Where the time went ({total / RATE:.1f} s, {total:,} samples)"
-        for row in tabulate(samples, subjects, updates):
+        for row in tabulate(samples, subjects, unfused):
             yield f"  {row.percent:3}%  {row.samples / RATE:6.1f} s  {row.title}"
         if 2 * steady < total:
             yield "  Imports and set-up come only once. A longer run says more about the rest."
@@ -45,7 +45,7 @@ def _lines(run: Run) -> Iterator[str]:
     yield from _plans(subjects)
     if steady:
         yield ""
-        yield from _edits(find_edits(samples, subjects, updates), steady)
+        yield from _edits(find_edits(samples, subjects, unfused), steady)
 
 
 def _plans(subjects: list[Subject]) -> Iterator[str]:

@@ -57,6 +57,7 @@ RUNNERS = {
 }
 # Ours call TorchRL's on the stock path, and stay ours.
 _STOCK = {Mark.COLLECTOR: Mark.TORCHRL_COLLECTOR, Mark.ROLLOUT: Mark.TORCHRL_ROLLOUT}
+GYMNASIUM = ("gym.", "gymnasium.")
 _ENV_METHODS = {"step", "reset", "_step", "_reset", "step_async", "step_wait", "send", "recv"}
 _ENV_NAME = re.compile("Env|Sim")
 _OTHER_NAME = re.compile("Agent|Policy|Noise|Schedul|Transform|Buffer|Optim|Trainer|Learner")
@@ -72,7 +73,7 @@ class Sample:
         marks: All that hold for it.
         runner: The innermost of `RUNNERS`.
         callers: The part of `frames` that leads to that.
-        is_torchrl_env: Its simulator is an `EnvBase`, which a collector may be able to fuse.
+        simulator: The innermost frame that steps or resets one.
     """
 
     count: int
@@ -80,7 +81,7 @@ class Sample:
     marks: set[Mark] = field(default_factory=set)
     runner: Mark | None = None
     callers: Stack = ()
-    is_torchrl_env: bool = False
+    simulator: Frame | None = None
 
     @property
     def is_steady(self) -> bool:
@@ -99,7 +100,7 @@ def examine(stack: Stack, count: int) -> Sample:
         if mark is None:
             continue
         if mark is Mark.SIMULATOR:
-            sample.is_torchrl_env = frame.method in ("_step", "_reset")
+            sample.simulator = frame
         elif mark in RUNNERS and Mark.SIMULATOR not in sample.marks:
             is_same = sample.runner is not None and mark in (
                 sample.runner,
@@ -128,6 +129,6 @@ def _is_simulator(frame: Frame) -> bool:
         return False
     names = " ".join([owner.name, *map(ast.unparse, owner.bases)])
     methods = {node.name for node in owner.body if isinstance(node, ast.FunctionDef)}
-    if frame.module.startswith(("gym.", "gymnasium.")) or _ENV_NAME.search(names):
+    if frame.module.startswith(GYMNASIUM) or _ENV_NAME.search(names):
         return True
     return {"step", "reset"} <= methods and not _OTHER_NAME.search(names)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torchrl_ext.explain.plans import Subject
 from torchrl_ext.explain.samples import Mark, Sample
 from torchrl_ext.explain.source import Frame, definition_of, shorten
-from torchrl_ext.explain.updates import Update
+from torchrl_ext.explain.unfused import Unfused
 
 IMPORTS, SET_UP, SIMULATOR = "imports", "set-up (tracing and compiling)", "simulator"
 REST = "all else"
@@ -38,15 +38,7 @@ def subjects_in(sample: Sample, subjects: list[Subject]) -> list[Subject]:
     return [each for each in subjects if each.kind == kind and site in each.sites]
 
 
-def update_in(sample: Sample, updates: dict[Frame, Update]) -> Update | None:
-    """The innermost update that is a function of its own."""
-    found = (updates.get(definition_of(frame)) for frame in reversed(sample.frames))
-    return next((update for update in found if update is not None and update.is_whole), None)
-
-
-def tabulate(
-    samples: list[Sample], subjects: list[Subject], updates: dict[Frame, Update]
-) -> list[Row]:
+def tabulate(samples: list[Sample], subjects: list[Subject], unfused: Unfused) -> list[Row]:
     """The rows, largest first. Their percentages add up to 100."""
     total = sum(sample.count for sample in samples)
     counts: Counter[str] = Counter()
@@ -54,7 +46,7 @@ def tabulate(
     for sample in samples:
         if title := _special_row(sample, subjects):
             counts[title] += sample.count
-        elif frame := _frame_of(sample, updates):
+        elif frame := _frame_of(sample, unfused):
             functions[definition_of(frame)][frame.line] += sample.count
         else:
             counts[REST] += sample.count
@@ -90,10 +82,10 @@ def _title_of(function: Frame, lines: Counter[int]) -> str:
     return f"{title}, {count / lines.total():.0%} of it in line {line}"
 
 
-def _frame_of(sample: Sample, updates: dict[Frame, Update]) -> Frame | None:
-    """An update has all that it calls, and a network's time goes to the function that runs it."""
-    if update := update_in(sample, updates):
-        return next(each for each in sample.frames if definition_of(each) == update.function)
+def _frame_of(sample: Sample, unfused: Unfused) -> Frame | None:
+    """What could be fused has all that it calls, and a network's time goes to its caller."""
+    if frame := unfused.update_in(sample) or unfused.inference_in(sample):
+        return frame
     callers = [frame for frame in sample.frames if frame.method != "forward"]
     own = [frame for frame in callers if not frame.is_installed]
     return (own or callers)[-1] if callers else None

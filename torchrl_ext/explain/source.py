@@ -72,6 +72,18 @@ def is_in_loop(frame: Frame) -> bool:
     return any(isinstance(node, _LOOPS) for node in _around(frame))
 
 
+@functools.cache
+def is_without_gradients(frame: Frame) -> bool:
+    """Whether a `with` block or a decorator around the line switches them off."""
+    switches: list[ast.expr] = []
+    for node in _around(frame):
+        if isinstance(node, ast.With):
+            switches += [item.context_expr for item in node.items]
+        elif isinstance(node, ast.FunctionDef):
+            switches += node.decorator_list
+    return any(re.search("no_grad|inference_mode", ast.unparse(each)) for each in switches)
+
+
 def class_of(frame: Frame) -> ast.ClassDef | None:
     classes = [node for node in _around(frame) if isinstance(node, ast.ClassDef)]
     return classes[-1] if classes else None
