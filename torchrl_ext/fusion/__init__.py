@@ -18,7 +18,7 @@ from this file alone.
 from torchrl_ext.fusion import costs
 from torchrl_ext.fusion.builder import describe_compiler
 from torchrl_ext.fusion.calls import CallGraph
-from torchrl_ext.fusion.errors import OverBudget, Retry, Site, Stack, Unfusable
+from torchrl_ext.fusion.errors import TOO_LARGE, OverBudget, Retry, Site, Stack, Unfusable
 from torchrl_ext.fusion.ir.ops import Guard
 from torchrl_ext.fusion.ir.schemas import tensors_in
 from torchrl_ext.fusion.ir.traces import Layout, Trace, storage_id
@@ -74,6 +74,7 @@ __all__ = [
     "PARTS",
     "PLAN_LOG",
     "STRIKES",
+    "TOO_LARGE",
     "TOO_SHORT",
     "AttributeRef",
     "CallGraph",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import types
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -16,7 +17,14 @@ class Site(NamedTuple):
 
 
 Stack = tuple[Site, ...]  # From the step's outermost frame.
-About = str | tuple[type, ...] | None
+
+
+class Size(enum.Enum):
+    TOO_LARGE = "the step does too much for one trace"
+
+
+TOO_LARGE = Size.TOO_LARGE
+About = str | tuple[type, ...] | Size | None
 
 
 class Unfusable(BaseException):
@@ -27,18 +35,17 @@ class Unfusable(BaseException):
     Args:
         reason: The message.
         at: Where the step does what is refused.
-        about: Where no line is known: the path of the state, or the types of the objects.
+        about: Where no line is known: the path of the state, the types of the objects, or the size.
 
     Attributes:
         obstacles: Each such stack, with its own reason.
         reason_about: The reason that goes with `about`.
-        in_a_loop: Whether the loops around those are at fault, and not the lines themselves.
     """
 
     def __init__(self, reason: str, at: Iterable[Stack] = (), about: About = None) -> None:
         super().__init__(reason)
         self.obstacles = [(stack, reason) for stack in at]
-        self.about, self.reason_about, self.in_a_loop = about, reason, False
+        self.about, self.reason_about = about, reason
 
 
 class OverBudget(Unfusable):

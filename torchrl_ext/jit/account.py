@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 
 from torchrl_ext.fusion import (
+    TOO_LARGE,
     CallGraph,
     Guard,
     Ledger,
     OverBudget,
     Snapshot,
-    Stack,
     Unfusable,
     Work,
     costs,
@@ -34,7 +33,6 @@ class Account:
     def __init__(self, ledger: Ledger) -> None:
         self.ledger, self.plain = ledger, UNSEEN_CALL
         self._has_work = False
-        self._repeated: list[Stack] = []  # The backward passes that one call has run in a loop.
         self._calls, self._missing = 0, 0.0
         self._plain_costs = 0.0
         self._costs = dict.fromkeys(("arguments", "objects", "graph"), 0.0)
@@ -111,17 +109,14 @@ class Account:
                 "has saved so far. Use torch.where, or keep the value in a tensor",
                 [fork.stack],
             )
-        refusal = OverBudget(
+        return OverBudget(
             "tracing it costs more than it has saved so far. Fuse a smaller part, such as one "
             "minibatch's update, and let that branch on few values",
-            self._repeated,
+            about=TOO_LARGE,
         )
-        refusal.in_a_loop = True
-        return refusal
 
-    def watched(self, work: Work, backward_passes: list[Stack]) -> None:
+    def watched(self, work: Work) -> None:
         """A real call has been, so that only its calls of Python are known."""
-        self._repeated = [stack for stack, count in Counter(backward_passes).items() if count > 1]
         if not self._has_work:
             self.plain = costs.plain_from_calls(work.calls)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import nullcontext, suppress
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 
 from torchrl_ext import upstream
 from torchrl_ext.fusion import (
+    Code,
     HeldSignals,
     Ledger,
     Options,
@@ -47,7 +48,7 @@ class Calls:
 
     Attributes:
         resting: How many more calls are left to Python unseen, as replays have been losing.
-        on_refusal: Is told why calls are left to Python, each time that this is found.
+        on_refusal: Is told why calls are left to Python, once for each reason.
     """
 
     def __init__(
@@ -66,6 +67,7 @@ class Calls:
         self.resting = self._resting_runs = 0  # Longer runs than those may still pay.
         self._variants: dict[Hashable, Variants | None] = {}
         self._experience = Experience()
+        self._told: set[str] = set()
         self._row_counts: set[int] = set()
         self._last_objects: list[Any] = []
         self._refusal = upstream.obstacle(with_torchrl=False)
@@ -133,10 +135,19 @@ class Calls:
         self._warn(reason, depth)  # Only now: if the function has raised, it was at fault.
         return results
 
-    def notice(self, args: tuple[Any, ...]) -> None:
+    def notice_code(self, codes: Iterable[Code]) -> None:
+        """Learn from a plain call's code, so that the first trace leaves out what none names."""
+        self._context.known_code.update((each[0], each) for each in codes)
+
+    def notice_arguments(self, args: tuple[Any, ...]) -> None:
         """Learn from the arguments of a plain call, so that the first trace knows what varies."""
         with suppress(Unfusable):
             Arguments(Call(len, args, {}), self._experience)
+
+    def _tell(self, refusal: Unfusable) -> None:
+        if str(refusal) not in self._told:
+            self._told.add(str(refusal))
+            self.on_refusal(refusal)
 
     def _warn(self, reason: str | None, depth: int) -> None:
         if reason and not self._warned:
@@ -151,7 +162,7 @@ class Calls:
         if why is not None:
             self.resting, self._resting_runs, self._steady = calls, 2 * count, []
             if reason is None:
-                self.on_refusal(why)
+                self._tell(why)
             self._latest = reason = reason or str(why)
         return reason
 
@@ -179,8 +190,7 @@ class Calls:
             except Unfusable as refusal:
                 may_pass = isinstance(refusal, OverBudget) and not self._context.owned
                 reason = self._refuse(None if may_pass else variants, str(refusal))
-                if reason != self._latest:
-                    self.on_refusal(refusal)
+                self._tell(refusal)
         self._latest = reason or self._latest
         self._account.ran_plainly(count - len(results))
         services = self._context.services
@@ -250,7 +260,7 @@ class Calls:
         key = arguments.structure, tuple(map(id, arguments.objects)), settings
         if (variants := self._variants.get(key)) is not None:
             if variants.refusal:
-                raise Unfusable(variants.refusal)
+                raise NotNow(variants.refusal)
             self._novel = 0
             return variants
         arguments.check(count)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from torchrl_ext.fusion import (
     CallGraph,
+    Code,
     HeldSignals,
     Ledger,
     Options,
@@ -60,6 +61,7 @@ class Context:
 
     Attributes:
         may_split: Whether Python can run a line for it, so that a guard is the slower way.
+        known_code: What plain calls have been seen to run.
     """
 
     def __init__(
@@ -70,6 +72,7 @@ class Context:
         options = replace(options, owned=self.owned, repeatable=True)
         self.account = Account(Ledger(options, total_calls, shares))
         self.services, self.followed = Services(), Followed()
+        self.known_code: dict[object, Code] = {}
         self._owner = owner
 
     def seals(self, value: object) -> bool:

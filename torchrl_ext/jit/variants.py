@@ -187,6 +187,8 @@ class Variants:
         step = CallStep(self._context, arguments, self._roots)
         if self.steps:
             step.graph.state.inherit(self.steps[0].graph.state)
+        else:
+            step.graph.state.expect(self._context.known_code.values())
         self.steps = [self._start_over(step), *self.steps[: MAX_VARIANTS - 1]]
         self._seen_version = self._context.followed.version
         return step

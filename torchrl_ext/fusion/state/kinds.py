@@ -39,8 +39,12 @@ _CODE = (
 
 
 def is_library(module: str | None) -> bool:
-    """Whether a module is a standard one or in `LIBRARIES`. All other code is the user's."""
-    return _is_library_package(str(module or "").partition(".")[0])
+    """Whether a module is a standard one or in `LIBRARIES`. All other code is the user's.
+
+    So are TorchRL's trainers, which are loops around an update as users write them.
+    """
+    name = str(module or "")
+    return _is_library_package(name.partition(".")[0]) and not name.startswith("torchrl.trainers")
 
 
 @functools.lru_cache(maxsize=1024)

@@ -65,7 +65,7 @@ def _follow(snapshot: Snapshot, copies: dict[int, Any], positions: Collection[in
 
 def follow_equal_containers(snapshot: Snapshot) -> bool:
     """Take in the lists and dicts that have replaced equal ones. Says whether there were any."""
-    uses, found = Counter(id(each.value) for each in snapshot.holders), False
+    uses, found, copies = Counter(id(each.value) for each in snapshot.holders), [], {}
     for i, (_, ref, old, _) in enumerate(snapshot.holders):
         if type(old) not in (list, dict) or type(ref) not in (ItemRef, AttributeRef):
             continue
@@ -75,9 +75,11 @@ def follow_equal_containers(snapshot: Snapshot) -> bool:
             return False
         # Which places share an object is among the tokens.
         if uses[id(old)] == 1 and not uses[id(new)] and is_equal_container(new, old):
-            uses[id(new)], found = 1, True
-            _follow(snapshot, {id(old): new}, [i])
-    return found
+            uses[id(new)], copies[id(old)] = 1, new
+            found.append(i)
+    if found:
+        _follow(snapshot, copies, found)
+    return bool(found)
 
 
 def _inside(places: Sequence[Slot | Holder], copies: dict[int, Any]) -> list[int]:

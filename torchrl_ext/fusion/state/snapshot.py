@@ -135,15 +135,22 @@ class Snapshot(Walk):
                     return path
         return None
 
-    def unread(self, changed: Iterable[str] = ()) -> set[str]:
-        """The attributes that no code has mentioned, and that are large or hold a changed path."""
+    def unread(self, changed: Iterable[str] = (), every: bool = False) -> set[str]:
+        """The attributes that no code has mentioned, and that are large or hold a changed path.
+
+        Leaving any out costs a new trace. So then, or with `every`, it adds those of all objects
+        that only the user's code uses.
+        """
         paths = set(changed)
         names = {
             name
-            for name, tokens in self.spans
+            for name, tokens, _ in self.spans
             if tokens.stop - tokens.start > LARGE_TOKENS
             or (paths and any(path in paths for path, _ in self.tokens[tokens]))
         }
+        if self.with_gradients and (names or every):
+            shared = {span.name for span in self.spans if not span.is_own}
+            names |= {span.name for span in self.spans} - shared
         # A library may look an attribute up by a name that it was given.
         return names and names - {value for _, _, value in self._tokens_of(str)}
 

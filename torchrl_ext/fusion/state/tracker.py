@@ -12,6 +12,7 @@ from torchrl_ext.fusion.ir.traces import Layout, Trace, storage_id
 from torchrl_ext.fusion.ir.tree_spec import TreeSpec, is_plain
 from torchrl_ext.fusion.state import renewal, scopes
 from torchrl_ext.fusion.state.caches import ResultRef
+from torchrl_ext.fusion.state.kinds import is_library
 from torchrl_ext.fusion.state.names import Names
 from torchrl_ext.fusion.state.pins import Code, Pins
 from torchrl_ext.fusion.state.refs import ConstantRef, Root, WeakRef
@@ -73,6 +74,17 @@ class Tracker:
         self.roots += (other.roots if other.snapshot is None else other.snapshot.roots)[
             len(self.roots) :
         ]
+
+    def expect(self, codes: Collection[Code]) -> None:
+        """Leave out at once the attributes of the user's objects that none of this code names."""
+        for code, scope in codes:
+            self._names.add(code, not is_library(scope.get("__name__")))
+        if codes:
+            snapshot = self.look()
+            for code, scope in codes:
+                snapshot.include(code, scope)
+            self.roots = snapshot.roots
+            self._names.ignore(snapshot.unread(every=True))
 
     def whole(self) -> Snapshot:
         """The same with nothing left out, so that paths do not depend on what has happened."""

@@ -78,10 +78,15 @@ class Holder(NamedTuple):
 
 
 class Span(NamedTuple):
-    """The tokens that were found under an attribute which could be ignored."""
+    """The tokens that were found under an attribute which could be ignored.
+
+    Attributes:
+        is_own: Whether it is no module's, whose attributes libraries look up by computed names.
+    """
 
     name: str
     tokens: slice
+    is_own: bool = False
 
 
 class LargeAttribute(BaseException):
@@ -463,6 +468,7 @@ class Walk:
     ) -> None:
         """`of_user` says that users put attributes of their own here, which a step may not read."""
         outer, make_ref = self._way, ItemRef if type(owner) is dict else AttributeRef
+        is_own = type(owner) is dict and kinds.REGISTRIES.isdisjoint(members)
         for name, value in members.items():
             ref, inner = make_ref(owner, name), f"{path}.{name}"
             # Python and torch use these without naming them.
@@ -478,12 +484,14 @@ class Walk:
             elif name in self.names.ignored:
                 self._left_out.append((self._way, ref, inner))
             else:
-                self._visit_unread(name, value, ref, inner, depth)
+                self._visit_unread(name, value, ref, inner, depth, is_own)
         self._way = outer
 
-    def _visit_unread(self, name: str, value: Any, ref: Ref, path: str, depth: int) -> None:
+    def _visit_unread(
+        self, name: str, value: Any, ref: Ref, path: str, depth: int, is_own: bool
+    ) -> None:
         start, outer = len(self.tokens), self._unread
         self._unread = outer or (Span(name, slice(start, None)) if self.may_give_up else None)
         self._visit(value, ref, path, depth)
         self._unread = outer
-        self.spans.append(Span(name, slice(start, len(self.tokens))))
+        self.spans.append(Span(name, slice(start, len(self.tokens)), is_own))

@@ -13,7 +13,7 @@ from typing import Any
 from torch.nn import RNNBase
 
 from torchrl_ext.devices.resolve import BACKENDS
-from torchrl_ext.fusion.errors import Stack, Unfusable
+from torchrl_ext.fusion.errors import TOO_LARGE, Unfusable
 from torchrl_ext.fusion.state.kinds import is_library
 from torchrl_ext.fusion.state.settings import visible_code
 from torchrl_ext.fusion.state.snapshot import Snapshot
@@ -42,7 +42,6 @@ class Witness(Watch):
 
     Attributes:
         refusal: It names the first such thing, and lists all as its obstacles.
-        backward_passes: Where each was run.
         is_over_budget: Whether it was only the number of calls.
     """
 
@@ -51,7 +50,6 @@ class Witness(Watch):
     ) -> None:
         super().__init__(snapshot, self.refuse)
         self.refusal: Unfusable | None = None
-        self.backward_passes: list[Stack] = []
         self.is_over_budget, self._most = False, min(affordable, MAX_CALLS)
         self._kernel: types.FrameType | None = None
         self._watching, self._is_callers, self._is_calling = ExitStack(), is_callers, False
@@ -109,7 +107,7 @@ class Witness(Watch):
         if self.work.calls > self._most and self._is_calling:
             self.is_over_budget = self._most < MAX_CALLS and not self.refusal
             self.refusal = self.refusal or Unfusable(
-                f"one call runs more than {MAX_CALLS:,} functions"
+                f"one call runs more than {MAX_CALLS:,} functions", about=TOO_LARGE
             )
             self._stop()
 
@@ -117,8 +115,6 @@ class Witness(Watch):
         """Two things that cuDNN's recurrent networks do are beyond undoing."""
         super()._on_builtin(frame, function)
         name = function.__name__
-        if name == "run_backward":
-            self.backward_passes.append(stack_of(frame))
         if name.endswith("rnn_flatten_weight"):
             self.refuse(f"{locate(frame)} {MOVES_WEIGHTS}")
         module = frame.f_locals.get("self") if name in _RECURRENT else None

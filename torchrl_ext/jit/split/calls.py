@@ -21,7 +21,7 @@ class SplittingCalls(Calls):
         super().__init__(name, roots)
         self._splitter = Splitter(self._account.ledger)
         self._waiting: Unfusable | None = None  # It waits for a survey.
-        self._reason = ""
+        self._reason, self._rest = "", 0
         self.on_refusal = self._split_at
         self._function: Any = None  # During a call. It may be a method, which holds its instance.
         self._context.may_split = lambda: self._splitter.can_split(self._function)
@@ -52,7 +52,7 @@ class SplittingCalls(Calls):
                 self._function = None
         results = [self._call_split(call.single(i)) for i in range(count)]
         self._calls += count
-        if not self._warned and self._calls & (self._calls - 1) < count:  # At growing gaps.
+        if not self._warned and (self._calls < 64 or self._calls % 64 < count):
             self._warn(self.plan.reason if self.plan.path == "stock" else None, depth)
         return results
 
@@ -62,17 +62,20 @@ class SplittingCalls(Calls):
             result = (survey := Survey(refusal)).run(call.make)
             self._splitter.refused(refusal, survey)
             self._begin(refusal)
+            self.resting = 0 if self._splitter.cuts else self._rest
             return result
+        if not self._splitter.cuts:
+            return call.make()
         self._splitter.begin_call()
         return self._splitter.split(call.function)(*call.args, **call.kwargs)
 
     def _split_at(self, refusal: Unfusable) -> None:
-        if self._splitter.cuts or refusal is self._waiting or not self._context.may_split():
+        if self._splitter.cuts or not self._context.may_split():
             return
         if refusal.about is None:
             self._splitter.refused(refusal)
             self._begin(refusal)
-        elif str(refusal) != self._reason:  # Otherwise a survey has found nothing.
+        else:
             self._waiting, self._steady = refusal, []
 
     def _begin(self, refusal: Unfusable) -> None:
@@ -82,11 +85,11 @@ class SplittingCalls(Calls):
             self._account.ledger.split()
 
     def _weigh(self, count: int, reason: str | None) -> str | None:
+        reason = super()._weigh(count, reason)
         if not (self._splitter.cuts or self._waiting):
-            reason = super()._weigh(count, reason)
-        if self._splitter.cuts or self._waiting:
-            self.resting, reason = 0, None
-        return reason
+            return reason
+        self._rest, self.resting = self.resting, 0
+        return None
 
 
 def _is_fused(piece: Piece) -> bool:

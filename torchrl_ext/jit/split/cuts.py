@@ -78,11 +78,6 @@ def is_native(node: ast.AST) -> bool:
     return is_ours and called_name(node) in NATIVE and not isinstance(node.args[0], ast.Starred)
 
 
-def may_split(module: str) -> bool:
-    """The user's code, and TorchRL's loops around an update."""
-    return not is_library(module) or module.startswith("torchrl.trainers.")
-
-
 def places_of(stack: Stack) -> tuple[Place, ...]:
     """As far into the stack as each frame's source can be rewritten."""
     places: list[Place] = []
@@ -129,4 +124,4 @@ def _around(place: Place) -> Iterator[Place]:
 
 
 def _source_at(site: Site) -> Source | None:
-    return source_of(site.code) if may_split(site.module) else None
+    return None if is_library(site.module) else source_of(site.code)

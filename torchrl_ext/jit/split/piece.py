@@ -37,7 +37,7 @@ class Piece:
     Attributes:
         calls: Its fused calls, once it has any.
         is_open: Whether a gradient may still flow through what it gives, as after a forward pass.
-        version: That of the whole when it was last called.
+        version: The latest of the whole that it is a part of.
     """
 
     def __init__(self, whole: Whole, code: PieceCode, function: types.FunctionType) -> None:
@@ -63,8 +63,9 @@ class Piece:
         return not self.is_open and self.work > MIN_SHARE * self._whole.work()
 
     def __call__(self, *variables: Any) -> Any:
+        if self.version != self._whole.version:  # The next call may cut it otherwise.
+            return self.function(*variables)
         self._count += 1
-        self.version = self._whole.version
         if self._weighs_next:
             self._weighs_next = False
             self.calls = self._fused if self.may_fuse else None
@@ -91,11 +92,12 @@ class Piece:
         if is_inside_function():
             return make()
         self._next_survey = self._count * 3 // 2 + self._surveys
-        self._fused.notice(variables)
+        self._fused.notice_arguments(variables)
         refusal, self._refusal = self._refusal, None
         result = (survey := Survey(refusal)).run(make)
         self._surveys += 1
-        self._weight += survey.weight + self._code.operators
+        self._weight += survey.weight(self._code.operators)
+        self._fused.notice_code(survey.codes.values())
         self.is_open = has_live_history(result)
         self._weighs_next = self.calls is None
         self._whole.surveyed(self, survey)

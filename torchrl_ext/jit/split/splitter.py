@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.nn import Module
 
-from torchrl_ext.fusion import Ledger, Unfusable
+from torchrl_ext.fusion import TOO_LARGE, Ledger, Unfusable, is_library
 from torchrl_ext.jit.split import callbacks
 from torchrl_ext.jit.split.cuts import (
     UNDER_CONTEXT,
@@ -17,7 +17,6 @@ from torchrl_ext.jit.split.cuts import (
     Place,
     Way,
     loop_around,
-    may_split,
     places_of,
     use_of,
 )
@@ -98,11 +97,10 @@ class Splitter(Machinery):
     def refused(self, refusal: Unfusable, survey: Survey | None = None) -> None:
         """Cut where the refusal says, and at the uses that a survey has found."""
         found = [(places_of(stack), reason) for stack, reason in refusal.obstacles]
-        if refusal.in_a_loop:
-            found = [(loop_around(places), reason) for places, reason in found]
+        around = loop_around if refusal.about is TOO_LARGE else use_of
         used = filter(None, map(places_of, survey.uses() if survey else ()))
-        found += [(use_of(places), refusal.reason_about) for places in used]
-        for places, reason in dict(reversed(found)).items():
+        found += [(around(places), refusal.reason_about) for places in used]
+        for places, reason in dict(found).items():
             if places and len(self.cuts) < MAX_CUTS:
                 self._cut(places, reason)
 
@@ -153,7 +151,7 @@ class Splitter(Machinery):
             if (new := self._rewritten(inner, is_split)) is inner:
                 return function
             return _with_code(function, code, {**cells, "func": types.CellType(new)})
-        if not may_split(str(function.__globals__.get("__name__"))):
+        if is_library(function.__globals__.get("__name__")):
             return function
         made = self._functions.get((function, is_split))
         if made is None or vars(made)["like"] is not code:
@@ -180,6 +178,7 @@ class Splitter(Machinery):
                 self.pieces[key] = Piece(self, each, _with_code(function, each.code, cells))
             known[scope] = function  # It keeps those ids from being used again.
             pieces.append(self.pieces[key])
+            pieces[-1].version = self.version
         made = _with_code(function, rewritten[0], {**cells, PIECES: types.CellType(pieces)})
         vars(made)["like"] = code
         return made
