@@ -54,3 +54,28 @@ except ValueError:
 @pytest.mark.slow
 def test_fuse_leaves_a_plain_torch_program_as_it_was(tmp_path):
     assert finish(start(tmp_path, "-c", PLAIN_PROGRAM)).endswith("validated\n")
+
+
+SGD_IN_GLOBALS = """
+import warnings, torch
+from torchrl_ext import fuse
+
+warnings.filterwarnings("error", "torchrl_ext")
+MODEL = torch.nn.Linear(2, 2)
+OPTIMIZER = torch.optim.SGD(MODEL.parameters(), 0.1)
+
+@fuse
+def update(x):
+    OPTIMIZER.zero_grad()
+    MODEL(x).square().mean().backward()
+    OPTIMIZER.step()
+
+for _ in range(4):
+    update(torch.randn(3, 2))
+print(update.plan.reason)
+"""
+
+
+@pytest.mark.slow
+def test_the_first_fused_function_of_a_process_may_use_a_global_sgd(tmp_path):
+    assert "one graph" in finish(start(tmp_path, "-c", SGD_IN_GLOBALS))

@@ -150,6 +150,11 @@ def fill_value(op: Op) -> bool | int | float | None:
     return named.get("fill_value", named.get("s", int(name == "ones")))
 
 
+def converts_a_number(target: Any, args: tuple[Any, ...]) -> bool:
+    """`vmap` casts the tensor that wraps a Python number, and a mode is shown only the number."""
+    return target is torch.ops.aten._to_copy.default and not isinstance(args[0], Tensor)
+
+
 def sizes_depend_on_values(op: Op) -> bool:
     if name_of(op.target) == "index":
         return any(i is not None and i.dtype in (torch.bool, torch.uint8) for i in op.args[1])

@@ -293,6 +293,8 @@ class Recorder:
     ) -> Any:
         if target is aten.lift_fresh.default and is_plain(args[0]):
             return self._lift(args[0])
+        if schemas.converts_a_number(target, args):
+            return self._lift(call())
         where = locate(sys._getframe())
         self._check_namespace(target, where)
         if len(self.nodes) > MAX_OPS:
