@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import functools
 import numbers
 import sys
@@ -16,6 +17,7 @@ from torchrl_ext.errors import UsageError
 from torchrl_ext.fusion import PARTS, PLAN_LOG, Plan, WeakRef, report_plan
 from torchrl_ext.jit.arguments import Call
 from torchrl_ext.jit.calls import Calls
+from torchrl_ext.jit.module import fused_module, is_shareable
 from torchrl_ext.jit.split import SplittingCalls
 
 P = ParamSpec("P")
@@ -34,6 +36,7 @@ def fuse(function: Callable[P, R]) -> FusedFunction[P, R]:
 
     Args:
         function: It takes and returns tensors, TensorDicts, numbers and plain containers of them.
+            For a module, the result is a module too, and can take its place.
 
     Examples:
         >>> import torch
@@ -53,10 +56,14 @@ def fuse(function: Callable[P, R]) -> FusedFunction[P, R]:
     """
     if not callable(function):
         raise UsageError(f"fuse takes a function or a module, and was given {function!r:.80}.")
-    return function if isinstance(function, FusedFunction) else FusedFunction(function)
+    if isinstance(function, FusedFunction):
+        return function
+    if is_shareable(function):
+        return fused_module(function, FusedFunction)
+    return FusedFunction(function)
 
 
-class FusedFunction(Generic[P, R]):
+class FusedFunction(Generic[P, R], metaclass=abc.ABCMeta):
     """What `fuse` returns. Call it as the function, or many times over with `repeat` and `map`.
 
     Attributes:
@@ -135,7 +142,7 @@ class FusedFunction(Generic[P, R]):
         return bound
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, FusedFunction) and self._calls is other._calls
+        return type(other) is FusedFunction and self._calls is other._calls
 
     def __hash__(self) -> int:
         return id(self._calls)
