@@ -37,6 +37,7 @@ NAMES = (
     "torch:_C._autograd._top_saved_tensors_default_hooks",
     "torch:_C._are_functorch_transforms_active",
     "torch.overrides:_get_current_function_mode_stack",
+    "torch.nn:RNNBase._update_flat_weights",
     "torch.backends:ContextProp",
     "torch.distributions:Distribution._validate_args",
     "tensordict:TensorDict._new_unsafe",

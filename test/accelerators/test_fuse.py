@@ -7,7 +7,9 @@ import torch
 import updates
 from support.scripts import returns_of
 from support.twins import Learner, batches, compare
+from tensordict import TensorDict
 from torch import optim
+from torchrl.modules import GRUModule, LSTMModule
 
 from torchrl_ext import fuse
 
@@ -88,3 +90,26 @@ def test_a_script_runs(card, command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     returns = returns_of(command, f"--device={card}")
     assert returns and all(map(math.isfinite, returns))
+
+
+@pytest.mark.also_simulated
+@pytest.mark.parametrize("kind", [LSTMModule, GRUModule])
+def test_episodes_that_start_anywhere(card, kind):
+    def script(wrap):
+        options = {"python_based": True, "default_recurrent_mode": True}
+        core = kind(3, 4, in_key="x", out_key="y", **options).to(card.torch)
+        optimizer = optim.SGD(core.parameters(), 0.1)
+
+        @wrap
+        def update(x, starts):
+            batch = core(TensorDict(x=x, is_init=starts, batch_size=(4, 6)))
+            optimizer.zero_grad()
+            batch["y"].square().mean().backward()
+            optimizer.step()
+
+        for _ in range(8):
+            update(torch.randn(4, 6, 3).to(card.torch), (torch.rand(4, 6, 1) < 0.4).to(card.torch))
+        return core.state_dict()
+
+    with card.activate():
+        compare(script)

@@ -20,7 +20,7 @@ from torchrl_ext.fusion.builder import describe_compiler
 from torchrl_ext.fusion.calls import CallGraph
 from torchrl_ext.fusion.errors import TOO_LARGE, OverBudget, Retry, Site, Stack, Unfusable
 from torchrl_ext.fusion.ir.ops import Guard
-from torchrl_ext.fusion.ir.schemas import tensors_in
+from torchrl_ext.fusion.ir.schemas import OWN_OPS, tensors_in
 from torchrl_ext.fusion.ir.traces import Layout, Trace, storage_id
 from torchrl_ext.fusion.ir.tree_spec import Key, TreeSpec, flatten, is_plain, unflatten
 from torchrl_ext.fusion.ledger import MIN_STEPS, Ledger
@@ -71,6 +71,7 @@ __all__ = [
     "KEPT",
     "MAX_INT",
     "MIN_STEPS",
+    "OWN_OPS",
     "PARTS",
     "PLAN_LOG",
     "STRIKES",

@@ -21,6 +21,7 @@ isolation.py    whether a service shares the function's objects
 accumulators.py hooks on the nodes that accumulate gradients
 numbers.py      the stand-in for a number; `operands.py` gives it to torch, `texts.py` formats it
 substitutes.py  library functions in a form that traces
+recurrent.py    TorchRL's recurrent modules in such a form, on `layers.py` and its `loops.py`
 pytree.py       splits containers into their structure and their tensors
 """
 

@@ -13,6 +13,8 @@ from typing import Any
 
 from torch import Tensor
 
+from torchrl_ext.fusion import is_library
+from torchrl_ext.jit import recurrent
 from torchrl_ext.jit.services import is_inside_function, is_rehearsing
 from torchrl_ext.scan import scan
 from torchrl_ext.switches import SharedSwitch
@@ -50,8 +52,8 @@ def _looped_gae(
     varying = any(isinstance(each, Tensor) and each.numel() > 1 for each in (gamma, lmbda))
     mixed = len(shapes) > 1 or len({each.dtype for each in values}) > 1
     if varying or mixed or len(values) != 3 or values[0].ndim < 2:
-        plain = sys.modules[_FUNCTIONAL].generalized_advantage_estimate
-        return plain(gamma, lmbda, *values, time_dim=time_dim, **flags)
+        original = sys.modules[_FUNCTIONAL].generalized_advantage_estimate
+        return original(gamma, lmbda, *values, time_dim=time_dim, **flags)
     value, following, reward, done, terminated = (
         t.transpose(time_dim, -2) for t in tensors if t is not None
     )
@@ -82,6 +84,11 @@ SUBSTITUTES: dict[tuple[str, str], Callable[..., Any]] = {
     (_FUNCTIONAL, "_fast_td_lambda_return_estimate"): _td_lambda,
     ("torchrl.objectives.value.advantages", "generalized_advantage_estimate"): _looped_gae,
 }
+# Methods, by module and class. A substitute is given the original, for the cases that it leaves.
+METHODS: dict[tuple[str, str, str], Callable[..., Any]] = {
+    (recurrent.MODULE, "LSTMModule", "forward"): functools.partial(recurrent.forward, "lstm"),
+    (recurrent.MODULE, "GRUModule", "forward"): functools.partial(recurrent.forward, "gru"),
+}
 # TorchRL leaves these timers out of compiled code itself. They are left out of the real call too.
 TIMERS: dict[tuple[str, str], Callable[..., Any]] = {
     ("torchrl.objectives.dreamer", "_maybe_timeit"): nullcontext
@@ -92,10 +99,30 @@ def _substitute(stack: ExitStack) -> None:
     for table, applies in ((SUBSTITUTES, is_rehearsing), (TIMERS, is_inside_function)):
         for (module, name), substitute in table.items():
             members = getattr(sys.modules.get(module), "__dict__", {})
-            scope = getattr(members.get(name), "__globals__", {})
-            if str(scope.get("__name__")).startswith("torchrl."):  # The user may have patched it.
+            if _is_unpatched(members.get(name)):
                 stack.callback(members.__setitem__, name, members[name])
                 members[name] = functools.partial(_either, applies, members[name], substitute)
+    for (module, cls, name), substitute in METHODS.items():
+        owner: Any = getattr(sys.modules.get(module), cls, None)
+        if owner is not None and _is_unpatched(original := vars(owner).get(name)):
+            stack.callback(setattr, owner, name, original)
+            setattr(owner, name, _method(original, functools.partial(substitute, original)))
+
+
+def _is_unpatched(function: Any) -> bool:
+    """Whether it is its library's own, with none but the libraries' decorators around it."""
+    module = str(getattr(function, "__globals__", {}).get("__name__"))
+    if hasattr(function, "__wrapped__") and is_library(module):
+        return _is_unpatched(function.__wrapped__)
+    return module.startswith("torchrl.")
+
+
+def _method(original: Any, substitute: Any) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return _either(is_rehearsing, original, substitute, *args, **kwargs)
+
+    return method
 
 
 def _either(applies: Any, original: Any, substitute: Any, /, *args: Any, **kwargs: Any) -> Any:

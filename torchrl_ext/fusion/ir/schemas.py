@@ -12,6 +12,7 @@ from torch import Tensor
 from torchrl_ext.fusion.ir.ops import Op, View
 
 RECEIVE = "receive"  # The target of the op that stands for the arrival of a callback's result.
+OWN_OPS = "torchrl_ext"  # The namespace of this package's ops, which keep no state.
 
 # These update their running statistics without saying so in their schema.
 _BATCH_NORMS = {

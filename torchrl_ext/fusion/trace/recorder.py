@@ -285,7 +285,8 @@ class Recorder:
 
     def _check_namespace(self, target: Any, where: SourceLine) -> None:
         backend = BACKENDS.get(target.namespace)
-        if target.namespace not in ("aten", "prim") and not (backend and backend.owns_op(target)):
+        is_known = target.namespace in ("aten", "prim", schemas.OWN_OPS)
+        if not is_known and not (backend and backend.owns_op(target)):
             self.refuse(f"{where} runs {target}, a custom op that may keep state of its own")
 
     def _record(
