@@ -15,6 +15,7 @@ from torch import Tensor
 
 from torchrl_ext.fusion import is_library
 from torchrl_ext.jit import recurrent
+from torchrl_ext.jit.numbers import Number, plain
 from torchrl_ext.jit.services import is_inside_function, is_rehearsing
 from torchrl_ext.scan import scan
 from torchrl_ext.switches import SharedSwitch
@@ -77,6 +78,14 @@ def _td_lambda(
     return _discounted(reward + bootstrap, done, gamma * lmbda)
 
 
+def _validated(original: Any, node: Any, value: Any) -> Any:
+    """OmegaConf asks a number for its exact type, as where a typed field interpolates it."""
+    if type(value) is not Number:
+        return original(node, value)
+    kept = {float: ("AnyNode", "FloatNode"), int: ("AnyNode", "IntegerNode")}.get(value.kind, ())
+    return value if type(node).__name__ in kept else original(node, plain(value))
+
+
 # TorchRL pads episodes to one length for its returns, which gives new sizes for every batch.
 # It also leaves out the terms whose weight is below `thr`, which is less than float32 resolves.
 SUBSTITUTES: dict[tuple[str, str], Callable[..., Any]] = {
@@ -88,6 +97,7 @@ SUBSTITUTES: dict[tuple[str, str], Callable[..., Any]] = {
 METHODS: dict[tuple[str, str, str], Callable[..., Any]] = {
     (recurrent.MODULE, "LSTMModule", "forward"): functools.partial(recurrent.forward, "lstm"),
     (recurrent.MODULE, "GRUModule", "forward"): functools.partial(recurrent.forward, "gru"),
+    ("omegaconf.nodes", "ValueNode", "validate_and_convert"): _validated,
 }
 # TorchRL leaves these timers out of compiled code itself. They are left out of the real call too.
 TIMERS: dict[tuple[str, str], Callable[..., Any]] = {
@@ -114,7 +124,7 @@ def _is_unpatched(function: Any) -> bool:
     module = str(getattr(function, "__globals__", {}).get("__name__"))
     if hasattr(function, "__wrapped__") and is_library(module):
         return _is_unpatched(function.__wrapped__)
-    return module.startswith("torchrl.")
+    return module.startswith(("torchrl.", "omegaconf."))
 
 
 def _method(original: Any, substitute: Any) -> Callable[..., Any]:

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import sys
+import types
 from collections import defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torchrl_ext.fusion.state.names import Names
+
+_LIST_ITERATOR: type = type(iter([]))
+_FIXED_ITERATORS = {type(iter(each)) for each in ((), range(0), "", "\xe9", b"")}
 
 
 class Way(NamedTuple):
@@ -36,7 +41,8 @@ class HiddenObjects:
         self._ways[id(value)].append((way, path))
 
     def add(self, value: object) -> None:
-        self._kinds[id(value)] = type(value).__name__
+        if not is_spent(value):
+            self._kinds[id(value)] = type(value).__name__
 
     def in_reach(self, names: Names) -> str | None:
         """Describes the first that the step can use."""
@@ -60,3 +66,20 @@ class HiddenObjects:
                     closed.add(owner)
                     pending += [way for way, _ in self._ways[owner]]
         return False
+
+
+def is_spent(iterator: Any) -> bool:
+    """Whether it can never give another item, and so has no state left to hide."""
+    kind = type(iterator)
+    if kind is types.GeneratorType:
+        return iterator.gi_frame is None
+    if kind is not _LIST_ITERATOR:
+        return kind in _FIXED_ITERATORS and not iterator.__length_hint__()
+    # At the end of a list, it would go on if anything else could still add to that.
+    return not iterator.__length_hint__() and _holders(iterator) <= _holders(iter([None]))
+
+
+def _holders(iterator: Any) -> int:
+    """The reference count of its list."""
+    _, (items,), *_ = iterator.__reduce__()
+    return sys.getrefcount(items) if type(items) is list else 0

@@ -20,6 +20,7 @@ from torchrl_ext.devices.resolve import BACKENDS
 # Walks enter the instances of these packages, but not their globals and classes.
 LIBRARIES = {
     *("numpy", "packaging", "pyvers", "typing_extensions"),
+    *("omegaconf", "antlr4"),  # The second parses the interpolations of the first.
     *("torch", "tensordict", "torchrl", "torchrl_ext"),
     *(f"torch_{kind}" for kind in BACKENDS),
 }

@@ -19,7 +19,7 @@ from torch import Tensor
 from torchrl_ext import upstream
 from torchrl_ext.fusion.errors import Unfusable
 from torchrl_ext.fusion.ir.tree_spec import is_plain
-from torchrl_ext.fusion.state import kinds, skips
+from torchrl_ext.fusion.state import configs, kinds, skips
 from torchrl_ext.fusion.state.hidden import HiddenObjects, Way
 from torchrl_ext.fusion.state.names import Names
 from torchrl_ext.fusion.state.records import contents_of
@@ -337,6 +337,11 @@ class Walk:
             return value.__name__
         elif issubclass(kind, kinds.SCRIPT_MODULE):
             self._enter_script(value, path, depth)
+        elif configs.is_node(value):
+            for name, ref in configs.places_in(value):
+                self._watch(ref, path + name, depth)
+            self._visit_type(value, path, depth)
+            return kind
         elif not skips.machinery(kind):
             return self._enter_instance(value, path, depth)
         return _Identity(value)

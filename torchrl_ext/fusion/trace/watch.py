@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import io
 import itertools
 import random
 import sys
@@ -199,6 +200,8 @@ class Watch:
         owner, name = getattr(function, "__self__", None), function.__name__
         caller = frame.f_globals.get("__name__") or ""
         self.builtins.add(name)
+        if caller.startswith("antlr4.") and type(owner) is io.StringIO:
+            return  # OmegaConf's parser joins texts in a buffer of its own.
         if name.startswith("_has_torch_function") and caller.startswith("torch.nn.modules."):
             # Attention takes its fast path, with other results, only if it sees no mode of ours.
             self._unmasked = ExitStack()
