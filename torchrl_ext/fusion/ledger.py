@@ -19,7 +19,11 @@ COMPILING_ALLOWANCE = 900_000.0
 # once it has a program, its first small set-ups may take what compiling has left, and this too.
 OVERDRAFT, FIRST_SET_UPS, SMALL_SET_UP = 600_000.0, 10, 600_000.0
 SECOND_TRY = 600_000.0  # What a slower path may spend, when a faster one has used that up.
-SPLIT_ALLOWANCE = 1_800_000.0
+# A refusal that shows where to split a function is no loss. So often is the allowance filled up.
+REFILLS = 3
+# An update that is too large for the allowance is likely to repay more. So this share of its time
+# on the plain path goes into set-up, up to a limit.
+EAGER_SHARE, EAGER_LIMIT = 0.5, 10_000_000.0
 INVESTMENT = 0.05  # Of a run whose length is known, this share may go into set-up too.
 IDLE_SHARE = 0.03  # Of the time on the plain path, this goes into set-up, and as much into retries.
 
@@ -42,6 +46,7 @@ class _Funds:
         self.balance, self.for_compiling = ALLOWANCE, COMPILING_ALLOWANCE
         self.compiled_kinds: set[Hashable] = set()
         self.has_program, self.set_ups = False, 0
+        self.refills, self.eager = REFILLS, EAGER_LIMIT
 
 
 class Ledger:
@@ -164,8 +169,10 @@ class Ledger:
         self._funds.set_ups += 1
 
     def split(self) -> None:
-        """The function has been refused as a whole, and its pieces begin."""
-        self._funds.balance = max(self._funds.balance, SPLIT_ALLOWANCE)
+        """A refusal has led to new pieces."""
+        funds = self._funds
+        if funds.refills and funds.balance < ALLOWANCE:
+            funds.refills, funds.balance = funds.refills - 1, ALLOWANCE
 
     def try_another_path(self) -> None:
         self._funds.balance = max(self._funds.balance, SECOND_TRY)
@@ -201,9 +208,12 @@ class Ledger:
             plain: What each costs.
             missing: By how much a set-up has been beyond the budget.
         """
-        steps = math.ceil(max(missing, self._debt * 2**self._rests) / (IDLE_SHARE * plain))
+        is_eager = self.options.repeatable and 0 < missing <= self._funds.eager
+        share = EAGER_SHARE if is_eager else IDLE_SHARE
+        steps = math.ceil(max(missing, self._debt * 2**self._rests) / (share * plain))
+        self._funds.eager -= is_eager * share * plain * steps
         self._rests = min(self._rests + 1, 4)
-        self._earn(IDLE_SHARE * plain * steps)
+        self._earn(share * plain * steps)
         self._clear_debt()
         self.steps += steps
         return steps

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -43,6 +43,7 @@ from torchrl_ext.jit.numbers import asks_for_type, compares_objects, compares_ty
 from torchrl_ext.jit.picture import Picture, Start
 from torchrl_ext.jit.pytree import Contents
 from torchrl_ext.jit.rehearsal import CHANGES_ARGUMENT, Rehearsal
+from torchrl_ext.jit.shared_weights import in_private_memory, shared_weights
 from torchrl_ext.jit.step import CallStep, OneByOne
 from torchrl_ext.jit.substitutes import SUBSTITUTED
 from torchrl_ext.jit.variants import Variants
@@ -83,7 +84,13 @@ def audit(
         elif not step.context.owned:
             variants.threads.look(step.graph.snapshot, [])  # What it uses is not yet known.
             variants.threads.reason = None
-        with NO_GARBAGE_COLLECTION:  # Its many snapshots would set off full collections.
+        with (
+            NO_GARBAGE_COLLECTION,
+            ExitStack() as private,
+        ):  # Its snapshots would set off full ones.
+            if step.has_traces or step.context.writes_shared_weights:
+                for parameter in shared_weights(step.graph.snapshot).values():
+                    private.enter_context(in_private_memory(parameter))
             made = Audit(variants, step, arguments, len(results), number, signals)
             made.run(replay_first and step.has_traces, results)
         return
@@ -203,6 +210,7 @@ class Audit:
             self._services(picture, first=True),
             context.services.reported(witness),
             SUBSTITUTED,
+            context.timers(),
             nullcontext() if witness else visible_code(),
             self._signals.passing(),
         ):
@@ -273,6 +281,13 @@ class Audit:
             return False
         if witness is not None and witness.has_warned and not step.context.owned:
             self._variants.note_warning()
+            return False
+        if (
+            truth.changes.obstacle
+            and shared_weights(after)
+            and not step.context.writes_shared_weights
+        ):
+            step.context.writes_shared_weights = True
             return False
         if truth.changes.obstacle:
             raise truth.changes.obstacle

@@ -225,7 +225,7 @@ class Calls:
 
     def _make_steady(self, variants: Variants, step: CallStep, arguments: Arguments) -> None:
         single = step.graph.single_steps()
-        if single is None or step.copies.large or step.disturbed:
+        if single is None or step.copies.large or step.disturbed or step.facts.given_memory:
             return
         variants.pattern = pattern = variants.pattern or Pattern(arguments)
         if pattern.is_usable:

@@ -73,6 +73,7 @@ class Ending:
         written_arguments: The node and the leaf of each that is written in place.
         written_slots: Those whose tensors are written in place.
         moved: Each slot that gets another tensor, with the origin of that.
+        given_memory: Those of them whose tensors stay, and get other memory through `data`.
         overwritten: The slots that are written and then moved, each with the column of its values.
         replaced: The positions of the holders that are replaced by new ones.
         assigned: The followed numbers that get new values, and whether they are only added to.
@@ -88,6 +89,7 @@ class Ending:
     written_arguments: tuple[tuple[int, int], ...]
     written_slots: frozenset[int]
     moved: tuple[tuple[int, Origin], ...]
+    given_memory: frozenset[int]
     overwritten: tuple[tuple[int, str], ...]
     replaced: frozenset[int]
     assigned: tuple[tuple[Key, bool], ...]
@@ -188,8 +190,7 @@ class Finish:
         origins = {} if last.makes_all_anew and len(last.moved) == len(rebound) else self._origins()
         for i, origin in origins.items():
             if isinstance(origin, Spent):
-                leaves = [former[leaf] for leaf in origin.leaves]
-                final[i] = with_history(snapshot.tensors[i], origin.name, leaves)
+                final[i] = with_history(snapshot.tensors[i], origin.name, self._leaves(origin))
             elif isinstance(origin, Leaf):
                 final[i] = self._tensor(origin, {}, arguments)
             elif isinstance(origin, Part):
@@ -243,6 +244,13 @@ class Finish:
             results.append(result)
         return results
 
+    def _leaves(self, history: Spent) -> list[Tensor]:
+        snapshot = self._graph.snapshot
+        return [
+            (snapshot.tensors if i in snapshot.keep_identity else self._former)[i]
+            for i in history.leaves
+        ]
+
     def _holder(self, position: int) -> Any:
         """An object of the state. A position's complement is the one that was there before."""
         if position < 0:
@@ -272,7 +280,7 @@ class Finish:
             tensor = _part_of(tensor, follows, size, stride, tensor.storage_offset() + offset)
         if history is None:
             return tensor
-        return with_history(tensor, history.name, [self._former[i] for i in history.leaves])
+        return with_history(tensor, history.name, self._leaves(history))
 
 
 def rows_of(

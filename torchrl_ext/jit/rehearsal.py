@@ -82,6 +82,7 @@ class Rehearsal:
         }
         for leaf in before.gradients.values():
             self._without_gradient.pop(id(leaf), None)
+        self._aliases = [each.detach() for each in before.tensors]
         self._known_tokens = len(before.tokens)
         self._nodes: list[Any] = []
         self._row_nodes: list[Any] = []
@@ -94,6 +95,7 @@ class Rehearsal:
         with (
             torch.set_grad_enabled(torch.is_grad_enabled()),
             SUBSTITUTED,
+            step.context.timers(),
             _tracing_numbers(),
             step.context.services.reported(call=step.graph.call),
         ):
@@ -167,6 +169,9 @@ class Rehearsal:
         """The fields of the ending, for the result, the edits and the appended items in `left`."""
         before, ours = self._before, self._step.own_storages()
         self._slots = {id(tensor): i for i, tensor in enumerate(before.tensors)}
+        pairs = list(enumerate(zip(before.tensors, self._aliases, strict=True)))
+        given_memory = {i for i, (new, old) in pairs if storage_id(new) != storage_id(old)}
+        self._former = [old if i in given_memory else new for i, (new, old) in pairs]
         self._homes = self._find_homes(after, ours)
         known = {id(each.value): ~i for i, each in enumerate(before.holders)}  # If it is replaced.
         known |= {id(each.value): i for i, each in reversed(list(enumerate(after.holders)))}
@@ -179,8 +184,8 @@ class Rehearsal:
         (appended := _Results(known=known)).add(left[2])
         self._appended = set(map(id, appended.leaves))
         leaves = self._place(flat.leaves)
-        moved = dict(self._moved(after))
-        slots = {i for i, t in enumerate(before.tensors) if storage_id(t) in written - ours}
+        moved = dict(self._moved(after)) | dict.fromkeys(given_memory)
+        slots = {i for i, t in enumerate(self._former) if storage_id(t) in written - ours}
         overwritten = [i for i in sorted(slots) if i in moved]
         positions = {id(leaf): i for i, leaf in enumerate(self._leaves)}
         tensors = {i: node for i, node in enumerate(self._nodes) if type(node) is Tensor}
@@ -196,9 +201,8 @@ class Rehearsal:
             ),
             "written_slots": frozenset(slots),
             "moved": tuple(moved.items()),
-            "overwritten": tuple(
-                (i, self._column(distinct(before.tensors[i]))) for i in overwritten
-            ),
+            "given_memory": frozenset(given_memory),
+            "overwritten": tuple((i, self._column(distinct(self._former[i]))) for i in overwritten),
             "replaced": frozenset(replaced_holders(before, after, set(moved))),
             "argument_versions": self._risen(self._arguments.nodes),
             "slot_versions": self._risen(before.tensors),
@@ -225,7 +229,7 @@ class Rehearsal:
         for i, node in enumerate(self._nodes):
             if type(node) is Tensor and node.numel():
                 homes[storage_id(node)].append((Leaf("argument", i), node))
-        places: list[Any] = [("slot", after.tensors), ("former slot", self._before.tensors)]
+        places: list[Any] = [("slot", after.tensors), ("former slot", self._former)]
         for home, tensors in places:
             for i, tensor in enumerate(tensors):
                 if tensor.numel() and storage_id(tensor) not in ours:

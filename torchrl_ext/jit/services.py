@@ -87,10 +87,11 @@ class Services:
 
     Attributes:
         answers: The calls that must not be made again.
+        takes_timers: Whether the clock is one. If not, a function is split where it reads that.
     """
 
-    def __init__(self) -> None:
-        self.answers = Answers()
+    def __init__(self, takes_timers: bool) -> None:
+        self.answers, self.takes_timers = Answers(), takes_timers
         self._methods: dict[Hashable, Method] = {}
 
     @contextmanager
@@ -136,6 +137,10 @@ def interface_of(kind: type) -> Interface | None:
 
 def is_rehearsing() -> bool:
     return _thread.run is not None and _thread.run.call is not None and not _is_importing()
+
+
+def takes_timers() -> bool:
+    return _thread.run is not None and _thread.run.services.takes_timers and not _is_importing()
 
 
 def is_inside_function() -> bool:
@@ -269,6 +274,9 @@ def _is_used(service: Any, name: str) -> bool:
 
 
 def _refuse_use(run: _Run, service: Any, name: str, interface: Interface) -> None:
+    frame = _caller()
+    while frame.f_back is not None and frame.f_locals.get("self") is service:
+        name, frame = frame.f_code.co_name, frame.f_back  # Such as `__len__`, and not its insides.
     run.refuse(
         f"{locate(sys._getframe())} uses {name!r} of a {type(service).__name__}. Call only its "
         f"{', '.join(interface.methods)}, and do the rest outside"

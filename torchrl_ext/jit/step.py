@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -30,6 +31,8 @@ from torchrl_ext.jit.isolation import Isolation
 from torchrl_ext.jit.kept import Unread
 from torchrl_ext.jit.numbers import Number
 from torchrl_ext.jit.services import Services, is_service
+from torchrl_ext.jit.shared_weights import shared_weights
+from torchrl_ext.jit.timers import TIMERS
 
 MAX_RUN = 1024  # Calls. Signals wait while Python finishes those of one run.
 
@@ -71,9 +74,13 @@ class Context:
         self.name, self.owned = name, owner is not None
         options = replace(options, owned=self.owned, repeatable=True)
         self.account = Account(Ledger(options, total_calls, shares))
-        self.services, self.followed = Services(), Followed()
+        self.services, self.followed = Services(takes_timers=shares is not None), Followed()
+        self.writes_shared_weights = False
         self.known_code: dict[object, Code] = {}
         self._owner = owner
+
+    def timers(self) -> AbstractContextManager[object]:
+        return TIMERS if self.services.takes_timers else nullcontext()
 
     def seals(self, value: object) -> bool:
         is_ours = issubclass(type(value), Number | Log | Array | Unread | Machinery)
@@ -181,6 +188,9 @@ class CallStep:
             self.load_cost = self.copies.cost(lent)
         self.copies.load(arguments, row, lent)
         former, output = list(graph.snapshot.tensors), OutputBuffer(count)
+        graph.snapshot.expect_other_memory(self.facts.given_memory)
+        for i in self.facts.given_memory:
+            former[i] = former[i].detach()
         if outcomes is None:
             done = graph.replay(output, signals, lent)
         else:
@@ -221,6 +231,7 @@ class _Facts:
         self.may_repeat = alike and all(ending.may_repeat(rebound) for ending in endings)
         self._written_nodes = {node for ending in endings for node, _ in ending.written_arguments}
         self.written_leaves = {leaf for each in endings for _, leaf in each.written_arguments}
+        self.given_memory = {i for ending in endings for i in ending.given_memory}
         self._edited = {node for ending in endings for node in (*ending.edited, *ending.logs)}
         written = {i for ending in endings for i in ending.written_slots}
         self._passing = written & (rebound | snapshot.gradients.keys())
@@ -228,7 +239,9 @@ class _Facts:
         self._writes = bool(written or self._written_nodes)
         self._starts = {start for _, start, _ in self._lasting}
         self._shared = SharedMemory()
-        self._shared_slots = [i for i in written if self._shared.holds(snapshot.tensors[i])]
+        weights = shared_weights(snapshot)
+        shared = (i for i in written if self._shared.holds(snapshot.tensors[i]))
+        self._shared_slots = [i for i in shared if storage_id(snapshot.tensors[i]) not in weights]
         self._holders = {id(holder.value) for holder in snapshot.holders}
         prefixes = {path[:at] for path in snapshot.places for at in range(len(path))}
         renewed = rebound - snapshot.gradients.keys()

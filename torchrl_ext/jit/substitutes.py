@@ -100,13 +100,13 @@ METHODS: dict[tuple[str, str, str], Callable[..., Any]] = {
     ("omegaconf.nodes", "ValueNode", "validate_and_convert"): _validated,
 }
 # TorchRL leaves these timers out of compiled code itself. They are left out of the real call too.
-TIMERS: dict[tuple[str, str], Callable[..., Any]] = {
+LEFT_OUT: dict[tuple[str, str], Callable[..., Any]] = {
     ("torchrl.objectives.dreamer", "_maybe_timeit"): nullcontext
 }
 
 
 def _substitute(stack: ExitStack) -> None:
-    for table, applies in ((SUBSTITUTES, is_rehearsing), (TIMERS, is_inside_function)):
+    for table, applies in ((SUBSTITUTES, is_rehearsing), (LEFT_OUT, is_inside_function)):
         for (module, name), substitute in table.items():
             members = getattr(sys.modules.get(module), "__dict__", {})
             if _is_unpatched(members.get(name)):

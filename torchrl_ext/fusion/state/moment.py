@@ -164,12 +164,15 @@ class Moment:
                 edits.append(Edit(partial(ref.set, old), partial(ref.set, new)))
         for mark in self.marks:
             edits += _edits_of(mark)
-            obstacle = obstacle or _obstacle_of(mark)
+            obstacle = obstacle or _obstacle_of(mark, self.storages)
         counted = {storage_id(m.alias) for m in self.marks if version_of(m.tensor) != m.version}
         for mark, memory, old in self._memory:
             if torch.equal(_bits(memory), _bits(old)):
                 continue
             is_own = storage_id(memory) in counted or mark.path in self._written
+            is_own |= mark.path.endswith(
+                (".running_mean", ".running_var")
+            )  # torch counts no write.
             if self._shared.holds(memory):
                 obstacle = obstacle or Unfusable(
                     f"{mark.path} changes, which other processes share", about=mark.path
@@ -237,6 +240,9 @@ def set_versions(tensors: Iterable[Tensor], versions: Iterable[int]) -> None:
 
 def _edits_of(mark: Mark) -> list[Edit]:
     tensor, edits = mark.tensor, []
+    if storage_id(tensor) != storage_id(mark.alias):
+        give = partial(setattr, tensor, "data")
+        edits.append(Edit(partial(give, mark.alias), partial(give, untracked(tensor))))
     if (version := version_of(tensor)) != mark.version:
         set_version = partial(set_versions, [tensor])
         edits.append(Edit(partial(set_version, [mark.version]), partial(set_version, [version])))
@@ -245,17 +251,19 @@ def _edits_of(mark: Mark) -> list[Edit]:
     return edits
 
 
-def _obstacle_of(mark: Mark) -> Unfusable | None:
+def _obstacle_of(mark: Mark, storages: set[int]) -> Unfusable | None:
     tensor, alias = mark.tensor, mark.alias
     if _history_of(tensor) is not mark.history:
         return Unfusable(
             f"it writes a tensor that needs a gradient into {mark.path}. Detach it, or do that "
             "outside"
         )
-    if _geometry(tensor) != _geometry(alias):
+    is_moved = _place(tensor) != _place(alias)
+    if _form(tensor) != _form(alias) or (is_moved and not _has_new_memory(tensor, storages)):
         return Unfusable(
             f"it gives {mark.path} other memory or another shape, which a graph can only update "
-            "in place. Use copy_()"
+            "in place. Use copy_()",
+            about="data",
         )
     return None
 
@@ -265,8 +273,18 @@ def _history_of(tensor: Tensor) -> object:
     return (tensor if tensor._base is None else tensor._base).grad_fn
 
 
-def _geometry(tensor: Tensor) -> tuple[object, ...]:
-    return storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+def _place(tensor: Tensor) -> tuple[object, ...]:
+    return storage_id(tensor), tensor.storage_offset()
+
+
+def _form(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+
+
+def _has_new_memory(tensor: Tensor, known: set[int]) -> bool:
+    """As after `weight.data = 0.9 * weight.data`."""
+    storage = tensor.untyped_storage()
+    return storage_id(tensor) not in known and storage.nbytes() == tensor.nbytes
 
 
 def _bits(tensor: Tensor) -> Tensor:

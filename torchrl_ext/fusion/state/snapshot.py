@@ -38,6 +38,7 @@ class Snapshot(Walk):
     Attributes:
         addresses: Those of the tensors, at `mark`.
         replacements: How often it has taken in other tensors or containers without a walk.
+        keep_identity: The slots whose tensors `rebind` gives other memory, as `data =` does.
         renewed: For some holders that `renew` has replaced, the slots and holders inside them.
     """
 
@@ -51,6 +52,7 @@ class Snapshot(Walk):
     ) -> None:
         self.addresses: list[int] = []
         self.replacements = 0
+        self.keep_identity: Collection[int] = ()
         self.renewed: dict[frozenset[int], tuple[list[int], list[int]]] = {}
         self._rebound: set[int] = set()
         self._lasting = self._passing = TensorMarks()
@@ -164,8 +166,18 @@ class Snapshot(Walk):
 
     def rebind(self, index: int, tensor: Tensor) -> None:
         """Put another tensor into a slot, in the user's own object."""
+        if index in self.keep_identity:
+            self.tensors[index].data = tensor
+            return
         self.slots[index].ref.set(tensor)
         self.tensors[index] = tensor
+
+    def expect_other_memory(self, slots: Collection[int]) -> None:
+        """Set `keep_identity`, while all is untouched."""
+        self.keep_identity = slots
+        if not self._rebound.issuperset(slots):
+            self._mark_tensors(self._rebound.union(slots))
+            self._passing = TensorMarks([self.tensors[i] for i in self._rebound])
 
     def mark(self) -> None:
         """Note the present objects and the memory of each tensor, for `untouched`."""
@@ -178,9 +190,9 @@ class Snapshot(Walk):
         tensors, is_any_marked = self.tensors, False
         for i in slots:
             self.addresses[i] = tensors[i].data_ptr()
-            if i not in self.gradients:
+            if i not in self.gradients and i not in self.keep_identity:
                 self.objects.mark_place(self.slots[i].ref, tensors[i])
-                is_any_marked = True
+            is_any_marked |= i not in self.gradients
         if not is_any_marked:
             return
         if new := set(slots) - self._rebound - self.gradients.keys():

@@ -135,7 +135,10 @@ class Recorder:
         rebound = {i for i, view in enumerate(now) if view != layout.slots[i]}
         for i in sorted(rebound):
             path, ref = after.slots[i]
-            if type(after.tensors[i]) is not Tensor or isinstance(ref, ConstantRef):
+            is_same = after.with_gradients and after.tensors[i] is self.snapshot.tensors[i]
+            if not is_same and (
+                type(after.tensors[i]) is not Tensor or isinstance(ref, ConstantRef)
+            ):
                 self.refuse(f"the step replaces {path}, which a graph can only update in place")
             self.buffers.check_kept(after.tensors[i], path)
         changed = self.buffers.written | {layout.slots[i].buffer for i in rebound}

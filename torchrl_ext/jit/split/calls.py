@@ -66,8 +66,7 @@ class SplittingCalls(Calls):
             return result
         if not self._splitter.cuts:
             return call.make()
-        self._splitter.begin_call()
-        return self._splitter.split(call.function)(*call.args, **call.kwargs)
+        return self._splitter.call(call)
 
     def _split_at(self, refusal: Unfusable) -> None:
         if self._splitter.cuts or not self._context.may_split():
@@ -82,7 +81,6 @@ class SplittingCalls(Calls):
         self._reason = str(refusal)
         if self._splitter.cuts:
             self.resting, self._steady, self._variants = 0, [], {}
-            self._account.ledger.split()
 
     def _weigh(self, count: int, reason: str | None) -> str | None:
         reason = super()._weigh(count, reason)

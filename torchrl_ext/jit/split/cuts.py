@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import enum
 import os
+import types
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from torch.nn import Module
 
 from torchrl_ext.fusion import Site, Stack, is_library
 from torchrl_ext.jit.split.liveness import COMPREHENSIONS, LOOPS
-from torchrl_ext.jit.split.source import Source, called_name, instruction_span, source_of
+from torchrl_ext.jit.split.source import Source, called_name, instruction_span, source_of, span_of
 
 # A trace takes these as they are, once they are called through `Callbacks`.
 NATIVE = {"float", "isnan", "isinf", "isfinite"}
@@ -49,6 +50,11 @@ class Place(NamedTuple):
                 return Place(self.source, node)
         return None
 
+    def holds(self, frame: types.FrameType) -> bool:
+        """Whether a frame is in its lines."""
+        (first, _), (last, _) = span_of(self.node)
+        return frame.f_code.co_filename == self.source.file.path and first <= frame.f_lineno <= last
+
 
 @dataclass(eq=False)
 class Cut:
@@ -64,6 +70,15 @@ class Cut:
             self.way = Way.ONLY_BETWEEN
         elif is_native(node) and self.way is Way.BETWEEN:
             self.way = Way.CALLBACK
+
+    def is_reached_by(self, frame: types.FrameType | None) -> bool:
+        """Whether the calls that have led to a frame are those that lead to its operation."""
+        calls = list(self.places[:-1])
+        while frame is not None and calls:
+            if calls[-1].holds(frame):
+                calls.pop()
+            frame = frame.f_back
+        return not calls
 
     def __str__(self) -> str:
         where, what = str(self.places[-1]), self.reason.partition(". ")[0]
@@ -90,6 +105,8 @@ def places_of(stack: Stack) -> tuple[Place, ...]:
         node = source.node_at(span) if source and span else None
         if source is None or node is None:
             break
+        if not is_inline and places and not isinstance(places[-1].node, ast.Call):
+            break  # Such as a property or a `with`, whose code cannot be exchanged.
         places[len(places) - is_inline :] = [Place(source, node)]
     return tuple(places)
 

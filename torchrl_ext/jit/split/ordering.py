@@ -93,10 +93,29 @@ class Ordering:
         """An expression with nothing awkward in it, after statements for all that was."""
         if not self._has_awkward(node):
             return node
+        if isinstance(node, ast.IfExp | ast.BoolOp) and not self._is_awkward(node):
+            return self._branch(node)
         if not _is_orderly(node):
             return self._assign(node, by_python=True)
         self._lift_operands(node, every=self._is_awkward(node))
         return self._assign(node, by_python=True) if self._is_awkward(node) else node
+
+    def _branch(self, node: ast.IfExp | ast.BoolOp) -> ast.Name:
+        """The same choice as an `if`."""
+        name = self._new_name(node)
+
+        def assign(value: ast.expr) -> ast.stmt:
+            return ast.copy_location(ast.Assign([ast.Name(name.id, ast.Store())], value), value)
+
+        if isinstance(node, ast.IfExp):
+            choice = ast.If(node.test, [assign(node.body)], [assign(node.orelse)])
+            self._add(ast.copy_location(choice, node))
+            return name
+        self._add(assign(node.values[0]))
+        for value in node.values[1:]:
+            test = name if isinstance(node.op, ast.And) else ast.UnaryOp(ast.Not(), name)
+            self._add(ast.copy_location(ast.If(test, [assign(value)], []), value))
+        return name
 
     def _lift_operands(self, node: ast.AST, every: bool) -> None:
         """Evaluate them beforehand: all, or up to the last that is awkward."""
@@ -118,13 +137,19 @@ class Ordering:
         return self._assign(node, by_python=_is_lookup(node))
 
     def _assign(self, node: ast.expr, by_python: bool) -> ast.Name:
-        self.temporaries.append(name := f"<{node.lineno}:{node.col_offset}>")
-        if self.temporaries.count(name) > 1:
-            self.temporaries.append(name := f"{name}{self.temporaries.count(name)}")
-        statement = ast.copy_location(ast.Assign([ast.Name(name, ast.Store())], node), node)
+        name = self._new_name(node)
+        statement = ast.copy_location(ast.Assign([ast.Name(name.id, ast.Store())], node), node)
         self._made.append(statement)
         if by_python:
             self.by_python.add(statement)
+        return name
+
+    def _new_name(self, node: ast.expr) -> ast.Name:
+        """It goes by the place, so that a piece stays the same when others are cut anew."""
+        name = f"<{node.lineno}:{node.col_offset}>"
+        while name in self.temporaries:
+            name += "+"
+        self.temporaries.append(name)
         return ast.copy_location(ast.Name(name, ast.Load()), node)
 
     def _has_awkward(self, node: ast.AST) -> bool:

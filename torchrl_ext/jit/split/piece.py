@@ -16,6 +16,7 @@ from torchrl_ext.jit.split.rewrite import PieceCode, Unbound
 from torchrl_ext.jit.split.survey import Survey
 
 MIN_SHARE = 0.1  # Of the function's work. A smaller piece would take set-up from the larger ones.
+PATIENCE = 16  # After so many calls, a piece waits no more to be compared with the others.
 
 
 class Whole(Protocol):
@@ -23,8 +24,9 @@ class Whole(Protocol):
 
     ledger: Ledger
     version: int
+    is_surveyed: bool
 
-    def work(self) -> float: ...
+    def in_use(self) -> list[Piece]: ...
 
     def surveyed(self, piece: Piece, survey: Survey) -> None: ...
 
@@ -60,17 +62,25 @@ class Piece:
     @property
     def may_fuse(self) -> bool:
         """Whether it is likely to, if it has not begun."""
-        return not self.is_open and self.work > MIN_SHARE * self._whole.work()
+        total = sum(each.work for each in self._whole.in_use())
+        return not self.is_open and self.work > MIN_SHARE * total
+
+    def _may_begin(self) -> bool:
+        """The larger pieces come first, as all have one allowance."""
+        if not (self._whole.is_surveyed or self._count > PATIENCE):
+            return False
+        larger = (each for each in self._whole.in_use() if each.work > 1.5 * self.work)
+        return all(each.is_open or each._count > PATIENCE for each in larger)
 
     def __call__(self, *variables: Any) -> Any:
         if self.version != self._whole.version:  # The next call may cut it otherwise.
             return self.function(*variables)
         self._count += 1
-        if self._weighs_next:
+        if self._weighs_next and self._may_begin():
             self._weighs_next = False
             self.calls = self._fused if self.may_fuse else None
         calls = self.calls
-        if self._refusal is not None or (calls is None and self._count > self._next_survey):
+        if self._refusal is not None or (calls is None and self._is_survey_due()):
             return self._survey(variables)
         if calls is None:
             return self.function(*variables)
@@ -78,6 +88,14 @@ class Piece:
             calls.resting -= 1
             return self.function(*variables)
         return calls.call(self.function, variables, {})
+
+    def join(self, version: int) -> None:
+        """The whole is cut anew, and each of its pieces counts from here."""
+        if version != self.version:
+            self.version, self._count, self._next_survey = version, 0, 0
+
+    def _is_survey_due(self) -> bool:
+        return self._count > self._next_survey and not (self._weighs_next and self._count > 2)
 
     def left_behind(self) -> list[Any]:
         """Its outputs, while the error that it has raised is being handled."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import types
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from torch.nn import Module
 
 from torchrl_ext.fusion import TOO_LARGE, Ledger, Unfusable, is_library
+from torchrl_ext.jit.arguments import Call
 from torchrl_ext.jit.split import callbacks
 from torchrl_ext.jit.split.cuts import (
     UNDER_CONTEXT,
@@ -39,13 +41,14 @@ class Splitter(Machinery):
         cuts: By their number.
         pieces: All that were made. Those of an earlier `version` may be in use no more.
         version: Changes with the cuts.
+        is_surveyed: Whether a whole call has been made since.
     """
 
     callback, member = staticmethod(callbacks.callback), staticmethod(callbacks.member)
     operate = staticmethod(callbacks.operate)
 
     def __init__(self, ledger: Ledger) -> None:
-        self.ledger, self.version = ledger, 0
+        self.ledger, self.version, self.is_surveyed = ledger, 0, False
         self.cuts: dict[int, Cut] = {}
         self.pieces: dict[Hashable, Piece] = {}
         self._codes: dict[tuple[types.CodeType, bool], _Rewritten | None] = {}
@@ -66,11 +69,14 @@ class Splitter(Machinery):
     def passed(self, number: int) -> None:
         """Python is about to run the operation of a cut."""
         self._last_passed = number
-        if self._severing is not None:
+        if self._severing is not None and self.cuts[number].is_reached_by(sys._getframe(1)):
             self._severing.append(number)
 
-    def begin_call(self) -> None:
-        self._severing = None
+    def call(self, call: Call) -> Any:
+        version, self._severing = self.version, None
+        result = self.split(call.function)(*call.args, **call.kwargs)
+        self.is_surveyed = version == self.version
+        return result
 
     def can_split(self, callee: Any) -> bool:
         return self.split(callee) is not callee
@@ -78,9 +84,6 @@ class Splitter(Machinery):
     def in_use(self) -> list[Piece]:
         latest = max((each.version for each in self.pieces.values()), default=0)
         return [each for each in self.pieces.values() if each.version == latest]
-
-    def work(self) -> float:
-        return sum(each.work for each in self.in_use())
 
     def surveyed(self, piece: Piece, survey: Survey) -> None:
         """The cuts between a forward pass and its backward pass become callbacks."""
@@ -100,16 +103,20 @@ class Splitter(Machinery):
         around = loop_around if refusal.about is TOO_LARGE else use_of
         used = filter(None, map(places_of, survey.uses() if survey else ()))
         found += [(around(places), refusal.reason_about) for places in used]
+        version = self.version
         for places, reason in dict(found).items():
             if places and len(self.cuts) < MAX_CUTS:
                 self._cut(places, reason)
+        if self.version != version:
+            self.ledger.split()
 
     def _cut(self, places: tuple[Place, ...], reason: str) -> None:
         """If that has been tried, the next thing is: no callback, or else a wider cut."""
-        inside = [cut for cut in self.cuts.values() if cut.places[: len(places)] == places]
-        if tried := [cut for cut in inside if cut.way is Way.CALLBACK and cut.places == places]:
-            self._set_way(tried[0], Way.ONLY_BETWEEN)
-        elif all(cut.places != places for cut in inside):
+        known = [cut for cut in self.cuts.values() if cut.places[-len(places) :] == places]
+        if tried := [cut for cut in known if cut.way is Way.CALLBACK]:
+            for cut in tried:
+                self._set_way(cut, Way.ONLY_BETWEEN)
+        elif all(cut.places != places for cut in known):
             self.cuts[len(self.cuts)] = Cut(places, reason)
             self._start_over()
         elif (wider := places[-1].parent()) is not None:
@@ -123,6 +130,7 @@ class Splitter(Machinery):
     def _start_over(self) -> None:
         self._codes, self._functions = {}, {}
         self.version += 1
+        self.is_surveyed = False
 
     def _rewritten(self, callee: Any, is_split: bool) -> Any:
         kind = type(callee)
@@ -178,7 +186,7 @@ class Splitter(Machinery):
                 self.pieces[key] = Piece(self, each, _with_code(function, each.code, cells))
             known[scope] = function  # It keeps those ids from being used again.
             pieces.append(self.pieces[key])
-            pieces[-1].version = self.version
+            pieces[-1].join(self.version)
         made = _with_code(function, rewritten[0], {**cells, PIECES: types.CellType(pieces)})
         vars(made)["like"] = code
         return made
