@@ -24,7 +24,7 @@ class Size(enum.Enum):
 
 
 TOO_LARGE = Size.TOO_LARGE
-About = str | tuple[type, ...] | Size | None
+About = str | list[str] | tuple[type, ...] | Size | None
 
 
 class Unfusable(BaseException):
@@ -35,7 +35,7 @@ class Unfusable(BaseException):
     Args:
         reason: The message.
         at: Where the step does what is refused.
-        about: Where no line is known: the path of the state, the types of the objects, or the size.
+        about: Where no line is known: paths of the state, the types of objects, or the size.
 
     Attributes:
         obstacles: Each such stack, with its own reason.

@@ -23,7 +23,7 @@ SECOND_TRY = 600_000.0  # What a slower path may spend, when a faster one has us
 REFILLS = 3
 # An update that is too large for the allowance is likely to repay more. So this share of its time
 # on the plain path goes into set-up, up to a limit.
-EAGER_SHARE, EAGER_LIMIT = 0.5, 10_000_000.0
+EAGER_SHARE, EAGER_LIMIT = 0.8, 30_000_000.0
 INVESTMENT = 0.05  # Of a run whose length is known, this share may go into set-up too.
 IDLE_SHARE = 0.03  # Of the time on the plain path, this goes into set-up, and as much into retries.
 
@@ -75,7 +75,7 @@ class Ledger:
         self._saved_since_set_up, self._set_up_at, self._overdraft = 0.0, 0, 0.0
         self._causes: Counter[str] = Counter()
         self._changes: Counter[str] = Counter()
-        self._debt = self._worst = 0.0
+        self._debt = self._worst = self._missing_to_compile = 0.0
         self._losing_runs = self._losing_steps = self._rests = 0
 
     @property
@@ -129,7 +129,8 @@ class Ledger:
         cost = costs.compiling(work.kinds - self._funds.compiled_kinds)
         # Enough has to be left for the next trace, or that path would run plainly.
         left = self._funds.balance + self.promised * saved - costs.trace(work)
-        return not cost or cost - self._allowed_for(cost) <= left
+        self._missing_to_compile = max(0.0, cost - self._allowed_for(cost) - left) if cost else 0.0
+        return not self._missing_to_compile
 
     def compiled(self, kinds: set[Hashable], is_first: bool) -> None:
         """Count the kernels for these `Work.kinds`. A loop's first are free, as it has asked."""
@@ -183,6 +184,8 @@ class Ledger:
         """Count like runs, with all that they have cost, and what their steps would plainly."""
         if cost < plain:
             self._earn(plain - cost)
+        if self._is_eager(self._missing_to_compile):
+            self._invest(EAGER_SHARE * min(cost, plain))
         if (loss := cost - MARGIN * plain) > 0:
             self._debt, self._worst = self._debt + loss, max(self._worst, loss / runs)
             self._losing_runs += runs
@@ -201,19 +204,20 @@ class Ledger:
             self._losing_runs > LOSSES and self._losing_steps >= MAX_LOSING_STEPS
         )
 
-    def rest(self, plain: float, missing: float = 0) -> int:
+    def rest(self, plain: float, missing: float = 0, may_pay: bool = True) -> int:
         """How many steps to leave to Python, so that the next try is paid for beforehand.
 
         Args:
             plain: What each costs.
             missing: By how much a set-up has been beyond the budget.
+            may_pay: False if that was for a change which is likely to come again.
         """
-        is_eager = self.options.repeatable and 0 < missing <= self._funds.eager
+        missing = max(missing, self._missing_to_compile)
+        is_eager = may_pay and self._is_eager(missing)
         share = EAGER_SHARE if is_eager else IDLE_SHARE
         steps = math.ceil(max(missing, self._debt * 2**self._rests) / (share * plain))
-        self._funds.eager -= is_eager * share * plain * steps
         self._rests = min(self._rests + 1, 4)
-        self._earn(share * plain * steps)
+        (self._invest if is_eager else self._earn)(share * plain * steps)
         self._clear_debt()
         self.steps += steps
         return steps
@@ -236,6 +240,13 @@ class Ledger:
     def _gain_of_compiling(self, work: Work) -> float:
         saved = costs.replay(work, compiled=False) - costs.replay(work, compiled=True)
         return self.steps_ahead * saved - costs.compiling(work.kinds)
+
+    def _is_eager(self, missing: float) -> bool:
+        return self.options.set_up is SetUp.IF_AFFORDABLE and 0 < missing <= self._funds.eager
+
+    def _invest(self, amount: float) -> None:
+        self._funds.eager -= amount
+        self._funds.balance += amount
 
     def _earn(self, amount: float) -> None:
         self._funds.balance += amount

@@ -12,7 +12,6 @@ from torchrl_ext.fusion import (
     OverBudget,
     Snapshot,
     Unfusable,
-    Work,
     costs,
 )
 
@@ -32,8 +31,8 @@ class Account:
 
     def __init__(self, ledger: Ledger) -> None:
         self.ledger, self.plain = ledger, UNSEEN_CALL
-        self._has_work = False
-        self._calls, self._missing = 0, 0.0
+        self._has_work, self._may_pay = False, True
+        self._calls, self._missing, self._most_calls = 0, 0.0, 0
         self._plain_costs = 0.0
         self._costs = dict.fromkeys(("arguments", "objects", "graph"), 0.0)
         self._walk_cause: str | None = None
@@ -100,7 +99,7 @@ class Account:
     def over_budget(
         self, missing: float, cause: str | None = None, fork: Guard | None = None
     ) -> OverBudget:
-        self._missing = max(missing, 1.0)
+        self._missing, self._may_pay = max(missing, 1.0), cause is None
         if cause is not None:
             return OverBudget(_keeps_changing(cause), about=cause)
         if fork is not None:
@@ -115,10 +114,11 @@ class Account:
             about=TOO_LARGE,
         )
 
-    def watched(self, work: Work) -> None:
+    def watched(self, calls: int) -> None:
         """A real call has been, so that only its calls of Python are known."""
         if not self._has_work:
-            self.plain = costs.plain_from_calls(work.calls)
+            self._most_calls = max(self._most_calls, calls)  # A watch may have given up.
+            self.plain = costs.plain_from_calls(self._most_calls)
 
     def end_run(self) -> tuple[int, Unfusable | None]:
         """Report the calls so far. Gives how many to leave to Python from here on, and why."""
@@ -129,7 +129,9 @@ class Account:
         self._calls, self._plain_costs, self._missing, self._walk_cause = 0, 0.0, 0.0, None
         if not self.ledger.is_losing(MAX_DEBT):
             return 0, None
-        return self.ledger.rest(self.plain, missing), _why(max(spent, key=spent.__getitem__), cause)
+        return self.ledger.rest(self.plain, missing, self._may_pay), _why(
+            max(spent, key=spent.__getitem__), cause
+        )
 
     def _count(self, calls: int) -> None:
         self._calls += calls

@@ -219,7 +219,7 @@ class Audit:
             except Exception as error:
                 raise _FunctionError(error) from None
         if witness is not None:
-            self._account.watched(witness.work)
+            self._account.watched(witness.work.calls)
             self._spend(audit_cost(self._before) + costs.WATCHED_CALL * witness.work.calls)
         if self._signals.handled:
             return None

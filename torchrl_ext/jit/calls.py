@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -195,9 +195,16 @@ class Calls:
         self._account.ran_plainly(count - len(results))
         services = self._context.services
         for i in range(len(results), count):
-            with services.reported() if services.answers.ready else nullcontext():
-                results.append(call.single(i).make())
+            if services.answers.ready:
+                with services.reported():
+                    results.append(call.single(i).make())
+            else:
+                results.append(self._call_instead(call.single(i)))
         return reason
+
+    def _call_instead(self, call: Call) -> Any:
+        """One that has been refused."""
+        return call.make()
 
     def _advance(
         self, variants: Variants, arguments: Arguments, count: int, results: list[Any]

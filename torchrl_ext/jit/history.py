@@ -34,10 +34,12 @@ class Histories:
 
     Args:
         given: The state and the arguments that it begins with.
-        use_gradient: Is told of each leaf whose `grad` is about to be used.
+        use_gradient: Is told of each leaf whose `grad` is about to be used, and if that is a read.
     """
 
-    def __init__(self, given: Iterable[Tensor], use_gradient: Callable[[Tensor], None]) -> None:
+    def __init__(
+        self, given: Iterable[Tensor], use_gradient: Callable[[Tensor, bool], None]
+    ) -> None:
         self.use_gradient = use_gradient
         self._passed: set[Any] = set()  # The nodes of its backward passes.
         self._outside = {tensor.grad_fn for tensor in given} - {None}
@@ -48,7 +50,7 @@ class Histories:
         self._passed.update(nodes)
         for node in nodes:
             if hasattr(node, "variable"):
-                self.use_gradient(node.variable)
+                self.use_gradient(node.variable, False)
         if not self._outside.isdisjoint(nodes):
             raise Unfusable(
                 "its gradient flows into a tensor from outside, such as an argument. Detach that, "

@@ -44,6 +44,12 @@ def use(unread: Unread, *others: Any, **more: Any) -> Any:
 refuse_operators(Unread, use, "call", "setattr", "delattr")
 
 
+def _is_users(path: str, ref: object, snapshot: Snapshot) -> bool:
+    """What a library replaces in its own objects is a cache, which it also reads."""
+    name = path.rpartition(".")[2].partition("[")[0]
+    return isinstance(ref, ItemRef | AttributeRef) and name in snapshot.names.by_user
+
+
 def made_anew(before: Snapshot, after: Snapshot, changed: Collection[str]) -> Iterator[str]:
     """The outermost places in which a call has put a new object for one of the same type.
 
@@ -62,7 +68,7 @@ def made_anew(before: Snapshot, after: Snapshot, changed: Collection[str]) -> It
         )
         has_news |= any(each == path or each.startswith(outer) for each in changed)
         is_alike = type(former) is type(value) and not is_code(value)
-        if has_news and is_alike and isinstance(ref, ItemRef | AttributeRef):
+        if has_news and is_alike and _is_users(path, ref, after):
             yield path
     tensors = {slot.path: each for slot, each in zip(before.slots, before.tensors, strict=True)}
     inner = {
@@ -70,7 +76,7 @@ def made_anew(before: Snapshot, after: Snapshot, changed: Collection[str]) -> It
     }
     for i, ((path, ref), new) in enumerate(zip(after.slots, after.tensors, strict=True)):
         former = tensors.get(path, new)
-        if former is not new and i not in inner and isinstance(ref, ItemRef | AttributeRef):
+        if former is not new and i not in inner and _is_users(path, ref, after):
             is_other = (former.shape, former.is_leaf) != (new.shape, new.is_leaf)
             if is_other and type(former) is type(new) is Tensor:
                 yield path

@@ -79,7 +79,7 @@ class Operands(NumberOperands):
         if name == "lstm" and args[0].is_cpu:
             return _as_cells(func, args, kwargs)
         if name in ("__get__", "__set__", "__delete__") and _is_gradient(func.__self__):
-            self._histories.use_gradient(args[0])
+            self._histories.use_gradient(args[0], name == "__get__")
         if name in ("backward", "grad"):
             self._histories.check_backward(tensors_in([args[0], kwargs.get("gradient")]))
         if name in ("as_tensor", "tensor") and args and type(args[0]) is Array:

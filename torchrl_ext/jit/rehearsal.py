@@ -120,7 +120,7 @@ class Rehearsal:
         version = step.context.followed.version
         with self._operands:
             result = Call(call.function, args, dict(kwargs)).make()
-        if step.context.followed.version != version:  # C has swallowed a `Retry`.
+        if step.context.followed.version != version:
             raise Retry
         if unlogged := texts.unlogged():
             raise Unfusable(
@@ -139,11 +139,15 @@ class Rehearsal:
         ending = Ending(assigned=tuple(stand_ins.record(assigned).items()), **fields)
         return self._complete(row, step.case_of(ending)), after
 
-    def _use_gradient(self, tensor: Tensor) -> None:
-        """The `grad` of a tensor that needs none is a slot only once the function uses it."""
+    def _use_gradient(self, tensor: Tensor, only_reads: bool) -> None:
+        """The `grad` of a tensor that needs none is a slot only once the function uses it.
+
+        After a read the rehearsal may go on, and find the others.
+        """
         if (path := self._without_gradient.get(id(tensor))) is not None:
             self._step.context.followed.follow_gradient(path)
-            raise Retry
+            if not only_reads or tensor.grad is not None:
+                raise Retry
 
     def _look_again(self) -> Snapshot:
         """The state after the function, which the real call has left as it was."""

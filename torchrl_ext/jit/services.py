@@ -275,8 +275,10 @@ def _is_used(service: Any, name: str) -> bool:
 
 def _refuse_use(run: _Run, service: Any, name: str, interface: Interface) -> None:
     frame = _caller()
-    while frame.f_back is not None and frame.f_locals.get("self") is service:
-        name, frame = frame.f_code.co_name, frame.f_back  # Such as `__len__`, and not its insides.
+    while frame.f_back is not None and is_library(frame.f_globals.get("__name__")):
+        if frame.f_locals.get("self") is service and hasattr(type(service), frame.f_code.co_name):
+            name = frame.f_code.co_name  # Such as `__len__`, and not what that uses.
+        frame = frame.f_back
     run.refuse(
         f"{locate(sys._getframe())} uses {name!r} of a {type(service).__name__}. Call only its "
         f"{', '.join(interface.methods)}, and do the rest outside"

@@ -124,7 +124,7 @@ class Variants:
             raise Unfusable(
                 f"it changes {path}, which is Python state. Change that outside the function, or "
                 "keep it in a tensor",
-                about=path,
+                about=[each for each, count in counts.items() if count == times][:64],
             )
 
     def note_warning(self) -> None:

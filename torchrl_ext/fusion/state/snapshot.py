@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import chain
 from typing import Any
 
+from tensordict import TensorDict
 from torch import Tensor
 
 from torchrl_ext.fusion.ir.tree_spec import is_plain
@@ -23,6 +24,7 @@ from torchrl_ext.fusion.state.tensor_marks import TensorMarks
 from torchrl_ext.fusion.state.walk import NUMBERS, VALUES, LargeAttribute, Walk
 
 LARGE_TOKENS = 1000  # An attribute with more is worth a new trace to leave out.
+_NAMED_BY_TRACING = set(dir(TensorDict))  # It makes those, whether the step does or not.
 
 
 class Snapshot(Walk):
@@ -152,7 +154,7 @@ class Snapshot(Walk):
         }
         if self.with_gradients and (names or every):
             shared = {span.name for span in self.spans if not span.is_own}
-            names |= {span.name for span in self.spans} - shared
+            names |= {span.name for span in self.spans} - shared - _NAMED_BY_TRACING
         # A library may look an attribute up by a name that it was given.
         return names and names - {value for _, _, value in self._tokens_of(str)}
 

@@ -35,7 +35,7 @@ class SplittingCalls(Calls):
         plans = {each: each.calls.plan for each in pieces if each.calls is not None}
         plain = [f"{each}: {plan.reason}" for each, plan in plans.items() if plan.path == "stock"]
         plain += [f"{each}: a cut lies before its backward pass" for each in pieces if each.is_open]
-        if pieces and not any(map(_is_fused, pieces)):
+        if self._splitter.is_surveyed and not any(map(_is_fused, pieces)):
             reason = "; ".join([self._reason, *(plain or [NO_PIECE])])
             return Plan("stock", reason, obstacles=(*obstacles, *plain))
         fused = [plan for plan in plans.values() if plan.path != "stock"]
@@ -50,19 +50,20 @@ class SplittingCalls(Calls):
                 return super().run(call, count, depth + 1)
             finally:
                 self._function = None
-        results = [self._call_split(call.single(i)) for i in range(count)]
+        results = [self._call_instead(call.single(i)) for i in range(count)]
         self._calls += count
         if not self._warned and (self._calls < 64 or self._calls % 64 < count):
             self._warn(self.plan.reason if self.plan.path == "stock" else None, depth)
         return results
 
-    def _call_split(self, call: Call) -> Any:
+    def _call_instead(self, call: Call) -> Any:
         if self._waiting is not None:
             refusal, self._waiting = self._waiting, None
             result = (survey := Survey(refusal)).run(call.make)
+            self._account.watched(survey.calls)
             self._splitter.refused(refusal, survey)
             self._begin(refusal)
-            self.resting = 0 if self._splitter.cuts else self._rest
+            self.resting, self._rest = 0 if self._splitter.cuts else self._rest, 0
             return result
         if not self._splitter.cuts:
             return call.make()

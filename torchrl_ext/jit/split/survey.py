@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dis
+import itertools
 import re
 import types
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -36,13 +37,15 @@ class Survey:
         refusal: One that is `about` something, whose uses are to be found.
 
     Attributes:
+        calls: Of Python's functions.
         codes: Those that have run, with their globals.
     """
 
     def __init__(self, refusal: Unfusable | None = None) -> None:
         self.codes: dict[tuple[types.CodeType, str], Code] = {}
-        self._ops = self._calls = 0
-        self._about = None if refusal is None else refusal.about
+        self._ops = self.calls = 0
+        about = None if refusal is None else refusal.about
+        self._about = [about] if isinstance(about, str) else about
         self._entries: dict[tuple[types.CodeType, str], Stack] = {}
         self._holders: list[Stack] = []
         self._backward_passes: Counter[Stack] = Counter()
@@ -54,7 +57,7 @@ class Survey:
     def weight(self, operators: int) -> int:
         """About what a graph could save, given the operators, which no profile function sees."""
         ops = self._ops + operators
-        return ops + min(self._calls, CALLS_PER_OP * ops)
+        return ops + min(self.calls, CALLS_PER_OP * ops)
 
     def run(self, function: Callable[[], Any]) -> Any:
         return call_watched(function, self._on_event)
@@ -66,16 +69,21 @@ class Survey:
         """
         if self._about is TOO_LARGE:
             return [stack for stack, count in self._backward_passes.items() if count > 1]
-        if not isinstance(self._about, str):
+        if not isinstance(self._about, list):
             return self._holders
-        for name in reversed(_NAMES.findall(_ITEMS.sub("", self._about))):
-            own: list[Stack] = []
-            others: list[Stack] = []
+        return [stack for path in self._about for stack in self._uses_of(path)]
+
+    def _uses_of(self, path: str) -> list[Stack]:
+        """Other objects may have attributes of the same name, so only the likeliest count."""
+        names = ["", *_NAMES.findall(_ITEMS.sub("", path))]
+        for owner, name in reversed(list(itertools.pairwise(names))):
+            found: dict[int, list[Stack]] = defaultdict(list)
             for (code, module), stack in self._entries.items():
-                found = others if is_library(module) else own
-                found += _mentions(stack, code, module, name)
-            if own or others:
-                return own or others
+                for previous, each in _mentions(code, name):
+                    rank = 3 if is_library(module) else _rank(previous, each, owner)
+                    found[rank].append((*stack, Site(code, each.offset, module)))
+            if found:
+                return found[min(found)]
         return []
 
     def _on_event(self, frame: types.FrameType, event: str, argument: Any) -> None:
@@ -87,24 +95,37 @@ class Survey:
             if argument.__name__ == "run_backward":
                 self._backward_passes[stack_of(frame)] += 1
         elif event == "call":
-            self._calls += 1
+            self.calls += 1
             if (key := (frame.f_code, module)) not in self.codes and not module.startswith(_OURS):
                 self.codes[key] = frame.f_code, frame.f_globals
-                self._entries[key] = stack_of(frame.f_back) if type(self._about) is str else ()
+                self._entries[key] = stack_of(frame.f_back) if type(self._about) is list else ()
         elif event == "return" and type(self._about) is tuple and not is_library(module):
             if _holds(argument, self._about):
                 self._holders.append(stack_of(frame))
             for name, value in frame.f_locals.items():
                 if name.isidentifier() and _holds(value, self._about):
-                    self._holders += _mentions(stack_of(frame.f_back), frame.f_code, module, name)
+                    outer, code = stack_of(frame.f_back), frame.f_code
+                    offsets = (each.offset for _, each in _mentions(code, name))
+                    self._holders += [(*outer, Site(code, at, module)) for at in offsets]
 
 
-def _mentions(stack: Stack, code: types.CodeType, module: str, name: str) -> Iterator[Stack]:
+def _mentions(code: types.CodeType, name: str) -> Iterator[tuple[dis.Instruction, dis.Instruction]]:
+    """Each instruction with that name, after the one before it."""
     if name in (*code.co_names, *code.co_varnames, *code.co_freevars, *code.co_cellvars):
-        for each in dis.get_instructions(code):
-            names = each.argval if type(each.argval) is tuple else (each.argval,)
-            if each.opname != "LOAD_CONST" and name in [n for n in names if type(n) is str]:
-                yield (*stack, Site(code, each.offset, module))
+        for previous, each in itertools.pairwise(dis.get_instructions(code)):
+            if each.opname != "LOAD_CONST" and name in _names_in(each):
+                yield previous, each
+
+
+def _rank(previous: dis.Instruction, mention: dis.Instruction, owner: str) -> int:
+    if "ATTR" in mention.opname or "METHOD" in mention.opname:
+        return 1 if {"self", owner}.isdisjoint(_names_in(previous)) else 0
+    return 2 if owner and "FAST" in mention.opname else 0
+
+
+def _names_in(instruction: dis.Instruction) -> list[str]:
+    value = instruction.argval
+    return [each for each in (value if type(value) is tuple else (value,)) if type(each) is str]
 
 
 def _holds(value: Any, kinds: tuple[type, ...], depth: int = 2) -> bool:
