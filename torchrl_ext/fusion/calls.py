@@ -130,8 +130,8 @@ class CallGraph:
         step: Callable[[], tuple[TensorDictBase, Snapshot]],
         busy: Collection[torch.Generator],
         on_work: Callable[[Work], None],
-        changing: Collection[Tensor],
-    ) -> Unfusable | None:
+        changing: Callable[[], Collection[Tensor] | None],
+    ) -> None:
         """Add a trace to the tree. Whatever happens, the step's writes and draws are undone.
 
         Args:
@@ -139,10 +139,8 @@ class CallGraph:
             step: Gives its row, and the state that it has left.
             busy: Generators that another thread draws from, and so cannot be wound back.
             on_work: Is shown the work so far after each op, and may raise `Unfusable`.
-            changing: The state whose values differ from call to call, besides what it writes.
-
-        Returns:
-            The refusal that the next call is all but sure to meet, if there is one.
+            changing: Gives the state whose values differ from call to call, to have a float that
+                Python reads from it refused at once. With None, that takes a few traces.
 
         Raises:
             Retry: Another try will go further.
@@ -167,6 +165,12 @@ class CallGraph:
             self._recorder, self._results = None, []
             self.written |= recorder.buffers.written_paths()
             recorder.buffers.undo(own_draws_only=True)
+        has_guards = any(isinstance(node, Guard) and node.kind == "value" for node in trace.nodes)
+        if has_guards and (tensors := changing()) is not None:
+            buffers = recorder.buffers
+            _check_floats(
+                trace, {*map(buffers.by_storage.get, map(storage_id, tensors)), *buffers.written}
+            )
         self.dump.trace(trace, before)
         self.builder.saw(work := recorder.watch.work)
         self.audit_times.traced(costs.plain(work), work.ops, len(before.tokens))
@@ -177,14 +181,6 @@ class CallGraph:
         tree.add(trace)
         _check_outcomes(tree)
         self.tree = tree
-        buffers = recorder.buffers
-        sources = {buffers.by_storage.get(storage_id(each)) for each in changing} | buffers.written
-        guards = list(_on_changing_floats(trace, sources))
-        if not guards:
-            return None
-        refusal = Unfusable(_needs_the_value(guards[0]))
-        refusal.obstacles = [(guard.stack, _needs_the_value(guard)) for guard in guards]
-        return refusal
 
     def call(self, callback: HostCallback, data: TensorDictBase) -> TensorDictBase:
         """Make a callback from inside the step that is being traced."""
@@ -281,16 +277,21 @@ def _check_outcomes(tree: Tree) -> None:
                 raise Unfusable(_needs_the_value(guard), [guard.stack])
 
 
-def _on_changing_floats(trace: Trace, changing: set[Buffer | None]) -> Iterator[Guard]:
+def _check_floats(trace: Trace, changing: set[Buffer | None]) -> None:
     """A whole number is left out, as it may well be a flag or a count."""
     changing |= {trace.layout.slots[i].buffer for i in trace.rebound}
+    guards = []
     for node in trace.nodes:
         op = node.op if isinstance(node, Guard) else node
         is_new = op.rng is not None or op.target is schemas.RECEIVE
         if is_new or any(view.buffer in changing for view in op.reads):
             changing.update(view.buffer for view in op.outputs)
             if isinstance(node, Guard) and node.kind == "value" and node.reads_a_fraction:
-                yield node
+                guards.append(node)
+    if guards:
+        refusal = Unfusable(_needs_the_value(guards[0]))
+        refusal.obstacles = [(guard.stack, _needs_the_value(guard)) for guard in guards]
+        raise refusal
 
 
 def _needs_the_value(guard: Guard) -> str:

@@ -23,7 +23,7 @@ SECOND_TRY = 600_000.0  # What a slower path may spend, when a faster one has us
 REFILLS = 3
 # An update that is too large for the allowance is likely to repay more. So this share of its time
 # on the plain path goes into set-up, up to a limit.
-EAGER_SHARE, EAGER_LIMIT = 0.8, 30_000_000.0
+EAGER_SHARE, EAGER_LIMIT = 1.5, 30_000_000.0
 INVESTMENT = 0.05  # Of a run whose length is known, this share may go into set-up too.
 IDLE_SHARE = 0.03  # Of the time on the plain path, this goes into set-up, and as much into retries.
 

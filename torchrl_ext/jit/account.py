@@ -106,7 +106,7 @@ class Account:
             return OverBudget(
                 f"{fork.op.where} keeps giving new values, and tracing each costs more than it "
                 "has saved so far. Use torch.where, or keep the value in a tensor",
-                [fork.stack],
+                [] if type(fork.outcome) is bool else [fork.stack],  # Two ways will soon be known.
             )
         return OverBudget(
             "tracing it costs more than it has saved so far. Fuse a smaller part, such as one "

@@ -103,9 +103,8 @@ def audit(
     except Exception as failure:
         if failure is signals.error:
             raise
-        raise Unfusable(
-            f"tracing failed ({failure!r:.300})", [stack_of_error(failure)]
-        ) from failure
+        what = "a graph cannot follow this use of NumPy" if arguments.arrays else "tracing failed"
+        raise Unfusable(f"{what} ({failure!r:.300})", [stack_of_error(failure)]) from failure
     try:
         raise error
     finally:
@@ -184,13 +183,14 @@ class Audit:
         truth = self._call_function(witness, results)
         if truth is None or not self._may_go_back(truth, witness, replayed):
             return
-        kept = truth
+        kept, known = truth, (self._graph.tree, self._graph.tree.traces)
         truth.changes.undo()
         try:
             if witness is None or self._trace(truth, witness):
                 kept = self._judge(truth, replayed or self._replay())
         finally:
-            if self._is_new and not self._has_passed:
+            is_as_known = known == (self._graph.tree, self._graph.tree.traces)
+            if self._is_new and not self._has_passed and not is_as_known:
                 self._step.forget()
             self._moment.undo()
             kept.changes.redo()

@@ -86,8 +86,11 @@ class Calls:
         if not latest.has_traces:
             return Plan("fused", "it is still being traced")
         builder = latest.graph.builder
-        reason = "; ".join(builder.notes) or "the whole function runs as one graph"
-        return Plan("fused", reason, builder.compiled)
+        rare = (
+            () if latest.rare is None else (f"{latest.rare}. Few calls do, and they run plainly",)
+        )
+        reason = "; ".join([*builder.notes, *rare]) or "the whole function runs as one graph"
+        return Plan("fused", reason, builder.compiled, rare)
 
     @property
     def notes(self) -> list[str]:
@@ -193,14 +196,15 @@ class Calls:
                 self._tell(refusal)
         self._latest = reason or self._latest
         self._account.ran_plainly(count - len(results))
-        services = self._context.services
-        for i in range(len(results), count):
-            if services.answers.ready:
-                with services.reported():
-                    results.append(call.single(i).make())
-            else:
-                results.append(self._call_instead(call.single(i)))
+        results += [self._call_plainly(call.single(i)) for i in range(len(results), count)]
         return reason
+
+    def _call_plainly(self, call: Call) -> Any:
+        services = self._context.services
+        if not services.answers.ready:
+            return self._call_instead(call)
+        with services.reported(), self._context.timers():
+            return call.make()
 
     def _call_instead(self, call: Call) -> Any:
         """One that has been refused."""
@@ -222,13 +226,33 @@ class Calls:
                 answers.ready.extend(step.graph.missed_calls)  # Those of a call that did not end.
                 if done := len(results) - row:
                     variants.replayed()
+                    step.replays += done
                     self._account.replayed(step.graph, done, step.load_cost)
                     if count == 1 and not (arguments.call.mapped or self._context.owned):
                         self._make_steady(variants, step, arguments)
                     return
                 may_replay = False
-            self._account.ledger.steps += 1
-            audit(variants, step, arguments, self._calls + row, signals, may_replay, results)
+            if may_replay or step.rare is None:
+                self._account.ledger.steps += 1
+                try:
+                    audit(
+                        variants, step, arguments, self._calls + row, signals, may_replay, results
+                    )
+                    return
+                except Unfusable as refusal:
+                    if may_replay or isinstance(refusal, OverBudget) or not self._may_skip(refusal):
+                        raise
+                    step.rare, step.misses = refusal, 0
+        step.misses += 1
+        if not step.mostly_replays:
+            raise step.rare
+        if len(results) == row:
+            results.append(self._call_plainly(arguments.call.single(row)))
+            self._account.ran_plainly(1)
+
+    def _may_skip(self, refusal: Unfusable) -> bool:
+        """Whether it is about one line, which other paths need not run."""
+        return not self._context.owned and any(stack for stack, _ in refusal.obstacles)
 
     def _make_steady(self, variants: Variants, step: CallStep, arguments: Arguments) -> None:
         single = step.graph.single_steps()

@@ -99,12 +99,15 @@ class Rehearsal:
             _tracing_numbers(),
             step.context.services.reported(call=step.graph.call),
         ):
-            changing = [*step.copies.tensors, *step.context.followed.tensors]
-            refusal = step.graph.trace(self._before, self._record, busy, on_work, changing)
-        if refusal is not None and step.context.may_split():
-            raise refusal
+            step.graph.trace(self._before, self._record, busy, on_work, self._changing)
         has_numbers = any(type(leaf) is Number for leaf in self._leaves)
         return has_numbers or self._operands.gave_user_a_number or bool(self._before.places)
+
+    def _changing(self) -> list[Tensor] | None:
+        context = self._step.context
+        return (
+            [*self._step.copies.tensors, *context.followed.tensors] if context.may_split() else None
+        )
 
     def _record(self) -> tuple[TensorDictBase, Snapshot]:
         step, call = self._step, self._arguments.call

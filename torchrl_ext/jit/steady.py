@@ -65,6 +65,7 @@ class Steady:
         made, step = self._made, self.step
         if made:
             step.context.account.replayed_steadily(step.graph, made, step.load_cost)
+            step.replays += made
             self._calls, self._made = self._calls - made, 0
         return made
 

@@ -18,6 +18,7 @@ from torchrl_ext.fusion import (
     Options,
     OutputBuffer,
     SharedMemory,
+    Unfusable,
     extent_of,
     overlaps,
     storage_id,
@@ -35,6 +36,7 @@ from torchrl_ext.jit.shared_weights import shared_weights
 from torchrl_ext.jit.timers import TIMERS
 
 MAX_RUN = 1024  # Calls. Signals wait while Python finishes those of one run.
+REPLAYS_PER_MISS = 4
 
 _Storage: Any = torch._C.StorageBase
 
@@ -91,6 +93,7 @@ class CallStep:
     """A graph, the copies of the arguments that it reads, and the ending of each of its paths.
 
     Attributes:
+        rare: Why some path has been refused. While few calls miss the known ones, they run plainly.
         cause: The change that has left it without traces, if one has.
         load_cost: What its last replay has paid for its arguments.
         columns: The name of each column of the rows, by its dtype, size and device and a count.
@@ -116,6 +119,8 @@ class CallStep:
         self.sound_call = self.suspicions = self.saved_bytes = self.hooks_seen = 0
         self.disturbed = self.runs_backward = self.has_cases = self.compares_objects = False
         self.isolations: dict[int, Isolation] = {}
+        self.rare: Unfusable | None = None
+        self.replays = self.misses = 0
         self._facts: _Facts | None = None
 
     @property
@@ -135,9 +140,13 @@ class CallStep:
     def may_repeat(self) -> bool:
         return self.facts.may_repeat
 
+    @property
+    def mostly_replays(self) -> bool:
+        return self.has_traces and self.replays >= REPLAYS_PER_MISS * self.misses
+
     def forget(self) -> None:
         self.graph.forget()
-        self.endings, self.suspicions = [], 0
+        self.endings, self.suspicions, self.rare = [], 0, None
 
     def look_again(self) -> None:
         """Have the next replay rely on nothing that an earlier one has found out."""

@@ -12,7 +12,7 @@ from torchrl_ext.jit.arguments import Arguments
 from torchrl_ext.jit.pattern import Pattern
 from torchrl_ext.jit.step import CallStep, Context, NotNow
 
-MAX_VARIANTS = 6
+MAX_VARIANTS, MAX_PATHS = 6, 32
 MUTATIONS = 4  # Calls in a row that may change one Python object, as when they fill caches.
 
 
@@ -124,7 +124,7 @@ class Variants:
             raise Unfusable(
                 f"it changes {path}, which is Python state. Change that outside the function, or "
                 "keep it in a tensor",
-                about=[each for each, count in counts.items() if count == times][:64],
+                about=_outermost([each for each in counts if counts[each] == times]),
             )
 
     def note_warning(self) -> None:
@@ -192,3 +192,11 @@ class Variants:
         self.steps = [self._start_over(step), *self.steps[: MAX_VARIANTS - 1]]
         self._seen_version = self._context.followed.version
         return step
+
+
+def _outermost(paths: list[str]) -> list[str]:
+    found: list[str] = []
+    for path in sorted(paths):
+        if not any(path.startswith((f"{each}.", f"{each}[")) for each in found):
+            found.append(path)
+    return found[:MAX_PATHS]

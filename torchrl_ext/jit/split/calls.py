@@ -38,6 +38,7 @@ class SplittingCalls(Calls):
         if self._splitter.is_surveyed and not any(map(_is_fused, pieces)):
             reason = "; ".join([self._reason, *(plain or [NO_PIECE])])
             return Plan("stock", reason, obstacles=(*obstacles, *plain))
+        plain += [each for plan in plans.values() for each in plan.obstacles]
         fused = [plan for plan in plans.values() if plan.path != "stock"]
         compiled = bool(fused) and all(plan.compiled for plan in fused)
         reason = "; ".join([f"Python runs {obstacles[0]}", *obstacles[1:], *plain])

@@ -71,9 +71,9 @@ class Cut:
         elif is_native(node) and self.way is Way.BETWEEN:
             self.way = Way.CALLBACK
 
-    def is_reached_by(self, frame: types.FrameType | None) -> bool:
-        """Whether the calls that have led to a frame are those that lead to its operation."""
-        calls = list(self.places[:-1])
+    def is_reached_by(self, frame: types.FrameType | None, depth: int) -> bool:
+        """Whether the calls that have led to a frame are those that lead to one of its places."""
+        calls = list(self.places[:depth])
         while frame is not None and calls:
             if calls[-1].holds(frame):
                 calls.pop()

@@ -11,6 +11,7 @@ import copy
 import enum
 import itertools
 import types
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -62,7 +63,8 @@ class Rewriter:
     def __init__(self, source: Source, code: types.CodeType, cuts: Mapping[int, Cut]) -> None:
         self._source, self._code, self._body = source, code, source.copy_of_body()
         self._awkward: set[int] = set()
-        self._leaves: dict[int, list[int]] = {}
+        self._passing: dict[int, list[tuple[int, int]]] = defaultdict(list)  # Cuts, and depths.
+        self._calling: dict[int, list[tuple[int, int]]] = defaultdict(list)
         self._callbacks: set[int] = set()
         self._on_the_way: set[int] = set()
         for number, cut in cuts.items():
@@ -72,7 +74,9 @@ class Rewriter:
                 self._callbacks.add(leaf)
             else:
                 self._awkward.update(calls, [leaf])
-                self._leaves.setdefault(leaf, []).append(number)
+                self._passing[leaf].append((number, len(calls)))
+                for depth, call in enumerate(calls):
+                    self._calling[call].append((number, depth))
         self._own = liveness.local_names(source.node)
         self._declarations: list[ast.stmt] = list(liveness.declarations(source.node))
         self._pieces: list[PieceCode] = []
@@ -116,18 +120,22 @@ class Rewriter:
         return made
 
     def _for_python(self, statement: ast.stmt, live: Live) -> list[ast.stmt]:
+        passed = []
+        if isinstance(statement, ast.If):  # What it skips now, it may run in another call.
+            for each in map(_original, in_scope(statement)):
+                passed += self._passing[each] + self._calling[each]
         blocks = list(liveness.blocks_of(statement, live))
         inner = [self._block(*each) for each in blocks]
         for block, _ in blocks:
             block.clear()
         nodes = in_scope(statement)
-        passed = [number for each in nodes for number in self._leaves.get(_original(each), ())]
+        passed += [each for node in nodes for each in self._passing[_original(node)]]
         for node in nodes:
             if isinstance(node, ast.Call) and called_name(node) != "super":
                 node.func = _hook("split", node.func, node.func)
         for (block, _), statements in zip(blocks, inner, strict=True):
             block += statements
-        notes = (_hook("passed", statement, ast.Constant(number)) for number in passed)
+        notes = (_hook("passed", statement, *map(ast.Constant, each)) for each in set(passed))
         return [*(ast.copy_location(ast.Expr(each), statement) for each in notes), statement]
 
     def _call_piece(self, run: list[ast.stmt], live: Live) -> list[ast.stmt]:

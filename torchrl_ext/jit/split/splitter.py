@@ -66,10 +66,10 @@ class Splitter(Machinery):
         """What a piece calls in the place of this."""
         return self._rewritten(callee, False)
 
-    def passed(self, number: int) -> None:
-        """Python is about to run the operation of a cut."""
+    def passed(self, number: int, depth: int) -> None:
+        """Python has come to one of the places of a cut."""
         self._last_passed = number
-        if self._severing is not None and self.cuts[number].is_reached_by(sys._getframe(1)):
+        if self._severing is not None and self.cuts[number].is_reached_by(sys._getframe(1), depth):
             self._severing.append(number)
 
     def call(self, call: Call) -> Any:
