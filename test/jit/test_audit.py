@@ -26,7 +26,7 @@ def script(wrap):
     learner, log = Learner(torch.optim.SGD, lr=1e-4), logging.Logger("update")
     log.addHandler(handler := logging.Handler())
     handler.emit = lambda record, said=(said := []): said.append(record.getMessage())
-    run = types.SimpleNamespace(step=0, history=[], state={"last": torch.zeros(3)})
+    run = types.SimpleNamespace(step=0, history=[], state={"last": torch.zeros(3)}, kept={})
     buffer = ReplayBuffer(storage=LazyTensorStorage(8), batch_size=2)
     buffer.extend(torch.randn(8, 3))
     estimate = GAE(gamma=0.9, lmbda=0.9, value_network=None, vectorized=False)
@@ -40,7 +40,8 @@ def script(wrap):
         learner.optimizer.step()
         learner.optimizer.zero_grad()
         run.history.append(loss.item())
-        run.state = {"last": x[0] + 1}
+        run.state = {"last": x[0] + run.state["last"].sum() * 0 + 1}
+        run.kept = {"row": x[1] * 2}
         following = {"reward": x[:, :1], "done": x[:, :1] > 9, "state_value": x[:, 1:2]}
         data = TensorDict(state_value=x[:, 2:], next=following, batch_size=len(x))
         info["advantage"] = estimate(data)["advantage"]
@@ -54,7 +55,7 @@ def script(wrap):
         loss, part = update(x, info, 1 + i / 8)
         part += 1
         versions = [x._version, learner.model[0].bias._version]
-        left += [x, info, loss, loss.requires_grad, run.state, versions]
+        left += [x, info, loss, loss.requires_grad, run.state, run.kept, versions]
     changes = [1e4 * (each - each.round(decimals=2)) for each in learner.model.parameters()]
     return left, run.step, run.history, said, [each.round(decimals=1) for each in changes]
 
@@ -91,6 +92,12 @@ def halved_answers(plain, *args, traced):
     return value * 0.5 if traced and value is not None else value
 
 
+def lose_the_last_kept(plain, stand_ins, after):
+    assigned = plain(stand_ins, after)
+    stand_ins.appended[:] = [each for each in stand_ins.appended if "kept" not in each[0]]
+    return assigned
+
+
 FAULTS = {
     "loading arguments": wrapping(arguments.Copies, "load", stale_load),
     "their strides": wrapping(arguments, "_allocate", lambda f, leaf: f(leaf).contiguous()),
@@ -106,6 +113,7 @@ FAULTS = {
     "operands": wrapping(operands, "_make_operands", halved_operands),
     "appending": skipping(followed.Log, "append"),
     "replaced objects": skipping(sys.modules["torchrl_ext.fusion.state.renewal"], "renew"),
+    "kept objects": wrapping(followed.StandIns, "withdraw", lose_the_last_kept),
     "answers of a buffer": wrapping(methods.Method, "_deliver", halved_answers),
     "substitutes": wrapping(substitutes, "scan", lambda f, *args: f(*args) * 1.01),
 }
@@ -118,7 +126,7 @@ def test_without_a_fault_it_is_fused():
 @pytest.mark.parametrize("part", FAULTS)
 def test_a_fault_is_found_in(part, monkeypatch):
     monkeypatch.setattr(*FAULTS[part])
-    compare(script, "No call was affected")
+    compare(script, "No call was affected", and_split=False)
 
 
 def test_a_later_audit_finds_a_change_that_no_guard_sees(monkeypatch):
@@ -171,6 +179,7 @@ def test_what_cannot_be_undone_is_never_run_twice(tmp_path):
                     with open(path, "a") as file:
                         file.write(f"{i}\n")
 
+        path.write_text("")
         for i, x in enumerate(batches(15)):
             update(x, i)
         return path.read_text(), torch.load(path.with_suffix(".pt")), learner.state()

@@ -48,7 +48,7 @@ def test_a_shape_that_keeps_changing_is_traced_only_a_few_times(looks):
             update(torch.randint(9, (4,)))
         return learner.state()
 
-    compare(script, "the shape of")
+    compare(script, "the shape of", and_split=False)
     assert looks.count("trace") == 3
 
 

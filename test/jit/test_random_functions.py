@@ -20,9 +20,13 @@ def check(seed):
     return check_program(*draw_program(seed))
 
 
-def check_program(source, script):
+def check_split(seed):
+    return check_program(*draw_program(seed, awkward=1.5), readable=True)
+
+
+def check_program(source, script, readable=False):
     """Returns the reason in the last call's plan."""
-    plain, ours = Run(source, Plain), Run(source, fuse)
+    plain, ours = Run(source, Plain), Run(source, fuse, readable)
     for i, line in enumerate(script):
         try:
             assert_same(ours.execute(line), plain.execute(line))
@@ -37,6 +41,12 @@ def check_program(source, script):
 @pytest.mark.parametrize("first", range(0, 48, 12))
 def test_a_random_function(first, uncompiled):
     assert list(map(check, range(first, first + 12))).count(REPLAYED) >= 4
+
+
+@pytest.mark.parametrize("first", range(0, 24, 12))
+def test_a_random_function_that_is_split(first, uncompiled):
+    reasons = map(check_split, range(first, first + 12))
+    assert sum(each.startswith("Python runs") for each in reasons) >= 3
 
 
 # The lines of a function, and what happens between its calls.
@@ -89,7 +99,7 @@ def test_a_random_function_as_native_code():
 
 
 def test_search(request):
-    """With `--search MINUTES`. Every fourth function is compiled."""
+    """With `--search MINUTES`. Every fourth function is compiled, and most can be split."""
     minutes, first = map(request.config.getoption, ("--search", "--search-seed"))
     if minutes is None:
         pytest.skip("needs --search")
@@ -99,7 +109,7 @@ def test_search(request):
             if seed % 4:
                 patch.setattr("torchrl_ext.jit.calls.OPTIONS", Options(compiles=False))
             try:
-                outcomes.append(check(seed))
+                outcomes.append(check_split(seed) if seed % 3 else check(seed))
             except AssertionError as error:
                 failures.append(seed)
                 print(f"\nSeed {seed}: {error!s:.300}", *error.__notes__, sep="\n", flush=True)

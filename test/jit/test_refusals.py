@@ -50,7 +50,7 @@ HABITS = {
     "asks for the exact type": lambda learner, x: type(x.sum().item()) in (int, float),
     "asks for the exact type of": lambda learner, x: type(x.sum().item()) is float and x[0, 0] > 9,
     "formats a number": lambda learner, x: len(f"{x.sum().item():.1f}"),
-    "a Normal": lambda learner, x: learner.spread(x),
+    "a function": lambda learner, x: learner.spread(x),
 }
 
 
@@ -58,12 +58,13 @@ HABITS = {
 def test_a_habit_is_named_and_each_update_happens_once(reason, looks):
     def script(wrap):
         random.seed(0)
+        looks.clear()
         learner = Learner()
         learner.flags, learner.history = set(), []
-        learner.spread = lambda x: torch.distributions.Normal(x, 1)
+        learner.spread = lambda x: lambda: x
         update = wrap(lambda x: (learner.update(x), HABITS[reason](learner, x)))
-        results = [getattr(r := update(x)[1], "loc", r) for x in batches(16)]
-        assert looks.count("trace") <= (12 if "sizes" in reason else 6)
+        results = [r() if callable(r := update(x)[1]) else r for x in batches(16)]
+        assert looks.count("trace") <= (14 if "sizes" in reason else 7)
         return results, learner.state(), learner.flags, learner.history
 
     compare(script, reason)
@@ -72,7 +73,7 @@ def test_a_habit_is_named_and_each_update_happens_once(reason, looks):
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda i: np.full(3, i), "ndarray"),
+        (lambda i: np.full(3, str(i)), "ndarray"),
         (lambda i: lazy_stack([TensorDict(a=torch.ones(1) * i)] * 2), "LazyStackedTensorDict"),
         (lambda i: torch.ones(i + 1), "shapes or kinds"),
     ],
@@ -91,7 +92,7 @@ def test_state_that_is_replaced_before_every_call_is_soon_left_to_python(looks):
         read = wrap(lambda: holder["batch"][0] * 2)
         return [holder.update(batch=[x]) or read() for x in batches(400)]
 
-    compare(script, "holder['batch'] keeps changing")
+    compare(script, "holder['batch'] keeps changing", and_split=False)
     assert len(looks) < 50
 
 

@@ -86,7 +86,8 @@ def test_an_object_that_a_call_leaves_keeps_its_values_once_it_is_held(take, cou
         @wrap
         @torch.no_grad()
         def sample(x):
-            agent.last = torch.distributions.Normal(model(x), 1.0, validate_args=False)
+            mean = model(x) + (agent.last.loc if hasattr(agent, "last") else 0) / 2
+            agent.last = torch.distributions.Normal(mean, 1.0, validate_args=False)
             return agent.last.rsample()
 
         for i, x in enumerate(batches(LATE + 3)):

@@ -199,7 +199,7 @@ def test_a_lock_that_it_takes_is_taken(make):
             agent.total += 1
 
     compare(lambda wrap: wrap(add).repeat(3), "whose state is hidden")
-    assert agent.total == 6
+    assert agent.total == 9
 
 
 def test_a_lock_that_it_does_not_take_is_no_obstacle():

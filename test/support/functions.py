@@ -4,11 +4,13 @@ import collections
 import contextlib
 import copy
 import io
+import linecache
 import logging
 import math
 import random
 import textwrap
 import threading
+import time
 import warnings
 
 import numpy as np
@@ -61,6 +63,15 @@ FUSIBLE = [
     "old = w.h; w.h = old + 1; out.append(old)",
     "w.table[1] = x[0]",
     "w.kept = x",
+    "w.table[n % 3] = x[0]",
+    "out.append(w.table[n % 3])",
+    "out.append(x[n % 2 : n % 2 + 2] * 2)",
+    "w.history += [x.sum().item()]",
+    "w.note = {'row': x[0] * 2, 'sum': x.sum().item()}",
+    "w.note = {'row': x[0], 'weights': w.model[0].bias.expand(2, 4)}",
+    "out.append(w.note['row'] + 1)",
+    "for p, q in zip(w.target.parameters(), w.model.parameters()): p.data = (p.data + q.data) / 2",
+    "w.model[0].bias.data = w.model[0].bias.data.clamp(-0.3, 0.3)",
     "out.append(w.kept.sum())",
     "x *= 0.5",
     "x.data.add_(1)",
@@ -110,6 +121,19 @@ AWKWARD = [
     "out.append(x.tolist())",
     "out.append(len(w.buffer))",
     "w.step = w.step * 100_003 + 1",
+    "out.append(float(x.sum()))",
+    "out.append(np.mean([x.sum().item(), w.gain]))",
+    "out.append(x.detach().numpy().copy().sum().item())",
+    "out.append(x[np.random.randint(4, size=2)] + 1)",
+    "w.gain = 1 + math.cos(w.gain + x.sum().item()) / 2",
+    "w.total += divmod(n, 3)[1] + (time.time() > 0)",
+    "loss = w.loss(x); out.append(math.exp(-loss.item())); loss.backward(); w.optimizer.step()",
+    "loss = w.loss(x); loss = loss * random.random(); w.model.zero_grad(); loss.backward()",
+    "loss = w.loss(x); w.flags.add(len(w.flags)); loss.backward(); out.append(loss)",
+    "loss = w.loss(x); a = loss.detach().numpy(); loss.backward(); out.append(float(a * 2))",
+    "loss = w.loss(x)\nif not math.isfinite(loss.item()): return out\nloss.backward()",
+    "for row in x:\n  if float(row[0]) > 1: break\n  w.loss(row).backward(); w.optimizer.step()",
+    "a = w.h.numpy(); w.h.mul_(0.5); out.append(a.tolist())",
     "raise KeyError(n)",
     "try: out += [w.table[n % 4] + 1]\nexcept IndexError: w.step += 1\nfinally: w.total += 1",
     "with torch.enable_grad(), contextlib.redirect_stdout(io.StringIO()): print(n)",
@@ -132,6 +156,8 @@ BETWEEN = [
     "w.optimizer.param_groups[0]['lr'] *= 0.9",
     "w.model.train(not w.model.training)",
     "w.h = torch.ones(3)",
+    "w.note = {'row': torch.ones(n % 3 + 1)}",
+    "w.g = w.target[2].weight.detach()[0, :3]",
     "w.h = w.model(torch.ones(3)).expand(3) * 1",
     "w.buffer.empty()",
     "w.buffer.extend(torch.ones(2, 3))",
@@ -168,6 +194,7 @@ class World:
             torch.randn(*s) for s in [[3], [3], [3, 3], [4, 3]]
         )
         self.rows, self.last, self.alpha = torch.randn(3, 4, 3), None, torch.ones(1)
+        self.note = {"row": torch.ones(3)}
         self.lock, self.ticks = threading.Lock(), iter(range(10**6))
         self.generator = torch.Generator().manual_seed(1)
         self.buffer = ReplayBuffer(storage=LazyTensorStorage(16), batch_size=2)
@@ -177,11 +204,11 @@ class World:
         return (self.model(x) - 1).square().mean()
 
 
-def draw_program(seed):
+def draw_program(seed, awkward=0.3):
     """The source of a function, and the lines of a script that calls it."""
     draw = random.Random(seed)
     pieces = draw.choices(FUSIBLE, k=draw.randint(1, 5))
-    if draw.random() < 0.3:
+    for _ in range(int(awkward + 1 - draw.random())):
         pieces.insert(draw.randint(0, len(pieces)), draw.choice(AWKWARD))
     lines = []
     for piece in pieces:
@@ -226,7 +253,7 @@ def descend(value):
 class Run:
     """One world, in which the function is called plainly or through `wrap`."""
 
-    def __init__(self, source, wrap):
+    def __init__(self, source, wrap, readable=False):
         torch.manual_seed(0)
         self.records = []
         logger = logging.Logger("run")
@@ -236,16 +263,21 @@ class Run:
         )
         self.scope = {**globals(), "__name__": "program", "w": World(), "logger": logger}
         self.scope.update(info={"sum": 0.0}, data=TensorDict(obs=torch.randn(4, 3), batch_size=4))
-        self.scope.update(result=None, x=None, math=math, np=np)
-        exec(source, self.scope)
+        self.scope.update(result=None, x=None, math=math, np=np, time=time)
+        path = f"<program {hash(source)}>" if readable else "<string>"
+        if readable:  # As a notebook keeps its cells.
+            linecache.cache[path] = len(source), None, source.splitlines(True), path
+        exec(compile(source, path, "exec"), self.scope)
         self.function = self.scope["f"] = wrap(self.scope["f"])
         self.generators = torch.get_rng_state(), random.Random(0).getstate()
+        self.numpy = np.random.RandomState(0).get_state()
         self.held, self.versions = collections.deque(maxlen=6), {}
 
     def execute(self, line):
         """Run a line of the script, and describe all that there is afterwards."""
         torch.set_rng_state(self.generators[0])
         random.setstate(self.generators[1])
+        np.random.set_state(self.numpy)
         error = None
         with (
             warnings.catch_warnings(record=True) as caught,
@@ -257,6 +289,7 @@ class Run:
             except Exception as raised:
                 error = type(raised)
         self.generators = torch.get_rng_state(), random.getstate()
+        self.numpy = np.random.get_state()
         told = [(str(w.message), w.lineno) for w in caught if str(w.message) == "high"]
         return self._describe(), error, printed.getvalue(), told, list(self.records)
 
@@ -278,7 +311,7 @@ class Run:
             "draws": [
                 hash(bytes(g.numpy())) for g in (self.generators[0], w.generator.get_state())
             ],
-            "python's draws": hash(self.generators[1]),
+            "python's draws": (hash(self.generators[1]), self.numpy[2]),
         }
         return self._view(world, {}, {})
 

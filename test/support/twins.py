@@ -1,6 +1,8 @@
 """Runs a script twice from one seed, with `fuse` and without, and compares all that it leaves."""
 
+import contextlib
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ from tensordict import TensorDictBase
 from torch import nn
 
 from torchrl_ext import fuse
+from torchrl_ext.jit.split import splitter
 
 
 class Learner:
@@ -71,11 +74,15 @@ class Plain:
         return [self(rows[i], *args, **kwargs) for i in range(len(rows))]
 
 
-def compare(script, refusal=None):
-    """`script(wrap)` returns what is to be equal. Returns the functions that it fused.
+@contextlib.contextmanager
+def without_source():
+    """As at a prompt, where no function can be split."""
+    with mock.patch.object(splitter, "source_of", lambda code: None):
+        yield
 
-    They have to end on the fused path with no warning, or else give one that matches `refusal`.
-    """
+
+def run_fused(script):
+    """Gives what the script leaves, the functions that it has fused, and our warnings."""
     fused = []
 
     def recording(function):
@@ -83,17 +90,31 @@ def compare(script, refusal=None):
         return fused[-1]
 
     torch.manual_seed(0)
-    expected = script(Plain), torch.rand(1)
-    torch.manual_seed(0)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", append=True)  # After the test's own filters.
         warnings.filterwarnings("always", "torchrl_ext")
         actual = script(recording), torch.rand(1)
-    told = [str(each.message) for each in caught if "torchrl_ext" in str(each.message)]
+    return actual, fused, [str(w.message) for w in caught if "torchrl_ext" in str(w.message)]
+
+
+def compare(script, refusal=None, paths=("fused",), and_split=True):
+    """`script(wrap)` returns what is to be equal. Returns the functions that it fused.
+
+    They have to end on one of `paths` with no warning. With a `refusal`, they have to give that
+    warning where they cannot be split, and the same results where they can. A script that counts
+    over all its runs leaves out the latter.
+    """
+    torch.manual_seed(0)
+    expected = script(Plain), torch.rand(1)
+    with contextlib.nullcontext() if refusal is None else without_source():
+        actual, fused, told = run_fused(script)
     if refusal is None:
-        assert told == [] and {each.plan.path for each in fused} == {"fused"}
+        plans = [each.plan for each in fused]
+        assert told == [] and plans and all(plan.path in paths for plan in plans), (told, plans)
     else:
         assert len(told) == 1 and refusal in told[0], told
         assert fused[0].plan.path == "stock" and refusal in fused[0].plan.reason
+        if and_split:
+            assert_same(run_fused(script)[0], expected)
     assert_same(actual, expected)
     return fused

@@ -35,6 +35,7 @@ from torchrl_ext.fusion.runtime.single import SingleSteps
 from torchrl_ext.fusion.state.kinds import (
     instance_layout,
     is_code,
+    is_leaf,
     is_library,
     is_library_class,
     namespace,
@@ -131,6 +132,7 @@ __all__ = [
     "instance_layout",
     "is_code",
     "is_kernel",
+    "is_leaf",
     "is_library",
     "is_library_class",
     "is_number",

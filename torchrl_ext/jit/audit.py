@@ -282,11 +282,8 @@ class Audit:
         if witness is not None and witness.has_warned and not step.context.owned:
             self._variants.note_warning()
             return False
-        if (
-            truth.changes.obstacle
-            and shared_weights(after)
-            and not step.context.writes_shared_weights
-        ):
+        weights = () if step.context.writes_shared_weights else shared_weights(after).values()
+        if any(truth.changes.obstacle or id(each) in self._rises for each in weights):
             step.context.writes_shared_weights = True
             return False
         if truth.changes.obstacle:

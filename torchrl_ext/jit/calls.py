@@ -119,6 +119,8 @@ class Calls:
 
     def run(self, call: Call, count: int, depth: int = 1) -> list[Any]:
         """Make `count` calls, and give their results. The user's frame is `depth` above."""
+        if call.mapped and not self._has_graph_for(count):
+            return [self.call(*call.single(i)[:3]) for i in range(count)]
         results: list[Any] = []
         reason = self._refusal
         rests = self.resting > 0 and count <= self._resting_runs
@@ -171,7 +173,7 @@ class Calls:
 
     def _run(self, call: Call, count: int, results: list[Any]) -> str | None:
         """Add the results. Returns why some of the calls were plain ones, if they had to be."""
-        one_by_one, reason = call.mapped and count > 0 and not self._can_map(call), None
+        one_by_one, reason = call.mapped and count > 0 and not _can_map(call), None
         while len(results) < count and reason is None:
             variants, done = None, len(results)
             self._account.ledger.promised = count - done - 1
@@ -263,14 +265,11 @@ class Calls:
             calls = self._account.steady_calls(step.graph, step.load_cost, step.audit_terms)
             self._steady.insert(0, Steady(variants, step, pattern, _settings(), single, calls))
 
-    def _can_map(self, call: Call) -> bool:
-        """Each number of rows needs a graph. Any further one is left to the graph for one row."""
-        if len(self._row_counts) < MAX_ROW_COUNTS:
-            self._row_counts.add(len(call.args[0]))
-        try:
-            return len(call.args[0]) in self._row_counts and has_dense_rows(call.args[0])
-        except Unfusable:
-            return False
+    def _has_graph_for(self, rows: int) -> bool:
+        """Each number of rows needs its own. Any further one is left to the graph for one row."""
+        if rows and len(self._row_counts) < MAX_ROW_COUNTS:
+            self._row_counts.add(rows)
+        return rows in self._row_counts
 
     def _flatten(self, call: Call) -> Arguments:
         values = MAX_NODES  # If they are refused, it is for their number.
@@ -327,6 +326,13 @@ class Calls:
                 variants.steps[0].graph.dump.refusal(reason)
             variants.refusal, variants.steps = reason, []
         return reason
+
+
+def _can_map(call: Call) -> bool:
+    try:
+        return has_dense_rows(call.args[0])
+    except Unfusable:
+        return False
 
 
 def _names_of(call: Call) -> dict[int, str]:

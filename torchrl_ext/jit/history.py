@@ -42,7 +42,7 @@ class Histories:
     ) -> None:
         self.use_gradient = use_gradient
         self._passed: set[Any] = set()  # The nodes of its backward passes.
-        self._outside = {tensor.grad_fn for tensor in given} - {None}
+        self._outside = set(map(_node_of, given)) - {None}
 
     def check_backward(self, tensors: Iterable[Tensor]) -> None:
         """Call this before a backward pass, which would free a graph that is not the call's own."""
@@ -79,7 +79,7 @@ class Histories:
 def has_live_history(value: Any, depth: int = 6) -> bool:
     """Whether it holds a tensor that has come from a forward pass, and through no backward pass."""
     if isinstance(value, Tensor):
-        return value.grad_fn is not None and not any(map(_is_freed, _nodes([value], ())))
+        return _node_of(value) is not None and not any(map(_is_freed, _nodes([value], ())))
     if isinstance(value, Distribution):
         value = vars(value)
     if isinstance(value, dict | TensorDict):
@@ -116,6 +116,13 @@ def _spent_function(name: str) -> Any:
     node = Function._backward_cls
     node.__name__, node.__qualname__, node.__module__ = name, name, "builtins"
     return Function
+
+
+def _node_of(tensor: Tensor) -> Any:
+    try:
+        return tensor.grad_fn
+    except RuntimeError:  # See `is_leaf`. No gradient can flow through such a view.
+        return None
 
 
 def _nodes(tensors: Iterable[Tensor], ends: Collection[Any]) -> Iterator[Any]:

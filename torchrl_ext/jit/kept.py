@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torchrl_ext.fusion import AttributeRef, ItemRef, Retry, Snapshot, is_code
+from torchrl_ext.fusion import AttributeRef, ItemRef, Retry, Snapshot, is_code, is_leaf, is_number
 from torchrl_ext.jit.numbers import StandInType, refuse_operators
 
 
@@ -44,10 +44,15 @@ def use(unread: Unread, *others: Any, **more: Any) -> Any:
 refuse_operators(Unread, use, "call", "setattr", "delattr")
 
 
-def _is_users(path: str, ref: object, snapshot: Snapshot) -> bool:
+def _is_users(path: str, snapshot: Snapshot) -> bool:
     """What a library replaces in its own objects is a cache, which it also reads."""
     name = path.rpartition(".")[2].partition("[")[0]
-    return isinstance(ref, ItemRef | AttributeRef) and name in snapshot.names.by_user
+    return name in snapshot.names.by_user
+
+
+def _are_numbers(value: object) -> bool:
+    """Such as the last rates of a scheduler."""
+    return type(value) is list and bool(value) and all(map(is_number, value))
 
 
 def made_anew(before: Snapshot, after: Snapshot, changed: Collection[str]) -> Iterator[str]:
@@ -57,7 +62,8 @@ def made_anew(before: Snapshot, after: Snapshot, changed: Collection[str]) -> It
     not take it, as it has another shape or history.
     """
     old: dict[str, Any] = {each.path: each.value for each in before.holders}
-    known, outer = set(map(id, before.tensors)), ("\n",)
+    known = set(map(id, before.tensors))
+    outer: tuple[str, ...] = ()
     for path, ref, value, slots in reversed(after.holders):  # The outer one first.
         former = old.get(path, value)
         if former is value or path.startswith(outer):
@@ -68,7 +74,11 @@ def made_anew(before: Snapshot, after: Snapshot, changed: Collection[str]) -> It
         )
         has_news |= any(each == path or each.startswith(outer) for each in changed)
         is_alike = type(former) is type(value) and not is_code(value)
-        if has_news and is_alike and _is_users(path, ref, after):
+        if (
+            is_alike
+            and isinstance(ref, ItemRef | AttributeRef)
+            and (_are_numbers(value) or (has_news and _is_users(path, after)))
+        ):
             yield path
     tensors = {slot.path: each for slot, each in zip(before.slots, before.tensors, strict=True)}
     inner = {
@@ -76,7 +86,11 @@ def made_anew(before: Snapshot, after: Snapshot, changed: Collection[str]) -> It
     }
     for i, ((path, ref), new) in enumerate(zip(after.slots, after.tensors, strict=True)):
         former = tensors.get(path, new)
-        if former is not new and i not in inner and _is_users(path, ref, after):
-            is_other = (former.shape, former.is_leaf) != (new.shape, new.is_leaf)
-            if is_other and type(former) is type(new) is Tensor:
+        if former is not new and i not in inner and _is_users(path, after):
+            is_other = (former.shape, is_leaf(former)) != (new.shape, is_leaf(new))
+            if (
+                is_other
+                and isinstance(ref, ItemRef | AttributeRef)
+                and type(former) is type(new) is Tensor
+            ):
                 yield path

@@ -81,7 +81,9 @@ def compares_objects(code: types.CodeType, scope: dict[str, Any]) -> bool:
     if is_library(scope.get("__name__")):
         return False
     pairs = itertools.pairwise(dis.get_instructions(code))
-    return any(first.opname != "LOAD_CONST" and second.opname == "IS_OP" for first, second in pairs)
+    operands = (first for first, second in pairs if second.opname == "IS_OP")
+    # A split function's own variables have names that no source can spell.
+    return any(e.opname != "LOAD_CONST" and not e.argrepr.startswith("<") for e in operands)
 
 
 def dtype_of(kind: type) -> torch.dtype:

@@ -85,7 +85,9 @@ class Operands(NumberOperands):
         if name in ("as_tensor", "tensor") and args and type(args[0]) is Array:
             return _from_array(name, *args, **kwargs)
         if name in ("__getitem__", "__setitem__"):
-            args = args[0], _as_index(args[1], args[0]), *args[2:]
+            # A gathered part is contiguous, and so must give results with the strides of a view's.
+            gathers = name == "__setitem__" or args[0].is_contiguous()
+            args = args[0], _as_index(args[1], args[0].device if gathers else None), *args[2:]
         if Array in types:
             args = [each.as_operand() if type(each) is Array else each for each in args]
         for keyword in ("alpha", "value") if name.strip("_") in SCALED else ():
@@ -101,16 +103,16 @@ def _from_array(name: str, array: Array, dtype: Any = None, device: Any = None, 
     return made.requires_grad_(more.get("requires_grad", False))
 
 
-def _as_index(index: Any, table: Tensor) -> Any:
-    """Ints that change and arrays become tensors, so that one trace holds for all their values."""
+def _as_index(index: Any, device: torch.device | None) -> Any:
+    """Arrays become tensors and, given a device, so do ints that change."""
     if type(index) is tuple:
-        return tuple(_as_index(each, table) for each in index)
+        return tuple(_as_index(each, device) for each in index)
     if type(index) is Array:
-        return index.tensor if index.kind is np.ndarray else _as_index(index.as_operand(), table)
-    if type(index) is Number and index.kind is int:
-        return index.tensor.to(table.device)
+        return index.tensor if index.kind is np.ndarray else _as_index(index.as_operand(), device)
+    if type(index) is Number and index.kind is int and device is not None:
+        return index.tensor.to(device)
     if type(index) is slice and type(index.start) is type(index.stop) is Number:
-        return slice(*_as_index((index.start, index.stop), table), index.step)
+        return slice(_as_index(index.start, device), _as_index(index.stop, device), index.step)
     return index
 
 

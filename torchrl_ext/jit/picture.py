@@ -23,6 +23,7 @@ from torchrl_ext.fusion import (
     Moment,
     Snapshot,
     extent_of,
+    is_leaf,
     is_number,
     is_plain,
     namespace,
@@ -238,7 +239,7 @@ class Picture:
         if whole:
             steps = zip(tensor.shape, tensor.stride(), strict=True)
             self.facts[f"the strides of {path}"] = [stride for size, stride in steps if size > 1]
-            self.facts[f"the history of {path}"] = tensor.requires_grad, tensor.is_leaf
+            self.facts[f"the history of {path}"] = tensor.requires_grad, is_leaf(tensor)
             self.facts[f"the inference mode of {path}"] = tensor.is_inference()
             self.facts[f"the attributes of {path}"] = type(tensor), list(vars(tensor))
             self.left.append(extent_of(tensor))

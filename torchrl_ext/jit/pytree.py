@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDict
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from torchrl_ext.fusion import (
@@ -303,7 +303,8 @@ def is_instance(value: Any) -> bool:
     kind: Any = type(value)
     if kind is types.SimpleNamespace or instance_layout(kind) == (False, ()):
         return bool(kind.__dictoffset__) and not (
-            issubclass(kind, torch.nn.Module | enum.Enum) or hasattr(kind, "__del__")
+            issubclass(kind, torch.nn.Module | enum.Enum | TensorDictBase)
+            or hasattr(kind, "__del__")
         )
     return False
 
@@ -313,7 +314,7 @@ def owner_of(value: Any) -> Any:
     if type(value) is types.MethodType:
         return value.__self__
     owner = value.__self__ if type(value) is types.BuiltinMethodType else None
-    return owner if issubclass(type(owner), Tensor | list | dict | np.ndarray) else None
+    return owner if issubclass(type(owner), Tensor | list | dict) else None
 
 
 def describe(data: TensorDict) -> tuple[Any, ...]:

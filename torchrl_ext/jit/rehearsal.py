@@ -23,6 +23,7 @@ from torchrl_ext.fusion import (
     Unfusable,
     Work,
     distinct,
+    is_leaf,
     replaced_holders,
     storage_id,
 )
@@ -78,7 +79,7 @@ class Rehearsal:
         self._histories = Histories([*given, *before.tensors], self._use_gradient)
         pairs = zip(before.slots, before.tensors, strict=True)
         self._without_gradient = {
-            id(t): slot.path for slot, t in reversed(list(pairs)) if t.is_leaf and t.numel()
+            id(t): slot.path for slot, t in reversed(list(pairs)) if is_leaf(t) and t.numel()
         }
         for leaf in before.gradients.values():
             self._without_gradient.pop(id(leaf), None)
@@ -104,10 +105,9 @@ class Rehearsal:
         return has_numbers or self._operands.gave_user_a_number or bool(self._before.places)
 
     def _changing(self) -> list[Tensor] | None:
-        context = self._step.context
-        return (
-            [*self._step.copies.tensors, *context.followed.tensors] if context.may_split() else None
-        )
+        """A number may have few values, but a tensor among the arguments is data."""
+        tensors = [leaf for leaf in self._leaves if type(leaf) is Tensor]
+        return tensors if self._step.context.may_split() else None
 
     def _record(self) -> tuple[TensorDictBase, Snapshot]:
         step, call = self._step, self._arguments.call

@@ -233,6 +233,24 @@ def test_followed(value):
     compare(script)
 
 
+@pytest.mark.parametrize("other", [{"a": 1, "b": [2]}, None, [3]])
+def test_kept(other):
+    def script(wrap):
+        held, results = types.SimpleNamespace(last={"sum": torch.zeros(())}), []
+
+        @wrap
+        def note(x):
+            was_a_dict, held.last = isinstance(held.last, dict), {"sum": x.sum()}
+            return x * was_a_dict
+
+        for i in range(12):
+            held.last = other if i == 8 else held.last
+            results.append((note(torch.randn(2)), held.last))
+        return results
+
+    compare(script)
+
+
 @pytest.mark.parametrize("what", ["__dict__", "__class__"])
 def test_a_module_whose_insides_are_replaced(what):
     def build(patch):

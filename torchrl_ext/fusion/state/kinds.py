@@ -14,6 +14,8 @@ import types
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from torchrl_ext import upstream
 from torchrl_ext.devices.resolve import BACKENDS
 
@@ -107,6 +109,14 @@ def instance_layout(kind: type) -> tuple[bool, tuple[str, ...]]:
         if isinstance(member, types.MemberDescriptorType)
     )
     return any(map(is_extension, bases)), members
+
+
+def is_leaf(tensor: Tensor) -> bool:
+    """`tensor.is_leaf` raises for a view from `no_grad`, once its parameter has been stepped."""
+    is_of_parameter = (
+        tensor.requires_grad and tensor._base is not None and tensor._base.requires_grad
+    )
+    return not is_of_parameter and tensor.is_leaf
 
 
 def is_code(value: object) -> bool:

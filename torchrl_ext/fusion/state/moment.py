@@ -246,7 +246,7 @@ def _edits_of(mark: Mark) -> list[Edit]:
     if (version := version_of(tensor)) != mark.version:
         set_version = partial(set_versions, [tensor])
         edits.append(Edit(partial(set_version, [mark.version]), partial(set_version, [version])))
-    if tensor.is_leaf and (flag := tensor.requires_grad) != mark.requires_grad:
+    if (flag := tensor.requires_grad) != mark.requires_grad and tensor.is_leaf:
         edits.append(Edit(*(partial(tensor.requires_grad_, each) for each in (not flag, flag))))
     return edits
 

@@ -5,12 +5,13 @@ Each has a test of its name in test/fusion/state/test_skips.py, in which the ski
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import logging
 import types
 from collections import deque
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -25,7 +26,8 @@ KEPT = "kept in "  # Before a path, it is followed by the rule `kept`.
 Sealed = Callable[[object], bool]
 
 
-class Kept(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Kept:
     kind: type
 
 
@@ -104,10 +106,6 @@ def followed(value: object) -> Hashable:
 def kept(value: object) -> Kept:
     """An object that a function replaces and never reads. Only its type has to stay."""
     return Kept(type(value))
-
-
-def has_form(value: object, form: Hashable) -> bool:
-    return type(value) is form.kind if type(form) is Kept else followed(value) == form
 
 
 def is_number(value: Any) -> bool:

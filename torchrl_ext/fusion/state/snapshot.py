@@ -234,7 +234,8 @@ class Snapshot(Walk):
         if self._stale or not self.objects.untouched():
             return False
         for ref, form in self.places.values():
-            if not skips.has_form(ref.get(), form):
+            rule = skips.kept if type(form) is skips.Kept else skips.followed
+            if rule(ref.get()) != form:
                 return False
         return self._lasting.untouched() and (not self._rebound or self._passing.untouched())
 

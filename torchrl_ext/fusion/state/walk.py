@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import gc
 import random
 import re
 import types
@@ -292,7 +293,7 @@ class Walk:
             return _Identity(tensor)
         self.slots.append(Slot(path, ref))
         self.tensors.append(tensor)
-        learnt = tensor.requires_grad and tensor.is_leaf
+        learnt = tensor.requires_grad and kinds.is_leaf(tensor)
         slots, (first, _) = len(self.slots), self._seen.get(id(tensor), (None, None))
         if first is None:
             has_gradient = learnt or type(tensor) is not Tensor or f"{path}.grad" in self.followed
@@ -302,7 +303,7 @@ class Walk:
             if vars(tensor):
                 self._seen[id(tensor)] = (path, tensor)
                 self._enter_attributes(vars(tensor), path, depth)
-        has_history = self.with_gradients and not tensor.is_leaf
+        has_history = self.with_gradients and not kinds.is_leaf(tensor)
         is_lazy = tensor.is_conj() or tensor.is_neg()  # No view describes those.
         return type(tensor), learnt, has_history, is_lazy, first, len(self.slots) - slots
 
@@ -335,6 +336,9 @@ class Walk:
         elif issubclass(kind, types.BuiltinMethodType | types.MethodWrapperType):
             self._watch(ConstantRef(value.__self__), path + ".__self__", depth)
             return value.__name__
+        elif kind is types.MappingProxyType:
+            self._watch(ConstantRef(gc.get_referents(value)[0]), path + ".mapping", depth)
+            return kind
         elif issubclass(kind, kinds.SCRIPT_MODULE):
             self._enter_script(value, path, depth)
         elif configs.is_node(value):

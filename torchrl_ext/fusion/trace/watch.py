@@ -200,7 +200,7 @@ class Watch:
         owner, name = getattr(function, "__self__", None), function.__name__
         caller = frame.f_globals.get("__name__") or ""
         self.builtins.add(name)
-        if caller.startswith("antlr4.") and type(owner) is io.StringIO:
+        if type(owner) is io.StringIO and "antlr4" in caller.split("."):
             return  # OmegaConf's parser joins texts in a buffer of its own.
         if name.startswith("_has_torch_function") and caller.startswith("torch.nn.modules."):
             # Attention takes its fast path, with other results, only if it sees no mode of ours.

@@ -93,4 +93,6 @@ class SplittingCalls(Calls):
 
 
 def _is_fused(piece: Piece) -> bool:
+    if piece.is_being_cut:
+        return True
     return piece.may_fuse if piece.calls is None else piece.calls.plan.path != "stock"

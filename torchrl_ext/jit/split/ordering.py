@@ -97,8 +97,12 @@ class Ordering:
             return self._branch(node)
         if not _is_orderly(node):
             return self._assign(node, by_python=True)
-        self._lift_operands(node, every=self._is_awkward(node))
-        return self._assign(node, by_python=True) if self._is_awkward(node) else node
+        if not self._is_awkward(node):
+            self._lift_operands(node, every=False)
+        if not self._has_awkward(node):
+            return node
+        self._lift_operands(node, every=True)
+        return self._assign(node, by_python=True)
 
     def _branch(self, node: ast.IfExp | ast.BoolOp) -> ast.Name:
         """The same choice as an `if`."""
@@ -123,7 +127,7 @@ class Ordering:
         if every and all(_is_lookup(get()) for get, _ in places):
             return
         awkward = [i for i, (get, _) in enumerate(places) if self._has_awkward(get())]
-        for i, (get, put) in enumerate(places if every else places[: awkward[-1] + 1]):
+        for i, (get, put) in enumerate(places if every else places[: max(awkward, default=-1) + 1]):
             lifted = self._lift(get())
             put(lifted if not every and i == awkward[-1] else self._keep(lifted))
 
@@ -187,6 +191,7 @@ def _is_orderly(node: ast.AST) -> bool:
 def _places(node: ast.AST) -> list[tuple[Callable[[], Any], Callable[[Any], None]]]:
     """A getter and a setter for each operand. Keywords and slices stand for their parts."""
     places = []
+    holder: Any
     for field in _OPERANDS[type(node)]:
         value = getattr(node, field)
         holder, keys = (

@@ -60,6 +60,10 @@ class Piece:
         return self._count * self._weight / max(1, self._surveys)
 
     @property
+    def is_being_cut(self) -> bool:
+        return self._refusal is not None
+
+    @property
     def may_fuse(self) -> bool:
         """Whether it is likely to, if it has not begun."""
         total = sum(each.work for each in self._whole.in_use())

@@ -105,7 +105,7 @@ class _File:
             and _first_line(node) <= code.co_firstlineno <= node.lineno
         ]
         if len(named) > 1:  # Lambdas on one line. The outermost instruction is its whole body.
-            named = [node for node in named if span_of(node.body) in inner]  # type: ignore[arg-type]
+            named = [node for node in named if span_of(node.body) in inner]
         return self._sources[named[0]] if named and self._is_from_here(code, named[0]) else None
 
     def around(self, node: ast.AST) -> Iterator[ast.AST]:

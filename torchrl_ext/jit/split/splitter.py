@@ -55,7 +55,7 @@ class Splitter(Machinery):
         self._functions: dict[tuple[types.FunctionType, bool], types.FunctionType] = {}
         self._closures: dict[types.CodeType, dict[Hashable, object]] = {}
         self._cells = {HOOKS: types.CellType(self), UNBOUND: types.CellType(Unbound.VALUE)}
-        self._last_passed: int | None = None
+        self._last_passed = -1
         self._severing: list[int] | None = None  # The cuts passed since a piece was left open.
 
     def split(self, callee: Any) -> Any:
@@ -102,7 +102,9 @@ class Splitter(Machinery):
         found = [(places_of(stack), reason) for stack, reason in refusal.obstacles]
         around = loop_around if refusal.about is TOO_LARGE else use_of
         used = filter(None, map(places_of, survey.uses() if survey else ()))
-        found += [(around(places), refusal.reason_about) for places in used]
+        guesses = list(map(around, used))
+        new = [places for places in guesses if not self._cuts_at(places)]
+        found += [(places, refusal.reason_about) for places in new or guesses]
         version = self.version
         for places, reason in dict(found).items():
             if places and len(self.cuts) < MAX_CUTS:
@@ -112,7 +114,7 @@ class Splitter(Machinery):
 
     def _cut(self, places: tuple[Place, ...], reason: str) -> None:
         """If that has been tried, the next thing is: no callback, or else a wider cut."""
-        known = [cut for cut in self.cuts.values() if cut.places[-len(places) :] == places]
+        known = self._cuts_at(places)
         if tried := [cut for cut in known if cut.way is Way.CALLBACK]:
             for cut in tried:
                 self._set_way(cut, Way.ONLY_BETWEEN)
@@ -121,6 +123,10 @@ class Splitter(Machinery):
             self._start_over()
         elif (wider := places[-1].parent()) is not None:
             self._cut((*places[:-1], wider), reason)
+
+    def _cuts_at(self, places: tuple[Place, ...]) -> list[Cut]:
+        """A piece's stack begins at the piece, and so may lack the calls that lead there."""
+        return [cut for cut in self.cuts.values() if cut.places[-len(places) :] == places]
 
     def _set_way(self, cut: Cut, way: Way) -> None:
         if cut.way is not way:
@@ -163,14 +169,14 @@ class Splitter(Machinery):
             return function
         made = self._functions.get((function, is_split))
         if made is None or vars(made)["like"] is not code:
-            if (made := self._make(function, is_split)) is None:
+            if (made := self._assemble(function, is_split)) is None:
                 return function
             if len(self._functions) < MAX_PIECES:
                 self._functions[function, is_split] = made
         made.__defaults__, made.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
         return made
 
-    def _make(self, function: types.FunctionType, is_split: bool) -> types.FunctionType | None:
+    def _assemble(self, function: types.FunctionType, is_split: bool) -> types.FunctionType | None:
         code, cells = function.__code__, _cells_of(function)
         if (rewritten := self._rewrite(code, is_split)) is None:
             return None

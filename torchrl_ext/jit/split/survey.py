@@ -10,6 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from torchrl_ext.fusion import (
@@ -75,6 +76,8 @@ class Survey:
 
     def _uses_of(self, path: str) -> list[Stack]:
         """Other objects may have attributes of the same name, so only the likeliest count."""
+        if path == "numpy.random":
+            return list(self._draws_from_numpy())
         names = ["", *_NAMES.findall(_ITEMS.sub("", path))]
         for owner, name in reversed(list(itertools.pairwise(names))):
             found: dict[int, list[Stack]] = defaultdict(list)
@@ -85,6 +88,20 @@ class Survey:
             if found:
                 return found[min(found)]
         return []
+
+    def _draws_from_numpy(self) -> Iterator[Stack]:
+        """As `np.random.f()`, or by a global that was imported from there."""
+        for (code, module), stack in self._entries.items():
+            scope = self.codes[code, module][1]
+            if is_library(module):
+                continue
+            for each in dis.get_instructions(code):
+                is_attribute = each.opname == "LOAD_ATTR" and each.argval == "random"
+                is_global = each.opname == "LOAD_GLOBAL" and _is_of_numpy_random(
+                    scope.get(each.argval)
+                )
+                if is_attribute or is_global:
+                    yield (*stack, Site(code, each.offset, module))
 
     def _on_event(self, frame: types.FrameType, event: str, argument: Any) -> None:
         module = str(frame.f_globals.get("__name__"))
@@ -107,6 +124,12 @@ class Survey:
                     outer, code = stack_of(frame.f_back), frame.f_code
                     offsets = (each.offset for _, each in _mentions(code, name))
                     self._holders += [(*outer, Site(code, at, module)) for at in offsets]
+
+
+def _is_of_numpy_random(value: object) -> bool:
+    return value is np.random or (
+        callable(value) and id(value) in map(id, vars(np.random).values())
+    )
 
 
 def _mentions(code: types.CodeType, name: str) -> Iterator[tuple[dis.Instruction, dis.Instruction]]:
