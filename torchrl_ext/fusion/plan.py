@@ -11,11 +11,11 @@ class Plan:
     """How a collector or a fused function runs at present. Get one from its `plan`.
 
     Attributes:
-        path: "fused" (one graph), "split" (graphs around calls to the env in Python) or "stock"
-            (TorchRL's own loop, or the function as it is written).
+        path: "fused" (one graph), "split" (graphs around an env or some lines that Python runs)
+            or "stock" (TorchRL's own loop, or the function as it is written).
         reason: What keeps it from a faster path.
         compiled: Whether the graph runs as native code.
-        obstacles: What Python still runs in a split function. Each begins with "file.py:LINE".
+        obstacles: What Python still runs of a fused function, each with its line.
 
     Examples:
         >>> from torchrl_ext import SyncDataCollector, make_env

@@ -2,6 +2,7 @@
 
 function.py     the public object
 module.py       the same for a module, whose place it can take
+module.py       the same for a module
 calls.py        the life of a call: replay it, audit it, or leave it to Python
 steady.py       the short way for a call like the last; `pattern.py` matches its arguments
 unseen.py       whether that may write over the objects that the last call made
@@ -13,7 +14,11 @@ step.py         a graph with its arguments and endings
 rehearsal.py    runs the function once more, with stand-ins, to trace it
 ending.py       what Python does after a replay: results, slots, version counts
 arguments.py    the arguments, flat, and the copies that a graph reads
-followed.py     numbers that change and lists that grow
+followed.py     numbers that change and lists that grow; `kept.py` has objects that are only kept
+arrays.py       NumPy's arrays and scalars, and their stand-in
+shared_weights.py parameters that other processes see
+timers.py       the clock as a callback
+split/          pieces of a function, with Python between them
 curriculum.py   numbers that change between a collector's batches
 history.py      autograd's graphs at the edges of a call
 services.py     replay buffers, ranks and loggers, which Python calls; `methods.py` makes the calls

@@ -31,8 +31,8 @@ def fuse(function: Callable[P, R]) -> FusedFunction[P, R]:
     """Record a function's tensor ops once, and replay them as compiled code. Also a decorator.
 
     The function may run a loss, `backward()`, an optimiser and target updates. After each call
-    the world is as the plain function would leave it, to within rounding. What cannot be fused
-    runs as it is written, with one warning.
+    the world is as the plain function would leave it, to within rounding. Python runs the lines
+    that no graph can hold. What cannot be fused at all runs as it is written, with one warning.
 
     Args:
         function: It takes and returns tensors, TensorDicts, numbers and plain containers of them.

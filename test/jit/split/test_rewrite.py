@@ -31,7 +31,7 @@ STATEMENTS = [
     *("row[E % 3] = E", "row[E % 3] += E", "del b", "c: int = E", "if E % 7 == 0: return E"),
     *("later = lambda: V", "def later():\n  nonlocal a\n  a += 1\n  return a", "box = Box()"),
     *("if E % 2:\nB", "if E % 2:\nB\nelse:\nB", "for V in range(E % 3):\nL\nelse:\nB"),
-    *("while box.bump(1) % 3:\nL", "with suppress(Exception):\nB", "with box as V:\nB"),
+    *("while again(E):\nL", "with suppress(Exception):\nB", "with box as V:\nB"),
     *("try:\nB\nexcept (ArithmeticError, NameError):\nB\nelse:\nB", "try:\nB\nfinally:\nB"),
     "match E % 3:\n  case 0: V = E\n  case c: say(c)",
 ]
@@ -103,7 +103,9 @@ def load(source):
             return say(value, 12)
 
     scope = {"__name__": "program", "suppress": contextlib.suppress, "shared": 4}
-    scope.update(say=say, Box=Box, Base=Base)
+    scope.update(
+        say=say, again=lambda value: say(value) % 3 and len(events) < 500, Box=Box, Base=Base
+    )
     path = f"<source {next(_files)}>"
     linecache.cache[path] = len(source), None, source.splitlines(True), path
     exec(compile(source, path, "exec"), scope)
