@@ -41,4 +41,5 @@ nav:
       - docs/returns.md
       - docs/architecture.md
       - docs/state.md
+      - docs/split.md
       - CHANGELOG.md

@@ -2,7 +2,6 @@
 
 function.py     the public object
 module.py       the same for a module, whose place it can take
-module.py       the same for a module
 calls.py        the life of a call: replay it, audit it, or leave it to Python
 steady.py       the short way for a call like the last; `pattern.py` matches its arguments
 unseen.py       whether that may write over the objects that the last call made

@@ -11,6 +11,7 @@ from torchrl_ext.jit.split.piece import Piece
 from torchrl_ext.jit.split.splitter import Splitter
 from torchrl_ext.jit.split.survey import Survey
 
+IS_OPEN = "this runs plainly, as Python runs a line before its backward pass"
 NO_PIECE = "what lies around that is too little for a graph"
 
 
@@ -30,18 +31,20 @@ class SplittingCalls(Calls):
     def plan(self) -> Plan:
         if not self._splitter.cuts:
             return super().plan
-        obstacles = tuple(dict.fromkeys(map(str, self._splitter.cuts.values())))
+        obstacles = tuple(
+            {str(cut.places[-1]): str(cut) for cut in self._splitter.cuts.values()}.values()
+        )
         pieces = self._splitter.in_use()
         plans = {each: each.calls.plan for each in pieces if each.calls is not None}
         plain = [f"{each}: {plan.reason}" for each, plan in plans.items() if plan.path == "stock"]
-        plain += [f"{each}: a cut lies before its backward pass" for each in pieces if each.is_open]
+        plain += {f"{each}: {IS_OPEN}": None for each in pieces if each.is_open}
         if self._splitter.is_surveyed and not any(map(_is_fused, pieces)):
             reason = "; ".join([self._reason, *(plain or [NO_PIECE])])
             return Plan("stock", reason, obstacles=(*obstacles, *plain))
         plain += [each for plan in plans.values() for each in plan.obstacles]
-        fused = [plan for plan in plans.values() if plan.path != "stock"]
-        compiled = bool(fused) and all(plan.compiled for plan in fused)
-        reason = "; ".join([f"Python runs {obstacles[0]}", *obstacles[1:], *plain])
+        largest = max(plans, key=lambda each: each.work, default=None)
+        compiled = largest is not None and plans[largest].compiled
+        reason = "; ".join([f"Python runs some lines: {obstacles[0]}", *obstacles[1:], *plain])
         return Plan("split", reason, compiled, (*obstacles, *plain))
 
     def run(self, call: Call, count: int, depth: int = 1) -> list[Any]:
