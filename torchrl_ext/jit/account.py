@@ -129,9 +129,9 @@ class Account:
         self._calls, self._plain_costs, self._missing, self._walk_cause = 0, 0.0, 0.0, None
         if not self.ledger.is_losing(MAX_DEBT):
             return 0, None
-        return self.ledger.rest(self.plain, missing, self._may_pay), _why(
-            max(spent, key=spent.__getitem__), cause
-        )
+        largest = max(spent, key=spent.__getitem__)
+        calls = self.ledger.rest(self.plain, missing, self._may_pay and largest == "graph")
+        return calls, _why(largest, cause)
 
     def _count(self, calls: int) -> None:
         self._calls += calls

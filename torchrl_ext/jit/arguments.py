@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import dataclasses
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -105,7 +105,8 @@ class Arguments(Flattener):
 
     def is_data(self, value: Any) -> bool:
         """A batch, and not an agent: it holds tensors and values, and is seldom passed twice."""
-        if not (self._experience.is_new(value) or dataclasses.is_dataclass(type(value))):
+        is_record = dataclasses.is_dataclass(type(value)) and not isinstance(value, Hashable)
+        if not (self._experience.is_new(value) or is_record):
             return False
         (contents := _Data()).add(list(namespace(value).values()))
         return not contents.objects and bool(contents.leaves)

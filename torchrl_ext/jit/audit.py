@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Hashable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -39,11 +39,16 @@ from torchrl_ext.jit.account import audit_cost
 from torchrl_ext.jit.arguments import Arguments, Call
 from torchrl_ext.jit.isolation import Isolation
 from torchrl_ext.jit.methods import Alias, Exchanged, Method
-from torchrl_ext.jit.numbers import asks_for_type, compares_objects, compares_types
+from torchrl_ext.jit.numbers import (
+    asks_for_type,
+    compares_objects,
+    compares_types,
+    tells_objects_apart,
+)
 from torchrl_ext.jit.picture import Picture, Start
 from torchrl_ext.jit.pytree import Contents
 from torchrl_ext.jit.rehearsal import CHANGES_ARGUMENT, Rehearsal
-from torchrl_ext.jit.shared_weights import in_private_memory, shared_weights
+from torchrl_ext.jit.shared_weights import in_private_memory
 from torchrl_ext.jit.step import CallStep, OneByOne
 from torchrl_ext.jit.substitutes import SUBSTITUTED
 from torchrl_ext.jit.variants import Variants
@@ -84,18 +89,16 @@ def audit(
         elif not step.context.owned:
             variants.threads.look(step.graph.snapshot, [])  # What it uses is not yet known.
             variants.threads.reason = None
-        with (
-            NO_GARBAGE_COLLECTION,
-            ExitStack() as private,
-        ):  # Its snapshots would set off full ones.
-            if step.has_traces or step.context.writes_shared_weights:
-                for parameter in shared_weights(step.graph.snapshot).values():
-                    private.enter_context(in_private_memory(parameter))
+        with NO_GARBAGE_COLLECTION:  # Its many snapshots would set off full collections.
             made = Audit(variants, step, arguments, len(results), number, signals)
             made.run(replay_first and step.has_traces, results)
         return
     except Unfusable as refusal:
-        if refusal.about is None and not isinstance(refusal, OverBudget) and not refusal.obstacles:
+        if (
+            isinstance(refusal.about, tuple | None)
+            and not isinstance(refusal, OverBudget)
+            and not refusal.obstacles
+        ):
             refusal.obstacles = [(stack_of_error(refusal), str(refusal))]
         raise
     except _FunctionError as carried:
@@ -103,7 +106,9 @@ def audit(
     except Exception as failure:
         if failure is signals.error:
             raise
-        what = "a graph cannot follow this use of NumPy" if arguments.arrays else "tracing failed"
+        what = (
+            "a graph cannot follow this use of NumPy" if arguments.has_arrays else "tracing failed"
+        )
         raise Unfusable(f"{what} ({failure!r:.300})", [stack_of_error(failure)]) from failure
     try:
         raise error
@@ -142,7 +147,7 @@ class Audit:
         if arguments.call.mapped:  # A row is made for its call, and only its tensors outlive that.
             self._row_tensors = tuple(Arguments(Call(len, self._call.args[:1], {})).tensors)
             named["argument 1"] = self._row_tensors
-        self._start = Start(moment, {**named, **self._call.kwargs}, arguments.nodes)
+        self._start = Start(moment, {**named, **self._call.kwargs}, arguments)
         moment.add_generators(step.generators)
         self._busy = [] if step.context.owned else busy_generators(moment.list_generators())
         if variants.threads.may_draw:
@@ -164,7 +169,8 @@ class Audit:
             results: Those so far.
         """
         try:
-            replayed = self._replay(first=True) if replay_first else None
+            with in_private_memory(self._before) as self._has_shared_weights:
+                replayed = self._replay(first=True) if replay_first else None
         finally:  # Whoever makes the call now is answered.
             for i, missed in enumerate(self._graph.missed_calls[: len(self._made)]):
                 self._made[i] = self._made[i]._replace(redo=missed.redo)
@@ -180,9 +186,17 @@ class Audit:
                 lambda error: error is self._signals.error,
                 self._account.budget(None) / costs.TRACED_CALL,
             )
-        truth = self._call_function(witness, results)
-        if truth is None or not self._may_go_back(truth, witness, replayed):
+        if (picture := self._call_function(witness, results)) is None:
             return
+        with in_private_memory(self._before):
+            truth = self._outcome(results[-1], picture)
+            if self._may_go_back(truth, witness, replayed):
+                self._compare(truth, witness, replayed, results)
+
+    def _compare(
+        self, truth: Outcome, witness: Witness | None, replayed: Outcome | None, results: list[Any]
+    ) -> None:
+        """Take the real call back, hold a replay against it, and keep the outcome that counts."""
         kept, known = truth, (self._graph.tree, self._graph.tree.traces)
         truth.changes.undo()
         try:
@@ -198,7 +212,7 @@ class Audit:
             has_grown = len(self._before.tokens) != len(kept.after.tokens)
             self._graph.state.adopt(self._before.again() if has_grown else kept.after)
 
-    def _call_function(self, witness: Witness | None, results: list[Any]) -> Outcome | None:
+    def _call_function(self, witness: Witness | None, results: list[Any]) -> Picture | None:
         """The real call. None if a signal handler has run, as that may have changed anything."""
         picture, context = Picture(self._start), self._step.context
         settings = torch.is_grad_enabled(), torch_settings()
@@ -237,7 +251,7 @@ class Audit:
                 self._graph.written.add(mark.path)
         if witness is not None:
             self._weigh_written_state()
-        return self._outcome(results[-1], picture)
+        return picture
 
     def _weigh_written_state(self) -> None:
         """An audit keeps about ten copies of that, and compares them value by value."""
@@ -282,10 +296,6 @@ class Audit:
         if witness is not None and witness.has_warned and not step.context.owned:
             self._variants.note_warning()
             return False
-        weights = () if step.context.writes_shared_weights else shared_weights(after).values()
-        if any(truth.changes.obstacle or id(each) in self._rises for each in weights):
-            step.context.writes_shared_weights = True
-            return False
         if truth.changes.obstacle:
             raise truth.changes.obstacle
         if path := before.edited_and_dropped(after):
@@ -313,17 +323,30 @@ class Audit:
             elif not is_record:
                 given.append(each)
         methods = [call.callback for call in self._made if isinstance(call.callback, Method)]
-        for method, tensor, values in self._aliases:
-            extent, state = extent_of(tensor), (each.alias for each in self._moment.marks)
-            is_shared = overlaps(extent, map(extent_of, state)) or not tensor.equal(values)
-            if is_shared or sum(overlaps(extent, [each]) for each in picture.left) > 1:
-                raise Unfusable(f"{method} gives memory that stays shared", [method.stack])
+        for alias in self._aliases:
+            if self._stays_shared(alias, picture):
+                raise Unfusable(
+                    f"{alias.method} gives memory that stays shared", [alias.method.stack]
+                )
         for key, method in {id(each.service): each for each in methods if not each.is_pure}.items():
             self._step.isolations[key] = Isolation(method, self._before, given)
+
+    def _stays_shared(self, alias: Alias, picture: Picture) -> bool:
+        """Whether a write could show in both: one that the call makes, or a later one."""
+        extent = extent_of(alias.operand)
+        marks = [each for each in self._moment.marks if overlaps(extent, [extent_of(each.alias)])]
+        left = sum(overlaps(extent, [each]) for each in picture.left)
+        is_written = version_of(alias.operand) != alias.version or any(
+            mark.path in self._graph.written for mark in marks
+        )
+        return is_written or not alias.operand.equal(alias.values) or left + bool(marks) > 1
 
     def _trace(self, truth: Outcome, witness: Witness) -> bool:
         """Rehearse the real call's path. Says whether a replay of it can be compared now."""
         step, graph, moment = self._step, self._graph, self._moment
+        tells_apart = any(tells_objects_apart(*each) for each in witness.codes.values())
+        if tells_apart and step.context.followed.give_up_all_kept():
+            return False
         drawn = {id(each) for each in truth.changes.drawn}
         idle = [each for each in moment.list_generators() if id(each) not in drawn]
         moment.restart_generators(without=idle)  # What another thread draws meanwhile stays drawn.
@@ -371,7 +394,7 @@ class Audit:
     def _replay(self, first: bool = False, interpreted: bool = False) -> Outcome | None:
         """Replay the call, and undo that. None if no trace holds."""
         state, picture = self._graph.state, Picture(self._start)
-        if not first:
+        if not first or self._has_shared_weights:  # Those lie elsewhere now.
             state.adopt(self._before.again())
         self._step.context.followed.load(self._graph.snapshot)
         outcomes = self._outcomes if interpreted else None

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 
 from torchrl_ext import upstream
@@ -119,7 +120,7 @@ class Calls:
 
     def run(self, call: Call, count: int, depth: int = 1) -> list[Any]:
         """Make `count` calls, and give their results. The user's frame is `depth` above."""
-        if call.mapped and not self._has_graph_for(count):
+        if call.mapped and (isinstance(call.args[0], np.ndarray) or not self._has_graph_for(count)):
             return [self.call(*call.single(i)[:3]) for i in range(count)]
         results: list[Any] = []
         reason = self._refusal

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -83,6 +83,13 @@ class Followed:
         paths = set(made_anew(before, after, changed)) - self._read
         self.paths.update(paths, (KEPT + path for path in paths))
         self.version += bool(paths)
+        return bool(paths)
+
+    def give_up_all_kept(self) -> bool:
+        """Says whether there were any."""
+        paths = [each.removeprefix(KEPT) for each in self.paths if each.startswith(KEPT)]
+        for path in paths:
+            self.give_up_kept(path)
         return bool(paths)
 
     def give_up_kept(self, path: str) -> None:
@@ -272,6 +279,7 @@ class Log(metaclass=StandInType):
         )
 
 
+Sequence.register(Log)  # So that `match` asks for its length.
 refuse_operators(Log, lambda log, *_: log.__getattr__(""))
 
 

@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar
 
+import numpy as np
 from tensordict import TensorDictBase, is_tensor_collection
 from torch import Tensor
 
@@ -114,14 +115,20 @@ class FusedFunction(Generic[P, R], metaclass=abc.ABCMeta):
             if PLAN_LOG:
                 self._report()
 
-    def map(self, rows: Tensor | TensorDictBase, /, *args: Any, **kwargs: Any) -> list[R]:
+    def map(
+        self, rows: Tensor | np.ndarray | TensorDictBase, /, *args: Any, **kwargs: Any
+    ) -> list[R]:
         """`[function(row, *args, **kwargs) for row in rows]`, as `repeat` runs it.
 
         The rows may be minibatches, or the indices of minibatches.
         """
-        if not (isinstance(rows, Tensor) or is_tensor_collection(rows)) or not rows.ndim:
+        if (
+            not (isinstance(rows, Tensor | np.ndarray) or is_tensor_collection(rows))
+            or not rows.ndim
+        ):
             raise UsageError(
-                "map takes a tensor or a TensorDict with a first dimension. Stack the rows."
+                "map takes a tensor, an array or a TensorDict with a first dimension. "
+                "Stack the rows."
             )
         call = Call(self._function, (rows, *args), kwargs, mapped=True)
         try:

@@ -54,10 +54,11 @@ class Exchanged(NamedTuple):
 
 
 class Alias(NamedTuple):
-    """The result of a function of values, which lies in an operand's memory, and a copy of it."""
+    """An operand of a function of values, in whose memory the result lies, as it was then."""
 
     method: Method
-    tensor: Tensor
+    operand: Tensor
+    version: int
     values: Tensor
 
 
@@ -158,11 +159,11 @@ class Method(HostCallback):
         if error is not None:
             raise error
         if self.is_pure:
-            operands = [extent_of(each) for each in _tensors_of(args, kwargs)]
+            extents = [extent_of(each) for each in _tensors_of(value, {})]
             shared = (
-                each for each in _tensors_of(value, {}) if overlaps(extent_of(each), operands)
+                each for each in _tensors_of(args, kwargs) if overlaps(extent_of(each), extents)
             )
-            answers.aliases += [Alias(self, each, each.clone()) for each in shared]
+            answers.aliases += [Alias(self, t, version_of(t), t.detach().clone()) for t in shared]
             return value
         given = set(map(id, _nodes_of(args, kwargs)))
         for each in _nodes_of((value, args), kwargs):

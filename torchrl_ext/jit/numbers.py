@@ -86,6 +86,12 @@ def compares_objects(code: types.CodeType, scope: dict[str, Any]) -> bool:
     return any(e.opname != "LOAD_CONST" and not e.argrepr.startswith("<") for e in operands)
 
 
+def tells_objects_apart(code: types.CodeType, scope: dict[str, Any]) -> bool:
+    """The same, or a `match`, which asks an object's type what it is like and not the object."""
+    matches = (each.opname.startswith("MATCH_") for each in dis.get_instructions(code))
+    return compares_objects(code, scope) or (not is_library(scope.get("__name__")) and any(matches))
+
+
 def dtype_of(kind: type) -> torch.dtype:
     return torch.int64 if kind is int else torch.float64
 

@@ -10,6 +10,7 @@ from operator import attrgetter, is_, itemgetter
 from types import MethodType, SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDict
 from torch import Tensor
@@ -156,7 +157,7 @@ class Pattern:
             (_, kind, names, items), form = structure, vars if tag == INSTANCE else None
             self.is_usable &= all(name[:2] == (CONSTANT, str) for name in names)
             keys = tuple(name[-1] for name in names)
-        if tag not in (ARRAY, METHOD) and not issubclass(kind, tuple):
+        if tag != METHOD and not issubclass(kind, tuple | np.generic):
             self._positions["nodes"].append(at)
         self._containers.append((at, kind, keys, form))
         first, self._listed = self._listed, self._listed + len(items)

@@ -5,9 +5,10 @@ It shares no code with what a replay does to leave those things.
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,7 @@ from torchrl_ext.fusion import (
     version_of,
 )
 from torchrl_ext.jit.arrays import as_tensor
-from torchrl_ext.jit.pytree import is_instance, owner_of
+from torchrl_ext.jit.pytree import Flattener, is_instance, owner_of
 
 _DIGITS = re.compile(r" *([-+]?\d+\.?\d*(?:e[-+]?\d+)?)")
 
@@ -42,11 +43,12 @@ class Start:
     Args:
         moment: It is given the arguments' tensors and containers here.
         arguments: Those of the real call.
-        nodes: The containers among them. Any other instance is state.
+        flat: The same, flattened. An instance that is not among its nodes is state.
     """
 
-    def __init__(self, moment: Moment, arguments: dict[str, Any], nodes: Iterable[Any]) -> None:
-        self.moment, self.arguments, self.data = moment, arguments, set(map(id, nodes))
+    def __init__(self, moment: Moment, arguments: dict[str, Any], flat: Flattener) -> None:
+        self.moment, self.arguments, self.data = moment, arguments, set(map(id, flat.nodes))
+        self.logs = {id(each): len(each) for each in flat.logs}
         self.names: dict[int, str] = {}
         self.numbers: dict[str, Any] = {}
         self.lengths: dict[str, int] = {}
@@ -81,7 +83,7 @@ class Start:
             if not isinstance(value, tuple):
                 self.names[id(value)] = path
                 self.moment.add_container(value if type(value) in (list, deque) else entries)
-            for key, item in entries.items():
+            for key, item in () if id(value) in self.logs else entries.items():
                 self._add_argument(f"{path}[{key!r}]", item)
         elif is_number(value):
             self.numbers[path] = value
@@ -93,7 +95,7 @@ class Picture:
     Attributes:
         facts: What has to be equal: types, shapes, strides, shared memory, histories and texts.
         values: What has to agree to within rounding.
-        left: Where each tensor and array lies that the call leaves behind.
+        left: Where each new tensor and array lies that the call leaves behind.
         draws: The state of each generator of the CPU.
     """
 
@@ -203,8 +205,12 @@ class Picture:
         elif id(value) not in self._state and (tensor := as_tensor(value)) is not None:
             self.facts[f"the type of {path}"] = kind
             self._add_tensor(f"the array in {path}", tensor, False)
-            if whole:
-                self.left.append(extent_of(tensor))
+            if whole and kind is np.ndarray:
+                self.facts[f"the identity of {path}"] = self._seen.setdefault(
+                    id(value), (path, value)
+                )[0]
+                if id(value) not in self._start.data:
+                    self.left.append(extent_of(tensor))
         elif (owner := owner_of(value)) is not None:
             self.facts[path] = value.__name__
             self._add(f"{path}.__self__", owner, whole, depth + 1)
@@ -225,7 +231,8 @@ class Picture:
                     self._start.names.get(id(value)),
                 )
             self.facts[f"the form of {path}"] = kind, list(entries), _form(value, whole)
-            for key, item in entries.items():
+            known = self._start.logs.get(id(value), 0)
+            for key, item in itertools.islice(entries.items(), known, None):
                 self._add(f"{path}[{key!r}]", item, whole, depth + 1)
 
     def _add_tensor(self, path: str, tensor: Tensor, whole: bool) -> None:
@@ -242,12 +249,12 @@ class Picture:
             self.facts[f"the history of {path}"] = tensor.requires_grad, is_leaf(tensor)
             self.facts[f"the inference mode of {path}"] = tensor.is_inference()
             self.facts[f"the attributes of {path}"] = type(tensor), list(vars(tensor))
-            self.left.append(extent_of(tensor))
             offset = int(tensor.storage_offset())
             first, origin = self._storages.setdefault(storage_id(tensor), (path, offset))
             self.facts[f"the memory of {path}"] = first, offset - origin
             if storage_id(tensor) in self._start.moment.storages:
                 return
+            self.left.append(extent_of(tensor))
         self.values[path] = tensor.detach().clone()
 
 

@@ -55,12 +55,13 @@ class Flattener:
 
     Attributes:
         leaves: The tensors and the numbers.
-        nodes: Each tensor and container, once. An `Unflattener` lists them in the same order.
+        nodes: Each tensor, array and container, once. An `Unflattener` lists them in the same order.
         objects: Whatever is none of these.
         kinds: The types that may have members of the user's, such as a named tuple's.
         count: How many values it has met.
         texts: The indices of the marks that were found in strings.
-        arrays: Those of NumPy that were taken, as the tensors in their memory.
+        has_arrays: Whether it has taken any of NumPy's, each as a tensor in its memory.
+        logs: The lists that it has not looked into.
     """
 
     takes_arrays = True
@@ -75,7 +76,8 @@ class Flattener:
         self.objects: list[Any] = []
         self.kinds: dict[type, None] = {}
         self.texts: set[int] = set()
-        self.arrays: dict[int, Tensor] = {}
+        self.has_arrays = False
+        self.logs: list[list[Any]] = []
         self._tensors_met = 0
         self.nodes, self.count = list(seen), 0
         self._varies, self._known = varies, known or {}
@@ -85,7 +87,7 @@ class Flattener:
         kind: Any = type(value)
         self.count += 1
         if (key := id(value)) in self._positions:
-            self._tensors_met += issubclass(kind, Tensor)
+            self._tensors_met += issubclass(kind, Tensor | Array)
             return SEEN, self._positions[key]
         if issubclass(kind, Tensor) and (structure := self.describe_tensor(value)):
             self._positions[key] = len(self.nodes)
@@ -97,6 +99,7 @@ class Flattener:
             return KNOWN, self._known[key]
         if kind is list and self.is_log(value):
             self._add_node(value, depth)
+            self.logs.append(value)
             return (LOG,)
         if kind is TensorDict or kind in (dict, OrderedDict, list, tuple) or _is_record(value):
             return self._add_container(value, kind, depth + 1)
@@ -113,12 +116,12 @@ class Flattener:
         if kind is Unread:
             use(value)
         if kind is Array:
-            return ARRAY, value.kind, self.add(value.tensor, depth)
+            return self._add_array(value, value.kind, value.tensor, depth)
         is_array = (kind is np.ndarray and self.takes_arrays) or (
             kind in SCALARS and self._varies(value)
         )
-        if is_array and (tensor := self.arrays.get(key, as_tensor(value))) is not None:
-            return ARRAY, kind, self.add(self.arrays.setdefault(key, tensor), depth)
+        if is_array and (tensor := as_tensor(value)) is not None:
+            return self._add_array(value, kind, tensor, depth)
         if self.is_constant(value):
             return CONSTANT, kind, _Bits(value) if issubclass(kind, _INEXACT) else value
         if (owner := owner_of(value)) is not None:
@@ -157,6 +160,12 @@ class Flattener:
                 "numbers, strings and plain containers of them",
                 about=tuple(map(type, self.objects)),
             )
+
+    def _add_array(self, value: Any, kind: type, tensor: Tensor, depth: int) -> Structure:
+        self.has_arrays = True
+        if kind is np.ndarray:
+            self._add_node(value, depth)
+        return ARRAY, kind, self.add(tensor, depth)
 
     def _add_node(self, value: Any, depth: int) -> None:
         if depth > MAX_DEPTH or len(self.nodes) > MAX_NODES:
@@ -244,7 +253,12 @@ class Unflattener:
             return made
         if tag == ARRAY:
             convert = as_numpy if self._appended is None else Array
-            return convert(self.build(structure[2]), structure[1])
+            if structure[1] is not np.ndarray:
+                return convert(self.build(structure[2]), structure[1])
+            self.nodes.append(None)
+            position = len(self.nodes) - 1
+            self.nodes[position] = convert(self.build(structure[2]), np.ndarray)
+            return self.nodes[position]
         if tag == LOG:
             assert self._appended is not None
             self.nodes.append(log := Log(len(self.nodes), list, self._appended))
@@ -324,7 +338,7 @@ def describe(data: TensorDict) -> tuple[Any, ...]:
 
 
 def _entries(node: Any) -> dict[Any, Any]:
-    if type(node) is Log or isinstance(node, Tensor):
+    if type(node) is Log or isinstance(node, Tensor | np.ndarray):
         return {}
     return dict(enumerate(node) if type(node) is list else container_of(node))
 

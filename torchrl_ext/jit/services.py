@@ -17,6 +17,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch.nn.parallel import DistributedDataParallel
@@ -66,7 +67,7 @@ class _Run(NamedTuple):
     services: Services
     witness: Witness | None
     call: Callable[..., TensorDictBase] | None
-    context: dict[bool, Hashable]
+    context: dict[str, object]
 
     def refuse(self, reason: str) -> None:
         if self.call is not None:
@@ -154,10 +155,15 @@ def _classes() -> Iterator[tuple[type, Interface]]:
             yield cls, interface
 
 
-def _context() -> dict[bool, Hashable]:
-    """What a call can see of the `with` blocks around it: for a logger, and for any other."""
+def _context() -> dict[str, object]:
+    """What a call can see of the `with` blocks around it, by the kind of call."""
     streams = id(sys.stdout), id(sys.stderr), id(warnings.filters)
-    return {True: streams, False: torch_settings()}
+    numpy = np.geterr(), np.geterrcall(), np.get_printoptions()
+    return {
+        "logs": streams,
+        "values": (streams, torch_settings(), numpy),
+        "other": torch_settings(),
+    }
 
 
 def _report(
@@ -215,7 +221,8 @@ def call_on_values(service: Any, name: str, function: Any, /, *args: Any, **kwar
 
 
 def _inside_a_block(run: _Run, method: Method) -> str | None:
-    if _context()[method.logs] == run.context[method.logs]:
+    kind = "values" if method.is_pure else "logs" if method.logs else "other"
+    if _context()[kind] == run.context[kind]:
         return None
     return (
         f"{locate(sys._getframe())} calls {method} inside a `with` block that a replay "
@@ -328,7 +335,7 @@ def _reporting_function(module: Any, name: str) -> Callable[..., Any]:
 
 def _is_silenced(module: Any, run: _Run) -> bool:
     """Whether the function itself has switched warnings off around one."""
-    if module is not warnings or _context()[True] == run.context[True] or not warnings.filters:
+    if module is not warnings or _context()["logs"] == run.context["logs"] or not warnings.filters:
         return False
     return warnings.filters[0][0] == "ignore"
 

@@ -1,6 +1,6 @@
 """Parameters in shared memory, as for collectors in other processes.
 
-An audit steps the weights, takes that back and steps them again. Other processes must not see that.
+An audit takes the real call back, and replays it. Other processes must see only the real call.
 """
 
 from __future__ import annotations
@@ -24,20 +24,18 @@ def shared_weights(snapshot: Snapshot) -> dict[int, Tensor]:
 
 
 @contextmanager
-def in_private_memory(parameter: Tensor) -> Iterator[None]:
-    """Inside, its storage is a copy. What changes there is added to what others have written."""
-    storage: Any = parameter.untyped_storage()
+def in_private_memory(snapshot: Snapshot) -> Iterator[bool]:
+    """Inside, each of their storages is a copy, which is then dropped. Says if there are any.
+
+    The user's function must not run there, as it might keep an address.
+    """
     with torch.inference_mode(False):
-        whole = torch.empty(0, dtype=parameter.dtype, device=parameter.device).set_(storage)
-        old = whole.clone()
-        other = old.clone().untyped_storage()
-    storage._swap_data_ptr_(other)
-    try:
-        yield
-    finally:
-        new = whole.clone()
+        storages: list[Any] = [each.untyped_storage() for each in shared_weights(snapshot).values()]
+        others = [each.clone() for each in storages]
+    for storage, other in zip(storages, others, strict=True):
         storage._swap_data_ptr_(other)
-        if not new.equal(old) and whole.equal(old):
-            whole.copy_(new)
-        elif not new.equal(old):
-            whole.add_(new - old)
+    try:
+        yield bool(storages)
+    finally:
+        for storage, other in zip(storages, others, strict=True):
+            storage._swap_data_ptr_(other)

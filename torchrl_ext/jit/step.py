@@ -77,7 +77,6 @@ class Context:
         options = replace(options, owned=self.owned, repeatable=True)
         self.account = Account(Ledger(options, total_calls, shares))
         self.services, self.followed = Services(takes_timers=shares is not None), Followed()
-        self.writes_shared_weights = False
         self.known_code: dict[object, Code] = {}
         self._owner = owner
 
@@ -281,6 +280,11 @@ class _Facts:
             )
         if len(nodes) == len(arguments.tensors) + 1:  # The only container is that of the keywords.
             return
+        hashed = (each for each in nodes if type(each).__hash__ is object.__hash__)
+        if not self._holders.isdisjoint(map(id, hashed)):  # A copy would be another key of a dict.
+            raise NotNow(
+                "it uses an instance that is both an argument and one of its objects. Pass a copy"
+            )
         changing = {id(snapshot.holders[i].value) for i in self._changing}
         changing.update(id(ref.get()) for ref, _ in snapshot.places.values())
         if not changing.isdisjoint(map(id, nodes)) or any(

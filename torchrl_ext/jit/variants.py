@@ -5,6 +5,8 @@ A module that goes back and forth between `train()` and `eval()` gives two.
 
 from __future__ import annotations
 
+from collections import Counter
+
 from torchrl_ext.fusion import Snapshot, Threads, Unfusable
 from torchrl_ext.jit.account import audit_cost
 from torchrl_ext.jit.accumulators import count_hooks, find_hooked
@@ -38,6 +40,8 @@ class Variants:
         self.pattern: Pattern | None = None
         self._context, self._roots = context, roots
         self.set_up_cost = 0.0
+        self._new_shapes: Counter[str | None] = Counter()
+        self._has_asked = False  # To be split.
         self._ledger, self._seen_version = context.account.ledger, context.followed.version
 
     def choose(self, arguments: Arguments) -> CallStep:
@@ -85,7 +89,11 @@ class Variants:
         graph, cause = step.graph, None if step.has_traces else step.cause
         if cause is None and (path := graph.other_shape()):
             cause = f"the shape of {path}"
-        if cause in graph.snapshot.arrays and self._context.may_split():  # It is data, and no flag.
+            self._new_shapes[cause] += 1
+        # An array is data and no flag, and a third shape is not the last.
+        is_endless = cause in graph.snapshot.arrays or self._new_shapes[cause] >= 2
+        if is_endless and cause is not None and self._context.may_split() and not self._has_asked:
+            self._has_asked = True
             raise self._context.account.over_budget(0, cause)
         cost = max(audit_cost(graph.snapshot), self.set_up_cost) + graph.build_cost
         self._context.account.begin_set_up(cost, cause, graph.tree.last_fork)

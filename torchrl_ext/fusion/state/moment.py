@@ -256,7 +256,8 @@ def _obstacle_of(mark: Mark, storages: set[int]) -> Unfusable | None:
     if _history_of(tensor) is not mark.history:
         return Unfusable(
             f"it writes a tensor that needs a gradient into {mark.path}. Detach it, or do that "
-            "outside"
+            "outside",
+            about=mark.path,
         )
     is_moved = _place(tensor) != _place(alias)
     if _form(tensor) != _form(alias) or (is_moved and not _has_new_memory(tensor, storages)):

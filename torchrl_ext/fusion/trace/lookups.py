@@ -63,6 +63,10 @@ class Lookups:
             if (positions := _positions(item, table.size(dim))) is not None:
                 indices = [*[None] * dim, positions]
                 copy = aten.index.Tensor(table, indices)
+                if table.shape[:dim].numel() > 1 and len(positions) < table.size(dim):
+                    # As the view has gaps, so must this. Else `contiguous()` would make no copy.
+                    padded = torch.cat([copy, copy.narrow(dim, 0, 1)], dim)
+                    copy = padded.narrow(dim, 0, len(positions))
                 self._made.append(_Lookup(table.detach(), indices, copy.detach(), where))
                 table, items[i] = copy, slice(None) if isinstance(item, slice) else 0
         return table, tuple(items)

@@ -169,10 +169,9 @@ class Splitter(Machinery):
             return function
         made = self._functions.get((function, is_split))
         if made is None or vars(made)["like"] is not code:
-            if (made := self._assemble(function, is_split)) is None:
-                return function
-            if len(self._functions) < MAX_PIECES:
-                self._functions[function, is_split] = made
+            made = self._assemble(function, is_split)
+        if made is None:
+            return function
         made.__defaults__, made.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
         return made
 
@@ -186,15 +185,18 @@ class Splitter(Machinery):
         if is_split and is_full and scope not in known:
             return None
         cells |= self._cells
+        if not is_full:
+            known[scope] = function  # It keeps those ids from being used again.
         pieces = []
         for each in rewritten[1]:
             if (key := (code, scope, each.key)) not in self.pieces:
                 self.pieces[key] = Piece(self, each, _with_code(function, each.code, cells))
-            known[scope] = function  # It keeps those ids from being used again.
             pieces.append(self.pieces[key])
             pieces[-1].join(self.version)
         made = _with_code(function, rewritten[0], {**cells, PIECES: types.CellType(pieces)})
         vars(made)["like"] = code
+        if known.get(scope) is function:
+            self._functions[function, is_split] = made
         return made
 
     def _rewrite(self, code: types.CodeType, is_split: bool) -> _Rewritten | None:
