@@ -55,7 +55,7 @@ class Flattener:
 
     Attributes:
         leaves: The tensors and the numbers.
-        nodes: Each tensor, array and container, once. An `Unflattener` lists them in the same order.
+        nodes: Each tensor, array and container, once. An `Unflattener` has the same order.
         objects: Whatever is none of these.
         kinds: The types that may have members of the user's, such as a named tuple's.
         count: How many values it has met.

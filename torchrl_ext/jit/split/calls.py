@@ -74,7 +74,8 @@ class SplittingCalls(Calls):
         return self._splitter.call(call)
 
     def _split_at(self, refusal: Unfusable) -> None:
-        if self._splitter.cuts or not self._context.may_split():
+        names_nothing = refusal.about is None and not any(stack for stack, _ in refusal.obstacles)
+        if self._splitter.cuts or names_nothing or not self._context.may_split():
             return
         if refusal.about is None:
             self._splitter.refused(refusal)

@@ -105,8 +105,8 @@ def places_of(stack: Stack) -> tuple[Place, ...]:
         node = source.node_at(span) if source and span else None
         if source is None or node is None:
             break
-        if getattr(source.parents[node], "func", None) is node:  # A method is as its call.
-            node = source.parents[node]
+        parent = source.parents[node]
+        node = parent if getattr(parent, "func", None) is node else node  # A method is as its call.
         if not is_inline and places and not isinstance(places[-1].node, ast.Call):
             break  # Such as a property or a `with`, whose code cannot be exchanged.
         places[len(places) - is_inline :] = [Place(source, node)]
