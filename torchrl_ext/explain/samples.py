@@ -36,6 +36,8 @@ MARKS = (
     (Mark.SET_UP, "torchrl_ext.fusion.trace.work", r"Meter\.run"),
     (Mark.SET_UP, "torchrl_ext.fusion.backends.cpp.compiler", "load|find_compiler"),
     (Mark.SET_UP, "torchrl_ext.jit.audit", "audit"),
+    (Mark.SET_UP, "torchrl_ext.jit.split.splitter", r"Splitter\.(refused|_rewrite)"),
+    (Mark.SET_UP, "torchrl_ext.jit.split.survey", r"Survey\.run"),
     (Mark.SET_UP, "torch._dynamo.convert_frame", "_compile"),
     (Mark.SET_UP, "torch._inductor.compile_fx", "compile_fx"),
     (Mark.FUSED, "torchrl_ext.jit.function", r"FusedFunction\.(__call__|repeat|map)"),

@@ -21,6 +21,7 @@ split/          pieces of a function, with Python between them
 curriculum.py   numbers that change between a collector's batches
 history.py      autograd's graphs at the edges of a call
 services.py     replay buffers, ranks and loggers, which Python calls; `methods.py` makes the calls
+exchanges.py    whether copies will do for what a callback is given and gives
 isolation.py    whether a service shares the function's objects
 accumulators.py hooks on the nodes that accumulate gradients
 numbers.py      the stand-in for a number; `operands.py` gives it to torch, `texts.py` formats it

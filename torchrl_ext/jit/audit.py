@@ -27,8 +27,6 @@ from torchrl_ext.fusion import (
     Work,
     busy_generators,
     costs,
-    extent_of,
-    overlaps,
     stack_of_error,
     storage_id,
     torch_settings,
@@ -37,8 +35,7 @@ from torchrl_ext.fusion import (
 )
 from torchrl_ext.jit.account import audit_cost
 from torchrl_ext.jit.arguments import Arguments, Call
-from torchrl_ext.jit.isolation import Isolation
-from torchrl_ext.jit.methods import Alias, Exchanged, Method
+from torchrl_ext.jit.exchanges import Exchanges
 from torchrl_ext.jit.numbers import (
     asks_for_type,
     compares_objects,
@@ -156,8 +153,7 @@ class Audit:
         moment.restart_generators(without=self._busy)
         self._account, self._spent = step.context.account, 0.0
         self._made: list[RecordedCall] = []  # The calls to services, by whichever went first.
-        self._exchanged: list[Exchanged] = []
-        self._aliases: list[Alias] = []
+        self._exchanges = Exchanges([], [])
         self._outcomes: dict[Any, Hashable] = {}
         self._interpreted, self._is_new, self._has_passed = 0, True, False
 
@@ -305,41 +301,12 @@ class Audit:
         if any(id(each) in self._rises for each in self._row_tensors):
             raise OneByOne
         if not step.context.owned:
-            self._check_services(truth.picture)
+            self._exchanges.check(step, self._arguments, self._moment, truth.picture, self._made)
         is_known = step.context.followed.load(after)
         if state.snapshot is not after or state.leave_out(after.unread()) or not is_known:
             step.forget()
             return False
         return self._moment.has_saved(self._graph.written)
-
-    def _check_services(self, picture: Picture) -> None:
-        """A replay exchanges copies. That will do for what is neither changed nor left behind."""
-        given = [*self._arguments.tensors]
-        for each, version, is_record in self._exchanged:
-            if isinstance(each, torch.Tensor):
-                is_left = not is_record and picture.has_memory_of(each)
-                if is_left or version_of(each) != version:
-                    given.append(each)
-            elif not is_record:
-                given.append(each)
-        methods = [call.callback for call in self._made if isinstance(call.callback, Method)]
-        for alias in self._aliases:
-            if self._stays_shared(alias, picture):
-                raise Unfusable(
-                    f"{alias.method} gives memory that stays shared", [alias.method.stack]
-                )
-        for key, method in {id(each.service): each for each in methods if not each.is_pure}.items():
-            self._step.isolations[key] = Isolation(method, self._before, given)
-
-    def _stays_shared(self, alias: Alias, picture: Picture) -> bool:
-        """Whether a write could show in both: one that the call makes, or a later one."""
-        extent = extent_of(alias.operand)
-        marks = [each for each in self._moment.marks if overlaps(extent, [extent_of(each.alias)])]
-        left = sum(overlaps(extent, [each]) for each in picture.left)
-        is_written = version_of(alias.operand) != alias.version or any(
-            mark.path in self._graph.written for mark in marks
-        )
-        return is_written or not alias.operand.equal(alias.values) or left + bool(marks) > 1
 
     def _trace(self, truth: Outcome, witness: Witness) -> bool:
         """Rehearse the real call's path. Says whether a replay of it can be compared now."""

@@ -33,6 +33,7 @@ from torchrl_ext.jit.step import CallStep, Context, NotNow, OneByOne
 from torchrl_ext.jit.variants import Variants
 
 MAX_SIGNATURES, MAX_ROW_COUNTS = 8, 2
+RARE = "Few calls do, and they run plainly"
 OPTIONS = Options(set_up=SetUp.IF_AFFORDABLE)  # Those of `fuse`.
 
 
@@ -87,9 +88,7 @@ class Calls:
         if not latest.has_traces:
             return Plan("fused", "it is still being traced")
         builder = latest.graph.builder
-        rare = (
-            () if latest.rare is None else (f"{latest.rare}. Few calls do, and they run plainly",)
-        )
+        rare = () if latest.rare is None else (f"{latest.rare}. {RARE}",)
         reason = "; ".join([*builder.notes, *rare]) or "the whole function runs as one graph"
         return Plan("fused", reason, builder.compiled, rare)
 
@@ -216,7 +215,10 @@ class Calls:
     def _advance(
         self, variants: Variants, arguments: Arguments, count: int, results: list[Any]
     ) -> None:
-        """Replay as many calls as the traces hold for. If that is none, audit one."""
+        """Replay as many calls as the traces hold for. If that is none, audit one.
+
+        A path that is refused runs plainly, for as long as few calls take it.
+        """
         answers, row = self._context.services.answers, len(results)
         self._steady = [each for each in self._steady if each.variants is not variants]
         with HeldSignals(every=not self._context.owned) as signals:
@@ -237,25 +239,19 @@ class Calls:
                 may_replay = False
             if may_replay or step.rare is None:
                 self._account.ledger.steps += 1
+                number = self._calls + row
                 try:
-                    audit(
-                        variants, step, arguments, self._calls + row, signals, may_replay, results
-                    )
-                    return
+                    return audit(variants, step, arguments, number, signals, may_replay, results)
                 except Unfusable as refusal:
-                    if may_replay or isinstance(refusal, OverBudget) or not self._may_skip(refusal):
+                    if self._context.owned or not _is_about_a_line(refusal):
                         raise
-                    step.rare, step.misses = refusal, 0
+                    step.rare = refusal
         step.misses += 1
         if not step.mostly_replays:
             raise step.rare
         if len(results) == row:
             results.append(self._call_plainly(arguments.call.single(row)))
             self._account.ran_plainly(1)
-
-    def _may_skip(self, refusal: Unfusable) -> bool:
-        """Whether it is about one line, which other paths need not run."""
-        return not self._context.owned and any(stack for stack, _ in refusal.obstacles)
 
     def _make_steady(self, variants: Variants, step: CallStep, arguments: Arguments) -> None:
         single = step.graph.single_steps()
@@ -327,6 +323,11 @@ class Calls:
                 variants.steps[0].graph.dump.refusal(reason)
             variants.refusal, variants.steps = reason, []
         return reason
+
+
+def _is_about_a_line(refusal: Unfusable) -> bool:
+    """Other paths need not run that."""
+    return not isinstance(refusal, OverBudget) and any(stack for stack, _ in refusal.obstacles)
 
 
 def _can_map(call: Call) -> bool:

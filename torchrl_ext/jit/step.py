@@ -145,7 +145,7 @@ class CallStep:
 
     def forget(self) -> None:
         self.graph.forget()
-        self.endings, self.suspicions, self.rare = [], 0, None
+        self.endings, self.suspicions, self.rare, self.misses = [], 0, None, 0
 
     def look_again(self) -> None:
         """Have the next replay rely on nothing that an earlier one has found out."""

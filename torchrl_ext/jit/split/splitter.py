@@ -6,6 +6,7 @@ import functools
 import sys
 import types
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from typing import Any
 
 from torch.nn import Module
@@ -203,8 +204,9 @@ class Splitter(Machinery):
         if (key := (code, is_split)) not in self._codes:
             self._codes[key] = None
             if (source := source_of(code)) is not None:
-                rewriter = Rewriter(source, code, self.cuts)
-                self._codes[key] = rewriter.split() if is_split else (rewriter.with_callbacks(), [])
+                with suppress(SyntaxError, RecursionError):  # Python limits how deep blocks nest.
+                    new = Rewriter(source, code, self.cuts)
+                    self._codes[key] = new.split() if is_split else (new.with_callbacks(), [])
         return self._codes[key]
 
 
