@@ -71,6 +71,7 @@ class Calls:
         self._experience = Experience()
         self._told: set[str] = set()
         self._row_counts: set[int] = set()
+        self._objects: dict[str, object] = {}  # Those among the arguments that are state.
         self._last_objects: list[Any] = []
         self._refusal = upstream.obstacle(with_torchrl=False)
         self._latest: CallStep | str | None = self._refusal  # The last call's step, or why none.
@@ -305,15 +306,21 @@ class Calls:
                 self._variants = {k: v for k, v in self._variants.items() if v is not None}
             self._variants[key], self._novel = None, self._novel + 1
             return None
-        names = _names_of(arguments.call)
-        objects = {
-            f"{names.get(id(each), f'argument[{i}]')}{known or ''}": each
-            for i, each in enumerate(arguments.objects)
-        }
-        objects = {f"{name}'" if name in self._roots else name: v for name, v in objects.items()}
+        objects = {self._name_of(each, arguments.call): each for each in arguments.objects}
         objects |= {kind.__name__: kind for kind in arguments.kinds if kind not in (list, tuple)}
         self._variants[key] = variants = Variants(self._context, {**self._roots, **objects})
         return variants
+
+    def _name_of(self, value: object, call: Call) -> str:
+        """One for all kinds of arguments, as what is followed goes by its path."""
+        for name, known in self._objects.items():
+            if known is value:
+                return name
+        stem = name = _names_of(call).get(id(value), "argument")
+        if name in self._objects or name in self._roots:
+            name = f"{stem}_{len(self._objects)}"
+        self._objects[name] = value
+        return name
 
     def _refuse(self, variants: Variants | None, reason: str) -> str:
         if ". " not in reason:

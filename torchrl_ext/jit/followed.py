@@ -80,7 +80,11 @@ class Followed:
 
     def follow_kept(self, before: Snapshot, after: Snapshot, changed: list[str]) -> bool:
         """Follow the objects that a call has made anew. Says whether there were any."""
-        paths = set(made_anew(before, after, changed)) - self._read
+        return self.keep(made_anew(before, after, changed))
+
+    def keep(self, found: Iterable[str]) -> bool:
+        """Take these not to be read, until a rehearsal shows otherwise. Says if any is new."""
+        paths = set(found) - self._read - self.paths
         self.paths.update(paths, (KEPT + path for path in paths))
         self.version += bool(paths)
         return bool(paths)

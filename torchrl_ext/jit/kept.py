@@ -55,6 +55,19 @@ def _are_numbers(value: object) -> bool:
     return type(value) is list and bool(value) and all(map(is_number, value))
 
 
+def grown(old: Snapshot, new: Snapshot, changed: Collection[str]) -> Iterator[str]:
+    """The lists that others have made longer, such as a logger's."""
+    lists = {each.path for each in old.holders if type(each.value) is list}.intersection(changed)
+    for path, ref, value, _ in new.holders:
+        if (
+            path in lists
+            and type(value) is list
+            and isinstance(ref, ItemRef | AttributeRef)
+            and _is_users(path, new)
+        ):
+            yield path
+
+
 def made_anew(before: Snapshot, after: Snapshot, changed: Collection[str]) -> Iterator[str]:
     """The outermost places in which a call has put a new object for one of the same type.
 

@@ -20,6 +20,7 @@ from torch import Tensor
 from torchrl_ext.fusion import (
     Unfusable,
     instance_layout,
+    is_library,
     is_library_class,
     is_number,
     is_plain,
@@ -147,6 +148,8 @@ class Flattener:
         kind = type(value)
         if issubclass(kind, type):
             return issubclass(value, Warning) or is_library_class(value)
+        if kind is types.FunctionType:  # Such as `Tensor.backward`, as a part of a method.
+            return value.__closure__ is None and is_library(value.__globals__.get("__name__"))
         return issubclass(kind, _CONSTANTS)
 
     def describe_tensor(self, tensor: Tensor) -> Structure | None:

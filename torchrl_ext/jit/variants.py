@@ -11,6 +11,7 @@ from torchrl_ext.fusion import Snapshot, Threads, Unfusable
 from torchrl_ext.jit.account import audit_cost
 from torchrl_ext.jit.accumulators import count_hooks, find_hooked
 from torchrl_ext.jit.arguments import Arguments
+from torchrl_ext.jit.kept import grown
 from torchrl_ext.jit.pattern import Pattern
 from torchrl_ext.jit.step import CallStep, Context, NotNow
 
@@ -172,7 +173,10 @@ class Variants:
         if step.graph.state.leave_out(old.unread(changed) | new.unread(changed)):
             step.forget()
             return True
-        return self._context.followed.follow_numbers(old, new, changed)
+        followed = self._context.followed
+        if followed.follow_numbers(old, new, changed):
+            return True
+        return not self._context.owned and followed.keep(grown(old, new, changed))
 
     def _look(self, step: CallStep) -> Snapshot:
         new = step.graph.state.look()

@@ -112,6 +112,20 @@ def float_before_the_step(me):
 
 
 @idiom()
+def rate_that_adapts_within_bounds(me):
+    me.notes["rate"] = 0.01
+
+    def update(x):
+        loss = me.loss(x)
+        rate = me.notes["rate"] * float(loss.detach())
+        me.optimizer.param_groups[0]["lr"] = me.notes["rate"] = min(0.02, max(rate, 0.005))
+        me.descend(loss)
+        return me.notes["rate"]
+
+    return update
+
+
+@idiom()
 def math_and_numpy_before_the_backward_pass(me):
     me.notes["means"] = []
 
@@ -266,6 +280,17 @@ def list_of_the_caller(me):
         me.descend(loss)
 
     return update
+
+
+def log_elsewhere(me, i):
+    me.notes["returns"].append(i / 2)
+    return (torch.randn(5, 3),)
+
+
+@idiom(log_elsewhere)
+def logger_that_others_use_too(me):
+    me.notes.update(returns=[], losses=[])
+    return lambda x: me.notes["losses"].append(me.update(x).item())
 
 
 def act_and_draw(me, i):

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from torchrl_ext.fusion import is_plain
-from torchrl_ext.jit.numbers import Number
+from torchrl_ext.jit.numbers import Number, tensor_of
 from torchrl_ext.jit.services import call_on_values, is_inside_function, is_rehearsing
 
 # By the names of their nodes in a syntax tree.
@@ -36,7 +36,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
 _TESTS = {math.isnan: torch.isnan, math.isinf: torch.isinf, math.isfinite: torch.isfinite}
 _PACKAGES = {"math", "statistics", "numpy", "time"}
 _FUNCTIONS = (
-    *(int, float, bool, abs, round, divmod, pow, min, max, sum, sorted),
+    *(int, float, bool, abs, round, divmod, pow, sum, sorted),
     *(torch.randint, torch.from_numpy, torch.tensor, torch.as_tensor),
     *(Tensor, torch.FloatTensor, torch.LongTensor),
 )
@@ -49,6 +49,8 @@ def callback(function: Any) -> Any:
         return function
     if function is float or any(function is each for each in _TESTS):
         return functools.partial(_in_torch, function) if is_rehearsing() else function
+    if function is min or function is max:
+        return functools.partial(_extreme, function) if is_rehearsing() else function
     owner = getattr(function, "__self__", None)
     if type(owner) in _SAMPLERS:
         return functools.partial(call_on_values, owner, function.__name__, function)
@@ -82,6 +84,16 @@ def _in_torch(function: Any, value: Any) -> Any:
         return function(value)
     tensor = value.tensor.double()
     return Number(tensor, float) if function is float else bool(_TESTS[function](tensor))
+
+
+def _extreme(function: Any, *values: Any, **options: Any) -> Any:
+    """That of two floats, as in a bound on a learning rate, needs no guard."""
+    are_floats = len(values) == 2 and all(each.__class__ is float for each in values)
+    if options or not are_floats or not any(type(each) is Number for each in values):
+        return function(*values, **options)
+    first, second = (each.tensor if type(each) is Number else tensor_of(each) for each in values)
+    is_second = second < first if function is min else second > first
+    return Number(torch.where(is_second, second, first), float)
 
 
 def _is_of_values(function: Any) -> bool:

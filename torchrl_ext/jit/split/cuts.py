@@ -17,8 +17,8 @@ from torchrl_ext.fusion import Site, Stack, is_library
 from torchrl_ext.jit.split.liveness import COMPREHENSIONS, LOOPS
 from torchrl_ext.jit.split.source import Source, called_name, instruction_span, source_of, span_of
 
-# A trace takes these as they are, once they are called through `Callbacks`.
-NATIVE = {"float", "isnan", "isinf", "isfinite"}
+# A trace takes these as they are, with so many arguments, if `callback` gives them.
+NATIVE = {"float": 1, "isnan": 1, "isinf": 1, "isfinite": 1, "min": 2, "max": 2}
 UNDER_CONTEXT = torch.no_grad()(lambda: None).__code__  # What `@torch.no_grad()` wraps around.
 _GO_BETWEENS = (Module._wrapped_call_impl.__code__, Module._call_impl.__code__, UNDER_CONTEXT)
 _INLINE = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
@@ -86,11 +86,12 @@ class Cut:
 
 
 def is_native(node: ast.AST) -> bool:
-    if not isinstance(node, ast.Call) or len(node.args) != 1 or node.keywords:
+    if not isinstance(node, ast.Call) or node.keywords:
         return False
     owner = getattr(node.func, "value", None)
     is_ours = isinstance(node.func, ast.Name) or getattr(owner, "id", None) == "math"
-    return is_ours and called_name(node) in NATIVE and not isinstance(node.args[0], ast.Starred)
+    is_starred = any(isinstance(each, ast.Starred) for each in node.args)
+    return is_ours and NATIVE.get(str(called_name(node))) == len(node.args) and not is_starred
 
 
 def places_of(stack: Stack) -> tuple[Place, ...]:
