@@ -461,9 +461,5 @@ class Audit:
             yield
         finally:
             if first:
-                self._made, self._exchanged, self._aliases = (
-                    made,
-                    answers.exchanged,
-                    answers.aliases,
-                )
+                self._made, self._exchanges = made, Exchanges(answers.exchanged, answers.aliases)
             answers.reset()

@@ -143,3 +143,22 @@ def test_map_takes_an_array(uncompiled):
         return update.map(np.arange(40).reshape(8, 5)), learner.state()
 
     compare(script)
+
+
+def test_an_array_from_a_callback_sees_a_later_write(uncompiled):
+    def script(wrap):
+        learner = Learner()
+
+        @wrap
+        def update(x, keep):
+            loss, row = learner.loss(x), x[0] * 2
+            array = row.numpy()
+            row.mul_(keep)
+            loss.backward()
+            learner.optimizer.step()
+            return array
+
+        keeps = torch.arange(CALLS) < LATE
+        return [update(torch.randn(5, 3), keep).tolist() for keep in keeps], learner.state()
+
+    agree(script)

@@ -27,7 +27,7 @@ EXPRESSIONS = [
     *("len(row[E % 2 : E % 3])", "self.__secret", "super().get(E)", "len(f'{E}')"),
 ]
 STATEMENTS = [
-    *("V = E", "V = E", "V = E", "V += E", "V, V = E, E", "say(E)", "box.n = E", "box.n += E"),
+    *("V = E", "V = E", "V = E", "V += E", "c, a = E, E", "say(E)", "box.n = E", "box.n += E"),
     *("row[E % 3] = E", "row[E % 3] += E", "del b", "c: int = E", "if E % 7 == 0: return E"),
     *("later = lambda: V", "def later():\n  nonlocal a\n  a += 1\n  return a", "box = Box()"),
     *("if E % 2:\nB", "if E % 2:\nB\nelse:\nB", "for V in range(E % 3):\nL\nelse:\nB"),
