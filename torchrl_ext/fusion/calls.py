@@ -139,8 +139,8 @@ class CallGraph:
             step: Gives its row, and the state that it has left.
             busy: Generators that another thread draws from, and so cannot be wound back.
             on_work: Is shown the work so far after each op, and may raise `Unfusable`.
-            changing: Gives the state whose values differ from call to call, to have a float that
-                Python reads from it refused at once. With None, that takes a few traces.
+            changing: Gives the tensors whose values differ from call to call, to have a float that
+                Python reads from them refused at once. With None, that takes a few traces.
 
         Raises:
             Retry: Another try will go further.

@@ -47,6 +47,10 @@ class Unfusable(BaseException):
         self.obstacles = [(stack, reason) for stack in at]
         self.about, self.reason_about = about, reason
 
+    @property
+    def names_a_line(self) -> bool:
+        return any(stack for stack, _ in self.obstacles)
+
 
 class OverBudget(Unfusable):
     """Setting up would cost more than the ledger allows at present."""

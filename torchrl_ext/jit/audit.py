@@ -153,7 +153,7 @@ class Audit:
         moment.restart_generators(without=self._busy)
         self._account, self._spent = step.context.account, 0.0
         self._made: list[RecordedCall] = []  # The calls to services, by whichever went first.
-        self._exchanges = Exchanges([], [])
+        self._exchanges, self._has_shared_weights = Exchanges([], []), False
         self._outcomes: dict[Any, Hashable] = {}
         self._interpreted, self._is_new, self._has_passed = 0, True, False
 

@@ -244,7 +244,8 @@ class Calls:
                 try:
                     return audit(variants, step, arguments, number, signals, may_replay, results)
                 except Unfusable as refusal:
-                    if self._context.owned or not _is_about_a_line(refusal):
+                    is_of_this_path = refusal.names_a_line and not isinstance(refusal, OverBudget)
+                    if self._context.owned or not is_of_this_path:
                         raise
                     step.rare = refusal
         step.misses += 1
@@ -330,11 +331,6 @@ class Calls:
                 variants.steps[0].graph.dump.refusal(reason)
             variants.refusal, variants.steps = reason, []
         return reason
-
-
-def _is_about_a_line(refusal: Unfusable) -> bool:
-    """Other paths need not run that."""
-    return not isinstance(refusal, OverBudget) and any(stack for stack, _ in refusal.obstacles)
 
 
 def _can_map(call: Call) -> bool:

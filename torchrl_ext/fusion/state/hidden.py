@@ -44,15 +44,15 @@ class HiddenObjects:
         if not is_spent(value):
             self._kinds[id(value)] = type(value).__name__
 
-    def in_reach(self, names: Names) -> str | None:
-        """Describes the first that the step can use."""
+    def in_reach(self, names: Names) -> tuple[str, str] | None:
+        """The path and the type's name of the first that the step can use."""
         closed: set[int] = set()
         for key, kind in self._kinds.items():
             for way, path in self._ways[key]:
                 # Libraries say "lock" often, but never of one that the user has made.
                 is_unused = "lock" in kind.lower() and way.of_user and way.name not in names.by_user
                 if (names.reflective or not is_unused) and self._is_open(way, names, closed):
-                    return f"{path} (a {kind})"
+                    return path, kind
         return None
 
     def _is_open(self, last: Way, names: Names, closed: set[int]) -> bool:

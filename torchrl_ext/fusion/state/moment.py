@@ -21,6 +21,7 @@ from torchrl_ext.fusion.state.undo_log import UndoLog
 from torchrl_ext.fusion.state.walk import generator_id
 
 MAX_SAVED_BYTES = 16 << 20  # A larger tensor is saved only once the step is known to write it.
+_UNCOUNTED = (".running_mean", ".running_var")  # Batch norm raises no version count of these.
 
 
 class Mark(NamedTuple):
@@ -170,9 +171,7 @@ class Moment:
             if torch.equal(_bits(memory), _bits(old)):
                 continue
             is_own = storage_id(memory) in counted or mark.path in self._written
-            is_own |= mark.path.endswith(
-                (".running_mean", ".running_var")
-            )  # torch counts no write.
+            is_own |= mark.path.endswith(_UNCOUNTED)
             if self._shared.holds(memory):
                 obstacle = obstacle or Unfusable(
                     f"{mark.path} changes, which other processes share", about=mark.path

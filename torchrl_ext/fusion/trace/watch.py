@@ -193,8 +193,9 @@ class Watch:
 
     def _check_hidden(self) -> None:
         if found := self._snapshot.hidden.in_reach(self._snapshot.names):
-            path = found.rpartition(" (a ")[0]
-            self._refuse(f"{locate(sys._getframe())} uses {found}, whose state is hidden", path)
+            path, kind = found
+            where = locate(sys._getframe())
+            self._refuse(f"{where} uses {path} (a {kind}), whose state is hidden", path)
 
     def _on_builtin(self, frame: types.FrameType, function: Any) -> None:
         owner, name = getattr(function, "__self__", None), function.__name__

@@ -74,7 +74,7 @@ class SplittingCalls(Calls):
         return self._splitter.call(call)
 
     def _split_at(self, refusal: Unfusable) -> None:
-        names_nothing = refusal.about is None and not any(stack for stack, _ in refusal.obstacles)
+        names_nothing = refusal.about is None and not refusal.names_a_line
         if self._splitter.cuts or names_nothing or not self._context.may_split():
             return
         if refusal.about is None:

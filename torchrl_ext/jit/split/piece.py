@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 import types
-from collections.abc import Callable
 from typing import Any, Protocol
 
 from torchrl_ext.fusion import Ledger, Unfusable
@@ -110,7 +110,7 @@ class Piece:
         return left or [Unbound.VALUE] * len(self._code.outputs)
 
     def _survey(self, variables: tuple[Any, ...]) -> Any:
-        make: Callable[[], Any] = lambda: self.function(*variables)  # noqa: E731
+        make = functools.partial(self.function, *variables)
         if is_inside_function():
             return make()
         self._next_survey = self._count * 3 // 2 + self._surveys
