@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import linecache
 import random
+import runpy
 import textwrap
 import traceback
 
@@ -155,6 +156,13 @@ def test_a_file_that_has_been_edited_since_is_not_read():
     assert source_of(code) is not None
     linecache.cache[code.co_filename][2][1] = "  return x + 2\n"
     assert source_of(code) is None
+
+
+def test_a_file_that_has_been_edited_and_run_again_is_read_again(tmp_path):
+    for text in ("x + 1", "x + 10"):
+        (tmp_path / "script.py").write_text(f"f = lambda x: {text}")
+        function = runpy.run_path(str(tmp_path / "script.py"))["f"]
+        assert ast.unparse(source_of(function.__code__).node.body) == text
 
 
 @pytest.mark.parametrize(

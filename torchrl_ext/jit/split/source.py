@@ -129,6 +129,7 @@ class _File:
 
 def source_of(code: types.CodeType) -> Source | None:
     """None if it cannot be read or rewritten."""
+    linecache.checkcache(code.co_filename)  # The file may have been edited and loaded again.
     text = "".join(linecache.getlines(code.co_filename))
     try:
         source = _parse(code.co_filename, text).source_of(code)
