@@ -84,11 +84,12 @@ def load_policy(
         (1,)
     """
     from torchrl_ext.devices import resolve_device
+    from torchrl_ext.devices.cpu import cpu_by_default
     from torchrl_ext.seeds import keeping_generators
     from torchrl_ext.training.playing import TrainedPolicy
     from torchrl_ext.training.trained import TrainedRun
 
-    with keeping_generators():
+    with keeping_generators(), cpu_by_default():
         run = TrainedRun(Path(source), (overrides or {}).items())
         return TrainedPolicy(run, resolve_device(device))
 
@@ -128,9 +129,11 @@ def launch(config: Config) -> dict[str, Any]:
     if not config.ray.learners:
         if config.ray.helpers:
             raise UsageError("ray.helpers needs ray.learners. Without Ray, set env.num_workers.")
+        from torchrl_ext.devices.cpu import cpu_by_default
         from torchrl_ext.training import loop
 
-        return loop.run(config)
+        with cpu_by_default():
+            return loop.run(config)
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise UsageError("ray.learners starts the ranks itself. Run it without torchrun.")
     from torchrl_ext.cluster import driver

@@ -64,6 +64,9 @@ TORCHRL_NAMES = (
 # Without one of these, accelerators run torch's own kernels.
 INDUCTOR_NAMES = (
     "torch._inductor.compile_fx:compile_fx",
+    "torch._inductor.choices:InductorChoices.can_fuse",
+    "torch._inductor.choices:InductorChoices.reduction_split_factor",
+    "torch._inductor.virtualized:V.set_choices_handler",
     "torch._guards:TracingContext",
     "torch._guards:detect_fake_mode",
     "torch._guards:tracing",

@@ -159,7 +159,7 @@ def test_flattening_the_weights_at_each_call_runs_plainly(card, counts):
 
 @pytest.mark.parametrize(("network", "optimiser"), WITH_INDUCTOR)
 def test_with_inductor(card, network, optimiser, counts, monkeypatch):
-    monkeypatch.delenv("TORCHRL_EXT_INDUCTOR")
+    monkeypatch.setenv("TORCHRL_EXT_INDUCTOR", "on")
     monkeypatch.setenv("CUDA_STAND_IN_VALUES", "triton" if network == "lstm" else "torch")
     monkeypatch.setattr(backend, "_compiled", {})
     assert "Inductor" not in check(card, NETWORKS[network], OPTIMISERS[optimiser], counts)

@@ -38,8 +38,17 @@ class EnvConfig:
 
 @dataclass(kw_only=True)
 class CheckpointConfig:
-    every_frames: int = key(250_000, "Frames between checkpoints; 0 saves only at the end", low=0)
+    every_frames: int | None = key(
+        None,
+        "Frames between checkpoints; 0 saves only at the end; null is 250,000, or 50 iterations "
+        "if that is more",
+        low=0,
+    )
     keep: int = key(3, "How many checkpoints to keep", low=2)
+
+    def interval(self, batch_frames: int) -> int:
+        """A GPU gets through 250,000 frames in little more time than it takes to save a run."""
+        return max(250_000, 50 * batch_frames) if self.every_frames is None else self.every_frames
 
 
 @dataclass(kw_only=True)

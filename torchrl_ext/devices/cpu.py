@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import platform
 import warnings
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Generator, ops
@@ -43,3 +44,8 @@ class Cpu(Device):
 
 
 CPU = Cpu()
+
+
+def cpu_by_default() -> AbstractContextManager[object]:
+    """Inside, `torch.set_default_device` has no effect. Runs are built on the CPU, then moved."""
+    return nullcontext() if torch.get_default_device() == CPU.torch else CPU.torch

@@ -35,4 +35,4 @@ class Download:
 def _pinned_like(tensor: Tensor, device: Device) -> Tensor:
     """torch keeps pinned blocks, and gives one out again only once its copy has finished."""
     with device.activate():
-        return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+        return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True, device="cpu")

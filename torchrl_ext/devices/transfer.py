@@ -28,7 +28,7 @@ class Transfer:
             starts.append(size)
             size += -(-tensor.nbytes // ALIGNMENT) * ALIGNMENT
         with device.activate():
-            self._host = torch.empty(size, dtype=torch.uint8, pin_memory=self._pinned)
+            self._host = torch.empty(size, dtype=torch.uint8, pin_memory=self._pinned, device="cpu")
         self._remote = torch.empty(size, dtype=torch.uint8, device=device.torch)
         self._host_parts, self._remote_parts = (
             [

@@ -220,7 +220,8 @@ class Adapter(EnvBase):
 
     def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
         mask = None if tensordict is None else tensordict.get("_reset", None)
-        mask = torch.ones(self.batch_size, dtype=torch.bool) if mask is None else mask.reshape(-1)
+        everyone = torch.ones(self.batch_size, dtype=torch.bool, device="cpu")
+        mask = everyone if mask is None else mask.reshape(-1)
         out = self.columns(reward=False)
         self.reset_into(self.view(mask.to(self.home.torch)), self._views(out))
         return self._result(out)

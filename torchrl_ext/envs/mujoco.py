@@ -89,11 +89,12 @@ class MuJoCoEnv(EnvBase):
         fields = self.data_fields, self.model_fields
         self._physics = physics = Physics(self.model, num_envs, self.frame_skip, *fields)
         self._pose = HostKernel("mj_forward", physics.bind_pose) if self.data_fields else None
-        self._first = torch.tensor(physics.first)
+        self._first = torch.tensor(physics.first, device="cpu")
         self._rows, self._rows_before = self._first.clone(), self._first.clone()
         self.data, self.before = (Fields(physics, r) for r in (self._rows, self._rows_before))
-        self.steps = torch.zeros(num_envs, 1, dtype=torch.int64)
-        self.generator = torch.Generator().manual_seed(int(torch.randint(1 << 62, ())))
+        self.steps = torch.zeros(num_envs, 1, dtype=torch.int64, device="cpu")
+        seed = int(torch.randint(1 << 62, (), device="cpu"))
+        self.generator = torch.Generator().manual_seed(seed)
         self._info_keys = list(info_keys)
         self._make_specs(num_envs)
         self.is_closed = False
@@ -119,7 +120,7 @@ class MuJoCoEnv(EnvBase):
 
     def uniform(self, like: Tensor, low: float = -1.0, high: float = 1.0) -> Tensor:
         """Random numbers from `generator`, in the shape of a tensor."""
-        return low + (high - low) * torch.rand(like.shape, generator=self.generator)
+        return low + (high - low) * torch.rand(like.shape, generator=self.generator, device="cpu")
 
     def age_episodes(self, shares: Tensor) -> None:
         self.steps.copy_(shares[:, None] * self.max_episode_steps)
@@ -192,7 +193,8 @@ class MuJoCoEnv(EnvBase):
         self.observation_spec = Composite(observed, shape=(count,)).to(self.device)
         limited = self.model.actuator_ctrllimited[:, None]
         ranges = np.where(limited, self.model.actuator_ctrlrange, [-math.inf, math.inf])
-        low, high = torch.tensor(ranges.T, dtype=torch.float32)[:, None].repeat(1, count, 1)
+        bounds = torch.tensor(ranges.T, dtype=torch.float32, device="cpu")
+        low, high = bounds[:, None].repeat(1, count, 1)
         self.action_spec = Bounded(low, high, low.shape, self.device)
         self.reward_spec = Unbounded((count, 1), device=self.device)
         self.done_spec = flag_specs(count, self.device)

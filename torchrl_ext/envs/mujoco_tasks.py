@@ -34,7 +34,7 @@ class GymnasiumTask(MuJoCoEnv):
         raise NotImplementedError
 
     def fallen(self) -> Tensor:
-        return torch.zeros(self.batch_size, dtype=torch.bool)
+        return torch.zeros(self.batch_size, dtype=torch.bool, device="cpu")
 
     def score(self, action: Tensor) -> tuple[Tensor, Tensor]:
         first, *others = self.terms().values()
@@ -47,7 +47,7 @@ class GymnasiumTask(MuJoCoEnv):
         qpos, qvel, scale = self.data.qpos, self.data.qvel, self.reset_noise_scale
         qpos += scale * self.uniform(qpos)
         if self._normal_velocities:
-            qvel += scale * torch.randn(qvel.shape, generator=self.generator)
+            qvel += scale * torch.randn(qvel.shape, generator=self.generator, device="cpu")
         else:
             qvel += scale * self.uniform(qvel)
 

@@ -133,7 +133,7 @@ def action_spec(entries: list[Entry], num_envs: int, device: torch.device) -> Co
             bounds = (space.low, space.high)
             if space.dtype == np.uint64:
                 bounds = tuple(np.minimum(x, 2**63 - 1).astype(np.int64) for x in bounds)  # type: ignore[assignment]
-            low, high = (torch.tensor(x).to(dtype).expand(shape) for x in bounds)
+            low, high = (torch.tensor(x, device="cpu").to(dtype).expand(shape) for x in bounds)
             spec[key] = Bounded(low, high, shape, device, dtype)
     return spec
 
@@ -195,5 +195,5 @@ def _discrete_spec(space: Any, num_envs: int, device: torch.device) -> TensorSpe
         return Categorical(int(space.n) if isinstance(space, spaces.Discrete) else 2, shape, device)
     if not space.shape:
         return Categorical(int(space.nvec), shape, device)
-    counts = torch.tensor(space.nvec, dtype=torch.int64).expand(shape)
+    counts = torch.tensor(space.nvec, dtype=torch.int64, device="cpu").expand(shape)
     return MultiCategorical(counts, shape, device, remove_singleton=False)

@@ -33,7 +33,7 @@ class TensorTask(EnvBase):
         self.reward_spec = Unbounded((num_envs, 1), device=device)
         self.done_spec = flag_specs(num_envs, device)
         self.generator = torch.Generator(device)
-        self.generator.manual_seed(int(torch.randint(1 << 62, ())))
+        self.generator.manual_seed(int(torch.randint(1 << 62, (), device="cpu")))
         self.register_buffer("state", self._draw())
         self.register_buffer("steps", torch.zeros(num_envs, 1, dtype=torch.int64, device=device))
 

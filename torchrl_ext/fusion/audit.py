@@ -280,6 +280,6 @@ def _named(data: TensorDictBase, form: str) -> Values:
     try:
         spec, tensors = flatten(data)
     except Unfusable as error:
-        return {str(error): torch.empty(0)}
+        return {str(error): torch.empty(0, device="cpu")}
     names = (form.format(repr(key if key[1:] else key[0])) for key in spec.leaves)
     return {name: dense_copy(tensor) for name, tensor in zip(names, tensors, strict=True)}

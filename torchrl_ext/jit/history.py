@@ -95,7 +95,7 @@ def with_history(tensor: Tensor, name: str, leaves: Collection[Tensor] = ()) -> 
             memory, offset = tensor.untyped_storage(), tensor.storage_offset()
             return tensor.new_empty(0).set_(memory, offset, tensor.shape, tensor.stride())
     with torch.inference_mode(False), torch.enable_grad():
-        anchor = () if leaves else (torch.empty(0, requires_grad=True),)
+        anchor = () if leaves else (torch.empty(0, requires_grad=True, device="cpu"),)
         return _spent_function(name).apply([tensor.detach()], *leaves, *anchor)
 
 

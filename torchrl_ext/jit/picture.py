@@ -106,6 +106,7 @@ class Picture:
         self._start, self._calls = start, 0
         self._seen: dict[int, tuple[str, Any]] = {}
         self._storages: dict[int, tuple[str, int]] = {}
+        self._gradients: dict[int, list[tuple[str, range]]] = {}  # In each storage that has any.
         self._state: set[int] = set()
         self.left: list[Any] = []
 
@@ -124,9 +125,9 @@ class Picture:
             if mark.values is not None and storage_id(mark.alias) in changes.written:
                 self.values[mark.path] = mark.alias.clone()
         self.facts.update(after.tokens)
-        for slot, tensor in zip(after.slots, after.tensors, strict=True):
+        for i, (slot, tensor) in enumerate(zip(after.slots, after.tensors, strict=True)):
             if tensor.numel() and storage_id(tensor) not in start.moment.left_out:
-                self._add_tensor(f"the tensor in {slot.path}", tensor, True)
+                self._add_tensor(f"the tensor in {slot.path}", tensor, True, i in after.gradients)
         for path, (ref, form) in after.places.items():
             value = ref.get()
             if type(form) is Kept and value is start.kept.get(path):
@@ -235,7 +236,7 @@ class Picture:
             for key, item in itertools.islice(entries.items(), known, None):
                 self._add(f"{path}[{key!r}]", item, whole, depth + 1)
 
-    def _add_tensor(self, path: str, tensor: Tensor, whole: bool) -> None:
+    def _add_tensor(self, path: str, tensor: Tensor, whole: bool, is_grad: bool = False) -> None:
         self.facts[f"the shape, dtype or device of {path}"] = (
             tensor.shape,
             tensor.dtype,
@@ -249,13 +250,30 @@ class Picture:
             self.facts[f"the history of {path}"] = tensor.requires_grad, is_leaf(tensor)
             self.facts[f"the inference mode of {path}"] = tensor.is_inference()
             self.facts[f"the attributes of {path}"] = type(tensor), list(vars(tensor))
-            offset = int(tensor.storage_offset())
-            first, origin = self._storages.setdefault(storage_id(tensor), (path, offset))
-            self.facts[f"the memory of {path}"] = first, offset - origin
+            self.facts[f"the memory of {path}"] = self._place_of(path, tensor, is_grad)
             if storage_id(tensor) in self._start.moment.storages:
                 return
             self.left.append(extent_of(tensor))
         self.values[path] = tensor.detach().clone()
+
+    def _place_of(self, path: str, tensor: Tensor, is_grad: bool) -> tuple[str, int]:
+        """The first tensor that was seen in its storage, and how far from that one it begins.
+
+        A kernel may return several gradients side by side in one buffer, as cuDNN's recurrent ones
+        do. Each of those counts as having memory of its own.
+        """
+        key, offset = storage_id(tensor), int(tensor.storage_offset())
+        is_new = key not in self._storages
+        first, origin = self._storages.setdefault(key, (path, offset))
+        if is_grad and is_new:
+            self._gradients[key] = []
+        if (parts := self._gradients.get(key)) is None:
+            return first, offset - origin
+        for first, span in parts:
+            if offset in span:
+                return first, offset - span.start
+        parts.append((path, range(offset, offset + tensor.numel())))
+        return path, 0
 
 
 def _entries(value: Any, is_data: bool) -> Mapping[Any, Any] | None:

@@ -95,13 +95,14 @@ def learn(
 
 def _iterate(learner: Learner, monitor: Monitor, request: StopRequest) -> Iterator[events.Event]:
     config, callbacks = learner.config, learner.callbacks
+    save_every = config.checkpoint.interval(learner.batch_frames)
     yield events.Began(learner.frames, learner.last_frame, *learner.describe())
     while not learner.finished:
         row, signal = learner.iterate(request)
         yield events.Iterated(row)
         if config.eval.every_frames and learner.is_due(config.eval.every_frames):
             yield monitor.evaluate()
-        if learner.is_due(config.checkpoint.every_frames) or signal or callbacks.failure:
+        if learner.is_due(save_every) or signal or callbacks.failure:
             yield from _save(learner)
         if callbacks.failure is not None:
             yield events.Failed(callbacks.failure, callbacks.report)

@@ -80,7 +80,7 @@ class TrainedPolicy:
         tensors, counts = {}, dict[str, int | None]()
         for name, values in given.items():
             if not isinstance(values, Tensor):
-                values = torch.tensor(as_array(values, "an observation").astype(np.float64))
+                values = torch.from_numpy(as_array(values, "an observation").astype(np.float64))
             shape = self._agent.observations.raw[name].shape
             if values.shape == shape or (values.ndim == 0 and shape.numel() == 1):
                 counts[name] = None

@@ -136,7 +136,7 @@ class RunDir:
                 f"{self.shown} holds results but no config.yaml. Choose another run_dir."
             )
         before = config_file.read(self.path)
-        every = before.checkpoint.every_frames
+        every = before.checkpoint.interval(int(rows[0]["frames"]) if rows else 0)
         if finished or (every and sum(int(row["frames"]) >= every for row in rows) > 1):
             raise UsageError(
                 f"{self.shown} holds the results of a run whose checkpoints are gone, so it cannot "

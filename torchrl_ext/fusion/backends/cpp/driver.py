@@ -125,7 +125,9 @@ class CppDriver:
                 row[2] = nbytes = column.nbytes // (rows * steps)
                 if rows > 1 and 0 < nbytes < STAGE_BELOW_BYTES:
                     row[3] = pitch = rows * nbytes // 128 * 128 + 192  # An odd count of lines.
-                    stages.append(torch.empty(machine.depth * pitch, dtype=torch.uint8))
+                    stages.append(
+                        torch.empty(machine.depth * pitch, dtype=torch.uint8, device="cpu")
+                    )
                     row[1] = stages[-1].data_ptr()
             self._stages = ((rows, steps), stages)
             machine.columns, machine.row_bytes = (

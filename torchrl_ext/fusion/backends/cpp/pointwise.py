@@ -93,7 +93,7 @@ def _common_dtype(*operands: Operand) -> torch.dtype:
     def stand_in(operand: Operand) -> object:
         if not isinstance(operand, View):
             return operand
-        return torch.empty((0,) * bool(operand.size), dtype=operand.dtype)
+        return torch.empty((0,) * bool(operand.size), dtype=operand.dtype, device="cpu")
 
     return torch.result_type(*map(stand_in, operands))  # type: ignore[call-overload]
 

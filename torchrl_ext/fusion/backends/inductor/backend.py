@@ -32,6 +32,7 @@ OPTIONS = {
     "shape_padding": False,  # It decides by timing, and adds launches.
     "size_asserts": False,  # The sizes are fixed.
     "triton.cudagraphs": False,  # The runtime captures whole steps.
+    "triton.mix_order_reduction": False,  # With it, torch 2.11 fails on many backward passes.
 }
 SECONDS_BEFORE_NOTICE = 3
 
@@ -123,9 +124,13 @@ class InductorBackend(Backend):
     def compile(self, graph: Any, inputs: list[Tensor]) -> Callable[..., object]:
         from torch._guards import TracingContext, detect_fake_mode, tracing
         from torch._inductor.compile_fx import compile_fx
+        from torch._inductor.virtualized import V
+
+        from torchrl_ext.fusion.backends.inductor.heuristics import Heuristics
 
         options = {**OPTIONS, **self.device.inductor_options}
-        with _plain_torch(), tracing(TracingContext(detect_fake_mode(inputs))):
+        context = TracingContext(detect_fake_mode(inputs))
+        with _plain_torch(), tracing(context), V.set_choices_handler(Heuristics()):
             # It takes the graph over and changes it, so it gets a copy.
             compiled: Any = compile_fx(copy.deepcopy(graph), inputs, config_patches=options)
         return compiled

@@ -18,6 +18,7 @@ from torchrl_ext.fusion.ir import schemas
 from torchrl_ext.fusion.ir.ops import Buffer, Constant, Op, View, map_views, on_cpu
 
 ALIGNMENT = 16  # Compiled kernels take their arguments to be aligned like this.
+THIN = int(__import__("os").environ.get("X_THIN", 4))
 _VARIANCES = {"var", "std", "var_mean", "std_mean", "native_layer_norm"}
 
 
@@ -123,12 +124,26 @@ def _call(op: Op, memory: _Memory) -> list[Any]:
         kwargs["device"] = memory.device
     if op.target is torch.ops.aten.copy_.default:
         return [args[0].copy_(_as_it_is_now(args[1]))]
+    if _is_thin_matmul(op, args, kwargs):
+        *bias, left, right = args
+        return [sum(bias, (left.unsqueeze(2) * right).sum(1))]
     if schemas.name_of(op.target) in _VARIANCES and not op.writes:
         return _shifted_variance(op, args, kwargs)
     # torch cannot trace every in-place op, such as `logical_and_`.
     if op.writes and (functional := schemas.functional_variant(op.target)) is not None:
         return [args[0].copy_(_as_it_is_now(functional(*args, **kwargs)))]
     return schemas.flat_results(op.target(*args, **kwargs))
+
+
+def _is_thin_matmul(op: Op, args: list[Any], kwargs: dict[str, Any]) -> bool:
+    """As in a network's first and last layers. Written out, it fuses with the ops around it.
+
+    A library takes up to four launches for one. Half precision would round each product.
+    """
+    if op.target not in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default) or kwargs:
+        return False
+    left, right = args[-2:]
+    return left.dtype is torch.float32 and min(*left.shape, *right.shape) <= THIN
 
 
 def _shifted_variance(op: Op, args: list[Any], kwargs: dict[str, Any]) -> list[Any]:
