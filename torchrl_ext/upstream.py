@@ -65,7 +65,6 @@ TORCHRL_NAMES = (
 INDUCTOR_NAMES = (
     "torch._inductor.compile_fx:compile_fx",
     "torch._inductor.choices:InductorChoices.can_fuse",
-    "torch._inductor.choices:InductorChoices.reduction_split_factor",
     "torch._inductor.virtualized:V.set_choices_handler",
     "torch._guards:TracingContext",
     "torch._guards:detect_fake_mode",

@@ -12,6 +12,7 @@ from torch import optim
 from torchrl.modules import GRUModule, LSTMModule
 
 from torchrl_ext import fuse
+from torchrl_ext.jit.calls import Calls
 
 pytestmark = pytest.mark.accelerator
 
@@ -70,7 +71,7 @@ def test_an_update_is_a_few_launches(card, name, counts):
         update(data[-1])
     assert update.plan.path == "fused"
     assert counts["replays"] <= 2 and counts["uploads"] == 1
-    assert counts["launches"] <= 16 + 2  # torch's two give a graph its generator's seed and offset.
+    assert counts["launches"] <= 17 + 2  # torch's two give a graph its generator's seed and offset.
     assert counts["synchronisations"] <= 1
 
 
@@ -92,11 +93,11 @@ def test_a_script_runs(card, command, tmp_path, monkeypatch):
     assert returns and all(map(math.isfinite, returns))
 
 
-@pytest.mark.also_simulated
 @pytest.mark.parametrize("kind", [LSTMModule, GRUModule])
-def test_episodes_that_start_anywhere(card, kind):
+@pytest.mark.parametrize("in_python", [False, pytest.param(True, marks=pytest.mark.also_simulated)])
+def test_episodes_that_start_anywhere(card, kind, in_python):
     def script(wrap):
-        options = {"python_based": True, "default_recurrent_mode": True}
+        options = {"python_based": in_python, "default_recurrent_mode": True}
         core = kind(3, 4, in_key="x", out_key="y", **options).to(card.torch)
         optimizer = optim.SGD(core.parameters(), 0.1)
 
@@ -113,3 +114,55 @@ def test_episodes_that_start_anywhere(card, kind):
 
     with card.activate():
         compare(script)
+
+
+@pytest.mark.also_simulated
+@pytest.mark.parametrize("in_one_call", [False, True])
+def test_a_branch_that_is_not_taken_draws_nothing(card, in_one_call):
+    def script(wrap):
+        scale = torch.ones(4, device=card.torch)
+
+        @wrap
+        def explore(dones):
+            if dones.sum() > 0:
+                scale.copy_(torch.where(dones, torch.rand_like(scale), scale))
+            return torch.randn_like(scale) * scale
+
+        rows = (torch.rand(24, 4) < 0.15).to(card.torch)
+        actions = explore.map(rows) if in_one_call else list(map(explore, rows))
+        return actions, torch.rand(3, device=card.torch)
+
+    with card.activate():
+        compare(script)
+
+
+@pytest.mark.also_simulated
+@pytest.mark.parametrize("counts_on_host", [False, True])
+def test_a_call_like_the_last_goes_the_short_way_and_misses_nothing(
+    card, counts_on_host, monkeypatch
+):
+    long_ways, run = [], Calls.run
+    monkeypatch.setattr(Calls, "run", lambda *a, **k: long_ways.append(1) or run(*a, **k))
+
+    def script(wrap):
+        learner = Learner(optim.Adam if counts_on_host else optim.SGD, card.torch, lr=0.01)
+        bias, seen = learner.model[0].bias, []
+
+        @wrap
+        def update(x):
+            loss = learner.update(x + torch.rand_like(x))
+            return loss * 2 if (x > 20).any() else loss
+
+        for i, x in enumerate(batches(30)):
+            seen.append(update(x.to(card.torch) + 30 * (i == 28)))
+            if i == 12:
+                seen.append(bias.grad.view(2, -1))
+            if i == 16:
+                bias.detach().mul_(3)
+            if i == 20:
+                bias.data = bias.data + 1
+        return seen, learner.state()
+
+    with card.activate():
+        compare(script)
+    assert len(long_ways) <= 10

@@ -9,7 +9,7 @@ from tensordict.nn import TensorDictModule
 from torchrl.collectors import Collector
 from torchrl.modules import MLP
 
-from torchrl_ext import SyncDataCollector, make_env, train
+from torchrl_ext import SyncDataCollector, fuse, make_env, train
 from torchrl_ext.fusion.backends.inductor import backend, choice
 
 pytestmark = [pytest.mark.accelerator, pytest.mark.filterwarnings("error:torchrl_ext")]
@@ -123,6 +123,45 @@ def test_auto_compiles_only_a_run_that_repays_it(card, compiler, monkeypatch, st
     graphs = compiler(lambda graph: graph)
     ours = against_stock(Steady, card, batches=1, steps=10, fuse="auto", total_frames=5 * steps)
     assert ours.plan.compiled and bool(graphs) == compiled
+
+
+def many_ops(x):
+    return sum((x * i).sin() for i in range(8))
+
+
+def test_a_function_is_compiled_once_it_has_been_called_often(card, compiler, monkeypatch):
+    for name in ("STEPS_WITH_CAPTURE", "STEPS_WITHOUT_CAPTURE"):
+        monkeypatch.setattr(choice, name, 100)
+    graphs, x = compiler(lambda graph: graph), torch.rand(8, device=card.torch)
+    function = fuse(many_ops)
+    first = [function(x) for _ in range(15)]
+    assert function.plan.compiled and not graphs
+    later = [function(x) for _ in range(60)]
+    assert graphs and torch.allclose(torch.stack(first + later), first[0])
+
+
+def wrong_for_large_values(graph):
+    def run(*tensors):
+        floats = [each for each in tensors if each.is_floating_point()]
+        error = torch.stack([each.max() for each in floats[:1]]).gt(50).sum()
+        graph(*tensors)
+        for each in floats[1:]:
+            each.add_(error)
+
+    return run
+
+
+def test_an_audit_finds_code_that_is_wrong_only_for_later_values(card, compiler, monkeypatch):
+    monkeypatch.setenv("TORCHRL_EXT_INDUCTOR", "on")
+    compiler(wrong_for_large_values)
+    x = torch.rand(8, device=card.torch)
+    function = fuse(many_ops)
+    for _ in range(8):
+        function(x)
+    with pytest.warns(UserWarning, match="generated code disagrees with Python"):
+        results = [function(x + 100) for _ in range(40)]
+    torch.testing.assert_close(results[-1], many_ops(x + 100))
+    assert not function.plan.compiled
 
 
 SMALL = {

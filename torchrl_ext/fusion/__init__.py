@@ -19,6 +19,7 @@ from torchrl_ext.fusion import costs
 from torchrl_ext.fusion.builder import describe_compiler
 from torchrl_ext.fusion.calls import CallGraph
 from torchrl_ext.fusion.errors import TOO_LARGE, OverBudget, Retry, Site, Stack, Unfusable
+from torchrl_ext.fusion.ir.interpreter import as_bytes
 from torchrl_ext.fusion.ir.ops import Guard
 from torchrl_ext.fusion.ir.schemas import OWN_OPS, tensors_in
 from torchrl_ext.fusion.ir.traces import Layout, Trace, storage_id
@@ -121,6 +122,7 @@ __all__ = [
     "WeakRef",
     "Witness",
     "Work",
+    "as_bytes",
     "busy_generators",
     "call_watched",
     "calling_kernels",

@@ -103,6 +103,10 @@ class _Moment:
         for generator, state in self.generators:
             generator.set_state(state)
 
+    def drew_like(self, other: _Moment) -> bool:
+        pairs = zip(self.generators, other.generators, strict=True)
+        return all(torch.equal(mine, theirs) for (_, mine), (_, theirs) in pairs)
+
 
 class Audit:
     """One audit. Make it before the replay of a step, and `conclude` it afterwards.
@@ -182,8 +186,8 @@ class Audit:
         if difference is None:
             return Finding(*result, changed=True) if changed else keep_replay()
 
-        # Rounding can tip a comparison, and a device graph draws its random numbers in another
-        # order. Neither happens when the traces run on torch's own kernels.
+        # Rounding can tip a comparison, and a device graph also draws for the branches that it
+        # does not take. Neither happens when the traces run on torch's own kernels.
         python = _Moment(after, (), self._tree)
         traced = self._interpret(calls)
         excused = self._was_disturbed(python, calls)
@@ -192,8 +196,9 @@ class Audit:
         if traced and not excused:
             rerun = partial(self._interpret, calls)
             difference = self._difference(plain, traced, rerun)
-            if difference is None and not self._tree.accelerators:
-                suspect = self._difference(plain, replayed, rerun)
+            if difference is None:
+                is_comparable = not self._tree.accelerators or python.drew_like(replay)
+                suspect = self._difference(plain, replayed, rerun) if is_comparable else None
         python.restore_generators()
         if not changed and (excused or (traced and difference is None)):
             return keep_replay(suspect=None if excused else suspect)

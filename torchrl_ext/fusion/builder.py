@@ -70,6 +70,7 @@ class Builder:
         options: How to build.
         ledger: Says when to compile, and is charged for what is built.
         slots_in_reach: Gives the slots whose memory the host callbacks could get at.
+        spare_draws: Whether a device graph may draw random numbers for a branch that is not taken.
 
     Attributes:
         work: That of the cheapest step which has been seen.
@@ -82,8 +83,9 @@ class Builder:
         options: Options,
         ledger: Ledger,
         slots_in_reach: Callable[[Snapshot], set[int]],
+        spare_draws: bool = True,
     ) -> None:
-        self.options, self._ledger = options, ledger
+        self.options, self._ledger, self._spare_draws = options, ledger, spare_draws
         self.work: Work | None = None
         self._compiles = options.compiles and options.set_up is SetUp.AT_ONCE
         self._is_decided = options.set_up is SetUp.AT_ONCE or not options.compiles
@@ -143,7 +145,9 @@ class Builder:
             self.stop_compiling(str(reason))
 
     def stop_compiling(self, reason: str) -> None:
+        """From now on there is no generated code and no device graph."""
         self._cpp_options.clear()
+        self._compiles, self._is_decided = False, True
         warnings.warn(f"torchrl_ext: {reason}; it runs uncompiled.", stacklevel=2)
 
     def program(
@@ -262,15 +266,16 @@ class Builder:
         devices = tree.accelerators or ({inductor.device.torch} if inductor else set())
         if not self._compiles or len(devices) != 1 or tree.has_callbacks:
             return None
+        (device,) = devices
         try:
-            graph = PredicatedGraph(tree, layout, *devices)
+            graph = PredicatedGraph(tree, layout, device, self._spare_draws)
         except NeedsHost as reason:
             # A layout that no step ends in is only that of the first step, and costs nothing.
             if any(getattr(block.end, "layout", None) == layout for block in tree.blocks()):
                 self._note(f"it is not one device graph, as {reason}")
             return None
         self._dump.tree("predication", graph.tree)
-        step = write_back(self._clean(graph.tree), *devices)
+        step = write_back(self._clean(graph.tree), device)
         self._dump.tree("write-back", step.tree)
         return DeviceGraphProgram(
             graph, step, self._lower(step.tree, [inductor], False), self._note

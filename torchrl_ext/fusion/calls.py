@@ -21,6 +21,7 @@ from torchrl_ext.fusion.ir.traces import Layout, Trace, storage_id
 from torchrl_ext.fusion.ir.tree import Block, Tree
 from torchrl_ext.fusion.ir.tree_spec import flatten
 from torchrl_ext.fusion.ledger import Ledger
+from torchrl_ext.fusion.runtime.device_graph import DeviceGraphProgram
 from torchrl_ext.fusion.runtime.interrupts import HeldSignals
 from torchrl_ext.fusion.runtime.memory import Lent
 from torchrl_ext.fusion.runtime.outputs import OutputBuffer
@@ -72,7 +73,9 @@ class CallGraph:
     ) -> None:
         self.dump = Dump(name)
         self.state = Tracker(roots, sealed, True, followed)
-        self.builder = Builder(self.dump, ledger.options, ledger, lambda _: set())
+        self.builder = Builder(
+            self.dump, ledger.options, ledger, lambda _: set(), spare_draws=False
+        )
         self.audit_times, self.exact = AuditTimes(AUDIT_WALKS, AUDIT_GROWTH), ledger.options.exact
         self._callbacks = 0
         self.tree = Tree()
@@ -82,7 +85,7 @@ class CallGraph:
         self._recorder: Recorder | None = None
         self._results: list[Tensor] = []  # Of the trace under way.
         self.ended_in: Layout | None = None
-        self._program: object = None
+        self._program: Program | DeviceGraphProgram | None = None
         self._single: SingleSteps | None = None
         self._error: BaseException | None = None
 
@@ -254,10 +257,10 @@ class CallGraph:
     def single_steps(self) -> SingleSteps | None:
         """The last replay's program, if it can be made ready for single steps."""
         program, tree = self._program, self.tree
-        if type(program) is not Program or tree.has_callbacks or tree.accelerators:
+        if program is None or tree.has_callbacks:
             return None
         if self._single is None or self._single.program is not program:
-            self._single = SingleSteps(program)
+            self._single = SingleSteps(program, tree)
         return self._single
 
 

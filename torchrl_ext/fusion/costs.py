@@ -25,6 +25,7 @@ COMPILED_BYTES = 3 * BYTES  # Generated code keeps most temporaries in the cache
 # Around a replay.
 RUN = 100.0  # To start and end one.
 STEADY_RUN = 9.0  # The same for a call like the one before.
+STEADY_LAUNCHES = 10 * LAUNCH  # More on an accelerator, for the copies around its graph.
 VALUE = 1.3  # To flatten one argument or entry of one.
 TENSOR = 0.6  # To copy one in or out, besides its bytes.
 GLANCE, WALK = 0.03, 7.0  # For each object: to see that it is untouched, and to describe it.

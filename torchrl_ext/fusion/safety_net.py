@@ -55,7 +55,7 @@ class SafetyNet:
             self.diverged = True
             raise Unfusable(f"the step depends on something that tracing cannot see. {found}")
         # Rounding does not tip the same way in several steps in a row.
-        suspect = finding.suspect and self._builder.compiled and not tree.accelerators
+        suspect = finding.suspect and self._builder.compiled
         self._suspicions = self._suspicions + 1 if suspect else 0
         if self._suspicions == STRIKES:
             self._suspicions = 0

@@ -146,7 +146,8 @@ def audit_cost(snapshot: Snapshot) -> float:
 
 
 def _steady_cost(graph: CallGraph, copied: float) -> float:
-    return costs.STEADY_RUN + copied + graph.watching_cost + graph.step_cost
+    around = costs.STEADY_RUN + (costs.STEADY_LAUNCHES if graph.tree.accelerators else 0)
+    return around + copied + graph.watching_cost + graph.step_cost
 
 
 def _keeps_changing(cause: str) -> str:

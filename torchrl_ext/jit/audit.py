@@ -385,8 +385,7 @@ class Audit:
         if replayed is not None and suspect is None:
             return self._passed(replayed)
 
-        # Rounding can tip a comparison, and a device graph draws its random numbers in another
-        # order. Neither happens when the traces run on torch's own kernels.
+        # Rounding can tip a comparison, but not when the traces run on torch's own kernels.
         def rerun() -> Picture:
             outcome = self._replay(interpreted=True)
             return truth.picture if outcome is None else outcome.picture
@@ -406,9 +405,7 @@ class Audit:
             raise self._divergence(difference)
         if replayed is None:
             return self._passed(truth)
-        if graph.tree.accelerators or not truth.picture.difference(
-            replayed.picture, tolerance, rerun
-        ):
+        if not truth.picture.difference(replayed.picture, tolerance, rerun):
             return self._passed(replayed)
         self._has_passed = True
         step.suspicions += 1  # Rounding does not tip the same way in several calls in a row.

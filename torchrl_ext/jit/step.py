@@ -128,8 +128,8 @@ class CallStep:
 
     @property
     def audit_terms(self) -> tuple[int, bool]:
-        """For `AuditTimes`. On an accelerator, each audit waits for all the work that is queued."""
-        return self.saved_bytes, not self.graph.tree.accelerators
+        """For `AuditTimes`. The trainer queues work ahead on an accelerator, and audits wait."""
+        return self.saved_bytes, not (self.context.owned and self.graph.tree.accelerators)
 
     @property
     def audit_is_due(self) -> bool:

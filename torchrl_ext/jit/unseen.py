@@ -5,12 +5,13 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import Collection, Iterator
+from itertools import starmap
 from operator import attrgetter, is_, methodcaller
 
 import torch
 from torch import Tensor
 
-from torchrl_ext.fusion import Snapshot, TupleItemRef, namespace, tensor_guard
+from torchrl_ext.fusion import Snapshot, TupleItemRef, as_bytes, namespace, tensor_guard
 from torchrl_ext.jit.arguments import copy_memory
 
 _use_count, _count_of_writes = methodcaller("_use_count"), attrgetter("_version")
@@ -43,13 +44,15 @@ class Unseen:
         self._storages = [each.untyped_storage()._cdata for each in self._tensors]
         self._guard = tensor_guard(self._tensors)
         self._attributes = list(map(vars, self._tensors))
-        self._copies = (
-            [each.untyped_storage().data_ptr() for each in self._tensors],
-            list(map(Tensor.data_ptr, sources.values())),
-            [each.nbytes for each in sources.values()],
-        )
+        pairs = list(zip(self._tensors, sources.values(), strict=True))
+        on_cpu = [(tensor.untyped_storage(), source) for tensor, source in pairs if source.is_cpu]
+        self._copies = [
+            (each.data_ptr(), source.data_ptr(), source.nbytes) for each, source in on_cpu
+        ]
+        self._targets = [as_bytes(t.untyped_storage(), s.nbytes) for t, s in pairs if not s.is_cpu]
+        self._sources = [source for source in sources.values() if not source.is_cpu]
         self._counted = [each for each in self._tensors if not each.is_inference()]
-        del objects, refs
+        del objects, refs, pairs, on_cpu
         self._counts = self._count()
 
     def is_unseen(self) -> bool:
@@ -61,8 +64,10 @@ class Unseen:
         )
 
     def overwrite(self) -> None:
-        for _ in map(copy_memory, *self._copies):
+        for _ in starmap(copy_memory, self._copies):
             pass
+        if self._targets:
+            torch._foreach_copy_(self._targets, self._sources)
 
     def _count(self) -> list[int]:
         return [

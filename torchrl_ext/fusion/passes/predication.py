@@ -35,10 +35,13 @@ class PredicatedGraph:
             neither `alive` nor `count`.
 
     Raises:
-        NeedsHost: The step does more than branch on flags of one device.
+        NeedsHost: The step does more than branch on flags of one device. Or it draws random numbers
+            after a branch, and `spare_draws` is off: a graph would draw those of all branches.
     """
 
-    def __init__(self, tree: Tree, layout: Layout, device: torch.device) -> None:
+    def __init__(
+        self, tree: Tree, layout: Layout, device: torch.device, spare_draws: bool = True
+    ) -> None:
         self.alive = View.dense(Buffer("control", "alive", device), torch.bool, ())
         self.count = View.dense(Buffer("control", "count", device), torch.int64, ())
         self._emitter = emitter = Emitter(device, "predicated")
@@ -47,6 +50,8 @@ class PredicatedGraph:
         self._serial = itertools.count()
         root = tree.roots[layout]
         _check(root, layout, device)
+        if not spare_draws:
+            _check_draws(root)
         self.can_stop = any(len(block.edges) == 1 for block in root.walk())
         kept = {
             view: emitter.emit(aten.clone.default, view, view)
@@ -142,3 +147,11 @@ def _check(root: Block, layout: Layout, device: torch.device) -> None:
         for op in block.ops:
             if any(devices - {device} for devices in route(op)):
                 raise NeedsHost(f"{op.where} uses a tensor on another device")
+
+
+def _check_draws(root: Block) -> None:
+    for fork in root.walk():
+        if isinstance(fork.end, Guard) and len(fork.edges) > 1:
+            later = (block for branch in fork.branches for block in branch.walk())
+            if any(op.rng is not None for block in later for op in block.ops):
+                raise NeedsHost(f"{fork.end.op.where} needs the host at every step")

@@ -49,9 +49,9 @@ class DeviceGraphProgram:
     ) -> None:
         load(plan.schedule)
         self._step, self._plan, self._on_failure = step, plan, on_failure
-        self._memory = Memory(plan, mirror_generators=False, in_place=())
-        (block,) = plan.schedule.bodies
-        tensor, self._can_stop = self._memory.resolver(block), graph.can_stop
+        self.memory = Memory(plan, mirror_generators=False, in_place=())
+        (block,), (self._layout,) = plan.schedule.bodies, plan.schedule.tree.roots
+        tensor, self._can_stop = self.memory.resolver(block), graph.can_stop
         if graph.can_stop:
             self._alive, self._count = tensor(graph.alive), tensor(graph.count)
         self._position, self._packed = tensor(step.position), tensor(step.packed)
@@ -71,14 +71,10 @@ class DeviceGraphProgram:
         lent: Lent = NOTHING_LENT,
     ) -> Stop:
         """As `Program.run`."""
-        memory, stays = self._memory, output.device in (None, self._packed.device)
-        room = output.steps if stays else STEPS_PER_DOWNLOAD
-        if memory.attach(snapshot, layout, lent) or room > len(self._rows):
-            self._bind(max(room, SPARE_BYTES // len(self._packed) if stays else 0))
+        memory, stays = self.memory, output.device in (None, self._packed.device)
+        self.prepare(snapshot, layout, output, lent)
         memory.binding(layout).copy_in(carry, snapshot)
-        if self._can_stop:
-            self._alive.fill_(True)
-            self._count.zero_()
+        self._begin()
         states, at, error = memory.generators.states(), start, None
         while at < output.steps and error is None:
             count, error = self._advance(min(len(self._rows), output.steps - at))
@@ -97,12 +93,46 @@ class DeviceGraphProgram:
         data = memory.binding(layout).copy_out(snapshot, taken > 0)
         return Stop(start + taken, data, layout, [], error)
 
+    def prepare(
+        self, snapshot: Snapshot, layout: Layout, output: OutputBuffer, lent: Lent = NOTHING_LENT
+    ) -> None:
+        """Bind it to the present state, and make room for an output."""
+        stays = output.device in (None, self._packed.device)
+        room = output.steps if stays else STEPS_PER_DOWNLOAD
+        if self.memory.attach(snapshot, layout, lent) or room > len(self._rows):
+            self._bind(max(room, SPARE_BYTES // len(self._packed) if stays else 0))
+
+    def entry(self, layout: Layout) -> int | None:
+        return 0 if layout == self._layout else None
+
+    def step_once(self, entry: int) -> Layout | None:
+        """As `Program.step_once`. The step's row is in `row`."""
+        if not all(launcher.checked for launcher in self._launchers):
+            return None
+        self._begin()
+        states = self.memory.generators.states() if self._can_stop else []
+        self._advance(1)
+        if not self._can_stop or int(self._count):
+            return self._layout
+        for generator, state in states:
+            generator.set_state(state)
+        return None
+
+    def row(self, output: OutputBuffer) -> list[Tensor]:
+        """Where `step_once` leaves each entry of its row."""
+        return [column[0] for column in self._columns(self._packed.unsqueeze(0))]
+
     def stop_soon(self) -> bool:
         """Its launches take little time, so the run may as well end as planned."""
         return True
 
     def last_calls(self) -> list[RecordedCall]:
         return []
+
+    def _begin(self) -> None:
+        if self._can_stop:
+            self._alive.fill_(True)
+            self._count.zero_()
 
     def _advance(self, steps: int) -> tuple[int, Miscompiled | None]:
         """Run steps into the first rows. It runs fewer only if generated code is found wrong."""
@@ -136,7 +166,7 @@ class DeviceGraphProgram:
             then.append(partial(words.index_copy_, 0, self._position, row))
         grouped = itertools.groupby(self._plan.schedule.runs(), lambda run: run.accelerator)
         groups = [list(runs) for _, runs in grouped]
-        options = (self._memory, self._checks, self._on_failure)
+        options = (self.memory, self._checks, self._on_failure)
         self._launchers = [Launcher(runs, *options) for runs in groups[:-1]]
         self._launchers.append(Launcher(groups[-1], *options, then=then))
         self._replay_many = None

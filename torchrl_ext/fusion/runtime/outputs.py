@@ -61,9 +61,9 @@ class OutputBuffer:
             self.irregular_rows[step] = row.clone()
 
     def write_tensors(self, step: int, tensors: list[Tensor]) -> None:
-        dim = self.dim
-        for column, tensor in zip(self.columns, tensors, strict=True):
-            column.select(dim, step).copy_(tensor.detach())
+        if tensors:  # One launch, if this is the only step and all have one dtype.
+            rows = [column.select(self.dim, step) for column in self.columns]
+            torch._foreach_copy_(rows, [tensor.detach() for tensor in tensors])
 
     def write_steps(self, first: int, tensors: list[Tensor]) -> None:
         """Several rows, stacked along a first dimension."""

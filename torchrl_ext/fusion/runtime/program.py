@@ -185,6 +185,10 @@ class Program:
             generators.push()
         return self._layouts[cursor.finished] if cursor.step else None
 
+    def row(self, output: OutputBuffer) -> list[Tensor]:
+        """Where `step_once` leaves each entry of its row."""
+        return [column[0] for column in output.columns]
+
     def stop_soon(self) -> bool:
         """Make the run end with this step, unless it is waiting for a callback."""
         self._cursor.stop = min(self._cursor.stop, self._cursor.step + 1)

@@ -8,26 +8,27 @@ import torch
 from torch import Tensor
 
 from torchrl_ext.fusion.ir.traces import Layout
+from torchrl_ext.fusion.ir.tree import Tree
+from torchrl_ext.fusion.runtime.device_graph import DeviceGraphProgram
 from torchrl_ext.fusion.runtime.outputs import OutputBuffer
 from torchrl_ext.fusion.runtime.program import Program
 from torchrl_ext.fusion.state.snapshot import Snapshot
 
 
 class SingleSteps:
-    """For a program on the CPU with no carry and no callback.
+    """For a program with no carry and no callback.
 
     Attributes:
         row: The tensors of the last step's row, by name. The next step overwrites them.
     """
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program | DeviceGraphProgram, tree: Tree) -> None:
         self.program, self._output = program, OutputBuffer(1)
-        self._output.takes(spec := program.tree.row_spec)
-        names = (name for name, _ in spec.entries)
-        self.row: dict[str, Tensor] = {
-            name: column[0] for name, column in zip(names, self._output.columns, strict=True)
-        }
-        self._rebinds = bool(program.tree.rebound)
+        self._output.takes(tree.row_spec)
+        names = (name for name, _ in tree.row_spec.entries)
+        self.row: dict[str, Tensor] = dict(zip(names, program.row(self._output), strict=True))
+        self._has_copies = bool(tree.accelerators)
+        self._copies_in = self._has_copies or bool(tree.rebound)
         self._layout: Layout | None = None
         self._pid = 0
 
@@ -48,9 +49,12 @@ class SingleSteps:
             self._layout, self._entry = layout, entry
             self._binding = program.memory.binding(layout)
             self._pid = os.getpid() if torch.get_num_threads() > 1 else 0  # A fork has no pool.
-        if self._rebinds:
+        if self._copies_in:
             self._binding.copy_in([], snapshot)
-        return program.step_once(self._entry)
+        ended_in = program.step_once(self._entry)
+        if self._has_copies and ended_in is not None:
+            program.memory.transfers(ended_in).after_run()
+        return ended_in
 
     def renew_slots(self, layout: Layout, snapshot: Snapshot) -> None:
         """Give the rebound slots new tensors, after a step that has ended in this layout."""

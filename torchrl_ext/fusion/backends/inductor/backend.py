@@ -29,10 +29,10 @@ from torchrl_ext.fusion.ir.ops import Buffer, Op
 OPTIONS = {
     "deterministic": True,  # Otherwise timing picks a reduction's blocks, and so how it rounds.
     "emulate_precision_casts": True,  # Round bfloat16 where the uncompiled ops do.
+    "loop_ordering_after_fusion": False,  # It fails on an optimiser's foreach ops in torch 2.11.
     "shape_padding": False,  # It decides by timing, and adds launches.
     "size_asserts": False,  # The sizes are fixed.
     "triton.cudagraphs": False,  # The runtime captures whole steps.
-    "triton.mix_order_reduction": False,  # With it, torch 2.11 fails on many backward passes.
 }
 SECONDS_BEFORE_NOTICE = 3
 

@@ -18,7 +18,7 @@ from torchrl_ext.fusion.ir import schemas
 from torchrl_ext.fusion.ir.ops import Buffer, Constant, Op, View, map_views, on_cpu
 
 ALIGNMENT = 16  # Compiled kernels take their arguments to be aligned like this.
-THIN = int(__import__("os").environ.get("X_THIN", 4))
+THIN, LONGEST_SUM = 8, 512  # For a matrix multiplication that is written out.
 _VARIANCES = {"var", "std", "var_mean", "std_mean", "native_layer_norm"}
 
 
@@ -138,12 +138,14 @@ def _call(op: Op, memory: _Memory) -> list[Any]:
 def _is_thin_matmul(op: Op, args: list[Any], kwargs: dict[str, Any]) -> bool:
     """As in a network's first and last layers. Written out, it fuses with the ops around it.
 
-    A library takes up to four launches for one. Half precision would round each product.
+    A library takes up to four launches for one, but is far better at long sums, as over a batch.
+    In half precision, each product would be rounded.
     """
     if op.target not in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default) or kwargs:
         return False
     left, right = args[-2:]
-    return left.dtype is torch.float32 and min(*left.shape, *right.shape) <= THIN
+    is_thin = min(*left.shape, *right.shape) <= THIN and len(right) <= LONGEST_SUM
+    return is_thin and left.dtype is torch.float32
 
 
 def _shifted_variance(op: Op, args: list[Any], kwargs: dict[str, Any]) -> list[Any]:
