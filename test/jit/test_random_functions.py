@@ -6,14 +6,11 @@ import time
 from collections import Counter
 
 import pytest
-from support.functions import Run, draw_program, source_of
-from support.twins import Plain, assert_same
+from support.functions import check_program, draw_program, source_of
 
-from torchrl_ext import fuse
 from torchrl_ext.fusion import Options
 
 REPLAYED = "the whole function runs as one graph"
-OUR_FAULTS = ("tracing failed", "cannot see", "cannot be", "a replay of the step")
 
 
 def check(seed):
@@ -22,20 +19,6 @@ def check(seed):
 
 def check_split(seed):
     return check_program(*draw_program(seed, awkward=1.5), readable=True)
-
-
-def check_program(source, script, readable=False):
-    """Returns the reason in the last call's plan."""
-    plain, ours = Run(source, Plain), Run(source, fuse, readable)
-    for i, line in enumerate(script):
-        try:
-            assert_same(ours.execute(line), plain.execute(line))
-            assert not any(words in ours.function.plan.reason for words in OUR_FAULTS)
-        except AssertionError as error:
-            lines = "\n".join(each for each in script[: i + 1] if each != "pass")
-            error.add_note(f"{ours.function.plan}\n{source}\n{lines}")
-            raise
-    return ours.function.plan.reason
 
 
 @pytest.mark.parametrize("first", range(0, 48, 12))

@@ -19,6 +19,10 @@ from tensordict import TensorDict
 from torch import nn
 from torchrl.data import LazyTensorStorage, ReplayBuffer
 
+from support.twins import Plain, assert_same
+from torchrl_ext import fuse, resolve_device
+
+OUR_FAULTS = ("tracing failed", "cannot see", "cannot be", "a replay of the step")
 # Each may use the world `w` and the arguments `x`, `n`, `info` and `data`. `out` is the result.
 FUSIBLE = [
     "loss = w.loss(x); w.optimizer.zero_grad(); loss.backward(); w.optimizer.step()",
@@ -196,8 +200,10 @@ class World:
         self.rows, self.last, self.alpha = torch.randn(3, 4, 3), None, torch.ones(1)
         self.note = {"row": torch.ones(3)}
         self.lock, self.ticks = threading.Lock(), iter(range(10**6))
-        self.generator = torch.Generator().manual_seed(1)
-        self.buffer = ReplayBuffer(storage=LazyTensorStorage(16), batch_size=2)
+        self.generator = torch.Generator(torch.get_default_device()).manual_seed(1)
+        self.buffer = ReplayBuffer(
+            storage=LazyTensorStorage(16, device=self.h.device), batch_size=2
+        )
         self.buffer.extend(torch.randn(4, 3))
 
     def loss(self, x):
@@ -269,13 +275,14 @@ class Run:
             linecache.cache[path] = len(source), None, source.splitlines(True), path
         exec(compile(source, path, "exec"), self.scope)
         self.function = self.scope["f"] = wrap(self.scope["f"])
-        self.generators = torch.get_rng_state(), random.Random(0).getstate()
+        self.default = resolve_device(torch.get_default_device()).default_generator()
+        self.generators = self.default.get_state(), random.Random(0).getstate()
         self.numpy = np.random.RandomState(0).get_state()
         self.held, self.versions = collections.deque(maxlen=6), {}
 
     def execute(self, line):
         """Run a line of the script, and describe all that there is afterwards."""
-        torch.set_rng_state(self.generators[0])
+        self.default.set_state(self.generators[0])
         random.setstate(self.generators[1])
         np.random.set_state(self.numpy)
         error = None
@@ -288,7 +295,7 @@ class Run:
                 exec(line, self.scope)
             except Exception as raised:
                 error = type(raised)
-        self.generators = torch.get_rng_state(), random.getstate()
+        self.generators = self.default.get_state(), random.getstate()
         self.numpy = np.random.get_state()
         told = [(str(w.message), w.lineno) for w in caught if str(w.message) == "high"]
         return self._describe(), error, printed.getvalue(), told, list(self.records)
@@ -334,3 +341,17 @@ class Run:
             items = enumerate(value) if isinstance(value, list | tuple) else value.items()
             return type(value), {key: self._view(item, seen, storages) for key, item in items}
         return type(value), value
+
+
+def check_program(source, script, readable=False):
+    """Returns the reason in the last call's plan."""
+    plain, ours = Run(source, Plain), Run(source, fuse, readable)
+    for i, line in enumerate(script):
+        try:
+            assert_same(ours.execute(line), plain.execute(line))
+            assert not any(words in ours.function.plan.reason for words in OUR_FAULTS)
+        except AssertionError as error:
+            lines = "\n".join(each for each in script[: i + 1] if each != "pass")
+            error.add_note(f"{ours.function.plan}\n{source}\n{lines}")
+            raise
+    return ours.function.plan.reason
