@@ -9,7 +9,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.twins import Learner, assert_same, batches, compare
+from support.twins import Learner, Plain, assert_same, batches, compare, run_fused
 from tensordict import TensorDict
 
 from torchrl_ext import UsageError, fuse
@@ -254,3 +254,34 @@ def test_a_result_may_be_an_object_that_the_call_has_replaced():
         return results, swap.map(torch.randn(4, 2))
 
     compare(script)
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda z: z.conj(),
+        lambda z: z.conj().imag,
+        lambda z: (z * z.conj()).real,
+        lambda z: (y := z * 2, y.conj()),
+        lambda z: (y := z * 2, y.imag),
+        lambda z: (y := z.abs(), y.view(torch.uint8)),
+    ],
+)
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_a_view_that_is_more_than_its_strides_keeps_its_values(view, is_kept, uncompiled):
+    def script(wrap):
+        state = {"kept": view(torch.ones(3, dtype=torch.complex64))}
+
+        @wrap
+        def function(z):
+            if is_kept:
+                state["kept"] = view(z)
+            return z.abs() * 2 + 1, None if is_kept else view(z)
+
+        return [(function(torch.randn(3, dtype=torch.complex64)), state["kept"]) for _ in range(8)]
+
+    torch.manual_seed(0)
+    expected = script(Plain), torch.rand(1)
+    actual, (function,), _ = run_fused(script)
+    assert_same(actual, expected)
+    assert "failed" not in function.plan.reason

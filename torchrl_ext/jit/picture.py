@@ -248,6 +248,7 @@ class Picture:
             steps = zip(tensor.shape, tensor.stride(), strict=True)
             self.facts[f"the strides of {path}"] = [stride for size, stride in steps if size > 1]
             self.facts[f"the history of {path}"] = tensor.requires_grad, is_leaf(tensor)
+            self.facts[f"the conjugation of {path}"] = tensor.is_conj(), tensor.is_neg()
             self.facts[f"the inference mode of {path}"] = tensor.is_inference()
             self.facts[f"the attributes of {path}"] = type(tensor), list(vars(tensor))
             self.facts[f"the memory of {path}"] = self._place_of(path, tensor, is_grad)

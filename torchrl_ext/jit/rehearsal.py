@@ -279,6 +279,7 @@ class Rehearsal:
                 groups[storage_id(leaf)].append(leaf)
                 self._step.graph.check_kept(leaf, "a result")
         for key, group in groups.items():
+            _check_alike(group)
             if key not in self._homes and (group[1:] or not group[0].is_contiguous()):
                 first = min(int(each.storage_offset()) for each in group)
                 length = max(int(each.storage_offset()) + extent(each) for each in group) - first
@@ -300,10 +301,7 @@ class Rehearsal:
         if not homes:
             return Leaf("column", self._column(leaf), None, history)
         home, base = homes[0]
-        if base.dtype != leaf.dtype:
-            raise Unfusable(
-                "it returns the same memory in two dtypes. Keep to tensors of their own"
-            )
+        _check_alike([base, leaf])
         view = leaf.storage_offset() - base.storage_offset(), tuple(leaf.shape), leaf.stride()
         if history is INFERENCE and home.home != "column":  # That goes by its base.
             history = None
@@ -358,3 +356,11 @@ def _refers_to_given(structure: Any, given: int) -> bool:
         case tuple():
             return any(_refers_to_given(part, given) for part in structure)
     return False
+
+
+def _check_alike(views: list[Tensor]) -> None:
+    """A replay makes one view from another by its offset, sizes and strides, and nothing else."""
+    if len({each.dtype for each in views}) > 1:
+        raise Unfusable("it returns the same memory in two dtypes. Keep to tensors of their own")
+    if any(each.is_conj() or each.is_neg() for each in views):
+        raise Unfusable("it returns a lazy conjugate. Use torch.conj_physical()")
