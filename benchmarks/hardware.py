@@ -29,11 +29,11 @@ ROUNDS = (
     ("basics", "inductor", "compile_ppo", "compile_collect"),
     ("rates",),
     ("training", "algorithms", "tests", "inductor_algorithms", "compile_large"),
-    ("large_rates",),
+    ("update_rates", "large_rates"),
 )
 SECTIONS = [section for sections in ROUNDS for section in sections]
 NEED_INDUCTOR = {name for name in SECTIONS if name.startswith(("inductor", "compile"))}
-LARGE = {"compile_large", "large_rates"}
+LARGE = {"compile_large", "update_rates", "large_rates"}
 # The share of the time left that a round may take, so that one hang does not cost all later ones.
 ROUND_SHARE = 0.75
 

@@ -25,10 +25,11 @@ import rows
 import speed
 import tasks
 import torch
+import updates
 import workloads
 from hardware_usage import Usage
 
-from torchrl_ext import SyncDataCollector, resolve_device, train
+from torchrl_ext import SyncDataCollector, fuse, resolve_device, train
 from torchrl_ext.devices import CPU, interop
 from torchrl_ext.devices.resolve import available_devices
 from torchrl_ext.devices.selftest import unusable_accelerators
@@ -38,6 +39,7 @@ from torchrl_ext.training.selftest import BRIEF_CASES, CASES, checks_of, inducto
 ROOT = Path(__file__).parents[1]
 # The numbers of envs to collect from and to train on.
 QUICK, USUAL, LARGE = (4, 4), (4096, 1024), (262_144, 32_768)
+WIDTH = 256  # Of the networks in the updates that are timed.
 
 
 class Skipped(Exception):
@@ -181,6 +183,23 @@ def ppo_row(device, num_envs):
     return rows.ppo(tasks.PENDULUM, num_envs, str(device)).contenders
 
 
+def update_row(name, device, width):
+    """TorchRL's own loss with Adam, one update in a call."""
+
+    def contender(wrap):
+        update, draw, _ = updates.build(name, width, device.torch)
+        update, batches = wrap(update), [draw().to(device.torch) for _ in range(4)]
+
+        def run():
+            for batch in batches:
+                update(batch.copy())  # Losses write into their argument.
+            return len(batches) * updates.BATCH[name]
+
+        return run
+
+    return {"ours": partial(contender, fuse), "TorchRL": partial(contender, lambda plain: plain)}
+
+
 def with_inductor(mode, set_up):
     """Sets up a contender that has this mode at each call, as a trainer reads it in its first."""
 
@@ -204,12 +223,14 @@ def on_jax(device, set_up):
 
 def compare(device, quick, row):
     """The rate of each contender, and for ours the back end that the rate was measured on."""
-    contenders = {"ours": partial(with_inductor, "auto", row["ours"])}
+    contenders = {"ours": partial(with_inductor, "on", row["ours"])}
     backends = {"ours": fastest_backend(device)}
     if device.has_inductor():
         contenders["ours, without Inductor"] = partial(with_inductor, "off", row["ours"])
         backends["ours, without Inductor"] = "eager"
-    contenders |= {"TorchRL": row["TorchRL"], "JAX": partial(on_jax, device, row["JAX"])}
+    contenders["TorchRL"] = row["TorchRL"]
+    if "JAX" in row:
+        contenders["JAX"] = partial(on_jax, device, row["JAX"])
     rounds, warm_ups = (1, 1) if quick else (5, 4)
     ran, problems = {}, []
     with device.activate(), Usage().watching() as usage, redirect_stdout(StringIO()) as output:
@@ -244,6 +265,13 @@ def rates(device, quick):
     return rates_at(QUICK if quick else USUAL, device, quick)
 
 
+def update_rates(device, quick):
+    def measure(name):
+        return compare(device, quick, update_row(name, device, WIDTH))
+
+    return {f"fuse on {name}, {WIDTH} wide": partial(measure, name) for name in ("ppo", "sac")}
+
+
 def large_rates(device, quick):
     return rates_at(LARGE, device, quick)
 
@@ -275,7 +303,7 @@ SECTIONS = {
     each.__name__: each
     for each in (
         *(devices, basics, inductor, algorithms, inductor_algorithms, training, tests),
-        *(compile_collect, compile_ppo, compile_large, rates, large_rates),
+        *(compile_collect, compile_ppo, compile_large, rates, update_rates, large_rates),
     )
 }
 

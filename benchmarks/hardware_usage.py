@@ -21,11 +21,13 @@ class Usage:
     def describe(self):
         """How many programs ran on each back end, and how often a captured graph was replayed.
 
-        A program is "eager" only if it has no generated code at all.
+        A program is "eager" only if it has no generated code at all. What the host does beside an
+        accelerator does not count.
         """
         programs = Counter()
         for schedule in self._schedules.values():
-            names = {run.backend.name for run in schedule.runs() if run.backend.generates_code}
+            runs = [run for run in schedule.runs() if run.accelerator] or schedule.runs()
+            names = {run.backend.name for run in runs if run.backend.generates_code}
             programs.update(names or ["eager"])
         return {"programs": dict(programs), "graph_replays": self._replays}
 
@@ -45,7 +47,9 @@ class Usage:
     def watching(self):
         with ExitStack() as stack:
             for cls in (Program, DeviceGraphProgram):
-                stack.enter_context(mock.patch.object(cls, "run", self._noting(cls.run)))
+                for name in ("run", "step_once"):
+                    noted = self._noting(getattr(cls, name))
+                    stack.enter_context(mock.patch.object(cls, name, noted))
             capture = self._counting(Accelerator.capture)
             stack.enter_context(mock.patch.object(Accelerator, "capture", capture))
             yield self

@@ -162,5 +162,9 @@ def test_with_inductor(card, network, optimiser, counts, monkeypatch):
     monkeypatch.setenv("TORCHRL_EXT_INDUCTOR", "on")
     monkeypatch.setenv("CUDA_STAND_IN_VALUES", "triton" if network == "lstm" else "torch")
     monkeypatch.setattr(backend, "_compiled", {})
-    assert "Inductor" not in check(card, NETWORKS[network], OPTIMISERS[optimiser], counts)
+    # Adam magnifies rounding: plain float32 leaves this transformer 1e-4 from float64's weights.
+    scale = 0.1 if network == "attention" else 1.0
+    assert "Inductor" not in check(
+        card, NETWORKS[network], OPTIMISERS[optimiser], counts, None, scale
+    )
     assert backend._compiled
