@@ -206,3 +206,12 @@ def test_a_run_directory_of_format_2_still_opens(name):
     (was,), (own,) = (torch.load(f"old/checkpoints/{n:012d}.pt")["ranks"] for n in (32, 64))
     assert own["envs"]["tensors"].keys() == was["envs"]["tensors"].keys(), "see STORED_NAMES"
     assert name != "td3" or len(saved_buffers("old")[0]["reward"]) == 64 - 2 * 2
+
+
+@pytest.mark.parametrize(
+    ("every", "batch", "interval"),
+    [(None, 2048, 250_000), (None, 32_768, 50 * 32_768), (1000, 32_768, 1000), (0, 64, 0)],
+)
+def test_checkpoints_are_at_least_fifty_iterations_apart_by_default(every, batch, interval):
+    config = load_config("ppo", [("checkpoint.every_frames", every)])
+    assert config.checkpoint.interval(batch) == interval

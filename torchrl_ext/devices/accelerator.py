@@ -5,8 +5,8 @@ from __future__ import annotations
 import gc
 import os
 import warnings
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from importlib import import_module
 from typing import Any, ClassVar, Self
 
@@ -118,8 +118,19 @@ class Accelerator(Device):
                     graph.register_generator_state(generator)
         # Not the `graph` context, which synchronises the current card and, if the capture fails,
         # leaves its stream current. Garbage may hold an old graph, whose end breaks a capture.
-        with NO_GARBAGE_COLLECTION, stream:
+        with NO_GARBAGE_COLLECTION, self._alone(), stream:
             self._capture_into(graph, work)
+
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        """No replay runs beside the start of a capture.
+
+        All graphs read a generator's offset from one tensor, which a capture zeroes on its own
+        stream. A replay that was still running would draw the first numbers of the seed again.
+        """
+        self.synchronize()
+        yield
+        self.synchronize()
 
     def _capture_into(self, graph: Any, work: Callable[[], None]) -> None:
         graph.capture_begin(**self.capture_options)

@@ -131,5 +131,5 @@ def test_rows_are_kept_without_index_copy_where_nothing_is_captured(monkeypatch)
 
 def test_an_unknown_mode_is_refused(monkeypatch):
     monkeypatch.setenv("TORCHRL_EXT_INDUCTOR", "yes")
-    with pytest.raises(UsageError, match="must be auto, off or cpu, not 'yes'"):
+    with pytest.raises(UsageError, match="must be auto, on, off or cpu, not 'yes'"):
         SyncDataCollector(make_env("torch:CartPole"), frames_per_batch=4, fuse=True)

@@ -1,5 +1,6 @@
 """The Metal and Triton source that Inductor writes for our kernels. None of it is run."""
 
+import re
 from functools import partial
 
 import launches
@@ -32,6 +33,16 @@ def test_a_sum_of_many_tensors_fits_metal_only_because_of_the_limit(monkeypatch)
     assert most_buffers(kernels) <= KERNEL_BUFFERS
     monkeypatch.setattr(Mps, "inductor_options", {})
     assert most_buffers(kernels) > KERNEL_BUFFERS
+
+
+@pytest.mark.parametrize(("envs", "apart"), [(256, False), (4096, True)])
+def test_elementwise_work_stays_out_of_a_long_reduction_to_one_value(envs, apart):
+    def step(x):
+        return [x.sin(), (x > 1).any()]
+
+    (kernel,) = kernels_of(partial(fused_rows, step, [torch.ones(envs)]))
+    reductions = re.findall(r"def triton_(?:red|per)_.*?\'\'\'", launches.triton_code(kernel), re.S)
+    assert reductions and apart == all("sin(" not in each for each in reductions)
 
 
 def test_triton_reductions_are_not_tuned_by_timing():

@@ -71,3 +71,15 @@ def test_parts_of_a_buffer_that_do_not_overlap_are_separate_aligned_arguments():
     inputs = TensorFunction(g.nodes, set()).inputs
     assert [(view.offset, *view.size) for view in inputs] == [(0, 6), (16, 5)]
     assert {view.buffer for view in inputs} == {Buffer("state", 0, CPU)}
+
+
+@pytest.mark.parametrize(
+    ("rows", "inner", "columns", "is_written_out"),
+    [(12, 3, 12, True), (12, 40, 1, True), (9, 9, 9, False), (1, 513, 2, False)],
+)
+def test_only_a_thin_matrix_multiplication_is_written_out(rows, inner, columns, is_written_out):
+    sizes = {"bias": [columns], "left": [rows, inner], "right": [inner, columns]}
+    g = Graph(state := {name: torch.randint(-4, 5, size).float() for name, size in sizes.items()})
+    results = [g.op(aten.mm.default, g.left, g.right)]
+    results.append(g.op(aten.addmm.default, g.bias, g.left, g.right))
+    assert ("mm" not in check(g, state, results)) == is_written_out

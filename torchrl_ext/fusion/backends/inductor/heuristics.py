@@ -22,6 +22,8 @@ class Heuristics(InductorChoices):
         if node1.is_reduction() != node2.is_reduction():
             reduction, other = (node1, node2) if node1.is_reduction() else (node2, node1)
             outputs, inputs = reduction.group[1]
-            if outputs < FEW_OUTPUTS and inputs > MANY_INPUTS and other.group[1] != (outputs, 1):
+            is_triton = not isinstance(outputs, tuple)  # C++ has the sizes of its loops there.
+            is_narrow = is_triton and outputs < FEW_OUTPUTS and inputs > MANY_INPUTS
+            if is_narrow and other.group[1] != (outputs, 1):
                 return False
         return InductorChoices.can_fuse(scheduler, node1, node2, shared_data_score)
