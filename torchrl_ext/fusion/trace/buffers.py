@@ -98,8 +98,10 @@ class Buffers:
 
     def view(self, tensor: Tensor, where: SourceLine = UNKNOWN_LINE) -> View:
         if not is_plain(tensor) or tensor.is_conj() or tensor.is_neg():
-            kind = "a lazy conjugate" if is_plain(tensor) else "sparse, nested or of a subclass"
-            self._refuse(f"{where} uses a tensor that is {kind}")
+            if is_plain(tensor):
+                self._refuse(f"{where} uses a lazy conjugate")
+            else:
+                self._refuse(f"{where} uses a tensor that is sparse, nested or of a subclass")
             return View.dense(Buffer("temp", -1, tensor.device), tensor.dtype, ())
         if tensor not in self:
             self.note_state()
