@@ -220,10 +220,10 @@ class Adapter(EnvBase):
 
     def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
         mask = None if tensordict is None else tensordict.get("_reset", None)
-        everyone = torch.ones(self.batch_size, dtype=torch.bool, device="cpu")
-        mask = everyone if mask is None else mask.reshape(-1)
+        if mask is None:
+            mask = torch.ones(self.batch_size, dtype=torch.bool, device="cpu")
         out = self.columns(reward=False)
-        self.reset_into(self.view(mask.to(self.home.torch)), self._views(out))
+        self.reset_into(self.view(mask.reshape(-1).to(self.home.torch)), self._views(out))
         return self._result(out)
 
     def _write(self, columns: Columns, observation: Any, info: Any, rows: Any) -> None:

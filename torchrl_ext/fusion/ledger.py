@@ -86,7 +86,7 @@ class Ledger:
 
     @property
     def run_length(self) -> float:
-        """A function's is not known, so it is taken to be endless."""
+        """In steps. A function's is not known, so it is guessed from the calls so far."""
         if self.options.set_up is SetUp.IF_AFFORDABLE:
             return self.steps + max(FUTURE * self.steps, self.promised)
         return self.steps + self.steps_ahead

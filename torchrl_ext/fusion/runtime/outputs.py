@@ -62,7 +62,8 @@ class OutputBuffer:
 
     def write_tensors(self, step: int, tensors: list[Tensor]) -> None:
         if tensors:  # One launch, if this is the only step and all have one dtype.
-            rows = [column.select(self.dim, step) for column in self.columns]
+            dim = self.dim
+            rows = [column.select(dim, step) for column in self.columns]
             torch._foreach_copy_(rows, [tensor.detach() for tensor in tensors])
 
     def write_steps(self, first: int, tensors: list[Tensor]) -> None:

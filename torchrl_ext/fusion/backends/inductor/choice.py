@@ -11,8 +11,8 @@ from torchrl_ext.fusion.ir.tree import Tree
 
 VARIABLE = "TORCHRL_EXT_INDUCTOR"
 
-# On an H100, compiling pays after 13,000 to 240,000 steps. Without a device graph a launch costs
-# about ten times as much, from which the second number is estimated.
+# By its rates on an H100, compiling pays after 13,000 to 240,000 steps. Without a device graph a
+# launch costs about ten times as much, from which the second number is estimated.
 STEPS_WITH_CAPTURE = 50_000
 STEPS_WITHOUT_CAPTURE = 5_000
 
