@@ -33,8 +33,13 @@ from torchrl_ext import SyncDataCollector, fuse, resolve_device, train
 from torchrl_ext.devices import CPU, interop
 from torchrl_ext.devices.resolve import available_devices
 from torchrl_ext.devices.selftest import unusable_accelerators
-from torchrl_ext.training import selftest
-from torchrl_ext.training.selftest import BRIEF_CASES, CASES, checks_of, inductor_checks_of
+from torchrl_ext.training.preflight import selftest
+from torchrl_ext.training.preflight.selftest import (
+    BRIEF_CASES,
+    CASES,
+    checks_of,
+    inductor_checks_of,
+)
 
 ROOT = Path(__file__).parents[1]
 # The numbers of envs to collect from and to train on.

@@ -15,8 +15,8 @@ import torch
 
 from torchrl_ext import train
 from torchrl_ext.cluster.sweep_dir import Reports
-from torchrl_ext.training.reporting import plot
-from torchrl_ext.training.tables import read_rows
+from torchrl_ext.runs.plots import plot
+from torchrl_ext.runs.tables import read_rows
 
 FIRST_SEED = 101  # Tuning has used seeds under 100.
 SMALL = ("ppo/cartpole", "dqn/cartpole", "ppo/pendulum", "sac/pendulum", "td3/pendulum")

@@ -119,7 +119,7 @@ def newton():
 
 
 def helpers():
-    from torchrl_ext.training.tables import read_rows
+    from torchrl_ext.runs.tables import read_rows
 
     # The learner waits while its helpers step, so two cores serve it and two helpers.
     os.environ["RAY_OVERRIDE_RESOURCES"] = '{"CPU": 3}'

@@ -19,6 +19,8 @@ cli
 api explain
 cluster
 training
+deployment
+runs
 algorithms collectors
 modules envs jit
 fusion distributed

@@ -9,12 +9,12 @@ if TYPE_CHECKING:
     from torchrl_ext.algorithms.custom import Algorithm
     from torchrl_ext.api import load_policy, train, tune
     from torchrl_ext.collectors import SyncDataCollector, rollout
+    from torchrl_ext.deployment.trained_policy import TrainedPolicy
     from torchrl_ext.devices import Device, resolve_device
     from torchrl_ext.envs import make_env, wrap_env
     from torchrl_ext.fusion import Plan
     from torchrl_ext.jit import FusedFunction, fuse
     from torchrl_ext.training.callbacks import Iteration
-    from torchrl_ext.training.playing import TrainedPolicy
 
 __all__ = [
     "Algorithm",
@@ -41,7 +41,7 @@ __getattr__ = exports(
     {
         "Algorithm": "algorithms.custom",
         "Iteration": "training.callbacks",
-        "TrainedPolicy": "training.playing",
+        "TrainedPolicy": "deployment.trained_policy",
         "load_policy": "api",
         "Device": "devices",
         "FusedFunction": "jit",

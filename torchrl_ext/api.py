@@ -19,9 +19,9 @@ from torchrl_ext.errors import UsageError
 if TYPE_CHECKING:
     import torch
 
+    from torchrl_ext.deployment.trained_policy import TrainedPolicy
     from torchrl_ext.devices import Device
     from torchrl_ext.training.callbacks import Iteration
-    from torchrl_ext.training.playing import TrainedPolicy
 
 
 def train(
@@ -83,11 +83,11 @@ def load_policy(
         >>> load_policy(summary["run_dir"])([1.0, 0.0, 0.0]).shape
         (1,)
     """
+    from torchrl_ext.deployment.trained_policy import TrainedPolicy
+    from torchrl_ext.deployment.trained_run import TrainedRun
     from torchrl_ext.devices import resolve_device
     from torchrl_ext.devices.cpu import cpu_by_default
     from torchrl_ext.seeds import keeping_generators
-    from torchrl_ext.training.playing import TrainedPolicy
-    from torchrl_ext.training.trained import TrainedRun
 
     with keeping_generators(), cpu_by_default():
         run = TrainedRun(Path(source), (overrides or {}).items())

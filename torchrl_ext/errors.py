@@ -70,6 +70,10 @@ class RunError(RuntimeError):
     """
 
 
+class SlowPathWarning(UserWarning):
+    """Something that was to be fused, compiled or captured runs in a slower way."""
+
+
 class PeerLost(RunError):
     """A collective failed, or ran out of time. `join_ranks` finds out why, and raises `Lost`."""
 

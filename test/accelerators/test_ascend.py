@@ -19,7 +19,7 @@ from torchrl_ext import SyncDataCollector, fuse, train
 from torchrl_ext.devices import npu as npu_device
 from torchrl_ext.fusion.backends.inductor import backend
 from torchrl_ext.fusion.ir import dispatcher
-from torchrl_ext.training import selftest
+from torchrl_ext.training.preflight import selftest
 
 pytestmark = [
     pytest.mark.accelerator,

@@ -8,7 +8,7 @@ from torchrl_ext import resolve_device
 from torchrl_ext.cli import main
 from torchrl_ext.devices import accelerator
 from torchrl_ext.devices.selftest import check_capture, check_streams, check_transfers
-from torchrl_ext.training.selftest import BRIEF_CASES, check_update
+from torchrl_ext.training.preflight.selftest import BRIEF_CASES, check_update
 
 pytestmark = pytest.mark.accelerator
 

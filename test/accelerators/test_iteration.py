@@ -11,7 +11,7 @@ from torchrl.envs import InitTracker, TransformedEnv
 
 from torchrl_ext import make_env, wrap_env
 from torchrl_ext.algorithms.minibatches import draw_order_
-from torchrl_ext.algorithms.ppo import PPO
+from torchrl_ext.algorithms.ppo.algorithm import PPO
 from torchrl_ext.collectors.resumable import ResumableCollector
 from torchrl_ext.config.loading import load_config
 from torchrl_ext.config.model import ModelConfig
@@ -171,7 +171,7 @@ def test_two_ranks_pool_what_one_would_see_of_both_batches(tmp_path):
     script.write_text("""
 import torch, warnings
 from torchrl_ext import make_env
-from torchrl_ext.algorithms.ppo import PPO
+from torchrl_ext.algorithms.ppo.algorithm import PPO
 from torchrl_ext.collectors.resumable import ResumableCollector
 from torchrl_ext.config.model import ModelConfig
 from torchrl_ext.config.ppo import PPOConfig

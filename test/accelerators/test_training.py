@@ -10,12 +10,12 @@ from support.launch import finish, torchrun
 from support.runs import saved_buffers
 
 from torchrl_ext import resolve_device, train
-from torchrl_ext.algorithms.replay import Replay
+from torchrl_ext.algorithms.off_policy.replay import Replay
 from torchrl_ext.config.off_policy import SACConfig
+from torchrl_ext.deployment.trained_run import TrainedRun
 from torchrl_ext.distributed import Ranks
-from torchrl_ext.training.evaluation import evaluate_run
-from torchrl_ext.training.tables import read_rows
-from torchrl_ext.training.trained import TrainedRun
+from torchrl_ext.runs.tables import read_rows
+from torchrl_ext.training.evaluation.evaluator import evaluate_run
 
 pytestmark = [pytest.mark.accelerator, pytest.mark.filterwarnings("error:torchrl_ext")]
 

@@ -9,7 +9,7 @@ from torchrl_ext.cli import main
 from torchrl_ext.devices import CPU, traps
 from torchrl_ext.fusion.backends.cpp import compiler
 from torchrl_ext.fusion.errors import CompileError
-from torchrl_ext.training import selftest
+from torchrl_ext.training.preflight import selftest
 
 pytestmark = pytest.mark.slow
 

@@ -3,7 +3,7 @@ import re
 import pytest
 from support.launch import finish, start
 
-from torchrl_ext.training.sizing import Trial, recommend
+from torchrl_ext.training.preflight.sizing import Trial, recommend
 
 pytestmark = pytest.mark.slow
 

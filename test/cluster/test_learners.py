@@ -16,7 +16,7 @@ from support.troubles import SMALL
 
 from torchrl_ext import train
 from torchrl_ext.functions import name_function
-from torchrl_ext.training.tables import read_rows
+from torchrl_ext.runs.tables import read_rows
 
 pytestmark = pytest.mark.extra("ray")
 TRAIN = ["-m", "torchrl_ext", "train"]

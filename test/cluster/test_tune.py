@@ -13,7 +13,7 @@ from support.launch import finish, start, wait_for
 from torchrl_ext import train, tune
 from torchrl_ext.cluster.sweep_dir import SweepDir
 from torchrl_ext.config.sweep import load_sweep
-from torchrl_ext.training.tables import read_rows
+from torchrl_ext.runs.tables import read_rows
 
 pytestmark = pytest.mark.extra("ray")
 

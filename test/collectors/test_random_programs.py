@@ -16,8 +16,8 @@ from support import pieces
 from support.compare import check_against_stock
 from torchrl.envs import Compose, TransformedEnv
 
-from torchrl_ext.collectors.plan import Planner
-from torchrl_ext.collectors.simulator import innermost
+from torchrl_ext.collectors.boundaries.simulator import innermost
+from torchrl_ext.collectors.planner import Planner
 
 
 def one(table):

@@ -17,7 +17,7 @@ from torchrl import envs
 from torchrl.envs import ExplorationType, GymEnv, SerialEnv, TransformedEnv, set_exploration_type
 
 from torchrl_ext import SyncDataCollector, UsageError, make_env, rollout
-from torchrl_ext.collectors import rollouts
+from torchrl_ext.collectors.rollouts import function as rollouts
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:torchrl_ext")]
 

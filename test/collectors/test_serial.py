@@ -8,7 +8,7 @@ from support.compare import assert_same, check_against_stock
 from torchrl import envs
 from torchrl.envs import GymEnv, GymWrapper, ParallelEnv, SerialEnv, TransformedEnv
 
-from torchrl_ext.collectors import parallel
+from torchrl_ext.collectors.boundaries import parallel
 from torchrl_ext.fusion import costs
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:torchrl_ext")]

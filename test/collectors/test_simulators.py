@@ -16,7 +16,7 @@ from torchrl import envs
 from torchrl.envs import ExplorationType, GymWrapper, SerialEnv, TransformedEnv
 
 from torchrl_ext import rollout, wrap_env
-from torchrl_ext.collectors.simulator import innermost
+from torchrl_ext.collectors.boundaries.simulator import innermost
 
 LATE = 9  # A step that is replayed, and the first at which an episode ends.
 

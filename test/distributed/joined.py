@@ -4,7 +4,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from torchrl_ext import make_env
-from torchrl_ext.algorithms.ppo import PPO
+from torchrl_ext.algorithms.ppo.algorithm import PPO
 from torchrl_ext.collectors.resumable import ResumableCollector
 from torchrl_ext.config.model import ModelConfig
 from torchrl_ext.config.ppo import PPOConfig

@@ -54,7 +54,10 @@ def test_only_a_pools_own_step_goes_unwatched(patched):
         env = wrap_env(simulator)
         collector = SyncDataCollector(env, frames_per_batch=400, total_frames=800, fuse=fuse)
         collector.set_seed(0)
-        assert (env.unguarded, collector.plan.path) == (not patched, "split" if fuse else "stock")
+        assert (env.is_unguarded(), collector.plan.path) == (
+            not patched,
+            "split" if fuse else "stock",
+        )
         return [*collector]
 
     for fast, plain in zip(collect(True), collect(False), strict=True):

@@ -12,7 +12,7 @@ from support.compare import assert_same
 from support.contract import Contract, classic, collect
 
 from torchrl_ext import SyncDataCollector, make_env, train, wrap_env
-from torchrl_ext.training.tables import read_rows
+from torchrl_ext.runs.tables import read_rows
 
 SHORT = {"max_episode_steps": 12}
 

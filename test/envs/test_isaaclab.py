@@ -12,8 +12,8 @@ from support.launch import ROOT, finish, start
 from torchrl.envs import StepCounter
 
 from torchrl_ext import UsageError, make_env, train, wrap_env
-from torchrl_ext.training.tables import read_rows
-from torchrl_ext.training.trained import TrainedRun
+from torchrl_ext.deployment.trained_run import TrainedRun
+from torchrl_ext.runs.tables import read_rows
 
 NAME, STAND_IN = "isaaclab:Isaac-Manager-v0", ROOT / "test" / "support" / "isaac"
 

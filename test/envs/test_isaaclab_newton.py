@@ -8,7 +8,7 @@ from support.contract import Case, Contract, Pusher
 from support.launch import ROOT
 
 from torchrl_ext import UsageError, make_env, train
-from torchrl_ext.training.tables import read_rows
+from torchrl_ext.runs.tables import read_rows
 
 pytestmark = [pytest.mark.extra("isaaclab"), pytest.mark.filterwarnings("error:torchrl_ext")]
 NAME, LIMIT, STEP_SECONDS = "isaaclab:Isaac-Cartpole", 8, 1 / 60

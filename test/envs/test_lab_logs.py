@@ -10,8 +10,8 @@ from torchrl.collectors import Collector
 from torchrl.envs import InitTracker, StepCounter
 
 from torchrl_ext import SyncDataCollector, train, wrap_env
-from torchrl_ext.envs.lab import LabEnv
-from torchrl_ext.training.tables import read_rows
+from torchrl_ext.envs.lab.env import LabEnv
+from torchrl_ext.runs.tables import read_rows
 
 pytestmark = pytest.mark.filterwarnings("error:torchrl_ext")
 both = pytest.mark.parametrize("mjlab", [False, True], ids=["isaaclab", "mjlab"])

@@ -8,9 +8,9 @@ from support.npu import HOST_READS
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchrl_ext import make_env, train, wrap_env
-from torchrl_ext.envs import lab_resets
-from torchrl_ext.training.tables import read_rows
-from torchrl_ext.training.trained import TrainedRun
+from torchrl_ext.deployment.trained_run import TrainedRun
+from torchrl_ext.envs.lab import resets as lab_resets
+from torchrl_ext.runs.tables import read_rows
 
 pytestmark = [pytest.mark.extra("mjlab"), pytest.mark.filterwarnings("error:torchrl_ext")]
 TASK, LIMIT = "Mjlab-Cartpole-Balance", 6

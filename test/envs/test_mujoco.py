@@ -16,7 +16,7 @@ from torchrl_ext import SyncDataCollector, UsageError, load_policy, make_env, tr
 
 pytest.importorskip("mujoco.batch", exc_type=ImportError)  # mjlab pins an older MuJoCo.
 from torchrl_ext.envs.mujoco import MuJoCoEnv
-from torchrl_ext.envs.mujoco_tasks import TASKS
+from torchrl_ext.envs.mujoco.tasks import TASKS
 
 OTHER_SETTINGS = [
     ("HalfCheetah", {"exclude_current_positions_from_observation": False, "frame_skip": 3}),
@@ -180,7 +180,7 @@ def test_a_mistake_is_named(name, settings, message):
 def test_a_mujoco_without_batch_is_named(monkeypatch):
     monkeypatch.delattr("mujoco.batch")
     monkeypatch.setitem(sys.modules, "mujoco.batch", None)
-    for module in ("mujoco", "mujoco_physics", "mujoco_tasks"):
+    for module in ("mujoco", "mujoco.env", "mujoco.physics", "mujoco.tasks"):
         monkeypatch.delitem(sys.modules, f"torchrl_ext.envs.{module}")
     with pytest.raises(UsageError, match="has no mujoco.batch: pip install"):
         make_env("mujoco:Hopper")

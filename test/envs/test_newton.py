@@ -39,7 +39,7 @@ def test_state_is_shared_and_the_graph_equals_plain_steps():
 
 @pytest.mark.parametrize("fuse", [False, True])
 def test_a_reset_leaves_the_observations_of_the_other_worlds(fuse):
-    from torchrl_ext.envs.newton_tasks import CartPole
+    from torchrl_ext.envs.newton.tasks import CartPole
 
     class Noisy(CartPole):
         def observe(self):
@@ -56,7 +56,7 @@ def test_a_reset_leaves_the_observations_of_the_other_worlds(fuse):
 
 def test_a_users_task_is_a_factory(tmp_path):
     (path := tmp_path / "task.py").write_text(
-        "from torchrl_ext.envs.newton_tasks import CartPole\n"
+        "from torchrl_ext.envs.newton.tasks import CartPole\n"
         "class Groups(CartPole):\n"
         "    substeps = 3\n"
         "    def observe(self): return {'policy': self.joint_q, 'critic': self.joint_qd}\n"

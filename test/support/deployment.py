@@ -9,10 +9,10 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from support.runs import exported
 from torchrl_ext import load_policy
+from torchrl_ext.deployment.trained_run import TrainedRun
 from torchrl_ext.devices import CPU
 from torchrl_ext.envs.conversion import pick, take
 from torchrl_ext.modules.agent import Policy
-from torchrl_ext.training.trained import TrainedRun
 
 
 def assert_deployed_as_trained(summary, steps=3):

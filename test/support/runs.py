@@ -9,10 +9,10 @@ import torch
 from gymnasium import spaces
 
 from torchrl_ext import train
-from torchrl_ext.training.checkpoints import Checkpoints, decode
-from torchrl_ext.training.export import export_policy
-from torchrl_ext.training.tables import read_rows
-from torchrl_ext.training.trained import TrainedRun
+from torchrl_ext.deployment.export import export_policy
+from torchrl_ext.deployment.trained_run import TrainedRun
+from torchrl_ext.runs.checkpoints import Checkpoints, decode
+from torchrl_ext.runs.tables import read_rows
 
 NUMBERS = itertools.count()
 TINY = {

@@ -12,10 +12,10 @@ from torch import nn
 
 from torchrl_ext import make_env, train
 from torchrl_ext.cli import main
+from torchrl_ext.deployment.export import export_policy
+from torchrl_ext.deployment.trained_run import TrainedRun
 from torchrl_ext.devices import CPU
 from torchrl_ext.modules.agent import Policy
-from torchrl_ext.training.export import export_policy
-from torchrl_ext.training.trained import TrainedRun
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:torchrl_ext")]
 

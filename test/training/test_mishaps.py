@@ -29,7 +29,7 @@ from support.runs import (
 
 from torchrl_ext import RunError, UsageError, train
 from torchrl_ext.cli import main
-from torchrl_ext.training.trained import TrainedRun
+from torchrl_ext.deployment.trained_run import TrainedRun
 
 HERE = {"run_dir": "run", "checkpoint.every_frames": 16}
 LONGER = {**HERE, "total_frames": 80}
@@ -235,7 +235,7 @@ def test_a_run_that_will_make_no_update_says_so():
 
 
 def test_a_run_of_format_1_keeps_what_its_words_meant():
-    shutil.copytree(Path(__file__).with_name("format_1") / "ppo", "old")
+    shutil.copytree(Path(__file__).parents[1] / "runs/format_1" / "ppo", "old")
     before = weights({"run_dir": "old"}).keys()
     train("old/config.yaml", {"run_dir": "old", "total_frames": 120})
     assert weights({"run_dir": "old"}).keys() == before

@@ -20,8 +20,8 @@ from torchrl_ext import train
 from torchrl_ext.cli import main
 from torchrl_ext.config.loading import load_config
 from torchrl_ext.config.saved import FORMER_PRESETS, values_of
-from torchrl_ext.training.evaluation import evaluate_run
-from torchrl_ext.training.trained import TrainedRun
+from torchrl_ext.deployment.trained_run import TrainedRun
+from torchrl_ext.training.evaluation.evaluator import evaluate_run
 
 pytestmark = pytest.mark.slow
 
@@ -173,7 +173,7 @@ def test_what_cannot_be_resumed_is_refused_and_left_alone():
 @pytest.mark.filterwarnings("error:torchrl_ext")
 @pytest.mark.parametrize("name", ["ppo", "ppo_gru", "ppo_lstm_shared", "sac", "td3", "dqn"])
 def test_a_run_directory_of_format_1_still_opens(name):
-    shutil.copytree(Path(__file__).with_name("format_1") / name, "old")
+    shutil.copytree(Path(__file__).parents[1] / "runs/format_1" / name, "old")
     before = json.loads(Path("old/summary.json").read_text())
     assert main(["export", "old"]) == 0
     assert evaluate_run(TrainedRun(Path("old")))["eval_return"] == pytest.approx(
@@ -196,7 +196,7 @@ def test_a_run_directory_of_format_2_still_opens(name):
     """They have every optional method on, and a fused env that goes on without a warning."""
     if name == "mujoco":  # Another release of MuJoCo may have another size of state.
         warnings.filterwarnings("ignore", "torchrl_ext: the envs' saved state")
-    shutil.copytree(Path(__file__).with_name("format_2") / name, "old")
+    shutil.copytree(Path(__file__).parents[1] / "runs/format_2" / name, "old")
     before = json.loads(Path("old/summary.json").read_text())
     assert main(["export", "old/checkpoints/best.pt"]) == 0
     again = train("old/config.yaml", {"run_dir": "old"})

@@ -14,8 +14,8 @@ from support.runs import Toy, box, rows, run, settings_for, toy, weights
 from torch import nn
 
 from torchrl_ext import UsageError, make_env, wrap_env
-from torchrl_ext.training.evaluation import evaluate_run
-from torchrl_ext.training.trained import TrainedRun
+from torchrl_ext.deployment.trained_run import TrainedRun
+from torchrl_ext.training.evaluation.evaluator import evaluate_run
 
 
 class OldReset(Toy):

@@ -8,12 +8,12 @@ from tensordict import TensorDictBase
 from torch import nn
 
 from torchrl_ext.algorithms.custom import Hosted
-from torchrl_ext.algorithms.distill import Distillation
-from torchrl_ext.algorithms.dqn import DQN
-from torchrl_ext.algorithms.ppo import PPO
-from torchrl_ext.algorithms.replay import Replay
-from torchrl_ext.algorithms.sac import SAC
-from torchrl_ext.algorithms.td3 import TD3
+from torchrl_ext.algorithms.off_policy.dqn import DQN
+from torchrl_ext.algorithms.off_policy.replay import Replay
+from torchrl_ext.algorithms.off_policy.sac import SAC
+from torchrl_ext.algorithms.off_policy.td3 import TD3
+from torchrl_ext.algorithms.ppo.algorithm import PPO
+from torchrl_ext.algorithms.ppo.distillation import Distillation
 from torchrl_ext.fusion import Plan
 from torchrl_ext.modules.agent import Agent
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from torchrl_ext.devices import CPU
 from torchrl_ext.distributed.collectives import adopt_rank_zero
 from torchrl_ext.distributed.ranks import Ranks
+from torchrl_ext.errors import SlowPathWarning
 from torchrl_ext.fusion import MIN_STEPS, TOO_SHORT, Ledger, Meter, Options, Plan, SetUp
 from torchrl_ext.jit import Calls
 
@@ -70,7 +71,7 @@ class Updates:
         rows = self._calls.repeat(self._update, count)
         for note in set(self._calls.notes) - self._told:
             self._told.add(note)
-            warnings.warn(f"torchrl_ext: in the update, {note}.", stacklevel=2)
+            warnings.warn(f"torchrl_ext: in the update, {note}.", SlowPathWarning, stacklevel=2)
         return rows[0].unsqueeze(0) if count == 1 else torch.stack(rows)
 
     @torch.no_grad()

@@ -22,7 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from torchrl_ext.training import comparison
+    from torchrl_ext.runs import comparison
 
     if not options.plot.parent.is_dir():
         raise UsageError(f"There is no folder {options.plot.parent} for the plot.")

@@ -42,7 +42,12 @@ def _examine_devices(chosen: str | None) -> int:
     from torchrl_ext.devices.resolve import BACKENDS, available_devices, resolve_device
     from torchrl_ext.devices.selftest import unusable_accelerators
     from torchrl_ext.fusion import describe_compiler
-    from torchrl_ext.training.selftest import BRIEF_CASES, CASES, checks_of, inductor_checks_of
+    from torchrl_ext.training.preflight.selftest import (
+        BRIEF_CASES,
+        CASES,
+        checks_of,
+        inductor_checks_of,
+    )
 
     if problem := upstream.extension_problem():
         print(problem)
@@ -65,7 +70,7 @@ def _examine_devices(chosen: str | None) -> int:
 def _examine_ranks(device: str, timeout: float) -> int:
     from torchrl_ext.devices.resolve import resolve_for_rank
     from torchrl_ext.distributed.launch import join_ranks
-    from torchrl_ext.training.selftest import check_collectives
+    from torchrl_ext.training.preflight.selftest import check_collectives
 
     handle = resolve_for_rank(device, share_cards=False)
     label = (

@@ -17,8 +17,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from torchrl_ext.training.export import export_policy
-    from torchrl_ext.training.trained import TrainedRun
+    from torchrl_ext.deployment.export import export_policy
+    from torchrl_ext.deployment.trained_run import TrainedRun
 
     for path in export_policy(
         TrainedRun(options.run_dir, map(parse_override, options.overrides)), options.onnx

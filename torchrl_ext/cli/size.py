@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torchrl_ext.cli import train
 from torchrl_ext.errors import UsageError
-from torchrl_ext.training import sizing
+from torchrl_ext.training.preflight import sizing
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -43,7 +43,7 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _draw(trials: list[sizing.Trial], chosen: sizing.Trial, path: Path) -> None:
-    from torchrl_ext.training.reporting import plot
+    from torchrl_ext.runs.plots import plot
 
     with plot(path, 1, 2) as (speed, memory):
         counts = [trial.num_envs for trial in trials]

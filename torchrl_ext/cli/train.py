@@ -64,7 +64,7 @@ def _train_seeds(config: Config, listed: str) -> None:
         raise UsageError(f"--seeds takes a list such as 0,1,2, not {listed!r}.")
     if "seed" in config.overridden:
         raise UsageError("Give either --seeds or seed=, not both.")
-    from torchrl_ext.training.files import argument
+    from torchrl_ext.runs.files import argument
     from torchrl_ext.training.run_dir import fresh_path
 
     folder = config.run_dir or str(fresh_path(config))

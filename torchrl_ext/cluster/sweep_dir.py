@@ -14,10 +14,10 @@ from torchrl_ext.config import saved, yaml_text
 from torchrl_ext.config.sweep import Sweep, Trial, value_at
 from torchrl_ext.console import print_table
 from torchrl_ext.errors import UsageError, expand
-from torchrl_ext.training import config_file
-from torchrl_ext.training.files import lock_folder, unused_path, write_atomically
-from torchrl_ext.training.reporting import plot
-from torchrl_ext.training.tables import read_rows
+from torchrl_ext.runs import config_file
+from torchrl_ext.runs.files import lock_folder, unused_path, write_atomically
+from torchrl_ext.runs.plots import plot
+from torchrl_ext.runs.tables import read_rows
 
 STATUSES = ("finished", "stopped", "unfinished", "failed")  # In the order of the ranking.
 SHOWN = 20

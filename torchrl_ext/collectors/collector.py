@@ -23,7 +23,7 @@ from torchrl_ext.collectors.batch import (
     plain_tensors,
 )
 from torchrl_ext.collectors.dispatch import Dispatch
-from torchrl_ext.collectors.plan import Planner
+from torchrl_ext.collectors.planner import Planner
 from torchrl_ext.collectors.seeding import TransformMemory
 from torchrl_ext.collectors.step import TRAJ_IDS, CollectorStep
 from torchrl_ext.devices import CPU, Device, resolve_device

@@ -13,7 +13,7 @@ from multiprocessing.synchronize import Lock
 from torchrl import envs
 from torchrl.envs import EnvBase, SerialEnv, Transform, TransformedEnv
 
-from torchrl_ext.collectors.simulator import leaf_transforms
+from torchrl_ext.envs.unwrapping import innermost, transforms_of
 
 _NAMES = (
     *("CatFrames", "CatTensors", "ClipTransform", "DoubleToFloat", "InitTracker"),
@@ -42,8 +42,7 @@ def is_statistics_lock(env: EnvBase, value: object) -> bool:
 
 
 def _transforms(env: EnvBase) -> Iterator[Transform]:
-    while isinstance(env, TransformedEnv):
-        yield from leaf_transforms(env.transform)
-        env = env.base_env
-    for member in vars(env).get("_envs", ()) if type(env) is SerialEnv else ():
-        yield from _transforms(member)
+    yield from transforms_of(env)
+    if type(base := innermost(env)) is SerialEnv:
+        for member in vars(base).get("_envs", ()):
+            yield from _transforms(member)

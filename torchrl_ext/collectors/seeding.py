@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-import torch
-from torchrl.envs import EnvBase, Transform, TransformedEnv
+from contextlib import suppress
 
-from torchrl_ext.collectors.simulator import leaf_transforms
+import torch
+from torchrl.envs import EnvBase, Transform
+
+from torchrl_ext.envs.unwrapping import transforms_of
 from torchrl_ext.fusion import Snapshot, Unfusable
 
 
@@ -15,13 +17,9 @@ class TransformMemory:
     def __init__(self, env: EnvBase) -> None:
         self._before: list[_Copy] = []
         self._after: list[_Copy] = []
-        while isinstance(env, TransformedEnv):
-            for transform in leaf_transforms(env.transform):
-                try:
-                    self._before.append(_Copy(transform))
-                except Unfusable:
-                    continue
-            env = env.base_env
+        for transform in transforms_of(env):
+            with suppress(Unfusable):
+                self._before.append(_Copy(transform))
 
     def seal(self) -> None:
         self._before = [copy for copy in self._before if not copy.snapshot.unready]

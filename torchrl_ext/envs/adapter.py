@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from torchrl_ext.envs.conversion import ActionEncoder, as_array, fitted, from_en
 from torchrl_ext.envs.infos import InfoKeys
 from torchrl_ext.envs.spaces import Entry, Key
 from torchrl_ext.errors import UsageError
+from torchrl_ext.fusion import Shortcut, UnguardedCall
 
 Columns = dict[Key, Any]  # Tensors, or NumPy's views of them.
 
@@ -44,10 +46,7 @@ class Adapter(EnvBase):
     Attributes:
         observation_entries: The arrays of an observation.
         action_entries: Those of an action.
-        unguarded: Whether a step is sure to run no user code and to draw nothing from torch.
     """
-
-    unguarded = False
 
     def __init__(
         self,
@@ -88,6 +87,37 @@ class Adapter(EnvBase):
     def release(self) -> None:
         """Free the simulator."""
 
+    def is_unguarded(self) -> bool:
+        """Whether a step is sure to run no user code and to draw nothing from torch."""
+        return False
+
+    def shortcut(self, method: str, inputs: Columns, outputs: Columns) -> Shortcut | None:
+        """For the collector: a method as a call from some tensors into others, if it can be one."""
+        key = {"_step": self.action_entries[0].key, "_reset": ("_reset",)}.get(method)
+        replaced = method in vars(self) or getattr(type(self), method) != getattr(Adapter, method)
+        if key not in inputs or replaced:
+            return None
+        given = inputs[key]
+        if any(tensor.device != self.home.torch for tensor in (given, *outputs.values())):
+            return None
+        if method == "_step":
+            bind = UnguardedCall if self.is_unguarded() else partial
+            return bind(self.step_into, self.action_from(inputs), self._views(outputs))
+        if not given.is_contiguous():
+            return None
+        return partial(self.reset_into, self.view(given.view(-1)), self._views(outputs))
+
+    def track_starts(self) -> bool:
+        """Before the first step: give the observation "is_init". Says whether it can."""
+        return False
+
+    def keep_log_totals(self) -> None:
+        """From now on, sum up what the simulator logs, for `take_log_totals`."""
+
+    def take_log_totals(self) -> dict[str, Tensor]:
+        """The weighted sum and the weight of each logged term since the last call."""
+        return {}
+
     def simulators(self) -> list[Any]:
         """The simulator's own objects: one for each env, one for all, or none."""
         return []
@@ -110,6 +140,10 @@ class Adapter(EnvBase):
         """A picture of the first env, or None."""
         simulators = self.simulators()
         return simulators[0].render() if simulators else None
+
+    def render_metadata(self) -> dict[str, Any]:
+        """Gymnasium's `metadata` of what `render` draws, such as its "render_fps"."""
+        return getattr((self.simulators() or [self])[0], "metadata", {})
 
     def action_from(self, tensors: Any) -> Any:
         """What `step_into` takes, from tensors by key: one array, or for several a dict by key."""

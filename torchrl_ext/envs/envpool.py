@@ -30,13 +30,13 @@ class EnvPoolEnv(ArrayAdapter):
             spaces = pool.observation_space, pool.action_space
         super().__init__(len(pool), device, *spaces, info_keys)
         self.pool = pool
-        self.unguarded = getattr(pool.step, "__module__", "").startswith("envpool.")
+        self._is_unpatched = getattr(pool.step, "__module__", "").startswith("envpool.")
         *_, (self._action_name, spec) = pool.spec.action_array_spec.items()
         self._action_dtype, self._ids = spec.dtype, np.arange(len(pool), dtype=np.int32)
 
     def advance(self, action: np.ndarray) -> tuple[Any, Any, Any]:
         given: Any = self.encode(action)
-        if self.unguarded:  # Without the players' ids, a pool rebuilds its config to work them out.
+        if self._is_unpatched:  # Without the players' ids, it rebuilds its config to find them.
             given = given.astype(self._action_dtype, order="C", copy=False)
             given = {self._action_name: given, "players.env_id": self._ids}
         observation, reward, terminated, truncated, info = self.pool.step(given)
@@ -48,6 +48,9 @@ class EnvPoolEnv(ArrayAdapter):
             self._reseed(seeds)
         observation, info = self.pool.reset(np.flatnonzero(mask).astype(np.int32))
         self.store(observation, _spread(info, mask) if self.info_shapes else {}, mask)
+
+    def is_unguarded(self) -> bool:
+        return self._is_unpatched
 
     def render(self) -> Any:
         return self.pool.render()

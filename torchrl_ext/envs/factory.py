@@ -11,7 +11,7 @@ import gymnasium
 from torchrl.envs import EnvBase
 
 from torchrl_ext.devices import Device
-from torchrl_ext.envs.gym import Wrappers, batcher, old_api
+from torchrl_ext.envs.gym.single import Wrappers, batcher, old_api
 from torchrl_ext.envs.infos import InfoKeys
 from torchrl_ext.envs.wrapping import wrap_env
 from torchrl_ext.errors import UsageError, check_call

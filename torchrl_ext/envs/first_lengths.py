@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import torch
-from torchrl.envs import EnvBase, TransformedEnv
+from torchrl.envs import EnvBase
 
+from torchrl_ext.envs.unwrapping import innermost
 from torchrl_ext.errors import UsageError
 
 
 def randomize_first_lengths(env: EnvBase) -> None:
     """After a reset. An env's `age_episodes` takes the share of the limit that each has used up."""
-    while isinstance(env, TransformedEnv):
-        env = env.base_env
+    env = innermost(env)
     if not hasattr(type(env), "age_episodes"):
         raise no_time_limit(env)
     env.age_episodes(torch.rand(env.batch_size))

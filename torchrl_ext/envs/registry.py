@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from enum import Enum, auto
 from importlib import import_module
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torchrl.envs import EnvBase
@@ -16,29 +17,40 @@ from torchrl_ext.envs.wrapping import ONLY_GYMNASIUM
 from torchrl_ext.errors import UsageError, nearest, require
 
 
+class Runs(Enum):
+    """Where a simulator runs."""
+
+    ON_HOST = auto()  # As Python objects, which workers can share among them.
+    ON_THREADS = auto()
+    IN_WARP_OR_JAX = auto()
+    IN_TORCH = auto()
+
+
 class Family(NamedTuple):
     """A module with `make(name, num_envs, device, **kwargs)`, imported only when asked for.
 
     Attributes:
         runs: Where it simulates. One that does so on the host also has `portable`, for workers.
         package: What it needs. The extra of the same name installs it.
+        takes_render_mode: Whether it draws only if it is made with that argument.
     """
 
     module: str
-    runs: Literal["on the host", "on threads", "in Warp or JAX", "in torch"]
+    runs: Runs
     package: str | None = None
+    takes_render_mode: bool = False
 
 
 ADAPTERS = {
-    "gym": Family("gym", "on the host"),
-    "envpool": Family("envpool", "on the host", "envpool"),
-    "mujoco": Family("mujoco_tasks", "on threads", "mujoco"),
-    "torch": Family("tasks", "in torch"),
-    "py": Family("factory", "in torch"),
-    "newton": Family("newton_tasks", "in Warp or JAX", "newton"),
-    "gymnax": Family("gymnax", "in Warp or JAX", "gymnax"),
-    "isaaclab": Family("isaaclab", "in Warp or JAX", "isaaclab"),
-    "mjlab": Family("mjlab", "in Warp or JAX", "mjlab"),
+    "gym": Family("gym.single", Runs.ON_HOST, takes_render_mode=True),
+    "envpool": Family("envpool", Runs.ON_HOST, "envpool", takes_render_mode=True),
+    "mujoco": Family("mujoco.tasks", Runs.ON_THREADS, "mujoco"),
+    "torch": Family("torch_tasks", Runs.IN_TORCH),
+    "py": Family("factory", Runs.IN_TORCH),
+    "newton": Family("newton.tasks", Runs.IN_WARP_OR_JAX, "newton"),
+    "gymnax": Family("gymnax", Runs.IN_WARP_OR_JAX, "gymnax"),
+    "isaaclab": Family("lab.isaaclab", Runs.IN_WARP_OR_JAX, "isaaclab", takes_render_mode=True),
+    "mjlab": Family("lab.mjlab", Runs.IN_WARP_OR_JAX, "mjlab", takes_render_mode=True),
 }
 
 WorkerFactory = Callable[[int], list[workers.Worker]]  # Starts so many env workers.
@@ -84,7 +96,7 @@ def make_env(
     return build(name, num_envs, resolve_device(device), seed, kwargs, num_workers)
 
 
-def where_it_runs(name: str, kwargs: dict[str, Any]) -> str:
+def where_it_runs(name: str, kwargs: dict[str, Any]) -> Runs:
     """The `runs` of its family. Single envs of the user's run as those of `gym:` do."""
     kind, rest = split_name(name)
     return ADAPTERS["gym" if kind == "py" and factory.makes_one(rest, kwargs) else kind].runs
@@ -92,12 +104,10 @@ def where_it_runs(name: str, kwargs: dict[str, Any]) -> str:
 
 def home_for(name: str, kwargs: dict[str, Any], device: Device) -> Device:
     """The device, if this env can simulate there, or else the host."""
-    return {
-        "on the host": CPU,
-        "on threads": CPU,
-        "in Warp or JAX": interop.simulation_device(device),
-        "in torch": device,
-    }[where_it_runs(name, kwargs)]
+    runs = where_it_runs(name, kwargs)
+    if runs is Runs.IN_WARP_OR_JAX:
+        return interop.simulation_device(device)
+    return device if runs is Runs.IN_TORCH else CPU
 
 
 def build(
@@ -131,7 +141,7 @@ def build(
 
 
 def check_workers(name: str, kwargs: dict[str, Any], num_envs: int, count: int) -> None:
-    if count and where_it_runs(name, kwargs) != "on the host":
+    if count and where_it_runs(name, kwargs) is not Runs.ON_HOST:
         raise UsageError(
             f"Only gym: and envpool: envs, and single ones of py:, can be stepped by workers, "
             f"not {name}."

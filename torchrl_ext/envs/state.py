@@ -15,8 +15,9 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
-from torchrl.envs import EnvBase, TransformedEnv
+from torchrl.envs import EnvBase
 
+from torchrl_ext.envs.unwrapping import innermost, nested_envs
 from torchrl_ext.errors import UsageError, nearest
 
 MAX_DEPTH = 32
@@ -104,9 +105,10 @@ def set_on_layers(env: Any, name: str, value: Any) -> None:
 
 def save_state(env: EnvBase) -> dict[str, Any]:
     """The state of a batched env. Its "envs" has one item for each env, or one for all."""
-    base, transforms = _unwrapped(env)
+    *outer, base = nested_envs(env)
     with warnings.catch_warnings(action="ignore"):  # Of statistics that are still empty.
-        state = {"transforms": plain([each.state_dict() for each in transforms], "a transform")}
+        transforms = [each.transform.state_dict() for each in outer]
+    state = {"transforms": plain(transforms, "a transform")}
     if hasattr(type(base), "save_envs"):
         state["envs"] = base.save_envs()
     if _keeps_state(base):
@@ -116,7 +118,8 @@ def save_state(env: EnvBase) -> dict[str, Any]:
 
 def load_state(env: EnvBase, state: dict[str, Any], frozen: bool = False) -> None:
     """Into an env of any batch size. With `frozen`, running statistics then stay as they are."""
-    base, transforms = _unwrapped(env)
+    *outer, base = nested_envs(env)
+    transforms = [each.transform for each in outer]
     if "own" in state:
         base.load_state_dict(restored(state["own"]))
     if each := state.get("envs"):
@@ -134,13 +137,19 @@ def load_state(env: EnvBase, state: dict[str, Any], frozen: bool = False) -> Non
 def has_statistics(state: dict[str, Any]) -> bool:
     """Whether observations depend on what `save_state` gave: on running means and deviations."""
     keys = (key for each in state["transforms"] for key in each.get("_extra_state", each))
-    wrapped = "obs_rms" in repr(state.get("envs", [])[:1])
+    wrapped = any(_has_key(each, "obs_rms") for each in state.get("envs", [])[:1])
     return wrapped or any("_extra_state" in key or key.startswith("loc") for key in keys)
+
+
+def _has_key(state: Any, key: str) -> bool:
+    if not isinstance(state, dict):
+        return False
+    return key in state or any(_has_key(each, key) for each in state.values())
 
 
 def set_attribute(env: EnvBase, name: str, value: Any) -> None:
     """On every env of the batch, in whichever process it is."""
-    base, _ = _unwrapped(env)
+    base = innermost(env)
     if hasattr(type(base), "set_on_envs"):
         base.set_on_envs(name, value)
     elif not hasattr(base, name):
@@ -150,14 +159,6 @@ def set_attribute(env: EnvBase, name: str, value: Any) -> None:
             old.copy_(torch.as_tensor(value))  # In place, which a fused env needs no new trace for.
     else:
         setattr(base, name, value)
-
-
-def _unwrapped(env: EnvBase) -> tuple[Any, list[Any]]:
-    transforms = []
-    while isinstance(env, TransformedEnv):
-        transforms.append(env.transform)
-        env = env.base_env
-    return env, transforms
 
 
 def _keeps_state(env: EnvBase) -> bool:

@@ -10,10 +10,10 @@ import torch
 from torchrl.envs import EnvBase
 
 from torchrl_ext.devices import CPU, Device, resolve_device
-from torchrl_ext.envs.gym import GymnasiumEnv, old_api
-from torchrl_ext.envs.gym_vector import GymnasiumVectorEnv
+from torchrl_ext.envs.gym.single import GymnasiumEnv, old_api
+from torchrl_ext.envs.gym.vector import GymnasiumVectorEnv
 from torchrl_ext.envs.infos import InfoKeys
-from torchrl_ext.envs.lab import LabEnv
+from torchrl_ext.envs.lab.env import LabEnv
 from torchrl_ext.errors import UsageError
 
 ONLY_GYMNASIUM = "leave_out is for Gymnasium's envs. Choose with model.actor_keys instead."

@@ -11,6 +11,7 @@ from dataclasses import replace
 import torch
 
 from torchrl_ext.devices import CPU, resolve_device
+from torchrl_ext.errors import SlowPathWarning
 from torchrl_ext.fusion import costs
 from torchrl_ext.fusion.backends.base import Backend
 from torchrl_ext.fusion.backends.cpp import compiler
@@ -148,7 +149,7 @@ class Builder:
         """From now on there is no generated code and no device graph."""
         self._cpp_options.clear()
         self._compiles, self._is_decided = False, True
-        warnings.warn(f"torchrl_ext: {reason}; it runs uncompiled.", stacklevel=2)
+        warnings.warn(f"torchrl_ext: {reason}; it runs uncompiled.", SlowPathWarning, stacklevel=2)
 
     def program(
         self,
@@ -241,6 +242,7 @@ class Builder:
             warnings.warn(
                 f"torchrl_ext: {error}. Graphs run uncompiled, which is slower; "
                 "install g++ or clang++, or name one in CXX.",
+                SlowPathWarning,
                 stacklevel=2,
             )
 

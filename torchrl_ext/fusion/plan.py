@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 
@@ -28,3 +28,5 @@ class Plan:
     reason: str
     compiled: bool = False
     obstacles: tuple[str, ...] = ()
+    # The part of the reason that says why an accelerator's work is not one compiled graph.
+    notes: tuple[str, ...] = field(default=(), repr=False, compare=False)

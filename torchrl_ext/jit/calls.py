@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from torchrl_ext import upstream
+from torchrl_ext.errors import SlowPathWarning
 from torchrl_ext.fusion import (
     Code,
     HeldSignals,
@@ -158,9 +159,8 @@ class Calls:
     def _warn(self, reason: str | None, depth: int) -> None:
         if reason and not self._warned:
             self._warned = True
-            warnings.warn(
-                f"torchrl_ext: {self._context.name} runs unfused: {reason}.", stacklevel=3 + depth
-            )
+            message = f"torchrl_ext: {self._context.name} runs unfused: {reason}."
+            warnings.warn(message, SlowPathWarning, stacklevel=3 + depth)
 
     def _weigh(self, count: int, reason: str | None) -> str | None:
         """After a run that had this reason for plain calls. Gives that, or the reason to rest."""

@@ -1,1 +1,1 @@
-"""One run: its config, its loop, and what it leaves in its directory."""
+"""The training loop, and what one rank does in it."""

@@ -16,23 +16,25 @@ from torchrl_ext.algorithms import Trainable, algorithm_class
 from torchrl_ext.collectors.resumable import ResumableCollector
 from torchrl_ext.config.off_policy import OffPolicyConfig
 from torchrl_ext.config.run import Config
+from torchrl_ext.deployment import env_description as interface
 from torchrl_ext.devices import CPU
 from torchrl_ext.devices.host_copies import Download
 from torchrl_ext.distributed.collectives import check_equal, gather_bytes
 from torchrl_ext.distributed.ranks import Ranks
 from torchrl_ext.envs.first_lengths import randomize_first_lengths
+from torchrl_ext.envs.from_config import build_env, with_episode_starts
 from torchrl_ext.envs.registry import WorkerFactory
 from torchrl_ext.envs.state import load_state, save_state
 from torchrl_ext.envs.workers import spawn
 from torchrl_ext.errors import RunError, UsageError
 from torchrl_ext.modules.weights import load_weights
+from torchrl_ext.runs import checkpoints
 from torchrl_ext.seeds import ENVS, WEIGHTS, derive_seed, seed_everything
-from torchrl_ext.training import checkpoints, interface, limits
 from torchrl_ext.training.callbacks import Callbacks
-from torchrl_ext.training.device_choice import choose_device
-from torchrl_ext.training.envs import build_env
 from torchrl_ext.training.episodes import Episodes
-from torchrl_ext.training.infos import InfoMeans
+from torchrl_ext.training.info_means import InfoMeans
+from torchrl_ext.training.preflight import memory as limits
+from torchrl_ext.training.preflight.device_choice import choose_device
 from torchrl_ext.training.signals import SIGNALS, StopRequest
 
 BOUNDS = r"head\.(numbers\.)?(low|high|centre|reach)"
@@ -77,8 +79,15 @@ class Learner:
         seed = derive_seed(config.seed, ENVS, ranks.rank, self.iteration)
         seed_everything(derive_seed(config.seed, ENVS, ranks.rank))  # What an env draws when built.
         self.env: EnvBase = build_env(
-            config, config.env.num_envs, ranks.device, seed, config.env.num_workers, start_workers
+            config.env,
+            config.env.num_envs,
+            ranks.device,
+            seed,
+            config.env.num_workers,
+            start_workers,
         )
+        if config.model.recurrent or config.algo.name == "distill":
+            self.env = with_episode_starts(self.env)
         try:
             self._set_up(self.iteration + left, seed, checkpoint, weights)
         except BaseException:

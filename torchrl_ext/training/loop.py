@@ -20,9 +20,11 @@ from torchrl_ext.distributed.watchdog import StallReport
 from torchrl_ext.envs.registry import WorkerFactory
 from torchrl_ext.envs.workers import spawn
 from torchrl_ext.errors import RunError, is_out_of_memory
-from torchrl_ext.training import checkpoints, events, limits, replay_transfer
+from torchrl_ext.runs import checkpoints
+from torchrl_ext.training import events, replay_transfer
+from torchrl_ext.training.evaluation.monitor import Monitor
 from torchrl_ext.training.learner import Learner
-from torchrl_ext.training.monitor import Monitor
+from torchrl_ext.training.preflight import memory as limits
 from torchrl_ext.training.signals import Interrupted, StopRequest
 from torchrl_ext.training.writer import RunWriter
 

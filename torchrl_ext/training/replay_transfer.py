@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 import torch
 
-from torchrl_ext.algorithms.replay import Replay
+from torchrl_ext.algorithms.off_policy.replay import Replay
 from torchrl_ext.distributed.collectives import broadcast_bytes, gather_bytes
 from torchrl_ext.distributed.ranks import Ranks
+from torchrl_ext.runs.checkpoints import decode, encode
 from torchrl_ext.training import events
-from torchrl_ext.training.checkpoints import decode, encode
 
 
 def save(replay: Replay, ranks: Ranks) -> Iterator[events.Event]:

@@ -17,16 +17,17 @@ import filelock
 from torchrl_ext.config import saved, yaml_text
 from torchrl_ext.config.run import Config
 from torchrl_ext.errors import UsageError, expand
-from torchrl_ext.training import config_file, sources
-from torchrl_ext.training.checkpoints import Checkpoint, Checkpoints, encode
-from torchrl_ext.training.files import (
+from torchrl_ext.runs import config_file
+from torchrl_ext.runs.checkpoints import Checkpoint, Checkpoints, encode
+from torchrl_ext.runs.files import (
     lock_folder,
     remove_partial_files,
     unused_path,
     write_atomically,
     writing,
 )
-from torchrl_ext.training.tables import Table
+from torchrl_ext.runs.tables import Table
+from torchrl_ext.training import sources
 
 
 class RunDir:

@@ -8,9 +8,9 @@ from typing import Any
 
 from torchrl_ext.config import saved, yaml_text
 from torchrl_ext.config.run import Config
+from torchrl_ext.deployment.trained_run import TrainedRun
 from torchrl_ext.envs.state import has_statistics
 from torchrl_ext.errors import UsageError
-from torchrl_ext.training.trained import TrainedRun
 
 
 def initial_weights(config: Config) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -9,13 +9,13 @@ from typing import Any
 
 from torchrl_ext.config.run import Config
 from torchrl_ext.errors import RunError, require
+from torchrl_ext.runs.files import argument, write_atomically
+from torchrl_ext.runs.loggers import Logger
+from torchrl_ext.runs.plots import Progress, draw_curves
+from torchrl_ext.runs.tables import Row
 from torchrl_ext.training import events
-from torchrl_ext.training.files import argument, write_atomically
-from torchrl_ext.training.loggers import Logger
-from torchrl_ext.training.reporting import Progress, draw_curves
 from torchrl_ext.training.run_dir import RunDir
 from torchrl_ext.training.signals import Interrupted
-from torchrl_ext.training.tables import Row
 
 
 class RunWriter:

@@ -12,7 +12,7 @@ from support.launch import ROOT, finish, start
 from torchrl_ext import SyncDataCollector, UsageError, make_env, train
 from torchrl_ext.devices import CPU
 from torchrl_ext.fusion.backends.inductor.backend import InductorBackend
-from torchrl_ext.training.selftest import Case, check_update
+from torchrl_ext.training.preflight.selftest import Case, check_update
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:torchrl_ext")]
 

@@ -6,7 +6,7 @@ import torch
 from isaaclab.app import launches
 from isaaclab.sim import SimulationContext
 
-from torchrl_ext.envs.tasks import CartPole
+from torchrl_ext.envs.torch_tasks import CartPole
 
 assert launches, "An env's code can be imported only after the launch."
 

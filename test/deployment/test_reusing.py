@@ -1,0 +1,96 @@
+"""Trained weights: in a plain loop, and as the start of another run."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from support.runs import Toy, box, exported, files_in, run, toy, weights
+
+from torchrl_ext import UsageError, load_policy
+
+FROZEN = {"algo.lr": 1e-30, "total_frames": 32, "seed": 7}
+
+
+@pytest.mark.parametrize("algo", ["ppo", "sac", "td3", "dqn"])
+def test_a_run_starts_from_the_weights_of_another_and_then_does_without_it(algo):
+    acted = spaces.Discrete(2) if algo == "dqn" else box(1)
+    scaled = {"model.normalize_observations": True}
+    source = weights(run(toy(act=acted), {**scaled, "run_dir": "source"}, algo))
+    env = toy(act=acted, pay=lambda env, action: 2.0)
+    settings = {**scaled, **FROZEN, "init_from": "source", "run_dir": "run"}
+    tuned = weights(summary := run(env, settings, algo))
+    assert summary["frames"] == 32 and tuned["observations.parts.0._extra_state"][0, 0] == 48 + 32
+    for name in (name for name in source if name.startswith(("actor.", "critic."))):
+        torch.testing.assert_close(tuned[name], source[name])
+    shutil.rmtree("source")
+    assert run(env, {**settings, "total_frames": 48}, algo)["frames"] == 48
+
+
+def test_the_bounds_of_actions_are_those_of_the_new_env():
+    run(toy(act=spaces.Box(-2, 2, (1,))), {"run_dir": "source"})
+    tuned = run(toy(act=spaces.Box(4, 6, (1,))), {"init_from": "source"})
+    assert 4 <= load_policy(tuned["run_dir"])(np.zeros(3)) <= 6
+
+
+@pytest.mark.parametrize(
+    ("env", "more", "algo", "message"),
+    [
+        (Toy, {"init_from": "absent"}, "ppo", "no run or checkpoint at absent"),
+        (Toy, {"init_from": "source/metrics.csv"}, "ppo", "no checkpoint"),
+        (Toy, {}, "sac", "weights of ppo"),
+        (Toy, {"model.hidden": [9]}, "ppo", r"body.0.weight is \[8, 3\] there and \[9, 3\] here"),
+        (toy(obs=box(4)), {}, "ppo", r"mean is \[3\] there and \[4\] here"),
+        (Toy, {"model.activation": "relu"}, "ppo", "model.activation=tanh"),
+    ],
+)
+def test_weights_that_do_not_fit_are_named_and_no_file_is_touched(env, more, algo, message):
+    run(Toy, {"run_dir": "source"})
+    before = files_in(".")
+    with pytest.raises(UsageError, match=message):
+        run(env, {"init_from": "source", **more}, algo)
+    assert files_in(".") == before
+
+
+def test_a_policy_takes_one_observation_or_a_batch_in_any_form_without_the_simulator():
+    built = []
+    env = lambda: built.append(1) or Toy(obs=spaces.Dict(a=box(2), b=box(1)))  # noqa: E731
+    folder = run(env)["run_dir"]
+    built.clear()
+    policy, batch = load_policy(folder), {"a": np.eye(2), "b": np.ones((2, 1))}
+    actions = policy(batch)
+    assert not built and actions.shape == (2, 1) and actions.dtype == np.float32
+    np.testing.assert_allclose(policy({"a": [0, 1], "b": np.float16([1])}), actions[1], rtol=1e-5)
+    in_torch = policy({name: torch.tensor(value) for name, value in batch.items()})
+    assert torch.equal(in_torch, torch.from_numpy(actions))
+    assert not np.array_equal(policy(batch, sample=True), actions)
+    for wrong, message in [
+        ({"a": np.zeros(3), "b": [0]}, r"'a' has the shape \(3,\)"),
+        ({"a": np.zeros(2)}, "has no 'b'"),
+        ({"a": np.eye(2), "b": [0]}, "batched differently"),
+        ({"a": [0, np.nan], "b": [0]}, "NaN"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            policy(wrong)
+
+
+def test_a_recurrent_policy_remembers_until_it_is_reset():
+    policy, seen = load_policy(run(Toy, {"model.recurrent": "lstm"})["run_dir"]), np.ones((2, 3))
+    first, second = policy(seen), policy(seen)
+    policy.reset()
+    assert not np.array_equal(first, second) and np.array_equal(policy(seen), first)
+    policy.reset([True, False])
+    assert policy(seen).tolist() == [first[0].tolist(), second[1].tolist()]
+
+
+@pytest.mark.parametrize("name", ["ppo", "ppo_gru", "sac", "dqn"])
+def test_a_policy_of_format_1_loads(name):
+
+    shutil.copytree(Path(__file__).parents[1] / "runs/format_1" / name, "old")
+    policy = load_policy("old")
+    seen = policy._policy.example()
+    memory = policy._agent.initial_hidden_states(2).get("actor")
+    expected = exported({"run_dir": "old"})(seen, *[memory] * (memory is not None))
+    assert torch.equal(policy(seen), expected if memory is None else expected[0])

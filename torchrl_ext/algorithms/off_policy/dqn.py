@@ -1,0 +1,73 @@
+"""Double deep Q-learning (van Hasselt et al., 2016)."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, ClassVar
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.envs import EnvBase
+from torchrl.modules import QValueActor
+from torchrl.objectives import DQNLoss
+
+from torchrl_ext.algorithms.off_policy.algorithm import OffPolicy
+from torchrl_ext.config.model import ModelConfig
+from torchrl_ext.config.off_policy import DQNConfig
+from torchrl_ext.errors import UsageError
+from torchrl_ext.modules.actions import action_specs, choices
+from torchrl_ext.modules.agent import Agent
+from torchrl_ext.modules.heads.discrete import GreedyHead
+
+MOST_COMBINATIONS = 4096
+
+
+class DQN(OffPolicy):
+    """The agent's actor is the Q-network."""
+
+    metrics = ("value_loss",)
+    parts: ClassVar = {"all": ("value_network_params",)}
+
+    @staticmethod
+    def make_agent(env: EnvBase, config: DQNConfig, model: ModelConfig) -> Agent:
+        specs = action_specs(env)
+        each = [choices(spec, MOST_COMBINATIONS) for spec in specs.values()]
+        counts = [count for part in each for count in part]
+        if not all(each) or (counts[1:] and math.prod(counts) > MOST_COMBINATIONS):
+            kinds = ", ".join(
+                f"{type(s).__name__} of shape {list(s.shape[1:])}" for s in specs.values()
+            )
+            raise UsageError(
+                f"dqn needs one discrete action, or several with at most {MOST_COMBINATIONS:,} "
+                f"combinations, and this env's is {kinds}. "
+                f"Use ppo{'' if counts else ', sac or td3'}."
+            )
+        agent = Agent(env, model, GreedyHead(specs))
+        agent.has_critic = False
+        return agent
+
+    def make_loss(self, model: ModelConfig) -> Any:
+        agent = self.agent
+        mask = (agent.head.masked, ["allowed"]) if agent.observations.mask_names else ()
+        values = self.keyed(agent.actor, ["action_value"], *mask)
+        return DQNLoss(
+            QValueActor(values, in_keys=values.in_keys, action_space="categorical"),
+            loss_function="smooth_l1" if self.config.value_loss == "huber" else "l2",
+            double_dqn=True,
+            action_space="categorical",
+        )
+
+    def epsilon(self, frames: int) -> float:
+        return 1 - (1 - self.config.epsilon_end) * min(1, frames / self.config.epsilon_frames)
+
+    def update(self, batch: TensorDictBase, progress: float) -> dict[str, Any]:
+        return {**super().update(batch, progress), "epsilon": float(self.policy.epsilon)}
+
+    def learn(self) -> Tensor:
+        with torch.enable_grad():
+            loss = self.loss(self.draw())["loss"]
+            metrics = self.descend("all", loss, [loss])
+        due = self.optimizers["all"].steps % self.config.target_every == 0
+        self.move_targets(self.config.tau * due)
+        return metrics

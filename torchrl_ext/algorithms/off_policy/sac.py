@@ -1,0 +1,66 @@
+"""Soft actor-critic, with a learnt weight of the entropy (Haarnoja et al., 2018)."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.envs import EnvBase
+from torchrl.modules import ProbabilisticActor, TanhNormal
+from torchrl.objectives import SACLoss
+
+from torchrl_ext.algorithms.off_policy.algorithm import OffPolicy
+from torchrl_ext.config.model import ModelConfig
+from torchrl_ext.config.off_policy import SACConfig
+from torchrl_ext.modules.actions import bounded_specs
+from torchrl_ext.modules.agent import Agent
+from torchrl_ext.modules.heads.continuous import SquashedHead
+
+
+class SAC(OffPolicy):
+    """The three losses reach separate weights, so one backward pass and one Adam serve them all."""
+
+    metrics = ("value_loss", "policy_loss", "entropy", "alpha")
+    parts: ClassVar = {"all": ("qvalue_network_params", "actor_network_params", "log_alpha")}
+
+    @staticmethod
+    def make_agent(env: EnvBase, config: SACConfig, model: ModelConfig) -> Agent:
+        specs = bounded_specs(env, "sac", model.action_range is not None)
+        return Agent(env, model, SquashedHead(specs, model))
+
+    def make_loss(self, model: ModelConfig) -> Any:
+        head: Any = self.agent.head
+        target = self.config.target_entropy
+        moments = self.keyed(self.agent.actor, ["loc", "scale"], head.moments)
+        loss = SACLoss(
+            ProbabilisticActor(moments, ["loc", "scale"], distribution_class=TanhNormal),
+            self.critics(model),
+            loss_function="l2",
+            alpha_init=self.config.alpha_init,
+            target_entropy=-head.size if target is None else target,
+            deactivate_vmap=True,
+        )
+        _ = loss.target_entropy  # It becomes a buffer when it is first read.
+        return loss
+
+    def learn(self) -> Tensor:
+        with torch.enable_grad():
+            terms = self.loss(data := self.draw())
+            if self.support is not None:
+                terms["loss_qvalue"] = self.support.loss(self.loss, data, *self._following(data))[0]
+            total = terms["loss_qvalue"] + terms["loss_actor"] + terms["loss_alpha"]
+            measured = [terms[name] for name in ("loss_qvalue", "loss_actor", "entropy", "alpha")]
+            metrics = self.descend("all", total, measured)
+        self.move_targets(self.config.tau)
+        return metrics
+
+    @torch.no_grad()
+    def _following(self, data: TensorDictBase) -> tuple[Tensor, Tensor]:
+        """An action for each next state, and the bonus for its entropy."""
+        loss = self.loss
+        with loss.actor_network_params.to_module(loss.actor_network):
+            distribution = loss.actor_network.get_dist(data["next"].copy())
+        action = distribution.rsample()
+        return action, -loss.log_alpha.exp() * distribution.log_prob(action).unsqueeze(-1)

@@ -1,0 +1,67 @@
+"""Twin delayed deep deterministic policy gradient (Fujimoto et al., 2018)."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.envs import EnvBase
+from torchrl.objectives import TD3Loss
+
+from torchrl_ext.algorithms.off_policy.algorithm import OffPolicy
+from torchrl_ext.config.model import ModelConfig
+from torchrl_ext.config.off_policy import TD3Config
+from torchrl_ext.modules.actions import bounded_specs
+from torchrl_ext.modules.agent import Agent
+from torchrl_ext.modules.heads.continuous import TanhHead
+
+
+class TD3(OffPolicy):
+    """One graph holds the critics' `policy_delay` steps and the actor's step after them."""
+
+    metrics = ("value_loss", "q_value", "policy_loss")
+    parts: ClassVar = {"critic": ("qvalue_network_params",), "actor": ("actor_network_params",)}
+
+    @staticmethod
+    def make_agent(env: EnvBase, config: TD3Config, model: ModelConfig) -> Agent:
+        specs = bounded_specs(env, "td3", model.action_range is not None)
+        return Agent(env, model, TanhHead(specs, model, config.exploration_noise))
+
+    def make_loss(self, model: ModelConfig) -> Any:
+        return TD3Loss(
+            self.keyed(self.agent.actor, ["action"], torch.tanh),
+            self.critics(model),
+            bounds=(-1.0, 1.0),
+            policy_noise=self.config.target_noise,
+            noise_clip=self.config.target_noise_clip,
+            loss_function="l2",
+            deactivate_vmap=True,
+        )
+
+    @property
+    def group(self) -> int:
+        return self.config.policy_delay
+
+    def learn(self) -> Tensor:
+        with torch.enable_grad():
+            for _ in range(self.group):
+                loss, values = self._value_loss(data := self.draw())
+                critic = self.descend("critic", loss, [loss, values.mean()])
+            loss, _ = self.loss.actor_loss(data)
+            actor = self.descend("actor", loss, [loss])
+        self.move_targets(self.config.tau)
+        return torch.cat([critic, actor])
+
+    def _value_loss(self, data: TensorDictBase) -> tuple[Tensor, Tensor]:
+        """That of the critics, and their values."""
+        loss, config = self.loss, self.config
+        if self.support is None:
+            value_loss, more = loss.value_loss(data)
+            return value_loss, more["pred_value"]
+        with torch.no_grad(), loss.target_actor_network_params.to_module(loss.actor_network):
+            action = loss.actor_network(data["next"].copy())["action"]
+        limit = config.target_noise_clip
+        noise = (config.target_noise * torch.randn_like(action)).clamp(-limit, limit)
+        return self.support.loss(loss, data, (action + noise).clamp(-1, 1), 0.0)

@@ -1,0 +1,1 @@
+"""PPO, the methods that extend it, and distillation."""

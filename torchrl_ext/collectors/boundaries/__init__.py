@@ -1,0 +1,1 @@
+"""Where a step is cut, so that Python calls a simulator and a graph runs the rest."""

@@ -1,0 +1,259 @@
+"""Which path a collector takes, and when it moves to a slower one."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial, reduce
+from typing import Generic, TypeVar
+
+import torch
+from tensordict import TensorDictBase
+from torchrl.envs import EnvBase
+from torchrl.envs.batched_envs import BatchedEnvBase
+
+from torchrl_ext import upstream
+from torchrl_ext.collectors.boundaries.serial import SubEnvs
+from torchrl_ext.collectors.boundaries.simulator import (
+    Boundary,
+    Simulator,
+    WholeEnv,
+    is_collector,
+)
+from torchrl_ext.collectors.parents import idle_parents, is_statistics_lock
+from torchrl_ext.collectors.policy_versions import PolicyVersions
+from torchrl_ext.collectors.step import CollectorStep, EnvStep
+from torchrl_ext.collectors.stops import has_stop
+from torchrl_ext.envs.adapter import Adapter
+from torchrl_ext.envs.unwrapping import innermost
+from torchrl_ext.fusion import (
+    MIN_STEPS,
+    TOO_SHORT,
+    FusedLoop,
+    HostCallback,
+    Ledger,
+    Options,
+    OutputBuffer,
+    Plan,
+    SavedState,
+    SettingsRef,
+    Step,
+    Work,
+    calling_kernels,
+    is_kernel,
+)
+from torchrl_ext.jit import Curriculum
+
+_EnvWrapper = upstream.find("torchrl.envs.common:_EnvWrapper")
+
+ENVS_PER_STEP = 8192  # With so many envs, a step counts double towards `MIN_STEPS`.
+
+S = TypeVar("S", bound=EnvStep)
+Cut = Callable[[EnvBase], Boundary | SubEnvs] | None  # None traces the whole step.
+
+
+class Planner(Generic[S]):
+    """Runs steps on the fastest path that has not been ruled out.
+
+    Args:
+        step: The step.
+        options: How to run it.
+        total_steps: Of each env, over the whole run; may be infinite.
+        obstacle: An option of the collector that leaves only the stock path.
+        often_reset: Python resets the env between runs, after which its state is walked anew.
+
+    Attributes:
+        carry: What the last step handed on. It is up to date even if `fill` has raised.
+    """
+
+    def __init__(
+        self,
+        step: S,
+        options: Options,
+        total_steps: float,
+        obstacle: str | None,
+        often_reset: bool = False,
+    ) -> None:
+        self.step = step
+        self._options, self._often_reset = options, often_reset
+        self._ledger, self._batches = Ledger(options, total_steps), 0
+        self._tried: Work | None = None  # That of a dry run's step, until a real one is made.
+        self._versions = PolicyVersions(step.env)
+        self._reasons: list[str] = []
+        self._warned = self._examined = self._untried = False
+        self._loop: FusedLoop | None = None
+        self._boundary: Boundary | SubEnvs | None = None
+        if not options.traces:
+            obstacle = "fuse=False"
+        elif self._ledger.must_weigh and not options.owned:
+            weight = 1 + step.env.batch_size.numel() / ENVS_PER_STEP
+            obstacle = obstacle or (TOO_SHORT if weight * total_steps < MIN_STEPS else None)
+        self._remaining = [] if obstacle else self._cuts(step.env)
+        self._descend(obstacle)
+
+    @property
+    def on_stock(self) -> bool:
+        return self._loop is None
+
+    def plan(self, carry: TensorDictBase | None) -> Plan:
+        """The plan. Before the first step, a few steps are tried in a dry run to find it."""
+        if not self._examined and carry is not None:
+            self._dry_run(carry)
+        notes = () if self._loop is None else self._loop.builder.notes
+        untried = ["another thread is at work, so only the first batch will tell"] * self._untried
+        reason = "; ".join([*self._reasons, *notes, *untried]) or "the whole step runs as one graph"
+        if self._loop is None:
+            return Plan("stock", reason)
+        compiled, ledger = self._loop.builder.compiled, self._ledger
+        if ledger.waits and not self._options.plain_steps:
+            wait = f"tracing its large step waits for step {ledger.plain_until:,}, unless fuse=True"
+            return Plan("stock", "; ".join([*self._reasons, wait]))
+        if self._tried is not None and ledger.must_weigh and not self._options.owned:
+            if not ledger.repays_tracing(self._tried):
+                return Plan("stock", "; ".join([*self._reasons, TOO_SHORT]))
+            compiled = ledger.compiles(self._tried)
+        return Plan("split" if self._boundary else "fused", reason, compiled, notes=tuple(notes))
+
+    def fill(self, carry: TensorDictBase, output: OutputBuffer) -> int:
+        """Run steps until the output is full or the step ends the run. Returns their number."""
+        self.carry, self._examined, self._untried, at = carry, True, False, 0
+        self._tried = None
+        if self._loop is not None:
+            self._loop.builder.begin_batch()
+        while self._resume() and at < output.steps:
+            if self._loop is not None and not self._ledger.waits:
+                at = self._run(self._loop, output, at)
+            else:
+                row, self.carry = self.step(self.carry)
+                output.write(at, row)
+                at += 1
+                self._ledger.steps += 1
+        self._batches += 1
+        return at
+
+    def _resume(self) -> bool:
+        """Deal with a stop, if the carry has one. Says whether the run goes on."""
+        if has_stop(self.carry):
+            if (following := self.step.resume(self.carry)) is None:
+                return False
+            self.carry = following
+        return True
+
+    def _run(self, loop: FusedLoop, output: OutputBuffer, at: int) -> int:
+        self._versions.refresh()
+        if self._boundary is not None and self._boundary.refresh():
+            self._idle = idle_parents(self.step.env)
+        loop.mode = self._boundary and self._boundary.fingerprint()
+        loop.safety_net.batch = self._batches
+        try:
+            with self._boundary.running() if isinstance(self._boundary, SubEnvs) else nullcontext():
+                _, at = loop.run(self.carry, output, at)
+        finally:
+            self.carry = loop.carry
+        if loop.refusal is not None:
+            if diverged := loop.safety_net.diverged:  # The change may lie in any part of the step.
+                self._remaining, self._warned = [], False
+            if loop.too_short or (loop.changing or "").startswith("policy."):  # On any path.
+                self._remaining = []
+            # What follows `SubEnvs` is still the split path, and is nothing to warn of.
+            unstable = loop.unstable and not isinstance(self._boundary, SubEnvs)
+            self._descend(loop.refusal, unstable or diverged)
+        return at
+
+    def fill_caches(self: Planner[CollectorStep], carry: TensorDictBase) -> None:
+        """Steps that fill caches cannot be replayed, and so round otherwise. It steps the env."""
+        with torch.no_grad():
+            self.step.then_reset(carry.clone())
+
+    def fused_state(self) -> SavedState | None:
+        return self._loop.state() if self._loop is not None and self._boundary is None else None
+
+    def _cuts(self, env: EnvBase) -> list[Cut]:
+        """The ways to run the env, fastest first."""
+        base = innermost(env)
+        if self.step.resets and type(env).step_and_maybe_reset is not EnvBase.step_and_maybe_reset:
+            self._reasons.append(f"{type(env).__name__} has a step_and_maybe_reset of its own")
+            return [WholeEnv]
+        splits: list[Cut] = [Simulator, WholeEnv] if self.step.resets else [Simulator]
+        if not self.step.masks and SubEnvs.fit(env):
+            self._reasons.append(f"each env of the {type(base).__name__} calls a simulator")
+            return [SubEnvs, *splits]
+        if isinstance(base, Adapter | BatchedEnvBase | _EnvWrapper):
+            self._reasons.append(f"{type(base).__name__} calls a simulator")
+            return splits
+        return [None, *splits]
+
+    def _descend(self, reason: str | None, unstable: bool = False) -> None:
+        if reason is not None and reason not in self._reasons:
+            self._reasons.append(reason)
+        self._loop = self._boundary = None
+        if self._remaining:
+            self._ledger.try_another_path()
+            cut = self._remaining.pop(0)
+            self._boundary = None if cut is None else cut(self.step.env)
+            self._loop = self._make_loop(self._boundary)
+        if not self._warned and (unstable or (self._options.insists and self._loop is None)):
+            self._warned = True
+            path = "the stock path" if self._loop is None else "a slower path"
+            warnings.warn(
+                f"torchrl_ext: collecting on {path}: {'; '.join(self._reasons)}.", stacklevel=2
+            )
+
+    def _make_loop(self, boundary: Boundary | SubEnvs | None) -> FusedLoop:
+        step = self.step
+        roots: dict[str, object] = {"env": step.env, "policy": step.policy, "collector": step}
+        if versions := self._versions.tensors:
+            roots["policy_version"] = versions
+        seals: list[Callable[[object], bool]] = [is_collector, is_kernel]
+        seals.append(partial(is_statistics_lock, step.env))
+        if boundary is not None:
+            roots.update(specs=boundary.specs, torch_settings=SettingsRef())
+            seals.append(boundary.seals)
+        if self._often_reset or boundary is not None:
+            self._idle = idle_parents(step.env)
+            seals.append(lambda value: self._idle(value))
+        options = replace(
+            self._options,
+            repeatable=self._options.owned and boundary is None,
+            calls_simulator=boundary is not None,
+        )
+        sealed, numbers = reduce(_either, seals), Curriculum(options.exact)
+        traced = self._as_traced(step)
+        loop = FusedLoop("collector", traced, roots, options, self._ledger, sealed, numbers)
+        if boundary is not None:
+            boundary.attach(loop)
+        loop.stops_at = has_stop
+        return loop
+
+    def _as_traced(self, step: Step) -> Step:
+        if not isinstance(self._boundary, WholeEnv):  # There, Python runs the transforms.
+            step = self._versions.around(step)
+        if self._boundary is None:
+            return calling_kernels(step, self._call_back)
+        return self._boundary.around(step)
+
+    def _call_back(self, callback: HostCallback, data: TensorDictBase) -> TensorDictBase:
+        assert self._loop is not None
+        return self._loop.call(callback, data)
+
+    def _dry_run(self, carry: TensorDictBase) -> None:
+        self._examined = True
+        while self._loop is not None:
+            steps: list[Step] = [self.step] * 3
+            traces_resets = not isinstance(self._boundary, WholeEnv | SubEnvs)
+            if traces_resets and isinstance(self.step, CollectorStep):
+                steps = [self.step, *[self.step.then_reset] * 3]
+            traced = list(map(self._as_traced, steps))
+            work = self._loop.dry_run(carry, traced)
+            self._untried, self._tried = work is None, work if work and work.ops else None
+            if self._loop.refusal is None:
+                return
+            self._descend(self._loop.refusal)
+
+
+def _either(
+    first: Callable[[object], bool], second: Callable[[object], bool]
+) -> Callable[[object], bool]:
+    return lambda value: first(value) or second(value)

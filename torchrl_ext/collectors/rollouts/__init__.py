@@ -1,0 +1,1 @@
+"""`rollout`, the drop-in for `env.rollout`."""

@@ -1,0 +1,62 @@
+"""Writes a trained policy as files that run without this package."""
+
+from __future__ import annotations
+
+import io
+import logging
+import warnings
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.utils._pytree import tree_map
+
+from torchrl_ext.deployment.actor import DeployedPolicy
+from torchrl_ext.deployment.trained_run import TrainedRun
+from torchrl_ext.errors import require
+from torchrl_ext.runs.files import write_atomically
+
+
+def export_policy(run: TrainedRun, onnx: bool) -> list[Path]:
+    """Write a `.pt2` file, and if asked an `.onnx`, into the run directory. Returns the paths."""
+    if onnx:
+        require("onnxscript", "onnx", "--onnx")
+    program, content = _export(run), io.BytesIO()
+    torch.export.save(program, content)
+    files = {run.path / f"{run.stem}.pt2": content.getvalue()}
+    if onnx:
+        files[run.path / f"{run.stem}.onnx"] = _to_onnx(program, bool(run.config.model.recurrent))
+    for path, written in files.items():
+        write_atomically(path, written)
+    return list(files)
+
+
+def _export(run: TrainedRun) -> ExportedProgram:
+    """The deterministic policy on the CPU, for a batch of any size and inputs of any dtype."""
+    env, agent = run.stand_in()
+    policy = DeployedPolicy(agent, env).eval().requires_grad_(False)
+    inputs: list[Any] = [policy.example()]
+    if (hidden_state := agent.initial_hidden_states(2).get("actor")) is not None:
+        inputs.append(hidden_state)
+    batch = torch.export.Dim("batch")
+    shapes = tree_map(lambda value: None if value is None else {0: batch}, tuple(inputs))
+    program = torch.export.export(policy, tuple(inputs), dynamic_shapes=shapes)
+    # Before each cast, export asserts that the input has the example's dtype.
+    graph, assertion = program.graph, torch.ops.aten._assert_tensor_metadata.default
+    for node in graph.find_nodes(op="call_function", target=assertion):
+        graph.erase_node(node)
+    program.graph_module.recompile()
+    return program
+
+
+def _to_onnx(program: ExportedProgram, recurrent: bool) -> bytes:
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
+        count = len(program.graph_signature.user_outputs) - recurrent
+        actions = ["action"] if count == 1 else [f"action_{index}" for index in range(count)]
+        outputs = [*actions, *["next_memory"] * recurrent]
+        converted = torch.onnx.export(program, output_names=outputs, verbose=False)
+    assert converted is not None
+    return converted.model_proto.SerializeToString()

@@ -1,0 +1,100 @@
+"""A trained policy for a plain loop."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchrl_ext.deployment.actor import DeployedPolicy
+from torchrl_ext.deployment.trained_run import TrainedRun
+from torchrl_ext.devices import Device
+from torchrl_ext.envs.conversion import as_array, take
+from torchrl_ext.errors import UsageError
+
+
+class TrainedPolicy:
+    """What `load_policy` returns. Use `__call__` at each step, and `reset` at each new episode.
+
+    A recurrent policy keeps a hidden state for each env from call to call.
+
+    Examples:
+        >>> import gymnasium
+        >>> from torchrl_ext import load_policy, train
+        >>> summary = train("ppo/cartpole", {"total_frames": 512, "model.recurrent": "gru"})
+        >>> policy, envs = load_policy(summary["run_dir"]), gymnasium.make_vec("CartPole-v1", 4)
+        >>> observations, _ = envs.reset(seed=0)
+        >>> observations, _, terminated, truncated, _ = envs.step(policy(observations))
+        >>> policy.reset(terminated | truncated)
+    """
+
+    def __init__(self, run: TrainedRun, device: Device) -> None:
+        env, agent = run.stand_in()
+        self._agent, self._device = agent.to(device.torch).requires_grad_(False), device
+        self._policy = DeployedPolicy(self._agent, env)
+        self._hidden_state: Tensor | None = None
+
+    def __call__(self, observation: Any, *, sample: bool = False) -> Any:
+        """The action, as the env takes it: in torch if the observation is, and else in NumPy.
+
+        Args:
+            observation: As the env gives it, or a batch of them as a vector env does.
+            sample: Draw the action as training does, from torch's generator.
+
+        Raises:
+            UsageError: An entry is missing, has the wrong shape, or is not finite.
+        """
+        given = self._policy.read(observation)
+        home = next((x.device for x in given.values() if isinstance(x, Tensor)), None)
+        tensors, count = self._batch(given)
+        with self._device.activate(), torch.no_grad():
+            parts, self._hidden_state = self._policy.act(tensors, self._state(count or 1), sample)
+        moved = {k: x.cpu().numpy() if home is None else x.to(home) for k, x in parts.items()}
+        action = self._policy.encoded(moved)
+        return action if count is not None else self._policy.single(take(action, 0))
+
+    def reset(self, done: Any = None) -> None:
+        """Forget the hidden state: of all envs, or of those for which `done` is true."""
+        if done is None or self._hidden_state is None:
+            self._hidden_state = None
+            return
+        mask = torch.as_tensor(done, device=self._device.torch).reshape(-1, 1) != 0
+        if len(mask) != len(self._hidden_state):
+            raise UsageError(f"done has {len(mask)} entries, for {len(self._hidden_state)} envs.")
+        self._hidden_state = self._hidden_state.masked_fill(mask, 0)
+
+    def _state(self, count: int) -> Tensor | None:
+        if self._hidden_state is None:
+            return self._agent.initial_hidden_states(count).get("actor")
+        if len(self._hidden_state) != count:
+            raise UsageError(
+                f"The policy remembers {len(self._hidden_state)} envs, and was given {count}. "
+                "Call policy.reset() first."
+            )
+        return self._hidden_state
+
+    def _batch(self, given: dict[str, Any]) -> tuple[dict[str, Tensor], int | None]:
+        """The entries as a batch on the device, and its size if they came as one."""
+        tensors, counts = {}, dict[str, int | None]()
+        for name, values in given.items():
+            if not isinstance(values, Tensor):
+                values = torch.from_numpy(as_array(values, "an observation").astype(np.float64))
+            shape = self._agent.observations.raw[name].shape
+            if values.shape == shape or (values.ndim == 0 and shape.numel() == 1):
+                counts[name] = None
+            elif values.shape[1:] == shape and len(values):
+                counts[name] = len(values)
+            else:
+                raise UsageError(
+                    f"The observation {name!r} has the shape {tuple(values.shape)}. The policy "
+                    f"takes {tuple(shape)}, or a batch of those."
+                )
+            if not values.isfinite().all():
+                raise UsageError(f"The observation {name!r} holds NaN or an infinity.")
+            values = values if self._device.supports_float64 else values.float()
+            tensors[name] = values.detach().reshape(-1, *shape).to(self._device.torch)
+        if len(set(counts.values())) > 1:
+            raise UsageError(f"The entries of the observation are batched differently: {counts}.")
+        return tensors, next(iter(counts.values()))

@@ -1,0 +1,58 @@
+"""Builds the envs that the `env` keys describe, and asks of them what the trainer needs."""
+
+from __future__ import annotations
+
+from torchrl.envs import EnvBase, InitTracker, TransformedEnv
+
+from torchrl_ext.config.run import EnvConfig
+from torchrl_ext.devices import Device
+from torchrl_ext.envs import factory, registry
+from torchrl_ext.envs.adapter import Adapter
+from torchrl_ext.envs.unwrapping import innermost
+from torchrl_ext.envs.workers import spawn
+
+
+def fewest_envs(config: EnvConfig) -> int:
+    """One, but for a factory of the user's, which may know no other number than training's."""
+    kind, rest = registry.split_name(config.name)
+    batched = kind == "py" and not factory.makes_one(rest, config.kwargs)
+    return config.num_envs if batched else 1
+
+
+def build_env(
+    config: EnvConfig,
+    num_envs: int,
+    device: Device,
+    seed: int,
+    num_workers: int = 0,
+    start_workers: registry.WorkerFactory = spawn,
+    rendering: bool = False,
+) -> EnvBase:
+    """An env that lies on the policy's device if it can simulate there, or else on the host."""
+    kwargs = dict(config.kwargs)
+    if config.info_keys:
+        kwargs["info_keys"] = config.info_keys
+        if isinstance(config.info_keys, list) and not _factory_takes(config, "info_keys"):
+            kwargs["info_keys"] = dict.fromkeys(config.info_keys)  # An array gives its mean.
+    if config.leave_out:
+        kwargs["leave_out"] = config.leave_out
+    family = registry.ADAPTERS[registry.split_name(config.name)[0]]
+    if rendering and (family.takes_render_mode or _factory_takes(config, "render_mode")):
+        kwargs["render_mode"] = "rgb_array"
+    home = registry.home_for(config.name, config.kwargs, device)
+    env = registry.build(config.name, num_envs, home, seed, kwargs, num_workers, start_workers)
+    if isinstance(base := innermost(env), Adapter):
+        base.keep_log_totals()
+    return env
+
+
+def with_episode_starts(env: EnvBase) -> EnvBase:
+    """The env with the observation "is_init", by which a recurrent policy resets its state."""
+    if "is_init" in env.observation_spec or (isinstance(env, Adapter) and env.track_starts()):
+        return env
+    return TransformedEnv(env, InitTracker(), auto_unwrap=True)
+
+
+def _factory_takes(config: EnvConfig, argument: str) -> bool:
+    kind, rest = registry.split_name(config.name)
+    return kind == "py" and factory.takes(rest, argument)

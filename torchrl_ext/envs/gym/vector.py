@@ -1,0 +1,220 @@
+"""Gymnasium's vector envs, in each autoreset mode."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.wrappers import vector as wrappers
+
+from torchrl_ext.devices import Device
+from torchrl_ext.envs.adapter import ArrayAdapter
+from torchrl_ext.envs.conversion import assemble, pick, take
+from torchrl_ext.envs.gym.single import name_old_api, reset
+from torchrl_ext.envs.infos import InfoKeys
+from torchrl_ext.envs.state import layers, load_layers, save_layers, set_on_layers
+from torchrl_ext.errors import RunError, UsageError
+
+# These reset every env's state, whatever the mask. It lies in arrays whose last axis is the env.
+_FORGETFUL = (CartPoleVectorEnv, wrappers.NormalizeReward, wrappers.RecordEpisodeStatistics)
+
+
+class GymnasiumVectorEnv(ArrayAdapter):
+    """A vector env. One that would reset on the next step is reset before it, by a mask."""
+
+    def __init__(
+        self, env: Any, device: Device, info_keys: InfoKeys = (), leave_out: Sequence[str] = ()
+    ) -> None:
+        single = env.single_observation_space, env.single_action_space
+        super().__init__(env.num_envs, device, *single, info_keys, leave_out)
+        self.env, self._layers, self._broken = env, list(layers(env)), False
+        base = self._layers[-1]
+        self._batches_envs = isinstance(base, SyncVectorEnv | AsyncVectorEnv)
+        # Not the metadata first: Gymnasium keeps that in a dict that all envs of a class share.
+        mode = getattr(base, "autoreset_mode", base.metadata.get("autoreset_mode", "NextStep"))
+        self._same_step = AutoresetMode(mode) is AutoresetMode.SAME_STEP
+        if any(isinstance(layer, wrappers.DictInfoToList) for layer in self._layers):
+            raise UsageError("A vector env's info has to be a dict. Leave DictInfoToList out.")
+        private = isinstance(base, AsyncVectorEnv) and not base.shared_memory
+        if private and AutoresetMode(mode) is AutoresetMode.NEXT_STEP:
+            raise UsageError(
+                "An AsyncVectorEnv without shared memory resets twice in NextStep mode. "
+                "Pass shared_memory=True, or another autoreset_mode."
+            )
+        if self._same_step and isinstance(base, AsyncVectorEnv) and self._reuses_arrays(base):
+            raise UsageError(
+                "This env reuses its observation's array, so in SameStep mode an AsyncVectorEnv "
+                "overwrites 'final_obs' with the reset. Return a copy, or use NextStep mode."
+            )
+        known = self._batches_envs or isinstance(base, _FORGETFUL)
+        self._takes_masks = known or _honours_masks(base)
+        if not (self._takes_masks or self._same_step):
+            raise self._cannot_mask()
+
+    def advance(self, action: Any) -> tuple[Any, Any, Any]:
+        with self._watching_workers(), self._copying_ends():
+            observation, reward, terminated, truncated, info = self.env.step(self.encode(action))
+        terminated, truncated = (
+            self.checked(flags, (self.env.num_envs,), "a flag") != 0
+            for flags in (terminated, truncated)
+        )
+        if self._same_step and (ended := terminated | truncated).any():
+            if "final_obs" not in info:
+                raise UsageError(f"{self.env} resets in the same step, but gives no 'final_obs'.")
+            self.store_autoreset(observation, info, ended)
+            final = take(info["final_obs"], ended)
+            if getattr(final, "dtype", None) == np.object_:
+                each = list(final)
+                final = assemble(self.spaces[0], lambda path: self._column(each, path))
+            # What vector wrappers add to the step lies beside the envs' own final info.
+            own = {name: info[name] for name in ("episode", "_episode") if name in info}
+            self.store(final, {**own, **info.get("final_info", {})}, ended)
+        else:
+            self.store(observation, info)
+        return reward, terminated, truncated
+
+    def restart(self, mask: np.ndarray, seeds: list[int | None]) -> None:
+        seed = seeds if self._batches_envs else next((s for s in seeds if s is not None), None)
+        with self._watching_workers(), ExitStack() as stack:
+            options = None if mask.all() else {"reset_mask": mask.copy()}
+            if options and not self._takes_masks:
+                raise self._cannot_mask()
+            for layer in self._layers if options else ():
+                if isinstance(layer, _FORGETFUL):
+                    stack.enter_context(_keeping(layer, ~mask))
+                elif isinstance(layer, wrappers.NormalizeObservation):
+                    stack.enter_context(_frozen(layer))
+            observation, info = reset(self.env, seed=seed, options=options)
+        self.store(take(observation, mask), info, mask)
+
+    def simulators(self) -> list[Any]:
+        return [self.env]
+
+    def save_envs(self) -> list[dict[str, Any]]:
+        """The state of the vector wrappers, and beside it that of each env."""
+        outer, inner = save_layers(self.env), self._on_each(save_layers) or [{}]
+        return [{"vector": outer, "env": each} for each in inner] if outer or any(inner) else []
+
+    def load_envs(self, saved: list[dict[str, Any]], frozen: bool) -> None:
+        load_layers(self.env, saved[0]["vector"], frozen)
+        for env, each in zip(getattr(self._layers[-1], "envs", ()), saved, strict=False):
+            load_layers(env, each["env"], frozen)
+
+    def set_on_envs(self, name: str, value: Any) -> None:
+        if not self._batches_envs or any(name in vars(layer) for layer in self._layers[:-1]):
+            super().set_on_envs(name, value)
+        elif not self._on_each(lambda env: set_on_layers(env, name, value)):
+            self._layers[-1].set_attr(name, [value] * self.env.num_envs)
+
+    def render(self) -> Any:
+        frames = self.env.render()
+        return frames[0] if isinstance(frames, list | tuple) else frames
+
+    def release(self) -> None:
+        if self._broken:  # A plain close would wait for the worker that died.
+            for process in self._layers[-1].processes:
+                process.kill()
+                process.join()
+            self._layers[-1].closed = True
+        else:
+            self.env.close()
+
+    def _on_each(self, function: Any) -> list[Any]:
+        """The results for each env that lies in this process."""
+        return list(map(function, getattr(self._layers[-1], "envs", ())))
+
+    def _column(self, observations: list[Any], path: Any) -> Any:
+        kept = any(entry.path == path for entry in self.observation_entries)
+        return [pick(each, path) for each in observations] if kept else None
+
+    def _reuses_arrays(self, base: AsyncVectorEnv) -> bool:
+        """Tried on one more env, because a worker resets before it hands a step over."""
+        with closing(base.env_fns[0]()) as env:
+            reset(env)
+            stepped, begun = env.step(env.action_space.sample())[0], reset(env)[0]
+        pairs = ((pick(stepped, e.path), pick(begun, e.path)) for e in self.observation_entries)
+        same_dict = isinstance(stepped, dict) and stepped is begun
+        return same_dict or any(np.may_share_memory(*pair) for pair in pairs)
+
+    @contextmanager
+    def _copying_ends(self) -> Iterator[None]:
+        """A SyncVectorEnv keeps the final observation as it is while it resets the env."""
+        base = self._layers[-1]
+        if not (self._same_step and isinstance(base, SyncVectorEnv)):
+            yield
+            return
+        envs, base.envs = base.envs, list(map(_CopiesEnds, base.envs))
+        try:
+            yield
+        finally:
+            base.envs = envs
+
+    @contextmanager
+    def _watching_workers(self) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            name_old_api(error)
+            raise
+        except (EOFError, ConnectionError) as error:
+            if not isinstance(self._layers[-1], AsyncVectorEnv):
+                raise
+            self._broken = True
+            self.close()
+            raise RunError("A worker process of the vector env has died.") from error
+
+    def _cannot_mask(self) -> UsageError:
+        return UsageError(
+            f"{type(self._layers[-1]).__name__} cannot reset some envs alone: it ignores "
+            "options['reset_mask']. Make it with vectorization_mode='sync' or 'async'."
+        )
+
+
+class _CopiesEnds(gymnasium.Wrapper):
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        return copy.deepcopy(result) if len(result) == 5 and (result[2] or result[3]) else result
+
+
+def _honours_masks(env: Any) -> bool:
+    """Whether the other envs stay as they are when the first is reset."""
+    if env.num_envs == 1:
+        return True
+    env.reset()
+    others = np.arange(env.num_envs) > 0
+    before = take(env.step(env.action_space.sample())[0], others)
+    try:
+        np.testing.assert_equal(take(env.reset(options={"reset_mask": ~others})[0], others), before)
+    except (AssertionError, ValueError, IndexError, TypeError):
+        return False
+    return True
+
+
+@contextmanager
+def _keeping(layer: Any, rows: np.ndarray) -> Iterator[None]:
+    arrays = {
+        name: value[..., rows]
+        for name, value in vars(layer).items()
+        if isinstance(value, np.ndarray) and value.shape[-1:] == rows.shape
+    }
+    yield
+    for name, kept in arrays.items():
+        getattr(layer, name)[..., rows] = kept
+
+
+@contextmanager
+def _frozen(layer: Any) -> Iterator[None]:
+    """NormalizeObservation refuses a mask, as it would count the other envs again."""
+    updates, layer.update_running_mean = layer.update_running_mean, False
+    layer.reset = super(wrappers.NormalizeObservation, layer).reset
+    try:
+        yield
+    finally:
+        del layer.reset
+        layer.update_running_mean = updates

@@ -1,0 +1,1 @@
+"""Isaac Lab and mjlab, which share an interface."""

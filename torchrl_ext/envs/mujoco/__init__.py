@@ -1,0 +1,5 @@
+"""Tasks on MuJoCo's physics."""
+
+from torchrl_ext.envs.mujoco.env import MuJoCoEnv
+
+__all__ = ["MuJoCoEnv"]

@@ -1,0 +1,248 @@
+"""The base class for a task on MuJoCo's physics."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+from torchrl.data import Bounded, Categorical, Composite, Unbounded
+from torchrl.envs import EnvBase
+
+from torchrl_ext.devices import Device, resolve_device
+from torchrl_ext.envs.mujoco.physics import Physics, load_model
+from torchrl_ext.envs.spaces import RESERVED, flag_specs
+from torchrl_ext.errors import UsageError, expand, nearest
+from torchrl_ext.fusion import HostKernel
+
+
+class MuJoCoEnv(EnvBase):
+    """Copies of one MJCF model, each an env. A task has an `xml_file`, `observe` and `score`.
+
+    It may also define `act`, `randomize` and `info`, and draw from `uniform`. Written in torch,
+    they fuse around the physics. The class itself serves as a `py:` factory. Actions lie in the
+    actuators' ranges.
+
+    Args:
+        num_envs: How many worlds.
+        device: Where its results lie. The physics and the task run on the CPU, in float64.
+        info_keys: The entries of `info()` to store.
+        **settings: New values for attributes of the class, those of the task included.
+
+    Attributes:
+        xml_file: The model. In a class, a path from that class's file.
+        frame_skip: MuJoCo's steps in each of the env's.
+        max_episode_steps: The time limit.
+        data_fields: Those of MjData that the task reads, beyond the state.
+        model_fields: Those of MjModel that each env has its own values of, as "body_mass".
+        default_camera_config: Attributes of the camera, as in Gymnasium.
+        data: Those fields and the state (qpos, qvel, ctrl, time...), with the envs first.
+        before: The same, from before the last step. After a reset it equals `data`.
+        dt: The seconds of one step.
+        model: The MjModel.
+        generator: For `randomize` to draw from, so that seeds reproduce.
+
+    Examples:
+        >>> from gymnasium.envs.mujoco.mujoco_env import expand_model_path
+        >>> from torchrl_ext.envs.mujoco import MuJoCoEnv
+        >>> class Balance(MuJoCoEnv):
+        ...     def observe(self):
+        ...         return {"position": self.data.qpos, "velocity": self.data.qvel}
+        ...     def score(self, action):
+        ...         angle = self.data.qpos[:, 1]
+        ...         return angle.cos(), angle.abs() > 0.2
+        >>> env = Balance(4, xml_file=expand_model_path("inverted_pendulum.xml"))
+        >>> env.reset()["position"].shape
+        torch.Size([4, 2])
+    """
+
+    xml_file: str | Path = ""
+    frame_skip = 1
+    max_episode_steps = 1000
+    data_fields: Sequence[str] = ()
+    model_fields: Sequence[str] = ()
+    default_camera_config: ClassVar[dict[str, Any]] = {}
+    _has_frame_skip = True  # Or else TorchRL would repeat each step that often.
+
+    def __init__(
+        self,
+        num_envs: int,
+        device: str | torch.device | Device = "cpu",
+        info_keys: Sequence[str] = (),
+        **settings: Any,
+    ) -> None:
+        super().__init__(batch_size=[num_envs], device=resolve_device(device).torch)
+        self._configure(settings)
+        self.model = load_model(self._model_path(given="xml_file" in settings))
+        if not self.model.nu:
+            raise UsageError(f"{self.xml_file} has no actuator, so there is nothing to learn.")
+        self.dt = self.model.opt.timestep * self.frame_skip
+        self.metadata = {"render_fps": round(1 / self.dt)}
+        fields = self.data_fields, self.model_fields
+        self._physics = physics = Physics(self.model, num_envs, self.frame_skip, *fields)
+        self._pose = HostKernel("mj_forward", physics.bind_pose) if self.data_fields else None
+        self._first = torch.tensor(physics.first, device="cpu")
+        self._rows, self._rows_before = self._first.clone(), self._first.clone()
+        self.data, self.before = (Fields(physics, r) for r in (self._rows, self._rows_before))
+        self.steps = torch.zeros(num_envs, 1, dtype=torch.int64, device="cpu")
+        seed = int(torch.randint(1 << 62, (), device="cpu"))
+        self.generator = torch.Generator().manual_seed(seed)
+        self._info_keys = list(info_keys)
+        self._make_specs(num_envs)
+        self.is_closed = False
+
+    def observe(self) -> Tensor | Mapping[str, Tensor]:
+        """The observations of all envs."""
+        raise NotImplementedError
+
+    def score(self, action: Tensor) -> tuple[Tensor, Tensor]:
+        """After a step: the reward of each env, and whether it has terminated."""
+        raise NotImplementedError
+
+    def act(self, action: Tensor) -> None:
+        """Write the controls in place."""
+        self.data.ctrl[:] = action
+
+    def randomize(self) -> None:
+        """Vary `data` in place, which is as the model has it. Only envs that reset keep that."""
+
+    def info(self) -> Mapping[str, Tensor]:
+        """After a step: further numbers of each env, by name, of which `info_keys` chooses."""
+        return {}
+
+    def uniform(self, like: Tensor, low: float = -1.0, high: float = 1.0) -> Tensor:
+        """Random numbers from `generator`, in the shape of a tensor."""
+        return low + (high - low) * torch.rand(like.shape, generator=self.generator, device="cpu")
+
+    def age_episodes(self, shares: Tensor) -> None:
+        self.steps.copy_(shares[:, None] * self.max_episode_steps)
+
+    def physics_state(self) -> dict[str, Tensor]:
+        """The worlds' rows under the names that checkpoints use. Loading writes into them."""
+        return {"initial": self._first, "before": self._rows_before, "now": self._rows}
+
+    def render(self) -> np.ndarray:
+        """A picture of the first env."""
+        return self._physics.render(self._rows.numpy(), self.default_camera_config)
+
+    def close(self, *, raise_if_closed: bool = True) -> None:
+        self._physics.close()
+        self.is_closed = True
+
+    def _set_seed(self, seed: int | None) -> None:
+        if seed is not None:
+            self.generator.manual_seed(seed)
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        action = tensordict.get("action").detach().cpu().double()
+        self._rows_before.copy_(self._rows)
+        self.act(action)
+        self._rows.copy_(self._physics.apply(self._rows))
+        self.steps += 1
+        diverged, (reward, terminated) = self._rows[:, -1] != 0, self.score(action)
+        if not reward.shape == terminated.shape == self.batch_size:
+            raise UsageError(
+                f"score gave the shapes {tuple(reward.shape)} and {tuple(terminated.shape)}. It "
+                "has to give one reward and one flag for each env."
+            )
+        terminated = (terminated | diverged).unsqueeze(-1)
+        truncated = self.steps >= self.max_episode_steps
+        flags = {"terminated": terminated, "truncated": truncated, "done": terminated | truncated}
+        reward = torch.where(diverged, 0, reward).float().unsqueeze(-1)
+        return self._result({"reward": reward, **flags}, stepped=True)
+
+    def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
+        mask = None if tensordict is None else tensordict.get("_reset", None)
+        mask = torch.ones_like(self.steps, dtype=torch.bool) if mask is None else mask.cpu()
+        mask, kept = mask.reshape(-1, 1), self._rows.clone()
+        self._rows.copy_(self._first)
+        self.randomize()
+        self._rows.copy_(torch.where(mask, self._rows, kept))
+        if self._pose is not None:
+            self._rows[:, -1:] = mask
+            self._rows.copy_(self._pose.apply(self._rows))
+        self._rows_before.copy_(torch.where(mask, self._rows, self._rows_before))
+        self.steps.masked_fill_(mask, 0)
+        return self._result({}, stepped=False)
+
+    def _result(self, entries: dict[Any, Tensor], stepped: bool) -> TensorDictBase:
+        seen = self.observe()
+        seen = seen if isinstance(seen, Mapping) else {"observation": seen}
+        if taken := RESERVED.intersection(seen):
+            raise UsageError(f"TorchRL uses the name {min(taken)!r} itself. Rename it in observe.")
+        entries |= {name: value.to(torch.float32, copy=True) for name, value in seen.items()}
+        info = self.info() if self._info_keys else {}
+        for name in self._info_keys:
+            if name not in info:
+                raise UsageError(f"This env has no info {name!r}. It has {', '.join(info)}.")
+            value = info[name].to(torch.float32, copy=True).reshape(-1, 1)
+            entries["info", name] = value if stepped else torch.zeros_like(value)
+            entries["has_info", name] = torch.full_like(value, stepped, dtype=torch.bool)
+        return TensorDict(entries, self.batch_size, self.device)
+
+    def _make_specs(self, count: int) -> None:
+        def spec(value: Tensor) -> Any:
+            flag = value.dtype is torch.bool
+            return Categorical(2, value.shape, dtype=torch.bool) if flag else Unbounded(value.shape)
+
+        observed = {key: spec(value) for key, value in self._result({}, False).items(True, True)}
+        self.observation_spec = Composite(observed, shape=(count,)).to(self.device)
+        limited = self.model.actuator_ctrllimited[:, None]
+        ranges = np.where(limited, self.model.actuator_ctrlrange, [-math.inf, math.inf])
+        bounds = torch.tensor(ranges.T, dtype=torch.float32, device="cpu")
+        low, high = bounds[:, None].repeat(1, count, 1)
+        self.action_spec = Bounded(low, high, low.shape, self.device)
+        self.reward_spec = Unbounded((count, 1), device=self.device)
+        self.done_spec = flag_specs(count, self.device)
+
+    def _configure(self, settings: dict[str, Any]) -> None:
+        own = (vars(cls) for cls in type(self).__mro__ if issubclass(cls, MuJoCoEnv))
+        known = {
+            name: default
+            for members in reversed(list(own))
+            for name, default in members.items()
+            if name[0] != "_" and not (callable(default) or isinstance(default, property))
+        }
+        for name, value in settings.items():
+            if name not in known:
+                raise UsageError(
+                    f"{type(self).__name__} takes no {name!r}.{nearest(name, known)} "
+                    f"It takes {', '.join(known)}."
+                )
+            setattr(self, name, value)
+        for name in ("frame_skip", "max_episode_steps"):
+            if type(value := getattr(self, name)) is not int or value < 1:
+                raise UsageError(f"{name} must be a whole number of at least 1, not {value!r}.")
+
+    def _model_path(self, given: bool) -> Path:
+        if not self.xml_file:
+            raise UsageError(f"{type(self).__name__} needs an xml_file.")
+        owner = next(cls for cls in type(self).__mro__ if "xml_file" in vars(cls))
+        path = expand(self.xml_file)
+        return path if given or path.is_absolute() else Path(inspect.getfile(owner)).parent / path
+
+
+class Fields:
+    """Views of the worlds' rows, by name. "opt.gravity" becomes `opt_gravity`.
+
+    Assigning to a field writes into it, as the physics reads only the rows.
+    """
+
+    def __init__(self, physics: Physics, rows: Tensor) -> None:
+        for name, (columns, shape) in physics.places.items():
+            vars(self)[name.replace(".", "_")] = rows[:, columns].view(len(rows), *shape)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if value is not (field := getattr(self, name)):
+            field[...] = value
+
+    def __getattr__(self, name: str) -> Tensor:
+        raise AttributeError(
+            f"This env keeps no field {name!r}. List it in data_fields or model_fields."
+        )

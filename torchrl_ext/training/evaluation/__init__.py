@@ -1,0 +1,1 @@
+"""Whole episodes of the deterministic policy: their returns, and videos."""

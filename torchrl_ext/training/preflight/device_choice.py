@@ -1,0 +1,48 @@
+"""What `device=auto` means for a run, on a machine whose accelerator suits only large networks."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from torchrl_ext.algorithms import algorithm_class
+from torchrl_ext.config.run import Config
+from torchrl_ext.devices import CPU, Device
+from torchrl_ext.envs.from_config import build_env, fewest_envs
+
+
+def choose_device(
+    config: Config, first: Device, checkpoint: dict[str, Any] | None = None
+) -> tuple[Device, str | None]:
+    """The device to use, and if there was a choice to make, the reason for it.
+
+    It goes by counts and never by a clock, so all ranks choose alike and runs reproduce.
+
+    Args:
+        config: The run's.
+        first: What `resolve_device` makes of `config.device`.
+        checkpoint: The one that is resumed. Its envs go on only on the same kind of device.
+    """
+    if config.device.strip().lower() != "auto" or not first.min_useful_flops:
+        return first, None
+    if checkpoint is not None and first.kind in checkpoint["ranks"][0]["generators"]:
+        return first, "the run was saved there"
+    flops = _forward_flops(config)
+    size = f"the actor takes {flops / 1e6:,.1f} MFLOP per minibatch"
+    if flops >= first.min_useful_flops:
+        return first, size
+    return CPU, f"{size}, too little to gain from {first.kind}; set device={first.kind} to use it"
+
+
+def _forward_flops(config: Config) -> float:
+    """Of the actor, on a minibatch or on a step of all envs, whichever is larger."""
+    with closing(build_env(config.env, fewest_envs(config.env), CPU, 0)) as env:
+        agent = algorithm_class(config.algo.name).make_agent(env, config.algo, config.model)
+    raw = {name: agent.observations.raw[name].unsqueeze(0) for name in agent.actor.names}
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        agent.actor(agent.preprocess(raw), agent.initial_hidden_states(1).get("actor"))
+    minibatch = config.algo.minibatch_frames(config.env.num_envs * config.rollout_steps)
+    return counter.get_total_flops() * max(minibatch, config.env.num_envs)
