@@ -16,8 +16,8 @@ from support import pieces
 from support.compare import check_against_stock
 from torchrl.envs import Compose, TransformedEnv
 
-from torchrl_ext.collectors.boundaries.simulator import innermost
 from torchrl_ext.collectors.planner import Planner
+from torchrl_ext.envs.unwrapping import innermost
 
 
 def one(table):
@@ -57,7 +57,7 @@ def check(program, fuse):
     def between(collector, index):
         for name, period in program["habits"].items():
             if (index + 1) % period == 0:
-                pieces.HABITS[name](collector, innermost(collector.env)[0], index)
+                pieces.HABITS[name](collector, innermost(collector.env), index)
 
     cuts, tolerance = Planner._cuts, 0 if fuse == "exact" else 1e-4
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
@@ -67,7 +67,7 @@ def check(program, fuse):
         ours, stock = check_against_stock(
             build, None, 5, program["steps"], between, fuse, tolerance
         )
-    mine, theirs = (innermost(collector.env)[0] for collector in (ours, stock))
+    mine, theirs = (innermost(collector.env) for collector in (ours, stock))
     for name in ("state", "memory", "total", "ring", "visits", "clock", "goal", "row", "count"):
         actual, expected = getattr(mine, name), getattr(theirs, name)
         torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)

@@ -16,7 +16,7 @@ from torchrl import envs
 from torchrl.envs import ExplorationType, GymWrapper, SerialEnv, TransformedEnv
 
 from torchrl_ext import rollout, wrap_env
-from torchrl_ext.collectors.boundaries.simulator import innermost
+from torchrl_ext.envs.unwrapping import innermost
 
 LATE = 9  # A step that is replayed, and the first at which an episode ends.
 
@@ -237,7 +237,7 @@ def test_locks_and_specs_of_the_simulator_are_its_own():
 def test_a_serial_env_that_is_started_again(inside, outside):
     def restart(collector, _):
         collector.env.close()
-        innermost(collector.env)[0].start()
+        innermost(collector.env).start()
         collector.reset()
 
     def build():
