@@ -6,6 +6,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import torchrl_ext
+from torchrl_ext.config.run import ALGORITHM_CONFIGS
 
 PACKAGE = Path(torchrl_ext.__file__).parent
 SOURCES = {
@@ -107,6 +108,26 @@ def test_no_underscore_name_crosses_a_package():
                 homes = owners.get(node.attr, {module[0]})
                 crossing += [(module, node.attr)] * (module[0] not in homes)
     assert crossing == []
+
+
+def compared(module):
+    """Each comparison in a module, as source text."""
+    nodes = ast.walk(SOURCES[module])
+    return [ast.unparse(each) for each in nodes if isinstance(each, ast.Compare | ast.MatchValue)]
+
+
+def test_only_algorithms_and_config_know_an_algorithm_by_name():
+    named = re.compile("|".join(f"'{name}'" for name in ALGORITHM_CONFIGS))
+    others = [module for module in SOURCES if module[0] not in ("algorithms", "config")]
+    assert [text for module in others for text in compared(module) if named.search(text)] == []
+    sections = {("config", name) for name in ("ppo", "off_policy", "distill")}
+    assert [(a, b) for a, b in imports() if a in others and b[:2] in sections] == []
+
+
+def test_only_migrations_know_an_earlier_format():
+    others = [module for module in SOURCES if "migrations" not in module]
+    old = re.compile(r"(\.version|\['(version|format)'\]) [<>=!]+ \d")
+    assert [text for module in others for text in compared(module) if old.search(text)] == []
 
 
 def test_only_devices_names_a_backend():

@@ -18,7 +18,6 @@ from typing import Any
 from torchrl_ext.errors import UsageError, expand, nearest
 
 GIVEN: dict[str, Callable[..., Any]] = {}
-UNNAMED_PARTIAL = "functools:partial"  # What format 1 calls any of them.
 _FILES: set[str] = set()  # The modules that were loaded from a path.
 _NAME = re.compile(r"(.+?):([\w.<>]+)(\(.*\))?", re.DOTALL)
 
@@ -55,7 +54,7 @@ def load_function(name: str) -> Callable[..., Any]:
     if not (match := _NAME.fullmatch(name)):
         raise UsageError(f"{name!r} should be MODULE_OR_FILE:FUNCTION, as in my_env.py:make.")
     source, attribute, arguments = match.groups()
-    if "<" in attribute or name == UNNAMED_PARTIAL:
+    if "<" in attribute:
         raise _only_in_its_process(name)
     module = _load_file(expand(source)) if source.endswith(".py") else _import(source)
     function: Any = module

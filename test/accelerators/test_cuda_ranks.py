@@ -5,12 +5,14 @@ import json
 import pytest
 import torch
 from support.launch import finish, torchrun
+from support.runs import learnt
 
 pytestmark = [pytest.mark.accelerator, pytest.mark.stand_in]
 
 SCRIPT = """
 import json, os, warnings
 from support.cuda import runtime
+from support.runs import learnt
 from torchrl_ext import train
 from torchrl_ext.fusion.backends.inductor.backend import _compiled
 
@@ -44,8 +46,7 @@ def test_two_ranks_train_resume_and_compile_and_neither_touches_the_others_gpu(t
         assert report["collectives"] >= 24 and report["replays"] >= 24
         assert report["compiled"] >= 2  # Before and after the all-reduce.
     whole, parts, off, compiled = (
-        torch.load(max((tmp_path / name / "checkpoints").iterdir()), "cpu")["algorithm"]
-        for name in ("whole", "parts", "off", "compiled")
+        learnt(tmp_path / name) for name in ("whole", "parts", "off", "compiled")
     )
     torch.testing.assert_close(parts, whole, rtol=0, atol=0)
     torch.testing.assert_close(compiled, off, rtol=1e-3, atol=1e-4)

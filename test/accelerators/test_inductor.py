@@ -5,6 +5,7 @@ import torch
 from support import cuda
 from support.compare import assert_same, collect
 from support.envs import LateBranch, Steady, linear_policy
+from support.runs import learnt
 from tensordict.nn import TensorDictModule
 from torchrl.collectors import Collector
 from torchrl.modules import MLP
@@ -177,7 +178,7 @@ def test_a_bfloat16_run_resumes_where_it_was(card, tmp_path):
             more = {"total_frames": total, "run_dir": tmp_path / name, "precision": "bfloat16"}
             summary = train("ppo", {**SMALL, **more, "device": str(card)})
         assert summary["collector_reason"] == WHOLE and backend._compiled
-        return torch.load(max((tmp_path / name / "checkpoints").iterdir()), "cpu")["algorithm"]
+        return learnt(tmp_path / name)
 
     torch.testing.assert_close(
         weights("parts", 64, 128), weights("whole", 128), atol=1e-4, rtol=1e-2

@@ -52,7 +52,7 @@ def test_advantages_and_statistics_are_the_cpus(card, make, model, fuse, more):
     def build(device, fuse):
         torch.manual_seed(0)
         network = ModelConfig(hidden=[8], **model)
-        return PPO(env, config, network, Ranks(device), total_updates=1, fuse=fuse)
+        return PPO.build(env, config, network, Ranks(device), total_updates=1, fuse=fuse)
 
     def prepare(ppo, batch):
         preparation = ppo._preparation
@@ -60,7 +60,12 @@ def test_advantages_and_statistics_are_the_cpus(card, make, model, fuse, more):
         numbers = preparation.finish(batch, ppo.optimizer.lr[None])
         statistics = ppo.agent.observations, preparation.return_scale
         states = [on_host(each.state_dict()) for each in statistics]
-        return on_host(preparation.minibatches.data), on_host(ppo.rank_state()), states, numbers
+        return (
+            on_host(preparation.minibatches.data),
+            on_host(ppo.rank_state_dict()),
+            states,
+            numbers,
+        )
 
     plain, orders = build(CPU, False), []
     collector = ResumableCollector(env, plain.policy, CPU, 7, fuse=False)
@@ -184,7 +189,7 @@ def build(num_envs, ranks, fuse):
     env = make_env("torch:Pendulum", num_envs, seed=ranks.rank, max_episode_steps=4)
     torch.manual_seed(0)
     config, model = PPOConfig(epochs=1, minibatches=1), ModelConfig(hidden=[8])
-    return PPO(env, config, model, ranks, total_updates=1, fuse=fuse)
+    return PPO.build(env, config, model, ranks, total_updates=1, fuse=fuse)
 
 def prepare(ppo, batch):
     ppo._preparation.begin(batch)

@@ -15,7 +15,7 @@ from torchrl_ext.config.off_policy import SACConfig
 from torchrl_ext.deployment.trained_run import TrainedRun
 from torchrl_ext.distributed import Ranks
 from torchrl_ext.runs.tables import read_rows
-from torchrl_ext.training.evaluation.evaluator import evaluate_run
+from torchrl_ext.training.evaluation.saved_runs import evaluate_run
 
 pytestmark = [pytest.mark.accelerator, pytest.mark.filterwarnings("error:torchrl_ext")]
 

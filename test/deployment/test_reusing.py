@@ -1,13 +1,12 @@
 """Trained weights: in a plain loop, and as the start of another run."""
 
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from support.runs import Toy, box, exported, files_in, run, toy, weights
+from support.runs import Toy, box, files_in, run, toy, weights
 
 from torchrl_ext import UsageError, load_policy
 
@@ -22,7 +21,9 @@ def test_a_run_starts_from_the_weights_of_another_and_then_does_without_it(algo)
     env = toy(act=acted, pay=lambda env, action: 2.0)
     settings = {**scaled, **FROZEN, "init_from": "source", "run_dir": "run"}
     tuned = weights(summary := run(env, settings, algo))
-    assert summary["frames"] == 32 and tuned["observations.parts.0._extra_state"][0, 0] == 48 + 32
+    assert (
+        summary["frames"] == 32 and tuned["observations.observation._extra_state"][0, 0] == 48 + 32
+    )
     for name in (name for name in source if name.startswith(("actor.", "critic."))):
         torch.testing.assert_close(tuned[name], source[name])
     shutil.rmtree("source")
@@ -41,7 +42,7 @@ def test_the_bounds_of_actions_are_those_of_the_new_env():
         (Toy, {"init_from": "absent"}, "ppo", "no run or checkpoint at absent"),
         (Toy, {"init_from": "source/metrics.csv"}, "ppo", "no checkpoint"),
         (Toy, {}, "sac", "weights of ppo"),
-        (Toy, {"model.hidden": [9]}, "ppo", r"body.0.weight is \[8, 3\] there and \[9, 3\] here"),
+        (Toy, {"model.hidden": [9]}, "ppo", r"layers.0.weight is \[8, 3\] there and \[9, 3\] here"),
         (toy(obs=box(4)), {}, "ppo", r"mean is \[3\] there and \[4\] here"),
         (Toy, {"model.activation": "relu"}, "ppo", "model.activation=tanh"),
     ],
@@ -85,12 +86,33 @@ def test_a_recurrent_policy_remembers_until_it_is_reset():
     assert policy(seen).tolist() == [first[0].tolist(), second[1].tolist()]
 
 
-@pytest.mark.parametrize("name", ["ppo", "ppo_gru", "sac", "dqn"])
-def test_a_policy_of_format_1_loads(name):
+PAIR = spaces.Dict(a=box(2), b=box(2))
+SEEN = {"a": np.ones(2), "b": np.array([-1.0, 0.5])}
 
-    shutil.copytree(Path(__file__).parents[1] / "runs/format_1" / name, "old")
-    policy = load_policy("old")
-    seen = policy._policy.example()
-    memory = policy._agent.initial_hidden_states(2).get("actor")
-    expected = exported({"run_dir": "old"})(seen, *[memory] * (memory is not None))
-    assert torch.equal(policy(seen), expected if memory is None else expected[0])
+
+def test_observations_reach_their_weights_by_name_in_any_order_of_the_keys():
+    raw = {"model.normalize_observations": False}
+    run(toy(obs=PAIR), {**raw, "model.actor_keys": ["a", "b"], "run_dir": "source"})
+    swapped = {"model.actor_keys": ["b", "a"]}
+    tuned = run(toy(obs=PAIR), {**raw, **FROZEN, **swapped, "init_from": "source"})
+    expected = pytest.approx(load_policy("source")(SEEN), abs=1e-6)
+    assert load_policy(tuned["run_dir"])(SEEN) == expected
+    assert load_policy("source", overrides=swapped)(SEEN) == expected
+
+
+def test_an_observation_may_be_renamed_but_not_take_anothers_place():
+    run(toy(obs=PAIR), {"run_dir": "source"})
+    renamed = run(toy(obs=spaces.Dict(a=box(2), c=box(2))), {**FROZEN, "init_from": "source"})
+    assert weights(renamed)["observations.c._extra_state"][0, 0] == 48 + 32
+    with pytest.raises(UsageError, match=r"order of model.actor_keys is \['a', 'b'\] there"):
+        run(toy(obs=spaces.Dict(b=box(2), c=box(2))), {"init_from": "source"})
+
+
+def test_an_image_keeps_the_divisor_that_it_was_learnt_with():
+    def env(peak):
+        return toy(obs=spaces.Box(0, peak, (4, 4, 3)))
+
+    run(env(1), {"run_dir": "source"})
+    tuned, seen = run(env(2), {**FROZEN, "init_from": "source"}), np.ones((4, 4, 3))
+    expected = pytest.approx(load_policy("source")(seen), abs=1e-6)
+    assert load_policy(tuned["run_dir"])(seen) == expected

@@ -117,7 +117,7 @@ def test_a_mask_rules_actions_out_everywhere(algo, fuse):
 def test_images_get_a_cnn_on_the_right_axis(shape, dtype, layout, planes, capsys):
     summary = run(toy(obs=spaces.Box(0, 1, shape, dtype)))
     assert f"actor sees: observation {list(shape)} {layout} image" in capsys.readouterr().out
-    assert weights(summary)["actor.encoders.0.0.weight"].shape[1] == planes
+    assert weights(summary)["actor.encoders.observation.0.weight"].shape[1] == planes
 
 
 def test_an_ambiguous_layout_is_named_and_can_be_stated():
@@ -125,8 +125,10 @@ def test_an_ambiguous_layout_is_named_and_can_be_stated():
     with pytest.warns(UserWarning, match="model.image_layout"):
         run(env)
     stated = run(env, {"model.image_layout": "hwc"})
-    assert weights(stated)["actor.encoders.0.0.weight"].shape[1] == 8
-    assert weights(run(env, {"model.image_layout": "flat"}))["actor.body.0.weight"].shape[1] == 336
+    assert weights(stated)["actor.encoders.observation.0.weight"].shape[1] == 8
+    assert (
+        weights(run(env, {"model.image_layout": "flat"}))["actor.layers.0.weight"].shape[1] == 336
+    )
 
 
 def test_the_start_shows_the_model(capsys):

@@ -16,7 +16,7 @@ def learner(num_envs, ranks, fuse):
     torch.manual_seed(ranks.rank)
     env = make_env("torch:Pendulum", num_envs, seed=ranks.rank, max_episode_steps=7)
     config = PPOConfig(epochs=3, minibatches=1, lr_schedule="adaptive")
-    return env, PPO(env, config, ModelConfig(hidden=[16]), ranks, total_updates=1, fuse=fuse)
+    return env, PPO.build(env, config, ModelConfig(hidden=[16]), ranks, total_updates=1, fuse=fuse)
 
 
 with join_ranks("cpu") as ranks:
@@ -26,8 +26,8 @@ with join_ranks("cpu") as ranks:
     for _ in range(3):
         batches = [None, None]
         torch.distributed.all_gather_object(batches, batch := collector.rollout())
-        ppo.update(batch, 0)
-        alone.update(torch.cat(batches), 0)
+        ppo.learn_from(batch, 0)
+        alone.learn_from(torch.cat(batches), 0)
 
     seen, network = batch["observation"], DistributedDataParallel(torch.nn.Linear(3, 2))
     with network.no_sync():

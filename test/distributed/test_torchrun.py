@@ -60,8 +60,10 @@ def test_two_nodes_resume_without_shared_files_and_then_at_another_size(tmp_path
 
     alone = train("ppo", {**settings, "total_frames": 560, "run_dir": tmp_path / "run"})
     assert (alone["frames"], alone["world_size"]) == (560, 1)
-    agent = torch.load(max((tmp_path / "run" / "checkpoints").iterdir()))["algorithm"]["agent"]
-    assert agent["observations.parts.0._extra_state"][0].tolist() == [560] * 3
+    agent = torch.load(max((tmp_path / "run" / "checkpoints").iterdir()))["policies"]["main"][
+        "weights"
+    ]
+    assert agent["observations.observation._extra_state"][0].tolist() == [560] * 3
 
 
 def test_off_policy_ranks_keep_a_buffer_each_and_equal_weights(tmp_path):

@@ -88,7 +88,12 @@ def frames(folder="run", name="metrics.csv"):
 
 
 def weights(summary):
-    return TrainedRun(Path(summary["run_dir"])).state["algorithm"]["agent"]
+    return TrainedRun(Path(summary["run_dir"])).state["policies"]["main"]["weights"]
+
+
+def learnt(folder):
+    """The agent's weights and the algorithm's state."""
+    return weights({"run_dir": folder}), TrainedRun(Path(folder)).state["algorithm"]
 
 
 def exported(summary):

@@ -108,7 +108,7 @@ def test_images(shared, tmp_path):
     settings = {"total_frames": 2000, "model.shared_cnn": shared}
     assert toy("Picture", tmp_path, **settings)["eval_return"] == 1
     (checkpoint,) = (tmp_path / "checkpoints").iterdir()
-    weights = torch.load(checkpoint)["algorithm"]["agent"].values()
+    weights = torch.load(checkpoint)["policies"]["main"]["weights"].values()
     assert sum(tensor.ndim == 4 for tensor in weights) == (2 if shared else 4)
     pictures = torch.zeros(2, 12, 12, 3, dtype=torch.uint8)
     pictures[0, :6] = pictures[1, 6:] = 255

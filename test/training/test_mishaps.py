@@ -24,12 +24,10 @@ from support.runs import (
     saved_buffers,
     settings_for,
     toy,
-    weights,
 )
 
 from torchrl_ext import RunError, UsageError, train
 from torchrl_ext.cli import main
-from torchrl_ext.deployment.trained_run import TrainedRun
 
 HERE = {"run_dir": "run", "checkpoint.every_frames": 16}
 LONGER = {**HERE, "total_frames": 80}
@@ -232,15 +230,6 @@ def test_the_adaptive_schedule_respects_a_small_rate_and_a_kl_of_zero():
 def test_a_run_that_will_make_no_update_says_so():
     with pytest.warns(UserWarning, match="no update, with algo.random_frames=5000"):
         run(Toy, {"algo.random_frames": 5000}, "sac")
-
-
-def test_a_run_of_format_1_keeps_what_its_words_meant():
-    shutil.copytree(Path(__file__).parents[1] / "runs/format_1" / "ppo", "old")
-    before = weights({"run_dir": "old"}).keys()
-    train("old/config.yaml", {"run_dir": "old", "total_frames": 120})
-    assert weights({"run_dir": "old"}).keys() == before
-    config = TrainedRun(Path("old")).config
-    assert (config.version, config.model.scale_actions) == (1, False)
 
 
 @pytest.mark.slow

@@ -2,26 +2,19 @@
 
 import csv
 import errno
-import json
 import os
-import shutil
 import signal
-import warnings
 from pathlib import Path
 
 import filelock
 import pytest
 import torch
 from support.launch import finish, start, wait_for, words
-from support.runs import saved_buffers
 from support.troubles import SMALL, TROUBLED
 
 from torchrl_ext import train
 from torchrl_ext.cli import main
 from torchrl_ext.config.loading import load_config
-from torchrl_ext.config.saved import FORMER_PRESETS, values_of
-from torchrl_ext.deployment.trained_run import TrainedRun
-from torchrl_ext.training.evaluation.evaluator import evaluate_run
 
 pytestmark = pytest.mark.slow
 
@@ -69,17 +62,6 @@ def test_a_longer_total_goes_on_as_if_never_stopped(more):
     assert resumed["weights_sha256"] == unbroken["weights_sha256"]
     assert train("ppo", settings)["eval_return"] == resumed["eval_return"]
     assert metrics() == metrics("unbroken")
-
-
-@pytest.mark.parametrize("preset", FORMER_PRESETS)
-def test_a_run_keeps_the_values_that_its_preset_had(preset):
-    env = "torch:CartPole" if preset.startswith("dqn") else "torch:Pendulum"
-    small = {"env.name": env, "rollout_steps": 8, "eval.max_steps": 5, "fuse": False}
-    small |= {"device": "cpu", "run_dir": "run"}
-    train(preset, {**small, **FORMER_PRESETS[preset], "total_frames": 64})
-    assert train(preset, {**small, "total_frames": 128})["frames"] == 128
-    kept, new = values_of(load_config("run/config.yaml")), values_of(load_config(preset))
-    assert all(new[key] != kept[key] == value for key, value in FORMER_PRESETS[preset].items())
 
 
 def test_other_envs_reset_and_log_only_whole_episodes():
@@ -165,47 +147,9 @@ def test_what_cannot_be_resumed_is_refused_and_left_alone():
     with filelock.FileLock("run/.lock"), pytest.raises(ValueError, match="Another run"):
         train("ppo", QUICK)
     assert all(path.read_bytes() == content for path, content in before.items())
-    torch.save({"format": 3}, saved()[-1])
-    with pytest.raises(ValueError, match="format 3"):
+    torch.save({"format": 4}, saved()[-1])
+    with pytest.raises(ValueError, match="format 4"):
         train("ppo", QUICK)
-
-
-@pytest.mark.filterwarnings("error:torchrl_ext")
-@pytest.mark.parametrize("name", ["ppo", "ppo_gru", "ppo_lstm_shared", "sac", "td3", "dqn"])
-def test_a_run_directory_of_format_1_still_opens(name):
-    shutil.copytree(Path(__file__).parents[1] / "runs/format_1" / name, "old")
-    before = json.loads(Path("old/summary.json").read_text())
-    assert main(["export", "old"]) == 0
-    assert evaluate_run(TrainedRun(Path("old")))["eval_return"] == pytest.approx(
-        before["eval_return"], rel=1e-3
-    )
-    again = train("old/config.yaml", {"run_dir": "old"})
-    assert again["weights_sha256"] == before["weights_sha256"]
-    assert train("old/config.yaml", {"run_dir": "old", "total_frames": 160})["frames"] == 160
-    assert [row["frames"] for row in metrics("old")] == ["40", "80", "120", "160"]
-    (own,) = torch.load("old/checkpoints/000000000160.pt")["ranks"]
-    (was,) = torch.load("old/checkpoints/000000000080.pt")["ranks"]
-    for part in ("tensors", "carrier", "generators", "rebound") if was["envs"] else ():
-        assert sorted(own["envs"][part]) == sorted(was["envs"][part]), "see STORED_NAMES"
-    assert "ppo" in name or len(saved_buffers("old")[0]["reward"]) == 160
-
-
-@pytest.mark.filterwarnings("error:torchrl_ext")
-@pytest.mark.parametrize("name", ["ppo", "td3", "distill", "mujoco"])
-def test_a_run_directory_of_format_2_still_opens(name):
-    """They have every optional method on, and a fused env that goes on without a warning."""
-    if name == "mujoco":  # Another release of MuJoCo may have another size of state.
-        warnings.filterwarnings("ignore", "torchrl_ext: the envs' saved state")
-    shutil.copytree(Path(__file__).parents[1] / "runs/format_2" / name, "old")
-    before = json.loads(Path("old/summary.json").read_text())
-    assert main(["export", "old/checkpoints/best.pt"]) == 0
-    again = train("old/config.yaml", {"run_dir": "old"})
-    assert again["weights_sha256"] == before["weights_sha256"]
-    assert again["eval_return"] == pytest.approx(before["eval_return"], rel=1e-3)
-    assert train("old/config.yaml", {"run_dir": "old", "total_frames": 64})["frames"] == 64
-    (was,), (own,) = (torch.load(f"old/checkpoints/{n:012d}.pt")["ranks"] for n in (32, 64))
-    assert own["envs"]["tensors"].keys() == was["envs"]["tensors"].keys(), "see STORED_NAMES"
-    assert name != "td3" or len(saved_buffers("old")[0]["reward"]) == 64 - 2 * 2
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from torch import nn
 
 from torchrl_ext import UsageError, make_env, wrap_env
 from torchrl_ext.deployment.trained_run import TrainedRun
-from torchrl_ext.training.evaluation.evaluator import evaluate_run
+from torchrl_ext.training.evaluation.saved_runs import evaluate_run
 
 
 class OldReset(Toy):
@@ -136,7 +136,7 @@ def test_a_seed_repeats_a_run_whose_silent_workers_draw_from_global_generators(t
     command = "-m", "torchrl_ext", "train", *words(settings)
     outputs = list(map(finish, [start(tmp_path, *command, f"run_dir={name}") for name in "ab"]))
     assert "arning" not in outputs[0]
-    first, second = (weights({"run_dir": name})["actor.body.0.weight"] for name in "ab")
+    first, second = (weights({"run_dir": name})["actor.layers.0.weight"] for name in "ab")
     assert torch.equal(first, second)
 
 
@@ -147,7 +147,7 @@ def test_a_seed_repeats_a_run_that_draws_from_global_generators():
 
 def test_an_observation_that_was_constant_is_magnified_at_most_a_hundredfold():
     see = lambda env: np.float32([0.5, 1e-3 * env.t, 1e-3 * (env.total > 10)])  # noqa: E731
-    constant, small, late = weights(run(toy(see=see)))["observations.parts.0.scale"]
+    constant, small, late = weights(run(toy(see=see)))["observations.observation.scale"]
     assert constant == late == 100 and small > 500
 
 
@@ -157,7 +157,7 @@ def with_batch_norm(role, shapes, outputs, width=4):
 
 def test_batch_norm_learns_its_statistics_or_says_that_it_does_not():
     learnt = weights(run(toy(), {"model.factory": with_batch_norm}))
-    assert learnt["actor.body.1.running_mean"].abs().min() > 0
+    assert learnt["actor.layers.1.running_mean"].abs().min() > 0
 
     def off_policy(role, shapes, outputs):
         return nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, outputs))
@@ -170,7 +170,7 @@ def test_functions_serve_as_wrappers_and_partials_as_factories():
     doubled = lambda env: gymnasium.wrappers.TransformReward(env, lambda r: 2 * r)  # noqa: E731
     factory = partial(with_batch_norm, width=6)
     summary = run(toy(), {"env.kwargs.wrappers": [doubled], "model.factory": factory})
-    assert summary["eval_return"] == 10 and len(weights(summary)["actor.body.0.bias"]) == 6
+    assert summary["eval_return"] == 10 and len(weights(summary)["actor.layers.0.bias"]) == 6
 
 
 def test_a_class_in_a_file_needs_no_registering():

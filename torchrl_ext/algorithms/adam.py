@@ -58,12 +58,20 @@ class FlatAdam:
         self.mean.lerp_(gradient, 1 - BETAS[0])
         self.square.lerp_(gradient.square(), 1 - BETAS[1])
         mean_bias, square_bias = (-(self.steps * math.log(beta)).expm1() for beta in BETAS)
-        deviation = (self.square / square_bias).sqrt() + self._epsilon
-        self.weights -= self.lr / mean_bias * self.mean / deviation
+        denominator = (self.square / square_bias).sqrt() + self._epsilon
+        self.weights -= self.lr / mean_bias * self.mean / denominator
         return norm
 
-    def state(self) -> dict[str, Tensor]:
+    def state_dict(self) -> dict[str, Tensor]:
         return {"lr": self.lr, "steps": self.steps, "mean": self.mean, "square": self.square}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        for name, tensor in self.state_dict().items():
+            tensor.copy_(state[name])
+
+    def written(self) -> list[Tensor]:
+        """All that a step changes."""
+        return [self.weights, *self.state_dict().values()]
 
     def _clipped(self, gradient: Tensor, norm: Tensor) -> Tensor:
         assert self.max_grad_norm is not None

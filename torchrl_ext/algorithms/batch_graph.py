@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
@@ -29,7 +29,7 @@ class BatchGraph:
     def __init__(
         self,
         function: Callable[[Data], Tensor],
-        state: dict[str, object],
+        state: Mapping[str, object],
         carried: list[Tensor],
         ranks: Ranks,
         fuse: bool | str,

@@ -1,10 +1,9 @@
-"""The base class of the user's own algorithms, and what fits one into the training loop."""
+"""The class that the user's own algorithms derive from."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -12,15 +11,13 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
-from torchrl_ext.config.model import ModelConfig
+from torchrl_ext.algorithms.base import AlgorithmBase, RunContext
 from torchrl_ext.distributed.collectives import adopt_rank_zero
-from torchrl_ext.distributed.ranks import Ranks
-from torchrl_ext.envs.state import plain, restored
 from torchrl_ext.errors import UsageError
 from torchrl_ext.functions import load_function
 from torchrl_ext.fusion import Plan
 from torchrl_ext.modules import batch_norm
-from torchrl_ext.modules.agent import ActorCritic, Policy
+from torchrl_ext.modules.agent import Policy
 
 
 class Prediction(NamedTuple):
@@ -29,7 +26,7 @@ class Prediction(NamedTuple):
     value: Tensor
 
 
-class Algorithm:
+class Algorithm(AlgorithmBase):
     """An algorithm of your own, for `algo.name=py:FILE:CLASS`. Define `setup` and `update`.
 
     The annotated attributes of an inner class `Config` become its `algo` keys. The trainer builds
@@ -61,11 +58,8 @@ class Algorithm:
     class Config:
         pass
 
-    config: Any
-    agent: Any
-    ranks: Ranks
     progress = 0.0
-    _steps = 0
+    _optimizer_steps = 0
 
     def setup(self) -> None:
         """Make optimisers and any further networks. It is called once, on every rank."""
@@ -108,7 +102,7 @@ class Algorithm:
         if max_grad_norm is not None:
             nn.utils.clip_grad_norm_(weights, max_grad_norm)
         optimizer.step()
-        self._steps += 1
+        self._optimizer_steps += 1
 
     def state_dict(self) -> dict[str, Any]:
         """By default: each attribute that is a number or a tensor, or has a `state_dict`.
@@ -118,7 +112,7 @@ class Algorithm:
         return {
             name: value.state_dict() if hasattr(value, "state_dict") else value
             for name, value in vars(self).items()
-            if name != "agent"
+            if name not in ("agent", "_optimizer_steps")
             and (hasattr(value, "state_dict") or isinstance(value, Tensor | int | float))
         }
 
@@ -135,82 +129,52 @@ class Algorithm:
             else:
                 setattr(self, name, saved)
 
-    def _read(self, frames: TensorDictBase) -> dict[str, Tensor]:
-        observations = self.agent.observations
-        return {
-            name: value.reshape(-1, *observations.raw[name].shape)
-            for name, value in observations.read(frames).items()
-        }
+    @classmethod
+    def weights_kind(cls, config: Any) -> str:
+        """The class's name, as its file may have moved."""
+        return config.name.rpartition(":")[2]
 
-
-class Hosted:
-    """The user's algorithm as the training loop wants it."""
-
-    replay = None
-    plan = Plan("stock", "the update is your own, and runs as it is written")
-
-    def __init__(
-        self,
-        env: EnvBase,
-        config: Any,
-        model: ModelConfig,
-        ranks: Ranks,
-        *,
-        total_updates: int,
-        fuse: bool | str = "auto",
-        autocast: Callable[[], AbstractContextManager[Any]] = nullcontext,
-    ) -> None:
-        self.agent = agent = self.make_agent(env, config, model).to(ranks.device.torch)
-        agent.autocast = autocast
-        for tensor in (*agent.parameters(), *agent.buffers()):
-            ranks.broadcast_(tensor.data)
-        self.policy = Policy(agent, env.batch_size[0])
-        self._own = own = load_function(config.name[len("py:") :])()
+    @classmethod
+    def instance_for(cls, config: Any) -> Any:
+        own = load_function(config.name[len("py:") :])()
         if not isinstance(own, Algorithm):
             raise UsageError(f"{config.name} has to be a subclass of torchrl_ext.Algorithm.")
-        own.config, own.agent, own.ranks = copy.deepcopy(config), agent, ranks
-        own.setup()
+        return own
 
-    @staticmethod
-    def make_agent(env: EnvBase, config: Any, model: ModelConfig) -> ActorCritic:
-        return ActorCritic(env, model)
+    def begin_run(self, run: RunContext) -> None:
+        self.config = copy.deepcopy(self.config)  # What it changes there is no setting of the run.
+        self.setup()
 
-    def update(self, batch: TensorDictBase, progress: float) -> dict[str, Any]:
-        own, agent, ranks = self._own, self.agent, self._own.ranks
-        own.progress, own._steps, raw = progress, 0, agent.observations.read(batch)
-        for name, final in agent.observations.read(batch.get("next")).items():
-            # An env that has no final observation gives NaN. The last one before it stands in.
-            batch.set(
-                ("next", agent.observations.keys[name]), raw[name].where(final.isnan(), final)
-            )
+    def collector_policy(self, env: EnvBase) -> Policy:
+        return Policy(self.agent, env.batch_size[0])
+
+    def update_plan(self) -> Plan:
+        return Plan("stock", "the update is your own, and runs as it is written")
+
+    def learn_from(self, batch: TensorDictBase, progress: float) -> dict[str, Any]:
+        agent, ranks = self.agent, self.ranks
+        self.progress, self._optimizer_steps = progress, 0
+        raw = agent.observations.read(batch)
+        for name, after in agent.observations.read_next(batch).items():
+            batch.set(("next", agent.observations.keys[name]), after)
         with torch.enable_grad():
-            metrics = as_metrics(own.update(batch) or {}, f"{type(own).__name__}.update")
+            metrics = as_metrics(self.update(batch) or {}, f"{type(self).__name__}.update")
         with torch.no_grad():
             adopt_rank_zero(ranks, [each.data for each in agent.parameters()])
             agent.observations.update(raw, ranks)
             if batch_norm.running_norms(agent):
                 batch_norm.refresh(agent, batch, ranks)
         given = sorted(name for name, value in metrics.items() if value is not None)
-        means = ranks.sum(torch.tensor([0, *map(metrics.get, given)], dtype=torch.float64))
-        means = means[1:] / ranks.world_size
-        return {"updates": own._steps, **metrics, **dict(zip(given, means.tolist(), strict=True))}
+        sums = ranks.sum(torch.tensor([0, *map(metrics.get, given)], dtype=torch.float64))
+        means = dict(zip(given, (sums[1:] / ranks.world_size).tolist(), strict=True))
+        return {"updates": self._optimizer_steps, **metrics, **means}
 
-    def state_dict(self) -> dict[str, Any]:
-        own = plain(self._own.state_dict(), type(self._own).__name__)
-        return {"agent": self.agent.state_dict(), "own": own}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.agent.load_state_dict(state["agent"])
-        self._own.load_state_dict(restored(state["own"]))
-
-    def load_weights(self, state: dict[str, Any]) -> None:
-        pass
-
-    def rank_state(self) -> dict[str, Tensor]:
-        return {}
-
-    def count_weights(self) -> int:
-        return sum(each.numel() for each in self.agent.parameters())
+    def _read(self, frames: TensorDictBase) -> dict[str, Tensor]:
+        observations = self.agent.observations
+        return {
+            name: value.reshape(-1, *observations.raw[name].shape)
+            for name, value in observations.read(frames).items()
+        }
 
 
 def as_metrics(given: Any, source: str) -> dict[str, float | None]:

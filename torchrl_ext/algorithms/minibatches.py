@@ -13,7 +13,7 @@ Data = dict[Any, Tensor]
 def draw_order_(order: Tensor, rows: int, epochs: int) -> None:
     """Fill an order as `Minibatches.shuffle` does, but on its device and with no `randperm`.
 
-    Not every card can capture that. Among millions of float32 keys some are equal, and those rows
+    Not every GPU can capture that. Among millions of float32 keys some are equal, and those rows
     keep their order. But they lie side by side, so only a tie across the end of a minibatch has
     any say in what it holds.
     """

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 import torch
@@ -35,7 +35,7 @@ class Updates:
     def __init__(
         self,
         update: Callable[[], Tensor],
-        state: dict[str, object],
+        state: Mapping[str, object],
         ranks: Ranks,
         fuse: bool | str,
         total: int,
@@ -45,10 +45,10 @@ class Updates:
         self._update, self._state, self._total = update, {**state, "ranks": ranks}, total
         self._options = options = Options.decode(fuse)
         self._calls: Calls | None = None
-        on_cpu, self._reason = ranks.device == CPU, TOO_SHORT if options.traces else "fuse=False"
-        if options.insists or (
-            options.traces and total >= (MIN_STEPS if on_cpu else ACCELERATOR_UPDATES)
-        ):
+        self._reason = TOO_SHORT if options.traces else "fuse=False"
+        on_cpu = ranks.device == CPU
+        least = MIN_STEPS if on_cpu else ACCELERATOR_UPDATES
+        if options.insists or (options.traces and total >= least):
             self._calls = Calls("the update", self._state, options, total, owner=self)
         self._must_weigh = on_cpu and not options.insists
 
@@ -110,7 +110,8 @@ class Updates:
     def _weigh(self, before_each: Callable[[], object]) -> None:
         """Choose between Python, a graph and compiled code, by the work of one update."""
         before_each()
-        (meter := Meter()).run(self._update)
+        meter = Meter()
+        meter.run(self._update)
         # Every rank, and every resumed run, has to choose alike. Python's calls vary with caches.
         work = replace(meter.work, calls=meter.work.ops)
         ledger, self._calls = Ledger(self._options, self._total), None

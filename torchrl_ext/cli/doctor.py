@@ -8,10 +8,8 @@ import platform
 import threading
 from collections.abc import Callable
 
-PACKAGES = (
-    *("torchrl-ext", "torch", "torchrl", "tensordict", "gymnasium", "numpy"),
-    *("triton", "torch-npu", "triton-ascend"),
-)
+PACKAGES = ["torchrl-ext", "torch", "torchrl", "tensordict", "gymnasium", "numpy"]
+PACKAGES += ["triton", "torch-npu", "triton-ascend"]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -81,7 +79,7 @@ def _examine_ranks(device: str, timeout: float) -> int:
         with join_ranks(handle, timeout=timeout) as ranks:
             check_collectives(ranks)
 
-    def give_up() -> None:  # A card's collective can hang where no time limit of torch's reaches.
+    def give_up() -> None:  # A GPU's collective can hang where no time limit of torch's reaches.
         print(f"{label}: FAILED: no answer. {handle.collective_advice}", flush=True)
         os._exit(1)
 

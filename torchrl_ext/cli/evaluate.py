@@ -22,8 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     from torchrl_ext.deployment.trained_run import TrainedRun
-    from torchrl_ext.training.evaluation.evaluator import evaluate_run
-    from torchrl_ext.training.evaluation.video import record_video
+    from torchrl_ext.training.evaluation.saved_runs import evaluate_run, record_video
     from torchrl_ext.training.writer import describe
 
     # The run may have been trained on a device that this machine lacks.

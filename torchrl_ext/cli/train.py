@@ -29,7 +29,8 @@ def add_words(parser: argparse.ArgumentParser) -> None:
 
 def read_words(words: list[str]) -> Config:
     named = bool(words) and ("=" not in words[0] or words[0].lower().endswith((".yaml", ".yml")))
-    return load_config(words[0] if named else "ppo", map(parse_override, words[named:]))
+    source, *overrides = words if named else ["ppo", *words]
+    return load_config(source, map(parse_override, overrides))
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -37,13 +38,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--print-config", action="store_true", help="show every key and stop")
     parser.add_argument("--seeds", metavar="0,1,2", help="train these in turn, in run_dir/seed_N")
     lines = [textwrap.fill(_presets())]
-    for algorithm in ALGORITHM_CONFIGS:
-        every = algorithm == "ppo"
-        lines += ["", f"{'keys, with the defaults' if every else 'algo keys'} of {algorithm}:"]
+    for place, algorithm in enumerate(ALGORITHM_CONFIGS):
+        lines += ["", f"{'algo keys' if place else 'keys, with the defaults'} of {algorithm}:"]
         lines += [
             f"  {f'{name}={yaml_text.flow(value)}':<38} {meaning}"
             for name, value, meaning in leaves(load_config(algorithm))
-            if every or name.startswith("algo.")
+            if name.startswith("algo.") or not place
         ]
     parser.epilog = "\n".join(lines)
 
@@ -60,7 +60,8 @@ def run(options: argparse.Namespace) -> None:
 
 def _train_seeds(config: Config, listed: str) -> None:
     """The same command resumes: seeds that have finished are only evaluated again."""
-    if not re.fullmatch(r"\d{1,18}(,\d{1,18})+,?|\d{1,18},", listed := listed.replace(" ", "")):
+    listed = listed.replace(" ", "")
+    if not re.fullmatch(r"\d{1,18}(,\d{1,18})+,?|\d{1,18},", listed):
         raise UsageError(f"--seeds takes a list such as 0,1,2, not {listed!r}.")
     if "seed" in config.overridden:
         raise UsageError("Give either --seeds or seed=, not both.")

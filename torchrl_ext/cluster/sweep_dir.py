@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from torchrl_ext.config import saved, yaml_text
+from torchrl_ext.config.migrations import is_former_draw
 from torchrl_ext.config.sweep import Sweep, Trial, value_at
 from torchrl_ext.console import print_table
 from torchrl_ext.errors import UsageError, expand
@@ -94,17 +95,13 @@ class SweepDir:
             trial.config.run_dir = str(folder.absolute())
             if (folder / "config.yaml").exists():
                 before = config_file.read(folder)
-                if before.version == 1:  # It drew whole numbers between whole bounds for any key.
-                    drawn = {
-                        n: value_at(before, n)
-                        for n in trial.settings
-                        if n.startswith("env.kwargs.")
-                    }
-                    trial.settings.update(
-                        whole := {n: v for n, v in drawn.items() if type(v) is int}
-                    )
-                    saved.adopt(trial.config, whole)
-                saved.to_resume(trial.config, before, folder)
+                for key, drawn in trial.settings.items():
+                    if is_former_draw(key, value_at(before, key), drawn):
+                        trial.settings[key] = value_at(before, key)
+                        saved.adopt(trial.config, {key: trial.settings[key]})
+                # Its trials have to stay alike, so one does not simply go on with what it saved.
+                saved.inherit(trial.config, before)
+                saved.refuse_differences(trial.config, before, folder)
 
     def _draw(self, ranked: list[Trial]) -> None:
         with plot(self.path / "sweep.png", 1, 1, (9, 5)) as (axes,):

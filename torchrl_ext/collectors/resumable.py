@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import torch
@@ -12,11 +13,12 @@ from torchrl.envs import EnvBase
 from torchrl_ext.collectors.batch import find_non_finite
 from torchrl_ext.collectors.collector import SyncDataCollector
 from torchrl_ext.devices import Device
+from torchrl_ext.envs.unwrapping import innermost
 from torchrl_ext.errors import RunError
-from torchrl_ext.fusion import SavedState
+from torchrl_ext.fusion import SavedState, is_plain
 
-# Weights are saved apart, specs are constant, and those numbers are copies of Python's.
-NOT_STATE = r"^policy\.(agent|teacher)\.|\._specs\[|^followed_numbers\["
+# The policy is saved apart, specs are constant, and those numbers are copies of Python's.
+NOT_STATE = re.compile(r"^policy\.|\._specs\[|^followed_numbers\[")
 
 
 class ResumableCollector(SyncDataCollector):
@@ -45,9 +47,8 @@ class ResumableCollector(SyncDataCollector):
         fuse: Any,
         total_frames: int = -1,
     ) -> None:
-        self._policy_inputs = set(
-            getattr(policy, "observed_keys", env.observation_spec.keys(True, True))
-        )
+        self._policy_inputs = set(env.observation_spec.keys(True, True))
+        self._policy_inputs &= set(getattr(policy, "observed_keys", self._policy_inputs))
         super().__init__(
             env,
             policy,
@@ -67,23 +68,43 @@ class ResumableCollector(SyncDataCollector):
             self._planner.fill_caches(self._carrier)
         self.set_seed(seed)
 
-    def save(self) -> dict[str, Any] | None:
-        """The state of the envs, if it lies in tensors."""
+    def episode_state(self) -> dict[str, Any] | None:
+        """Where each env is in its episode, if that lies in tensors.
+
+        An env's `physics_state` names some of them itself. All others are found, and go by path.
+        """
         if (fused := self._fused_state()) is None:
             return None
-        carrier = {"/".join(_parts(key)): value for key, value in self._carrier.items(True, True)}
-        return {"carrier": carrier, **fused.save(skip=NOT_STATE)}
+        physics = self._physics_state()
+        named = set(map(_memory, physics.values()))
 
-    def restore(self, state: dict[str, Any] | None) -> bool:
-        """Go on from what `save` gave. Says whether that was possible."""
-        fused = self._fused_state()
-        if state is None or fused is None or not fused.fits(state):
+        def is_state(path: str, tensor: Tensor) -> bool:
+            if path not in fused.rebound and is_plain(tensor) and _memory(tensor) in named:
+                return False
+            return not NOT_STATE.search(path)
+
+        carrier = {"/".join(_parts(key)): value for key, value in self._carrier.items(True, True)}
+        return {"carrier": carrier, "physics": physics, "found": fused.save(is_state)}
+
+    def load_episode_state(self, state: dict[str, Any]) -> bool:
+        """Go on from what `episode_state` gave. Says whether that was possible."""
+        fused, physics = self._fused_state(), self._physics_state()
+        shapes = [
+            {name: x.shape for name, x in each.items()} for each in (physics, state["physics"])
+        ]
+        if fused is None or not fused.fits(state["found"]) or shapes[0] != shapes[1]:
             return False
-        fused.restore(state)
+        fused.restore(state["found"])
+        for name, tensor in physics.items():
+            tensor.copy_(state["physics"][name])
         for name, value in state["carrier"].items():
             key = tuple(name.split("/"))
             self._carrier.set(key, value.to(self._carrier.get(key, value).device))
         return True
+
+    def _physics_state(self) -> dict[str, Tensor]:
+        env = innermost(self.env)
+        return env.physics_state() if hasattr(type(env), "physics_state") else {}
 
     def _fused_state(self) -> SavedState | None:
         return self._planner.fused_state() if self.plan.path == "fused" else None
@@ -102,6 +123,10 @@ class ResumableCollector(SyncDataCollector):
                 checked.set(("next", key), value.masked_fill(ended & value.isnan(), 0))
         if problem := find_non_finite(checked, 1):
             raise RunError(f"The env or the policy gave a value that is not finite: {problem}.")
+
+
+def _memory(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
 
 
 def _parts(key: str | tuple[str, ...]) -> tuple[str, ...]:

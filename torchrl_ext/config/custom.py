@@ -45,7 +45,7 @@ def custom_config(name: str) -> CustomConfig:
     untyped = {n for n, v in vars(declared).items() if n[0] != "_" and not callable(v)} - {*kinds}
     if untyped:
         raise UsageError(f"In the Config of {name}, {min(untyped)} needs a type, as in lr: float.")
-    if taken := {*kinds} & {"version", *vars(CustomConfig(name=name)), *dir(CustomConfig)}:
+    if taken := {*kinds} & {*vars(CustomConfig(name=name)), *dir(CustomConfig)}:
         raise UsageError(f"In the Config of {name}, the key {min(taken)!r} is taken. Rename it.")
     return section_with(name, defaults, kinds)
 
@@ -56,6 +56,5 @@ def section_with(name: str, defaults: dict[str, Any], kinds: dict[str, Any]) -> 
         (field, kind, dataclasses.field(default_factory=partial(copy.deepcopy, defaults[field])))
         for field, kind in kinds.items()
     ]
-    return dataclasses.make_dataclass("Keys", fields, bases=(CustomConfig,), kw_only=True)(
-        name=name
-    )
+    section = dataclasses.make_dataclass("Keys", fields, bases=(CustomConfig,), kw_only=True)
+    return section(name=name)

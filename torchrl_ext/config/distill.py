@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from torchrl_ext.config.model import ModelConfig
 from torchrl_ext.config.ppo import PPOConfig
-from torchrl_ext.config.schema import derived, key, leaves
+from torchrl_ext.config.schema import key, leaves
 
 
 @dataclass(kw_only=True)
@@ -20,8 +20,7 @@ class DistillConfig:
     minibatches: int = key(4, "Updates per pass", low=1)
     max_grad_norm: float | None = key(1.0, "Clips each network's gradient; null does not", above=0)
     gamma: float = key(0.99, "The discount of the critic that PPO can go on with", low=0, high=1)
-    normalize_rewards: bool = key(True, "As in PPO, for that critic")
-    loaded: Any = derived(None)  # The teacher's "config" as text, and its "agent".
+    normalize_rewards: bool = key(True, "The critic learns from rewards that are scaled as in PPO")
 
     def as_ppo(self) -> PPOConfig:
         shared = {name: value for name, value, _ in leaves(self) if name not in ("name", "teacher")}

@@ -10,6 +10,7 @@ from typing import Any
 
 from torchrl_ext.config import rsl_rl, yaml_text
 from torchrl_ext.config.custom import custom_config
+from torchrl_ext.config.migrations import upgrade_file
 from torchrl_ext.config.run import ALGORITHM_CONFIGS, Config
 from torchrl_ext.config.schema import Typed, assign
 from torchrl_ext.errors import UsageError, expand, nearest
@@ -34,15 +35,19 @@ def load_config(
         source: The name of a preset, or the path of a YAML file.
         overrides: Pairs of a dotted key and its value, or of a section and a mapping.
     """
-    preset, layers, own = _layers(name := os.fspath(source))
+    name = os.fspath(source)
+    preset, own = _layers(name)
     last = flat(overrides, "the overrides")
-    given = frozenset({*(own or ()), *last})
-    layers += [own or {}]
+    layers = [preset, own or {}]
+    given = preset.keys() & {"env.name"}
+    for key, value in (*layers[1].items(), *last.items()):
+        given.add(key)
+        if isinstance(value, Mapping):  # Such as the section algo.rnd.
+            given.update(f"{key}.{inner}" for inner in value)
     config = build_config([*layers, last])
     if config.settings_from is not None:
         config = build_config([*layers, rsl_rl.settings_of_task(config, given), last])
-    config.given, config.overridden = given, frozenset(last)
-    config.preset = preset
+    config.given, config.overridden = frozenset(given), frozenset(last)
     config.source = None if own is None else expand(name).absolute()
     return config
 
@@ -51,8 +56,9 @@ def build_config(layers: list[dict[str, Any]], algo: Any = None) -> Config:
     """From dotted keys. The `algo` section is that of the last `algo.name`, unless it is given."""
     names = [layer["algo.name"] for layer in layers if "algo.name" in layer]
     config = Config(algo=algo or _algorithm(names[-1] if names else "ppo"))
-    if (name := config.algo.name) in ALGORITHM_CONFIGS and (PRESETS / f"{name}.yaml").exists():
-        layers = [flat(yaml_text.read_file(PRESETS / f"{name}.yaml").items(), name), *layers]
+    name = config.algo.name
+    if name in ALGORITHM_CONFIGS and (PRESETS / f"{name}.yaml").exists():
+        layers = [_read_preset(name), *layers]
     for layer in layers:
         for key, value in layer.items():
             if key != "algo.name":
@@ -92,21 +98,25 @@ def parse_override(argument: str) -> tuple[str, Any]:
     return key, yaml_text.parse(text, key) if structured and key != "run_dir" else Typed(text)
 
 
-def _layers(source: str) -> tuple[str | None, list[dict[str, Any]], dict[str, Any] | None]:
-    """The preset that is named, or is a file's `base`; what it sets; and what the file does."""
-    if (preset := source.strip().lower()) in preset_names():
-        layers = [{"algo.name": preset.partition("/")[0]}]
-        if preset not in ALGORITHM_CONFIGS:
-            layers += [flat(yaml_text.read_file(PRESETS / f"{preset}.yaml").items(), preset)]
-        return preset, layers, None
-    if not (preset.endswith((".yaml", ".yml")) or os.path.isfile(source)):
+def _layers(source: str) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    """What the preset sets that is named or is a file's `base`, and what the file does."""
+    name = source.strip().lower()
+    if name in preset_names():
+        keys = {"algo.name": name.partition("/")[0]}
+        return keys if name in ALGORITHM_CONFIGS else keys | _read_preset(name), None
+    if not (name.endswith((".yaml", ".yml")) or os.path.isfile(source)):
         raise _unknown_preset(source)
-    own = flat(yaml_text.read_file(expand(source)).items(), source)
+    own = upgrade_file(flat(yaml_text.read_file(expand(source)).items(), source), source)
     if "base" not in own:
-        return None, [], own
-    if (base := str(own.pop("base"))).strip().lower() not in preset_names():
+        return {}, own
+    base = str(own.pop("base"))
+    if base.strip().lower() not in preset_names():
         raise _unknown_preset(base)
-    return *_layers(base)[:2], own
+    return _layers(base)[0], own
+
+
+def _read_preset(name: str) -> dict[str, Any]:
+    return flat(yaml_text.read_file(PRESETS / f"{name}.yaml").items(), name)
 
 
 def _unknown_preset(name: str) -> UsageError:

@@ -57,7 +57,7 @@ class TwinCriticConfig(OffPolicyConfig):
     atoms: int | None = key(
         None, "The critics give a distribution over so many returns", low=2, high=1001
     )
-    value_range: list[float] | None = key(None, "The [lowest, highest] of those returns")
+    value_range: list[float] | None = key(None, "The [lowest, highest] return of that distribution")
 
     def check(self, num_envs: int, rollout_steps: int, model: ModelConfig) -> None:
         super().check(num_envs, rollout_steps, model)
@@ -74,16 +74,18 @@ class TwinCriticConfig(OffPolicyConfig):
 class SACConfig(TwinCriticConfig):
     name: Literal["sac"] = key("sac", "The algorithm")
     alpha_init: float = key(1.0, "The first weight of the entropy, which is then learnt", above=0)
-    target_entropy: float | None = key(None, "What it aims at; null is minus the action's size")
+    target_entropy: float | None = key(
+        None, "The entropy to aim at; null is minus the action's size"
+    )
 
 
 @dataclass(kw_only=True)
 class TD3Config(TwinCriticConfig):
     name: Literal["td3"] = key("td3", "The algorithm")
     policy_delay: int = key(2, "Updates of the critics for each of the actor", low=1, high=8)
-    exploration_noise: float = key(0.1, "On actions, whose range counts as -1 to 1", low=0)
-    target_noise: float = key(0.2, "On the target's actions", low=0)
-    target_noise_clip: float = key(0.5, "The limit of that noise", low=0)
+    exploration_noise: float = key(0.1, "Standard deviation on actions, scaled to [-1, 1]", low=0)
+    target_noise: float = key(0.2, "Standard deviation of the noise on the target's actions", low=0)
+    target_noise_clip: float = key(0.5, "The limit of the noise on the target's actions", low=0)
 
 
 @dataclass(kw_only=True)
@@ -92,9 +94,9 @@ class DQNConfig(OffPolicyConfig):
     value_loss: Literal["squared", "huber"] = key("squared", "huber takes large errors lightly")
     target_every: int = key(1, "Updates between moves of the target network", low=1, high=1_000_000)
     epsilon_end: float = key(
-        0.05, "The last chance of a random action; the first is 1", low=0, high=1
+        0.05, "The last probability of a random action; the first is 1", low=0, high=1
     )
-    epsilon_frames: int = key(100_000, "Frames over which that chance falls, over all ranks", low=1)
+    epsilon_frames: int = key(100_000, "Frames over which epsilon falls, over all ranks", low=1)
 
     def check(self, num_envs: int, rollout_steps: int, model: ModelConfig) -> None:
         super().check(num_envs, rollout_steps, model)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from torchrl_ext.config.model import ModelConfig
-from torchrl_ext.config.schema import derived, key
+from torchrl_ext.config.schema import key
 from torchrl_ext.errors import UsageError
 
 
@@ -27,15 +27,23 @@ class SymmetryConfig:
 
 @dataclass(kw_only=True)
 class RNDConfig:
-    weight: float = key(0.0, "Of the reward for novel observations; 0 is no curiosity", low=0)
-    final_weight: float | None = key(None, "What that weight moves to; null keeps it", low=0)
-    from_frames: int = key(0, "Where it starts to move", low=0)
-    until_frames: int | None = key(None, "Where it arrives; null is total_frames", low=0)
-    keys: list[str] | None = key(None, "What is to be novel; null is what the critic sees")
-    hidden: list[int] = key([64, 64], "Widths of its two networks", low=1, high=16_384)
-    outputs: int = key(16, "The numbers that one predicts of the other", low=1, high=16_384)
-    lr: float = key(1e-3, "Adam's learning rate for that one", above=0)
-    updates: int = key(4, "Its updates on each batch", low=1, high=32)
+    weight: float = key(
+        0.0, "The weight of the reward for novel observations; 0 is no curiosity", low=0
+    )
+    final_weight: float | None = key(None, "What algo.rnd.weight moves to; null keeps it", low=0)
+    from_frames: int = key(0, "The frame at which that weight starts to move", low=0)
+    until_frames: int | None = key(
+        None, "The frame at which that weight arrives; null is total_frames", low=0
+    )
+    keys: list[str] | None = key(
+        None, "The observations that are to be novel; null is what the critic sees"
+    )
+    hidden: list[int] = key(
+        [64, 64], "The hidden layer sizes of the target and the predictor", low=1, high=16_384
+    )
+    outputs: int = key(16, "The output size of the target and the predictor", low=1, high=16_384)
+    lr: float = key(1e-3, "Adam's learning rate for the predictor", above=0)
+    updates: int = key(4, "The predictor's updates on each batch", low=1, high=32)
 
     @property
     def enabled(self) -> bool:
@@ -71,13 +79,14 @@ class PPOConfig:
     entropy_coef: float = key(0.0, "The weight of the entropy bonus", low=0)
     max_grad_norm: float | None = key(0.5, "Clips the gradient's norm; null does not", above=0)
     adam_eps: float = key(1e-5, "What Adam adds to each gradient's scale", low=1e-15, high=1)
-    separate_grad_norms: bool = key(False, "Clip those of the actor and the critic apart")
-    normalize_advantages: bool = key(True, "Scale them to mean 0 and deviation 1 over all ranks")
-    normalize_rewards: bool = key(True, "Divide by the deviation of the discounted return")
-    normalize_values: bool = key(False, "The critic learns targets of mean 0 and deviation 1")
+    separate_grad_norms: bool = key(False, "Clip the actor's and the critic's gradients apart")
+    normalize_advantages: bool = key(True, "Standardise the advantages over all ranks")
+    normalize_rewards: bool = key(
+        True, "Divide rewards by the standard deviation of the discounted return"
+    )
+    normalize_values: bool = key(False, "The critic learns standardised targets")
     symmetry: SymmetryConfig = field(default_factory=SymmetryConfig)
     rnd: RNDConfig = field(default_factory=RNDConfig)
-    version: int = derived(2)  # The run's.
 
     def updates_per_batch(self, batch_frames: int) -> float:
         return self.epochs * self.minibatches

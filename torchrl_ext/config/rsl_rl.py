@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import re
 import warnings
 from collections.abc import Iterator, Mapping, Set
 from contextlib import redirect_stdout
@@ -45,9 +46,13 @@ OF_BOTH = {
 }
 # What RSL-RL does where its config is silent.
 ALWAYS = {
-    **{"algo.normalize_rewards": False, "algo.separate_grad_norms": True},
-    **{"model.scale_actions": False, "env.random_first_lengths": True},
-    **{"model.init": "uniform", "model.std_type": "scalar", "algo.adam_eps": 1e-8},
+    "algo.normalize_rewards": False,
+    "algo.separate_grad_norms": True,
+    "algo.adam_eps": 1e-8,
+    "env.random_first_lengths": True,
+    "model.scale_actions": False,
+    "model.init": "uniform",
+    "model.std_type": "scalar",
 }
 # Earlier versions' names, which Isaac Lab still takes.
 FORMERLY = {
@@ -66,14 +71,16 @@ FORMERLY = {
 # By the last part of a field's name: the values with which we do as RSL-RL does.
 AS_WE_DO: dict[str, Any] = {
     "class_name": ["OnPolicyRunner", "PPO", "MLPModel", "RNNModel", "GaussianDistribution"],
-    **{"optimizer": ["adam"], "rnn_num_layers": [1], "learn_std": [True]},
+    "optimizer": ["adam"],
+    "rnn_num_layers": [1],
+    "learn_std": [True],
     "std_range": [[1e-6, 1e6]],
 }
 AS_WE_DO["class_name"] += ["ActorCritic", "ActorCriticRecurrent"]
 # These do not bear on what is learnt.
-BOOKKEEPING = (
-    *("device", "experiment_name", "run_name", "logger", "wandb_", "neptune_", "resume", "load_"),
-    *("upload_model", "check_for_nan", "torch_compile_mode"),
+BOOKKEEPING = re.compile(
+    "device|experiment_name|run_name|logger|wandb_|neptune_|resume|load_|upload_model"
+    "|check_for_nan|torch_compile_mode"
 )
 
 
@@ -122,7 +129,7 @@ def translate(
         name: value
         for name, value in fields.items()
         if value not in (None, False, *AS_WE_DO.get(name.rpartition(".")[2], ()))
-        and not name.startswith(BOOKKEEPING)
+        and not BOOKKEEPING.match(name)
     }
 
 

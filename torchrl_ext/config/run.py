@@ -13,6 +13,8 @@ from torchrl_ext.config.ppo import PPOConfig
 from torchrl_ext.config.schema import derived, key
 from torchrl_ext.errors import UsageError
 
+VERSION = 3  # Of the files in a run directory.
+
 # The `algo` section for each value of `algo.name`.
 ALGORITHM_CONFIGS: dict[str, Any] = {
     "ppo": PPOConfig,
@@ -56,22 +58,26 @@ class EvalConfig:
     episodes: int = key(20, "Episodes of the deterministic policy", low=1, high=10_000)
     max_steps: int = key(10_000, "Cuts off an episode that has not ended by then", low=1)
     every_frames: int = key(0, "Frames between evaluations; 0 evaluates only at the end", low=0)
-    stop_return: float | None = key(None, "Ends the run once such an evaluation reaches it")
-    video: bool = key(False, "Film an episode at each of them, into videos/")
+    stop_return: float | None = key(None, "Ends the run once an evaluation reaches this return")
+    video: bool = key(False, "Film an episode at each evaluation, into videos/")
 
 
 @dataclass(kw_only=True)
 class DistributedConfig:
     timeout: float = key(300.0, "Seconds that a rank waits for the others", above=0, high=1e6)
-    share_cards: bool = key(False, "Let several ranks use one card; they then talk through gloo")
+    share_cards: bool = key(False, "Let several ranks use one GPU; they then talk through gloo")
     check_every: int = key(10, "Iterations between checks that all ranks' weights agree", low=1)
 
 
 @dataclass(kw_only=True)
 class RayResources:
     cpu: float = key(1.0, "CPUs of each learner, apart from its helpers'", low=0.01, high=10_000)
-    gpu: float | None = key(None, "Its share of a GPU; null follows device", low=0, high=1)
-    npu: float | None = key(None, "Its share of an NPU; null follows device", low=0, high=1)
+    gpu: float | None = key(
+        None, "Each learner's share of a GPU; null follows device", low=0, high=1
+    )
+    npu: float | None = key(
+        None, "Each learner's share of an NPU; null follows device", low=0, high=1
+    )
 
 
 @dataclass(kw_only=True)
@@ -91,7 +97,7 @@ class Config:
     total_frames: int = key(1_000_000, "Over all ranks, rounded up to whole iterations", low=1)
     device: str = key("auto", "auto, cpu, cuda[:i], mps, npu[:i] or xpu[:i]")
     precision: Literal["float32", "tf32", "bfloat16"] = key(
-        "float32", "tf32 speeds up a card's products; bfloat16 autocasts the networks"
+        "float32", "tf32 speeds up a GPU's matrix multiplications; bfloat16 autocasts the networks"
     )
     seed: int = key(0, "Every rank and env derives its own seed from it", low=0)
     fuse: bool | Literal["auto", "exact"] = key(
@@ -103,9 +109,7 @@ class Config:
         None, "rsl_rl takes what you do not set from an isaaclab: or mjlab: task's own config"
     )
     logger: Literal["tensorboard", "wandb"] | None = key(None, "Logs there too, besides the CSV")
-    version: int = key(
-        2, "Of the built-in rules; a run keeps those that it began with", low=1, high=2
-    )
+    version: int = key(VERSION, "The format of this file", low=VERSION, high=VERSION)
     algo: Any
     model: ModelConfig = field(default_factory=ModelConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
@@ -113,14 +117,12 @@ class Config:
     distributed: DistributedConfig = field(default_factory=DistributedConfig)
     ray: RayConfig = field(default_factory=RayConfig)
     callbacks: tuple[Any, ...] = derived(())
-    preset: str | None = derived(None)
     source: Path | None = derived(None)  # The file that it was read from.
     overridden: frozenset[str] = derived(frozenset())  # The keys given beside that.
-    given: frozenset[str] = derived(frozenset())  # Those given in either.
+    given: frozenset[str] = derived(frozenset())  # Those in either, and a preset's `env.name`.
 
     def check(self) -> None:
-        """Refuse keys that do not go together, and tell the sections of the version."""
-        self.model.version = self.algo.version = self.version
+        """Refuse keys that do not go together."""
         self.model.check()
         self.algo.check(self.env.num_envs, self.rollout_steps, self.model)
         if not self.eval.every_frames and (self.eval.video or self.eval.stop_return is not None):
@@ -129,8 +131,16 @@ class Config:
             )
 
 
+# These belong to a launch and its machine, so a run that is resumed does not take them over.
+OF_THE_LAUNCH = ("device", "run_dir", "env.num_workers", "distributed.", "ray.")
 # These may differ when a run is resumed, because they leave what it learns as it is.
 FREE_ON_RESUME = (
-    *("total_frames", "device", "precision", "fuse", "run_dir", "logger", "env.num_workers"),
-    *("checkpoint.", "eval.", "distributed.", "ray.", "algo.buffer_on_host"),
+    *OF_THE_LAUNCH,
+    "total_frames",
+    "precision",
+    "fuse",
+    "logger",
+    "checkpoint.",
+    "eval.",
+    "algo.buffer_on_host",
 )

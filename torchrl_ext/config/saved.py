@@ -6,112 +6,81 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from torchrl_ext.config import yaml_text
+from torchrl_ext.config import migrations, yaml_text
 from torchrl_ext.config.custom import section_with
 from torchrl_ext.config.loading import build_config, flat
-from torchrl_ext.config.run import FREE_ON_RESUME, Config
-from torchrl_ext.config.schema import Typed, assign, leaves, untyped
+from torchrl_ext.config.run import FREE_ON_RESUME, OF_THE_LAUNCH, Config
+from torchrl_ext.config.schema import assign, leaves, untyped
 from torchrl_ext.errors import UsageError
-from torchrl_ext.functions import UNNAMED_PARTIAL
 
-# Keys that format 1 lacks, and the values by which its runs behave as they did. Weights mean
-# something else under other values, so these follow a run and its weights unless they are given.
-BEFORE_THE_KEY = {"version": 1, "model.scale_actions": False, "model.action_mask": None}
-BEFORE_THE_KEY |= {"model.action_scale": 1}
-
-# Values that presets once had. A run that has one goes on with it, under the same command.
-FORMER_PRESETS: dict[str, dict[str, Any]] = {
-    "dqn/cartpole": {
-        "algo.lr": 2e-3,
-        "algo.gamma": 0.99,
-        "algo.n_step": 1,
-        "algo.updates_per_frame": 0.5,
-        "algo.epsilon_end": 0.04,
-        "model.hidden": [128, 128],
-        "model.normalize_observations": False,
-    },
-    "ppo/halfcheetah": {
-        "algo.lr": 3e-4,
-        "algo.minibatches": 16,
-        "algo.gamma": 0.98,
-        "algo.gae_lambda": 0.92,
-        "model.activation": "relu",
-        "model.log_std_init": -1.5,
-    },
-    "ppo/walker2d": {
-        "algo.lr": 3e-4,
-        "algo.gamma": 0.995,
-        "algo.gae_lambda": 0.95,
-        "algo.entropy_coef": 0.003,
-        "model.log_std_init": -0.7,
-    },
-}
+# Weights mean something else under other values of these, so they follow them unless given.
+WITH_THE_WEIGHTS = ("model.scale_actions", "model.action_mask", "model.action_scale")
 
 
 def read_saved(text: str | bytes, origin: str, overrides: Iterable[tuple[str, Any]] = ()) -> Config:
     """The config that a run has written. Reading it imports no code of the user's."""
     if not isinstance(parsed := yaml_text.parse(text, origin), dict):
         raise UsageError(f"{origin} does not hold a run's settings.")
-    layer, algo = flat(parsed.items(), origin), None
+    layer, algo = migrations.upgrade_saved(flat(parsed.items(), origin), origin), None
     if (name := str(layer.get("algo.name"))).lower().startswith("py:"):
         keys = [key for key in layer if key.startswith("algo.") and key != "algo.name"]
         values = {key.removeprefix("algo."): untyped(key, layer.pop(key)) for key in keys}
         algo = section_with(name, values, dict.fromkeys(values, Any))
-    return build_config([BEFORE_THE_KEY, layer, flat(overrides, "the overrides")], algo)
+    return build_config([layer, flat(overrides, "the overrides")], algo)
 
 
 def values_of(config: Config) -> dict[str, Any]:
     return {name: value for name, value, _ in leaves(config)}
 
 
-def inherited(config: Config, earlier: Config) -> dict[str, Any]:
-    """What a config takes over from the run whose weights it starts from."""
+def settings_of(config: Config) -> dict[str, Any]:
+    """The values that belong to the run, wherever it is launched."""
+    return {n: value for n, value in values_of(config).items() if not n.startswith(OF_THE_LAUNCH)}
+
+
+def inherit(config: Config, earlier: Config, names: Iterable[str] = WITH_THE_WEIGHTS) -> None:
+    """Take over these keys of another run, unless they are given."""
     before = values_of(earlier)
-    return {name: before[name] for name in BEFORE_THE_KEY if name not in config.given}
+    adopt(config, {name: before[name] for name in names if name not in config.given})
 
 
-def env_of(teacher: Config, config: Config) -> dict[str, Any]:
-    """For a student that names no env: that of its teacher, with any arguments that it gives.
+def take_env(config: Config, earlier: Config) -> None:
+    """Take over the env of another run, with any arguments that are given.
 
-    The range of actions goes with the env, as the teacher was never tried beyond it.
+    The range of actions goes with the env, as that run's policy was never tried beyond it.
     """
-    if config.algo.name != "distill" or "env.name" in config.given:
-        return {}
-    kept = {
-        "env.leave_out": teacher.env.leave_out,
-        "model.action_range": teacher.model.action_range,
-    }
-    kept = {name: value for name, value in kept.items() if name not in config.given}
-    return {
-        "env.name": teacher.env.name,
-        "env.kwargs": teacher.env.kwargs | config.env.kwargs,
-        **kept,
-    }
+    config.env.kwargs = earlier.env.kwargs | config.env.kwargs
+    inherit(config, earlier, ("env.name", "env.leave_out", "model.action_range"))
 
 
-def to_resume(config: Config, saved: Config, where: object) -> dict[str, Any]:
-    """The values that a config has to take over, to go on with a run as that was trained.
+def resume(config: Config, saved: Config) -> None:
+    """Give each key that the user has not given its saved value.
 
-    Raises:
-        UsageError: It differs in a key that changes what is learnt.
+    What names code has to be given again, as a checkpoint is never trusted with that.
     """
-    before, now, taken = values_of(saved), values_of(config), inherited(config, saved)
-    former = FORMER_PRESETS.get(config.preset or "", {}).items()
-    taken |= {n: value for n, value in former if n not in config.given and before.get(n) == value}
-    if "init_from" not in config.given:
-        taken["init_from"] = saved.init_from
-    if saved.version == 1:
-        if config.env.kwargs in (saved.env.kwargs, _as_read_now(saved.env.kwargs)):
-            taken["env.kwargs"] = saved.env.kwargs
-        if _was_named(config.model.factory, saved.model.factory):
-            before["model.factory"] = config.model.factory
-    for name, value in (now | taken).items():
+    if config.algo.name != saved.algo.name:
+        return
+    now, before = values_of(config), settings_of(saved)
+    before["env.kwargs"] = {k: v for k, v in saved.env.kwargs.items() if k != "wrappers"}
+    for name in (before.keys() & now.keys()) - config.given - code_in(saved).keys():
+        value = before[name]
+        if isinstance(value, dict) and isinstance(now[name], dict):  # Some entries may be given.
+            value = value | now[name]
+        assign(config, name, value)
+
+
+def refuse_differences(config: Config, saved: Config, where: object) -> None:
+    """Stop if a config differs from a run's in a key that changes what is learnt."""
+    before = values_of(saved)
+    if migrations.is_former_name(saved.model.factory, config.model.factory):
+        del before["model.factory"]
+    for name, value in sorted(values_of(config).items(), key=lambda pair: pair[0] != "algo.name"):
         if not name.startswith(FREE_ON_RESUME) and value != before.get(name, value):
             raise UsageError(
                 f"{where} holds a run with {name}={before[name]}, not {value}. Resume it with the "
                 "same settings, or choose another run_dir; init_from starts one from its weights."
             )
-    return taken
+    config.check()
 
 
 def adopt(config: Config, values: dict[str, Any]) -> None:
@@ -125,31 +94,12 @@ def code_in(config: Config) -> dict[str, str]:
     names = {
         "model.factory": config.model.factory,
         "env.kwargs.wrappers": config.env.kwargs.get("wrappers"),
+        "algo.symmetry.mirror": values_of(config).get("algo.symmetry.mirror"),
     }
     if re.match(r"\s*py:|.*:.*:", config.env.name, re.IGNORECASE | re.DOTALL):
         names["env.name"] = config.env.name
-    given = {name: value for name, value in names.items() if value}
     return {
-        n: value if isinstance(value, str) else yaml_text.flow(value) for n, value in given.items()
+        name: value if isinstance(value, str) else yaml_text.flow(value)
+        for name, value in names.items()
+        if value
     }
-
-
-def _as_read_now(value: Any) -> Any:
-    """Version 1 took `no` and `None` among an env's arguments for text, and made no merges."""
-    if isinstance(value, list):
-        return list(map(_as_read_now, value))
-    if not isinstance(value, dict):
-        word = Typed(value).parsed() if isinstance(value, str) else value
-        return word if isinstance(word, bool | None) else value
-    mapping = {name: _as_read_now(item) for name, item in value.items()}
-    sources = mapping.pop("<<", [])
-    for source in sources if isinstance(sources, list) else [sources]:
-        mapping = source | mapping if isinstance(source, dict) else mapping
-    return mapping
-
-
-def _was_named(name: str | None, then: str | None) -> bool:
-    """Whether version 1 would have called this function so."""
-    if name is None:
-        return False
-    return then == (UNNAMED_PARTIAL if name.endswith(")") else re.sub(r":<(\w+)>$", r":\1", name))

@@ -13,7 +13,7 @@ from torchrl.envs import EnvBase
 from torchrl_ext.envs.conversion import ActionEncoder, assemble, from_env, pick
 from torchrl_ext.envs.spaces import Entry, children, leaves_of
 from torchrl_ext.modules.agent import Agent
-from torchrl_ext.modules.observations import observed_by
+from torchrl_ext.modules.inputs import observed_by
 
 
 class DeployedPolicy(nn.Module):
@@ -60,11 +60,10 @@ class DeployedPolicy(nn.Module):
         """For a batch in any dtypes: each part of the action by its key, and the next state."""
         raw = {name: from_env(self.entries[name], x).to(torch.float32) for name, x in given.items()}
         outputs, hidden_state = self.actor(self.observations(raw), hidden_state)
-        if self.observations.mask_names:
+        if self.observations.inputs.mask:
             outputs = self.head.masked(outputs, self.observations.allowed(raw))
-        return self.head.action(
-            (self.head.sample if sample else self.head.mode)(outputs)
-        ), hidden_state
+        drawn = self.head.sample(outputs) if sample else self.head.mode(outputs)
+        return self.head.action(drawn), hidden_state
 
     def encoded(self, parts: dict[Any, Any]) -> Any:
         """What the env takes. For a TorchRL env with several actions, that is a dict by key."""

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map
 
 from torchrl_ext.deployment.actor import DeployedPolicy
 from torchrl_ext.deployment.trained_run import TrainedRun
+from torchrl_ext.devices import CPU
 from torchrl_ext.errors import require
 from torchrl_ext.runs.files import write_atomically
 
@@ -35,7 +36,8 @@ def export_policy(run: TrainedRun, onnx: bool) -> list[Path]:
 
 def _export(run: TrainedRun) -> ExportedProgram:
     """The deterministic policy on the CPU, for a batch of any size and inputs of any dtype."""
-    env, agent = run.stand_in()
+    env = run.described_env()
+    agent = run.agent(env, CPU)
     policy = DeployedPolicy(agent, env).eval().requires_grad_(False)
     inputs: list[Any] = [policy.example()]
     if (hidden_state := agent.initial_hidden_states(2).get("actor")) is not None:
@@ -56,7 +58,7 @@ def _to_onnx(program: ExportedProgram, recurrent: bool) -> bytes:
     with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
         count = len(program.graph_signature.user_outputs) - recurrent
         actions = ["action"] if count == 1 else [f"action_{index}" for index in range(count)]
-        outputs = [*actions, *["next_memory"] * recurrent]
+        outputs = [*actions, "next_memory"] if recurrent else actions
         converted = torch.onnx.export(program, output_names=outputs, verbose=False)
     assert converted is not None
     return converted.model_proto.SerializeToString()

@@ -31,8 +31,8 @@ class TrainedPolicy:
     """
 
     def __init__(self, run: TrainedRun, device: Device) -> None:
-        env, agent = run.stand_in()
-        self._agent, self._device = agent.to(device.torch).requires_grad_(False), device
+        env = run.described_env()
+        self._agent, self._device = run.agent(env, device).requires_grad_(False), device
         self._policy = DeployedPolicy(self._agent, env)
         self._hidden_state: Tensor | None = None
 

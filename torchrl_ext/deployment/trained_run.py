@@ -12,14 +12,14 @@ from torchrl.envs import EnvBase
 
 from torchrl_ext.algorithms import algorithm_class
 from torchrl_ext.config import saved, yaml_text
-from torchrl_ext.deployment import env_description as interface
+from torchrl_ext.deployment.saved_policy import GROUP, SavedPolicy
 from torchrl_ext.devices import CPU, Device
 from torchrl_ext.envs import state as env_state
-from torchrl_ext.envs.from_config import build_env, with_episode_starts
+from torchrl_ext.envs.from_config import build_env
 from torchrl_ext.errors import UsageError, expand
 from torchrl_ext.modules.agent import Agent
-from torchrl_ext.modules.weights import load_weights
 from torchrl_ext.runs.checkpoints import Checkpoint, Checkpoints
+from torchrl_ext.runs.env_description import DescribedEnv, describe
 from torchrl_ext.runs.files import argument
 
 
@@ -54,61 +54,60 @@ class TrainedRun:
             self.path, in_run = given, True
         if checkpoint is None:
             raise UsageError(f"{path} has no checkpoint yet. Let the run go on, or train again.")
-        self.state, self._unvouched = checkpoint.state, {}
-        if in_run and (file := self.path / "config.yaml").is_file():
+        self.state = checkpoint.state
+        self._unvouched: dict[str, str] = {}
+        file = self.path / "config.yaml"
+        if in_run and file.is_file():
             self.config = saved.read_saved(yaml_text.read_bytes(file), str(file), overrides)
             return
         self.config = saved.read_saved(self.state["config"], str(path), overrides)
         named = {key for key, _ in overrides}
         self._unvouched = {k: v for k, v in saved.code_in(self.config).items() if k not in named}
 
-    def env(self, num_envs: int, device: Device, seed: int, **kwargs: Any) -> EnvBase:
+    def env(self, num_envs: int, device: Device, seed: int, rendering: bool = False) -> EnvBase:
         """Fresh envs, in the state that training left its own in."""
         self.refuse_code("env.")
-        env = build_env(self.config.env, num_envs, device, seed, **kwargs)
-        if self.config.model.recurrent or self.config.algo.name == "distill":
-            env = with_episode_starts(env)
-        match_training(env, self.state["ranks"][0])
+        config = self.config
+        env = build_env(config.env, num_envs, device, seed, rendering=rendering)
+        env = algorithm_class(config.algo.name).prepare_env(env, config.model)
+        restore_env(env, self.state["env"], frozen=True)
         return env
 
     def agent(self, env: EnvBase, device: Device) -> Agent:
         """An agent for this env, with the checkpoint's weights."""
         self.refuse_code("model.")
-        config = self.config
-        agent = algorithm_class(config.algo.name).make_agent(env, config.algo, config.model)
-        load_weights(agent, self.state["algorithm"]["agent"], "The checkpoint does not fit")
+        policy, config = SavedPolicy(self.state, env), self.config
+        agent = policy.untrained(env, config.algo, config.model)
+        policy.load(agent, "The checkpoint does not fit")
         return agent.to(device.torch)
 
-    def stand_in(self) -> tuple[EnvBase, Agent]:
-        """An env that only describes the real one, and the agent, on the CPU.
-
-        A checkpoint of format 1 holds no such description, so its env is built once.
-        """
-        if (described := self.state["interface"]) is None:
+    def described_env(self) -> EnvBase:
+        """An env with the specs and spaces of the real one. That is built only if need be."""
+        description = self.state["policies"][GROUP]["env"]
+        if description is None:
             with closing(self.env(1, CPU, 0)) as real:
-                described = interface.describe(real, self.agent(real, CPU))
-        if env_state.has_statistics(self.state["ranks"][0]["env_state"]):
+                description = describe(real)
+        if env_state.has_statistics(self.state["env"]["state"]):
             warnings.warn(
                 "torchrl_ext: this run's env scales observations by running statistics of its own, "
                 "as NormalizeObservation does, and the policy takes them so scaled. To deploy it "
                 "on raw ones, train with model.normalize_observations instead.",
                 stacklevel=3,
             )
-        env = interface.StandIn(described)
-        return env, self.agent(env, CPU)
+        return DescribedEnv(description)
 
-    def refuse_code(self, section: str = "") -> None:
-        """Stop if these keys name code, and only the checkpoint says so."""
+    def refuse_code(self, *sections: str) -> None:
+        """Stop if keys of these sections name code, and only the checkpoint says so."""
         for key, value in self._unvouched.items():
-            if key.startswith(section):
+            if key.startswith(sections):
                 raise UsageError(
                     "This checkpoint names code to import, and a checkpoint is never trusted to. "
                     f"Put it into its run directory, or give {argument(key, value)} yourself."
                 )
 
 
-def match_training(env: EnvBase, saved_rank: dict[str, Any]) -> None:
-    """Give an env what training had made of its own, and keep its running statistics still."""
-    for name, value in env_state.restored(saved_rank["env_settings"]).items():
+def restore_env(env: EnvBase, saved: dict[str, Any], frozen: bool) -> None:
+    """Give an env what training had made of its own. With `frozen`, its statistics then stay."""
+    for name, value in env_state.restored(saved["settings"]).items():
         env_state.set_attribute(env, name, value)
-    env_state.load_state(env, saved_rank["env_state"], frozen=True)
+    env_state.load_state(env, saved["state"], frozen)

@@ -1,4 +1,4 @@
-"""An env's action specs, as flat numbers and choices for a head to draw."""
+"""An env's action specs, as the flat continuous and discrete samples that a head draws."""
 
 from __future__ import annotations
 
@@ -46,14 +46,17 @@ def is_numeric(spec: Any) -> bool:
 
 
 def bounded_specs(env: EnvBase, algorithm: str, has_range: bool) -> Specs:
-    for spec in (specs := action_specs(env)).values():
+    specs = action_specs(env)
+    for spec in specs.values():
         low, high = float_bounds({"": spec})
         if not (is_numeric(spec) and (has_range or (high - low).isfinite().all())):
-            others = f"use {'dqn or ' * all(map(choices, specs.values()))}ppo"
-            remedy = "State their range, as in model.action_range=1, or" * is_numeric(spec)
+            others = "dqn or ppo" if all(map(choices, specs.values())) else "ppo"
+            remedy = "For those,"
+            if is_numeric(spec):
+                remedy = "State their range, as in model.action_range=1, or"
             raise UsageError(
                 f"{algorithm} needs continuous actions with finite bounds, and this env's are "
-                f"{type(spec).__name__}. {remedy or 'For those,'} {others}."
+                f"{type(spec).__name__}. {remedy} use {others}."
             )
     return specs
 
@@ -65,9 +68,9 @@ def float_bounds(specs: Specs) -> tuple[Tensor, Tensor]:
 
 
 def _bounds(spec: Any) -> tuple[Tensor, Tensor]:
-    ends = (
-        (spec.low, spec.high) if isinstance(spec, Bounded) else torch.tensor([-math.inf, math.inf])
-    )
+    ends: Any = torch.tensor([-math.inf, math.inf], device="cpu")
+    if isinstance(spec, Bounded):
+        ends = spec.low, spec.high
     low, high = (end.expand(spec.shape)[0].flatten().cpu().clone() for end in ends)
     return low, high
 
@@ -76,8 +79,8 @@ class Part(nn.Module):
     """Gives some columns of a sample the shape and the dtype of their spec.
 
     Args:
-        key: Of the action.
-        spec: Likewise.
+        key: The action's key.
+        spec: The action's spec.
         chosen: Whether the columns count options from 0, or else are the numbers themselves.
     """
 
@@ -90,10 +93,9 @@ class Part(nn.Module):
         self.chosen, self.one_hot = chosen, isinstance(spec, OneHot)
         self.columns = 1 if self.one_hot else math.prod(self.shape)
         whole = isinstance(spec, Bounded) and not spec.dtype.is_floating_point
-        for name, bound in zip(
-            ("low", "high"), _bounds(spec) if whole else (None, None), strict=True
-        ):
-            self.register_buffer(name, None if bound is None else bound.long(), persistent=False)
+        low, high = (bound.long() for bound in _bounds(spec)) if whole else (None, None)
+        self.register_buffer("low", low, persistent=False)
+        self.register_buffer("high", high, persistent=False)
 
     def forward(self, values: Tensor) -> Tensor:
         if self.one_hot:

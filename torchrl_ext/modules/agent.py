@@ -15,6 +15,7 @@ from torchrl.envs import EnvBase
 from torchrl_ext.config.model import ModelConfig
 from torchrl_ext.errors import UsageError
 from torchrl_ext.modules.heads import Head, make_head
+from torchrl_ext.modules.inputs import Inputs, choose_inputs, observed_by
 from torchrl_ext.modules.networks import Network, unused
 from torchrl_ext.modules.observations import Observations
 
@@ -24,6 +25,12 @@ RECORDED = ("sample", "log_prob", "value", "critic_hidden_state")
 class Agent(nn.Module):
     """All that is needed to act: preprocessing, the actor, and its head.
 
+    Args:
+        env: Has the specs.
+        config: The `model` keys.
+        head: The distribution of actions.
+        inputs: Those of a saved policy. By default the config chooses them.
+
     Attributes:
         autocast: Gives the context in which the networks run.
         keys: Where a policy writes each of `RECORDED`, so that no observation is overwritten.
@@ -32,10 +39,14 @@ class Agent(nn.Module):
 
     has_critic = True
 
-    def __init__(self, env: EnvBase, config: ModelConfig, head: Head) -> None:
+    def __init__(
+        self, env: EnvBase, config: ModelConfig, head: Head, inputs: Inputs | None = None
+    ) -> None:
         super().__init__()
         self.head = head
-        self.observations = observations = Observations(env, config, bool(head.counts))
+        observed = observed_by(env)
+        inputs = inputs or choose_inputs(observed, config, discrete=bool(head.counts))
+        self.observations = Observations(observed, inputs, config.shared_cnn)
         self.actor = Network("actor", self.observations, head.inputs, 0.01, config)
         self.autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
         self.action_keys = list(env.full_action_spec.keys(True, True))
@@ -45,32 +56,34 @@ class Agent(nn.Module):
             *env.full_action_spec.keys(),
         }
         self.keys = {name: unused(name, taken) for name in RECORDED}
-        self.acting_names = list(dict.fromkeys([*self.actor.names, *observations.mask_names]))
-        size = sum(observations.raw[name].numel() for name in observations.mask_names)
+        self.acting_names = list(dict.fromkeys([*inputs.actor, *inputs.mask]))
+        size = sum(self.observations.raw[name].numel() for name in inputs.mask)
         if size not in (0, sum(head.counts)):
             raise UsageError(
-                f"The action mask {observations.mask_names[0]!r} has {size} entries, and the "
-                f"action's choices have {sum(head.counts)} options in all. Give it one entry for "
+                f"The action mask {inputs.mask[0]!r} has {size} entries, and the "
+                f"discrete actions have {sum(head.counts)} options in all. Give it one entry for "
                 "each, or set model.action_mask=null if it is no mask."
             )
 
     def masked(self, outputs: Tensor, raw: Mapping[str, Tensor]) -> Tensor:
         """The actor's outputs, without the options that these observations rule out."""
-        if not self.observations.mask_names:
+        if not self.observations.inputs.mask:
             return outputs
         return self.head.masked(outputs, self.observations.allowed(raw))
 
     def describe(self, weights: int) -> list[str]:
         """What each network sees, how actions are drawn, and how many weights are trained."""
         observations, with_cnn = self.observations, self.actor.encoders is not None
-        roles = {"actor": observations.actor_names, "critic": observations.critic_names}
+        inputs, actions = observations.inputs, self.head.describe()
+        roles = {"actor": inputs.actor, "critic": inputs.critic}
         lines = [
             f"{role} sees: {'; '.join(observations.describe(name, with_cnn) for name in names)}"
             for role, names in roles.items()
             if role == "actor" or self.has_critic
         ]
-        mask = f", masked by {', '.join(observations.mask_names)}" * bool(observations.mask_names)
-        return [*lines, f"actions: {self.head.describe()}{mask}", f"weights: {weights:,}"]
+        if inputs.mask:
+            actions += f", masked by {', '.join(inputs.mask)}"
+        return [*lines, f"actions: {actions}", f"weights: {weights:,}"]
 
     def preprocess(self, raw: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The networks' inputs for raw observations. For an image, that includes a shared CNN."""
@@ -80,16 +93,15 @@ class Agent(nn.Module):
     def initial_hidden_states(self, count: int) -> dict[str, Tensor]:
         """The hidden state at the start of an episode, by role; empty if there is none."""
         size, device = self.actor.hidden_state_size, next(self.parameters()).device
-        return {
-            role: torch.zeros(count, size, device=device) for role in ("actor", "critic") if size
-        }
+        roles = ("actor", "critic") if size else ()
+        return {role: torch.zeros(count, size, device=device) for role in roles}
 
 
 class ActorCritic(Agent):
     """An agent with a separate network, the critic, for the value of a state."""
 
-    def __init__(self, env: EnvBase, config: ModelConfig) -> None:
-        super().__init__(env, config, make_head(env, config))
+    def __init__(self, env: EnvBase, config: ModelConfig, inputs: Inputs | None = None) -> None:
+        super().__init__(env, config, make_head(env, config), inputs)
         self.critic = Network("critic", self.observations, 1, 1.0, config)
 
 
@@ -109,16 +121,20 @@ class Policy(TensorDictModuleBase):
         self.names = agent.acting_names if deterministic else agent.observations.names
         self.in_keys = [agent.observations.keys[name] for name in self.names]
         self.observed_keys = list(agent.observations.keys.values())
-        recorded = () if deterministic else RECORDED[: 3 + bool(self.hidden_states)]
-        self.out_keys = [*agent.action_keys, *(agent.keys[name] for name in recorded)]
+        self.out_keys = list(agent.action_keys)
+        if not deterministic:
+            recorded = RECORDED if self.hidden_states else RECORDED[:-1]
+            self.out_keys = [*agent.action_keys, *(agent.keys[name] for name in recorded)]
 
     def forward(self, data: TensorDictBase) -> TensorDictBase:
         agent, head, keys = self.agent, self.agent.head, self.agent.keys
-        inputs = agent.preprocess(raw := agent.observations.read(data, self.names))
+        raw = agent.observations.read(data, self.names)
+        inputs = agent.preprocess(raw)
         outputs = agent.masked(self._run("actor", inputs, data), raw)
         if self.deterministic:
             return _with_action(data, head, head.mode(outputs))
-        _with_action(data, head, sample := head.sample(outputs))
+        sample = head.sample(outputs)
+        _with_action(data, head, sample)
         data.set(keys["sample"], sample).set(keys["log_prob"], head.log_prob(outputs, sample))
         data.set(keys["value"], self._run("critic", inputs, data).squeeze(-1))
         if self.hidden_states:

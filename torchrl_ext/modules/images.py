@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torchrl_ext.config.model import ModelConfig
-from torchrl_ext.errors import UsageError
 from torchrl_ext.modules.normalizer import Normalizer
 
 MOST_COLOURS = 4
@@ -47,42 +44,26 @@ class Image(nn.Module):
         return size.get("t", 1) * size.get("c", 1), size["h"], size["w"]
 
 
-def image_for(name: str, spec: Any, peak: float, config: ModelConfig) -> Image | None:
-    """The preprocessing of an observation that is an image. `peak` is its largest value."""
-    shape, stated = tuple(spec.shape[1:]), config.image_layout
-    layout: Any = stated.get(name) if isinstance(stated, dict) else stated
-    if layout not in (None, "flat") and len(layout or "") != len(shape):
-        if isinstance(stated, dict):
-            raise UsageError(
-                f"model.image_layout gives {layout} for {name!r}, which has the shape {shape}. "
-                "A layout has one letter for each dimension."
-            )
-        layout = None
-    # The user's own networks get what they always have, unless a layout is stated.
-    if layout is None and (config.version == 1 or (config.factory and not config.shared_cnn)):
-        if spec.dtype is not torch.uint8 or len(shape) not in (2, 3):
-            return None
-        return Image("hw" if len(shape) == 2 else "hwc" if shape[-1] < shape[0] else "chw", 255)
-    if (layout := layout or _guess(name, shape, spec.dtype)) == "flat":
-        return None
-    if spec.dtype is torch.uint8 or (0 < peak < 2**16):
-        return Image(layout, min(peak, 255) or 255 if spec.dtype is torch.uint8 else peak)
-    return Image(
-        layout, 1, Normalizer(shape, bounded=True) if config.normalize_observations else None
-    )
+def uint8_layout(shape: tuple[int, ...]) -> str:
+    """The channels of an image with three dimensions lie at its shorter end."""
+    if len(shape) == 2:
+        return "hw"
+    return "hwc" if shape[-1] < shape[0] else "chw"
 
 
-def _guess(name: str, shape: tuple[int, ...], dtype: torch.dtype) -> str:
+def guess_layout(name: str, shape: tuple[int, ...], dtype: torch.dtype) -> str:
+    """The likeliest layout of an observation, or "flat" if it is no image."""
     if len(shape) == 2:
         least = LEAST_SQUARE if shape[0] == shape[1] else LEAST_OBLONG
         return "hw" if dtype is torch.uint8 or min(shape) >= least else "flat"
     if len(shape) not in (3, 4):
         return "flat"
-    stacked, (first, middle, last) = "t" * (len(shape) - 3), shape[-3:]
+    stacked = "t" if len(shape) == 4 else ""
+    first, middle, last = shape[-3:]
     sides = {"hwc": (first, middle), "chw": (middle, last)}
     possible = [layout for layout, pair in sides.items() if min(pair) >= LEAST_SIDE]
     if not possible:
-        return "flat" if dtype is not torch.uint8 else stacked + ("hwc" if last < first else "chw")
+        return "flat" if dtype is not torch.uint8 else stacked + uint8_layout(shape[-3:])
     planes = {"hwc": last, "chw": first}
     for sign in (  # The first of these that holds for just one layout decides.
         lambda layout: True,
@@ -91,9 +72,10 @@ def _guess(name: str, shape: tuple[int, ...], dtype: torch.dtype) -> str:
         lambda layout: 2 * planes[layout] <= min(sides[layout]),
         lambda layout: planes[layout] >= 2 * max(sides[layout]),
     ):
-        if len(found := list(filter(sign, possible))) == 1 and not _is_strip(sides[found[0]]):
+        found = list(filter(sign, possible))
+        if len(found) == 1 and not _is_strip(sides[found[0]]):
             return stacked + found[0]
-    layout = stacked + ("hwc" if last < first else "chw")
+    layout = stacked + uint8_layout(shape[-3:])
     warnings.warn(
         f"torchrl_ext: the shape {shape} of {name!r} does not show where its channels are, so it "
         f"is taken for {layout}. Set model.image_layout to {stacked}hwc, {stacked}chw or flat.",

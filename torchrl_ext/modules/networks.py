@@ -39,10 +39,11 @@ class Network(nn.Module):
         action_size: int = 0,
     ) -> None:
         super().__init__()
-        names = observations.actor_names if role == "actor" else observations.critic_names
+        names = observations.inputs.actor if role == "actor" else observations.inputs.critic
         shapes = {name: observations.shapes[name] for name in names}
         self.action_name = unused("action", observations.names) if action_size else None
-        shapes |= {self.action_name: (action_size,)} if self.action_name else {}
+        if self.action_name is not None:
+            shapes[self.action_name] = (action_size,)
         self.names = list(shapes)
         self.cell: nn.Module | None = None
         self.encoders: nn.ModuleList | None = None
@@ -58,19 +59,14 @@ class Network(nn.Module):
         if config.recurrent is not None:
             lstm = config.recurrent == "lstm"
             self.cell = (nn.LSTMCell if lstm else nn.GRUCell)(width, config.recurrent_size)
-            self.hidden_state_size, width = (
-                config.recurrent_size * (1 + lstm),
-                config.recurrent_size,
-            )
+            width = config.recurrent_size
+            self.hidden_state_size = 2 * width if lstm else width
         layers: list[nn.Module] = []
         widths = [width, *config.hidden_of(role)]
         orthogonal = config.init == "orthogonal"
         for fan_in, size in pairwise(widths):
-            layer = nn.Linear(fan_in, size)
-            layers += [
-                initialised(layer) if orthogonal else layer,
-                ACTIVATIONS[config.activation](),
-            ]
+            layer, activation = nn.Linear(fan_in, size), ACTIVATIONS[config.activation]()
+            layers += [initialised(layer) if orthogonal else layer, activation]
         last = nn.Linear(widths[-1], outputs)
         self.body = nn.Sequential(*layers, initialised(last, gain) if orthogonal else last)
 
@@ -90,9 +86,8 @@ class Network(nn.Module):
         hidden = []
         features = self._encode(inputs).unflatten(0, starts.shape)
         for step, start in zip(features.unbind(1), starts.unbind(1), strict=True):
-            output, hidden_state = self._recur(
-                step, hidden_state.masked_fill(start.unsqueeze(-1), 0)
-            )
+            hidden_state = hidden_state.masked_fill(start.unsqueeze(-1), 0)
+            output, hidden_state = self._recur(step, hidden_state)
             hidden.append(output)
         return self.body(torch.stack(hidden, 1).flatten(0, 1)).float()
 

@@ -67,7 +67,7 @@ class Normalizer(nn.Module):
         self.register_buffer("mean", torch.zeros(shape))
         self.register_buffer("scale", torch.ones(shape))
         # The count, the mean and the variance, and if it is bounded, whether each was constant.
-        self._totals = torch.zeros(3 + bounded, *shape, dtype=torch.float64)
+        self._totals = torch.zeros(4 if bounded else 3, *shape, dtype=torch.float64)
 
     def forward(self, values: Tensor) -> Tensor:
         values = values.float() if values.dtype is torch.bool else values
@@ -99,4 +99,5 @@ class Normalizer(nn.Module):
         return self._totals
 
     def set_extra_state(self, state: Any) -> None:
-        self._totals[: len(state)] = state[: len(self._totals)]
+        """Whether it is bounded follows the totals, as the weights were learnt so."""
+        self._totals = state.to("cpu", copy=True)

@@ -1,38 +1,91 @@
-"""Loads weights that may come from another model or env."""
+"""An agent's weights under the names that checkpoints use, where observations go by name."""
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torchrl_ext.errors import UsageError
 from torchrl_ext.modules.agent import Agent
 from torchrl_ext.modules.heads.continuous import log_of_scalar
+from torchrl_ext.modules.inputs import Inputs
+
+Weights = dict[str, Any]
+
+MOST_SHOWN = 4  # Of the things that do not fit.
 
 
-def load_weights(agent: Agent, weights: dict[str, Any], problem: str) -> None:
-    """Load an agent's state, or name all that does not fit."""
-    own = agent.state_dict()
+def checkpoint_names(keys: Iterable[str], inputs: Inputs) -> list[str]:
+    """The name of each key of an agent's `state_dict`. What a user has added keeps its own."""
+    prefixes = {"head.": "actions."}
+    for i, name in enumerate(inputs.encodings):
+        prefixes[f"observations.parts.{i}."] = f"observations.{name}."
+    for role, names in (("actor", inputs.actor), ("critic", inputs.critic)):
+        prefixes[f"{role}.body."] = f"{role}.layers."
+        for i, name in enumerate(names):
+            prefixes[f"{role}.encoders.{i}."] = f"{role}.encoders.{name}."
+    start = re.compile("^(" + "|".join(map(re.escape, prefixes)) + ")")
+    return [start.sub(lambda match: prefixes[match[0]], key) for key in keys]
+
+
+def save_weights(agent: Agent) -> Weights:
+    state = agent.state_dict()
+    return dict(
+        zip(checkpoint_names(state, agent.observations.inputs), state.values(), strict=True)
+    )
+
+
+def is_action_bound(name: str) -> bool:
+    """These belong to the env, are not learnt, and may be infinite."""
+    return name.startswith("actions.") and name.endswith((".low", ".high", ".centre", ".reach"))
+
+
+def load_weights(agent: Agent, weights: Weights, inputs: Inputs, problem: str) -> None:
+    """Load weights that were learnt on these inputs, or name all that does not fit.
+
+    An observation may have been renamed, if it has kept its place.
+    """
+    state, own_inputs = agent.state_dict(), agent.observations.inputs
+    names = checkpoint_names(state, inputs)
+    own = dict(zip(names, state.values(), strict=True))
     weights = dict(_as_learnt_here(name, value, own) for name, value in weights.items())
-
-    def shape(state: dict[str, Any], name: str) -> str:
-        return str(list(getattr(state[name], "shape", ()))) if name in state else "absent"
-
-    misfits = [
-        f"{name} is {shape(weights, name)} there and {shape(own, name)} here"
-        for name in own | weights
-        if shape(own, name) != shape(weights, name) and not name.endswith("_extra_state")
-    ]
+    misfits = [*_misfit_shapes(weights, own), *_misfit_inputs(inputs, own_inputs)]
     if misfits:
-        more = f"; and {len(misfits) - 4} more" * (len(misfits) > 4)
+        if len(misfits) > MOST_SHOWN:
+            misfits[MOST_SHOWN:] = [f"and {len(misfits) - MOST_SHOWN} more"]
         raise UsageError(
-            f"{problem} this env and model: {'; '.join(misfits[:4])}{more}. Use the observations, "
+            f"{problem} this env and model: {'; '.join(misfits)}. Use the observations, "
             "the actions and the model keys that it was trained with."
         )
-    agent.load_state_dict(weights)
+    agent.load_state_dict({key: weights[name] for key, name in zip(state, names, strict=True)})
 
 
-def _as_learnt_here(name: str, value: Any, own: dict[str, Any]) -> tuple[str, Any]:
-    """A deviation carries over from one `model.std_type` to the other."""
+def _misfit_shapes(saved: Weights, own: Weights) -> Iterator[str]:
+    def shape(weights: Weights, name: str) -> str:
+        if name not in weights:
+            return "absent"
+        free = name.endswith("._extra_state")  # A module checks that for itself.
+        return "present" if free else str(list(weights[name].shape))
+
+    for name in own | saved:
+        if shape(saved, name) != shape(own, name):
+            yield f"{name} is {shape(saved, name)} there and {shape(own, name)} here"
+
+
+def _misfit_inputs(saved: Inputs, own: Inputs) -> Iterator[str]:
+    """Weights of the right shapes can still get another's observation, or one in other units."""
+    for role in ("actor", "critic"):
+        there, here = getattr(saved, role), getattr(own, role)
+        if any(name in there and there.index(name) != place for place, name in enumerate(here)):
+            yield f"the order of model.{role}_keys is {there} there and {here} here"
+    for (name, here), there in zip(own.encodings.items(), saved.encodings.values(), strict=False):
+        if there != here:
+            yield f"{name} is {there.describe()} there and {here.describe()} here"
+
+
+def _as_learnt_here(name: str, value: Any, own: Weights) -> tuple[str, Any]:
+    """A standard deviation carries over from one `model.std_type` to the other."""
     path, _, last = name.rpartition(".")
     if name not in own and last == "log_std" and f"{path}.std" in own:
         return f"{path}.std", value.exp()

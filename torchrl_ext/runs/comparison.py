@@ -34,7 +34,8 @@ def read_runs(paths: list[Path]) -> list[Run]:
     folders: dict[Path, None] = {}
     for path in map(expand, paths):
         files = (f for n in range(MOST_LEVELS) for f in sorted(path.glob("*/" * n + "metrics.csv")))
-        if not (found := [f.parent for f in files if f.with_name("config.yaml").is_file()]):
+        found = [f.parent for f in files if f.with_name("config.yaml").is_file()]
+        if not found:
             raise UsageError(f"{path} is no run directory with metrics, and holds none.")
         folders |= dict.fromkeys(folder.resolve() for folder in found)
     return list(map(_read, folders))
@@ -44,10 +45,8 @@ def _read(folder: Path) -> Run:
     file, points = folder / "config.yaml", defaultdict(list)
     settings = values_of(read_saved(yaml_text.read_bytes(file), str(file)))
     final = _final_evaluation(folder / "summary.json")
-    rows, evaluations = (
-        read_rows(folder / name, final.get("frames", 0))
-        for name in ("metrics.csv", "evaluations.csv")
-    )
+    rows = read_rows(folder / "metrics.csv", final.get("frames", 0))
+    evaluations = read_rows(folder / "evaluations.csv", final.get("frames", 0))
     for row in (*rows, *(evaluations or [final])):
         for name, cell in row.items():
             if cell != "" and np.isfinite(float(cell)):
@@ -88,9 +87,7 @@ def tabulate(groups: dict[str, list[Run]], metric: str) -> list[list[Any]]:
             f"No run has the metric {metric!r}.{nearest(metric, known)} "
             f"They have {', '.join(sorted(known))}."
         )
-    table: list[list[Any]] = [
-        [f"final {metric}", "std", "min", "max", "runs", "best run", "settings"]
-    ]
+    table: list[Any] = [[f"final {metric}", "std", "min", "max", "runs", "best run", "settings"]]
     for label, runs in groups.items():
         finals = {run.path: _final(run.series[metric]) for run in runs if metric in run.series}
         values = np.array(list(finals.values()))

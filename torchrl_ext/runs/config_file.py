@@ -28,7 +28,7 @@ def write(folder: Path, config: Config, saved_text: str | None) -> None:
 
 
 def is_untouched(folder: Path, saved_text: str | None) -> bool:
-    """Whether it is as a run wrote it. Format 1 has no checksum, but a copy in each checkpoint."""
+    """Whether it is as a run wrote it: its checksum holds, or it equals the checkpoint's copy."""
     content = yaml_text.read_bytes(folder / NAME)
     body = content[: content.rfind(b"# Checksum")]
     return content in (_signed(body), (saved_text or "").encode())
@@ -52,7 +52,9 @@ def folder_of_source(config: Config) -> Path | None:
     source = config.source
     if source is None or source.name != NAME or "run_dir" in config.overridden:
         return None
-    if not (checkpoints := Checkpoints(folder := source.parent)).paths():
+    folder = source.parent
+    checkpoints = Checkpoints(folder)
+    if not checkpoints.paths():
         return None
     if config.run_dir is None:
         hint = argument("run_dir", folder)

@@ -20,7 +20,8 @@ def lock_folder(path: Path) -> filelock.BaseFileLock:
     """Make the folder, and hold it until the lock is released or this process ends."""
     try:
         path.mkdir(parents=True, exist_ok=True)
-        (lock := filelock.FileLock(path / ".lock", blocking=False)).acquire()
+        lock = filelock.FileLock(path / ".lock", blocking=False)
+        lock.acquire()
     except filelock.Timeout:
         raise UsageError(
             f"Another run is writing to {path}. Stop it, or choose another run_dir."
@@ -68,7 +69,8 @@ def remove_partial_files(folder: Path) -> None:
 
 def keep_aside(path: Path, reason: str) -> None:
     """Copy a file of the user's that is about to be rewritten, and say so."""
-    write_atomically(kept := unused_path(path, ".kept"), path.read_bytes())
+    kept = unused_path(path, ".kept")
+    write_atomically(kept, path.read_bytes())
     warnings.warn(f"torchrl_ext: {path} {reason}, so it is kept as {kept.name}.", stacklevel=2)
 
 

@@ -76,15 +76,11 @@ def _parse(path: Path, saved_frames: int) -> tuple[list[Row], bool]:
     except csv.Error:
         return [], False
     rows = [_row(header, line) for line in lines]
-    if rows and text[-1] != "\n" and not (rows[-1] and _follows(rows, saved_frames)):
+    if rows and text[-1] != "\n" and (not rows[-1] or int(rows[-1]["frames"]) > saved_frames):
         rows.pop()
     by_frames = {int(row["frames"]): row for row in rows if row}
     whole = len(by_frames) == len(rows) and ("frames" in header or not text.strip())
     return [by_frames[frames] for frames in sorted(by_frames)], whole
-
-
-def _follows(rows: list[Row | None], saved_frames: int) -> bool:
-    return rows[-1] is not None and int(rows[-1]["frames"]) <= saved_frames
 
 
 def _row(header: list[str], line: list[str]) -> Row | None:
@@ -96,11 +92,8 @@ def _row(header: list[str], line: list[str]) -> Row | None:
     except ValueError:
         return None
     counts = {name: numbers[name] for name in COUNTS if name in numbers}
-    if (
-        len(line) != len(header)
-        or "frames" not in counts
-        or not math.isfinite(sum(counts.values()))
-    ):
+    has_counts = "frames" in counts and math.isfinite(sum(counts.values()))
+    if len(line) != len(header) or not has_counts:
         return None
     return row | {name: str(int(count)) for name, count in counts.items()}
 

@@ -21,7 +21,7 @@ class Iteration:
     """What a callback is given, on every rank, after each update. It may call `set_env` and `stop`.
 
     Attributes:
-        frames: Those of the run so far, over all ranks.
+        frames: The frames of the run so far, over all ranks.
         metrics: The row for `metrics.csv`, over all ranks. What rank 0 adds to it is logged.
         batch: The [envs, steps] frames that this rank has just learnt from.
         env: This rank's batch of envs, as a TorchRL env.
@@ -55,7 +55,7 @@ class Iteration:
 
 
 class Callbacks:
-    """Those of one rank.
+    """The callbacks of one rank.
 
     Attributes:
         stopped: Whether one has asked, on any rank, to end the run.
@@ -92,25 +92,21 @@ class Callbacks:
             if not isinstance(self.failure, Exception):
                 self.failure = RunError(self.report)
 
-    def state(self) -> list[Any]:
+    def state_dict(self) -> list[Any]:
         """The class and the state of each that keeps one."""
         return [(name, plain(each.state_dict(), name)) for name, each in self._stateful()]
 
-    def restore(self, states: list[Any], env_settings: dict[str, Any]) -> None:
+    def load_state_dict(self, states: list[Any]) -> None:
         left = list(states)
         for name, each in self._stateful():
-            if (
-                place := next((i for i, old in enumerate(left) if old[0] == name), None)
-            ) is not None:
-                each.load_state_dict(restored(left.pop(place)[1]))
+            names = [saved_name for saved_name, _ in left]
+            if name in names:
+                each.load_state_dict(restored(left.pop(names.index(name))[1]))
         if left:
             raise UsageError(
                 f"This run was saved with the state of a callback {left[0][0]}, which would be "
                 "lost. Resume it with train(..., callbacks=[...]) as before."
             )
-        for name, value in env_settings.items():
-            set_attribute(self.env, name, restored(value))
-        self.env_settings = dict(env_settings)
 
     def _stateful(self) -> list[tuple[str, Any]]:
         return [(type(f).__name__, f) for f in self._functions if hasattr(f, "state_dict")]

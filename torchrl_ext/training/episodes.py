@@ -17,7 +17,7 @@ from torchrl_ext.distributed.ranks import Ranks
 
 
 class Episodes:
-    """Attributes: `carried`, the return and length so far of each env's episode."""
+    """Sums them up. `carried` has the return and the length so far of each env's episode."""
 
     def __init__(self, num_envs: int, device: torch.device) -> None:
         self.carried = torch.zeros(2, num_envs, device=device)

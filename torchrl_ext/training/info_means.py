@@ -12,7 +12,7 @@ from torchrl.envs import EnvBase
 from torchrl_ext.devices.host_copies import Download
 from torchrl_ext.distributed.collectives import broadcast_bytes, gather_bytes
 from torchrl_ext.distributed.ranks import Ranks
-from torchrl_ext.envs.lab.env import LabEnv
+from torchrl_ext.envs.adapter import Adapter
 from torchrl_ext.envs.unwrapping import innermost
 
 
@@ -20,14 +20,13 @@ class InfoMeans:
     """Pools entries by name, because an env may begin to log one at any time, and on one rank."""
 
     def __init__(self, env: EnvBase, ranks: Ranks) -> None:
-        base = innermost(env)
-        self._logs = base.logs if isinstance(base, LabEnv) else None
+        self._env = innermost(env)
         self._ranks = ranks
         self._names: list[str] = []  # The same on every rank, so that their sums line up.
 
     def measure(self, batch: TensorDictBase) -> None:
         """Sum up this rank's entries, and start them on their way to the host for `pool`."""
-        logged = self._logs.take_totals() if self._logs is not None else {}
+        logged = self._env.take_log_totals() if isinstance(self._env, Adapter) else {}
         totals = {**_batch_totals(batch, logged), **logged}
         stacked = torch.stack(list(totals.values())) if totals else torch.zeros(0, 2)
         self._measured = list(totals), Download(stacked, self._ranks.device)
@@ -64,7 +63,9 @@ class InfoMeans:
 def _batch_totals(batch: TensorDictBase, known: dict[str, Tensor]) -> dict[str, Tensor]:
     """For each other entry under "info": the sum and the count of the finite numbers given."""
     info, totals = batch.get(("next", "info"), None), {}
-    for name in set(info.keys()) - set(known) if isinstance(info, TensorDictBase) else ():
+    if not isinstance(info, TensorDictBase):
+        return {}
+    for name in set(info.keys()) - set(known):
         value = info.get(name)
         if torch.is_tensor(value):
             value = value.float().reshape(*batch.shape, -1)

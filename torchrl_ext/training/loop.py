@@ -21,10 +21,10 @@ from torchrl_ext.envs.registry import WorkerFactory
 from torchrl_ext.envs.workers import spawn
 from torchrl_ext.errors import RunError, is_out_of_memory
 from torchrl_ext.runs import checkpoints
-from torchrl_ext.training import events, replay_transfer
+from torchrl_ext.training import events, replay_transfer, saving
 from torchrl_ext.training.evaluation.monitor import Monitor
 from torchrl_ext.training.learner import Learner
-from torchrl_ext.training.preflight import memory as limits
+from torchrl_ext.training.preflight import memory
 from torchrl_ext.training.signals import Interrupted, StopRequest
 from torchrl_ext.training.writer import RunWriter
 
@@ -75,13 +75,11 @@ def learn(
     with _explaining(ranks), ExitStack() as stack:
         stalls = stack.enter_context(closing(StallReport(ranks.rank, config.distributed.timeout)))
         folder, given = os.getcwd(), checkpoints.decode(start)
-        adopt(config, given["settings"])
-        if "teacher" in given:
-            config.algo.loaded = given["teacher"]
-        learner = Learner(config, ranks, given["checkpoint"], start_workers, given["weights"])
+        adopt(config, given.pop("settings"))
+        learner = Learner(config, ranks, **given, start_workers=start_workers)
         stack.enter_context(closing(learner))
-        if given["checkpoint"] and learner.algorithm.replay is not None:
-            yield from replay_transfer.load(learner.algorithm.replay, ranks, chunks)
+        if given["checkpoint"]:
+            yield from replay_transfer.load(learner.algorithm.replay_buffers(), ranks, chunks)
         del start, given
         monitor = stack.enter_context(closing(Monitor(learner, folder)))
         with request:
@@ -113,9 +111,8 @@ def _iterate(learner: Learner, monitor: Monitor, request: StopRequest) -> Iterat
 
 
 def _save(learner: Learner) -> Iterator[events.Event]:
-    yield events.Saving(learner.checkpoint())
-    if learner.algorithm.replay is not None:
-        yield from replay_transfer.save(learner.algorithm.replay, learner.ranks)
+    yield events.Saving(saving.checkpoint(learner))
+    yield from replay_transfer.save(learner.algorithm.replay_buffers(), learner.ranks)
     yield events.Saved()
     learner.ranks.sum(torch.zeros(()))  # A launcher ends all ranks as soon as one has exited.
 
@@ -132,4 +129,4 @@ def _explaining(ranks: Ranks) -> Iterator[None]:
     except (RuntimeError, MemoryError) as error:
         if isinstance(error, RunError) or not is_out_of_memory(error):
             raise
-        raise RunError(f"{ranks.device} ran out of memory. {limits.REMEDY}") from error
+        raise RunError(f"{ranks.device} ran out of memory. {memory.REMEDY}") from error

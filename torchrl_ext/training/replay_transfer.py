@@ -13,19 +13,22 @@ from torchrl_ext.runs.checkpoints import decode, encode
 from torchrl_ext.training import events
 
 
-def save(replay: Replay, ranks: Ranks) -> Iterator[events.Event]:
+def save(buffers: dict[str, Replay], ranks: Ranks) -> Iterator[events.Event]:
     """The ranks take turns, so that the chunks of all lie in the order of their age."""
-    chunks = replay.chunks()
-    while True:
+    for name, replay in buffers.items():
+        chunks = replay.chunks()
         frames = next(chunks, None)
-        if not ranks.sum(torch.tensor(frames is not None)):
-            return
-        own = b"" if frames is None else encode({"rank": ranks.rank, "frames": frames})
-        yield from map(events.Chunk, filter(None, gather_bytes(ranks, own)))
+        while ranks.sum(torch.tensor(frames is not None)):
+            chunk = {"rank": ranks.rank, "buffer": name, "frames": frames}
+            contents = gather_bytes(ranks, b"" if frames is None else encode(chunk))
+            yield from map(events.Chunk, filter(None, contents))
+            frames = next(chunks, None)
 
 
-def load(replay: Replay, ranks: Ranks, chunks: Iterator[bytes]) -> Iterator[events.Event]:
+def load(
+    buffers: dict[str, Replay], ranks: Ranks, chunks: Iterator[bytes]
+) -> Iterator[events.Event]:
     while content := broadcast_bytes(ranks, next(chunks, b"") if ranks.rank == 0 else b""):
         chunk = decode(content)
-        replay.load_chunk(chunk["rank"], chunk["frames"])
+        buffers[chunk["buffer"]].load_chunk(chunk["rank"], chunk["frames"])
         yield events.Loaded()

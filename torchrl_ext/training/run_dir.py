@@ -14,6 +14,7 @@ from typing import Any
 
 import filelock
 
+from torchrl_ext.algorithms import algorithm_class
 from torchrl_ext.config import saved, yaml_text
 from torchrl_ext.config.run import Config
 from torchrl_ext.errors import UsageError, expand
@@ -51,44 +52,42 @@ class RunDir:
         self.shown = expand(config.run_dir) if config.run_dir else fresh_path(config)
         self.path = self.shown.absolute()
         self.checkpoints = Checkpoints(self.path)
-        self.metrics, self.evaluations = (
-            Table(self.path / f"{name}.csv") for name in ("metrics", "evaluations")
-        )
+        self.metrics = Table(self.path / "metrics.csv")
+        self.evaluations = Table(self.path / "evaluations.csv")
         self._lock = lock_folder(self.path)
 
     def start(self) -> bytes:
         """Check that the folder is this run's. Returns what the ranks start from, encoded.
 
-        That is "settings" to take over, and any "checkpoint" to resume or "weights" to begin with,
-        and any "teacher".
+        That is the "settings" to take over, and the arguments of `Learner` that hold saved states.
         """
-        config, start = self._config, dict[str, Any](settings={}, checkpoint=None, weights=None)
-        self._resumed, env = self.checkpoints.newest(), {}
-        if config.algo.name == "distill" and (self.path / config_file.NAME).exists():
-            # An env can name code, so this one is not taken from a checkpoint.
-            saved.adopt(config, env := saved.env_of(config_file.read(self.path), config))
-        if self._resumed is not None:
-            start["checkpoint"] = state = self._resumed.state
+        config, initial = self._config, None
+        self._resumed = self.checkpoints.newest()
+        state = None if self._resumed is None else self._resumed.state
+        if state is None:
+            self._refuse_to_restart()
+            if config.init_from is not None:
+                initial = sources.initial_weights(config)
+        else:
             self._saved_text = state["config"]
-            before = saved.read_saved(state["config"], str(self._resumed.path))
-            start["settings"] = env | saved.to_resume(config, before, self.shown)
+            before = saved.read_saved(state["config"], f"the newest checkpoint of {self.shown}")
+            self._go_on_with(before)
             has_file = (self.path / config_file.NAME).exists()
             if has_file and not config_file.is_untouched(self.path, self._saved_text):
                 config_file.refuse_ignored_edits(self.path, config, before)
-        else:
-            self._refuse_to_restart()
-            if config.init_from is not None:
-                start["weights"], start["settings"] = sources.initial_weights(config)
-        if config.algo.name == "distill":
-            start["teacher"], settings = sources.teacher(config, start["checkpoint"])
-            start["settings"] |= settings
-        saved.adopt(config, start["settings"])
-        return encode(start)
+        others = {
+            key: sources.read_source(config, key, state and state["sources"][key])
+            for key in algorithm_class(config.algo.name).source_keys
+        }
+        settings = saved.settings_of(config)
+        return encode(
+            {"settings": settings, "checkpoint": state, "initial": initial, "sources": others}
+        )
 
     def chunks(self) -> Iterator[bytes]:
         """The replay buffers of the checkpoint that `start` has found."""
         resumed, self._resumed = self._resumed, None
-        return iter(()) if resumed is None else resumed.chunks()
+        return iter(()) if resumed is None else map(encode, resumed.chunks)
 
     def begin(self, frames: int) -> float:
         """Write the config, and drop the metrics of iterations that will be run again.
@@ -112,9 +111,8 @@ class RunDir:
         self.checkpoints.save_best(self._with_config(state))
 
     def finish(self, summary: dict[str, Any]) -> None:
-        write_atomically(
-            self.path / "summary.json", (json.dumps(summary, indent=2) + "\n").encode()
-        )
+        text = json.dumps(summary, indent=2) + "\n"
+        write_atomically(self.path / "summary.json", text.encode())
 
     def close(self) -> None:
         if self._lock is not None and self._lock.is_locked:
@@ -143,7 +141,17 @@ class RunDir:
                 f"{self.shown} holds the results of a run whose checkpoints are gone, so it cannot "
                 "be resumed. Restore them, or choose another run_dir."
             )
-        saved.to_resume(self._config, before, self.shown)
+        self._go_on_with(before)
+
+    def _go_on_with(self, before: Config) -> None:
+        config = self._config
+        saved.resume(config, before)
+        took_its_env = (
+            algorithm_class(config.algo.name).source_keys and "env.name" not in config.given
+        )
+        if took_its_env and (self.path / config_file.NAME).exists():
+            saved.take_env(config, config_file.read(self.path))  # It may name code.
+        saved.refuse_differences(config, before, self.shown)
 
 
 def fresh_path(config: Config) -> Path:

@@ -11,9 +11,10 @@ from torchrl_ext.config.run import Config
 from torchrl_ext.errors import RunError, require
 from torchrl_ext.runs.files import argument, write_atomically
 from torchrl_ext.runs.loggers import Logger
-from torchrl_ext.runs.plots import Progress, draw_curves
+from torchrl_ext.runs.plots import draw_curves
 from torchrl_ext.runs.tables import Row
 from torchrl_ext.training import events
+from torchrl_ext.training.progress import Progress
 from torchrl_ext.training.run_dir import RunDir
 from torchrl_ext.training.signals import Interrupted
 
@@ -36,10 +37,11 @@ class RunWriter:
 
     def open(self) -> bytes:
         """Take the run directory. Returns what the ranks start from."""
+        self.dir.open()
+        start = self.restart()
         if (logger := self._config.logger) is not None:
             require(logger, logger, f"logger={logger}")
-        self.dir.open()
-        return self.restart()
+        return start
 
     def restart(self) -> bytes:
         """Like `open`, for new ranks in place of some that were lost."""
@@ -101,12 +103,14 @@ class RunWriter:
 
     def _note_evaluation(self, event: events.Evaluated) -> None:
         row, frames = event.row, event.row["frames"]
-        if better := self._best is None or row["eval_return"] > self._best:
+        line = f"{frames:,} frames: {describe(row)}"
+        if self._best is None or row["eval_return"] > self._best:
+            line += ", the best so far"
             self.dir.save_best(event.state)
             self._best = row["eval_return"]
         self.dir.evaluations.append(row)
         self._logger.log(row)
-        self._progress.say(f"{frames:,} frames: {describe(row)}{', the best so far' * better}")
+        self._progress.say(line)
         if event.video is not None:
             try:
                 write_atomically(self.dir.path / "videos" / f"{frames:012d}.gif", event.video)
@@ -135,7 +139,8 @@ def _rate(rows: list[Row]) -> float:
     timed = [row for row in rows if row.get("seconds")]
     learning = [row for row in timed if row.get("updates") != "0"] or timed
     points = [(0, 0.0), *((int(row["frames"]), float(row["seconds"])) for row in learning)]
-    (first, start), (last, end) = points[len(points) > 2], points[-1]
+    first, start = points[1] if len(points) > 2 else points[0]
+    last, end = points[-1]
     return (last - first) / (end - start) if end > start else 0.0
 
 

@@ -22,7 +22,7 @@ from torchrl_ext.deployment.export import export_policy
 from torchrl_ext.deployment.trained_run import TrainedRun
 from torchrl_ext.distributed import Ranks
 from torchrl_ext.modules.agent import Policy
-from torchrl_ext.training.evaluation.evaluator import evaluate_run
+from torchrl_ext.training.evaluation.saved_runs import evaluate_run
 from torchrl_ext.training.learner import Learner
 from torchrl_ext.training.signals import StopRequest
 
@@ -35,7 +35,7 @@ def set_up(name, fuse, **config):
     torch.manual_seed(0)
     env = make_env(f"torch:{TASKS[name]}", 4, seed=0, max_episode_steps=13 if name == "dqn" else 3)
     config = ALGORITHM_CONFIGS[name](batch_size=32, buffer_frames=500, lr=3e-3, tau=0.1, **config)
-    algorithm = ALGORITHMS[name](
+    algorithm = ALGORITHMS[name].build(
         env, config, ModelConfig(hidden=[16]), Ranks(CPU), total_updates=1, fuse=fuse
     )
     return algorithm, ResumableCollector(env, algorithm.policy, CPU, 20, fuse=False).rollout()
@@ -65,11 +65,11 @@ def test_fused_updates_equal_the_eager_loss_and_optimiser(name):
     fused, batch = set_up(name, True, random_frames=0, updates_per_frame=0.15)
     before = copy.deepcopy(fused.loss.state_dict())
     torch.manual_seed(1)
-    assert fused.update(batch, 0)["updates"] == 12
+    assert fused.learn_from(batch, 0)["updates"] == 12
     assert fused._updates.fused and fused._updates.plan.compiled
 
     eager, _ = set_up(name, False, random_frames=10**6)
-    eager.update(batch, 0)
+    eager.learn_from(batch, 0)
     optimizers = [
         torch.optim.Adam(o.parameters, 3e-3, eps=EPSILON) for o in eager.optimizers.values()
     ]
@@ -89,7 +89,7 @@ def test_fused_updates_equal_the_eager_loss_and_optimiser(name):
 @pytest.mark.parametrize("name", TASKS)
 def test_every_frame_is_stored_once_and_only_termination_stops_the_bootstrap(name):
     algorithm, batch = set_up(name, False, random_frames=10**6, gamma=0.5)
-    assert algorithm.update(batch, 0)["value_loss"] is None
+    assert algorithm.learn_from(batch, 0)["value_loss"] is None
     stored, flat = held(algorithm.replay), batch.reshape(-1)
     assert torch.equal(stored["now.observation"], flat["observation"])
     assert torch.equal(stored["next.observation"], flat["next", "observation"])
@@ -104,9 +104,9 @@ def test_every_frame_is_stored_once_and_only_termination_stops_the_bootstrap(nam
 def test_a_hard_target_moves_only_when_it_is_due():
     dqn, batch = set_up("dqn", True, random_frames=0, updates_per_frame=0.05, target_every=8)
     dqn.config.tau, start = 1.0, dqn._targets["all"].clone()
-    dqn.update(batch, 0)
+    dqn.learn_from(batch, 0)
     assert torch.equal(dqn._targets["all"], start)
-    dqn.update(batch, 0)
+    dqn.learn_from(batch, 0)
     torch.testing.assert_close(dqn._targets["all"], dqn.optimizers["all"].weights)
 
 
@@ -121,7 +121,7 @@ def test_a_buffer_keeps_the_newest_and_is_dealt_to_any_number_of_ranks(capacity,
         first.add({"n": part})
     later = [replay(rank, ranks) for rank in range(ranks)]
     for each in later:
-        each.begin_loading([first.state()])
+        each.begin_loading([first.state_dict()])
         for chunk in first.chunks():
             each.load_chunk(0, chunk)
     kept = [n for each in later for n in held(each).get("n", numbers[:0]).tolist()]
@@ -129,7 +129,7 @@ def test_a_buffer_keeps_the_newest_and_is_dealt_to_any_number_of_ranks(capacity,
     if ranks == 1:
         for each in (first, *later):
             each.add({"n": numbers[-2:]})
-        assert first.state() == later[0].state()
+        assert first.state_dict() == later[0].state_dict()
         assert torch.equal(first._room["n"][: first.count], later[0]._room["n"][: first.count])
 
 

@@ -32,7 +32,7 @@ CPU = resolve_device("cpu")
 def set_up(env, fuse=False, model=None, steps=20, **config):
     torch.manual_seed(0)
     model = ModelConfig(hidden=[16], **(model or {}))
-    ppo = PPO(env, PPOConfig(**config), model, Ranks(CPU), total_updates=1, fuse=fuse)
+    ppo = PPO.build(env, PPOConfig(**config), model, Ranks(CPU), total_updates=1, fuse=fuse)
     return ppo, ResumableCollector(env, ppo.policy, CPU, steps, fuse=False)
 
 
@@ -175,7 +175,7 @@ def test_the_fused_update_equals_the_plain_one(env, model, config):
     results = []
     for fuse in (False, True):
         ppo, collector = set_up(env(), fuse, model, steps=5, epochs=2, minibatches=2, **config)
-        metrics = [ppo.update(collector.rollout(), 0.1 * i) for i in range(3)]
+        metrics = [ppo.learn_from(collector.rollout(), 0.1 * i) for i in range(3)]
         results.append((metrics, ppo.state_dict()))
         assert ppo._updates.fused == fuse
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
@@ -187,14 +187,14 @@ def test_the_first_minibatch_has_a_ratio_of_one(cell):
         recurrent_env(), model={"recurrent": cell}, epochs=1, minibatches=1, lr=0.02
     )
     for _ in range(3):
-        metrics = ppo.update(collector.rollout(), 0)
+        metrics = ppo.learn_from(collector.rollout(), 0)
         assert abs(metrics["kl"]) < 1e-7 and metrics["clip_fraction"] == 0
 
 
 @pytest.mark.parametrize(("target", "rises"), [(1e-9, False), (10.0, True)])
 def test_the_adaptive_rate_follows_the_kl(target, rises):
     ppo, collector = set_up(short("Pendulum"), lr_schedule="adaptive", target_kl=target)
-    assert ppo.update(collector.rollout(), 0)["lr"] == pytest.approx(1e-2 if rises else 1e-5)
+    assert ppo.learn_from(collector.rollout(), 0)["lr"] == pytest.approx(1e-2 if rises else 1e-5)
 
 
 @pytest.mark.parametrize(("minibatches", "factor"), [(1, 1), (2, 1.5)])
@@ -203,7 +203,7 @@ def test_the_kl_before_the_first_step_does_not_raise_the_rate(minibatches, facto
     ppo, collector = set_up(short("Pendulum"), minibatches=minibatches, **settings)
     batch = collector.rollout()
     ppo.optimizer.weights += 1e-3  # As rounding might, only more.
-    assert ppo.update(batch, 0)["lr"] == pytest.approx(1e-3 * factor)
+    assert ppo.learn_from(batch, 0)["lr"] == pytest.approx(1e-3 * factor)
 
 
 @pytest.mark.parametrize(("epsilon", "step"), [(1e-5, 0.5), (1e-8, 1 / 1.001)])
@@ -216,7 +216,7 @@ def test_adams_epsilon_damps_a_small_gradient(epsilon, step):
 
 def test_early_stopping_skips_the_remaining_epochs():
     ppo, collector = set_up(short("Pendulum"), stop_kl=1e-9, minibatches=4)
-    assert ppo.update(collector.rollout(), 0)["updates"] == 4
+    assert ppo.learn_from(collector.rollout(), 0)["updates"] == 4
 
 
 class NoFinalObservation(Drift):

@@ -18,7 +18,7 @@ from torchrl_ext.config.ppo import RNDConfig
 from torchrl_ext.devices import CPU
 from torchrl_ext.distributed import Ranks
 from torchrl_ext.envs.first_lengths import randomize_first_lengths
-from torchrl_ext.modules.weights import load_weights
+from torchrl_ext.modules.weights import load_weights, save_weights
 
 pytestmark = pytest.mark.filterwarnings("error:torchrl_ext")
 UNBOUNDED = spaces.Box(-np.inf, np.inf, (1,))
@@ -32,13 +32,13 @@ def _in_tmp(tmp_path, monkeypatch):
 def ppo_with(settings, name="Pendulum"):
     config = load_config("ppo", {"model.normalize_observations": False, **settings}.items())
     env = make_env(f"torch:{name}", 2, seed=0)
-    return PPO(env, config.algo, config.model, Ranks(CPU), total_updates=1, fuse=False), env
+    return PPO.build(env, config.algo, config.model, Ranks(CPU), total_updates=1, fuse=False), env
 
 
 def test_the_critic_has_a_size_of_its_own():
     learnt = weights(run(Toy, {"model.critic_hidden": [5, 4]}))
     assert [
-        len(learnt[f"{n}.bias"]) for n in ("actor.body.0", "critic.body.0", "critic.body.2")
+        len(learnt[f"{n}.bias"]) for n in ("actor.layers.0", "critic.layers.0", "critic.layers.2")
     ] == [8, 5, 4]
 
 
@@ -87,8 +87,8 @@ def test_a_scalar_deviation_is_learnt_as_itself_on_either_side_of_zero(std):
 def test_a_deviation_carries_over_to_the_other_type(types):
     first = ppo_with({"model.std_type": types[0], "model.log_std_init": -1})[0].agent
     second = ppo_with({"model.std_type": types[1]})[0].agent
-    load_weights(second, first.state_dict(), "They do not fit")
-    assert second.head.log_deviation().item() == pytest.approx(-1)
+    load_weights(second, save_weights(first), first.observations.inputs, "They do not fit")
+    assert second.head.learnt_log_std().item() == pytest.approx(-1)
 
 
 def test_uniform_first_weights_span_what_torchs_do():

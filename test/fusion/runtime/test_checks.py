@@ -163,7 +163,7 @@ def test_the_trainer_finds_a_lost_gradient_before_any_update_counts(lost_gradien
             return optimizer.step(torch.cat(gradients))
 
         updates = Updates(update, {"update": update}, Ranks(CPU), fuse, 1)
-        updates.warm_up([optimizer.weights, *optimizer.state().values()], lambda: None)
+        updates.warm_up(optimizer.written(), lambda: None)
         updates.run(3)
         weights.append(optimizer.weights)
 

@@ -71,7 +71,9 @@ def test_saved_state_goes_back_by_path():
     old, new = world(), world()
     old.x, old.pair = torch.ones(5), (torch.full((1,), 7.0), 3)
     old.generator.manual_seed(3)
-    saved = SavedState(snapshot_of(old), {"env.x"}, set()).save(skip="hidden")
+    saved = SavedState(snapshot_of(old), {"env.x"}, set()).save(
+        lambda path, _: "hidden" not in path
+    )
     assert list(saved["tensors"]) == ["env.x", "env.pair[0]"]
     target, kept = SavedState(snapshot_of(new), set(), set()), new.pair[0]
     assert target.fits(saved) and not target.fits({**saved, "rebound": []})

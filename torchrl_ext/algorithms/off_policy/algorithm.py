@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -15,25 +13,32 @@ from torchrl.envs import EnvBase
 from torchrl.objectives import SoftUpdate
 
 from torchrl_ext.algorithms.adam import FlatAdam, flatten_
-from torchrl_ext.algorithms.minibatches import Data
+from torchrl_ext.algorithms.base import AlgorithmBase, RunContext
+from torchrl_ext.algorithms.memory import (
+    SMALLER_BATCH,
+    Need,
+    minibatch_need,
+    weight_needs,
+)
 from torchrl_ext.algorithms.off_policy.distributional import Support
+from torchrl_ext.algorithms.off_policy.frames import (
+    OUTCOMES,
+    frames_of,
+    refuse_huge_values,
+    zero_frame,
+)
 from torchrl_ext.algorithms.off_policy.n_step import STEPS, NStep
 from torchrl_ext.algorithms.off_policy.replay import Replay
 from torchrl_ext.algorithms.updates import Updates
 from torchrl_ext.config.model import ModelConfig
-from torchrl_ext.distributed.ranks import Ranks
 from torchrl_ext.errors import UsageError
 from torchrl_ext.fusion import Plan
 from torchrl_ext.modules import batch_norm
 from torchrl_ext.modules.agent import Agent, Explorer
 from torchrl_ext.modules.networks import Network
-from torchrl_ext.modules.normalizer import LARGEST, too_large
-
-FLAGS = ("reward", "done", "terminated")
-LARGEST_UNSCALED = 1e8  # Of an observation that no normaliser clips: its gradients are squared.
 
 
-class OffPolicy:
+class OffPolicy(AlgorithmBase):
     """One rank of such an algorithm. The buffer holds raw observations and the policy's samples.
 
     A subclass has `make_agent`, `make_loss` and `learn`.
@@ -46,54 +51,85 @@ class OffPolicy:
     metrics: ClassVar[tuple[str, ...]]
     parts: ClassVar[dict[str, tuple[str, ...]]]
 
-    def __init__(
-        self,
-        env: EnvBase,
-        config: Any,
-        model: ModelConfig,
-        ranks: Ranks,
-        *,
-        total_updates: int,
-        fuse: bool | str = "auto",
-        autocast: Callable[[], AbstractContextManager[Any]] = nullcontext,
-    ) -> None:
-        self.config, self.ranks = config, ranks
-        self.agent = agent = self.make_agent(env, config, model).to(ranks.device.torch)
-        agent.autocast = autocast
-        self._check_network(agent.actor)
-        self.support = (
-            Support(config).to(ranks.device.torch) if getattr(config, "atoms", 0) else None
-        )
-        self.loss = loss = self.make_loss(model)
+    @classmethod
+    def make_critics(cls, agent: Agent, config: Any, model: ModelConfig) -> list[Network]:
+        """The networks that it trains beside the agent's: two of Q-values."""
+        size, outputs = len(agent.head.get_buffer("low")), config.atoms or 1
+        return [Network("critic", agent.observations, outputs, 1.0, model, size) for _ in range(2)]
+
+    @classmethod
+    def memory_needs(
+        cls, agent: Agent, config: Any, model: ModelConfig, num_envs: int, steps: int
+    ) -> Iterator[Need]:
+        networks = nn.ModuleList([agent, *cls.make_critics(agent, config, model)])
+        yield from weight_needs(networks)
+        yield minibatch_need(networks, config.batch_size, "lower algo.batch_size")
+        frame, on_host = sum(x.nbytes for x in zero_frame(agent).values()), config.buffer_on_host
+        remedy = "lower algo.buffer_frames"
+        if not on_host:
+            remedy += ", or on an accelerator set algo.buffer_on_host=true"
+        what = f"{config.buffer_frames:,} frames of replay buffer take"
+        yield Need(what, config.buffer_frames * frame, remedy, on_host)
+        drawn = 8 * config.updates_per_batch(num_envs * steps) * config.batch_size
+        remedy = f"lower algo.updates_per_frame or algo.batch_size, or {SMALLER_BATCH}"
+        yield Need("The indices of an iteration's minibatches take", drawn, remedy, on_host)
+        windows = num_envs * (config.n_step - 1) * frame
+        yield Need("The steps that wait for their returns take", windows, "lower algo.n_step")
+
+    def begin_run(self, run: RunContext) -> None:
+        agent, config, ranks, device = self.agent, self.config, self.ranks, self.ranks.device.torch
+        critics = [each.to(device) for each in self.make_critics(agent, config, run.model)]
+        self._has_batch_norm = any(map(batch_norm.running_norms, [agent, *critics]))
+        self.support = Support(config).to(device) if critics and config.atoms else None
+        self.loss = loss = self.make_loss([self._keyed_critic(each) for each in critics])
         loss.make_value_estimator(gamma=config.gamma)
         self.optimizers = {
             name: FlatAdam(self._tensors(part), config.lr, config.max_grad_norm)
             for name, part in self.parts.items()
         }
-        for tensor in (*(o.weights for o in self.optimizers.values()), *agent.buffers()):
-            ranks.broadcast_(tensor)
+        for optimizer in self.optimizers.values():
+            ranks.broadcast_(optimizer.weights)
         SoftUpdate(loss, eps=0.99)  # It only sets the targets up. `move_targets` moves them.
         self._targets = self._flat_targets()
         self.policy = Explorer(agent)
         self._total_frames, self._owed = 0, 0.0
         self._explore()
-        frame, self._n_step = self._frame(), None
+        frame, self._n_step = zero_frame(agent), None
         if config.n_step > 1:
-            self._n_step = NStep(frame, env.batch_size[0], config, ranks.device.torch)
-            frame |= {STEPS: torch.zeros(1)}
+            self._n_step = NStep(frame, run.env.batch_size[0], config, device)
+            frame[STEPS] = torch.zeros(1)
         self.replay = Replay(frame, config, ranks, self.group)
         self.minibatches = self.replay.minibatches
         state = {
-            **{"agent": agent, "loss": loss, "optimizers": self.optimizers},
-            **{"targets": self._targets, "data": self.minibatches, "support": self.support},
+            "agent": agent,
+            "loss": loss,
+            "optimizers": self.optimizers,
+            "targets": self._targets,
+            "data": self.minibatches,
+            "support": self.support,
         }
-        self._updates = Updates(self.learn, state, ranks, fuse, total_updates)
+        self._updates = Updates(self.learn, state, ranks, run.fuse, run.total_updates)
 
-    @staticmethod
-    def make_agent(env: EnvBase, config: Any, model: ModelConfig) -> Agent:
-        raise NotImplementedError
+    def start_warnings(self, total_frames: int, batch_frames: int) -> Iterator[str]:
+        config = self.config
+        if self._has_batch_norm:
+            yield (
+                f"{config.name} never updates the statistics of BatchNorm layers. Use LayerNorm, "
+                "or ppo."
+            )
+        idle_frames = max(0, config.random_frames - 1) // batch_frames * batch_frames
+        rank_frames = (total_frames - idle_frames) / self.ranks.world_size
+        if rank_frames * config.updates_per_frame < self.group:
+            yield (
+                f"this run of {total_frames:,} frames will make no update, with "
+                f"algo.random_frames={config.random_frames} and algo.updates_per_frame="
+                f"{config.updates_per_frame:g}. Raise total_frames, or change those."
+            )
 
-    def make_loss(self, model: ModelConfig) -> Any:
+    def collector_policy(self, env: EnvBase) -> Explorer:
+        return self.policy
+
+    def make_loss(self, critics: list[TensorDictModule]) -> Any:
         """A loss on the agent's device, over the keys of `draw`."""
         raise NotImplementedError
 
@@ -120,15 +156,6 @@ class OffPolicy:
         module = _Positional(network, self.agent.autocast, then)
         return TensorDictModule(module, [*keys, *more], out_keys)
 
-    def critics(self, model: ModelConfig) -> list[TensorDictModule]:
-        agent, size = self.agent, len(self.agent.head.get_buffer("low"))
-        outputs, keys = self.config.atoms or 1, ["state_action_value"]
-        networks = [Network("critic", agent.observations, outputs, 1.0, model, size) for _ in "ab"]
-        self._check_network(networks[0])
-        then = () if self.support is None else (self.support.outputs,)
-        keys += ["log_chances"] * len(then)
-        return [self.keyed(each.to(self.ranks.device.torch), keys, *then) for each in networks]
-
     def draw(self) -> TensorDictBase:
         """The next minibatch, with observations scaled by the statistics of now."""
         data, observations = self.minibatches.next(), self.agent.observations
@@ -136,15 +163,16 @@ class OffPolicy:
         def seen(prefix: str) -> dict[Any, Tensor]:
             raw = {name: data[prefix + name] for name in observations.names}
             inputs = {self._key(name): value for name, value in observations(raw).items()}
-            return inputs | (
-                {"allowed": observations.allowed(raw)} if observations.mask_names else {}
-            )
+            if observations.inputs.mask:
+                inputs["allowed"] = observations.allowed(raw)
+            return inputs
 
-        now, after = seen("now."), {**seen("next."), **{name: data[name] for name in FLAGS}}
-        now |= {STEPS: data[STEPS]} if STEPS in data else {}
-        return TensorDict(
-            {**now, "action": data["sample"], "next": after}, [self.config.batch_size]
-        )
+        frames: dict[Any, Any] = seen("now.")
+        after = seen("next.") | {name: data[name] for name in OUTCOMES}
+        if STEPS in data:
+            frames[STEPS] = data[STEPS]
+        frames |= {"action": data["sample"], "next": after}
+        return TensorDict(frames, [self.config.batch_size])
 
     def descend(self, part: str, loss: Tensor, measured: Sequence[Tensor]) -> Tensor:
         """Step an optimiser on the mean gradient of the ranks. Returns their mean metrics."""
@@ -161,88 +189,82 @@ class OffPolicy:
             target.lerp_(self.optimizers[part].weights[: len(target)], weight)
 
     @torch.no_grad()
-    def update(self, batch: TensorDictBase, progress: float) -> dict[str, Any]:
+    def learn_from(self, batch: TensorDictBase, progress: float) -> dict[str, Any]:
         config, observations = self.config, self.agent.observations
-        self._check_sizes(frames := self._frames_of(batch))
+        frames = frames_of(batch, self.agent, self.minibatches.data)
+        refuse_huge_values(frames, self.agent)
         observations.update(observations.read(batch), self.ranks)
         self.replay.add(frames if self._n_step is None else self._n_step(frames))
         self._total_frames += batch.numel() * self.ranks.world_size
         self._explore()
-        for optimizer in self.optimizers.values() if config.lr_schedule == "linear" else ():
-            optimizer.lr.fill_(config.lr * (1 - progress))
+        if config.lr_schedule == "linear":
+            for optimizer in self.optimizers.values():
+                optimizer.lr.fill_(config.lr * (1 - progress))
         if self._total_frames >= config.random_frames and self.replay.count:
             self._owed += batch.numel() * config.updates_per_frame / self.group
         count, self._owed = divmod(self._owed, 1)
-        rows = []
-        for loaded in self.replay.loads(int(count)) if count else ():
-            self._updates.warm_up(self._written().values(), self.minibatches.rewind)
-            self.minibatches.rewind()
-            rows.append(self._updates.run(loaded))
-        if rows:
-            self._updates.synchronize(self._written().values())
-        means = torch.cat(rows).mean(0).tolist() if rows else [None] * len(self.metrics)
-        extra = {
-            "lr": float(next(iter(self.optimizers.values())).lr),
-            "updates": int(count) * self.group,
-        }
-        return {**dict(zip(self.metrics, means, strict=True)), **extra}
+        means = self._run_updates(int(count)) if count else [None] * len(self.metrics)
+        metrics = dict(zip(self.metrics, means, strict=True))
+        lr = float(next(iter(self.optimizers.values())).lr)
+        return metrics | {"lr": lr, "updates": int(count) * self.group}
 
-    @property
-    def plan(self) -> Plan:
+    def update_plan(self) -> Plan:
         return self._updates.plan
 
+    def count_trained_weights(self) -> int:
+        return sum(len(optimizer.weights) for optimizer in self.optimizers.values())
+
     def state_dict(self) -> dict[str, Any]:
-        counters = {"frames": self._total_frames, "owed": self._owed}
-        return {"agent": self.agent.state_dict(), "tensors": self._written(), **counters}
+        return {
+            "weights": self._flat_weights(),
+            "optimizers": {name: each.state_dict() for name, each in self.optimizers.items()},
+            "frames": self._total_frames,
+            "owed": self._owed,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.agent.load_state_dict(state["agent"])
-        for name, tensor in self._written().items():
-            tensor.copy_(state["tensors"][name])
+        self.load_initial_state(state)
+        for name, optimizer in self.optimizers.items():
+            optimizer.load_state_dict(state["optimizers"][name])
         self._total_frames, self._owed = state["frames"], state["owed"]
         self._explore()
 
-    def rank_state(self) -> dict[str, Tensor]:
-        return {} if self._n_step is None else self._n_step.state()
+    def load_initial_state(self, state: dict[str, Any]) -> None:
+        for name, tensor in self._flat_weights().items():
+            saved = state["weights"][name]
+            if saved.shape != tensor.shape:
+                raise UsageError(
+                    f"The saved critics do not fit: {name} has {len(saved):,} weights there and "
+                    f"{len(tensor):,} here. Give them the same inputs and widths."
+                )
+            tensor.copy_(saved)
 
-    def load_weights(self, state: dict[str, Any]) -> None:
-        for name, tensor in self._written().items():
-            if name.endswith((".weights", ".target")):
-                if (saved := state["tensors"][name]).shape != tensor.shape:
-                    raise UsageError(
-                        f"The critics of init_from do not fit: {name} has {len(saved):,} numbers "
-                        f"there and {len(tensor):,} here. Give them the same inputs and widths."
-                    )
-                tensor.copy_(saved)
+    def rank_state_dict(self) -> dict[str, Tensor]:
+        return {} if self._n_step is None else self._n_step.state_dict()
 
-    def count_weights(self) -> int:
-        return sum(len(optimizer.weights) for optimizer in self.optimizers.values())
+    def replay_buffers(self) -> dict[str, Replay]:
+        return {"main": self.replay}
+
+    def _run_updates(self, count: int) -> list[Any]:
+        """The means of their metrics."""
+        written = list(self._targets.values())
+        written += [tensor for each in self.optimizers.values() for tensor in each.written()]
+        rows = []
+        for loaded in self.replay.loads(count):
+            self._updates.warm_up(written, self.minibatches.rewind)
+            self.minibatches.rewind()
+            rows.append(self._updates.run(loaded))
+        self._updates.synchronize(written)
+        return torch.cat(rows).mean(0).tolist()
+
+    def _keyed_critic(self, critic: Network) -> TensorDictModule:
+        if self.support is None:
+            return self.keyed(critic, ["state_action_value"])
+        return self.keyed(critic, ["state_action_value", "log_probs"], self.support.outputs)
 
     def _key(self, name: str) -> str:
         """Where an observation lies in a minibatch. Its own name may mean something to the loss."""
         return f"input_{self.agent.observations.names.index(name)}"
-
-    def _check_network(self, network: Network) -> None:
-        if batch_norm.running_norms(network):
-            warnings.warn(
-                f"torchrl_ext: {self.config.name} never updates the statistics of BatchNorm "
-                "layers. Use LayerNorm, or ppo.",
-                stacklevel=2,
-            )
-
-    def _check_sizes(self, frames: Data) -> None:
-        """A frame that overflows the loss would stay in the buffer, and end every resumed run."""
-        scaled = self.agent.observations.normalizers()
-        limits = {
-            key: LARGEST if key == "reward" or key.partition(".")[2] in scaled else LARGEST_UNSCALED
-            for key, value in frames.items()
-            if key != "sample" and value.is_floating_point() and value.numel()
-        }
-        peaks = torch.stack([frames[key].abs().max() for key in limits]).tolist()
-        for (key, limit), peak in zip(limits.items(), peaks, strict=True):
-            if peak > limit:
-                name = key.partition(".")[2]
-                raise too_large(f"an observation {name!r}" if name else "a reward", limit)
 
     def _explore(self) -> None:
         random = self._total_frames < self.config.random_frames
@@ -269,37 +291,9 @@ class OffPolicy:
             if f"target_{names[0]}" in children
         }
 
-    def _written(self) -> dict[str, Tensor]:
-        tensors = {f"{part}.target": target for part, target in self._targets.items()}
-        for part, optimizer in self.optimizers.items():
-            named = {"weights": optimizer.weights, **optimizer.state()}
-            tensors |= {f"{part}.{name}": tensor for name, tensor in named.items()}
-        return tensors
-
-    def _frame(self) -> Data:
-        """Zeros like one frame of the buffer."""
-        head, raw = self.agent.head, self.agent.observations.raw
-        frame = {
-            prefix + name: value.float() if value.is_floating_point() else value
-            for prefix in ("now.", "next.")
-            for name, value in raw.items()
-        }
-        flags = {name: torch.zeros(1, dtype=torch.bool) for name in FLAGS}
-        sample = head.mode(torch.zeros(1, head.inputs))[0]
-        return {**frame, **flags, "reward": torch.zeros(1), "sample": sample}
-
-    def _frames_of(self, batch: TensorDictBase) -> Data:
-        observations, after = self.agent.observations, batch.get("next")
-        data = {name: after.get(name).reshape(*batch.shape, 1) for name in FLAGS}
-        data["sample"], now = batch.get(self.agent.keys["sample"]), observations.read(batch)
-        for name, final in observations.read(after).items():
-            # An env that has no final observation gives NaN. The last one before it stands in.
-            data[f"now.{name}"], data[f"next.{name}"] = (
-                now[name],
-                now[name].where(final.isnan(), final),
-            )
-        like = self.minibatches.data
-        return {name: value.flatten(0, 1).to(like[name].dtype) for name, value in data.items()}
+    def _flat_weights(self) -> dict[str, Tensor]:
+        weights = {part: optimizer.weights for part, optimizer in self.optimizers.items()}
+        return weights | {f"{part}.target": target for part, target in self._targets.items()}
 
 
 class _Positional(nn.Module):

@@ -13,7 +13,7 @@ from torchrl_ext.config.off_policy import TwinCriticConfig
 
 
 class Support(nn.Module):
-    """The returns that such a critic gives a chance each: its atoms, evenly spaced."""
+    """The returns that such a critic gives a probability each: its atoms, evenly spaced."""
 
     atoms: Tensor
 
@@ -24,17 +24,17 @@ class Support(nn.Module):
         self.register_buffer("atoms", torch.linspace(self.low, self.high, config.atoms))
 
     def outputs(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean, which is all that the actor's loss needs, and the log of each chance."""
-        log_chances = logits.log_softmax(-1)
-        return (log_chances.exp() * self.atoms).sum(-1, keepdim=True), log_chances
+        """The mean, which is all that the actor's loss needs, and the log of each probability."""
+        log_probs = logits.log_softmax(-1)
+        return (log_probs.exp() * self.atoms).sum(-1, keepdim=True), log_probs
 
-    def project(self, returns: Tensor, chances: Tensor) -> Tensor:
-        """Share the chance of each return between its two nearest atoms."""
+    def project(self, returns: Tensor, probs: Tensor) -> Tensor:
+        """Share the probability of each return between its two nearest atoms."""
         last = len(self.atoms) - 1
         places = ((returns - self.low) * (last / (self.high - self.low))).clamp(0, last)
         below = places.floor().clamp_max(last - 1)
-        upper, index = chances * (places - below), below.long()
-        shared = torch.zeros_like(chances).scatter_add(-1, index, chances - upper)
+        upper, index = probs * (places - below), below.long()
+        shared = torch.zeros_like(probs).scatter_add(-1, index, probs - upper)
         return shared.scatter_add(-1, index + 1, upper)
 
     def loss(
@@ -54,10 +54,10 @@ class Support(nn.Module):
         with torch.no_grad():
             following = after.copy().set("action", next_action)
             first, second = _both(owner, owner.target_qvalue_network_params, following)
-            chances = torch.where(first[0] <= second[0], first[1], second[1]).exp()
+            probs = torch.where(first[0] <= second[0], first[1], second[1]).exp()
             steps = data.get(STEPS, None)
             discount = ~after["terminated"] * (self.gamma if steps is None else self.gamma**steps)
-            target = self.project(after["reward"] + discount * (self.atoms + bonus), chances)
+            target = self.project(after["reward"] + discount * (self.atoms + bonus), probs)
         first, second = _both(owner, owner.qvalue_network_params, data)
         loss = -(target * (first[1] + second[1])).sum() / len(target)
         return loss, torch.stack([first[0], second[0]]).detach()
@@ -68,5 +68,5 @@ def _both(owner: Any, parameters: TensorDictBase, data: TensorDictBase) -> list[
     for each in parameters.unbind(0):
         with each.to_module(owner.qvalue_network):
             outputs = owner.qvalue_network(data.copy())
-        results.append([outputs["state_action_value"], outputs["log_chances"]])
+        results.append([outputs["state_action_value"], outputs["log_probs"]])
     return results

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import torch
 from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModule
 from torch import Tensor
 from torchrl.envs import EnvBase
 from torchrl.modules import QValueActor
@@ -19,6 +20,8 @@ from torchrl_ext.errors import UsageError
 from torchrl_ext.modules.actions import action_specs, choices
 from torchrl_ext.modules.agent import Agent
 from torchrl_ext.modules.heads.discrete import GreedyHead
+from torchrl_ext.modules.inputs import Inputs
+from torchrl_ext.modules.networks import Network
 
 MOST_COMBINATIONS = 4096
 
@@ -29,8 +32,10 @@ class DQN(OffPolicy):
     metrics = ("value_loss",)
     parts: ClassVar = {"all": ("value_network_params",)}
 
-    @staticmethod
-    def make_agent(env: EnvBase, config: DQNConfig, model: ModelConfig) -> Agent:
+    @classmethod
+    def make_agent(
+        cls, env: EnvBase, config: DQNConfig, model: ModelConfig, inputs: Inputs | None = None
+    ) -> Agent:
         specs = action_specs(env)
         each = [choices(spec, MOST_COMBINATIONS) for spec in specs.values()]
         counts = [count for part in each for count in part]
@@ -43,13 +48,17 @@ class DQN(OffPolicy):
                 f"combinations, and this env's is {kinds}. "
                 f"Use ppo{'' if counts else ', sac or td3'}."
             )
-        agent = Agent(env, model, GreedyHead(specs))
+        agent = Agent(env, model, GreedyHead(specs), inputs)
         agent.has_critic = False
         return agent
 
-    def make_loss(self, model: ModelConfig) -> Any:
+    @classmethod
+    def make_critics(cls, agent: Agent, config: Any, model: ModelConfig) -> list[Network]:
+        return []
+
+    def make_loss(self, critics: list[TensorDictModule]) -> Any:
         agent = self.agent
-        mask = (agent.head.masked, ["allowed"]) if agent.observations.mask_names else ()
+        mask = (agent.head.masked, ["allowed"]) if agent.observations.inputs.mask else ()
         values = self.keyed(agent.actor, ["action_value"], *mask)
         return DQNLoss(
             QValueActor(values, in_keys=values.in_keys, action_space="categorical"),
@@ -61,8 +70,8 @@ class DQN(OffPolicy):
     def epsilon(self, frames: int) -> float:
         return 1 - (1 - self.config.epsilon_end) * min(1, frames / self.config.epsilon_frames)
 
-    def update(self, batch: TensorDictBase, progress: float) -> dict[str, Any]:
-        return {**super().update(batch, progress), "epsilon": float(self.policy.epsilon)}
+    def learn_from(self, batch: TensorDictBase, progress: float) -> dict[str, Any]:
+        return {**super().learn_from(batch, progress), "epsilon": float(self.policy.epsilon)}
 
     def learn(self) -> Tensor:
         with torch.enable_grad():

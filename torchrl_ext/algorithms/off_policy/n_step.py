@@ -47,7 +47,7 @@ class NStep:
         self._count.fill_(length - ready)
         return {name: value.flatten(0, 1) for name, value in self._summed(joined, ready).items()}
 
-    def state(self) -> dict[str, Tensor]:
+    def state_dict(self) -> dict[str, Tensor]:
         return {"waiting": self._count, **{f"waiting.{k}": v for k, v in self._waiting.items()}}
 
     def _summed(self, joined: Data, ready: int) -> Data:

@@ -44,16 +44,17 @@ class Replay:
             name: value.new_empty((self._capacity, *value.shape), device=home.torch)
             for name, value in frame.items()
         }
-        self.count, self._cursor, self._rows = 0, 0, group * config.batch_size
-        piece = min(CHUNK_BYTES, max(1 << 16, size * self._capacity // LEAST_CHUNKS))
-        self._chunk_frames, self._dealt, self._own_back = max(1, piece // size), 0, False
+        self.count, self._cursor = 0, 0
+        self._rows = group * config.batch_size
+        chunk_bytes = min(CHUNK_BYTES, max(1 << 16, size * self._capacity // LEAST_CHUNKS))
+        self._chunk_frames = max(1, chunk_bytes // size)
+        self._dealt, self._own_back = 0, False
         self._updates = max(1, min(LOAD_UPDATES, LOAD_BYTES // (size * self._rows)))
         rows = self._updates * self._rows
         like = {name: value.expand(rows, *value.shape) for name, value in frame.items()}
         self.minibatches = Minibatches()
-        self.minibatches.allocate(
-            like, torch.arange(rows).view(-1, config.batch_size), ranks.device.torch
-        )
+        order = torch.arange(rows).view(-1, config.batch_size)
+        self.minibatches.allocate(like, order, ranks.device.torch)
         self._staged, self._upload = self.minibatches.data, None
         if home != ranks.device:
             self._staged = {name: value.clone() for name, value in like.items()}
@@ -83,7 +84,7 @@ class Replay:
                 self._gather(part)
                 yield len(part) // self._rows
             return
-        with ThreadPoolExecutor(1) as pool:  # It gathers the next load while the card learns.
+        with ThreadPoolExecutor(1) as pool:  # It gathers the next load while the device learns.
             gathered = pool.submit(self._gather, parts[0])
             for part, following in zip(parts, [*parts[1:], None], strict=True):
                 gathered.result()
@@ -92,7 +93,7 @@ class Replay:
                     gathered = pool.submit(self._gather, following)
                 yield len(part) // self._rows
 
-    def state(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         """All but the frames, which `chunks` gives."""
         return {"count": self.count, "cursor": self._cursor}
 

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModule
 from torch import Tensor
 from torchrl.envs import EnvBase
 from torchrl.modules import ProbabilisticActor, TanhNormal
@@ -17,6 +18,7 @@ from torchrl_ext.config.off_policy import SACConfig
 from torchrl_ext.modules.actions import bounded_specs
 from torchrl_ext.modules.agent import Agent
 from torchrl_ext.modules.heads.continuous import SquashedHead
+from torchrl_ext.modules.inputs import Inputs
 
 
 class SAC(OffPolicy):
@@ -25,18 +27,20 @@ class SAC(OffPolicy):
     metrics = ("value_loss", "policy_loss", "entropy", "alpha")
     parts: ClassVar = {"all": ("qvalue_network_params", "actor_network_params", "log_alpha")}
 
-    @staticmethod
-    def make_agent(env: EnvBase, config: SACConfig, model: ModelConfig) -> Agent:
+    @classmethod
+    def make_agent(
+        cls, env: EnvBase, config: SACConfig, model: ModelConfig, inputs: Inputs | None = None
+    ) -> Agent:
         specs = bounded_specs(env, "sac", model.action_range is not None)
-        return Agent(env, model, SquashedHead(specs, model))
+        return Agent(env, model, SquashedHead(specs, model), inputs)
 
-    def make_loss(self, model: ModelConfig) -> Any:
+    def make_loss(self, critics: list[TensorDictModule]) -> Any:
         head: Any = self.agent.head
         target = self.config.target_entropy
         moments = self.keyed(self.agent.actor, ["loc", "scale"], head.moments)
         loss = SACLoss(
             ProbabilisticActor(moments, ["loc", "scale"], distribution_class=TanhNormal),
-            self.critics(model),
+            critics,
             loss_function="l2",
             alpha_init=self.config.alpha_init,
             target_entropy=-head.size if target is None else target,
@@ -47,7 +51,8 @@ class SAC(OffPolicy):
 
     def learn(self) -> Tensor:
         with torch.enable_grad():
-            terms = self.loss(data := self.draw())
+            data = self.draw()
+            terms = self.loss(data)
             if self.support is not None:
                 terms["loss_qvalue"] = self.support.loss(self.loss, data, *self._following(data))[0]
             total = terms["loss_qvalue"] + terms["loss_actor"] + terms["loss_alpha"]

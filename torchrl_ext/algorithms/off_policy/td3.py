@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModule
 from torch import Tensor
 from torchrl.envs import EnvBase
 from torchrl.objectives import TD3Loss
@@ -16,6 +17,7 @@ from torchrl_ext.config.off_policy import TD3Config
 from torchrl_ext.modules.actions import bounded_specs
 from torchrl_ext.modules.agent import Agent
 from torchrl_ext.modules.heads.continuous import TanhHead
+from torchrl_ext.modules.inputs import Inputs
 
 
 class TD3(OffPolicy):
@@ -24,15 +26,17 @@ class TD3(OffPolicy):
     metrics = ("value_loss", "q_value", "policy_loss")
     parts: ClassVar = {"critic": ("qvalue_network_params",), "actor": ("actor_network_params",)}
 
-    @staticmethod
-    def make_agent(env: EnvBase, config: TD3Config, model: ModelConfig) -> Agent:
+    @classmethod
+    def make_agent(
+        cls, env: EnvBase, config: TD3Config, model: ModelConfig, inputs: Inputs | None = None
+    ) -> Agent:
         specs = bounded_specs(env, "td3", model.action_range is not None)
-        return Agent(env, model, TanhHead(specs, model, config.exploration_noise))
+        return Agent(env, model, TanhHead(specs, model, config.exploration_noise), inputs)
 
-    def make_loss(self, model: ModelConfig) -> Any:
+    def make_loss(self, critics: list[TensorDictModule]) -> Any:
         return TD3Loss(
             self.keyed(self.agent.actor, ["action"], torch.tanh),
-            self.critics(model),
+            critics,
             bounds=(-1.0, 1.0),
             policy_noise=self.config.target_noise,
             noise_clip=self.config.target_noise_clip,
@@ -47,7 +51,8 @@ class TD3(OffPolicy):
     def learn(self) -> Tensor:
         with torch.enable_grad():
             for _ in range(self.group):
-                loss, values = self._value_loss(data := self.draw())
+                data = self.draw()
+                loss, values = self._value_loss(data)
                 critic = self.descend("critic", loss, [loss, values.mean()])
             loss, _ = self.loss.actor_loss(data)
             actor = self.descend("actor", loss, [loss])
@@ -55,7 +60,7 @@ class TD3(OffPolicy):
         return torch.cat([critic, actor])
 
     def _value_loss(self, data: TensorDictBase) -> tuple[Tensor, Tensor]:
-        """That of the critics, and their values."""
+        """The critics' loss, and their values."""
         loss, config = self.loss, self.config
         if self.support is None:
             value_loss, more = loss.value_loss(data)

@@ -6,6 +6,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from torchrl_ext.algorithms.base import RunContext
 from torchrl_ext.algorithms.batch_graph import BatchGraph
 from torchrl_ext.algorithms.minibatches import Data, draw_order_
 from torchrl_ext.algorithms.ppo.preparation import Preparation, explained_variance
@@ -21,37 +22,32 @@ MINIBATCHES_PER_PASS = 4
 MAX_PASSES = 32  # Each makes the graph longer.
 
 
-class CardPreparation(Preparation):
+class AcceleratorPreparation(Preparation):
     """Reads nothing until `finish`, which gets the metrics and all moments in one download.
 
-    The running statistics stay on the host in float64, so their rounding does not add up. The card
-    works out this batch's reward scale from a float32 copy of them.
+    The running statistics stay on the host in float64, so their rounding does not add up. The
+    graph works out this batch's reward scale from a float32 copy of them.
     """
 
-    def __init__(
-        self,
-        policy: Policy,
-        num_envs: int,
-        config: PPOConfig,
-        ranks: Ranks,
-        fuse: bool | str,
-        total_updates: int,
-    ) -> None:
-        super().__init__(policy, num_envs, config, ranks)
+    def __init__(self, policy: Policy, config: PPOConfig, ranks: Ranks, run: RunContext) -> None:
+        super().__init__(policy, config, ranks, run)
         self._return_totals = self.return_scale.scale.new_zeros(3)
         self._return_moments = self.return_scale.scale.new_zeros(2)
         self._results: Data = {}
         state = {
-            **{"agent": self._agent, "results": self._results},
-            **{"return_totals": self._return_totals, "return_moments": self._return_moments},
+            "agent": self._agent,
+            "results": self._results,
+            "return_totals": self._return_totals,
+            "return_moments": self._return_moments,
         }
         carried = [self.carried["return"]]
-        self._graph = BatchGraph(self._prepare, state, carried, ranks, fuse, total_updates)
+        self._graph = BatchGraph(self._prepare, state, carried, ranks, run.fuse, run.total_updates)
 
     def begin(self, batch: TensorDictBase) -> None:
         config, results = self._config, self._results
         data, outcomes = self._read(batch)
-        if first := not results:
+        first = not results
+        if first:
             value, rows = data["value"], len(self._rows(data)["value"])
             size = (config.epochs * config.minibatches, rows // config.minibatches)
             results["order"] = value.new_zeros(size, dtype=torch.int64)
@@ -64,7 +60,7 @@ class CardPreparation(Preparation):
             self.minibatches.adopt(self._rows(kept), results["order"])
 
     def finish(self, batch: TensorDictBase, metrics: Tensor) -> list[float]:
-        normalizers = self._agent.observations.normalizers().values()
+        normalizers = self._agent.observations.normalizers.values()
         sizes = [len(metrics), 2, 2, *(2 * each.mean.numel() for each in normalizers)]
         metrics, variances, returns, *seen = torch.cat([metrics, self._measured]).cpu().split(sizes)
         if self._config.normalize_rewards:
@@ -79,7 +75,7 @@ class CardPreparation(Preparation):
         for name, values in estimates.items():
             self._results[name].copy_(values)
         draw_order_(self._results["order"], len(self._rows(frames)["value"]), self._config.epochs)
-        normalizers = self._agent.observations.normalizers().items()
+        normalizers = self._agent.observations.normalizers.items()
         seen = [each.measure(frames["observation", name]).flatten() for name, each in normalizers]
         return torch.cat([variances, self._return_moments, *seen])
 
@@ -101,7 +97,8 @@ class CardPreparation(Preparation):
         return {"advantage": gae, "target": target}, variance
 
     def _reward_scale(self, discounted: Tensor) -> Tensor:
-        self._return_moments.copy_(local := self.return_scale.measure(discounted))
+        local = self.return_scale.measure(discounted)
+        self._return_moments.copy_(local)
         mean, variance = self._over_ranks(local.view(2, 1))
         count = discounted.numel() * self._ranks.world_size
         return (merged(self._return_totals[:, None], count, mean, variance)[2] + EPSILON).rsqrt()

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,8 +12,15 @@ from torch import Tensor
 from torchrl.envs import EnvBase
 
 from torchrl_ext.algorithms.adam import FlatAdam
+from torchrl_ext.algorithms.base import AlgorithmBase, RunContext
+from torchrl_ext.algorithms.memory import (
+    SMALLER_BATCH,
+    Need,
+    minibatch_need,
+    weight_needs,
+)
 from torchrl_ext.algorithms.minibatches import Data
-from torchrl_ext.algorithms.ppo.accelerator_preparation import CardPreparation
+from torchrl_ext.algorithms.ppo.accelerator_preparation import AcceleratorPreparation
 from torchrl_ext.algorithms.ppo.cpu_preparation import CpuPreparation
 from torchrl_ext.algorithms.ppo.curiosity import Curiosity
 from torchrl_ext.algorithms.ppo.extension import Extension
@@ -24,10 +30,10 @@ from torchrl_ext.algorithms.updates import Updates
 from torchrl_ext.config.model import ModelConfig
 from torchrl_ext.config.ppo import PPOConfig
 from torchrl_ext.devices import CPU
-from torchrl_ext.distributed.ranks import Ranks
 from torchrl_ext.fusion import Plan
 from torchrl_ext.modules import batch_norm
-from torchrl_ext.modules.agent import ActorCritic, Policy
+from torchrl_ext.modules.agent import ActorCritic, Agent, Policy
+from torchrl_ext.modules.inputs import Inputs
 
 ADAPTIVE_LR_RANGE = (1e-5, 1e-2)
 
@@ -37,65 +43,63 @@ def _mean_kl(metrics: Tensor) -> float:
     return statistics.fmean(metrics[:, 0].tolist())
 
 
-class PPO:
+class PPO(AlgorithmBase):
     """PPO for one rank.
 
     The observation statistics stay fixed from a rollout to the end of its update, so the first
     minibatch sees exactly the policy that acted.
     """
 
-    replay = None
     metrics: tuple[str, ...] = ("kl", "clip_fraction", "policy_loss", "value_loss", "entropy")
 
-    def __init__(
-        self,
-        env: EnvBase,
-        config: PPOConfig,
-        model: ModelConfig,
-        ranks: Ranks,
-        *,
-        total_updates: int,
-        fuse: bool | str = "auto",
-        autocast: Callable[[], AbstractContextManager[Any]] = nullcontext,
-    ) -> None:
-        self.config, self.ranks = config, ranks
-        device, (num_envs,) = ranks.device.torch, env.batch_size
-        self.agent = agent = self.make_agent(env, config, model).to(device)
-        agent.autocast = autocast
-        critic = sum(each.numel() for each in agent.critic.parameters() if each.requires_grad)
-        apart = critic * config.separate_grad_norms  # Its weights come last.
-        self.optimizer = FlatAdam(
-            agent.parameters(), config.lr, config.max_grad_norm, apart, config.adam_eps
-        )
-        for tensor in (*agent.parameters(), *agent.buffers()):
-            ranks.broadcast_(tensor.data)
-        self.policy = self._make_policy(env)
-        self.extensions = self._make_extensions(fuse, total_updates)
-        self._loss_hooks = [each for each in self.extensions.values() if each.changes_loss]
-        self.metrics += tuple(n for each in self.extensions.values() for n in each.loss_metrics)
-        self._preparation = (
-            CpuPreparation(self.policy, num_envs, config, ranks)
-            if ranks.device == CPU
-            else CardPreparation(self.policy, num_envs, config, ranks, fuse, total_updates)
-        )
-        self._minibatches = self._preparation.minibatches
-        state: dict[str, object] = {
-            "agent": agent,
-            "optimizer": self.optimizer,
-            "data": self._minibatches,
-        }
-        self._updates = Updates(self._learn, state, ranks, fuse, total_updates)
-        self._has_batch_norm = model.version > 1 and bool(batch_norm.running_norms(agent))
-
-    @staticmethod
-    def make_agent(env: EnvBase, config: PPOConfig, model: ModelConfig) -> ActorCritic:
-        agent = ActorCritic(env, model)
+    @classmethod
+    def make_agent(
+        cls, env: EnvBase, config: PPOConfig, model: ModelConfig, inputs: Inputs | None = None
+    ) -> ActorCritic:
+        agent = ActorCritic(env, model, inputs)
         if config.normalize_values:
             agent.critic.body.add_module("scale", ValueScale())
         return agent
 
+    @classmethod
+    def memory_needs(
+        cls, agent: Agent, config: PPOConfig, model: ModelConfig, num_envs: int, steps: int
+    ) -> Iterator[Need]:
+        frames = num_envs * steps
+        yield from weight_needs(agent)
+        remedy = f"raise algo.minibatches, or {SMALLER_BATCH}"
+        yield minibatch_need(agent, config.minibatch_frames(frames), remedy)
+        order = 8 * config.epochs * (num_envs if model.recurrent else frames)
+        remedy = f"lower algo.epochs, or {SMALLER_BATCH}"
+        yield Need("The order of the minibatches takes", order, remedy)
+        if config.rnd.enabled:
+            yield Curiosity.memory_need(agent.observations, config.rnd, frames)
+
+    def begin_run(self, run: RunContext) -> None:
+        agent, config, ranks = self.agent, self.config, self.ranks
+        apart = 0
+        if config.separate_grad_norms:  # The critic's weights come last.
+            apart = sum(each.numel() for each in agent.critic.parameters() if each.requires_grad)
+        self.optimizer = FlatAdam(
+            agent.parameters(), config.lr, config.max_grad_norm, apart, config.adam_eps
+        )
+        self.optimizers = {"all": self.optimizer}
+        self.policy = self._make_policy(run)
+        self.extensions = self._make_extensions(run)
+        self._loss_hooks = [each for each in self.extensions.values() if each.changes_loss]
+        self.metrics += tuple(n for each in self.extensions.values() for n in each.loss_metrics)
+        preparation = CpuPreparation if ranks.device == CPU else AcceleratorPreparation
+        self._preparation = preparation(self.policy, config, ranks, run)
+        self._minibatches = self._preparation.minibatches
+        state = {"agent": agent, "optimizer": self.optimizer, "data": self._minibatches}
+        self._updates = Updates(self._learn, state, ranks, run.fuse, run.total_updates)
+        self._has_batch_norm = bool(batch_norm.running_norms(agent))
+
+    def collector_policy(self, env: EnvBase) -> Policy:
+        return self.policy
+
     @torch.no_grad()
-    def update(self, batch: TensorDictBase, progress: float) -> dict[str, Any]:
+    def learn_from(self, batch: TensorDictBase, progress: float) -> dict[str, Any]:
         config, minibatches = self.config, self._minibatches
         if config.lr_schedule == "linear":
             self.optimizer.lr.fill_(config.lr * (1 - progress))
@@ -104,7 +108,7 @@ class PPO:
         self._preparation.begin(batch)
         for extension in self.extensions.values():
             extension.prepare(minibatches.data)
-        written = (self.optimizer.weights, *self.optimizer.state().values())
+        written = self.optimizer.written()
         self._updates.warm_up(written, minibatches.rewind)
         minibatches.rewind()
         if config.stop_kl is None:
@@ -124,42 +128,42 @@ class PPO:
             extra |= extension.metrics()
         return {**dict(zip([*self.metrics, "grad_norm"], means, strict=True)), **extra}
 
-    @property
-    def plan(self) -> Plan:
+    def update_plan(self) -> Plan:
         return self._updates.plan
 
-    def state_dict(self) -> dict[str, Any]:
-        return {
-            "agent": self.agent.state_dict(),
-            "optimizer": self.optimizer.state(),
-            "return_scale": self._preparation.return_scale.state_dict(),
-            **{name: extension.state_dict() for name, extension in self.extensions.items()},
-        }
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.agent.load_state_dict(state["agent"])
-        self._preparation.return_scale.load_state_dict(state["return_scale"])
-        for name, tensor in self.optimizer.state().items():
-            tensor.copy_(state["optimizer"][name])
-        for name, extension in self.extensions.items():
-            extension.load_state_dict(state[name])
-
-    def rank_state(self) -> dict[str, Tensor]:
-        return self._preparation.carried
-
-    def load_weights(self, state: dict[str, Any]) -> None:
-        self._preparation.return_scale.load_state_dict(state["return_scale"])
-
-    def count_weights(self) -> int:
+    def count_trained_weights(self) -> int:
         return len(self.optimizer.weights)
 
-    def _make_policy(self, env: EnvBase) -> Policy:
-        return Policy(self.agent, env.batch_size[0])
+    def state_dict(self) -> dict[str, Any]:
+        return {name: part.state_dict() for name, part in self._saved_parts().items()}
 
-    def _make_extensions(self, fuse: bool | str, total_updates: int) -> dict[str, Extension]:
-        config, agent, found = self.config, self.agent, dict[str, Extension]()
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, part in self._saved_parts().items():
+            part.load_state_dict(state[name])
+
+    def load_initial_state(self, state: dict[str, Any]) -> None:
+        self._preparation.return_scale.load_state_dict(state["return_scale"])
+
+    def rank_state_dict(self) -> dict[str, Tensor]:
+        return self._preparation.carried
+
+    def load_rank_state_dict(self, state: dict[str, Tensor]) -> None:
+        super().load_rank_state_dict(state)
+        for role, hidden_state in self.policy.hidden_states.items():
+            hidden_state.copy_(state[role])
+
+    def _saved_parts(self) -> dict[str, Any]:
+        return_scale = self._preparation.return_scale
+        return {"optimizer": self.optimizer, "return_scale": return_scale, **self.extensions}
+
+    def _make_policy(self, run: RunContext) -> Policy:
+        return Policy(self.agent, run.env.batch_size[0])
+
+    def _make_extensions(self, run: RunContext) -> dict[str, Extension]:
+        config, agent = self.config, self.agent
+        found: dict[str, Extension] = {}
         if config.rnd.enabled:
-            found["rnd"] = Curiosity(agent, config.rnd, self.ranks, fuse, total_updates)
+            found["rnd"] = Curiosity(agent.observations, config.rnd, self.ranks, run)
         if config.normalize_values:
             found["value_scale"] = ValueNormalization(agent, self.ranks)
         if config.symmetry.mirror is not None:
@@ -224,10 +228,9 @@ class PPO:
         return torch.cat([metrics, optimizer.step(gradient)[None]])
 
     def _adapt_lr(self, kl: Tensor) -> None:
-        config, (low, high) = self.config, ADAPTIVE_LR_RANGE
-        small = kl < config.target_kl / 2
-        if config.version > 1:  # Before the first step the KL is 0, but for rounding.
-            small = small & self._minibatches.past_first()
-            low, high = min(low, config.lr), max(high, config.lr)
+        config = self.config
+        low, high = min(ADAPTIVE_LR_RANGE[0], config.lr), max(ADAPTIVE_LR_RANGE[1], config.lr)
+        # Before the first step the KL is 0, but for rounding.
+        small = (kl < config.target_kl / 2) & self._minibatches.past_first()
         factor = torch.where(kl > 2 * config.target_kl, 1 / 1.5, torch.where(small, 1.5, 1.0))
         self.optimizer.lr.mul_(factor).clamp_(low, high)

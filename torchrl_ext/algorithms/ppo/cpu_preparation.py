@@ -8,11 +8,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from torchrl_ext.algorithms.minibatches import Data
-from torchrl_ext.algorithms.ppo.cpu_statistics import (
-    moments,
-    sums_so_far,
-    sums_to_come,
-)
+from torchrl_ext.algorithms.ppo.cpu_statistics import moments, sums_so_far, sums_to_come
 from torchrl_ext.algorithms.ppo.preparation import Preparation, explained_variance
 from torchrl_ext.modules.normalizer import CLIP, EPSILON, pooled_moments
 
@@ -56,7 +52,7 @@ class CpuPreparation(Preparation):
         return estimates, variances.tolist()
 
     def _scaled(self, reward: np.ndarray, goes_on: np.ndarray) -> np.ndarray:
-        """The rewards over the deviation of the discounted return, this batch's included."""
+        """The rewards over the standard deviation of the discounted return, up to this batch."""
         gamma, carried = self._config.gamma, self.carried["return"].numpy()
         continued = reward.copy()
         continued[:, 0] += gamma * carried

@@ -1,7 +1,7 @@
 """Discounted sums and moments in NumPy, whose calls cost a fraction of torch's on small arrays.
 
-They match those of `returns.py` and `modules/normalizer.py`, which cards use. Nothing here calls
-BLAS, whose threads would compete with torch's.
+They match those of `returns.py` and `modules/normalizer.py`, which accelerators use. Nothing here
+calls BLAS, whose threads would compete with torch's.
 """
 
 from __future__ import annotations

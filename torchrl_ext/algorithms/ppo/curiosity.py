@@ -10,7 +10,14 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from torchrl_ext.algorithms.adam import FlatAdam
+from torchrl_ext.algorithms.base import RunContext
 from torchrl_ext.algorithms.batch_graph import BatchGraph
+from torchrl_ext.algorithms.memory import (
+    BYTES_PER_WEIGHT,
+    SMALLER_BATCH,
+    Need,
+    count_weights,
+)
 from torchrl_ext.algorithms.minibatches import Data
 from torchrl_ext.algorithms.ppo.extension import Extension
 from torchrl_ext.config.ppo import RNDConfig
@@ -19,7 +26,7 @@ from torchrl_ext.distributed.ranks import Ranks
 from torchrl_ext.errors import UsageError
 from torchrl_ext.modules.layers import initialised
 from torchrl_ext.modules.normalizer import Normalizer
-from torchrl_ext.modules.observations import OneHot
+from torchrl_ext.modules.observations import Observations
 
 
 def weight_at(config: RNDConfig, frames: int, progress: float) -> float:
@@ -41,62 +48,51 @@ class Curiosity(Extension):
     """
 
     def __init__(
-        self, agent: Any, config: RNDConfig, ranks: Ranks, fuse: bool | str, total_updates: int
+        self, observations: Observations, config: RNDConfig, ranks: Ranks, run: RunContext
     ) -> None:
-        self._observations = observations = agent.observations
-        self._config, self._ranks, self._frames_seen = config, ranks, 0
-        self._names = _chosen(config.keys, observations.names) or observations.critic_names
-        zeros = {name: observations.raw[name][None] for name in self._names}
-        width = self._features(zeros).shape[1]
-        networks = {
-            role: _network([width, *config.hidden, config.outputs])
-            for role in ("target", "predictor")
-        }
-        networks["inputs"] = Normalizer((width,), bounded=True)
-        self.networks = nn.ModuleDict(networks).to(ranks.device.torch)
+        self._observations, self._config, self._ranks = observations, config, ranks
+        self._names, self._frames_seen = _chosen(config, observations), 0
+        self.networks = _networks(observations, config).to(ranks.device.torch)
         self.networks["target"].requires_grad_(False)
         self.optimizer = FlatAdam(self.networks["predictor"].parameters(), config.lr, None)
-        self._written = [self.optimizer.weights, *self.optimizer.state().values()]
         for tensor in self.networks.parameters():
             ranks.broadcast_(tensor.data)
         state = {"networks": self.networks, "optimizer": self.optimizer}
-        self._graph = BatchGraph(self._learn, state, self._written, ranks, fuse, total_updates)
+        written = self.optimizer.written()
+        self._graph = BatchGraph(self._learn, state, written, ranks, run.fuse, run.total_updates)
+
+    @staticmethod
+    def memory_need(observations: Observations, config: RNDConfig, frames: int) -> Need:
+        predictor = _networks(observations, config)["predictor"]
+        widest = max(max(weight.shape) for weight in predictor.parameters())
+        size = BYTES_PER_WEIGHT * count_weights([predictor]) + 4 * frames * widest
+        return Need("Curiosity takes", size, f"lower algo.rnd.hidden, or {SMALLER_BATCH}")
 
     def rewarded(self, batch: TensorDictBase, progress: float) -> TensorDictBase:
-        now, after = (self._observations.read(x, self._names) for x in (batch, batch.get("next")))
-        # An env that has no final observation gives NaN. The last one before it stands in.
-        seen = {name: now[name].where(x.isnan(), x).flatten(0, 1) for name, x in after.items()}
+        after = self._observations.read_next(batch, self._names)
+        features = _features(self._observations, {k: v.flatten(0, 1) for k, v in after.items()})
         inputs: Any = self.networks["inputs"]
-        inputs.update(features := self._features(seen), self._ranks)
+        inputs.update(features, self._ranks)
         results = self._graph({"features": features})
-        adopt_rank_zero(self._ranks, [x for x in self._written if x.is_floating_point()])
-        self._error, self._weight = (
-            results[-1],
-            weight_at(self._config, self._frames_seen, progress),
-        )
+        adopt_rank_zero(self._ranks, [x for x in self.optimizer.written() if x.is_floating_point()])
+        self._error = results[-1]
+        self._weight = weight_at(self._config, self._frames_seen, progress)
         self._frames_seen += batch.numel() * self._ranks.world_size
         reward = batch.get(("next", "reward"))
-        return batch.copy().set(
-            ("next", "reward"), reward + self._weight * results[:-1].view_as(reward)
-        )
+        bonus = self._weight * results[:-1].view_as(reward)
+        return batch.copy().set(("next", "reward"), reward + bonus)
 
     def metrics(self) -> dict[str, float]:
         return {"rnd_error": float(self._error), "rnd_weight": self._weight}
 
     def state_dict(self) -> dict[str, Any]:
-        state = {"networks": self.networks.state_dict(), "optimizer": self.optimizer.state()}
+        state = {"networks": self.networks.state_dict(), "optimizer": self.optimizer.state_dict()}
         return {**state, "frames": self._frames_seen}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.networks.load_state_dict(state["networks"])
-        for name, tensor in self.optimizer.state().items():
-            tensor.copy_(state["optimizer"][name])
+        self.optimizer.load_state_dict(state["optimizer"])
         self._frames_seen = state["frames"]
-
-    def _features(self, raw: dict[str, Tensor]) -> Tensor:
-        parts = dict(zip(self._observations.names, self._observations.parts, strict=True))
-        coded = (parts[n](x) if isinstance(parts[n], OneHot) else x for n, x in raw.items())
-        return torch.cat([x.unsqueeze(-1).flatten(1).float() for x in coded], 1)
 
     def _learn(self, data: Data) -> Tensor:
         """The bonus of each frame, and then the mean error. After that the predictor learns."""
@@ -113,6 +109,24 @@ class Curiosity(Extension):
         return torch.cat([errors / (mean + 1e-8), mean])
 
 
+def _features(observations: Observations, raw: dict[str, Tensor]) -> Tensor:
+    """Raw values side by side, but one-hot where they are discrete."""
+    columns = []
+    for name, value in raw.items():
+        if observations.inputs.encodings[name].options:
+            value = observations.part(name)(value)
+        columns.append(value.unsqueeze(-1).flatten(1).float())
+    return torch.cat(columns, 1)
+
+
+def _networks(observations: Observations, config: RNDConfig) -> nn.ModuleDict:
+    zeros = {name: observations.raw[name][None] for name in _chosen(config, observations)}
+    width = _features(observations, zeros).shape[1]
+    widths = [width, *config.hidden, config.outputs]
+    networks = {role: _network(widths) for role in ("target", "predictor")}
+    return nn.ModuleDict(networks | {"inputs": Normalizer((width,), bounded=True)})
+
+
 def _network(widths: list[int]) -> nn.Module:
     layers: list[nn.Module] = []
     for fan_in, size in pairwise(widths):
@@ -120,13 +134,13 @@ def _network(widths: list[int]) -> nn.Module:
     return nn.Sequential(*layers[:-1])
 
 
-def _chosen(wanted: list[str] | None, names: list[str]) -> list[str]:
-    chosen = []
-    for word in wanted or ():
+def _chosen(config: RNDConfig, observations: Observations) -> list[str]:
+    chosen, names = [], observations.names
+    for word in config.keys or ():
         if not (found := [name for name in names if f"{name}.".startswith(f"{word}.")]):
             raise UsageError(
                 f"algo.rnd.keys names {word!r}, which neither network sees. They see "
                 f"{', '.join(names)}; model.critic_keys can add to those."
             )
         chosen += found
-    return list(dict.fromkeys(chosen))
+    return list(dict.fromkeys(chosen)) or observations.inputs.critic

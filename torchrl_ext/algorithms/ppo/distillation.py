@@ -2,54 +2,56 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase
 
+from torchrl_ext.algorithms.base import RunContext
+from torchrl_ext.algorithms.memory import (
+    Need,
+)
 from torchrl_ext.algorithms.minibatches import Data
 from torchrl_ext.algorithms.ppo.algorithm import PPO
-from torchrl_ext.config.distill import DistillConfig
 from torchrl_ext.config.model import ModelConfig
-from torchrl_ext.config.saved import read_saved
-from torchrl_ext.distributed.ranks import Ranks
-from torchrl_ext.errors import UsageError
 from torchrl_ext.modules.agent import ActorCritic, Agent, Policy
+from torchrl_ext.modules.inputs import Inputs
 from torchrl_ext.modules.networks import unused
-from torchrl_ext.modules.weights import load_weights
 
 
 class Distillation(PPO):
     """PPO with another loss for the actor. Its critic learns as ever, so that PPO can go on."""
 
     metrics = ("imitation_loss", "value_loss")
+    source_keys = ("teacher",)
+    policy: Taught
 
-    def __init__(
-        self, env: EnvBase, config: DistillConfig, model: ModelConfig, ranks: Ranks, **options: Any
-    ) -> None:
-        self._source, self._origin = config.loaded, config.teacher
-        super().__init__(env, config.as_ppo(), model, ranks, **options)
+    @classmethod
+    def make_agent(
+        cls, env: EnvBase, config: Any, model: ModelConfig, inputs: Inputs | None = None
+    ) -> ActorCritic:
+        return super().make_agent(env, config.as_ppo(), model, inputs)
 
-    @staticmethod
-    def make_agent(env: EnvBase, config: Any, model: ModelConfig) -> ActorCritic:
-        return ActorCritic(env, model)
+    @classmethod
+    def memory_needs(cls, agent: Agent, config: Any, *sizes: Any, **named: Any) -> Iterator[Need]:
+        return super().memory_needs(agent, config.as_ppo(), *sizes, **named)
 
-    def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "teacher": self._source}
+    @classmethod
+    def weights_kind(cls, config: Any) -> str:
+        return super().weights_kind(config.as_ppo())
 
-    def _make_policy(self, env: EnvBase) -> Policy:
-        from torchrl_ext.algorithms import algorithm_class  # That table lists this class too.
+    def begin_run(self, run: RunContext) -> None:
+        self.config = self.config.as_ppo()
+        super().begin_run(run)
 
-        config = read_saved(self._source["config"], "the teacher")
-        try:
-            teacher = algorithm_class(config.algo.name).make_agent(env, config.algo, config.model)
-        except UsageError as error:
-            raise UsageError(
-                f"The teacher {self._origin} cannot act in this env. {error}"
-            ) from None
-        load_weights(teacher, self._source["agent"], f"The teacher {self._origin} does not fit")
-        return Taught(self.agent, teacher.to(self.ranks.device.torch).requires_grad_(False), env)
+    def rank_state_dict(self) -> dict[str, Tensor]:
+        state = self.policy.teacher_state
+        return super().rank_state_dict() | ({} if state is None else {"teacher": state})
+
+    def _make_policy(self, run: RunContext) -> Policy:
+        return Taught(self.agent, run.sources["teacher"], run.env)
 
     def _policy_terms(self, outputs: Tensor, frames: Data, real: int) -> dict[str, Tensor]:
         loss = self.agent.head.distance(outputs, frames["label"])

@@ -9,15 +9,17 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from torchrl_ext.algorithms.base import RunContext
 from torchrl_ext.algorithms.minibatches import Data, Minibatches
 from torchrl_ext.config.ppo import PPOConfig
 from torchrl_ext.distributed.ranks import Ranks
 from torchrl_ext.modules.agent import Policy
 from torchrl_ext.modules.normalizer import EPSILON, Normalizer
+from torchrl_ext.modules.observations import final_or_last
 
 
 class Preparation(ABC):
-    """Prepares each batch. This is what `CpuPreparation` and `CardPreparation` share.
+    """Prepares each batch. This is what `CpuPreparation` and `AcceleratorPreparation` share.
 
     Attributes:
         minibatches: What `begin` fills.
@@ -25,7 +27,8 @@ class Preparation(ABC):
         carried: Each env's discounted return so far, and its hidden states before the rollout.
     """
 
-    def __init__(self, policy: Policy, num_envs: int, config: PPOConfig, ranks: Ranks) -> None:
+    def __init__(self, policy: Policy, config: PPOConfig, ranks: Ranks, run: RunContext) -> None:
+        (num_envs,) = run.env.batch_size
         self._policy, self._config, self._ranks = policy, config, ranks
         self._agent: Any = policy.agent
         self.minibatches = Minibatches()
@@ -49,9 +52,8 @@ class Preparation(ABC):
         """What updates need of a batch, and what only the advantages do."""
         observations, after = self._agent.observations, batch.get("next")
         data: Data = {("observation", k): v for k, v in observations.read(batch).items()}
-        data |= {
-            name: batch.get(self._agent.keys[name]) for name in ("sample", "log_prob", "value")
-        }
+        for name in ("sample", "log_prob", "value"):
+            data[name] = batch.get(self._agent.keys[name])
         data |= {name: batch.get(key) for name, key in self._policy.labels.items()}
         finals = observations.read(after, self._agent.critic.names)
         outcomes: Data = {("final", name): value for name, value in finals.items()}
@@ -78,9 +80,7 @@ class Preparation(ABC):
             return values[rows] if isinstance(rows, slice) else values.index_select(0, rows)
 
         for name in agent.critic.names:
-            # An env that has no final observation gives NaN. The last one before it stands in.
-            following = pick(("final", name))
-            final[name] = torch.where(following.isnan(), pick(("observation", name)), following)
+            final[name] = final_or_last(pick(("final", name)), pick(("observation", name)))
         hidden_state = pick("critic_hidden_state") if "starts" in frames else None
         with agent.autocast():
             values, _ = agent.critic(agent.preprocess(final), hidden_state)

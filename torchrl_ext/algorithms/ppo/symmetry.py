@@ -32,10 +32,10 @@ class Symmetry(Extension):
         return {k: torch.cat([v, *(image.get(k, v) for image in images)]) for k, v in data.items()}
 
     def adjust(self, terms: dict[str, Tensor], frames: Data, outputs: Tensor) -> None:
-        """For numbers, the mean in the mirror is drawn to the mirror of the mean.
+        """For continuous actions, the mean in the mirror is drawn to the mirror of the mean.
 
-        A choice's options cannot be mirrored, but the one that was taken can. So there it is the
-        chance of that in the mirror which is drawn to its chance here.
+        A discrete action's options cannot be mirrored, but the one that was taken can. So there it
+        is the probability of that in the mirror which is drawn to its probability here.
         """
         head, real = self._agent.head, len(outputs) // (self._copies if self._config.augment else 1)
         own, frames = outputs[:real].detach(), {key: value[:real] for key, value in frames.items()}

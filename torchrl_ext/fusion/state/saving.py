@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import re
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -23,14 +23,13 @@ class SavedState(NamedTuple):
     rebound: set[str]
     numbers: set[str]
 
-    def save(self, skip: str) -> dict[str, Any]:
-        """Tensors whose path matches the pattern `skip` are left out."""
+    def save(self, wanted: Callable[[str, torch.Tensor], bool]) -> dict[str, Any]:
+        """Of the tensors, it takes those that are wanted with their path."""
         pairs = zip(self.snapshot.slots, self.snapshot.tensors, strict=True)
+        tensors = {slot.path: x.detach() for slot, x in pairs if wanted(slot.path, x)}
         return {
-            "tensors": {
-                s.path: value.detach() for s, value in pairs if not re.search(skip, s.path)
-            },
-            "rebound": sorted(self.rebound),
+            "tensors": tensors,
+            "rebound": sorted(self.rebound & tensors.keys()),
             "numbers": sorted(self.numbers),
             "generators": {
                 path: (generator.device.type, generator.get_state())
@@ -51,7 +50,7 @@ class SavedState(NamedTuple):
 
     def restore(self, state: dict[str, Any]) -> None:
         snapshot = self.snapshot
-        self.numbers.update(state.get("numbers", ()))
+        self.numbers.update(state["numbers"])
         pairs = zip(snapshot.slots, list(snapshot.tensors), strict=True)
         for i, (slot, tensor) in enumerate(pairs):
             if slot.path in state["tensors"]:

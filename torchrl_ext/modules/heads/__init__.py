@@ -34,5 +34,7 @@ def make_head(env: EnvBase, config: ModelConfig) -> Head:
                 "continuous actions, and this env has none. Leave them out."
             )
         return CategoricalHead(chosen)
-    numbers = (StateDependentHead if config.state_dependent_std else GaussianHead)(numeric, config)
-    return MixedHead(numbers, CategoricalHead(chosen)) if chosen else numbers
+    continuous = (StateDependentHead if config.state_dependent_std else GaussianHead)(
+        numeric, config
+    )
+    return MixedHead(continuous, CategoricalHead(chosen)) if chosen else continuous

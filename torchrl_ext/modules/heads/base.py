@@ -13,7 +13,7 @@ class Head(nn.Module):
     """Turns the actor's `inputs` numbers into samples and actions, for a batch.
 
     Attributes:
-        counts: How many options each of its choices has.
+        counts: How many options each of its discrete actions has.
     """
 
     inputs: int
@@ -34,7 +34,7 @@ class Head(nn.Module):
         raise NotImplementedError
 
     def masked(self, outputs: Tensor, allowed: Tensor) -> Tensor:
-        """The outputs, with no chance for an option that is not allowed. Only choices need it."""
+        """The outputs, with no probability for an option of a discrete action that is ruled out."""
         raise NotImplementedError
 
     def log_prob(self, outputs: Tensor, sample: Tensor) -> Tensor:

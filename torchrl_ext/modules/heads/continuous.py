@@ -1,4 +1,4 @@
-"""Distributions over numbers."""
+"""Distributions over continuous actions."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ NO_BOUND = 1e9  # A bound this large is how some envs say that there is none.
 
 
 def log_of_scalar(std: Tensor) -> Tensor:
-    """A step may carry a deviation that is learnt as itself past 0. It goes on learning there."""
+    """A step may carry a standard deviation that is learnt as itself past 0. It learns on there."""
     return std.abs().clamp_min(LEAST_STD).log()
 
 
@@ -54,7 +54,7 @@ class _BoxHead(Head):
 
 
 class GaussianHead(_BoxHead):
-    """A diagonal Gaussian with a learnt deviation. Actions are samples clipped to the bounds.
+    """A diagonal Gaussian with a learnt standard deviation. Actions are clipped to the bounds.
 
     With `scale_actions`, samples from -1 to 1 are first stretched to the env's bounds. A number
     with only one bound begins at least 1 inside it.
@@ -98,25 +98,25 @@ class GaussianHead(_BoxHead):
         return (self.mode(outputs) - sample).square().mean()
 
     def describe(self) -> str:
-        stretched = ", stretched from [-1, 1]" * (self.centre is not None)
+        stretched = "" if self.centre is None else ", stretched from [-1, 1]"
         return f"Gaussian over {self._span()}{stretched}"
 
-    def log_deviation(self) -> Tensor:
+    def learnt_log_std(self) -> Tensor:
         return log_of_scalar(self.std) if self._scalar else self.log_std
 
     def sample(self, mean: Tensor) -> Tensor:
-        return mean + torch.randn_like(mean) * self.log_deviation().exp()
+        return mean + torch.randn_like(mean) * self.learnt_log_std().exp()
 
     def mode(self, mean: Tensor) -> Tensor:
         return mean
 
     def log_prob(self, mean: Tensor, sample: Tensor) -> Tensor:
-        log_std = self.log_deviation()
-        deviations = (sample - mean) * (-log_std).exp()
-        return -0.5 * deviations.square().sum(-1) - (log_std + HALF_LOG_TAU).sum()
+        log_std = self.learnt_log_std()
+        z_scores = (sample - mean) * (-log_std).exp()
+        return -0.5 * z_scores.square().sum(-1) - (log_std + HALF_LOG_TAU).sum()
 
     def entropy(self, mean: Tensor) -> Tensor:
-        return (self.log_deviation() + (0.5 + HALF_LOG_TAU)).sum()
+        return (self.learnt_log_std() + (0.5 + HALF_LOG_TAU)).sum()
 
 
 class TanhHead(_BoxHead):
@@ -144,7 +144,7 @@ class TanhHead(_BoxHead):
 
 
 class SquashedHead(TanhHead):
-    """A Gaussian before the tanh. The actor gives its mean and its log deviation."""
+    """A Gaussian before the tanh. The actor gives its mean and its log standard deviation."""
 
     def __init__(self, specs: Specs, config: ModelConfig) -> None:
         super().__init__(specs, config)
@@ -158,5 +158,5 @@ class SquashedHead(TanhHead):
         return mean, log_std.clamp(*LOG_STD_RANGE).exp()
 
     def sample(self, outputs: Tensor) -> Tensor:
-        mean, deviation = self.moments(outputs)
-        return (mean + deviation * torch.randn_like(mean)).tanh()
+        mean, std = self.moments(outputs)
+        return (mean + std * torch.randn_like(mean)).tanh()

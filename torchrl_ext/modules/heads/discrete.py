@@ -1,4 +1,4 @@
-"""Distributions over choices."""
+"""Distributions over discrete actions."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ RULED_OUT = -1e30  # Finite, so that it still gives 0 when multiplied by its pro
 
 
 class CategoricalHead(Head):
-    """One or more independent choices. Samples are [batch, choices]."""
+    """One or more independent discrete actions. Samples are [batch, actions]."""
 
     def __init__(self, specs: Specs) -> None:
         super().__init__()
@@ -58,13 +58,13 @@ class CategoricalHead(Head):
         return (logits,) if len(self.counts) == 1 else logits.split(list(self.counts), -1)
 
     def _forbidden(self, allowed: Tensor) -> Tensor:
-        """A choice with no option, as often at an episode's end, counts as having all."""
+        """An action with no option, as often at an episode's end, counts as having all."""
         parts = [~part & part.any(-1, keepdim=True) for part in self._split(allowed)]
         return torch.cat(parts, -1) if parts[1:] else parts[0]
 
 
 class GreedyHead(CategoricalHead):
-    """One choice, among all combinations of the action's: that of the highest value."""
+    """Picks the combination of all discrete actions that has the highest value."""
 
     combinations: Tensor | None
 
@@ -101,4 +101,6 @@ class GreedyHead(CategoricalHead):
 def _listed(counts: Sequence[int]) -> str:
     if len(set(counts)) > 1:
         return f"{list(counts)} options"
-    return f"{counts[0]} options" + f", {len(counts)} times" * (len(counts) > 1)
+    return (
+        f"{counts[0]} options, {len(counts)} times" if len(counts) > 1 else f"{counts[0]} options"
+    )

@@ -1,4 +1,4 @@
-"""A distribution over numbers and choices at once."""
+"""A distribution over continuous and discrete actions at once."""
 
 from __future__ import annotations
 
@@ -12,50 +12,50 @@ from torchrl_ext.modules.heads.discrete import CategoricalHead
 
 
 class MixedHead(Head):
-    """Numbers and choices side by side. A sample holds the choices last, as floats."""
+    """Both side by side. A sample holds the discrete actions last, as floats."""
 
-    def __init__(self, numbers: GaussianHead, choices: CategoricalHead) -> None:
+    def __init__(self, continuous: GaussianHead, discrete: CategoricalHead) -> None:
         super().__init__()
-        self.numbers, self.choices = numbers, choices
-        self.inputs, self.counts = numbers.inputs + choices.inputs, choices.counts
+        self.continuous, self.discrete = continuous, discrete
+        self.inputs, self.counts = continuous.inputs + discrete.inputs, discrete.counts
 
     def describe(self) -> str:
-        return f"{self.numbers.describe()}, and {self.choices.describe()}"
+        return f"{self.continuous.describe()}, and {self.discrete.describe()}"
 
     def sample(self, outputs: Tensor) -> Tensor:
         mean, logits = self._outputs(outputs)
-        return torch.cat([self.numbers.sample(mean), self.choices.sample(logits).float()], -1)
+        return torch.cat([self.continuous.sample(mean), self.discrete.sample(logits).float()], -1)
 
     def mode(self, outputs: Tensor) -> Tensor:
         mean, logits = self._outputs(outputs)
-        return torch.cat([self.numbers.mode(mean), self.choices.mode(logits).float()], -1)
+        return torch.cat([self.continuous.mode(mean), self.discrete.mode(logits).float()], -1)
 
     def action(self, sample: Tensor) -> Actions:
-        numbers, chosen = self._samples(sample)
-        return self.numbers.action(numbers) | self.choices.action(chosen)
+        values, chosen = self._samples(sample)
+        return self.continuous.action(values) | self.discrete.action(chosen)
 
     def log_prob(self, outputs: Tensor, sample: Tensor) -> Tensor:
-        (mean, logits), (numbers, chosen) = self._outputs(outputs), self._samples(sample)
-        return self.numbers.log_prob(mean, numbers) + self.choices.log_prob(logits, chosen)
+        (mean, logits), (values, chosen) = self._outputs(outputs), self._samples(sample)
+        return self.continuous.log_prob(mean, values) + self.discrete.log_prob(logits, chosen)
 
     def entropy(self, outputs: Tensor) -> Tensor:
         mean, logits = self._outputs(outputs)
-        return self.numbers.entropy(mean) + self.choices.entropy(logits)
+        return self.continuous.entropy(mean) + self.discrete.entropy(logits)
 
     def sample_of(self, actions: Actions) -> Tensor:
-        chosen = self.choices.sample_of(actions).float()
-        return torch.cat([self.numbers.sample_of(actions), chosen], -1)
+        chosen = self.discrete.sample_of(actions).float()
+        return torch.cat([self.continuous.sample_of(actions), chosen], -1)
 
     def distance(self, outputs: Tensor, sample: Tensor) -> Tensor:
-        (mean, logits), (numbers, chosen) = self._outputs(outputs), self._samples(sample)
-        return self.numbers.distance(mean, numbers) + self.choices.distance(logits, chosen)
+        (mean, logits), (values, chosen) = self._outputs(outputs), self._samples(sample)
+        return self.continuous.distance(mean, values) + self.discrete.distance(logits, chosen)
 
     def masked(self, outputs: Tensor, allowed: Tensor) -> Tensor:
         mean, logits = self._outputs(outputs)
-        return torch.cat([mean, self.choices.masked(logits, allowed)], -1)
+        return torch.cat([mean, self.discrete.masked(logits, allowed)], -1)
 
     def _outputs(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
-        return outputs[:, : self.numbers.inputs], outputs[:, self.numbers.inputs :]
+        return outputs[:, : self.continuous.inputs], outputs[:, self.continuous.inputs :]
 
     def _samples(self, sample: Tensor) -> tuple[Tensor, Tensor]:
-        return sample[:, : self.numbers.size], sample[:, self.numbers.size :].long()
+        return sample[:, : self.continuous.size], sample[:, self.continuous.size :].long()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -11,50 +10,27 @@ import torch
 from torchrl.envs import EnvBase
 
 from torchrl_ext.collectors.resumable import ResumableCollector
-from torchrl_ext.config.run import Config
-from torchrl_ext.deployment.trained_run import TrainedRun
-from torchrl_ext.devices import Device, resolve_device
+from torchrl_ext.config.run import EnvConfig, EvalConfig
+from torchrl_ext.devices import Device
 from torchrl_ext.envs.from_config import fewest_envs
 from torchrl_ext.envs.registry import split_name
 from torchrl_ext.fusion import Options, SetUp
 from torchrl_ext.modules.agent import Agent, Policy
 from torchrl_ext.seeds import EVALUATION, derive_seed, seed_everything
 from torchrl_ext.training.episodes import Episodes
-from torchrl_ext.training.preflight.device_choice import choose_device
 
 STEPS_PER_BATCH = 50
 
 
-def envs_at_once(config: Config) -> int:
+def envs_at_once(config: EnvConfig, episodes: int) -> int:
     """The user's own envs are never asked for in a number that training has not shown to work."""
-    env, episodes = config.env, config.eval.episodes
-    if not _is_users_own(config):
+    if not is_users_own(config):
         return episodes
-    return max(fewest_envs(env), min(episodes, env.num_envs))
+    return max(fewest_envs(config), min(episodes, config.num_envs))
 
 
-def suits_training_envs(config: Config) -> bool:
-    """Whether the last evaluation can use those, which a simulator that exists only once needs."""
-    return _is_users_own(config) and envs_at_once(config) == config.env.num_envs
-
-
-def _is_users_own(config: Config) -> bool:
-    as_before = config.version == 1 and config.env.num_envs > 1
-    return split_name(config.env.name)[0] in ("gym", "py") and not as_before
-
-
-def evaluate_run(run: TrainedRun) -> dict[str, Any]:
-    """Evaluate a checkpoint, on the device that its config names."""
-    run.refuse_code()
-    device, _ = choose_device(run.config, resolve_device(run.config.device))
-    seed_everything(seed := derive_seed(run.config.seed, EVALUATION))
-    with device.activate(), closing(run.env(envs_at_once(run.config), device, seed)) as env:
-        return evaluate(run.agent(env, device), env, run.config, device)
-
-
-def evaluate(agent: Agent, env: EnvBase, config: Config, device: Device) -> dict[str, Any]:
-    with closing(Evaluator(agent, env, config, device)) as evaluator:
-        return evaluator.evaluate()
+def is_users_own(config: EnvConfig) -> bool:
+    return split_name(config.name)[0] in ("gym", "py")
 
 
 class Evaluator:
@@ -67,20 +43,23 @@ class Evaluator:
         self,
         agent: Agent,
         env: EnvBase,
-        config: Config,
+        config: EvalConfig,
         device: Device,
+        seed: int,
+        fuse: bool | str,
         steps: int = STEPS_PER_BATCH,
     ) -> None:
-        self._config, self._device, self._steps = config, device, steps
+        self._config, self._device, self._seed, self._steps = config, device, seed, steps
         (self._count,) = env.batch_size
         policy = Policy(agent, self._count, deterministic=True)
-        fuse = Options.decode(config.fuse)
-        if fuse.compiles:  # Most evaluations are short.
-            fuse = replace(fuse, set_up=SetUp.IF_REPAID).for_short_runs()
-        self._collector, self._used = ResumableCollector(env, policy, device, steps, fuse), False
+        options = Options.decode(fuse)
+        if options.compiles:  # Most evaluations are short.
+            options = replace(options, set_up=SetUp.IF_REPAID).for_short_runs()
+        self._collector = ResumableCollector(env, policy, device, steps, options)
+        self._used = False
 
     def evaluate(self) -> dict[str, Any]:
-        total = self._config.eval.episodes
+        total = self._config.episodes
         starts = enumerate(range(0, total, self._count))
         returns, lengths = torch.cat([self.play(i, total - done) for i, done in starts], 1)
         return {
@@ -96,8 +75,9 @@ class Evaluator:
         self, number: int, most: int, after_step: Callable[[], None] | None = None
     ) -> torch.Tensor:
         """The return and the length of an episode in each of the first `most` envs, as rows."""
-        collector, max_steps = self._collector, self._config.eval.max_steps
-        seed_everything(seed := derive_seed(self._config.seed, EVALUATION, iteration=number))
+        collector, max_steps = self._collector, self._config.max_steps
+        seed = derive_seed(self._seed, EVALUATION, iteration=number)
+        seed_everything(seed)
         collector.set_seed(seed)
         if self._used:
             collector.reset()
@@ -109,7 +89,8 @@ class Evaluator:
             done[:, max_steps - taken - 1 :] = True
             first = done & (done.cumsum(1) == 1) & ~finished[:, None]
             results += (sums * first).sum(2)
-            if (finished := finished | done.any(1))[:most].all():
+            finished |= done.any(1)
+            if finished[:most].all():
                 break
             if after_step is not None:
                 after_step()

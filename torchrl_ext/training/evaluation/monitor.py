@@ -9,18 +9,18 @@ from typing import Any
 
 from torchrl.envs import EnvBase
 
-from torchrl_ext.deployment.trained_run import match_training
+from torchrl_ext.deployment.trained_run import restore_env
 from torchrl_ext.distributed.collectives import broadcast_bytes
-from torchrl_ext.envs.from_config import build_env, with_episode_starts
+from torchrl_ext.envs.from_config import fewest_envs
 from torchrl_ext.errors import UsageError
 from torchrl_ext.seeds import EVALUATION, derive_seed, keeping_generators, seed_everything
-from torchrl_ext.training import events
+from torchrl_ext.training import events, saving
 from torchrl_ext.training.evaluation import video
 from torchrl_ext.training.evaluation.evaluator import (
+    STEPS_PER_BATCH,
     Evaluator,
     envs_at_once,
-    evaluate,
-    suits_training_envs,
+    is_users_own,
 )
 from torchrl_ext.training.learner import Learner
 
@@ -37,11 +37,11 @@ class Monitor:
 
     def __init__(self, learner: Learner, folder: str) -> None:
         self._learner, self._folder = learner, folder
-        self._config, self._device = learner.config, learner.ranks.device
-        self._agent, self._stack = learner.algorithm.agent, ExitStack()
+        self._config, self._stack = learner.config.eval, ExitStack()
+        self._count = envs_at_once(learner.config.env, self._config.episodes)
         self._evaluator: Evaluator | None = None
         self._camera: EnvBase | None = None
-        if self._config.eval.every_frames:
+        if self._config.every_frames:
             with ExitStack() as self._stack, self._undisturbed():
                 self._build_beside_training()
                 self._stack = self._stack.pop_all()
@@ -52,25 +52,27 @@ class Monitor:
         result = json.loads(broadcast_bytes(learner.ranks, result))
         if self._camera is not None:
             with self._undisturbed():
-                match_training(self._camera, learner.env_state())
-                film = video.film(self._agent, self._camera, self._config, self._device, ".gif")
-        learner.note_evaluation(result["eval_return"])
-        return events.Evaluated({"frames": learner.frames, **result}, learner.snapshot(), film)
+                restore_env(self._camera, saving.env_state(learner), frozen=True)
+                film = video.film(self._evaluator_for(self._camera, steps=1), self._camera, ".gif")
+        learner.eval_return = result["eval_return"]
+        row = {"frames": learner.frames, **result}
+        return events.Evaluated(row, saving.snapshot(learner), film)
 
     def conclude(self) -> dict[str, Any]:
         """The last evaluation. The learner cannot go on after it."""
-        learner, config, device = self._learner, self._config, self._device
         if self._evaluator is not None:
             return self._evaluate_apart()
-        state = learner.env_state()
-        if suits_training_envs(config):
+        learner, trained = self._learner, self._learner.config.env
+        state = saving.env_state(learner)
+        if is_users_own(trained) and self._count == trained.num_envs:  # It may exist only once.
             learner.collector.shutdown(close_env=False)
             env = learner.env
         else:
             learner.close()
-            env = self._build(envs_at_once(config))
-        match_training(env, state)
-        return evaluate(self._agent, env, config, device)
+            env = self._build(self._count)
+        restore_env(env, state, frozen=True)
+        with closing(self._evaluator_for(env)) as evaluator:
+            return evaluator.evaluate()
 
     def close(self) -> None:
         self._stack.close()
@@ -78,36 +80,37 @@ class Monitor:
     def _evaluate_apart(self) -> dict[str, Any]:
         assert self._evaluator is not None
         with self._undisturbed():
-            match_training(self._env, self._learner.env_state())
+            restore_env(self._env, saving.env_state(self._learner), frozen=True)
             return self._evaluator.evaluate()
 
     def _build_beside_training(self) -> None:
-        config = self._config
         try:
-            self._env = self._build(envs_at_once(config))
+            self._env = self._build(self._count)
         except Exception as error:
             raise UsageError(
                 "eval.every_frames needs further envs beside those that train, and they cannot be "
                 "built. Leave it out, and use `torchrl-ext eval` on checkpoints. "
                 f"The cause: {error!r}"
             ) from error
-        evaluator = Evaluator(self._agent, self._env, config, self._device)
-        self._evaluator = self._stack.enter_context(closing(evaluator))
-        if config.eval.video and self._learner.ranks.rank == 0:
+        self._evaluator = self._stack.enter_context(closing(self._evaluator_for(self._env)))
+        if self._config.video and self._learner.ranks.rank == 0:
             video.check_format(".gif")
-            count, options = video.camera_settings(config)
-            self._camera = self._build(count, **options)
+            self._camera = self._build(fewest_envs(self._learner.config.env), rendering=True)
             self._camera.reset()
             video.picture(self._camera)
 
-    def _build(self, count: int, **options: Any) -> EnvBase:
+    def _build(self, count: int, rendering: bool = False) -> EnvBase:
         os.chdir(self._folder)
-        seed_everything(seed := derive_seed(self._config.seed, EVALUATION))
-        env = build_env(self._config.env, count, self._device, seed, **options)
-        if self._config.model.recurrent or self._config.algo.name == "distill":
-            env = with_episode_starts(env)
+        seed = derive_seed(self._learner.config.seed, EVALUATION)
+        seed_everything(seed)
+        env = self._learner.make_env(count, seed, rendering=rendering)
         self._stack.callback(env.close, raise_if_closed=False)
         return env
 
+    def _evaluator_for(self, env: EnvBase, steps: int = STEPS_PER_BATCH) -> Evaluator:
+        learner, run = self._learner, self._learner.config
+        agent, device = learner.algorithm.agent, learner.ranks.device
+        return Evaluator(agent, env, self._config, device, run.seed, run.fuse, steps)
+
     def _undisturbed(self) -> Any:
-        return keeping_generators(self._device.default_generator())
+        return keeping_generators(self._learner.ranks.device.default_generator())

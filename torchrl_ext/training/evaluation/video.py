@@ -12,30 +12,12 @@ import numpy as np
 from torch import Tensor
 from torchrl.envs import EnvBase
 
-from torchrl_ext.config.run import Config
-from torchrl_ext.deployment.trained_run import TrainedRun
-from torchrl_ext.devices import CPU, Device
-from torchrl_ext.envs.from_config import fewest_envs
+from torchrl_ext.envs.adapter import Adapter
 from torchrl_ext.envs.unwrapping import innermost
 from torchrl_ext.errors import UsageError, require
-from torchrl_ext.modules.agent import Agent
-from torchrl_ext.runs.files import write_atomically
-from torchrl_ext.seeds import EVALUATION, derive_seed
 from torchrl_ext.training.evaluation.evaluator import Evaluator
 
 SUFFIXES = (".gif", ".mp4", ".mkv", ".mov", ".avi", ".mpg", ".mpeg", ".wmv", ".webm")
-ASKED_TO_RENDER = ("gym", "envpool", "isaaclab", "mjlab")
-
-
-def record_video(run: TrainedRun, target: Path) -> None:
-    """Save one episode, in the format that the suffix names."""
-    check_format(target.suffix)
-    if not target.parent.is_dir():
-        raise UsageError(f"There is no folder {target.parent} for the video.")
-    run.refuse_code()
-    count, options = camera_settings(run.config)
-    with closing(run.env(count, CPU, derive_seed(run.config.seed, EVALUATION), **options)) as env:
-        write_atomically(target, film(run.agent(env, CPU), env, run.config, CPU, target.suffix))
 
 
 def check_format(suffix: str) -> None:
@@ -44,11 +26,6 @@ def check_format(suffix: str) -> None:
         raise UsageError(f"A video's name ends in .gif, .mp4 or the like, not in {suffix!r}.")
     if suffix.lower() != ".gif":
         require("imageio_ffmpeg", "video", f"A {suffix} file")
-
-
-def camera_settings(config: Config) -> tuple[int, dict[str, Any]]:
-    """How many envs to build for a film, and the arguments that make them render."""
-    return fewest_envs(config.env), {"rendering": True}
 
 
 def picture(env: EnvBase) -> np.ndarray:
@@ -70,21 +47,21 @@ def picture(env: EnvBase) -> np.ndarray:
     return (pixels * scale).astype(np.uint8)
 
 
-def film(agent: Agent, env: EnvBase, config: Config, device: Device, suffix: str) -> bytes:
-    """The content of a video file."""
+def film(player: Evaluator, env: EnvBase, suffix: str) -> bytes:
+    """The content of a video file. It closes the evaluator, which takes one step at a time."""
     import imageio.v2 as imageio
 
     base = innermost(env)
-    source = next(iter(getattr(base, "simulators", list)()), base)
-    fps = getattr(source, "metadata", {}).get("render_fps") or 30
+    metadata = (
+        base.render_metadata() if isinstance(base, Adapter) else getattr(base, "metadata", {})
+    )
+    fps = metadata.get("render_fps") or 30
     pace: dict[str, Any] = {"duration": 1000 / fps} if suffix.lower() == ".gif" else {"fps": fps}
-    with (
-        closing(Evaluator(agent, env, config, device, steps=1)) as evaluator,
-        tempfile.TemporaryDirectory() as folder,
-    ):
+    with closing(player), tempfile.TemporaryDirectory() as folder:
         first = picture(env)  # Before there is a file to leave half written.
-        with imageio.get_writer(path := Path(folder, f"video{suffix}"), **pace) as writer:
-            (_,), (length,) = evaluator.play(0, 1, lambda: writer.append_data(picture(env)))
+        path = Path(folder, f"video{suffix}")
+        with imageio.get_writer(path, **pace) as writer:
+            (_,), (length,) = player.play(0, 1, lambda: writer.append_data(picture(env)))
             if length == 1:
                 writer.append_data(first)
         return path.read_bytes()

@@ -9,7 +9,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from torchrl_ext.algorithms import algorithm_class
-from torchrl_ext.config.run import Config
+from torchrl_ext.config.model import ModelConfig
+from torchrl_ext.config.run import Config, EnvConfig
 from torchrl_ext.devices import CPU, Device
 from torchrl_ext.envs.from_config import build_env, fewest_envs
 
@@ -30,19 +31,20 @@ def choose_device(
         return first, None
     if checkpoint is not None and first.kind in checkpoint["ranks"][0]["generators"]:
         return first, "the run was saved there"
-    flops = _forward_flops(config)
+    flops = _forward_flops(config.env, config.algo, config.model, config.rollout_steps)
     size = f"the actor takes {flops / 1e6:,.1f} MFLOP per minibatch"
     if flops >= first.min_useful_flops:
         return first, size
     return CPU, f"{size}, too little to gain from {first.kind}; set device={first.kind} to use it"
 
 
-def _forward_flops(config: Config) -> float:
-    """Of the actor, on a minibatch or on a step of all envs, whichever is larger."""
-    with closing(build_env(config.env, fewest_envs(config.env), CPU, 0)) as env:
-        agent = algorithm_class(config.algo.name).make_agent(env, config.algo, config.model)
+def _forward_flops(envs: EnvConfig, algo: Any, model: ModelConfig, steps: int) -> float:
+    """The actor's, on a minibatch or on a step of all envs, whichever is larger."""
+    with closing(build_env(envs, fewest_envs(envs), CPU, 0)) as env:
+        kind = algorithm_class(algo.name)
+        agent = kind.make_agent(kind.prepare_env(env, model), algo, model)
     raw = {name: agent.observations.raw[name].unsqueeze(0) for name in agent.actor.names}
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
         agent.actor(agent.preprocess(raw), agent.initial_hidden_states(1).get("actor"))
-    minibatch = config.algo.minibatch_frames(config.env.num_envs * config.rollout_steps)
-    return counter.get_total_flops() * max(minibatch, config.env.num_envs)
+    minibatch = algo.minibatch_frames(envs.num_envs * steps)
+    return counter.get_total_flops() * max(minibatch, envs.num_envs)

@@ -4,59 +4,49 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator
-from itertools import pairwise
-from typing import NamedTuple
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
 
+import torch
+from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
-from torchrl_ext.config.off_policy import OffPolicyConfig
-from torchrl_ext.config.run import Config
+from torchrl_ext.algorithms import algorithm_class
+from torchrl_ext.algorithms.memory import SMALLER_BATCH, Need
+from torchrl_ext.config.model import ModelConfig
+from torchrl_ext.config.run import Config, EnvConfig
 from torchrl_ext.devices import CPU, Device, memory
 from torchrl_ext.envs.registry import Runs, where_it_runs
 from torchrl_ext.errors import TooLarge
-from torchrl_ext.modules.actions import choices
-from torchrl_ext.modules.observations import choose_inputs, encoded_size, observed_by
+from torchrl_ext.functions import name_function
+from torchrl_ext.modules.agent import Agent
+from torchrl_ext.modules.inputs import observed_by
 from torchrl_ext.training.evaluation.evaluator import STEPS_PER_BATCH, envs_at_once
 
 LEAST_FRAME_BYTES = 64
 LEAST_SIMULATOR_BYTES = 4096  # Of one env that is a Python object.
 LEAST_WORKER_BYTES = 100 << 20  # Of a process that has imported torch, beyond what all share.
-BYTES_PER_WEIGHT = 16  # Itself, its gradient, and Adam's two moments.
 REMEDY = "Lower env.num_envs or rollout_steps, or make the minibatches or the networks smaller."
 
 
-class Need(NamedTuple):
-    what: str
-    size: float
-    remedy: str
-    on_host: bool = False
-    in_process: bool = True
-
-
-class Sizes(NamedTuple):
-    """What depends on the env. Until that is built, the least that it can be.
-
-    Attributes:
-        observation: The bytes of all observations of a frame.
-        used: The bytes of those that the networks see, as a replay buffer keeps them.
-        action: The bytes of an action.
-        inputs: The width of the actor's and of the critic's first layer.
-        encoders: The weights of a network's CNNs.
-        outputs: The width of the actor's last layer.
-    """
-
-    observation: int = 0
-    used: int = 0
-    action: int = 0
-    inputs: tuple[int, ...] = (1, 1)
-    encoders: int = 0
-    outputs: int = 1
-
-
 def check_memory(config: Config, device: Device, env: EnvBase | None) -> None:
-    """Go by a lower bound: of the config alone, or with the env's real observations and actions."""
-    needs = list(_needs(config, Sizes() if env is None else _sizes(config, env)))
+    """Go by a lower bound: of the config alone, or with the env's real specs and the networks."""
+    num_envs, steps, observation, frame = config.env.num_envs, config.rollout_steps, 0, 0
+    needs = list(_simulator_needs(config.env))
+    if env is not None:
+        agent, learning = _learning_needs(env, config.algo, config.model, steps)
+        needs += learning
+        observation = _bytes(each.spec for each in observed_by(env).values())
+        action = _bytes(env.full_action_spec.values(True, True))
+        # Before the step, after it, and the update's copy.
+        frame = 3 * (observation + action) + 4 * agent.actor.hidden_state_size
+    size = num_envs * steps * (LEAST_FRAME_BYTES + frame)
+    needs.append(Need(f"A batch of {num_envs * steps:,} frames takes", size, SMALLER_BATCH))
+    size = 2 * STEPS_PER_BATCH * envs_at_once(config.env, config.eval.episodes) * observation
+    needs.append(Need("A batch of the evaluation takes", size, "lower eval.episodes"))
+
     on_host = [need for need in needs if need.on_host or device == CPU]
     sharers = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     machine = min(CPU.total_memory(), memory.memory_quota()) / sharers - memory.memory_held()
@@ -77,82 +67,36 @@ def _refuse(needs: list[Need], have: float, limit: str) -> None:
         )
 
 
-def _sizes(config: Config, env: EnvBase) -> Sizes:
-    def size(spec: object, itemsize: int = 16) -> int:
-        return math.prod(spec.shape[1:]) * min(spec.dtype.itemsize, itemsize)  # type: ignore[attr-defined]
-
-    observed, actions = observed_by(env), list(env.full_action_spec.values(True, True))
-    seen = choose_inputs(observed, config.model)
-    encoded = {
-        name: encoded_size(name, observed[name], config.model) for name in {*seen[0], *seen[1]}
-    }
-    return Sizes(
-        observation=sum(size(each.spec) for each in observed.values()),
-        used=sum(size(observed[name].spec, 4) for name in encoded),
-        action=sum(size(spec, 4) for spec in actions),
-        inputs=tuple(sum(encoded[name][0] for name in names) for names in seen),
-        encoders=sum(encoded[name][1] for name in seen[0]),
-        outputs=sum(sum(choices(spec)) or math.prod(spec.shape[1:]) for spec in actions),
-    )
+def _simulator_needs(config: EnvConfig) -> Iterator[Need]:
+    if where_it_runs(config.name, config.kwargs) is Runs.ON_HOST:
+        size, here = config.num_envs * LEAST_SIMULATOR_BYTES, not config.num_workers
+        yield Need("The envs take", size, "lower env.num_envs", on_host=True, in_process=here)
+    size = min(config.num_workers, config.num_envs) * LEAST_WORKER_BYTES
+    yield Need("The workers take", size, "lower env.num_workers", on_host=True, in_process=False)
 
 
-def _needs(config: Config, sizes: Sizes) -> Iterator[Need]:
-    env, algo, model = config.env, config.algo, config.model
-    frames, fewer = env.num_envs * config.rollout_steps, "lower env.num_envs or rollout_steps"
-    # Before the step, after it, and the update's copy.
-    frame = LEAST_FRAME_BYTES + 3 * (sizes.observation + sizes.action)
-    state = model.recurrent_size * (1 + (model.recurrent == "lstm")) if model.recurrent else 0
-    yield Need(f"A batch of {frames:,} frames takes", frames * (frame + 4 * state), fewer)
+def _learning_needs(
+    env: EnvBase, algo: Any, model: ModelConfig, steps: int
+) -> tuple[Agent, list[Need]]:
+    """The algorithm counts on its real networks, built on the meta device, which has no memory."""
+    if model.factory is not None:  # The user's code may load weights, or keep what it has made.
+        model = replace(model, factory=name_function(_Weightless))
+    kind = algorithm_class(algo.name)
+    with torch.device("meta"), warnings.catch_warnings(action="ignore"):
+        agent = kind.make_agent(env, algo, model)
+        return agent, list(kind.memory_needs(agent, algo, model, env.batch_size[0], steps))
 
-    hidden = [] if model.factory else model.hidden
-    gates = {None: 0, "gru": 3, "lstm": 4}[model.recurrent] * model.recurrent_size
-    cells = [gates * (width + model.recurrent_size) for width in sizes.inputs]
-    firsts = [model.recurrent_size if gates else width for width in sizes.inputs]
-    lasts = sizes.outputs, getattr(algo, "atoms", None) or 1
-    actor, critic = (
-        sum(a * b for a, b in pairwise([first, *model.hidden_of(role), last])) * (not model.factory)
-        for role, first, last in zip(("actor", "critic"), firsts, lasts, strict=True)
-    )
-    critics = {"dqn": 0, "sac": 2, "td3": 2}.get(algo.name, 1)
-    layers = actor + critics * critic + sizes.encoders * (1 if model.shared_cnn else 1 + critics)
-    smaller = "lower model.hidden or model.critic_hidden, or give the env fewer inputs and options"
-    yield Need("The weights and their optimiser take", BYTES_PER_WEIGHT * layers, smaller)
-    yield Need(
-        "The recurrent cells take", BYTES_PER_WEIGHT * sum(cells), "lower model.recurrent_size"
-    )
 
-    replays = isinstance(algo, OffPolicyConfig)
-    row = 4 * (sizes.inputs[0] + sizes.outputs + 4 * lasts[1]) + 8 * (sum(hidden) + gates)
-    smaller = "lower algo.batch_size" if replays else "raise algo.minibatches, or " + fewer
-    yield Need("A minibatch takes", algo.minibatch_frames(frames) * row, smaller)
-    if replays:
-        kept = algo.buffer_frames * (2 * sizes.used + sizes.action + 6)
-        remedy = "lower algo.buffer_frames" + ", or on a card set algo.buffer_on_host=true" * (
-            not algo.buffer_on_host
-        )
-        what = f"{algo.buffer_frames:,} frames of replay buffer take"
-        yield Need(what, kept, remedy, algo.buffer_on_host)
-        drawn = 8 * algo.updates_per_batch(frames) * algo.batch_size
-        remedy = f"lower algo.updates_per_frame or algo.batch_size, or {fewer}"
-        yield Need(
-            "The indices of an iteration's minibatches take", drawn, remedy, algo.buffer_on_host
-        )
-        windows = 2 * env.num_envs * (algo.n_step - 1) * (sizes.used + 8 * config.rollout_steps)
-        yield Need("The steps that wait for their returns take", windows, "lower algo.n_step")
-    else:
-        if (rnd := getattr(algo, "rnd", None)) and rnd.enabled:
-            widths = [sizes.inputs[1], *rnd.hidden, rnd.outputs]
-            size = BYTES_PER_WEIGHT * sum(a * b for a, b in pairwise(widths)) + 4 * frames * max(
-                widths
-            )
-            yield Need("Curiosity takes", size, "lower algo.rnd.hidden, or " + fewer)
-        order = 8 * getattr(algo, "epochs", 0) * (env.num_envs if gates else frames)
-        yield Need("The order of the minibatches takes", order, f"lower algo.epochs, or {fewer}")
+def _bytes(specs: Iterable[Any]) -> int:
+    return sum(math.prod(spec.shape[1:]) * spec.dtype.itemsize for spec in specs)
 
-    if where_it_runs(env.name, env.kwargs) is Runs.ON_HOST:
-        objects = env.num_envs * LEAST_SIMULATOR_BYTES
-        yield Need("The envs take", objects, "lower env.num_envs", True, not env.num_workers)
-    workers = min(env.num_workers, env.num_envs) * LEAST_WORKER_BYTES
-    yield Need("The workers take", workers, "lower env.num_workers", True, False)
-    steps = 2 * STEPS_PER_BATCH * envs_at_once(config) * sizes.observation
-    yield Need("A batch of the evaluation takes", steps, "lower eval.episodes")
+
+class _Weightless(nn.Module):
+    """Takes the place of a network of the user's."""
+
+    def __init__(self, role: str, shapes: object, outputs: int) -> None:
+        super().__init__()
+        self.outputs = outputs
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return torch.zeros(len(inputs[0]), self.outputs)

@@ -27,16 +27,17 @@ from torchrl_ext.config.run import Config
 from torchrl_ext.devices import CPU, Device
 from torchrl_ext.devices.selftest import check_capture, check_streams, check_transfers, expect
 from torchrl_ext.distributed.ranks import Ranks
-from torchrl_ext.envs.from_config import build_env, with_episode_starts
+from torchrl_ext.envs.from_config import build_env
 from torchrl_ext.envs.torch_tasks import Pendulum
+from torchrl_ext.errors import SlowPathWarning
 from torchrl_ext.functions import name_function
+from torchrl_ext.modules.heads.continuous import SquashedHead
 
 ENVS, STEPS = 4, 4
 TOLERANCE = 0.05  # Of a parameter's gradient, by its norm. cuDNN convolves in TF32.
 INDUCTOR = "TORCHRL_EXT_INDUCTOR"
 # Enough for a step to be traced, checked and captured, and then replayed several at a time.
 STEP_BATCHES, STEPS_PER_BATCH = 3, 12
-WHOLE_STEP = "the whole step runs as one graph"
 
 
 class Case(NamedTuple):
@@ -51,9 +52,11 @@ class Case(NamedTuple):
         return f"{self.algorithm.upper()} with {self.network.upper()} and {actions} actions"
 
 
-CASES = [
-    *(Case("ppo", network, d) for network in ("mlp", "gru", "lstm", "cnn") for d in (False, True)),
-    *(Case(name, net, name == "dqn") for name in ("sac", "td3", "dqn") for net in ("mlp", "cnn")),
+CASES = [Case("ppo", net, d) for net in ("mlp", "gru", "lstm", "cnn") for d in (False, True)]
+CASES += [
+    Case(algorithm, network, discrete)
+    for algorithm, discrete in (("sac", False), ("td3", False), ("dqn", True))
+    for network in ("mlp", "cnn")
 ]
 # Every kind of network and of action once, and an update that draws random numbers.
 BRIEF_CASES = [
@@ -66,14 +69,13 @@ BRIEF_CASES = [
 
 def checks_of(device: Device, cases: list[Case]) -> dict[str, Callable[[], None]]:
     """By name, the checks of a device itself and those of learning on it. Each raises or passes."""
-    checks: dict[str, Callable[[Device], None]] = {
-        "streams": check_streams,
-        "transfers": check_transfers,
-        **({"capture against eager": check_capture} if device.can_capture else {}),
-        "compiled step against the plain one": check_step,
-        "PPO update against the CPU": check_update,
-        **{str(case): partial(check_update, case=case) for case in cases if case != CASES[0]},
-    }
+    checks: dict[str, Callable[[Device], None]]
+    checks = {"streams": check_streams, "transfers": check_transfers}
+    if device.can_capture:
+        checks["capture against eager"] = check_capture
+    checks["compiled step against the plain one"] = check_step
+    checks["PPO update against the CPU"] = check_update
+    checks |= {str(case): partial(check_update, case=case) for case in cases if case != CASES[0]}
     return {name: partial(check, device) for name, check in checks.items()}
 
 
@@ -92,18 +94,25 @@ def check_step(device: Device, inductor: bool = False) -> None:
     It must also be one graph: C++ on the CPU, and captured on an accelerator that can capture.
     """
     expected = _collect(_collector(CPU, fuse=False))
-    with device.activate(), _inductor(inductor), warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with device.activate(), _inductor(inductor), _slow_paths() as told:
         collector = _collector(device, fuse=True)
         actual = _collect(collector)
         plan = collector.plan
-    if plan.reason != WHOLE_STEP:
+    if plan.path != "fused" or plan.notes:
         raise RuntimeError(plan.reason)
     if not plan.compiled:
-        told = [str(each.message) for each in caught if "torchrl_ext: " in str(each.message)]
-        raise RuntimeError(told[0].removeprefix("torchrl_ext: ") if told else "it runs uncompiled")
+        raise RuntimeError(told[0] if told else "it runs uncompiled")
     for key, tensor in expected.items(include_nested=True, leaves_only=True):
         expect(actual[key], tensor, f"the entry {key!r} of a batch", 1e-2)
+
+
+@contextmanager
+def _slow_paths() -> Iterator[list[str]]:
+    """A list that has, after the block, the warnings of all that took a slower path in it."""
+    told: list[str] = []
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        yield told
+    told += [str(each.message) for each in caught if each.category is SlowPathWarning]
 
 
 @contextmanager
@@ -155,24 +164,21 @@ def check_update(device: Device, case: Case = CASES[0], inductor: bool = False) 
     `inductor`, the run is declared just long enough to be fused, and so too short for Inductor.
     """
     config = _config(case)
-    env = build_env(config.env, ENVS, CPU, 0)
-    if config.model.recurrent:
-        env = with_episode_starts(env)
+    kind = ALGORITHMS[case.algorithm]
+    env = kind.prepare_env(build_env(config.env, ENVS, CPU, 0), config.model)
     plain = _algorithm(config, env, CPU, fuse=False)
     batch = ResumableCollector(env, plain.policy, CPU, STEPS, fuse=False).rollout()
     assert batch is not None
     expected = _learn(plain, batch)
-    with device.activate(), warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with device.activate(), _slow_paths() as told:
         fused = _algorithm(config, env, device, fuse=inductor or device == CPU or "auto")
         actual = _learn(fused, batch.to(device.torch, non_blocking=False))
     floor = 1e-5 * max(float(tensor.norm()) for tensor in expected.values())
     for name, tensor in expected.items():
         if not (actual[name] - tensor).norm() <= TOLERANCE * tensor.norm() + floor:
             raise RuntimeError(f"{name} differs from the CPU's")
-    for message in (str(each.message) for each in caught):
-        if message.startswith("torchrl_ext: ") and "the update" in message:
-            raise RuntimeError(message.removeprefix("torchrl_ext: "))
+    if told:
+        raise RuntimeError(told[0])
 
 
 def _config(case: Case) -> Config:
@@ -199,22 +205,23 @@ def _config(case: Case) -> Config:
 
 def _algorithm(config: Config, env: Any, device: Device, fuse: bool | str) -> Any:
     torch.manual_seed(0)
-    algorithm = ALGORITHMS[config.algo.name](
+    algorithm = ALGORITHMS[config.algo.name].build(
         env, config.algo, config.model, Ranks(device), total_updates=ACCELERATOR_UPDATES, fuse=fuse
     )
-    if config.algo.name != "ppo":
-        algorithm.replay.draws_on = CPU  # So that both devices learn from the same frames.
-    if config.algo.name == "sac":  # The second half of the actor's outputs are log deviations.
-        algorithm.agent.actor.body[-1].bias.detach()[algorithm.agent.head.size :].fill_(-20)
+    for replay in algorithm.replay_buffers().values():
+        replay.draws_on = CPU  # So that both devices learn from the same frames.
+    agent = algorithm.agent
+    if isinstance(agent.head, SquashedHead):  # The second half of its inputs are log stds.
+        agent.actor.body[-1].bias.detach()[agent.head.size :].fill_(-20)
     return algorithm
 
 
 def _learn(algorithm: Any, batch: TensorDictBase) -> dict[str, Tensor]:
     """Each parameter's mean gradient over some updates, and how far they moved the weights."""
-    optimizers = getattr(algorithm, "optimizers", None) or {"all": algorithm.optimizer}
+    optimizers = algorithm.optimizers
     before = {part: optimizer.weights.clone() for part, optimizer in optimizers.items()}
     torch.manual_seed(0)
-    algorithm.update(batch, 0)
+    algorithm.learn_from(batch, 0)
     results = {}
     for part, optimizer in optimizers.items():
         means = optimizer.mean.cpu().split([each.numel() for each in optimizer.parameters])
@@ -238,8 +245,8 @@ class _NoiseEnv(gymnasium.Env[Any, Any]):
         return self.observation_space.sample(), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        reward, chance = self.np_random.random(2)
-        return self.observation_space.sample(), reward, chance < 0.2, False, {}
+        reward, draw = self.np_random.random(2)
+        return self.observation_space.sample(), reward, draw < 0.2, False, {}
 
 
 def _noise_envs(num_envs: int, device: torch.device, images: bool, discrete: bool) -> list[Any]:

@@ -39,7 +39,8 @@ def search(
     """Double the count until it stops paying, fails, or passes `most`."""
     count, best, idle = least, 0.0, 0
     while count <= most and idle < PATIENCE:
-        yield (trial := _try(config, count, seconds, timeout))
+        trial = _try(config, count, seconds, timeout)
+        yield trial
         if trial.failure and best:
             return
         idle = 0 if trial.frames_per_second > best * (1 + TOLERANCE) else idle + 1
@@ -89,7 +90,7 @@ def _measure(config: Config, seconds: float) -> dict[str, Any]:
     from torchrl_ext.training.signals import StopRequest
 
     try:
-        with join_ranks(config.device) as ranks, closing(Learner(config, ranks, None)) as learner:
+        with join_ranks(config.device) as ranks, closing(Learner(config, ranks)) as learner:
             while not learner.iterate(StopRequest())[0]["updates"]:
                 pass
             learner.iterate(StopRequest())  # Resets and rarer branches are traced early on.

@@ -14,17 +14,13 @@ from torchrl_ext.envs.adapter import Adapter
 from torchrl_ext.envs.spaces import action_entries, children, observation_entries
 from torchrl_ext.envs.state import plain, restored
 from torchrl_ext.envs.unwrapping import innermost
-from torchrl_ext.errors import UsageError
-from torchrl_ext.modules.agent import Agent
-from torchrl_ext.modules.observations import observed_by
+from torchrl_ext.modules.inputs import observed_by
 
 
-def describe(env: EnvBase, agent: Agent) -> dict[str, Any]:
-    """Its specs and any spaces, and the keys of the observations that the agent uses."""
+def describe(env: EnvBase) -> dict[str, Any]:
     base = innermost(env)
     found: dict[str, Any] = {
         "observations": [(key, _spec(spec)) for key, spec, _ in observed_by(env).values()],
-        "used": list(agent.observations.keys.values()),
         "actions": [(key, _spec(spec)) for key, spec in env.full_action_spec.items(True, True)],
         "spaces": None,
     }
@@ -33,24 +29,17 @@ def describe(env: EnvBase, agent: Agent) -> dict[str, Any]:
     return plain(found, "the env's spaces")
 
 
-def refuse_changes(before: dict[str, Any] | None, now: dict[str, Any]) -> None:
-    """A run goes on only with the observations and the actions that it had."""
-    for part in ("observations", "actions") if before else ():
-        old, new = (
-            {k: _summary(v, part) for k, v in each[part] if part == "actions" or k in each["used"]}
-            for each in (before or {}, now)
-        )
-        for key in old | new:
-            if old.get(key) != new.get(key):
-                raise UsageError(
-                    f"The env has changed since this run was saved: {key!r} was "
-                    f"{old.get(key, 'absent')} and is now {new.get(key, 'absent')}. Restore the "
-                    "env, or choose another run_dir."
-                )
+def summarize(env: EnvBase, names: list[str]) -> dict[str, dict[Any, str]]:
+    """What weights depend on, of each "action" and of each "observation" that is named."""
+    observed, actions = observed_by(env), env.full_action_spec.items(True, True)
+    return {
+        "observation": {n: _summary(observed[n].spec, False) for n in names if n in observed},
+        "action": {key: _summary(spec, with_bounds=True) for key, spec in actions},
+    }
 
 
-class StandIn(EnvBase):
-    """An env of batch size 1 that has the described specs, and no simulator."""
+class DescribedEnv(EnvBase):
+    """An env of batch size 1 that has the specs of a description, and no simulator."""
 
     def __init__(self, described: dict[str, Any]) -> None:
         super().__init__(batch_size=[1])
@@ -98,11 +87,11 @@ def _as_spec(found: dict[str, Any]) -> Any:
     return Unbounded(**options)
 
 
-def _summary(found: dict[str, Any], part: str) -> str:
-    """The bounds of an observation may change, as no weight depends on them."""
-    names = ("count", "counts", "one_hot", *(("low", "high") if part == "actions" else ()))
+def _summary(spec: Any, with_bounds: bool) -> str:
+    found = _spec(spec)
+    names = ["count", "counts", "one_hot", *(("low", "high") if with_bounds else ())]
     details = (f", {n} {torch.as_tensor(found[n]).tolist()}" for n in names if n in found)
-    return f"{str(found['dtype'].dtype).removeprefix('torch.')} {found['shape']}{''.join(details)}"
+    return f"{str(spec.dtype).removeprefix('torch.')} {found['shape']}{''.join(details)}"
 
 
 def _space(space: Any) -> tuple[Any, ...]:

@@ -1,0 +1,149 @@
+"""What the trainer asks of every algorithm, built in or the user's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+from torchrl.envs import EnvBase
+
+from torchrl_ext.algorithms.memory import Need, count_weights, weight_needs
+from torchrl_ext.config.model import ModelConfig
+from torchrl_ext.distributed.ranks import Ranks
+from torchrl_ext.envs.from_config import with_episode_starts
+from torchrl_ext.fusion import Plan
+from torchrl_ext.modules.agent import ActorCritic, Agent
+from torchrl_ext.modules.inputs import Inputs
+
+if TYPE_CHECKING:
+    from torchrl_ext.algorithms.off_policy.replay import Replay
+
+
+class RunContext(NamedTuple):
+    """The run that an algorithm is built for.
+
+    Attributes:
+        total_updates: How many updates it has, which decides whether fusing them pays.
+        sources: The agent of each of the algorithm's `source_keys`.
+    """
+
+    env: EnvBase
+    model: ModelConfig
+    total_updates: int
+    fuse: bool | str
+    sources: Mapping[str, Agent]
+
+
+class AlgorithmBase:
+    """One rank of an algorithm. Its class answers what is asked before there is a run.
+
+    A subclass has `begin_run`, `collector_policy`, `learn_from`, `update_plan`, `state_dict` and
+    `load_state_dict`. The agent is saved apart from it.
+
+    Attributes:
+        source_keys: The `algo` keys that name other runs, whose policies act beside its own. A run
+            that names no env takes that of the first.
+    """
+
+    source_keys: tuple[str, ...] = ()
+    config: Any
+    agent: Any
+    ranks: Ranks
+
+    @classmethod
+    def prepare_env(cls, env: EnvBase, model: ModelConfig) -> EnvBase:
+        """The env, with whatever further observations the algorithm needs."""
+        return with_episode_starts(env) if model.recurrent or cls.source_keys else env
+
+    @classmethod
+    def make_agent(
+        cls, env: EnvBase, config: Any, model: ModelConfig, inputs: Inputs | None = None
+    ) -> Agent:
+        """An untrained agent. It refuses an env whose actions the algorithm cannot learn."""
+        return ActorCritic(env, model, inputs)
+
+    @classmethod
+    def memory_needs(
+        cls, agent: Agent, config: Any, model: ModelConfig, num_envs: int, steps: int
+    ) -> Iterator[Need]:
+        """For batches of [num_envs, steps]. It is called on the meta device, as the agent was."""
+        return weight_needs(agent)
+
+    @classmethod
+    def weights_kind(cls, config: Any) -> str:
+        """A run can start from the weights of another of the same kind."""
+        return config.name
+
+    @classmethod
+    def build(
+        cls,
+        env: EnvBase,
+        config: Any,
+        model: ModelConfig,
+        ranks: Ranks,
+        *,
+        total_updates: int,
+        fuse: bool | str = "auto",
+        autocast: Callable[[], AbstractContextManager[Any]] = nullcontext,
+        inputs: Inputs | None = None,
+        sources: Mapping[str, Agent] | None = None,
+    ) -> Self:
+        """The algorithm, with the same first weights on every rank."""
+        agent = cls.make_agent(env, config, model, inputs).to(ranks.device.torch)
+        agent.autocast = autocast
+        for tensor in (*agent.parameters(), *agent.buffers()):
+            ranks.broadcast_(tensor.data)
+        algorithm = cls.instance_for(config)
+        algorithm.config, algorithm.agent, algorithm.ranks = config, agent, ranks
+        algorithm.begin_run(RunContext(env, model, total_updates, fuse, sources or {}))
+        return algorithm
+
+    @classmethod
+    def instance_for(cls, config: Any) -> Self:
+        return cls()
+
+    def begin_run(self, run: RunContext) -> None:
+        """Make the optimisers, and all else that it needs beside the agent."""
+        raise NotImplementedError
+
+    def start_warnings(self, total_frames: int, batch_frames: int) -> Iterator[str]:
+        """What the user should hear before a run of so many frames, over all ranks."""
+        return iter(())
+
+    def collector_policy(self, env: EnvBase) -> nn.Module:
+        raise NotImplementedError
+
+    def learn_from(self, batch: TensorDictBase, progress: float) -> dict[str, Any]:
+        """One iteration's updates. Returns metrics that are the same on every rank, or None."""
+        raise NotImplementedError
+
+    def update_plan(self) -> Plan:
+        raise NotImplementedError
+
+    def count_trained_weights(self) -> int:
+        return count_weights([self.agent])
+
+    def state_dict(self) -> dict[str, Any]:
+        """What all ranks hold alike."""
+        raise NotImplementedError
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    def load_initial_state(self, state: dict[str, Any]) -> None:
+        """For `init_from`: take what another run's `state_dict` has learnt beside its agent."""
+
+    def rank_state_dict(self) -> dict[str, Tensor]:
+        """The tensors that belong to the running episodes of this rank's envs."""
+        return {}
+
+    def load_rank_state_dict(self, state: dict[str, Tensor]) -> None:
+        for name, tensor in self.rank_state_dict().items():
+            tensor.copy_(state[name])
+
+    def replay_buffers(self) -> dict[str, Replay]:
+        """This rank's, by name. Checkpoints hold their frames."""
+        return {}

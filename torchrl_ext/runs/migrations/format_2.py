@@ -1,0 +1,93 @@
+"""From format 2 to 3. It kept the agent inside the algorithm, and went by attributes' names."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from torchrl_ext.config.migrations import version_of
+
+State = dict[str, Any]
+
+# A `MuJoCoEnv`'s rows, and their names in its `physics_state`.
+PHYSICS = {"_first": "initial", "_rows_before": "before", "_rows": "now"}
+BASE_ENV = re.compile(r"env(\.base_env)*\.")
+
+
+def upgrade(state: State, chunks: Iterator[State]) -> tuple[State, Iterator[State]]:
+    algorithm, ranks = state["algorithm"], state["ranks"]
+    policies = _policies(state["config"], algorithm.pop("agent"), state.pop("interface"))
+    sources = {}
+    if (teacher := algorithm.pop("teacher", None)) is not None:
+        sources["teacher"] = {
+            "config": teacher["config"],
+            "policies": _policies(teacher["config"], teacher["agent"], None),
+            "env": {"state": {"transforms": []}, "settings": {}},
+        }
+    parts = {
+        "format": 3,
+        "policies": policies,
+        "env": _env(ranks[0]),
+        "algorithm": _algorithm(algorithm),
+        "sources": sources,
+        "ranks": [_rank(own) for own in ranks if "generators" in own],  # best.pt has only its env.
+    }
+    return state | parts, (chunk | {"buffer": "main"} for chunk in chunks)
+
+
+def _policies(config: str, agent: State, description: State | None) -> State:
+    """For `finish_policy`. The config's version is that of the release in which the run began."""
+    return {"main": {"env": description, "by_position": agent, "version": version_of(config)}}
+
+
+def _env(own: State) -> State:
+    return {"state": own["env_state"], "settings": own["env_settings"]}
+
+
+def _algorithm(state: State) -> State:
+    if "own" in state:  # The user's.
+        return {name: value for name, value in state["own"].items() if name != "_steps"}
+    if "tensors" not in state:  # PPO.
+        return state
+    state |= {"weights": {}, "optimizers": {}}
+    for name, tensor in state.pop("tensors").items():
+        part, _, kind = name.partition(".")
+        if kind in ("weights", "target"):
+            state["weights"][name.removesuffix(".weights")] = tensor
+        else:
+            state["optimizers"].setdefault(part, {})[kind] = tensor
+    return state
+
+
+def _rank(own: State) -> State:
+    carried, envs = own["carried"], own["envs"]
+    if envs is not None and "policy.teacher_state" in envs["tensors"]:
+        carried["teacher"] = envs["tensors"]["policy.teacher_state"]
+    return {
+        "env": _env(own),
+        "callbacks": own["callbacks"],
+        "replay": {"main": own["experience"]} if own["experience"] else {},
+        "episodes": carried.pop("episodes"),
+        "algorithm": carried,
+        "collector": None if envs is None else _collector(envs),
+        "generators": own["generators"],
+    }
+
+
+def _collector(envs: State) -> State:
+    """The policy's hidden states are in `carried` too, and its epsilon follows from the frames."""
+    tensors = {path: x for path, x in envs["tensors"].items() if not path.startswith("policy.")}
+    own = {BASE_ENV.sub("", path, 1): path for path in tensors if BASE_ENV.match(path)}
+    physics = {}
+    if PHYSICS.keys() <= own.keys():
+        physics = {name: tensors.pop(own[old]) for old, name in PHYSICS.items()}
+        for attribute, path in own.items():
+            if attribute.startswith(("data.", "before.")):  # Views of those rows.
+                del tensors[path]
+    carrier = {
+        re.sub(r"^critic_memory(_*)$", r"critic_hidden_state\1", key): value
+        for key, value in envs.pop("carrier").items()
+    }
+    found = {"numbers": [], **envs, "tensors": tensors}
+    return {"carrier": carrier, "physics": physics, "found": found}

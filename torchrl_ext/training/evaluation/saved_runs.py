@@ -1,0 +1,46 @@
+"""Evaluates and films a checkpoint, for `torchrl-ext eval`."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from torchrl_ext.deployment.trained_run import TrainedRun
+from torchrl_ext.devices import CPU, resolve_device
+from torchrl_ext.envs.from_config import fewest_envs
+from torchrl_ext.errors import UsageError
+from torchrl_ext.runs.files import write_atomically
+from torchrl_ext.seeds import EVALUATION, derive_seed, seed_everything
+from torchrl_ext.training.evaluation import video
+from torchrl_ext.training.evaluation.evaluator import Evaluator, envs_at_once
+from torchrl_ext.training.preflight.device_choice import choose_device
+
+
+def evaluate_run(run: TrainedRun) -> dict[str, Any]:
+    """On the device that its config names."""
+    run.refuse_code("env.", "model.")
+    config = run.config
+    device, _ = choose_device(config, resolve_device(config.device))
+    seed, count = (
+        derive_seed(config.seed, EVALUATION),
+        envs_at_once(config.env, config.eval.episodes),
+    )
+    seed_everything(seed)
+    with device.activate(), closing(run.env(count, device, seed)) as env:
+        agent = run.agent(env, device)
+        evaluator = Evaluator(agent, env, config.eval, device, config.seed, config.fuse)
+        with closing(evaluator):
+            return evaluator.evaluate()
+
+
+def record_video(run: TrainedRun, target: Path) -> None:
+    """Save one episode, in the format that the suffix names."""
+    video.check_format(target.suffix)
+    if not target.parent.is_dir():
+        raise UsageError(f"There is no folder {target.parent} for the video.")
+    run.refuse_code("env.", "model.")
+    config, seed = run.config, derive_seed(run.config.seed, EVALUATION)
+    with closing(run.env(fewest_envs(config.env), CPU, seed, rendering=True)) as env:
+        player = Evaluator(run.agent(env, CPU), env, config.eval, CPU, config.seed, config.fuse, 1)
+        write_atomically(target, video.film(player, env, target.suffix))

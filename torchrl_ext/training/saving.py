@@ -1,0 +1,99 @@
+"""From a learner to the named parts of a checkpoint, and back. docs/runs.md lists them."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from torchrl_ext.deployment.saved_policy import save_policies
+from torchrl_ext.deployment.trained_run import restore_env
+from torchrl_ext.devices import CPU
+from torchrl_ext.distributed.collectives import gather_bytes
+from torchrl_ext.envs.state import plain, restored, save_state
+from torchrl_ext.errors import RunError, UsageError
+from torchrl_ext.modules.weights import is_action_bound, save_weights
+from torchrl_ext.runs.checkpoints import decode, encode
+
+if TYPE_CHECKING:
+    from torchrl_ext.training.learner import Learner
+
+
+def env_state(learner: Learner) -> dict[str, Any]:
+    """What other envs need in order to be like this rank's."""
+    return {"state": save_state(learner.env), "settings": learner.callbacks.env_settings}
+
+
+def snapshot(learner: Learner) -> dict[str, Any]:
+    """A checkpoint without the ranks' own parts: enough to use the policy, but not to resume."""
+    algorithm, description = learner.algorithm, learner.description
+    state = plain(algorithm.state_dict(), type(algorithm).__name__)
+    weights = [x for name, x in save_weights(algorithm.agent).items() if not is_action_bound(name)]
+    floats = (
+        x for x in tree_leaves([weights, state]) if torch.is_tensor(x) and x.is_floating_point()
+    )
+    if not all(math.isfinite(x.sum()) for x in floats):
+        raise RunError(
+            f"Training diverged at {learner.frames:,} frames: the weights or their optimiser's "
+            "moments are not finite. Earlier checkpoints are intact."
+        )
+    return {
+        "frames": learner.frames,
+        "iteration": learner.iteration,
+        "batch_frames": learner.batch_frames,
+        "eval_return": learner.eval_return,
+        "policies": save_policies(algorithm.agent, description),
+        "env": env_state(learner),
+        "algorithm": state,
+        "sources": {key: each.state_dict(description) for key, each in learner.sources.items()},
+        "ranks": [],
+    }
+
+
+def checkpoint(learner: Learner) -> dict[str, Any]:
+    """The state of the run. Every rank has to call it; only rank 0 gets all ranks' parts."""
+    state, algorithm, device = snapshot(learner), learner.algorithm, learner.ranks.device
+    own = {
+        "env": state["env"],
+        "callbacks": learner.callbacks.state_dict(),
+        "replay": {name: each.state_dict() for name, each in algorithm.replay_buffers().items()},
+        "episodes": learner.episodes.carried,
+        "algorithm": algorithm.rank_state_dict(),
+        "collector": learner.collector.episode_state(),
+        "generators": {each.kind: each.default_generator().get_state() for each in (CPU, device)},
+    }
+    return state | {"ranks": list(map(decode, gather_bytes(learner.ranks, encode(own))))}
+
+
+def restore(learner: Learner, saved: dict[str, Any]) -> None:
+    """The parts that hold for any number of ranks, apart from the agent."""
+    ranks = saved["ranks"]
+    if not ranks:
+        raise UsageError("This checkpoint holds only a policy. Start from it with init_from.")
+    learner.algorithm.load_state_dict(restored(saved["algorithm"]))
+    for name, replay in learner.algorithm.replay_buffers().items():
+        replay.begin_loading([own["replay"][name] for own in ranks])
+    own = ranks[learner.ranks.rank % len(ranks)]
+    learner.callbacks.load_state_dict(own["callbacks"])
+    learner.callbacks.env_settings = dict(own["env"]["settings"])
+    restore_env(learner.env, own["env"], frozen=False)
+
+
+def restore_episodes(learner: Learner, saved: dict[str, Any]) -> None:
+    """Envs go on where they were if they are fused, and the ranks and devices are as before."""
+    if len(saved["ranks"]) != learner.ranks.world_size:
+        return
+    own, device = saved["ranks"][learner.ranks.rank], learner.ranks.device
+    if own["collector"] is None or own["generators"].keys() != {CPU.kind, device.kind}:
+        return
+    if not learner.collector.load_episode_state(own["collector"]):
+        message = "torchrl_ext: the envs' saved state no longer fits, so they reset."
+        warnings.warn(message, stacklevel=2)
+        return
+    learner.episodes.carried.copy_(own["episodes"])
+    learner.algorithm.load_rank_state_dict(own["algorithm"])
+    for each in (CPU, device):
+        each.default_generator().set_state(own["generators"][each.kind])
