@@ -1,16 +1,17 @@
 """TorchRL's batched envs beside `make_env`'s, and `torchrl_ext.rollout` beside `env.rollout`.
 
-Name the parts to run: serial, parallel, rollout. By default all run. They need MuJoCo.
+It needs MuJoCo.
 """
 
+import argparse
 import statistics
-import sys
 import time
 import warnings
 from functools import partial
 
 import torch
 import workloads
+from measuring.rounds import interleave_calls
 from peers import stock
 from torchrl import envs
 from torchrl.envs import GymEnv, ParallelEnv, SerialEnv, TransformedEnv
@@ -18,8 +19,9 @@ from torchrl.envs import GymEnv, ParallelEnv, SerialEnv, TransformedEnv
 from torchrl_ext import SyncDataCollector, make_env, rollout
 
 NAME, SIZES = "HalfCheetah-v5", (17, 6)
-STEPS = 1000  # Of each env in a turn: one episode, so that every turn has its resets.
-WARM_UP, ROUNDS = 3, 7
+STEPS = 1000  # Of each env in a round: one episode, so that every round has its resets.
+WARM_UPS = 3
+ROUNDS = 7
 
 NORMALISERS = {
     "ObservationNorm": lambda: envs.ObservationNorm(0.1, 2.0, in_keys=["observation"]),
@@ -34,7 +36,9 @@ def transformed(env, normaliser):
 
 def cheetah(normaliser=None):
     env = GymEnv(NAME)
-    return transformed(env, normaliser) if normaliser else TransformedEnv(env, envs.DoubleToFloat())
+    if normaliser:
+        return transformed(env, normaliser)
+    return TransformedEnv(env, envs.DoubleToFloat())
 
 
 def collecting(env, fuse=True, steps=STEPS):
@@ -43,16 +47,12 @@ def collecting(env, fuse=True, steps=STEPS):
 
 
 def compare(runs, clock=time.process_time):
-    """The runs take turns. Prints the median of each one's rate over that of the first."""
-
-    def rate(run):
-        start = clock()
-        return run() / (clock() - start)
-
-    rates = [list(map(rate, runs.values())) for _ in range(WARM_UP + ROUNDS)][WARM_UP:]
-    for i, name in enumerate(runs):
-        ratio = statistics.median(turn[i] / turn[0] for turn in rates)
-        best = max(turn[i] for turn in rates)
+    """Print the median of each run's rate over the first run's, in interleaved rounds."""
+    rates = interleave_calls(runs, WARM_UPS, ROUNDS, clock)
+    baseline = next(iter(rates.values()))
+    for name, own in rates.items():
+        ratio = statistics.median(rate / base for rate, base in zip(own, baseline, strict=True))
+        best = max(own)
         print(f"  {name:<48}{ratio:7.2f}x{best:12,.0f} frames/s at best", flush=True)
 
 
@@ -73,9 +73,9 @@ def parallel():
     """By the wall clock, as other processes do the work."""
     print(f"2 x {NAME}")
     workers = partial(ParallelEnv, 2, cheetah, mp_start_method="fork")
-    runs = {"ParallelEnv, stock path": collecting(workers(), False, 200)}
-    runs["ParallelEnv"] = collecting(workers(), True, 200)
-    runs["make_env"] = collecting(make_env(f"gym:{NAME}", 2), True, 200)
+    runs = {"ParallelEnv, stock path": collecting(workers(), fuse=False, steps=200)}
+    runs["ParallelEnv"] = collecting(workers(), steps=200)
+    runs["make_env"] = collecting(make_env(f"gym:{NAME}", 2), steps=200)
     compare(runs, time.perf_counter)
 
 
@@ -93,9 +93,22 @@ def evaluation():
     compare_on("16 pendulums", partial(workloads.pendulum, 16), workloads.continuous_policy(), 200)
 
 
-if __name__ == "__main__":
+PARTS = {"serial": serial, "parallel": parallel, "rollout": evaluation}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)}; by default all"
+    )
+    options = parser.parse_args()
+    if unknown := set(options.parts) - PARTS.keys():
+        parser.error(f"there is no part {unknown.pop()!r}")
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", "Support of VecNormV2")
-    parts = {"serial": serial, "parallel": parallel, "rollout": evaluation}
-    for part in sys.argv[1:] or parts:
-        parts[part]()
+    for part in options.parts or PARTS:
+        PARTS[part]()
+
+
+if __name__ == "__main__":
+    main()

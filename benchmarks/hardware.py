@@ -15,30 +15,33 @@ import tempfile
 import time
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).absolute().parents[1]))  # A checkout is enough.
-
-from hardware_jobs import Job, run_jobs
-from hardware_report import Report
-from results import PACKAGES, installed
-
-from torchrl_ext.devices import traps
+from hardware_suite.jobs import Job, advice_on, run_jobs
+from hardware_suite.report import Report
+from measuring.results import PACKAGES, installed
 
 ROOT = Path(__file__).absolute().parents[1]
-# In order of value. The sections of a round run side by side, but rates have the machine alone.
-ROUNDS = (
+# In order of value. The sections of a stage run side by side, but rates have the machine alone.
+STAGES = (
     ("basics", "inductor", "compile_ppo", "compile_collect"),
     ("rates",),
     ("training", "algorithms", "tests", "inductor_algorithms", "compile_large"),
     ("update_rates", "large_rates"),
 )
-SECTIONS = [section for sections in ROUNDS for section in sections]
-NEED_INDUCTOR = {name for name in SECTIONS if name.startswith(("inductor", "compile"))}
+SECTIONS = [section for sections in STAGES for section in sections]
+NEED_INDUCTOR = {
+    "inductor",
+    "inductor_algorithms",
+    "compile_ppo",
+    "compile_collect",
+    "compile_large",
+}
+TIMED = {"rates", "update_rates", "large_rates"}
 LARGE = {"compile_large", "update_rates", "large_rates"}
-# The share of the time left that a round may take, so that one hang does not cost all later ones.
-ROUND_SHARE = 0.75
+# The share of the time left that a stage may take, so that one hang does not cost all later ones.
+STAGE_SHARE = 0.75
 
 
-def environment():
+def environment(simulated_npu=False):
     """The variables of the checks' processes. They share their caches, as do later runs."""
     home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     cache = Path(os.environ.get("TORCHRL_EXT_CACHE") or Path(home, "torchrl_ext")).absolute()
@@ -46,7 +49,12 @@ def environment():
     caches = {name: str(cache / name) for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
     variables = {"OMP_NUM_THREADS": "1", **caches, **os.environ, "TORCHRL_EXT_CACHE": str(cache)}
     variables.pop("TORCHRL_EXT_INDUCTOR", None)  # Each check says for itself whether it uses it.
-    paths = filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)])
+    paths = [str(ROOT / "benchmarks")]
+    if os.environ.get("PYTHONPATH"):
+        paths.append(os.environ["PYTHONPATH"])
+    paths.append(str(ROOT))  # So the package need not be installed.
+    if simulated_npu:
+        paths.append(str(ROOT / "test"))
     return {**variables, "PYTHONPATH": os.pathsep.join(paths)}
 
 
@@ -70,23 +78,31 @@ def choose_devices(present, named):
     return full or ["cpu"], [name for name in accelerators if name not in full]
 
 
-def plan_rounds(present, full, others, options):
-    """For each round that has any, its pairs of a section and a device."""
+def plan_stages(present, full, others, options):
+    """For each stage that has any, its pairs of a section and a device."""
 
     def applies(section, device):
         if section in NEED_INDUCTOR and not present[device]["inductor"]:
             return False
         return section not in LARGE or not (options.quick or device == "cpu")
 
-    rounds = [[(s, d) for s in sections for d in full if applies(s, d)] for sections in ROUNDS]
-    rounds[2] += [("basics", device) for device in others]
-    rounds = [[pair for pair in pairs if pair[0] in options.only] for pairs in rounds]
-    return [pairs for pairs in rounds if pairs]
+    stages = []
+    for sections in STAGES:
+        pairs = [
+            (section, device) for section in sections for device in full if applies(section, device)
+        ]
+        if "training" in sections:  # The other devices wait until the first rates are in.
+            pairs += [("basics", device) for device in others]
+        pairs = [(section, device) for section, device in pairs if section in options.only]
+        if pairs:
+            stages.append(pairs)
+    return stages
 
 
 def examine(options, report, folder):
     deadline = time.monotonic() + 60 * options.minutes
-    flags, variables = {"quick": options.quick, "simulated": options.simulated_npu}, environment()
+    flags = {"quick": options.quick, "simulated": options.simulated_npu}
+    variables = environment(options.simulated_npu)
 
     def fail(device, check, reason):
         place = {"device": device, "section": "devices"}
@@ -95,19 +111,19 @@ def examine(options, report, folder):
     search = Job("devices", "cpu", flags, folder, variables)
     run_jobs([search], 1, deadline, report.update)
     found = next(iter(search.checks.values()))
-    error = None if found["status"] == "passed" else RuntimeError(found["reason"])
-    report.facts["traps"] = list(traps.explain(error))
+    error = None if found["status"] == "passed" else found["reason"]
+    report.facts["traps"] = advice_on(error, variables)
     for advice in report.facts["traps"]:
         print(advice)
     if error is not None:
         print(error)
-        fail("cpu", "torchrl_ext starts", str(error))
+        fail("cpu", "torchrl_ext starts", error)
         return
     report.facts["devices"] = present = found["result"]["devices"]
     full, others = choose_devices(present, options.device)
-    unusable = found["result"]["unusable"]
-    for kind in [] if options.device else unusable:
-        fail(kind, "torch can use it", unusable[kind])
+    if not options.device:
+        for kind, reason in found["result"]["unusable"].items():
+            fail(kind, "torch can use it", reason)
     for device in [name for name in full if name not in present]:
         full.remove(device)
         fail(device, "torch can use it", f"It is not among {', '.join(present)}.")
@@ -115,14 +131,15 @@ def examine(options, report, folder):
     report.stand_ins = [d for d in tested if is_stand_in(d, present[d], options.simulated_npu)]
     print(f"Testing {', '.join(tested) or 'nothing'}. {report.notice() or ''}".strip(), flush=True)
 
-    rounds = [
+    stages = [
         [Job(section, device, flags, folder, variables) for section, device in pairs]
-        for pairs in plan_rounds(present, full, others, options)
+        for pairs in plan_stages(present, full, others, options)
     ]
-    report.jobs = [job for jobs in rounds for job in jobs]
-    for jobs in rounds:
-        now, share = time.monotonic(), 1 if jobs is rounds[-1] else ROUND_SHARE
-        workers = 1 if jobs[0].section.endswith("rates") else options.workers
+    report.jobs = [job for jobs in stages for job in jobs]
+    for jobs in stages:
+        now = time.monotonic()
+        share = 1 if jobs is stages[-1] else STAGE_SHARE
+        workers = 1 if jobs[0].section in TIMED else options.workers
         run_jobs(jobs, workers, now + share * (deadline - now), report.update)
 
 
@@ -133,8 +150,8 @@ def usable_cores():
 def parse(arguments):
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--device", nargs="+", help="only these, each in full, as in cuda:0 cpu")
-    add("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
+    add("--device", nargs="+", help="test only these devices, each in full, as in cuda:0 cpu")
+    add("--only", nargs="+", choices=SECTIONS, default=SECTIONS, help="run only these sections")
     add("--out", type=Path, default=Path("hardware-report.json"))
     add("--minutes", type=float, default=9.5, help="the time limit for all of it")
     add("--workers", type=int, default=usable_cores(), help="how many sections run side by side")

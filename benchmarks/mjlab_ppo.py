@@ -33,7 +33,10 @@ class Meter:
 
     def begin(self, steps):
         self.left = self.steps = steps
-        self.outside, self.so_far, self.returns, self.last = 0.0, 0.0, [], None
+        self.outside = 0.0  # Seconds between the simulator's calls.
+        self.so_far = 0.0  # The return of each env's episode.
+        self.returns = []
+        self.last = None  # When the simulator last returned, during training.
 
     def timed(self, function, *arguments, **options):
         if self.last is not None:
@@ -45,14 +48,15 @@ class Meter:
 
     def step(self, function, env, action):
         def counted():
-            _, reward, terminated, truncated, _ = result = function(env, action)
+            result = function(env, action)
+            _, reward, terminated, truncated, _ = result
             if self.left and action.any():  # Building the adapter takes one idle step.
-                self.left, self.so_far, done = (
-                    self.left - 1,
-                    self.so_far + reward,
-                    terminated | truncated,
-                )
-                self.returns += self.so_far[done].tolist() * (self.left < self.steps / 5)
+                self.left -= 1
+                self.so_far = self.so_far + reward
+                done = terminated | truncated
+                ended = self.so_far[done].tolist()
+                if self.left < self.steps / 5:
+                    self.returns += ended
                 self.so_far = self.so_far * ~done
             return result
 
@@ -75,13 +79,14 @@ def rsl_rl(task, num_envs, frames, seed):
     env.close()
 
 
-if __name__ == "__main__":
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--task", default="Mjlab-Cartpole-Swingup")
     parser.add_argument("--envs", type=int, default=64)
     parser.add_argument("--iterations", type=int, default=200)
     parser.add_argument("--seeds", type=int, default=3)
-    options, meter = parser.parse_args(), Meter()
+    options = parser.parse_args()
+    meter = Meter()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     steps = options.iterations * load_rl_cfg(options.task).num_steps_per_env
@@ -96,3 +101,7 @@ if __name__ == "__main__":
                 f"{trainer.__name__}, seed {seed}: return {mean:.1f}, {meter.outside:.1f} s",
                 flush=True,
             )
+
+
+if __name__ == "__main__":
+    main()

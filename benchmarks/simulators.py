@@ -1,27 +1,28 @@
 """Collection beside the simulator stepped alone, and with one Ray helper beside two.
 
-Name the parts to run: envpool, mujoco, newton, helpers. Each needs its extra; helpers needs ray.
+Each part needs the extra of its name, but helpers needs ray.
 """
 
+import argparse
 import os
 import statistics
-import sys
 import tempfile
-import time
 from functools import partial
 from importlib.util import find_spec
 from itertools import cycle
 from pathlib import Path
 
-import launching
 import numpy as np
 import torch
 import workloads
+from measuring import train_loop
+from measuring.rounds import interleave_calls
 from peers import stock
 from torchrl.envs import ExplorationType, set_exploration_type
 
 from torchrl_ext import SyncDataCollector, make_env, rollout, train
 
+WARM_UPS = 8
 ROUNDS = 100
 
 
@@ -33,20 +34,16 @@ def ours(name, num_envs, steps):
     return stock.collect(env, policy, steps, "cpu", cls=SyncDataCollector, fuse=True)
 
 
-def rate(run):
-    start = time.perf_counter()
-    return run() / (time.perf_counter() - start)
-
-
-def in_turns(title, run, other):
-    """Many short turns, and the median of their ratios: the machine's speed drifts."""
-    rates = [(rate(run), rate(other)) for _ in range(8 + ROUNDS)][8:]
-    low, median, high = statistics.quantiles(ours / theirs for ours, theirs in rates)
+def print_ratio(title, run, other):
+    """The median ratio of two rates, over many short interleaved rounds."""
+    rates = interleave_calls({"run": run, "other": other}, WARM_UPS, ROUNDS)
+    ratios = [above / below for above, below in zip(rates["run"], rates["other"], strict=True)]
+    low, median, high = statistics.quantiles(ratios)
     print(f"{title}: {median:.2f}x (quartiles {low:.2f}, {high:.2f})", flush=True)
 
 
 def compare(name, num_envs, steps, alone):
-    in_turns(f"{name}, {num_envs} envs", ours(name, num_envs, steps), alone())
+    print_ratio(f"{name}, {num_envs} envs", ours(name, num_envs, steps), alone())
 
 
 def envpool():
@@ -72,12 +69,13 @@ def mujoco():
         with set_exploration_type(ExplorationType.RANDOM):  # As a collector does.
             actions = rollout(env, 1024, policy, break_when_any_done=False)["action"].detach()
         worlds, controls = Batch(env.model, num_envs, 1), actions.transpose(0, 1).double().numpy()
-        written, turns = worlds.ctrl, cycle(np.split(controls, 16))
+        written = worlds.ctrl
+        chunks = cycle(np.split(controls, 16))
 
         def run():
             if worlds.time[0] > env.dt * env.max_episode_steps:
                 worlds.reset()
-            for control in next(turns):
+            for control in next(chunks):
                 written[:] = control
                 worlds.step(nstep=env.frame_skip)
             return 64 * num_envs
@@ -88,11 +86,14 @@ def mujoco():
         compare("mujoco:HalfCheetah", num_envs, 64, partial(alone, num_envs))
 
     def training(name):
-        return launching.iterations("ppo/halfcheetah", {"env.name": name, "device": "cpu"})
+        return train_loop.iterations("ppo/halfcheetah", {"env.name": name, "device": "cpu"})
 
-    for family in ["gym"] + ["envpool"] * bool(find_spec("envpool")):
+    families = ["gym"]
+    if find_spec("envpool"):
+        families.append("envpool")
+    for family in families:
         runs = training("mujoco:HalfCheetah"), training(f"{family}:HalfCheetah-v5")
-        in_turns(f"ppo/halfcheetah on mujoco:, over {family}:", *runs)
+        print_ratio(f"ppo/halfcheetah on mujoco:, over {family}:", *runs)
 
 
 def newton():
@@ -103,7 +104,10 @@ def newton():
         env = make_env(name, num_envs, seed=0)
         env.rollout(40, break_when_any_done=False)
         start = env.joint_q.clone(), env.joint_qd.clone()
-        forces = [env.act(env.action_spec.rand()) or env.joint_f.clone() for _ in range(8)]
+        forces = []
+        for _ in range(8):
+            env.act(env.action_spec.rand())
+            forces.append(env.joint_f.clone())
 
         def run():
             env.joint_q[:], env.joint_qd[:] = start
@@ -128,8 +132,10 @@ def helpers():
         "rollout_steps": 64,
         "total_frames": 4096 * 20,
         "algo.epochs": 1,
+        "eval": {"episodes": 1, "max_steps": 1},
+        "fuse": True,
+        "ray.learners": 1,
     }
-    settings |= {"eval": {"episodes": 1, "max_steps": 1}, "fuse": True, "ray.learners": 1}
     rates = []
     for count in (1, 2):
         with tempfile.TemporaryDirectory() as folder:
@@ -140,7 +146,17 @@ def helpers():
     print(f"Two helpers give {rates[1] / rates[0]:.2f}x the rate of one.")
 
 
-if __name__ == "__main__":
+PARTS = {"envpool": envpool, "mujoco": mujoco, "newton": newton, "helpers": helpers}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="+", choices=PARTS)
+    options = parser.parse_args()
     torch.set_num_threads(1)
-    for part in sys.argv[1:] or sys.exit(__doc__):
-        {"envpool": envpool, "mujoco": mujoco, "newton": newton, "helpers": helpers}[part]()
+    for part in options.parts:
+        PARTS[part]()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,4 +1,4 @@
-"""Steady-state frames per second, measured in turns in one run.
+"""Steady-state frames per second, measured in interleaved rounds in one process.
 
 The table "peers" puts ours beside other libraries, on one core. The table "threads" puts ours on
 several threads beside ours on one, and "busy" does that while another program spins on a core.
@@ -6,95 +6,27 @@ several threads beside ours on one, and "busy" does that while another program s
 
 import argparse
 import gc
-import itertools
 import logging
-import math
 import os
 import re
-import statistics
-import subprocess
-import sys
 import time
 import warnings
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
-import results
+from measuring import chart, results
+from measuring.cores import busy_core, confine, on_threads
+from measuring.rounds import (
+    FEWEST_ROUNDS,
+    ROUNDS,
+    WARM_UP_SECONDS,
+    WARM_UPS,
+    interleave,
+    set_up_all,
+)
 
-ROUNDS, FEWEST_ROUNDS, WARM_UPS = 15, 5, 8
-TURN_SECONDS, WARM_UP_SECONDS, ROW_SECONDS = 0.15, 2, 20
-
-
-def confine(threads):
-    """Hold this process and its children to some cores. JAX obeys nothing else."""
-    os.environ["OMP_NUM_THREADS"] = str(threads)
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-threads:])
-
-
-def warm_up(run, calls, seconds):
-    """At least `calls` and `seconds`. Slow work stops early.
-
-    Time is told by the fastest call, as the others may have compiled.
-    """
-    fastest = math.inf
-    for done in itertools.count(1):
-        start = time.perf_counter()
-        run()
-        fastest = min(fastest, time.perf_counter() - start)
-        spent = done * fastest
-        if (done >= calls and spent >= seconds) or (done > 2 and spent > WARM_UP_SECONDS):
-            return
-
-
-def set_up_all(contenders, warm_ups, seconds=0):
-    runs = {}
-    for name, set_up in contenders.items():
-        try:
-            warm_up(run := set_up(), warm_ups, seconds)
-            runs[name] = run
-        except Exception as error:
-            if name.startswith("ours"):
-                raise
-            reason = str(error).strip().partition("\n")[0]
-            print(f"  {name} is left out: {type(error).__name__}: {reason}")
-    return runs
-
-
-def take_turns(runs, synchronize, rounds, seconds=math.inf):
-    """Each one's rate in every round. After `seconds`, it stops once it has `FEWEST_ROUNDS`."""
-    rates, began = {name: [] for name in runs}, time.perf_counter()
-    for done in range(1, rounds + 1):
-        for name, run in runs.items():
-            work, start = 0, time.perf_counter()
-            while time.perf_counter() - start < TURN_SECONDS:
-                work += run()
-                synchronize()
-            rates[name].append(work / (time.perf_counter() - start))
-        if done >= FEWEST_ROUNDS and time.perf_counter() - began > seconds:
-            break
-    return rates
-
-
-def measure(contenders, synchronize, rounds=ROUNDS, warm_ups=WARM_UPS):
-    """The median rate of each contender."""
-    rates = take_turns(set_up_all(contenders, warm_ups), synchronize, rounds)
-    return {name: round(statistics.median(values)) for name, values in rates.items()}
-
-
-def on_threads(count, set_up):
-    """A contender that has this many threads whenever its turn comes."""
-    import torch
-
-    def run():
-        if torch.get_num_threads() != count:  # Setting it empties oneDNN's cache.
-            torch.set_num_threads(count)
-        return work()
-
-    torch.set_num_threads(count)
-    work = set_up()
-    return run
+ROW_SECONDS = 20  # After so long, a row makes do with fewer rounds.
 
 
 def parse():
@@ -103,7 +35,7 @@ def parse():
     add("table", nargs="?", choices=("peers", "threads", "busy"), default="peers")
     add("--device", default="cpu")
     add("--rows", default="", help="a pattern that the rows' titles must contain")
-    add("--peers", default="", help="a pattern for the names of those that run beside ours")
+    add("--peers", default="", help="a pattern that the peers' names must contain")
     add("--rounds", type=int, help=f"by default {ROUNDS}, or down to {FEWEST_ROUNDS} on slow rows")
     add("--out", type=Path, help="merge the results into this .json, and draw a chart beside it")
     options = parser.parse_args()
@@ -112,14 +44,51 @@ def parse():
     return options
 
 
-@contextmanager
-def busy_core():
-    spinner = subprocess.Popen([sys.executable, "-c", "while True: pass"])
-    try:
-        yield
-    finally:
-        spinner.kill()
-        spinner.wait()
+def beside_peers(row, pattern):
+    return {
+        name: set_up
+        for name, set_up in row.contenders.items()
+        if name == "ours" or re.search(pattern, name)
+    }
+
+
+def beside_one_thread(row, default_threads):
+    """Ours on each number of threads, and a matrix multiplication on one and on the default."""
+    from measuring import matmul
+
+    ours = row.contenders["ours"]
+    contenders = {"ours": partial(on_threads, 1, ours)}
+    for count in sorted({2, default_threads} - {1}):
+        name = f"ours, {count} threads"
+        if count == default_threads:
+            name += " (default)"
+        contenders[name] = partial(on_threads, count, ours)
+    contenders["matmul"] = partial(on_threads, 1, matmul.square)
+    contenders["matmul, threads"] = partial(on_threads, default_threads, matmul.square)
+    return contenders
+
+
+def time_row(contenders, peak, device, rounds):
+    """Each contender's rate in every round, and under "peak" the FLOP/s of `peak`, if given."""
+    runs, left_out = set_up_all(contenders, WARM_UPS, WARM_UP_SECONDS)
+    for message in left_out:
+        print(f"  {message}")
+    if peak:
+        runs["peak"] = peak
+    if rounds:
+        return interleave(runs, device.synchronize, rounds)
+    return interleave(runs, device.synchronize, ROUNDS, ROW_SECONDS)
+
+
+def summarize(rates, flops_per_frame):
+    peaks = rates.pop("peak", None)
+    serial = rates.pop("matmul", None)
+    parallel = rates.pop("matmul, threads", None)
+    summary = results.summarize(rates, peaks, flops_per_frame)
+    if serial and parallel:  # What the machine allows: virtual cores may be halves of one.
+        most_threads = list(summary)[-1]
+        summary[most_threads]["product_gain"] = results.ratios(parallel, serial)
+    return summary
 
 
 def main(options):
@@ -129,27 +98,19 @@ def main(options):
         os.environ.setdefault("GOMP_SPINCOUNT", "1000")  # As `torchrl-ext` does.
     if options.device == "cpu":
         os.environ["JAX_PLATFORMS"] = "cpu"
-    import products
     import torch
-    from rows import ROWS
+    from measuring import matmul
+    from measuring.speed_rows import ROWS
 
     from torchrl_ext import resolve_device
 
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    device, default_threads = resolve_device(options.device), torch.get_num_threads()
-    peak = products.fastest() if (options.table, device.kind) == ("peers", "cpu") else None
-    limits = (options.rounds, math.inf) if options.rounds else (ROUNDS, ROW_SECONDS)
-
-    def contenders(row):
-        if options.table == "peers":
-            return {n: c for n, c in row.items() if n == "ours" or re.search(options.peers, n)}
-        names = {1: "ours"}
-        for count in sorted({2, default_threads} - {1}):
-            names[count] = f"ours, {count} threads" + " (default)" * (count == default_threads)
-        ours = {name: partial(on_threads, count, row["ours"]) for count, name in names.items()}
-        sizes = {"product": 1, "product, threads": default_threads}
-        return ours | {name: partial(on_threads, n, products.square) for name, n in sizes.items()}
+    device = resolve_device(options.device)
+    default_threads = torch.get_num_threads()
+    peak = None
+    if options.table == "peers" and device.kind == "cpu":
+        peak = matmul.fastest()
 
     for title, make_row in ROWS.items():
         if not re.search(options.rows, title):
@@ -157,20 +118,20 @@ def main(options):
         print(title, flush=True)
         torch.compiler.reset()
         gc.collect()
-        row, began = make_row(str(device)), time.perf_counter()
-        runs = set_up_all(contenders(row.contenders), WARM_UPS, WARM_UP_SECONDS)
-        rates = take_turns(runs | ({"peak": peak} if peak else {}), device.synchronize, *limits)
-        del runs
-        scale = [rates.pop(name) for name in ("product, threads", "product") if name in rates]
-        summary = results.summarize(rates, rates.pop("peak", None), row.flops_per_frame)
-        if scale:  # What the machine allows: virtual cores may be halves of one.
-            summary[list(summary)[-1]]["product_gain"] = results.ratios(*scale)
+        row = make_row(str(device))
+        began = time.perf_counter()
+        if options.table == "peers":
+            contenders = beside_peers(row, options.peers)
+        else:
+            contenders = beside_one_thread(row, default_threads)
+        rates = time_row(contenders, peak, device, options.rounds)
+        summary = summarize(rates, row.flops_per_frame)
         results.show(summary)
         print(f"  {len(rates['ours'])} rounds, {time.perf_counter() - began:.0f} s", flush=True)
         if options.out:
             results.merge(options.out, str(device), options.table, title, summary, list(ROWS))
     if options.out and options.table == "peers":
-        results.draw(options.out)
+        chart.draw(options.out)
 
 
 if __name__ == "__main__":

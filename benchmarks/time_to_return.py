@@ -26,7 +26,9 @@ ACTIVATIONS = {"tanh": torch.nn.Tanh, "relu": torch.nn.ReLU, "elu": torch.nn.ELU
 
 class Clock:
     def __init__(self, mark):
-        self.mark, self.returns, self.start = mark, deque(maxlen=20), time.perf_counter()
+        self.mark = mark
+        self.returns = deque(maxlen=20)
+        self.start = time.perf_counter()
         self.seconds = self.frames = float("inf")
 
     def reached(self, returns, frames):
@@ -74,7 +76,7 @@ def stable_baselines3(preset, seed, clock):
     ).learn(config.total_frames, watch)
 
 
-if __name__ == "__main__":
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=3)
     seeds = range(parser.parse_args().seeds)
@@ -87,3 +89,7 @@ if __name__ == "__main__":
                 trainer(preset, seed, clocks[-1])
             results = ", ".join(f"{each.seconds:.1f} s at {each.frames:,}" for each in clocks)
             print(f"{preset} to {mark}, {trainer.__name__}: {results}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

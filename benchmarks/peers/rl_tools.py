@@ -12,7 +12,13 @@ _state = None
 
 def sac(task, width):
     """It updates once a step however many envs it has, so one env gives one update a frame."""
-    from tasks import BATCH_SIZE, BUFFER_FRAMES, OFF_POLICY_ENVS, OFF_POLICY_STEPS
+    # Not at the top, as it imports torch, and the other process imports this module too.
+    from workloads.training_tasks import (
+        BATCH_SIZE,
+        BUFFER_FRAMES,
+        OFF_POLICY_ENVS,
+        OFF_POLICY_STEPS,
+    )
 
     assert task.updates_per_frame == 1
     process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))

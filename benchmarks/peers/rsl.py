@@ -5,8 +5,8 @@ from contextlib import redirect_stdout
 
 from rsl_rl.env import VecEnv
 from rsl_rl.runners import OnPolicyRunner
-from tasks import EPOCHS, MINIBATCHES, STEPS, TIME_LIMIT, Bare
 from tensordict import TensorDict
+from workloads.training_tasks import EPOCHS, MINIBATCHES, STEPS, TIME_LIMIT, Bare
 
 
 class TaskEnv(VecEnv):

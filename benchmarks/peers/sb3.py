@@ -1,13 +1,13 @@
 """Stable-Baselines3."""
 
 import numpy as np
-import pixels
 import torch
 from gymnasium import spaces
 from stable_baselines3 import DQN, PPO, SAC
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecEnv
-from tasks import (
+from workloads import pixels
+from workloads.training_tasks import (
     BATCH_SIZE,
     BUFFER_FRAMES,
     EPOCHS,
@@ -100,7 +100,9 @@ def iterations(model):
 
 def learn(task, width, device, cls=None):
     frames = OFF_POLICY_ENVS * OFF_POLICY_STEPS
-    model = (cls or {"sac": SAC, "dqn": DQN}[task.algorithm])(
+    if cls is None:
+        cls = {"sac": SAC, "dqn": DQN}[task.algorithm]
+    model = cls(
         "MlpPolicy",
         make_vec_env(task.env, OFF_POLICY_ENVS),
         buffer_size=BUFFER_FRAMES,

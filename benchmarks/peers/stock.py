@@ -1,18 +1,18 @@
 """TorchRL as it ships."""
 
 import torch
-import wide
-from tasks import EPOCHS, MINIBATCHES, STEPS
+import workloads
 from torchrl.collectors import Collector
 from torchrl.modules import MLP, ValueOperator
 from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE
+from workloads.training_tasks import EPOCHS, MINIBATCHES, STEPS
 
 
 def placement(env, device):
-    """With an env on a card, everything stays there. Otherwise only the policy goes."""
-    on_card = env.device is not None and env.device.type != "cpu"
-    return {"device" if on_card else "policy_device": device}
+    """With an env on an accelerator, everything stays there. Otherwise only the policy goes."""
+    on_accelerator = env.device is not None and env.device.type != "cpu"
+    return {"device" if on_accelerator else "policy_device": device}
 
 
 def collect(env, policy, steps, device, cls=Collector, **options):
@@ -35,7 +35,7 @@ def collect_compiled(env, policy, steps, device):
 
 def ppo(task, num_envs, device, compiled=False):
     """`compiled` compiles what TorchRL's own scripts do: the policy, GAE and the update."""
-    actor = wide.policy(task.observations, task.actions, task.hidden).to(device)
+    actor = workloads.continuous_policy(task.observations, task.actions, task.hidden).to(device)
     network = MLP(task.observations, 1, num_cells=task.hidden, activation_class=torch.nn.Tanh)
     critic = ValueOperator(network, ["observation"]).to(device)
     env, frames = task.factory(num_envs, device), num_envs * STEPS

@@ -2,7 +2,6 @@
 
 import gymnasium
 import torch
-from tasks import BATCH_SIZE, BUFFER_FRAMES, OFF_POLICY_ENVS, OFF_POLICY_STEPS
 from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
 from torchrl.collectors import Collector
 from torchrl.data import LazyTensorStorage, ReplayBuffer
@@ -16,6 +15,7 @@ from torchrl.modules import (
     ValueOperator,
 )
 from torchrl.objectives import DQNLoss, SACLoss, SoftUpdate
+from workloads.training_tasks import BATCH_SIZE, BUFFER_FRAMES, OFF_POLICY_ENVS, OFF_POLICY_STEPS
 
 
 def learn(task, width, device, compiled=False):

@@ -4,9 +4,9 @@ import gc
 import sys
 from types import ModuleType
 
-import hardware_checks
 import pytest
 import torch
+from hardware_suite import rates, usage
 from support import npu_inductor
 from support.compare import assert_same, collect
 from support.envs import Steady
@@ -147,15 +147,15 @@ def test_doctor_checks_a_step_both_with_and_without_inductor(card, counts):
 @pytest.mark.usefixtures("fx_graphs_as_inductor")
 def test_each_rate_of_the_hardware_script_is_from_the_back_end_that_it_names(card, monkeypatch):
     def row():
-        ours = hardware_checks.ppo_row(card, 2)["ours"]
+        ours = rates.ppo_row(card, 2)["ours"]
         return {"ours": ours, "TorchRL": None, "JAX": None}
 
     for name, value in {"STEPS": 2, "EPOCHS": 1, "MINIBATCHES": 1}.items():
-        monkeypatch.setattr(f"launching.{name}", value)
-    monkeypatch.setattr(hardware_checks, "on_jax", lambda *_: None)
+        monkeypatch.setattr(f"measuring.train_loop.{name}", value)
+    monkeypatch.setattr(rates, "on_jax", lambda *_: None)
     # Each unfinished run keeps the device current until it is collected, in no fixed order.
     with card.activate():
-        ran = hardware_checks.compare(card, True, row())["ran"]
+        ran = rates.compare(card, True, row())["ran"]
         gc.collect()
     assert {name: list(each["programs"]) for name, each in ran.items()} == {
         "ours": ["inductor"],
@@ -166,4 +166,4 @@ def test_each_rate_of_the_hardware_script_is_from_the_back_end_that_it_names(car
 @pytest.mark.usefixtures("fx_graphs_as_inductor")
 def test_a_row_of_the_hardware_script_fails_on_another_back_end(card):
     with pytest.raises(RuntimeError, match="should run on the inductor back end.*eager"):
-        hardware_checks.prove(lambda: selftest.check_step(card), card, inductor=True)
+        usage.prove(lambda: selftest.check_step(card), card, inductor=True)

@@ -4,12 +4,12 @@ import math
 
 import pytest
 import torch
-import updates
 from support.scripts import returns_of
 from support.twins import Learner, batches, compare
 from tensordict import TensorDict
 from torch import optim
 from torchrl.modules import GRUModule, LSTMModule
+from workloads import updates
 
 from torchrl_ext import fuse
 from torchrl_ext.jit.calls import Calls

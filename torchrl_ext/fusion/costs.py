@@ -1,6 +1,6 @@
 """What things cost, estimated from counts, in microseconds of an ordinary core.
 
-No clock is read, so that runs reproduce. `benchmarks/auto.py` shows how well they decide.
+No clock is read, so that runs reproduce. `benchmarks/fuse_auto.py` shows how well they decide.
 """
 
 from __future__ import annotations

@@ -111,7 +111,7 @@ def test_processes_share_the_cache_on_disk_and_inductors_settings_stay(tmp_path)
 
 def test_launches_stay_few_and_every_kernel_compiles_for_an_h100(tmp_path):
     pytest.importorskip("triton")
-    output = finish(start(tmp_path, ROOT / "benchmarks/launches.py", "--json", "--compile"))
+    output = finish(start(tmp_path, ROOT / "benchmarks/kernel_launches.py", "--json", "--compile"))
     limits = {"cartpole": 22, "pendulum": 22, "wide": 24, "ppo_update": 50, "sac_update": 115}
     counts = json.loads(output.splitlines()[-1])
     assert counts.keys() == limits.keys()

@@ -3,9 +3,9 @@
 import re
 from functools import partial
 
-import launches
 import pytest
 import torch
+from measuring import launches
 from support.graphs import fused_rows
 
 from torchrl_ext.devices.mps import KERNEL_BUFFERS, Mps

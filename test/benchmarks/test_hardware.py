@@ -7,13 +7,13 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import hardware
-import hardware_jobs
 import pytest
+from hardware_suite import jobs
 from support.launch import start, wait_for
 
 from torchrl_ext.devices import selftest, traps
 
-# In place of hardware_checks.py. Each section has three checks, and the second does `TROUBLE`.
+# In place of worker.py. Each section has three checks, and the second does `TROUBLE`.
 CHECKS = """
 import json, os, sys, time
 task = json.loads(sys.argv[1])
@@ -51,11 +51,11 @@ def write_checks(folder, trouble="pass", devices=CPU, unusable=()):
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     def run(*arguments, **machine):
-        monkeypatch.setattr(hardware_jobs, "CHECKS", write_checks(tmp_path, **machine))
+        monkeypatch.setattr(jobs, "WORKER", write_checks(tmp_path, **machine))
         status = hardware.main(["--out", str(tmp_path / "report.json"), *arguments])
         return status, json.loads((tmp_path / "report.json").read_text())
 
-    monkeypatch.setattr(hardware_jobs, "POLL_SECONDS", 0.01)
+    monkeypatch.setattr(jobs, "POLL_SECONDS", 0.01)
     monkeypatch.delenv("CUDA_STAND_IN", raising=False)
     return run
 
@@ -72,15 +72,15 @@ def test_a_crash_in_one_check_loses_no_other(run):
 
 def test_what_the_time_limit_cuts_off_is_unfinished(tmp_path, monkeypatch):
     def advance_the_clock():
-        if "second" in jobs[0].checks:
+        if "second" in queue[0].checks:
             clock.monotonic = lambda: 2
 
-    clock = SimpleNamespace(monotonic=lambda: 0, sleep=hardware_jobs.time.sleep)
-    monkeypatch.setattr(hardware_jobs, "time", clock)
-    monkeypatch.setattr(hardware_jobs, "CHECKS", write_checks(tmp_path, "time.sleep(600)"))
-    jobs = [hardware_jobs.Job(name, "cpu", {}, tmp_path, hardware.environment()) for name in "ab"]
-    hardware_jobs.run_jobs(jobs, 1, 1, advance_the_clock)
-    assert {name: check["status"] for job in jobs for name, check in job.checks.items()} == {
+    clock = SimpleNamespace(monotonic=lambda: 0, sleep=jobs.time.sleep)
+    monkeypatch.setattr(jobs, "time", clock)
+    monkeypatch.setattr(jobs, "WORKER", write_checks(tmp_path, "time.sleep(600)"))
+    queue = [jobs.Job(name, "cpu", {}, tmp_path, hardware.environment()) for name in "ab"]
+    jobs.run_jobs(queue, 1, 1, advance_the_clock)
+    assert {name: check["status"] for job in queue for name, check in job.checks.items()} == {
         "first": "passed",
         "second": "unfinished",
         "the remaining checks of a": "unfinished",
@@ -95,9 +95,10 @@ def test_the_report_of_a_run_that_is_stopped_has_all_that_was_done(tmp_path, num
 
     path, checks = tmp_path / "hardware-report.json", write_checks(tmp_path, "time.sleep(600)")
     code = f"""
-import hardware, hardware_jobs, signal
+import hardware, signal
+from hardware_suite import jobs
 signal.signal(signal.SIGINT, signal.default_int_handler)
-hardware_jobs.CHECKS = {str(checks)!r}
+jobs.WORKER = {str(checks)!r}
 raise SystemExit(hardware.main(["--only", "basics", "rates"]))
 """
     process = start(tmp_path, "-c", code)

@@ -1,15 +1,12 @@
-"""The FLOPs of matrix products: how many a frame needs, and how many a second a core can do.
+"""How many FLOPs of matrix multiplications a frame needs.
 
-A network is a list of the multiplications that each of its layers does for one frame. Only the
-products that an algorithm cannot do without are counted, the same for every contender.
+A network is a list of the scalar multiplications that each of its layers does for one frame. Only
+what an algorithm cannot do without is counted, the same for every contender.
 """
 
-import time
 from itertools import pairwise
 
-import numpy as np
-import torch
-from tasks import BATCH_SIZE, EPOCHS
+from workloads.training_tasks import BATCH_SIZE, EPOCHS
 
 
 def mlp(*widths):
@@ -48,26 +45,3 @@ def off_policy(task, width):
         actor = mlp(task.observations, width, width, task.actions)
         update = training(actor) + 2 * forward(actor)  # Double DQN's target takes two passes.
     return forward(actor) + task.updates_per_frame * BATCH_SIZE * update
-
-
-def square(matmul=torch.matmul, convert=torch.as_tensor, size=1024):
-    """A function that multiplies two float32 matrices, and returns its FLOPs."""
-    left, right, out = (convert(torch.rand(size, size)) for _ in range(3))
-
-    def run():
-        matmul(left, right, out=out)
-        return 2 * size**3
-
-    return run
-
-
-def fastest():
-    """The `square`, of torch's and NumPy's at some sizes, that does most in a second."""
-
-    def rate(run):
-        start = time.perf_counter()
-        return run() / (time.perf_counter() - start)
-
-    libraries = ((torch.matmul, torch.as_tensor), (np.matmul, torch.Tensor.numpy))
-    runs = [square(*library, size) for library in libraries for size in (384, 768, 1536)]
-    return max(runs, key=lambda run: max(rate(run) for _ in range(4)))

@@ -4,7 +4,10 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-FRAMES, SIDE, CELL, ACTIONS = 4, 84, 4, 3
+FRAMES = 4
+SIDE = 84  # Of a frame, in pixels.
+CELL = 4  # The side of the ball and of the paddle.
+ACTIONS = 3
 ENVS, STEPS = 8, 128  # As in `ppo/atari`.
 
 
@@ -17,7 +20,8 @@ class Catch(gymnasium.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.height, (self.ball, self.paddle) = 0, self.np_random.integers(self.last + 1, size=2)
+        self.height = 0
+        self.ball, self.paddle = self.np_random.integers(self.last + 1, size=2)
         self.frames = np.stack([self.draw()] * FRAMES)
         return self.frames, {}
 

@@ -1,8 +1,7 @@
-"""Reference workloads for the speed targets.
+"""Batched envs in torch.
 
-They are written the way a TorchRL user writes them: plain `EnvBase` subclasses, stock
-transforms and stock policy modules, with nothing from `torchrl_ext`. The collector has to be
-fast on them as they stand.
+The trainer loads this file by its path, as `py:FILE:NAME`, in processes that may not find the other
+benchmark modules. So it imports none of them.
 """
 
 from __future__ import annotations
@@ -11,11 +10,8 @@ import math
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-from tensordict.nn import NormalParamExtractor, TensorDictModule
-from torch import nn
 from torchrl.data import Bounded, Categorical, Composite, Unbounded
 from torchrl.envs import Compose, EnvBase, RewardSum, StepCounter, TransformedEnv
-from torchrl.modules import MLP, ProbabilisticActor, TanhNormal
 
 
 class StatefulEnv(EnvBase):
@@ -104,6 +100,25 @@ class Pendulum(StatefulEnv):
         return self.transition(-cost, torch.zeros_like(cost, dtype=torch.bool))
 
 
+class Wide(StatefulEnv):
+    """48 observations and 12 actions, as of a robot. It is cheap, so networks decide the speed."""
+
+    def __init__(self, num_envs: int, device: str = "cpu") -> None:
+        super().__init__(num_envs, 48, device)
+        self.action_spec = Bounded(-1.0, 1.0, (num_envs, 12))
+
+    def draw_state(self) -> torch.Tensor:
+        return torch.rand(*self.batch_size, 48, device=self.device) - 0.5
+
+    def observe(self) -> torch.Tensor:
+        return self.state.clone()
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        self.state = 0.95 * self.state + 0.05 * torch.cat([tensordict["action"]] * 4, -1)
+        cost = self.state.square().mean(-1)
+        return self.transition(-cost, torch.zeros_like(cost, dtype=torch.bool))
+
+
 def with_episode_stats(env: EnvBase, max_steps: int | None) -> TransformedEnv:
     return TransformedEnv(env, Compose(StepCounter(max_steps), RewardSum()))
 
@@ -116,24 +131,5 @@ def pendulum(num_envs: int, device: str = "cpu") -> TransformedEnv:
     return with_episode_stats(Pendulum(num_envs, device), 200)
 
 
-def mlp(inputs: int, outputs: int) -> nn.Module:
-    return MLP(inputs, outputs, num_cells=[64, 64], activation_class=nn.Tanh)
-
-
-def discrete_policy(obs_size: int = 4, actions: int = 2) -> ProbabilisticActor:
-    return ProbabilisticActor(
-        TensorDictModule(mlp(obs_size, actions), ["observation"], ["logits"]),
-        in_keys=["logits"],
-        distribution_class=torch.distributions.Categorical,
-        return_log_prob=True,
-    )
-
-
-def continuous_policy(obs_size: int = 3, actions: int = 1) -> ProbabilisticActor:
-    network = nn.Sequential(mlp(obs_size, 2 * actions), NormalParamExtractor())
-    return ProbabilisticActor(
-        TensorDictModule(network, ["observation"], ["loc", "scale"]),
-        in_keys=["loc", "scale"],
-        distribution_class=TanhNormal,
-        return_log_prob=True,
-    )
+def wide(num_envs: int, device: str = "cpu") -> TransformedEnv:
+    return with_episode_stats(Wide(num_envs, device), 200)

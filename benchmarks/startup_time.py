@@ -1,12 +1,11 @@
 """What tracing and compiling cost at the start, each case in a fresh process."""
 
-import os
-import subprocess
-import sys
+import argparse
 import tempfile
 import time
 
-from speed import confine
+from measuring.cores import confine
+from measuring.processes import call_in_fresh_process
 
 
 def collect(seed):
@@ -26,9 +25,9 @@ def collect(seed):
 
 
 def learn(seed):
-    """The same for the first iteration of PPO."""
-    import launching
-    import tasks
+    """Seconds from the end of the imports to the end of PPO's first iteration."""
+    from measuring import train_loop
+    from workloads import training_tasks
 
     from torchrl_ext import resolve_device
     from torchrl_ext.config.loading import load_config
@@ -38,31 +37,22 @@ def learn(seed):
 
     start = time.perf_counter()
     settings = {
-        **launching.task_settings(tasks.PENDULUM, 64),
+        **train_loop.task_settings(training_tasks.PENDULUM, 64),
         "seed": seed,
         "algo.lr": 1e-4 * (1 + seed),
     }
-    Learner(load_config("ppo", settings.items()), Ranks(resolve_device("cpu")), None).iterate(
-        StopRequest()
-    )
+    config = load_config("ppo", settings.items())
+    Learner(config, Ranks(resolve_device("cpu")), None).iterate(StopRequest())
     return time.perf_counter() - start
 
 
-def fresh(call, cache, module="startup"):
-    command = [sys.executable, "-c", f"import {module}; print({module}.{call})"]
-    environment = {**os.environ, "TORCHRL_EXT_CACHE": cache}
-    options = {"cwd": os.path.dirname(__file__), "env": environment, "stderr": subprocess.DEVNULL}
-    return float(subprocess.check_output(command, **options))
-
-
 def main():
+    argparse.ArgumentParser(description=__doc__).parse_args()
     confine(1)
-    for title, call in (
-        ("First batch", "collect({})"),
-        ("First PPO iteration", "learn({})"),
-    ):
+    for title, function in {"First batch": collect, "First PPO iteration": learn}.items():
         with tempfile.TemporaryDirectory() as cache:
-            cold, warm = (fresh(call.format(seed), cache) for seed in (0, 1))
+            cold = call_in_fresh_process(function, 0, cache=cache)
+            warm = call_in_fresh_process(function, 1, cache=cache)
         print(
             f"{title}: {cold:.1f} s cold, {warm:.1f} s from the cache with another seed", flush=True
         )

@@ -4,6 +4,7 @@ from collections import Counter
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
+from torchrl_ext.devices import CPU
 from torchrl_ext.devices.accelerator import Accelerator
 from torchrl_ext.fusion.runtime.device_graph import DeviceGraphProgram
 from torchrl_ext.fusion.runtime.program import Program
@@ -72,3 +73,21 @@ class Usage:
             return replay
 
         return counted
+
+
+def fastest_backend(device, inductor=True):
+    if device == CPU:
+        return "cpp"
+    return "inductor" if inductor and device.has_inductor() else "eager"
+
+
+def prove(check, device, inductor):
+    """Run a check, and add to its result which back ends it ran on."""
+    with Usage().watching() as usage:
+        result = check() or {}
+    expected = fastest_backend(device, inductor)
+    # What is too short to repay compiling, such as an evaluation, runs on torch's own kernels.
+    problem = usage.problem(expected, device.can_capture, besides=["eager"])
+    if problem:
+        raise RuntimeError(problem)
+    return {**result, "ran": usage.describe()}

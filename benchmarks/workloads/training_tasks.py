@@ -1,13 +1,23 @@
-"""What the training rows train on, for every contender."""
+"""The tasks and settings that every contender in a training benchmark trains with."""
 
 from typing import NamedTuple
 
 import torch
-import wide
-import workloads
 from tensordict import TensorDict
 
-STEPS, EPOCHS, MINIBATCHES, TIME_LIMIT = 32, 4, 4, 200
+from workloads import policies, torch_envs
+
+# PPO.
+STEPS = 32
+EPOCHS = 4
+MINIBATCHES = 4
+TIME_LIMIT = 200
+
+# SAC and DQN.
+BATCH_SIZE = 256
+OFF_POLICY_ENVS = 4
+OFF_POLICY_STEPS = 16
+BUFFER_FRAMES = 100_000
 
 
 class Task(NamedTuple):
@@ -18,10 +28,8 @@ class Task(NamedTuple):
     hidden: list
 
 
-PENDULUM = Task(workloads.pendulum, workloads.Pendulum, 3, 1, [64, 64])
-WIDE = Task(wide.wide, wide.Wide, 48, 12, wide.HIDDEN)
-
-BATCH_SIZE, OFF_POLICY_ENVS, OFF_POLICY_STEPS, BUFFER_FRAMES = 256, 4, 16, 100_000
+PENDULUM = Task(torch_envs.pendulum, torch_envs.Pendulum, 3, 1, policies.HIDDEN)
+WIDE = Task(torch_envs.wide, torch_envs.Wide, 48, 12, policies.WIDE_HIDDEN)
 
 
 class OffPolicyTask(NamedTuple):

@@ -6,6 +6,7 @@ Runs that are already finished in the folder are not run again.
 import argparse
 import io
 import json
+import math
 import re
 import statistics
 from contextlib import redirect_stdout
@@ -36,21 +37,24 @@ def result(preset, seed, folder):
 def draw(axes, preset, runs):
     for summary, rows in runs:
         reports = Reports(summary["frames"]).add_all(rows)
-        curve = [r["frames"] / 1000 for r in reports], [r["episode_return"] for r in reports]
-        axes.plot(*curve, color="C0", alpha=0.5, lw=1)
+        frames = [report["frames"] / 1000 for report in reports]
+        returns = [report["episode_return"] for report in reports]
+        axes.plot(frames, returns, color="C0", alpha=0.5, lw=1)
     axes.set(title=preset, xlabel="thousand frames")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--presets", default="", help="a pattern that their names must contain")
-    parser.add_argument("--out", type=Path, default=Path("returns.png"))
+    parser.add_argument("folder", type=Path, help="where the runs are kept")
+    parser.add_argument(
+        "--presets", default="", help="a pattern that the presets' names must contain"
+    )
+    parser.add_argument("--out", type=Path, default=Path("returns.png"), help="the chart")
     options = parser.parse_args()
     torch.set_num_threads(1)
     chosen = [preset for preset in SEEDS if re.search(options.presets, preset)]
     print("| Preset | Seeds | Median | Worst | Best |\n|---|---|---|---|---|")
-    with plot(options.out, -(-len(chosen) // 3), 3, (11, 7.5)) as grid:
+    with plot(options.out, math.ceil(len(chosen) / 3), 3, (11, 7.5)) as grid:
         for axes, preset in zip(grid, chosen, strict=False):
             seeds = range(FIRST_SEED, FIRST_SEED + SEEDS[preset])
             runs = [result(preset, seed, options.folder) for seed in seeds]

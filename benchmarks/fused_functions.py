@@ -6,15 +6,16 @@ import itertools
 import tempfile
 import time
 
-from speed import confine, measure
-from startup import fresh
+from measuring.cores import confine
+from measuring.processes import call_in_fresh_process
+from measuring.rounds import median_rates
 
-MANY = 32
+MANY = 32  # The updates in one call of `map`.
 
 
 def contenders(name, width, device, with_compile):
     import torch
-    import updates
+    from workloads import updates
 
     from torchrl_ext import fuse
 
@@ -39,12 +40,14 @@ def contenders(name, width, device, with_compile):
         update, rows = fuse(update), torch.stack(batches)
         return lambda: len(update.map(rows))
 
-    return {
+    entries = {
         "plain": lambda: one_a_call(lambda update: update),
         "ours": lambda: one_a_call(fuse),
         "ours with map": many_a_call,
-        **({"torch.compile": lambda: one_a_call(torch.compile)} if with_compile else {}),
     }
+    if with_compile:
+        entries["torch.compile"] = lambda: one_a_call(torch.compile)
+    return entries
 
 
 def acting(name):
@@ -78,12 +81,13 @@ def acting(name):
 
 def first_calls(name):
     """Seconds for three calls. The first fills the optimiser's state, and the second compiles."""
-    import updates
+    from workloads import updates
 
     from torchrl_ext import fuse
 
     update, draw, _ = updates.build(name, 64)
-    start, update = time.perf_counter(), fuse(update)
+    start = time.perf_counter()
+    update = fuse(update)
     for _ in range(3):
         update(draw())
     assert update.plan.compiled
@@ -97,25 +101,26 @@ def main():
     options = parser.parse_args()
     confine(1)
     import torch
-    import updates
+    from workloads import updates
 
     from torchrl_ext import resolve_device
 
     device = resolve_device(options.device)
     for name in ("network", "Stable-Baselines3"):
         if name == "network" or importlib.util.find_spec("stable_baselines3"):
-            rates = measure(acting(name), device.synchronize, warm_ups=30)
+            rates = median_rates(acting(name), device.synchronize, warm_ups=30)
             print(f"one action, {name}: {rates['ours'] / rates['plain']:.1f}x", flush=True)
     for width, name in itertools.product((64, 256), updates.BATCH):
         torch.compiler.reset()  # Past its limit of recompilations, it would run the plain function.
         entries = contenders(name, width, device.torch, not options.no_compile)
-        rates = measure(entries, device.synchronize)
+        rates = median_rates(entries, device.synchronize)
         plain = rates.pop("plain")
         ratios = ", ".join(f"{who} {rate / plain:.1f}x" for who, rate in rates.items())
         print(f"{name}, {width} wide: {ratios}", flush=True)
     for name in updates.BATCH:
         with tempfile.TemporaryDirectory() as cache:
-            cold, warm = (fresh(f"first_calls({name!r})", cache, "functions") for _ in range(2))
+            cold = call_in_fresh_process(first_calls, name, cache=cache)
+            warm = call_in_fresh_process(first_calls, name, cache=cache)
         print(f"{name}, first calls: {cold:.1f} s cold, {warm:.1f} s from the cache", flush=True)
 
 

@@ -9,7 +9,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-CHECKS = Path(__file__).absolute().with_name("hardware_checks.py")
+WORKER = Path(__file__).absolute().with_name("worker.py")
+ADVICE = WORKER.with_name("advice.py")
 POLL_SECONDS = 0.2
 
 
@@ -17,7 +18,7 @@ class Job:
     """One section on one device. After a check that fails or crashes, a new process goes on.
 
     Args:
-        section: Its name in hardware_checks.py.
+        section: Its name in worker.py.
         device: The name of the device.
         flags: The other arguments of that script.
         folder: For its files.
@@ -35,7 +36,9 @@ class Job:
         self._output = self._progress.with_suffix(".log")
         self._task = {"section": section, "device": device, "progress": str(self._progress)}
         self._task |= {"parent": os.getpid(), **flags}
-        self._environment, self._process, self._checks_before = environment, None, 0
+        self._environment = environment
+        self._process = None
+        self._checks_before = 0
 
     @property
     def started(self):
@@ -46,7 +49,7 @@ class Job:
         self._progress.touch()
         with self._output.open("wb") as output:
             self._process = subprocess.Popen(
-                [sys.executable, CHECKS, json.dumps(self._task)],
+                [sys.executable, WORKER, json.dumps(self._task)],
                 env=self._environment,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -94,13 +97,21 @@ class Job:
 
     def _end(self, status, why):
         self._close_running(status, why)
-        name = f"the {'remaining ' if self.checks else ''}checks of {self.section}"
+        which = "the remaining checks" if self.checks else "the checks"
+        name = f"{which} of {self.section}"
         self.checks[name] = {"check": name, "status": status, "reason": self._after_output(why)}
         self.done = True
 
     def _after_output(self, why):
         output = self._output.read_text(errors="replace") if self.started else ""
         return f"{output[-4000:]}\n{why}".lstrip()
+
+
+def advice_on(error, environment):
+    """What to do about the known traps on this machine, given the text of an error or None."""
+    command = [sys.executable, ADVICE]
+    output = subprocess.check_output(command, input=json.dumps(error), env=environment, text=True)
+    return json.loads(output)
 
 
 def run_jobs(jobs, workers, deadline, on_progress):

@@ -1,15 +1,12 @@
-"""Runs `torchrl-ext train`: whole, as a user would, or one iteration at a time."""
+"""Runs the loop of `torchrl-ext train` in this process, one iteration at a time."""
 
+import inspect
 import io
-import json
-import subprocess
-import sys
 import tempfile
 import weakref
 from contextlib import closing, redirect_stdout
-from pathlib import Path
 
-from tasks import EPOCHS, MINIBATCHES, STEPS
+from workloads.training_tasks import EPOCHS, MINIBATCHES, STEPS
 
 from torchrl_ext.config.loading import load_config
 from torchrl_ext.training import events, loop
@@ -18,7 +15,8 @@ from torchrl_ext.training.writer import RunWriter
 
 
 def task_settings(task, num_envs):
-    source = Path(sys.modules[task.factory.__module__].__file__)
+    """The settings that train PPO on one of `workloads.training_tasks`."""
+    source = inspect.getfile(task.factory)
     return {
         "env.name": f"py:{source}:{task.factory.__name__}",
         "env.num_envs": num_envs,
@@ -27,19 +25,6 @@ def task_settings(task, num_envs):
         "algo.minibatches": MINIBATCHES,
         "model.hidden": task.hidden,
     }
-
-
-def train(preset, settings):
-    """The summary of a run, with its `metrics` as lines of CSV."""
-    with tempfile.TemporaryDirectory() as folder:
-        settings = {"eval.episodes": 1, "eval.max_steps": 1, **settings, "run_dir": folder}
-        words = [f"{key}={value}" for key, value in settings.items()]
-        command = [sys.executable, "-m", "torchrl_ext", "train", preset, *words]
-        done = subprocess.run(command, capture_output=True, text=True)
-        if done.returncode:
-            raise RuntimeError(done.stderr)
-        summary = json.loads(Path(folder, "summary.json").read_text())
-        return {**summary, "metrics": Path(folder, "metrics.csv").read_text().splitlines()}
 
 
 def iterations(preset, settings):

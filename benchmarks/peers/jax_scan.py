@@ -5,7 +5,7 @@ from itertools import pairwise
 import jax
 import jax.numpy as jnp
 from jax import lax, random
-from tasks import EPOCHS, MINIBATCHES, STEPS, TIME_LIMIT
+from workloads.training_tasks import EPOCHS, MINIBATCHES, STEPS, TIME_LIMIT
 
 
 def layers(key, sizes):
@@ -68,9 +68,8 @@ def observe(state):
 
 
 def log_prob(weights, mean, action):
-    return (-0.5 * ((action - mean) / jnp.exp(weights["log_std"])) ** 2 - weights["log_std"]).sum(
-        -1
-    )
+    standardized = (action - mean) / jnp.exp(weights["log_std"])
+    return (-0.5 * standardized**2 - weights["log_std"]).sum(-1)
 
 
 def pendulum_step(weights, carry, _):

@@ -1,11 +1,12 @@
 """Weak scaling: two ranks on two cores against one rank on one core, with the same work each.
 
-    torchrun --standalone --nproc_per_node 2 benchmarks/scaling.py
+    torchrun --standalone --nproc_per_node 2 benchmarks/rank_scaling.py
 
-The settings take turns, so that a drift in the machine's speed meets all alike. Two learners that
-exchange nothing show what the machine allows: its cores may slow each other.
+The settings run in interleaved rounds, so that a drift in the machine's speed meets all alike. Two
+learners that exchange nothing show what the machine allows: its cores may slow each other.
 """
 
+import argparse
 import dataclasses
 import os
 import statistics
@@ -13,29 +14,31 @@ import time
 from collections import Counter, defaultdict
 from unittest import mock
 
-import launching
-import tasks
 import torch.distributed as dist
+from measuring import train_loop
+from workloads import training_tasks
 
 from torchrl_ext.config.loading import load_config
 from torchrl_ext.distributed import Ranks, join_ranks
 from torchrl_ext.training.learner import Learner
 from torchrl_ext.training.signals import StopRequest
 
-ROUNDS, ITERATIONS = 40, 3
+ROUNDS = 40
+ITERATIONS = 3  # Of each setting in a round.
 WORK = {
     "HalfCheetah": ("ppo/halfcheetah", {}),
-    "pendulum, 1024 envs": ("ppo", launching.task_settings(tasks.PENDULUM, 1024)),
+    "pendulum, 1024 envs": ("ppo", train_loop.task_settings(training_tasks.PENDULUM, 1024)),
 }
 
 
-def turn(learner):
+def rate_of(learner):
     """Frames per second over some iterations. Without a learner, this rank sleeps meanwhile."""
     dist.barrier()
     frames, start = 0, time.perf_counter()
-    for _ in range(ITERATIONS if learner else 0):
-        learner.iterate(StopRequest())
-        frames += learner.batch_frames
+    if learner is not None:
+        for _ in range(ITERATIONS):
+            learner.iterate(StopRequest())
+            frames += learner.batch_frames
     rate = frames / (time.perf_counter() - start)
     dist.barrier()
     return rate
@@ -53,15 +56,16 @@ def traffic(config, ranks):
 def compare(title, config, ranks):
     single, joined = Learner(config, Ranks(ranks.device), None), Learner(config, ranks, None)
     for learner in (single, joined):
-        turn(learner)
+        rate_of(learner)
     rates = defaultdict(list)
     for index in range(ROUNDS):
         own = {
-            "alone": turn(single if index % ranks.world_size == ranks.rank else None),
-            "joined": turn(joined) / ranks.world_size,
-            "apart": turn(single),
+            "alone": rate_of(single if index % ranks.world_size == ranks.rank else None),
+            "joined": rate_of(joined) / ranks.world_size,
+            "apart": rate_of(single),
         }
-        dist.all_gather_object(everyones := [None] * ranks.world_size, own)
+        everyones = [None] * ranks.world_size
+        dist.all_gather_object(everyones, own)
         for name in own:
             rates[name].append(sum(each[name] for each in everyones))
 
@@ -77,7 +81,9 @@ def compare(title, config, ranks):
         print(f"  all-reduces by their bytes: {sizes}", flush=True)
 
 
-if __name__ == "__main__":
+def main():
+    layout = argparse.RawDescriptionHelpFormatter
+    argparse.ArgumentParser(description=__doc__, formatter_class=layout).parse_args()
     with join_ranks("cpu") as ranks:
         if ranks.world_size == 1:
             raise SystemExit(__doc__)
@@ -85,3 +91,7 @@ if __name__ == "__main__":
         for title, (preset, settings) in WORK.items():
             settings = {**settings, "fuse": True, "total_frames": 10**9}
             compare(title, load_config(preset, settings.items()), ranks)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,24 +1,17 @@
-"""The rows of the speed table.
-
-A contender is a function that sets it up. That returns `run()`, which does some work and returns
-the frames in it.
-"""
+"""The rows of the speed table: for each workload, its contenders and the FLOPs of a frame."""
 
 from functools import partial
 from importlib import import_module
 from typing import NamedTuple
 
 import gymnasium
-import launching
 import numpy as np
-import pixels
-import products
-import tasks
-import wide
 import workloads
 from peers import stock
 from torchrl.envs import Compose, DoubleToFloat, GymEnv, GymWrapper, RewardSum, StepCounter
+from workloads import pixels, policies, training_tasks
 
+from measuring import flops, train_loop
 from torchrl_ext import SyncDataCollector, make_env
 from torchrl_ext.devices import CPU
 
@@ -46,14 +39,14 @@ def collection(make, policy, widths, num_envs, device):
         "TorchRL": contender(stock.collect),
         "TorchRL compiled": contender(stock.collect_compiled),
     }
-    return Row(contenders, products.forward(products.mlp(*widths)))
+    return Row(contenders, flops.forward(flops.mlp(*widths)))
 
 
 def cartpole(num_envs, device):
     row = collection(
         workloads.cartpole, workloads.discrete_policy, (4, 64, 64, 2), num_envs, device
     )
-    row.contenders["JAX"] = peer("scan.collect_cartpole", num_envs, STEPS)
+    row.contenders["JAX"] = peer("jax_scan.collect_cartpole", num_envs, STEPS)
     return row
 
 
@@ -84,35 +77,38 @@ def gym(name, observations, actions, num_envs, device):
         "ours, make_env": contender(ours, partial(make_env, name, num_envs)),
         "TorchRL": contender(stock.collect, wrapped),
         "SB3": peer("sb3.collect", name, num_envs, steps, device),
-        **({"simulator alone": alone} if num_envs > 1 else {}),
     }
-    return Row(contenders, products.forward(products.mlp(observations, 64, 64, 2 * actions)))
+    if num_envs > 1:
+        contenders["simulator alone"] = alone
+    return Row(contenders, flops.forward(flops.mlp(observations, 64, 64, 2 * actions)))
 
 
 def trainers(preset, settings, device, bfloat16=False):
     """Our contenders in a training row."""
     settings = {**settings, "device": device, "fuse": True}
-    bfloat16 = bfloat16 and not (device == "cpu" and CPU.emulates_bfloat16())
-    precisions = {"ours": "float32"} | ({"ours, bfloat16": "bfloat16"} if bfloat16 else {})
+    precisions = {"ours": "float32"}
+    if bfloat16 and not (device == "cpu" and CPU.emulates_bfloat16()):
+        precisions["ours, bfloat16"] = "bfloat16"
     return {
-        name: partial(launching.iterations, preset, {**settings, "precision": precision})
+        name: partial(train_loop.iterations, preset, {**settings, "precision": precision})
         for name, precision in precisions.items()
     }
 
 
 def ppo(task, num_envs, device, bfloat16=False):
     contenders = {
-        **trainers("ppo", launching.task_settings(task, num_envs), device, bfloat16),
+        **trainers("ppo", train_loop.task_settings(task, num_envs), device, bfloat16),
         "TorchRL": partial(stock.ppo, task, num_envs, device),
         "TorchRL compiled": partial(stock.ppo, task, num_envs, device, compiled=True),
         "SB3": peer("sb3.ppo", task, num_envs, device),
         "RSL-RL": peer("rsl.ppo", task, num_envs, device),
         "RSL-RL compiled": peer("rsl.ppo", task, num_envs, device, "default"),
     }
-    if task is tasks.PENDULUM:
-        contenders["JAX"] = peer("scan.ppo_pendulum", num_envs)
-    networks = (products.mlp(task.observations, *task.hidden, n) for n in (task.actions, 1))
-    return Row(contenders, products.ppo(*networks))
+    if task is training_tasks.PENDULUM:
+        contenders["JAX"] = peer("jax_scan.ppo_pendulum", num_envs)
+    actor = flops.mlp(task.observations, *task.hidden, task.actions)
+    critic = flops.mlp(task.observations, *task.hidden, 1)
+    return Row(contenders, flops.ppo(actor, critic))
 
 
 def ppo_from_pixels(device):
@@ -120,22 +116,22 @@ def ppo_from_pixels(device):
         "env.name": "gym:Catch-v0",
         "env.num_envs": pixels.ENVS,
         "rollout_steps": pixels.STEPS,
-        "algo.epochs": tasks.EPOCHS,
-        "algo.minibatches": tasks.MINIBATCHES,
+        "algo.epochs": training_tasks.EPOCHS,
+        "algo.minibatches": training_tasks.MINIBATCHES,
     }
     contenders = trainers("ppo/atari", settings, device)
     contenders["SB3"] = peer("sb3.ppo_from_pixels", device)
-    network = products.nature_cnn(pixels.FRAMES, pixels.SIDE, pixels.ACTIONS + 1)
-    return Row(contenders, products.ppo(network))
+    network = flops.nature_cnn(pixels.FRAMES, pixels.SIDE, pixels.ACTIONS + 1)
+    return Row(contenders, flops.ppo(network))
 
 
 def off_policy(task, width, device, bfloat16=False):
     settings = {
         "env.name": task.env,
-        "env.num_envs": tasks.OFF_POLICY_ENVS,
-        "rollout_steps": tasks.OFF_POLICY_STEPS,
-        "algo.batch_size": tasks.BATCH_SIZE,
-        "algo.buffer_frames": tasks.BUFFER_FRAMES,
+        "env.num_envs": training_tasks.OFF_POLICY_ENVS,
+        "rollout_steps": training_tasks.OFF_POLICY_STEPS,
+        "algo.batch_size": training_tasks.BATCH_SIZE,
+        "algo.buffer_frames": training_tasks.BUFFER_FRAMES,
         "algo.updates_per_frame": task.updates_per_frame,
         "algo.random_frames": 0,
         "model.hidden": [width] * 2,
@@ -146,11 +142,11 @@ def off_policy(task, width, device, bfloat16=False):
         "TorchRL compiled": peer("stock_off_policy.learn", task, width, device, compiled=True),
         "SB3": peer("sb3.learn", task, width, device),
     }
-    if task is tasks.SAC:
+    if task is training_tasks.SAC:
         contenders["SBX"] = peer("sbx.sac", task, width, device)
         if device == "cpu":
             contenders["RLtools"] = peer("rl_tools.sac", task, width)
-    return Row(contenders, products.off_policy(task, width))
+    return Row(contenders, flops.off_policy(task, width))
 
 
 ROWS = {
@@ -161,14 +157,14 @@ ROWS = {
     "Collect Gymnasium Pendulum, 16 envs": partial(gym, "Pendulum-v1", 3, 1, 16),
     "Collect Gymnasium HalfCheetah, 16 envs": partial(gym, "HalfCheetah-v5", 17, 6, 16),
     "Collect wide, 256 envs": partial(
-        collection, wide.wide, wide.policy, (48, *wide.HIDDEN, 24), 256
+        collection, workloads.wide, workloads.wide_policy, (48, *policies.WIDE_HIDDEN, 24), 256
     ),
-    "PPO pendulum, 64 envs": partial(ppo, tasks.PENDULUM, 64),
-    "PPO pendulum, 1024 envs": partial(ppo, tasks.PENDULUM, 1024),
-    "PPO wide, 256 envs": partial(ppo, tasks.WIDE, 256, bfloat16=True),
+    "PPO pendulum, 64 envs": partial(ppo, training_tasks.PENDULUM, 64),
+    "PPO pendulum, 1024 envs": partial(ppo, training_tasks.PENDULUM, 1024),
+    "PPO wide, 256 envs": partial(ppo, training_tasks.WIDE, 256, bfloat16=True),
     "PPO from pixels, 8 envs": ppo_from_pixels,
-    "SAC Pendulum, 64x64": partial(off_policy, tasks.SAC, 64),
-    "SAC Pendulum, 256x256": partial(off_policy, tasks.SAC, 256, bfloat16=True),
-    "DQN CartPole, 64x64": partial(off_policy, tasks.DQN, 64),
-    "DQN CartPole, 256x256": partial(off_policy, tasks.DQN, 256),
+    "SAC Pendulum, 64x64": partial(off_policy, training_tasks.SAC, 64),
+    "SAC Pendulum, 256x256": partial(off_policy, training_tasks.SAC, 256, bfloat16=True),
+    "DQN CartPole, 64x64": partial(off_policy, training_tasks.DQN, 64),
+    "DQN CartPole, 256x256": partial(off_policy, training_tasks.DQN, 256),
 }

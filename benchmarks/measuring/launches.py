@@ -1,18 +1,13 @@
-"""Counts the device launches of a step and of an update, with no card.
+"""Finds the kernels that a workload would launch on a GPU, with no GPU.
 
-Each workload runs on the CPU as it would on a card: predicated, and through the Inductor back end.
-Inductor is then asked for the Triton code that it would give an H100. A launch is a generated
-kernel, a library call, a random op or a copy.
+The workload runs on the CPU as it would on a GPU: predicated, and through the Inductor back end.
+Inductor is then asked for the Triton or Metal code that it would write.
 """
 
-import argparse
 import ast
-import json
-import logging
 import os
 import re
 import runpy
-import sys
 import tempfile
 import warnings
 from collections import Counter
@@ -21,14 +16,11 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
-sys.path.append(str(Path(__file__).parents[1]))  # A checkout is enough.
-
-import launching
-import tasks
 import torch
-import wide
 import workloads
+from workloads import training_tasks
 
+from measuring import train_loop
 from torchrl_ext import SyncDataCollector
 from torchrl_ext.config.loading import load_config
 from torchrl_ext.devices import CPU
@@ -41,20 +33,28 @@ from torchrl_ext.training.learner import Learner
 from torchrl_ext.training.signals import StopRequest
 
 COMPILE = InductorBackend.compile
-CAPABILITY = 90
+CAPABILITY = 90  # An H100's.
+# By kind, the calls in Inductor's code that start work on the device, and those that start none.
+LAUNCHES = {
+    "generated": r"triton_\w+\.run",
+    "library": r"extern_kernels\..*|(torch\.ops\.)?aten\..*",
+    "copy": r".*\.copy_",
+}
+NO_LAUNCH = r"empty_strided_\w+|reinterpret_tensor|assert_\w+|args\.clear|get_raw_stream"
 
 
 def collect(make, policy, envs):
-    """Until some envs have been reset while others went on, if that happens at all."""
+    """Collect until some envs have been reset while others went on, if that happens at all."""
     options = {"frames_per_batch": 210 * envs, "auto_register_policy_transforms": False}
     collector = SyncDataCollector(make(envs), policy(), fuse=True, **options)
     collector.rollout()
-    assert collector.plan.reason == "the whole step runs as one graph", collector.plan.reason
+    plan = collector.plan
+    assert plan.path == "fused" and not plan.notes, plan.reason
 
 
 def update(algorithm, envs):
     settings = {
-        "ppo": launching.task_settings(tasks.PENDULUM, envs),
+        "ppo": train_loop.task_settings(training_tasks.PENDULUM, envs),
         "sac": {"algo.random_frames": 0, "algo.buffer_frames": 1000},
     }[algorithm]
     config = load_config(algorithm, {**settings, "device": "cpu", "fuse": True}.items())
@@ -65,14 +65,14 @@ def update(algorithm, envs):
 WORKLOADS = {
     "cartpole": partial(collect, workloads.cartpole, workloads.discrete_policy),
     "pendulum": partial(collect, workloads.pendulum, workloads.continuous_policy),
-    "wide": partial(collect, wide.wide, wide.policy),
+    "wide": partial(collect, workloads.wide, workloads.wide_policy),
     "ppo_update": partial(update, "ppo"),
     "sac_update": partial(update, "sac"),
 }
 
 
 def last_schedule(workload):
-    """That of the last device graph that the workload builds. FX graphs stand in for their code."""
+    """The schedule of the workload's last device graph, with FX graphs left uncompiled."""
     with (
         mock.patch.dict(os.environ, TORCHRL_EXT_INDUCTOR="cpu"),
         mock.patch.object(InductorBackend, "compile", lambda _, graph, inputs: graph),
@@ -99,7 +99,7 @@ def generated_code(kernel, device):
         raise Generated(graph.codegen()[0].value)
 
     with ExitStack() as stack:
-        # It would ask Triton's driver for the card.
+        # It would ask Triton's driver for the GPU.
         stack.enter_context(mock.patch.object(_triton, "triton_hash_with_backend", str))
         stack.enter_context(mock.patch.object(GraphLowering, "compile_to_module", stop))
         settings = {"cpu_backend": "triton", "fx_graph_cache": False, "compile_threads": 1}
@@ -131,22 +131,19 @@ def metal_buffers(code):
     return [len(re.findall(r"^\s*(?:device|constant) ", each, re.MULTILINE)) for each in signatures]
 
 
+def kind_of(name):
+    """The kind of launch that a call is. An unknown call is a kind of its own."""
+    for kind, pattern in LAUNCHES.items():
+        if re.fullmatch(pattern, name):
+            return kind
+    return name
+
+
 def launches_in(code):
     """By kind, the calls in the module's `call` that start work on the device."""
     (call,) = (n for n in ast.walk(ast.parse(code)) if getattr(n, "name", None) == "call")
     called = [ast.unparse(node.func) for node in ast.walk(call) if isinstance(node, ast.Call)]
-    kinds = {
-        "generated": r"triton_\w+\.run",
-        "library": r"extern_kernels\..*|(torch\.ops\.)?aten\..*",
-        "copy": r".*\.copy_",
-        None: r"empty_strided_\w+|reinterpret_tensor|assert_\w+|args\.clear|get_raw_stream",
-    }
-    found = Counter()
-    for name in called:
-        (kind,) = [kind for kind, pattern in kinds.items() if re.fullmatch(pattern, name)] or [name]
-        found[kind] += 1
-    del found[None]
-    return found
+    return Counter(kind_of(name) for name in called if not re.fullmatch(NO_LAUNCH, name))
 
 
 def count(schedule, on_code):
@@ -162,7 +159,7 @@ def count(schedule, on_code):
     return found
 
 
-def compile_for_card(code):
+def compile_for_gpu(code):
     """Compile each Triton kernel of a module to machine code. Returns how many there were."""
     import triton
     from triton.backends.compiler import GPUTarget
@@ -175,41 +172,10 @@ def compile_for_card(code):
         signature = ast.literal_eval(re.search(r"'signature': ({.*?})", decorator[1])[1])
         plain = source.replace(decorator[0], "").replace("triton_helpers.set_driver_to_cpu()", "")
         with tempfile.TemporaryDirectory() as folder:
-            (path := Path(folder, "kernel.py")).write_text(plain)
+            path = Path(folder, "kernel.py")
+            path.write_text(plain)
             function = runpy.run_path(str(path))[name]
             blocks = {each: 16 for each, kind in signature.items() if kind == "constexpr"}
             source = triton.compiler.ASTSource(function, signature, blocks)
             assert triton.compile(source, target=GPUTarget("cuda", CAPABILITY, 32)).asm["cubin"]
     return len(sources)
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
-    parser.add_argument("--envs", type=int, default=1024, help="for all but sac_update")
-    parser.add_argument("--json", action="store_true", help="print only the totals, as one object")
-    parser.add_argument("--compile", action="store_true", help="also compile each kernel for sm_90")
-    parser.add_argument("--code", type=Path, metavar="DIR", help="save the generated modules there")
-    options = parser.parse_args()
-    if unknown := set(options.names) - WORKLOADS.keys():
-        parser.error(f"there is no workload {unknown.pop()!r}")
-    torch.set_num_threads(1)
-    logging.disable(logging.WARNING)
-    totals = {}
-    for name in options.names or WORKLOADS:
-        modules = []
-        found = count(last_schedule(partial(WORKLOADS[name], options.envs)), modules.append)
-        totals[name] = found.total()
-        if options.compile:
-            assert sum(map(compile_for_card, modules)) > 0
-        if options.code:
-            options.code.mkdir(parents=True, exist_ok=True)
-            (options.code / f"{name}.py").write_text("\n".join(modules))
-        if not options.json:
-            print(f"{name}: {found.total()}", dict(found), flush=True)
-    if options.json:
-        print(json.dumps(totals))
-
-
-if __name__ == "__main__":
-    main()

@@ -1,7 +1,7 @@
 """Whole scripts of sota-implementations, from start to exit, with and without their `--stock` flag.
 
 The settings are those of TorchRL's own scripts, in shorter runs. The kernel cache starts empty.
-The two ways take turns, because the machine's speed drifts.
+The two ways run in interleaved rounds, because the machine's speed drifts.
 """
 
 import argparse
@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from speed import confine
+from measuring.cores import confine
 
 SCRIPTS = Path(__file__).parents[1] / "sota-implementations"
 RUNS = {
@@ -32,7 +32,8 @@ RUNS = {
 def seconds(name, *flags):
     command = [sys.executable, SCRIPTS / name / f"{name}.py", *RUNS[name].split(), *flags]
     with tempfile.TemporaryDirectory() as folder:
-        start, environment = time.perf_counter(), {**os.environ, "TORCHRL_EXT_CACHE": folder}
+        environment = {**os.environ, "TORCHRL_EXT_CACHE": folder}
+        start = time.perf_counter()
         subprocess.run(command, cwd=folder, env=environment, check=True, stdout=subprocess.DEVNULL)
         return time.perf_counter() - start
 
@@ -45,9 +46,11 @@ def main():
     options = parser.parse_args()
     confine(1)
     for name in options.scripts:
-        device, ratios = f"--device={options.device}", []
+        device = f"--device={options.device}"
+        ratios = []
         for _ in range(options.rounds):
-            ours, stock = seconds(name, device), seconds(name, device, "--stock")
+            ours = seconds(name, device)
+            stock = seconds(name, device, "--stock")
             ratios.append(stock / ours)
             print(f"  {name}: {ours:.0f} s, stock {stock:.0f} s", flush=True)
         spread = f"{min(ratios):.1f} to {max(ratios):.1f}"

@@ -27,7 +27,9 @@ class Report:
     def __init__(self, path, facts):
         self.path, self.facts = path, facts
         self.jobs, self.findings, self.stand_ins = [], [], []
-        self._start, self._saved, self._printed = time.monotonic(), None, set()
+        self._start = time.monotonic()
+        self._saved = None
+        self._printed = set()
 
     def checks(self):
         found = list(self.findings)
@@ -55,7 +57,8 @@ class Report:
             "to_come": [f"{job.device}: {job.section}" for job in self.jobs if not job.done],
             "checks": self.checks(),
         }
-        if (text := json.dumps(content)) == self._saved:
+        text = json.dumps(content)
+        if text == self._saved:
             return
         self._saved = text
         self._save({**content, "seconds": round(time.monotonic() - self._start)})
