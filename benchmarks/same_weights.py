@@ -1,12 +1,14 @@
 """Trains each algorithm briefly at two commits, and compares the final weights bit for bit.
 
-A refactor leaves them equal. The exit status is 1 if any differ, and 2 if a side cannot be run.
+PPO also trains on two ranks, under torchrun. A refactor leaves all weights equal. The exit status
+is 1 if any differ, and 2 if a side cannot be run.
 """
 
 import argparse
 import io
 import json
 import os
+import socket
 import subprocess
 import sys
 import tempfile
@@ -27,13 +29,14 @@ RUNS = {
     "td3": f"td3 env.name=torch:Pendulum {OFF_POLICY}",
     "dqn": f"dqn env.name=torch:CartPole {OFF_POLICY}",
     "distill": "distill algo.teacher=ppo",  # The folder of the first run.
+    "two_ranks": "ppo env.name=torch:Pendulum",
 }
+ON_TWO_RANKS = ["two_ranks"]
 
 # An installed copy of the package could supply a module that a commit lacks, so all are checked.
 SIDE = """
 import json, pathlib, sys
 source, commands = sys.argv[1], json.loads(sys.argv[2])
-sys.path.insert(0, source)
 from torchrl_ext.cli import main
 for command in commands:
     if main(command):
@@ -62,17 +65,40 @@ def arguments_of(name, overrides=()):
     return ["train", *RUNS[name].split(), *COMMON.split(), *overrides, f"run_dir={name}"]
 
 
-def digests(source, folder, overrides):
-    """Each run's `weights_sha256`. They train in one new process, on one thread."""
-    folder.mkdir()
-    commands = json.dumps([arguments_of(name, overrides) for name in RUNS])
+def torchrun():
+    """The command that starts another on two ranks, which meet on loopback."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", "--no-python"]
+    return [*launcher, "--local-addr=127.0.0.1", "--master-addr=127.0.0.1", f"--master-port={port}"]
+
+
+def train(source, folder, names, overrides, launcher=()):
+    """Do these runs one after another in a new process, or one for each rank, on one thread."""
+    paths = [str(source)]
+    if os.environ.get("PYTHONPATH"):
+        paths.append(os.environ["PYTHONPATH"])
+    variables = {
+        "PYTHONPATH": os.pathsep.join(paths),
+        "OMP_NUM_THREADS": "1",
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    }
+    commands = json.dumps([arguments_of(name, overrides) for name in names])
     subprocess.run(
-        [sys.executable, "-c", SIDE, str(source), commands],
+        [*launcher, sys.executable, "-c", SIDE, str(source), commands],
         cwd=folder,
-        env={**os.environ, "OMP_NUM_THREADS": "1"},
+        env={**os.environ, **variables},
         capture_output=True,
         check=True,
     )
+
+
+def digests(source, folder, overrides):
+    """Each run's `weights_sha256`."""
+    folder.mkdir()
+    train(source, folder, [name for name in RUNS if name not in ON_TWO_RANKS], overrides)
+    train(source, folder, ON_TWO_RANKS, overrides, torchrun())
     summaries = {name: json.loads((folder / name / "summary.json").read_text()) for name in RUNS}
     return {name: summary["weights_sha256"] for name, summary in summaries.items()}
 

@@ -11,11 +11,13 @@ import same_weights
 from torchrl_ext.cli import main
 
 CLI = """
-import json, pathlib
+import json, os, pathlib
 def main(arguments):
+    if os.environ.get("RANK", "0") != "0":
+        return
     folder = pathlib.Path(arguments[-1].removeprefix("run_dir="))
     folder.mkdir()
-    digest = "TD3" if folder.name == "td3" else "constant"
+    digest = "TD3" if folder.name == "td3" else "ranks=" + os.environ.get("WORLD_SIZE", "1")
     (folder / "summary.json").write_text(json.dumps({"weights_sha256": digest}))
 """
 
@@ -49,9 +51,12 @@ def compare(folder, *commits):
     return done.returncode, done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_each_side_runs_its_own_code_and_a_difference_is_named(repository):
     status, output = compare(repository, "HEAD")
     assert (status, output.count("same")) == (0, len(same_weights.RUNS))
+    on_two_ranks = [line.split() for line in output.splitlines() if "ranks=2" in line]
+    assert on_two_ranks == [["two_ranks", "ranks=2", "ranks=2", "same"]]
 
     (repository / "torchrl_ext/cli.py").write_text(CLI.replace("TD3", "changed"))
     status, output = compare(repository, "HEAD")
@@ -79,6 +84,15 @@ def test_a_side_that_cannot_run_is_no_verdict(repository):
     (repository / "torchrl_ext/cli.py").write_text("def main(arguments): return 1")
     status, output = compare(repository, "HEAD")
     assert status == 2 and "This failed: torchrl-ext train ppo" in output
+
+
+@pytest.mark.slow
+def test_a_second_rank_that_fails_is_no_verdict(repository):
+    (repository / "torchrl_ext/cli.py").write_text(CLI.replace("return\n", "return 1\n"))
+    commit(repository)
+    status, output = compare(repository, "HEAD")
+    assert status == 2 and "This failed: torchrl-ext train ppo" in output
+    assert "run_dir=two_ranks" in output
 
 
 @pytest.mark.parametrize("name", same_weights.RUNS)
