@@ -12,7 +12,6 @@ pytestmark = [pytest.mark.accelerator, pytest.mark.stand_in]
 SCRIPT = """
 import json, os, warnings
 from support.cuda import runtime
-from support.runs import learnt
 from torchrl_ext import train
 from torchrl_ext.fusion.backends.inductor.backend import _compiled
 
