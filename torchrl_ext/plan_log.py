@@ -19,6 +19,7 @@ class Entry(NamedTuple):
         name: The qualified name of the function, or the collector's class.
         definition: "path:line" of the function, if it has one.
         site: "path:line" of the user's code that made the call.
+        reasons: The clauses of the plan's reason. This and the other fields are as in `Plan`.
     """
 
     kind: Literal["function", "collector"]
@@ -27,9 +28,11 @@ class Entry(NamedTuple):
     definition: str
     site: str
     path: str
-    reason: str
+    reasons: list[str]
     compiled: bool
     obstacles: list[str]
+    simulator: str | None = None
+    switched_off: bool = False
 
 
 def append(log: str, entry: Entry) -> None:

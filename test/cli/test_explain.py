@@ -13,11 +13,13 @@ import pytest
 import torchrl.collectors  # noqa: F401
 from support.launch import ROOT, wait_for
 
+from torchrl_ext import SyncDataCollector, make_env, plan_log
 from torchrl_ext.cli import main
 from torchrl_ext.explain import process, profiler, report
 from torchrl_ext.explain.process import Run
 from torchrl_ext.explain.samples import MARKS
 from torchrl_ext.explain.source import Frame
+from torchrl_ext.fusion import report_plan
 from torchrl_ext.plan_log import Entry
 
 EXPLAIN = ("-m", "torchrl_ext", "explain")
@@ -276,9 +278,11 @@ def report_of(stacks, entries=()):
     return report(Run(0, False, counts, list(entries)))
 
 
-def entry(kind, site, path, reason, obstacles=()):
+def entry(kind, site, path, reasons, obstacles=(), **more):
     where = at("update", 7).site if kind == "function" else ""
-    return Entry(kind, "1", "update", where, site.site, path, reason, False, list(obstacles))
+    return Entry(
+        kind, "1", "update", where, site.site, path, reasons, False, list(obstacles), **more
+    )
 
 
 def learning(count):
@@ -344,8 +348,8 @@ def test_all_obstacles_are_listed_and_the_slowest_is_the_edit():
     obstacles = "script.py:8 reads a clock.", "script.py:9 calls NumPy."
     call = at("main", 12)
     stacks = {(call, FUSED, at("update", 8)): 1, (call, FUSED, at("update", 9)): 9}
-    entries = [entry("function", call, "fused", "it is still being traced")]
-    text = report_of(stacks, [*entries, entry("function", call, "split", "", obstacles)])
+    entries = [entry("function", call, "fused", ["it is still being traced"])]
+    text = report_of(stacks, [*entries, entry("function", call, "split", [], obstacles)])
     assert all(f"- {obstacle}" in text for obstacle in obstacles) and "traced" not in text
     assert rows_of(text) == {"fused update (script.py:7)": 100}
     assert best_edit(text).endswith(obstacles[1])
@@ -354,7 +358,20 @@ def test_all_obstacles_are_listed_and_the_slowest_is_the_edit():
 def test_our_collector_on_the_stock_path_is_not_told_to_change_its_import():
     call, parts = at("main", 11), ["World calls a simulator", "script.py:8 calls time.time()"]
     text = report_of(
-        {(call, OURS, TORCHRL): 9}, [entry("collector", call, "stock", "; ".join(parts))]
+        {(call, OURS, TORCHRL): 9}, [entry("collector", call, "stock", parts, simulator=parts[0])]
     )
     assert all(f"- {part}\n" in text for part in parts) and "import " not in text
     assert parts[1] in best_edit(text)
+
+
+@pytest.mark.parametrize(
+    ("fuse", "edit"),
+    [(False, "`fuse=True`. It is off, as fuse=False."), (True, "None was found")],
+)
+def test_a_collectors_plan_tells_what_can_be_changed(fuse, edit, monkeypatch):
+    monkeypatch.setattr("torchrl_ext.fusion.reporting.PLAN_LOG", "plans")
+    collector = SyncDataCollector(make_env("gym:CartPole-v1", 2), frames_per_batch=8, fuse=fuse)
+    report_plan("collector", collector, SyncDataCollector, collector.plan)
+    (logged,), call = plan_log.read(Path("plans")), at("main", 11)
+    assert "; ".join(logged.reasons) == collector.plan.reason
+    assert edit in best_edit(report_of({(call, OURS): 9}, [logged._replace(site=call.site)]))

@@ -27,6 +27,7 @@ from torchrl_ext.collectors.planner import Planner
 from torchrl_ext.collectors.seeding import TransformMemory
 from torchrl_ext.collectors.step import TRAJ_IDS, CollectorStep
 from torchrl_ext.devices import CPU, Device, resolve_device
+from torchrl_ext.errors import SlowPathWarning
 from torchrl_ext.fusion import PLAN_LOG, Options, OutputBuffer, Plan, report_plan
 
 _DEVICE_ARGUMENTS = ("device", "env_device", "policy_device", "storing_device")
@@ -92,9 +93,8 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
         with self._activated():
             super().__init__(create_env_fn, policy, **kwargs)
             if missing := upstream.obstacle(self):
-                warnings.warn(
-                    f"torchrl_ext: collecting on the stock path: {missing}.", stacklevel=3
-                )
+                message = f"torchrl_ext: collecting on the stock path: {missing}."
+                warnings.warn(message, SlowPathWarning, stacklevel=3)
                 self._incompatibility, self._unseeded = missing, None
                 self.no_cuda_sync = True  # See `_stock_rollout`.
                 return

@@ -6,8 +6,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial, reduce
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from tensordict import TensorDictBase
@@ -16,18 +15,14 @@ from torchrl.envs.batched_envs import BatchedEnvBase
 
 from torchrl_ext import upstream
 from torchrl_ext.collectors.boundaries.serial import SubEnvs
-from torchrl_ext.collectors.boundaries.simulator import (
-    Boundary,
-    Simulator,
-    WholeEnv,
-    is_collector,
-)
+from torchrl_ext.collectors.boundaries.simulator import Boundary, Simulator, WholeEnv, is_collector
 from torchrl_ext.collectors.parents import idle_parents, is_statistics_lock
 from torchrl_ext.collectors.policy_versions import PolicyVersions
 from torchrl_ext.collectors.step import CollectorStep, EnvStep
 from torchrl_ext.collectors.stops import has_stop
 from torchrl_ext.envs.adapter import Adapter
 from torchrl_ext.envs.unwrapping import innermost
+from torchrl_ext.errors import SlowPathWarning
 from torchrl_ext.fusion import (
     MIN_STEPS,
     TOO_SHORT,
@@ -49,6 +44,7 @@ from torchrl_ext.jit import Curriculum
 _EnvWrapper = upstream.find("torchrl.envs.common:_EnvWrapper")
 
 ENVS_PER_STEP = 8192  # With so many envs, a step counts double towards `MIN_STEPS`.
+FUSE_IS_FALSE = "fuse=False"
 
 S = TypeVar("S", bound=EnvStep)
 Cut = Callable[[EnvBase], Boundary | SubEnvs] | None  # None traces the whole step.
@@ -79,17 +75,19 @@ class Planner(Generic[S]):
         self.step = step
         self._options, self._often_reset = options, often_reset
         self._ledger, self._batches = Ledger(options, total_steps), 0
-        self._tried: Work | None = None  # That of a dry run's step, until a real one is made.
+        self._tried: Work | None = None  # The work of a dry run's step, until a real one is made.
         self._versions = PolicyVersions(step.env)
         self._reasons: list[str] = []
+        self._simulator: str | None = None  # Among the reasons, if the env calls a simulator.
         self._warned = self._examined = self._untried = False
         self._loop: FusedLoop | None = None
         self._boundary: Boundary | SubEnvs | None = None
         if not options.traces:
-            obstacle = "fuse=False"
+            obstacle = FUSE_IS_FALSE
         elif self._ledger.must_weigh and not options.owned:
             weight = 1 + step.env.batch_size.numel() / ENVS_PER_STEP
-            obstacle = obstacle or (TOO_SHORT if weight * total_steps < MIN_STEPS else None)
+            if not obstacle and weight * total_steps < MIN_STEPS:
+                obstacle = TOO_SHORT
         self._remaining = [] if obstacle else self._cuts(step.env)
         self._descend(obstacle)
 
@@ -101,25 +99,34 @@ class Planner(Generic[S]):
         """The plan. Before the first step, a few steps are tried in a dry run to find it."""
         if not self._examined and carry is not None:
             self._dry_run(carry)
-        notes = () if self._loop is None else self._loop.builder.notes
-        untried = ["another thread is at work, so only the first batch will tell"] * self._untried
-        reason = "; ".join([*self._reasons, *notes, *untried]) or "the whole step runs as one graph"
+        notes = () if self._loop is None else tuple(self._loop.builder.notes)
+        parts = [*self._reasons, *notes]
+        if self._untried:
+            parts.append("another thread is at work, so only the first batch will tell")
         if self._loop is None:
-            return Plan("stock", reason)
+            return self._plan("stock", parts)
         compiled, ledger = self._loop.builder.compiled, self._ledger
         if ledger.waits and not self._options.plain_steps:
             wait = f"tracing its large step waits for step {ledger.plain_until:,}, unless fuse=True"
-            return Plan("stock", "; ".join([*self._reasons, wait]))
+            return self._plan("stock", [*self._reasons, wait])
         if self._tried is not None and ledger.must_weigh and not self._options.owned:
             if not ledger.repays_tracing(self._tried):
-                return Plan("stock", "; ".join([*self._reasons, TOO_SHORT]))
+                return self._plan("stock", [*self._reasons, TOO_SHORT])
             compiled = ledger.compiles(self._tried)
-        return Plan("split" if self._boundary else "fused", reason, compiled, notes=tuple(notes))
+        path = "split" if self._boundary else "fused"
+        return self._plan(path, parts, compiled=compiled, notes=notes)
+
+    def _plan(self, path: Any, parts: list[str], **fields: Any) -> Plan:
+        reason = "; ".join(parts) or "the whole step runs as one graph"
+        off = bool(parts) and parts[-1] in (FUSE_IS_FALSE, TOO_SHORT)
+        return Plan(
+            path, reason, parts=tuple(parts), simulator=self._simulator, switched_off=off, **fields
+        )
 
     def fill(self, carry: TensorDictBase, output: OutputBuffer) -> int:
         """Run steps until the output is full or the step ends the run. Returns their number."""
-        self.carry, self._examined, self._untried, at = carry, True, False, 0
-        self._tried = None
+        self.carry, at = carry, 0
+        self._examined, self._untried, self._tried = True, False, None
         if self._loop is not None:
             self._loop.builder.begin_batch()
         while self._resume() and at < output.steps:
@@ -178,10 +185,12 @@ class Planner(Generic[S]):
             return [WholeEnv]
         splits: list[Cut] = [Simulator, WholeEnv] if self.step.resets else [Simulator]
         if not self.step.masks and SubEnvs.fit(env):
-            self._reasons.append(f"each env of the {type(base).__name__} calls a simulator")
+            self._simulator = f"each env of the {type(base).__name__} calls a simulator"
+            self._reasons.append(self._simulator)
             return [SubEnvs, *splits]
         if isinstance(base, Adapter | BatchedEnvBase | _EnvWrapper):
-            self._reasons.append(f"{type(base).__name__} calls a simulator")
+            self._simulator = f"{type(base).__name__} calls a simulator"
+            self._reasons.append(self._simulator)
             return splits
         return [None, *splits]
 
@@ -197,30 +206,34 @@ class Planner(Generic[S]):
         if not self._warned and (unstable or (self._options.insists and self._loop is None)):
             self._warned = True
             path = "the stock path" if self._loop is None else "a slower path"
-            warnings.warn(
-                f"torchrl_ext: collecting on {path}: {'; '.join(self._reasons)}.", stacklevel=2
-            )
+            message = f"torchrl_ext: collecting on {path}: {'; '.join(self._reasons)}."
+            warnings.warn(message, SlowPathWarning, stacklevel=2)
 
     def _make_loop(self, boundary: Boundary | SubEnvs | None) -> FusedLoop:
-        step = self.step
-        roots: dict[str, object] = {"env": step.env, "policy": step.policy, "collector": step}
+        step, env = self.step, self.step.env
+        roots: dict[str, object] = {"env": env, "policy": step.policy, "collector": step}
         if versions := self._versions.tensors:
             roots["policy_version"] = versions
-        seals: list[Callable[[object], bool]] = [is_collector, is_kernel]
-        seals.append(partial(is_statistics_lock, step.env))
         if boundary is not None:
             roots.update(specs=boundary.specs, torch_settings=SettingsRef())
-            seals.append(boundary.seals)
-        if self._often_reset or boundary is not None:
-            self._idle = idle_parents(step.env)
-            seals.append(lambda value: self._idle(value))
+        hides_parents = self._often_reset or boundary is not None
+        if hides_parents:
+            self._idle = idle_parents(env)
+
+        def sealed(value: object) -> bool:
+            """Whether the object is kept out of the state that is watched."""
+            if is_collector(value) or is_kernel(value) or is_statistics_lock(env, value):
+                return True
+            if boundary is not None and boundary.seals(value):
+                return True
+            return hides_parents and self._idle(value)
+
         options = replace(
             self._options,
             repeatable=self._options.owned and boundary is None,
             calls_simulator=boundary is not None,
         )
-        sealed, numbers = reduce(_either, seals), Curriculum(options.exact)
-        traced = self._as_traced(step)
+        traced, numbers = self._as_traced(step), Curriculum(options.exact)
         loop = FusedLoop("collector", traced, roots, options, self._ledger, sealed, numbers)
         if boundary is not None:
             boundary.attach(loop)
@@ -247,13 +260,8 @@ class Planner(Generic[S]):
                 steps = [self.step, *[self.step.then_reset] * 3]
             traced = list(map(self._as_traced, steps))
             work = self._loop.dry_run(carry, traced)
-            self._untried, self._tried = work is None, work if work and work.ops else None
+            self._untried = work is None
+            self._tried = work if work and work.ops else None
             if self._loop.refusal is None:
                 return
             self._descend(self._loop.refusal)
-
-
-def _either(
-    first: Callable[[object], bool], second: Callable[[object], bool]
-) -> Callable[[object], bool]:
-    return lambda value: first(value) or second(value)

@@ -5,22 +5,19 @@ from __future__ import annotations
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from torchrl_ext.explain.plans import Subject, obstacles_of
 from torchrl_ext.explain.samples import GYMNASIUM, Mark, Sample
 from torchrl_ext.explain.shares import subjects_in
-from torchrl_ext.explain.source import Frame, Stack, definition_of, line_of_import, shorten
+from torchrl_ext.explain.source import Frame, definition_of, line_of_import, shorten
 from torchrl_ext.explain.unfused import Unfused
 from torchrl_ext.plan_log import Entry
 
 # Roughly the part of its time that each kind of edit saves. These only put the edits in order.
 FUSED_STEP, FUSED_UPDATE, JOINED_GRAPHS, OTHER_SIMULATOR = 0.8, 0.6, 0.3, 0.1
 FUSE_IMPORT = "`from torchrl_ext import fuse`"
-# Parts of a collector's reason that no change to the env or the policy removes.
-SIMULATED = "calls a simulator"
-SWITCHED_OFF = ("fuse=False", "the run is too short to repay tracing")
 
 
 class Edit(NamedTuple):
@@ -35,36 +32,37 @@ def find_edits(samples: list[Sample], subjects: list[Subject], unfused: Unfused)
     """The best comes first."""
     steady = [sample for sample in samples if sample.is_steady]
     edits = [
-        *_swap_imports(steady, subjects),
-        *_fuse_functions(steady, unfused),
+        *_tally(steady, lambda sample: _swap_import(sample, subjects), FUSED_STEP),
+        *_tally(steady, lambda sample: _fuse_function(sample, unfused), FUSED_UPDATE),
         *_remove_obstacles(steady, subjects),
-        *_speed_up_simulator(steady),
+        *_tally(steady, _speed_up_simulator, OTHER_SIMULATOR),
     ]
     return sorted((e for e in edits if e.samples), key=lambda edit: -edit.samples * edit.saving)
 
 
-def _swap_imports(samples: list[Sample], subjects: list[Subject]) -> Iterator[Edit]:
+def _tally(
+    samples: list[Sample], advise: Callable[[Sample], str | None], saving: float
+) -> list[Edit]:
+    """One edit for each text that `advise` gives, with all the samples that it gives it for."""
     counts: Counter[str] = Counter()
-    texts: dict[tuple[Mark, Stack], str] = {}
     for sample in samples:
-        if sample.runner not in (Mark.TORCHRL_COLLECTOR, Mark.TORCHRL_ROLLOUT):
-            continue
-        # An `EnvBase` may become a part of the graph, but no other simulator.
-        stays = sample.simulator is not None and sample.simulator.method not in ("_step", "_reset")
-        if sample.callers and not stays and not subjects_in(sample, subjects):
-            key = sample.runner, sample.callers
-            if key not in texts:
-                texts[key] = _swap(*key)
-            counts[texts[key]] += sample.count
-    return (Edit(text, count, FUSED_STEP) for text, count in counts.items())
+        if text := advise(sample):
+            counts[text] += sample.count
+    return [Edit(text, count, saving) for text, count in counts.items()]
 
 
-def _swap(runner: Mark, callers: Stack) -> str:
-    site = shorten(callers[-1].site)
-    if runner is Mark.TORCHRL_ROLLOUT:
+def _swap_import(sample: Sample, subjects: list[Subject]) -> str | None:
+    if sample.runner not in (Mark.TORCHRL_COLLECTOR, Mark.TORCHRL_ROLLOUT):
+        return None
+    # An `EnvBase` may become a part of the graph, but no other simulator.
+    stays = sample.simulator is not None and sample.simulator.method not in ("_step", "_reset")
+    if stays or not sample.callers or subjects_in(sample, subjects):
+        return None
+    site = shorten(sample.callers[-1].site)
+    if sample.runner is Mark.TORCHRL_ROLLOUT:
         return f"At {site}, replace `env.rollout(...)` by `torchrl_ext.rollout(env, ...)`."
     place = f"For the collector that {site} runs"
-    for frame in callers:
+    for frame in sample.callers:
         if line := line_of_import(frame.file, "torchrl.collectors"):
             place = f"At {shorten(frame.file)}:{line}"
     return (
@@ -73,23 +71,19 @@ def _swap(runner: Mark, callers: Stack) -> str:
     )
 
 
-def _fuse_functions(samples: list[Sample], unfused: Unfused) -> Iterator[Edit]:
-    counts: Counter[str] = Counter()
-    for sample in samples:
-        if sample.runner is not None or Mark.SIMULATOR in sample.marks:
-            continue
-        if frame := unfused.update_in(sample):
-            counts[_decoration(definition_of(frame))] += sample.count
-        elif frame := unfused.inference_in(sample):
-            text = f"{_decoration(definition_of(frame))} It has to take and return tensors."
-            counts[text] += sample.count
-        elif frame := unfused.inline_update_of(sample):
-            text = (
-                f"Move the update around {shorten(frame.site)}, from the forward pass to the "
-                f"optimiser's step, into a function, and put `@fuse` on that ({FUSE_IMPORT})."
-            )
-            counts[text] += sample.count
-    return (Edit(text, count, FUSED_UPDATE) for text, count in counts.items())
+def _fuse_function(sample: Sample, unfused: Unfused) -> str | None:
+    if sample.runner is not None or Mark.SIMULATOR in sample.marks:
+        return None
+    if frame := unfused.update_in(sample):
+        return _decoration(definition_of(frame))
+    if frame := unfused.inference_in(sample):
+        return f"{_decoration(definition_of(frame))} It has to take and return tensors."
+    if frame := unfused.inline_update_of(sample):
+        return (
+            f"Move the update around {shorten(frame.site)}, from the forward pass to the "
+            f"optimiser's step, into a function, and put `@fuse` on that ({FUSE_IMPORT})."
+        )
+    return None
 
 
 def _decoration(function: Frame) -> str:
@@ -103,12 +97,11 @@ def _remove_obstacles(samples: list[Sample], subjects: list[Subject]) -> Iterato
     for subject in subjects:
         own = [sample for sample in samples if subject in subjects_in(sample, subjects)]
         for plan in subject.plans:
-            parts = [part for part in obstacles_of(plan) if not part.endswith(SIMULATED)]
+            parts = [part for part in obstacles_of(plan) if part != plan.simulator]
             if plan.path == "fused" or not parts:
                 continue
             # If nothing but its obstacles keeps an env out of the graph, its time is saved too.
-            has_simulator = SIMULATED in plan.reason
-            count = sum(s.count for s in own if not (has_simulator and Mark.SIMULATOR in s.marks))
+            count = sum(s.count for s in own if not (plan.simulator and Mark.SIMULATOR in s.marks))
             yield Edit(_removal(subject, plan, parts, own), count, _saving(plan))
 
 
@@ -119,7 +112,7 @@ def _saving(plan: Entry) -> float:
 
 
 def _removal(subject: Subject, plan: Entry, parts: list[str], samples: list[Sample]) -> str:
-    if parts[-1] in SWITCHED_OFF:
+    if plan.switched_off:
         return f"Give the {subject.title} `fuse=True`. It is off, as {parts[-1]}."
     lines: Counter[str] = Counter()
     for sample in samples:
@@ -132,22 +125,18 @@ def _removal(subject: Subject, plan: Entry, parts: list[str], samples: list[Samp
     return f"Remove this obstacle of the {subject.title}: {worst.rstrip('.')}."
 
 
-def _speed_up_simulator(samples: list[Sample]) -> Iterator[Edit]:
-    counts: Counter[str] = Counter()
-    for sample in samples:
-        if sample.simulator is None or sample.simulator.is_library:
-            continue
-        if any(frame.module.startswith(GYMNASIUM) for frame in sample.frames):
-            text = (
-                "Step the simulator in several processes, with `make_env(..., num_workers=N)`, or "
-                "use its `mujoco:`, `envpool:` or `torch:` version."
-            )
-            counts[text] += sample.count
-        elif not sample.simulator.is_installed:
-            function = definition_of(sample.simulator)
-            text = (
-                f"Write {function.name} at {shorten(function.site)} in torch, for many envs at "
-                "once, so that the collector can fuse it."
-            )
-            counts[text] += sample.count
-    return (Edit(text, count, OTHER_SIMULATOR) for text, count in counts.items())
+def _speed_up_simulator(sample: Sample) -> str | None:
+    if sample.simulator is None or sample.simulator.is_library:
+        return None
+    if any(frame.module.startswith(GYMNASIUM) for frame in sample.frames):
+        return (
+            "Step the simulator in several processes, with `make_env(..., num_workers=N)`, or "
+            "use its `mujoco:`, `envpool:` or `torch:` version."
+        )
+    if sample.simulator.is_installed:
+        return None
+    function = definition_of(sample.simulator)
+    return (
+        f"Write {function.name} at {shorten(function.site)} in torch, for many envs at once, so "
+        "that the collector can fuse it."
+    )

@@ -14,7 +14,7 @@ class Subject:
     """A fused function with all of its instances, or the collectors that one line runs.
 
     Attributes:
-        kind: That of its entries.
+        kind: Whether it is a "function" or a "collector".
         title: Its name and its place.
         sites: The lines that call it.
         last: The last entry of each instance.
@@ -27,8 +27,8 @@ class Subject:
 
     @property
     def plans(self) -> list[Entry]:
-        """Those that differ."""
-        distinct = {(e.path, e.reason, *e.obstacles): e for e in self.last.values()}
+        """The instances' last plans, without repeats."""
+        distinct = {(e.path, *e.reasons, *e.obstacles): e for e in self.last.values()}
         return list(distinct.values())
 
 
@@ -52,4 +52,4 @@ def subjects_of(entries: Iterable[Entry]) -> list[Subject]:
 
 def obstacles_of(plan: Entry) -> list[str]:
     """Where a plan lists none, its reason has a part for each path that was ruled out."""
-    return plan.obstacles or plan.reason.split("; ")
+    return plan.obstacles or plan.reasons

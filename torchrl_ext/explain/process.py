@@ -32,7 +32,7 @@ class Run:
 
     Attributes:
         status: Its exit status as a shell gives it, or 0 if the time limit has ended it.
-        timed_out: Whether it has.
+        timed_out: Whether the time limit has ended it.
         stacks: How often each stack was sampled.
         entries: The plans that it has logged, in order.
         failure: Why the profiler could not attach.

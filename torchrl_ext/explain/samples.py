@@ -53,12 +53,9 @@ MARKS = (
     (Mark.BACKWARD, "torch.autograd", "backward|grad"),
     (Mark.OPTIMISER, "torch.optim", r"\w+\.(step|zero_grad)"),
 )
-RUNNERS = {
-    *(Mark.FUSED, Mark.COLLECTOR, Mark.TORCHRL_COLLECTOR),
-    *(Mark.ROLLOUT, Mark.TORCHRL_ROLLOUT, Mark.TRAINER),
-}
 # Ours call TorchRL's on the stock path, and stay ours.
 _STOCK = {Mark.COLLECTOR: Mark.TORCHRL_COLLECTOR, Mark.ROLLOUT: Mark.TORCHRL_ROLLOUT}
+RUNNERS = {Mark.FUSED, Mark.TRAINER, *_STOCK, *_STOCK.values()}
 GYMNASIUM = ("gym.", "gymnasium.")
 _ENV_METHODS = {"step", "reset", "_step", "_reset", "step_async", "step_wait", "send", "recv"}
 _ENV_NAME = re.compile("Env|Sim")
@@ -71,11 +68,11 @@ class Sample:
 
     Attributes:
         count: How often it was seen.
-        frames: Those outside `LIBRARIES`, from the outside in.
-        marks: All that hold for it.
+        frames: The frames outside `LIBRARIES`, from the outside in.
+        marks: The marks of all of its frames.
         runner: The innermost of `RUNNERS`.
         callers: The part of `frames` that leads to that.
-        simulator: The innermost frame that steps or resets one.
+        simulator: The innermost frame that steps or resets a simulator.
     """
 
     count: int
@@ -104,10 +101,8 @@ def examine(stack: Stack, count: int) -> Sample:
         if mark is Mark.SIMULATOR:
             sample.simulator = frame
         elif mark in RUNNERS and Mark.SIMULATOR not in sample.marks:
-            is_same = sample.runner is not None and mark in (
-                sample.runner,
-                _STOCK.get(sample.runner),
-            )
+            outer = sample.runner
+            is_same = outer is not None and mark in (outer, _STOCK.get(outer))
             if mark is Mark.FUSED or not is_same:
                 sample.runner, sample.callers = mark, tuple(sample.frames)
         sample.marks.add(mark)

@@ -30,7 +30,7 @@ class Row(NamedTuple):
 
 
 def subjects_in(sample: Sample, subjects: list[Subject]) -> list[Subject]:
-    """Those that the sample may be of. A replay shows only the line that has called it."""
+    """The subjects that the sample may be of. A replay shows only the line that has called it."""
     if sample.runner not in (Mark.FUSED, Mark.COLLECTOR, Mark.TORCHRL_COLLECTOR):
         return []
     kind = "function" if sample.runner is Mark.FUSED else "collector"

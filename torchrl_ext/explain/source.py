@@ -89,6 +89,7 @@ def class_of(frame: Frame) -> ast.ClassDef | None:
     return classes[-1] if classes else None
 
 
+@functools.cache
 def line_of_import(file: str, module: str) -> int | None:
     """Where a file imports from a module."""
     for node in ast.walk(_parse(file)):

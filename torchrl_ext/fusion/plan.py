@@ -30,3 +30,9 @@ class Plan:
     obstacles: tuple[str, ...] = ()
     # The part of the reason that says why an accelerator's work is not one compiled graph.
     notes: tuple[str, ...] = field(default=(), repr=False, compare=False)
+    # The clauses that the reason joins. Empty if the reason is to be shown as a whole.
+    parts: tuple[str, ...] = field(default=(), repr=False, compare=False)
+    # The clause that says that the env calls a simulator, which no edit of the env removes.
+    simulator: str | None = field(default=None, repr=False, compare=False)
+    # Whether the last clause says that tracing is off, which `fuse=True` would change.
+    switched_off: bool = field(default=False, repr=False, compare=False)

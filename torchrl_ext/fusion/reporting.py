@@ -51,8 +51,10 @@ def report_plan(
         definition="" if code is None else f"{code.co_filename}:{code.co_firstlineno}",
         site=f"{file}:{line}",
         path=plan.path,
-        reason=plan.reason,
+        reasons=list(plan.parts) or [plan.reason],
         compiled=plan.compiled,
         obstacles=list(plan.obstacles),
+        simulator=plan.simulator,
+        switched_off=plan.switched_off,
     )
     plan_log.append(PLAN_LOG, entry)

@@ -92,7 +92,7 @@ class Calls:
         builder = latest.graph.builder
         rare = () if latest.rare is None else (f"{latest.rare}. {RARE}",)
         reason = "; ".join([*builder.notes, *rare]) or "the whole function runs as one graph"
-        return Plan("fused", reason, builder.compiled, rare)
+        return Plan("fused", reason, builder.compiled, rare, parts=(*builder.notes, *rare))
 
     @property
     def notes(self) -> list[str]:
