@@ -159,6 +159,6 @@ json.dump([own, calls, peaks, refusal, shared, npu.counts["hccl"]], open(os.envi
     for own, calls, (used, other), refusal, shared, shared_calls in reports:
         assert calls >= 6 and used > 0 and other == 0
         assert own == reports[0][0]
-        assert "Ranks 0 and 1 are on the same card" in refusal
+        assert "Ranks 0 and 1 are on the same accelerator" in refusal
         assert shared["world_size"] == 2 and shared_calls == 0
     assert torch.load(next((tmp_path / "own/checkpoints").iterdir()), "cpu")["frames"] == 128

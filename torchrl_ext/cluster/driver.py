@@ -27,10 +27,8 @@ def run(config: Config) -> dict[str, Any]:
         with connected(config.ray.address) as embedded:
             from torchrl_ext.cluster import actors, placement  # Each of them imports Ray.
 
-            bundle, origin = (
-                placement.learner_bundle(config),
-                actors.Origin.here(embedded, [config]),
-            )
+            bundle = placement.learner_bundle(config)
+            origin = actors.Origin.here(embedded, [config])
             bundles = [bundle] * config.ray.learners
             with placement.reserved(bundles, config.ray.timeout, embedded) as reservation:
                 where = placement.Placement(reservation, 0, bundle)

@@ -31,14 +31,14 @@ class Group:
 
     def __init__(self, config: Config, placement: Placement, origin: actors.Origin) -> None:
         self._config, self._placement = copy.deepcopy(config), placement
-        cards = {name: share for name, share in placement.bundle.items() if name != "CPU"}
-        self._share = min(cards.values(), default=1.0)
+        shares = {name: share for name, share in placement.bundle.items() if name != "CPU"}
+        self._share = min(shares.values(), default=1.0)
         self._config.distributed.share_cards |= self._share < 1
         self._config.env.num_workers = config.ray.helpers or config.env.num_workers
         self._options = {
             "num_cpus": config.ray.resources.cpu,
-            "num_gpus": cards.pop("GPU", 0),
-            "resources": cards,
+            "num_gpus": shares.pop("GPU", 0),
+            "resources": shares,
         }
         self._origin = origin
         self._learners: list[Any] = []
@@ -47,7 +47,7 @@ class Group:
     def events(
         self, saved: bytes, chunks: Iterator[bytes], request: StopRequest
     ) -> Iterator[Event]:
-        """Those of rank 0, until every rank is done. Raises `Lost` if another try may succeed."""
+        """Rank 0's events, until every rank is done. Raises `Lost` if another try may succeed."""
         queues: dict[int, deque[Any]] = {}
 
         def advance(rank: int) -> Any:
@@ -137,7 +137,9 @@ class Group:
                 ray.get(places, timeout=1)
                 return
             placed = ray.util.placement_group_table(self._placement.group)["state"] == "CREATED"
-            if timeout is not None and (waited := waited + (not placed)) > timeout:
+            if not placed:
+                waited += 1
+            if timeout is not None and waited > timeout:
                 raise shortage([self._placement.bundle] * len(places), timeout)
         raise KeyboardInterrupt
 

@@ -21,7 +21,7 @@ class Placement(NamedTuple):
 
     Attributes:
         group: A Ray placement group.
-        first: The index of rank 0's bundle in it. Those of the other ranks follow.
+        first: The index of rank 0's bundle in it. The other ranks' bundles follow.
         bundle: The resources of each learner and its helpers.
     """
 
@@ -31,19 +31,19 @@ class Placement(NamedTuple):
 
 
 def learner_bundle(config: Config) -> Bundle:
-    """A learner's CPUs, those of its helpers, and its share of a card."""
+    """A learner's CPUs, those of its helpers, and its share of an accelerator."""
     resources, kind = config.ray.resources, config.device.strip().lower()
     if kind != "auto" and kind not in BACKENDS:
         raise UsageError(
-            f"Ray picks each learner's card, so device must be auto or one of {', '.join(BACKENDS)}"
-            f", not {config.device!r}."
+            "Ray picks each learner's accelerator, so device must be auto or one of "
+            f"{', '.join(BACKENDS)}, not {config.device!r}."
         )
-    cards = {"GPU": resources.gpu, "NPU": resources.npu}
-    if all(share is None for share in cards.values()):
+    shares = {"GPU": resources.gpu, "NPU": resources.npu}
+    if all(share is None for share in shares.values()):
         nodes = (node["Resources"] for node in ray.nodes() if node["Alive"])
         wanted = ray_resource_for_auto(nodes) if kind == "auto" else BACKENDS[kind].ray_resource
-        cards = {wanted: 1.0} if wanted else {}
-    return {"CPU": resources.cpu + config.ray.helpers} | {n: s for n, s in cards.items() if s}
+        shares = {wanted: 1.0} if wanted else {}
+    return {"CPU": resources.cpu + config.ray.helpers} | {n: s for n, s in shares.items() if s}
 
 
 @contextmanager

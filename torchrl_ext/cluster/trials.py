@@ -65,8 +65,9 @@ class Run(tune.Trainable):
     def cleanup(self) -> None:
         self._request.number = signal.SIGTERM
         with self._stack, suppress(Interrupted):
-            for _ in self._events if self.iteration else ():
-                pass
+            if self.iteration:
+                for _ in self._events:
+                    pass
         # All is saved. Ray sends SIGTERM while this process exits, and its own handler would raise
         # inside whichever finalizer is running, which prints a traceback.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -18,19 +19,17 @@ from torch import Tensor
 from torchrl_ext.devices.compare import computable
 from torchrl_ext.fusion import Key, OutputBuffer, TreeSpec, Unfusable, flatten, is_plain, unflatten
 
-_FLOATS = {
-    *(torch.float64, torch.float32, torch.float16, torch.bfloat16),
-    *(torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz),
-}
+_FLOAT8 = {torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz}
+_FLOATS = {torch.float64, torch.float32, torch.float16, torch.bfloat16, *_FLOAT8}
 
 
 class BatchBuilder:
     """Gives batches the keys, shapes and dtypes of TorchRL's buffer, where it keeps one.
 
     Args:
-        template: That buffer.
+        template: TorchRL's buffer, if there is one.
         device: The storing device.
-        homes: Without either, the device of each key that does not stay where the env is.
+        homes: Without a template or a storing device, where the keys go that leave the env's.
     """
 
     def __init__(
@@ -41,10 +40,8 @@ class BatchBuilder:
         self._spec: TreeSpec | None = None
         self._fitting: object = None  # The last kind of output whose columns needed no change.
         if template is not None:
-            try:
+            with suppress(Unfusable):
                 self._spec = flatten(template)[0]
-            except Unfusable:
-                self._spec = None
 
     def build(self, output: OutputBuffer) -> TensorDictBase:
         template = self._template
@@ -56,7 +53,8 @@ class BatchBuilder:
         if self._spec is None:
             return self._placed(output.stacked())
         assert output.spec is not None
-        if (kind := (output.spec, output.device)) == self._fitting:
+        kind = output.spec, output.device
+        if kind == self._fitting:
             self._fitting = kind  # The next comparison is of the same objects, which is quicker.
             return unflatten(self._spec, output.columns)
         columns = dict(zip(output.spec.leaves, output.columns, strict=True))
@@ -76,7 +74,8 @@ class BatchBuilder:
         if self._device is not None:
             return data.to(self._device, non_blocking=False)
         for key, device in self._homes.items():
-            if torch.is_tensor(value := data.get(key, None)):
+            value = data.get(key, None)
+            if torch.is_tensor(value):
                 data.set(key, value.to(device))
         return data
 
@@ -138,6 +137,7 @@ def find_non_finite(batch: TensorDictBase, dims: int) -> str | None:
             step, *index = bad.movedim(dims, 0).nonzero()[0].tolist()
             number = value.movedim(dims, 0)[(step, *index)].item()
             env = tuple(fixed.get(dim, i) for dim, i in enumerate(index[:dims]))
+            # In a step, the observation comes before the action, and that before the outcome.
             order = 2 if key[0] == "next" else int("observation" not in key)
             found.append((fixed.get(dims, step), order, key, env, number))
     if not found:

@@ -44,11 +44,11 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
 
     Args:
         create_env_fn: An env, or a function that makes one.
-        policy: As for `Collector`.
+        policy: What chooses the actions, as for `Collector`.
         fuse: True takes the fastest correct path at once, and warns if that is "stock". False
             takes "stock". "auto" traces and compiles only where the run is long enough to repay it.
             "exact" is as True, but compiles nothing, and on the CPU is bit-equal to `Collector`.
-        **kwargs: Those of `Collector`, such as `frames_per_batch`, `total_frames` and `device`.
+        **kwargs: The other arguments of `Collector`, such as `frames_per_batch` and `device`.
 
     Attributes:
         plan: The `Plan` by which it runs at present.
@@ -85,7 +85,7 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
             n: resolve_device(kwargs[n]) for n in _DEVICE_ARGUMENTS if kwargs.get(n) is not None
         }
         kwargs.update({name: device.torch for name, device in chosen.items()})
-        # Where a kind of card is named twice, the env's becomes the current one.
+        # Where a kind of accelerator is named twice, the env's becomes the current one.
         order = ("storing_device", "policy_device", "device", "env_device")
         self._devices: list[Device] = [chosen[name] for name in order if name in chosen]
         self._warned_non_finite = False
@@ -225,11 +225,8 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
             return
         if problem := find_non_finite(batch, batch.ndim - 1):
             self._warned_non_finite = True
-            warnings.warn(
-                f"torchrl_ext: in batch {getattr(self, '_iter', '?')}, {problem}.",
-                RuntimeWarning,
-                2,
-            )
+            message = f"torchrl_ext: in batch {getattr(self, '_iter', '?')}, {problem}."
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def _postproc(self, batch: TensorDictBase) -> TensorDictBase:
         """Most batches need nothing, and TorchRL's search for private keys is slow."""
@@ -278,9 +275,8 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
 
     def _make_builder(self) -> BatchBuilder:
         homes = dict.fromkeys(self._policy_output_keys, self.policy_device)
-        return BatchBuilder(
-            self._final_rollout if self._use_buffers else None, self.storing_device, homes
-        )
+        template = self._final_rollout if self._use_buffers else None
+        return BatchBuilder(template, self.storing_device, homes)
 
     def _maybe_setup_policy_env_transforms(self, env: EnvBase, policy: Any) -> EnvBase:
         if not all(device.supports_float64 for device in self._devices):
@@ -311,8 +307,8 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
     def _stock_rollout(self) -> TensorDictBase | None:
         if not self._buffer_is_real:
             self._final_rollout, self._buffer_is_real = self._final_rollout.clone(), True
-        # TorchRL follows a non-blocking copy by synchronising the current card, which need not be
-        # the source. With this switch its copies block instead.
+        # TorchRL follows a non-blocking copy by synchronising the current accelerator, which need
+        # not be the source. With this switch its copies block instead.
         asked, self.no_cuda_sync = self.no_cuda_sync, True
         try:
             return super().rollout()
@@ -325,20 +321,19 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
         if self.reset_at_each_iter:
             self._carrier.update(self.env.reset())
             self._start_new_trajectories()
-        step = self._planner.step
-        if step.env is not self.env:
+        if self._planner.step.env is not self.env:
             self._planner = self._make_planner()
-            step = self._planner.step
+        step = self._planner.step
         step.policy, step.random = self._wrapped_policy_uncompiled, self._should_use_random_frames()
         first_id = 0
         if step.next_id is not None:
-            step.next_id.fill_(first_id := int(self._traj_pool._traj_id))
+            first_id = int(self._traj_pool._traj_id)
+            step.next_id.fill_(first_id)
         if self._cast_to_env_device and self.env_device is not None and self._devices:
             self._move_carrier(self.env_device)
         # Rows go where the env is or to the host, and reach any other device once a batch.
-        output = OutputBuffer(
-            self.frames_per_batch, CPU.torch if self.storing_device == CPU.torch else None
-        )
+        row_device = CPU.torch if self.storing_device == CPU.torch else None
+        output = OutputBuffer(self.frames_per_batch, row_device)
         built = []
         with set_exploration_type(self.exploration_type), self._weight_update_lock:
             try:
@@ -346,7 +341,8 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
                 built.append(self._builder.build(output))
             finally:  # After an exception too, the next batch goes on from where the env is.
                 self._carrier = self._planner.carry
-                if step.next_id is not None and (begun := int(step.next_id) - first_id):
+                begun = 0 if step.next_id is None else int(step.next_id) - first_id
+                if begun:
                     self._claim_ids([*built, self._carrier], first_id, begun)
         self._record_stepped_frames(self.requested_frames_per_batch)
         (batch,) = built
@@ -367,9 +363,10 @@ class SyncDataCollector(Collector, metaclass=Dispatch):
     def _claim_ids(self, numbered: list[TensorDictBase], first_id: int, count: int) -> None:
         """Take the ids that the step gave out from the pool, which other workers may share."""
         shift = int(self._traj_pool.get_traj_and_increment(count)[0]) - first_id
-        for data in numbered if shift else ():
-            ids = data.get(TRAJ_IDS)
-            data.set(TRAJ_IDS, torch.where(ids >= first_id, ids + shift, ids))
+        if shift:
+            for data in numbered:
+                ids = data.get(TRAJ_IDS)
+                data.set(TRAJ_IDS, torch.where(ids >= first_id, ids + shift, ids))
 
 
 # TorchRL sets attributes on a worker's class, so a partial cannot carry `fuse` there.

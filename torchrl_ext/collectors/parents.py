@@ -15,12 +15,10 @@ from torchrl.envs import EnvBase, SerialEnv, Transform, TransformedEnv
 
 from torchrl_ext.envs.unwrapping import innermost, transforms_of
 
-_NAMES = (
-    *("CatFrames", "CatTensors", "ClipTransform", "DoubleToFloat", "InitTracker"),
-    *("ObservationNorm", "RewardClipping", "RewardScaling", "RewardSum", "StepCounter"),
-    *("VecNorm", "VecNormV2"),
-)
-_KINDS = frozenset(getattr(envs, name, None) for name in _NAMES)
+_SCALING = ("ObservationNorm", "RewardClipping", "RewardScaling", "VecNorm", "VecNormV2")
+_CONVERTING = ("CatFrames", "CatTensors", "ClipTransform", "DoubleToFloat")
+_TRACKING = ("InitTracker", "RewardSum", "StepCounter")
+_KINDS = frozenset(getattr(envs, name, None) for name in _SCALING + _CONVERTING + _TRACKING)
 
 
 def idle_parents(env: EnvBase) -> Callable[[object], bool]:
@@ -43,6 +41,7 @@ def is_statistics_lock(env: EnvBase, value: object) -> bool:
 
 def _transforms(env: EnvBase) -> Iterator[Transform]:
     yield from transforms_of(env)
-    if type(base := innermost(env)) is SerialEnv:
+    base = innermost(env)
+    if type(base) is SerialEnv:
         for member in vars(base).get("_envs", ()):
             yield from _transforms(member)

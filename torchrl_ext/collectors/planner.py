@@ -44,6 +44,7 @@ from torchrl_ext.jit import Curriculum
 _EnvWrapper = upstream.find("torchrl.envs.common:_EnvWrapper")
 
 ENVS_PER_STEP = 8192  # With so many envs, a step counts double towards `MIN_STEPS`.
+DRY_STEPS = 3  # The steps that a dry run tries, to find the plan before the first batch.
 FUSE_IS_FALSE = "fuse=False"
 
 S = TypeVar("S", bound=EnvStep)
@@ -254,10 +255,10 @@ class Planner(Generic[S]):
     def _dry_run(self, carry: TensorDictBase) -> None:
         self._examined = True
         while self._loop is not None:
-            steps: list[Step] = [self.step] * 3
+            steps: list[Step] = [self.step] * DRY_STEPS
             traces_resets = not isinstance(self._boundary, WholeEnv | SubEnvs)
             if traces_resets and isinstance(self.step, CollectorStep):
-                steps = [self.step, *[self.step.then_reset] * 3]
+                steps = [self.step, *[self.step.then_reset] * DRY_STEPS]
             traced = list(map(self._as_traced, steps))
             work = self._loop.dry_run(carry, traced)
             self._untried = work is None

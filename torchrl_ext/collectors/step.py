@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any, Protocol
 
 import torch
@@ -19,8 +21,7 @@ TRAJ_IDS = ("collector", "traj_ids")
 class EnvStep(Protocol):
     """A step that a `Planner` can run."""
 
-    @property
-    def env(self) -> EnvBase: ...
+    env: EnvBase
 
     @property
     def policy(self) -> object: ...
@@ -109,10 +110,7 @@ class CollectorStep:
     def _renumber(self, ids: Tensor, outcome: TensorDictBase) -> Tensor:
         assert self.next_id is not None
         flags = [outcome.get(key).reshape(ids.numel(), -1).any(-1) for key in self.done_keys]
-        ended = flags[0]
-        for flag in flags[1:]:
-            ended = ended | flag
-        ended = ended.to(ids.device)
+        ended = reduce(operator.or_, flags).to(ids.device)
         counts = ended.cumsum(0)
         fresh = counts + (self.next_id - 1)
         self.next_id += counts[-1]

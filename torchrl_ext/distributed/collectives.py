@@ -38,7 +38,7 @@ def broadcast_bytes(ranks: Ranks, content: bytes, source: int = 0) -> bytes:
     """Every rank gets the bytes of `source`."""
     if ranks.world_size == 1:
         return content
-    size = int(ranks.sum(torch.tensor(len(content) * (ranks.rank == source))))
+    size = int(ranks.sum(torch.tensor(len(content) if ranks.rank == source else 0)))
     buffer = bytearray(content if ranks.rank == source else size)
     if size:
         tensor = torch.frombuffer(buffer, dtype=torch.uint8)

@@ -41,11 +41,11 @@ def join_ranks(
         device: As for `resolve_device`.
         timeout: Seconds to wait for the other ranks, at the start and in each collective. A rank
             that is still in the block this long after another has given up ends its process.
-        share_cards: Allow several ranks on one card. They then talk through gloo.
+        share_cards: Allow several ranks on one accelerator. They then talk through gloo.
         same: Settings that every rank must have been given, as JSON values.
 
     Raises:
-        UsageError: The ranks differ in `same`, or outnumber the cards.
+        UsageError: The ranks differ in `same`, or outnumber the accelerators.
         RunError: Another rank failed or fell silent. The message says which.
 
     Examples:
@@ -60,12 +60,11 @@ def join_ranks(
         if world_size == 1:
             yield Ranks(handle)
             return
-        if missing := [
-            name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ
-        ]:
-            raise UsageError(
-                f"WORLD_SIZE is {world_size} but {missing[0]} is not set. Start with torchrun."
-            )
+        for name in ("RANK", "MASTER_ADDR", "MASTER_PORT"):
+            if name not in os.environ:
+                raise UsageError(
+                    f"WORLD_SIZE is {world_size} but {name} is not set. Start with torchrun."
+                )
         if dist.is_initialized():
             raise UsageError(
                 "A process group already exists. Leave init_process_group to this call."
@@ -78,9 +77,9 @@ def join_ranks(
             _divide_threads()
             limit = timedelta(seconds=timeout)
             dist.init_process_group(backend, None, limit, world_size, rank, rendezvous.store)
-            host_group = (
-                None if backend == "gloo" else dist.new_group(backend="gloo", timeout=limit)
-            )
+            host_group = None
+            if backend != "gloo":
+                host_group = dist.new_group(backend="gloo", timeout=limit)
             shared_sum = shared.connect(rendezvous, rank, world_size, timeout)
             with watchdog(rendezvous.abandoned, rank, timeout):
                 yield Ranks(handle, rank, world_size, host_group, shared_sum)
@@ -110,23 +109,23 @@ def _check_same(settings: list[dict[str, Any]]) -> None:
 def _choose_backend(rendezvous: Rendezvous, device: Device, share_cards: bool, rank: int) -> str:
     if device.collective_backend == "gloo":
         return "gloo"
-    cards = rendezvous.exchange("card", [socket.gethostname(), device.identity()])
-    for later, card in enumerate(cards):
-        if (earlier := cards.index(card)) != later:
+    places = rendezvous.exchange("place", [socket.gethostname(), device.identity()])
+    for later, place in enumerate(places):
+        if (earlier := places.index(place)) != later:
             if share_cards:
                 return "gloo"
             raise UsageError(
-                f"Ranks {earlier} and {later} are on the same card of {card[0]}. Start one rank "
-                "per card, or set distributed.share_cards=true."
+                f"Ranks {earlier} and {later} are on the same accelerator of {place[0]}. Start one "
+                "rank per accelerator, or set distributed.share_cards=true."
             )
-    neighbours = [identity for host, identity in cards if host == cards[rank][0]]
+    neighbours = [identity for host, identity in places if host == places[rank][0]]
     remedies = rendezvous.exchange("remedy", device.collective_remedy(neighbours))
     remedy = {name: value for each in remedies for name, value in each.items()}
     remedy = {name: value for name, value in remedy.items() if name not in os.environ}
     os.environ.update(remedy)
     if remedy and rank == 0:
         settings = " ".join(f"{name}={value}" for name, value in remedy.items())
-        logger.warning("torchrl_ext: some cards lack peer-to-peer access, so %s is set.", settings)
+        logger.warning("torchrl_ext: some GPUs lack peer-to-peer access, so %s is set.", settings)
     return device.collective_backend
 
 

@@ -20,7 +20,7 @@ class Ranks:
     Public are the methods `average_`, `broadcast_` and `sum`, and the attributes below.
 
     Gradients go through the device's own backend. Everything else goes through the host,
-    so no float64 ever reaches a card.
+    so no float64 ever reaches an accelerator.
 
     Attributes:
         rank: From 0 to `world_size - 1`, over all nodes.

@@ -34,9 +34,8 @@ class Rendezvous:
         lobby, word = dist.PrefixStore("torchrl_ext", shared), uuid.uuid4().hex
         lobby.set(f"word/{rank}", word)
         deadline = time.monotonic() + timeout
-        while (
-            prefix := self._offer(lobby, word) if rank == 0 else self._accept(lobby, word)
-        ) is None:
+        meet = self._offer if rank == 0 else self._accept
+        while (prefix := meet(lobby, word)) is None:
             if time.monotonic() > deadline:
                 absent = [r for r in self._everyone[1:] if not lobby.check([f"{word}/here/{r}"])]
                 raise self._late(f"Ranks {absent if rank == 0 else [0]}")

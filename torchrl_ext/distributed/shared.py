@@ -113,9 +113,12 @@ def connect(rendezvous: Rendezvous, rank: int, world_size: int, timeout: float) 
         lines = [end.dup()] if rank else [end.accept()[0] for _ in range(world_size - 1)]
     for line in lines:
         line.settimeout(timeout)
-    file = socket.recv_fds(lines[0], 1, 1)[1][0] if rank else _memory(2 * world_size * SLOT_BYTES)
-    for line in () if rank else lines:
-        socket.send_fds(line, [b"."], [file])
+    if rank:
+        _, (file,), _, _ = socket.recv_fds(lines[0], 1, 1)
+    else:
+        file = _memory(2 * world_size * SLOT_BYTES)
+        for line in lines:
+            socket.send_fds(line, [b"."], [file])
     try:
         return SharedSum(rank, world_size, lines, file)
     finally:

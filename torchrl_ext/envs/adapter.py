@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -19,7 +19,8 @@ from torchrl_ext.envs import infos, state
 from torchrl_ext.envs import spaces as specs
 from torchrl_ext.envs.conversion import ActionEncoder, as_array, fitted, from_env, pick
 from torchrl_ext.envs.infos import InfoKeys
-from torchrl_ext.envs.spaces import Entry, Key
+from torchrl_ext.envs.spaces import Entry, Key, as_key
+from torchrl_ext.envs.unwrapping import overrides
 from torchrl_ext.errors import UsageError
 from torchrl_ext.fusion import Shortcut, UnguardedCall
 
@@ -37,16 +38,19 @@ class Adapter(EnvBase):
     Args:
         num_envs: The batch size.
         device: Where the env's tensors lie.
-        observation_space: Of one env.
-        action_space: Of one env.
+        observation_space: The observation space of one env.
+        action_space: The action space of one env.
         info_keys: Dotted names of entries of `info` to store, or their shapes by name.
-        home: Where the simulator runs, if not on `device`.
         leave_out: Dotted names of entries of the observation to drop.
+        home: Where the simulator runs, if neither on `fixed_home` nor on `device`.
 
     Attributes:
         observation_entries: The arrays of an observation.
-        action_entries: Those of an action.
+        action_entries: The arrays of an action.
+        fixed_home: The only device on which the simulator can run, if it has no choice.
     """
+
+    fixed_home: ClassVar[Device | None] = None
 
     def __init__(
         self,
@@ -55,12 +59,12 @@ class Adapter(EnvBase):
         observation_space: spaces.Space,
         action_space: spaces.Space,
         info_keys: InfoKeys = (),
-        home: Device | None = None,
         leave_out: Sequence[str] = (),
+        home: Device | None = None,
     ) -> None:
         at = device.torch
         super().__init__(batch_size=[num_envs], device=at)
-        self.home = home or device
+        self.home = home or self.fixed_home or device
         self.spaces = observation_space, action_space
         self.info_shapes, self.leave_out = infos.info_shapes(info_keys), leave_out
         self.observation_entries = entries = specs.observation_entries(observation_space, leave_out)
@@ -81,7 +85,7 @@ class Adapter(EnvBase):
         raise NotImplementedError
 
     def restart(self, mask: Any, seeds: list[int | None]) -> None:
-        """Reset the envs in the mask and `store` them. Those with a seed start that stream."""
+        """Reset the envs in the mask and `store` them. An env with a seed is seeded first."""
         raise NotImplementedError
 
     def release(self) -> None:
@@ -94,8 +98,7 @@ class Adapter(EnvBase):
     def shortcut(self, method: str, inputs: Columns, outputs: Columns) -> Shortcut | None:
         """For the collector: a method as a call from some tensors into others, if it can be one."""
         key = {"_step": self.action_entries[0].key, "_reset": ("_reset",)}.get(method)
-        replaced = method in vars(self) or getattr(type(self), method) != getattr(Adapter, method)
-        if key not in inputs or replaced:
+        if key not in inputs or overrides(self, Adapter, method):
             return None
         given = inputs[key]
         if any(tensor.device != self.home.torch for tensor in (given, *outputs.values())):
@@ -128,7 +131,7 @@ class Adapter(EnvBase):
         return saved if any(saved) else []
 
     def load_envs(self, saved: list[dict[str, Any]], frozen: bool) -> None:
-        """The reverse, given an item for each env."""
+        """Load what `save_envs` gave, with an item for each env."""
         for simulator, each in zip(self.simulators(), saved, strict=False):
             state.load_layers(simulator, each, frozen)
 
@@ -164,7 +167,7 @@ class Adapter(EnvBase):
         column[rows] = values.to(column.dtype)
 
     def blend(self, column: Any, mask: Any, values: Any) -> None:
-        """Copy the rows of the mask. Indexing by it would make the host wait for a card."""
+        """Copy the rows of the mask. Indexing by it would make the host wait for a GPU."""
         column.copy_(torch.where(mask.view(-1, *[1] * (column.ndim - 1)), values, column))
 
     def store(self, observation: Any, info: Any, rows: Any = ALL) -> None:
@@ -218,7 +221,8 @@ class Adapter(EnvBase):
 
     def reset_into(self, mask: Any, out: Columns) -> None:
         """Reset the envs in the mask, and fill in the observations of all."""
-        if (mask := self.take_starts(mask)).any():
+        mask = self.take_starts(mask)
+        if mask.any():
             seeds = self._seeds
             if seeds.count(None) < len(seeds):
                 pairs = list(zip(seeds, mask.tolist(), strict=True))
@@ -239,8 +243,8 @@ class Adapter(EnvBase):
 
     def columns(self, *, reward: bool) -> dict[Key, Tensor]:
         """Memory for the results of a step, or without the reward for those of a reset."""
-        rewards = [self.full_reward_spec] * reward
-        return self._zeros(self.full_observation_spec, self.full_done_spec, *rewards)
+        tensors = self._zeros(self.full_observation_spec) | self._zeros(self.full_done_spec)
+        return tensors | self._zeros(self.full_reward_spec) if reward else tensors
 
     def _set_seed(self, seed: int | None) -> None:
         if seed is not None:  # Hashed, so that the envs of neighbouring seeds share no stream.
@@ -271,22 +275,18 @@ class Adapter(EnvBase):
             column, present = columns["info", name], columns["has_info", name]
             column[rows], present[rows] = 0, False
             if (found := self.look_up(info, name)) is not None:
-                tensor = infos.read_all(name, found[0], info_shape, count, self.home.torch)
-                given = tensor.isfinite().reshape(count, -1).all(1, True)
-                if found[1] is not True:
-                    given &= infos.read_all(name, found[1], (), count, self.home.torch) != 0
+                values, has_value = found
+                tensor = infos.read_all(name, values, info_shape, count, self.home.torch)
+                given = tensor.isfinite().reshape(count, -1).all(1, keepdim=True)
+                if has_value is not True:
+                    given &= infos.read_all(name, has_value, (), count, self.home.torch) != 0
                 tensor = tensor.where(given.view(-1, *[1] * (tensor.ndim - 1)), 0)
                 self.put(column, rows, self.view(tensor.detach())[rows])
                 self.put(present, rows, self.view(given)[rows])
 
-    def _zeros(self, *composites: Composite) -> dict[Key, Tensor]:
-        return {
-            (key,) if isinstance(key, str) else key: torch.zeros(
-                leaf.shape, dtype=leaf.dtype, device=self.home.torch
-            )
-            for spec in composites
-            for key, leaf in spec.items(True, True)
-        }
+    def _zeros(self, spec: Composite) -> dict[Key, Tensor]:
+        zeros = partial(torch.zeros, device=self.home.torch)
+        return {as_key(key): zeros(x.shape, dtype=x.dtype) for key, x in spec.items(True, True)}
 
     def _views(self, tensors: dict[Key, Tensor]) -> Columns:
         return {key: self.view(tensor) for key, tensor in tensors.items()}
@@ -299,19 +299,11 @@ class Adapter(EnvBase):
 class ArrayAdapter(Adapter):
     """For a simulator that runs on the host and speaks NumPy."""
 
-    def __init__(
-        self,
-        num_envs: int,
-        device: Device,
-        observation_space: spaces.Space,
-        action_space: spaces.Space,
-        info_keys: InfoKeys = (),
-        leave_out: Sequence[str] = (),
-    ) -> None:
-        super().__init__(
-            num_envs, device, observation_space, action_space, info_keys, CPU, leave_out
-        )
-        self.encode = ActionEncoder(action_space, self.action_entries)
+    fixed_home = CPU
+
+    @cached_property
+    def encode(self) -> ActionEncoder:
+        return ActionEncoder(self.spaces[1], self.action_entries)
 
     def view(self, tensor: Tensor) -> np.ndarray:
         return tensor.numpy()
@@ -329,6 +321,11 @@ class ArrayAdapter(Adapter):
 
     def blend(self, column: np.ndarray, mask: np.ndarray, values: np.ndarray) -> None:
         column[mask] = values[mask]
+
+
+def first_seed(seeds: list[int | None]) -> int | None:
+    """The seed for a simulator that has one generator for all of its envs."""
+    return next((seed for seed in seeds if seed is not None), None)
 
 
 def described(entry: Entry) -> str:

@@ -50,16 +50,14 @@ def fitted(values: Any, shape: tuple[int, ...], batched: int, what: str) -> Any:
 
     Args:
         values: An array or a tensor.
-        shape: What it should be.
+        shape: The shape that they should have.
         batched: How many of its first dimensions count envs: 0 or 1.
-        what: For the message.
+        what: Names the values in an error message.
     """
     if values.shape == shape:
         return values
-    if values.shape[:batched] == shape[:batched] and {
-        *values.shape[batched:],
-        *shape[batched:],
-    } <= {1}:
+    is_one_number = {*values.shape[batched:], *shape[batched:]} <= {1}
+    if is_one_number and values.shape[:batched] == shape[:batched]:
         return values.reshape(shape)
     each = f" for {shape[0]} envs" if batched else ""
     raise UsageError(
@@ -87,12 +85,12 @@ class ActionEncoder:
     """Copies a batch of actions into the form of the space: its dtypes, starts and nesting.
 
     Attributes:
-        numbers: The paths of the parts that are arrays of no dimensions.
+        scalars: The paths of the parts that are arrays of no dimensions.
     """
 
     def __init__(self, space: spaces.Space, entries: list[Entry]) -> None:
         self._space = space
-        self.numbers = {
+        self.scalars = {
             e.path for e in entries if not (e.shape or isinstance(e.space, spaces.Discrete))
         }
         self._parts = {e.path: (e.key, e.space.dtype, e.start, _rounded(e.space)) for e in entries}
@@ -104,15 +102,12 @@ class ActionEncoder:
         return assemble(self._space, lambda path: self._encode(action[self._parts[path][0]], path))
 
     def single(self, action: Any) -> Any:
-        """One row of what it gave. A Box holds arrays, also where NumPy gives a bare number."""
+        """One env's encoded action. A Box holds arrays, also where NumPy gives a bare number."""
 
         def part(path: Path) -> Any:
             value = pick(action, path)
-            return (
-                np.asarray(value)
-                if path in self.numbers and isinstance(value, np.generic)
-                else value
-            )
+            is_bare = path in self.scalars and isinstance(value, np.generic)
+            return np.asarray(value) if is_bare else value
 
         return assemble(self._space, part)
 

@@ -64,7 +64,8 @@ class EnvPoolEnv(ArrayAdapter):
         if None in seeds:
             raise UsageError("After set_seed, all envs of a pool have to be reset together.")
         old, spec = self.pool, self.pool.spec
-        self.pool = type(old)(type(spec)(spec.gen_config(**{**old.config, "env_seed": seeds})))
+        settings = {**old.config, "env_seed": seeds}
+        self.pool = type(old)(type(spec)(spec.gen_config(**settings)))
         kept = ("_render", "_gym_")  # How it renders, and its spaces.
         vars(self.pool).update({n: v for n, v in vars(old).items() if n.startswith(kept)})
 

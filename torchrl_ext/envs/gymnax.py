@@ -29,7 +29,7 @@ class GymnaxEnv(Adapter):
         theirs = interop.jax_device(home)
         with jax.default_device(theirs):
             single = _space(env.observation_space(params)), _space(env.action_space(params))
-        super().__init__(num_envs, device, *single, info_keys, home)
+        super().__init__(num_envs, device, *single, info_keys, home=home)
         self._jax_device, self._state = theirs, None
         self._action_dtype = torch.float32 if isinstance(single[1], spaces.Box) else torch.int32
         self._keys = self._make_keys(np.random.SeedSequence().generate_state(num_envs))
@@ -68,7 +68,8 @@ class GymnaxEnv(Adapter):
         return reward.reshape(-1), terminated, truncated
 
     def restart(self, mask: Tensor, seeds: list[int | None]) -> None:
-        if any(given := [seed is not None for seed in seeds]):
+        given = [seed is not None for seed in seeds]
+        if any(given):
             fresh = self._make_keys([seed or 0 for seed in seeds])
             self._keys = jax.numpy.where(np.array(given)[:, None], fresh, self._keys)
         due = self._to_jax(mask)
@@ -107,7 +108,8 @@ def make(
     params: dict[str, Any] | None = None,
     **kwargs: Any,
 ) -> EnvBase:
-    interop.confine_jax(home := interop.simulation_device(device))
+    home = interop.simulation_device(device)
+    interop.confine_jax(home)
     import gymnax  # It makes arrays when it is imported.
 
     if name not in gymnax.registered_envs:

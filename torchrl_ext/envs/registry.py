@@ -91,8 +91,10 @@ def make_env(
         >>> env.rollout(10)["observation"].shape
         torch.Size([4, 10, 3])
     """
-    kwargs |= {"info_keys": info_keys} if info_keys else {}
-    kwargs |= {"leave_out": leave_out} if leave_out else {}
+    if info_keys:
+        kwargs["info_keys"] = info_keys
+    if leave_out:
+        kwargs["leave_out"] = leave_out
     return build(name, num_envs, resolve_device(device), seed, kwargs, num_workers)
 
 

@@ -53,14 +53,19 @@ class Entry(NamedTuple):
 
     @property
     def peak(self) -> float:
-        """The largest size of a value, which may be infinite."""
+        """The largest absolute value, which may be infinite."""
         if not isinstance(self.space, spaces.Box):
             return 1.0
         return float(np.abs(np.array([self.space.low, self.space.high], float)).max(initial=0))
 
 
+def as_key(key: str | Key) -> Key:
+    """TensorDict gives a key at the top level as a bare name."""
+    return (key,) if isinstance(key, str) else key
+
+
 def observation_entries(space: spaces.Space, leave_out: Sequence[str] = ()) -> list[Entry]:
-    """Those that are not left out. An only one gets the key "observation"."""
+    """The entries that are not left out. A single one gets the key "observation"."""
     entries = [Entry((), path, leaf) for path, leaf in leaves_of(space, ())]
     if isinstance(leave_out, str):
         raise UsageError(f"leave_out is a list of names, such as [{leave_out!r}].")
@@ -173,8 +178,9 @@ def children(space: spaces.Space) -> list[tuple[Any, spaces.Space]] | None:
 def leaves_of(space: spaces.Space, path: Path) -> Iterator[tuple[Path, spaces.Space]]:
     if (parts := children(space)) is None:
         yield path, space
-    for name, part in parts or ():
-        yield from leaves_of(part, (*path, name))
+    else:
+        for name, part in parts:
+            yield from leaves_of(part, (*path, name))
 
 
 def _key(path: Path, paths: list[Path], reserved: set[str]) -> Key:

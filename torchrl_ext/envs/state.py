@@ -35,9 +35,8 @@ def plain(value: Any, owner: str, depth: int = 0) -> Any:
     if isinstance(value, Mapping | TensorDictBase):
         return {_plain_key(k, owner): plain(v, owner, depth + 1) for k, v in value.items()}
     if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(
-            plain(v, owner, depth + 1) for v in value
-        )
+        items = [plain(item, owner, depth + 1) for item in value]
+        return items if isinstance(value, list) else tuple(items)
     if value is None or type(value) in (bool, int, float, str):
         return value
     raise UsageError(
@@ -55,7 +54,8 @@ def restored(value: Any) -> Any:
         if value.keys() != {_NUMPY}:
             return {name: restored(item) for name, item in value.items()}
         tensor, scalar = value[_NUMPY]
-        return tensor.numpy().copy()[() if scalar else ...]
+        array = tensor.numpy().copy()
+        return array[()] if scalar else array
     if isinstance(value, list | tuple):
         return type(value)(map(restored, value))
     return value.clone() if isinstance(value, Tensor) else value
@@ -81,7 +81,7 @@ def save_layers(env: Any) -> dict[str, Any]:
 
 
 def load_layers(env: Any, saved: dict[str, Any], frozen: bool) -> None:
-    """The reverse. With `frozen`, running statistics then stay as they are."""
+    """Load what `save_layers` gave. With `frozen`, running statistics then stay as they are."""
     for name, layer in _named(env):
         state = restored(saved.get(name, {}))
         for key, statistics in _statistics(layer).items():
@@ -129,13 +129,14 @@ def load_state(env: EnvBase, state: dict[str, Any], frozen: bool = False) -> Non
         misfits = [k for k, v in own.items() if _shape(v) not in (None, _shape(saved.get(k)))]
         with warnings.catch_warnings(action="ignore"):  # They hold a row for each env.
             transform.load_state_dict({k: saved[k] for k in saved.keys() - misfits}, strict=False)
-        for module in transform.modules() if frozen and saved else ():
-            if hasattr(type(module), "freeze"):
-                module.freeze()
+        if frozen and saved:
+            for module in transform.modules():
+                if hasattr(type(module), "freeze"):
+                    module.freeze()
 
 
 def has_statistics(state: dict[str, Any]) -> bool:
-    """Whether observations depend on what `save_state` gave: on running means and deviations."""
+    """Whether observations depend on what `save_state` gave: on running statistics."""
     keys = (key for each in state["transforms"] for key in each.get("_extra_state", each))
     wrapped = any(_has_key(each, "obs_rms") for each in state.get("envs", [])[:1])
     return wrapped or any("_extra_state" in key or key.startswith("loc") for key in keys)
@@ -154,9 +155,9 @@ def set_attribute(env: EnvBase, name: str, value: Any) -> None:
         base.set_on_envs(name, value)
     elif not hasattr(base, name):
         set_on_layers(base, name, value)
-    elif isinstance(old := getattr(base, name), Tensor):
-        with torch.no_grad():
-            old.copy_(torch.as_tensor(value))  # In place, which a fused env needs no new trace for.
+    elif isinstance(getattr(base, name), Tensor):
+        with torch.no_grad():  # In place, so that a fused env needs no new trace.
+            getattr(base, name).copy_(torch.as_tensor(value))
     else:
         setattr(base, name, value)
 
@@ -171,7 +172,8 @@ def _named(env: Any) -> Iterator[tuple[str, Any]]:
     """Rendering adds wrappers, so a layer is counted only among those of its class."""
     kinds: list[str] = []
     for layer in layers(env):
-        kinds.append(kind := type(layer).__name__)
+        kind = type(layer).__name__
+        kinds.append(kind)
         yield f"{kind}.{kinds.count(kind)}", layer
 
 

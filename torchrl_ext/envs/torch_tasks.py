@@ -53,19 +53,17 @@ class TensorTask(EnvBase):
 
     def _uniform(self, size: int) -> Tensor:
         """Numbers between -1 and 1."""
-        return (
-            torch.rand(*self.batch_size, size, generator=self.generator, device=self.device) * 2 - 1
-        )
+        unit = torch.rand(*self.batch_size, size, generator=self.generator, device=self.device)
+        return unit * 2 - 1
 
     def age_episodes(self, shares: Tensor) -> None:
         self.steps.copy_(shares[:, None] * self.max_episode_steps)
 
     def to(self, device: Any) -> EnvBase:
         env = super().to(device)
-        if env.device != self.generator.device:
-            seed = torch.randint(
-                1 << 62, (), generator=self.generator, device=self.generator.device
-            )
+        old = self.generator
+        if env.device != old.device:
+            seed = torch.randint(1 << 62, (), generator=old, device=old.device)
             self.generator = torch.Generator(env.device).manual_seed(int(seed))
         return env
 
@@ -146,9 +144,8 @@ class Pendulum(TensorTask):
         torque = action.squeeze(-1).clamp(-2, 2)
         from_top = (angle + math.pi) % (2 * math.pi) - math.pi
         cost = from_top**2 + 0.1 * spin**2 + 0.001 * torque**2
-        spin = (spin + seconds * (1.5 * gravity * angle.sin() + 3 * torque)).clamp(
-            -max_spin, max_spin
-        )
+        spin = spin + seconds * (1.5 * gravity * angle.sin() + 3 * torque)
+        spin = spin.clamp(-max_spin, max_spin)
         state = torch.stack([angle + seconds * spin, spin], -1)
         return state, -cost, torch.zeros_like(cost, dtype=torch.bool)
 

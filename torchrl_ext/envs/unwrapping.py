@@ -1,4 +1,4 @@
-"""What lies inside a `TransformedEnv`."""
+"""What lies inside a `TransformedEnv`, and which methods of an env are replaced."""
 
 from __future__ import annotations
 
@@ -24,3 +24,9 @@ def leaf_transforms(transform: Transform) -> list[Transform]:
     if not isinstance(transform, Compose):
         return [transform]
     return [leaf for part in transform.transforms for leaf in leaf_transforms(part)]
+
+
+def overrides(env: EnvBase, base: type, *methods: str) -> bool:
+    """Whether the env or its class has replaced any of these methods of a base class."""
+    own, kind = vars(env), type(env)
+    return any(m in own or getattr(kind, m, None) is not getattr(base, m) for m in methods)

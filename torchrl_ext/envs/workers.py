@@ -29,6 +29,7 @@ from torchrl_ext.errors import Lost, RunError, UsageError
 from torchrl_ext.seeds import seed_everything
 
 SECONDS_TO_EXIT = 10
+PROTOCOL = 5  # The first pickle protocol that writes an array without copying it first.
 
 
 class Worker(NamedTuple):
@@ -103,7 +104,7 @@ def _ask(workers: list[Worker], messages: list[Any]) -> list[Any]:
     replies = []
     try:
         for index, message in enumerate(messages):
-            workers[index].line.send_bytes(pickle.dumps(message, 5))
+            workers[index].line.send_bytes(pickle.dumps(message, PROTOCOL))
         for index in range(len(workers)):
             replies.append(pickle.loads(workers[index].line.recv_bytes()))
     except (EOFError, OSError):
@@ -140,24 +141,25 @@ def serve(line: Connection) -> None:
 
 
 def _answer(line: Connection, env: ArrayAdapter) -> None:
-    stepped, begun = (
-        {k: v.numpy() for k, v in env.columns(reward=r).items()} for r in (True, False)
-    )
+    stepped = {key: tensor.numpy() for key, tensor in env.columns(reward=True).items()}
+    begun = {key: tensor.numpy() for key, tensor in env.columns(reward=False).items()}
     reply: Any = (*env.spaces, env.info_shapes, env.leave_out)
     while True:
         try:
-            line.send_bytes(pickle.dumps(reply, 5))
+            line.send_bytes(pickle.dumps(reply, PROTOCOL))
             request, *arguments = pickle.loads(line.recv_bytes())
         except (EOFError, ConnectionError):
             return
         if request == "step":
-            env.step_into(arguments[0], reply := stepped)
+            env.step_into(arguments[0], stepped)
+            reply = stepped
         elif request == "reset":
             seeds, mask = arguments
             if None not in seeds:
                 seed_everything(seeds[0])
                 env.seed_each(seeds)
-            env.reset_into(mask, reply := begun)
+            env.reset_into(mask, begun)
+            reply = begun
         else:
             try:
                 reply = getattr(env, request)(*arguments)
@@ -166,12 +168,13 @@ def _answer(line: Connection, env: ArrayAdapter) -> None:
 
 
 def spawn(count: int) -> list[Worker]:
-    """Fresh processes that see no card. They never import the user's main script."""
+    """Fresh processes that see no accelerator. They never import the user's main script."""
     return [_spawn_one() for _ in range(count)]
 
 
 def _spawn_one() -> Worker:
-    (ours, theirs), (lifeline, held) = socket.socketpair(), os.pipe()
+    ours, theirs = socket.socketpair()
+    lifeline, held = os.pipe()
     with theirs, open(lifeline, "rb"):
         ends = [theirs.fileno(), lifeline]
         process = subprocess.Popen(

@@ -36,8 +36,8 @@ def wrap_env(
         num_envs: The batch size for gymnax. For the others it is only checked.
         device: Where the tensors lie. By default that of an Isaac Lab env, or else the CPU.
         seed: Passed to `set_seed`, unless None.
-        info_keys: As for `make_env`.
-        leave_out: Likewise.
+        info_keys: Entries of the simulator's `info` to store under "info", as for `make_env`.
+        leave_out: Dotted names of entries of a Gymnasium env's observation to drop.
 
     Raises:
         UsageError: The env or one of its spaces is not supported.

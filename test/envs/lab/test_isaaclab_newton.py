@@ -1,4 +1,4 @@
-"""The real Isaac Lab, on its Newton physics, which needs neither Isaac Sim nor a card."""
+"""The real Isaac Lab, on its Newton physics, which needs neither Isaac Sim nor a GPU."""
 
 from contextlib import closing
 from importlib.util import find_spec

@@ -57,7 +57,7 @@ def logging(count, device="cpu"):
 
 
 class HostReads(TorchDispatchMode):
-    """Counts the ops for which a card would make the host wait."""
+    """Counts the ops for which a GPU would make the host wait."""
 
     count = 0
 

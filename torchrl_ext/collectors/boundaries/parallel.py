@@ -10,6 +10,7 @@ from torchrl.envs import EnvBase, ParallelEnv
 
 from torchrl_ext import upstream
 from torchrl_ext.devices import CPU
+from torchrl_ext.envs.spaces import as_key
 from torchrl_ext.fusion import Key, Shortcut, UnguardedCall, flatten
 
 _check_workers = upstream.find("torchrl._utils:_check_for_faulty_process")
@@ -25,21 +26,15 @@ def parallel_shortcut(
     unusual = any(key[0] in ("_step", "next") for key in inputs)
     if unusual or method not in _COMMANDS or method in vars(env) or not _is_plain(env):
         return None
-    spec, tensors = flatten(buffer := env.shared_tensordict_parent)
+    buffer = env.shared_tensordict_parent
+    spec, tensors = flatten(buffer)
     shared = dict(zip(spec.leaves, tensors, strict=True))
-    keys = [(key,) if isinstance(key, str) else key for key in env._env_input_keys]
+    keys = map(as_key, env._env_input_keys)
     inward = [(shared.get(key), inputs[key]) for key in keys if key in inputs]
     outward = [(tensor, _source(key, method, shared, inputs)) for key, tensor in outputs.items()]
-    copies: list[list[tuple[Any, Any]]] = [[], []]
-    both: tuple[Any, Any] = inward, outward
-    for pairs, arrays in zip(both, copies, strict=True):
-        for target, source in pairs:
-            if target is None or source is None or _form(target) != _form(source):
-                return None
-            try:
-                arrays.append((target.numpy(), source.numpy()))
-            except TypeError:  # NumPy lacks the dtype, or the tensor is on a card.
-                return None
+    copies_in, copies_out = _as_arrays(inward), _as_arrays(outward)
+    if copies_in is None or copies_out is None:
+        return None
     workers = vars(env)["_workers"]
     message: Any = _COMMANDS[method], {}
 
@@ -47,12 +42,12 @@ def parallel_shortcut(
         if env.is_closed or env.shared_tensordict_parent is not buffer:
             raise RuntimeError("The ParallelEnv was closed while it was being stepped.")
         _check_workers(workers)
-        for target, source in copies[0]:
+        for target, source in copies_in:
             target[...] = source
         for channel in env.parent_channels:
             channel.send(message)
         env._wait_for_workers(range(env.num_workers))
-        for target, source in copies[1]:
+        for target, source in copies_out:
             target[...] = source
 
     return UnguardedCall(call)
@@ -86,5 +81,14 @@ def _source(
     return inputs.get(rest) if part == "stepped" else None
 
 
-def _form(tensor: Tensor) -> object:
-    return tensor.dtype, tensor.shape
+def _as_arrays(pairs: list[tuple[Any, Any]]) -> list[tuple[Any, Any]] | None:
+    """NumPy's views of each target and its source. None unless all pairs match and have views."""
+    for target, source in pairs:
+        if target is None or source is None:
+            return None
+        if target.dtype != source.dtype or target.shape != source.shape:
+            return None
+    try:
+        return [(target.numpy(), source.numpy()) for target, source in pairs]
+    except TypeError:  # NumPy lacks the dtype, or the tensor is on an accelerator.
+        return None

@@ -18,7 +18,7 @@ from torchrl.envs import EnvBase, GymWrapper, SerialEnv
 from torchrl_ext.collectors.boundaries.restarts import allow_restart
 from torchrl_ext.collectors.boundaries.simulator import Simulator, reachable_tensors
 from torchrl_ext.collectors.stops import mark_stop
-from torchrl_ext.envs.unwrapping import innermost
+from torchrl_ext.envs.unwrapping import innermost, overrides
 from torchrl_ext.fusion import FusedLoop, Step
 
 _BUFFER = "shared_tensordict_parent"
@@ -74,7 +74,8 @@ class SubEnvs:
     def fit(env: EnvBase) -> bool:
         """Whether this is a running `SerialEnv` of Gym envs, which is reset in the usual way."""
         serial = innermost(env)
-        if type(serial) is not SerialEnv or not (members := vars(serial).get("_envs")):
+        members = vars(serial).get("_envs")
+        if type(serial) is not SerialEnv or not members:
             return False
         bases = [innermost(each) for each in members]
         return (
@@ -136,10 +137,5 @@ class SubEnvs:
 def _resets_as_usual(env: EnvBase) -> bool:
     """Whether the last thing that a step does is EnvBase's own `maybe_reset`."""
     names = ("step_and_maybe_reset", "_step_and_maybe_reset", "maybe_reset", "any_done")
-    own = vars(env)
-    return (
-        all(
-            name not in own and getattr(type(env), name) is getattr(EnvBase, name) for name in names
-        )
-        and own.get("_compiled_step_and_maybe_reset") is None
-    )
+    is_compiled = vars(env).get("_compiled_step_and_maybe_reset") is not None
+    return not (is_compiled or overrides(env, EnvBase, *names))

@@ -17,15 +17,14 @@ from torchrl.envs import EnvBase, GymEnv, GymWrapper, Transform
 from torchrl.envs.batched_envs import BatchedEnvBase
 from torchrl.envs.libs.gym import terminal_obs_reader
 
+from torchrl_ext.collectors.boundaries.arguments import Call
 from torchrl_ext.collectors.boundaries.parallel import parallel_shortcut
 from torchrl_ext.devices import CPU
 from torchrl_ext.envs.adapter import Adapter
 from torchrl_ext.envs.gym.provenance import is_gymnasiums_own
+from torchrl_ext.envs.spaces import FLAGS
 from torchrl_ext.fusion import Key, Shortcut, UnguardedCall
 
-Plain = Callable[[TensorDictBase], TensorDictBase]
-
-_FLAGS = ("done", "terminated", "truncated")
 _GYM_METHODS = ("_step", "read_action", "read_obs", "read_reward", "read_done", "_output_transform")
 
 
@@ -52,14 +51,15 @@ def find_shortcut(
     helper: Transform | None,
     inputs: dict[Key, Tensor],
     outputs: dict[Key, Tensor],
-    plain: Plain,
+    plain: Call,
 ) -> Shortcut | None:
     """A quicker way to call a method of the env, if there is one."""
     if isinstance(env, BatchedEnvBase):
         return parallel_shortcut(env, method, inputs, outputs)
     if isinstance(env, Adapter):
         return env.shortcut(method, inputs, outputs)
-    if method != "_step" or (given := inputs.get(("action",))) is None:
+    given = inputs.get(("action",))
+    if method != "_step" or given is None:
         return None
     on_host = all(tensor.device == CPU.torch for tensor in (given, *outputs.values()))
     if on_host and _is_stock_gym(env, helper, outputs):
@@ -80,7 +80,7 @@ def _is_stock_gym(env: EnvBase, helper: Transform | None, outputs: dict[Key, Ten
         and env.action_keys == ["action"]
         and type(env._env.observation_space).__name__ == "Box"
         and all(len(key) == 1 for key in outputs)
-        and all((name,) in outputs for name in ("observation", "reward", *_FLAGS))
+        and all((name,) in outputs for name in ("observation", "reward", *FLAGS))
         and readers == ([] if helper is None else [terminal_obs_reader])
         and (helper is None or not helper.native_autoreset)
     )
@@ -95,15 +95,14 @@ class _GymShortcut:
         helper: Transform | None,
         action: Tensor,
         outputs: dict[Key, Tensor],
-        plain: Plain,
+        plain: Call,
     ) -> None:
         self._env, self._helper, self._action, self._plain = env, helper, action, plain
         self._simulator = env._env
         arrays = {key[0]: tensor.numpy() for key, tensor in outputs.items()}
         self._observation = arrays.pop("observation")
-        self._reward, self._done, self._terminated, self._truncated = (
-            arrays.pop(name).reshape(-1) for name in ("reward", *_FLAGS)
-        )
+        self._reward = arrays.pop("reward").reshape(-1)
+        self._done, self._terminated, self._truncated = (arrays.pop(n).reshape(-1) for n in FLAGS)
         self._infos = arrays
         self._none_done = torch.zeros_like(outputs["done",])
         spec = env.action_spec
@@ -151,6 +150,7 @@ class _GymShortcut:
         self._terminated[:], self._truncated[:] = terminated, truncated
         np.logical_or(self._terminated, self._truncated, out=self._done)
         if self._helper is not None:
+            # Bytes are searched more quickly than NumPy sets up a reduction.
             if 1 in self._done.tobytes() or not self._copy_infos(info):
                 return self._finish_plainly(result)
             self._helper._memo.update(done=self._none_done, saved_next=None)
@@ -159,11 +159,9 @@ class _GymShortcut:
 
     def _copy_infos(self, info: dict[str, Any]) -> bool:
         for name, array in self._infos.items():
-            value = info.get(name)
-            if type(value) is not np.ndarray or (value.dtype, value.shape) != (
-                array.dtype,
-                array.shape,
-            ):
+            value: Any = info.get(name)
+            is_array = type(value) is np.ndarray
+            if not (is_array and value.dtype == array.dtype and value.shape == array.shape):
                 return False
             array[...] = value
         return len(self._infos) == len(self._env.info_dict_reader[0].keys)

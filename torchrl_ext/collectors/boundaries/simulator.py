@@ -17,10 +17,7 @@ from torchrl.envs import EnvBase, Transform, VecGymEnvTransform
 
 from torchrl_ext.collectors.boundaries.arguments import applying_changes, reporting_changes
 from torchrl_ext.collectors.boundaries.restarts import allow_restart
-from torchrl_ext.collectors.boundaries.shortcuts import (
-    find_shortcut,
-    fingerprint,
-)
+from torchrl_ext.collectors.boundaries.shortcuts import find_shortcut, fingerprint
 from torchrl_ext.envs.gym.provenance import is_gymnasiums_own
 from torchrl_ext.envs.unwrapping import innermost, transforms_of
 from torchrl_ext.fusion import (
@@ -162,25 +159,35 @@ class WholeEnv(Boundary):
 
     def __init__(self, env: EnvBase) -> None:
         super().__init__(env)
-        self._hooks = {"step_and_maybe_reset": _Transition(self).hook}
+        self._hooks = {"step_and_maybe_reset": _Transition(self, "step_and_maybe_reset").hook}
 
 
-class _Method(HostCallback):
+class _EnvCallback(HostCallback):
+    """A method of the env that Python calls. A step gets a subclass's `hook` in its place."""
+
     def __init__(self, boundary: Boundary, name: str) -> None:
-        self._boundary = boundary
-        self._name = name
+        self._boundary, self._name = boundary, name
 
     def __str__(self) -> str:
         return f"{type(self._boundary.env).__name__}.{self._name}"
 
+    def __call__(self, data: TensorDictBase) -> TensorDictBase:
+        return reporting_changes(self._invoke, data)
+
+    def _invoke(self, data: TensorDictBase) -> TensorDictBase:
+        raise NotImplementedError
+
+    def shortcut(self, inputs: dict[Key, Tensor], outputs: dict[Key, Tensor]) -> Shortcut | None:
+        boundary = self._boundary
+        return find_shortcut(boundary.env, self._name, boundary.helper, inputs, outputs, self)
+
+
+class _Method(_EnvCallback):
     def hook(self, data: TensorDictBase | None = None, **options: Any) -> TensorDictBase:
         if data is None or options:
             self._boundary._loop.refuse(f"a transform calls {self} in an unusual way")
             return self._invoke(data, **options)
         return self._boundary.call(self, data)
-
-    def __call__(self, data: TensorDictBase) -> TensorDictBase:
-        return reporting_changes(self._invoke, data)
 
     def _invoke(self, data: TensorDictBase | None, **options: Any) -> TensorDictBase:
         env, helper = self._boundary.env, self._boundary.helper
@@ -195,27 +202,14 @@ class _Method(HostCallback):
         with self._boundary.opened():
             return _zeros(self._boundary.env, with_reward=self._name == "_step")
 
-    def shortcut(self, inputs: dict[Key, Tensor], outputs: dict[Key, Tensor]) -> Shortcut | None:
-        boundary = self._boundary
-        return find_shortcut(boundary.env, self._name, boundary.helper, inputs, outputs, self)
 
-
-class _Transition(HostCallback):
-    def __init__(self, boundary: Boundary) -> None:
-        self._boundary = boundary
-
-    def __str__(self) -> str:
-        return f"{type(self._boundary.env).__name__}.step_and_maybe_reset"
-
+class _Transition(_EnvCallback):
     def hook(self, data: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
         result = self._boundary.call(self, data)
         stepped = result["stepped"]
         if "in place" in result:
             stepped = data.clear().update(stepped)
         return stepped, result["following"]
-
-    def __call__(self, data: TensorDictBase) -> TensorDictBase:
-        return reporting_changes(self._invoke, data)
 
     def _invoke(self, data: TensorDictBase) -> TensorDictBase:
         own = data.copy()  # The result has all of its entries, so only writes are left to report.
@@ -228,10 +222,6 @@ class _Transition(HostCallback):
         with self._boundary.opened():
             stepped = data.copy().set("next", _zeros(self._boundary.env, with_reward=True))
         return TensorDict({"stepped": stepped, "following": data}, data.batch_size)
-
-    def shortcut(self, inputs: dict[Key, Tensor], outputs: dict[Key, Tensor]) -> Shortcut | None:
-        env, method = self._boundary.env, "step_and_maybe_reset"
-        return find_shortcut(env, method, None, inputs, outputs, self)
 
 
 class KeptTraces:
@@ -262,10 +252,11 @@ def reachable_tensors(envs: list[EnvBase]) -> list[Tensor] | None:
 
 def _leads_nowhere(value: object) -> bool:
     """An engine's objects lead to all of its code, and to none of the step's."""
-    module = (value if issubclass(type(value), type | FunctionType) else type(value)).__module__
-    if str(module).startswith("gymnasium.") and is_gymnasiums_own(value):
+    is_definition = issubclass(type(value), type | FunctionType)
+    module = str((value if is_definition else type(value)).__module__)
+    if module.startswith("gymnasium.") and is_gymnasiums_own(value):
         return True
-    return is_collector(value) or str(module).partition(".")[0] in ENGINES
+    return is_collector(value) or module.partition(".")[0] in ENGINES
 
 
 def _zeros(env: EnvBase, with_reward: bool) -> TensorDictBase:

@@ -19,6 +19,8 @@ from torchrl_ext.collectors.rollouts.step import RolloutStep, Until
 from torchrl_ext.collectors.rollouts.trajectory import Trajectory
 from torchrl_ext.collectors.stops import has_stop
 from torchrl_ext.devices import CPU
+from torchrl_ext.envs.spaces import as_key
+from torchrl_ext.envs.unwrapping import overrides
 from torchrl_ext.fusion import Options, OutputBuffer, torch_settings
 
 _compatible_policy = upstream.find("torchrl.envs.utils:_make_compatible_policy")
@@ -58,13 +60,13 @@ def rollout(
     Args:
         env: The env. It is left as `env.rollout` leaves it, and so are the random generators.
         max_steps: The most steps to take.
-        policy: As for `env.rollout`. None takes random actions.
+        policy: What chooses the actions, as for `env.rollout`. None takes random actions.
         callback: Called after each step. With one, `env.rollout` runs.
         actions: Actions to take in place of a policy's. With these, `env.rollout` runs.
         auto_reset: Whether to reset the env first. If not, it goes on from `tensordict`.
         auto_cast_to_device: Move data between the policy and the env. If so, `env.rollout` runs.
         break_when_any_done: Stop when any env has ended. That is the default.
-        break_when_all_done: Stop when all have. With neither, envs that end are reset.
+        break_when_all_done: Stop when all envs have ended. With neither, envs that end are reset.
         return_contiguous: Raise if the steps do not stack densely.
         tensordict: What to give the first reset, or without `auto_reset` the first step.
         set_truncated: Mark the last step as truncated and done.
@@ -122,17 +124,20 @@ def rollout(
     device = None if storing_device is None else torch.device(storing_device)
     runner = _Runners.of(env).get(policy, trust_policy, until, options, device)
     if runner.leaves_to_torchrl(max_steps):
-        runner.plain_steps -= (result := plainly()).shape[-1]
+        result = plainly()
+        runner.plain_steps -= result.shape[-1]
         return result
-    start = (
-        env.reset(tensordict, set_state=set_state) if auto_reset else env.maybe_reset(tensordict)
-    )
-    result = runner.run(start, max_steps).stacked(return_contiguous is not False)
-    for *group, name in _truncated_keys(env) if set_truncated else ():
-        truncated, done = ("next", *group, name), ("next", *group, "done")
-        flags = result.get(truncated)
-        flags.select(result.ndim - 1, -1).fill_(True)
-        result.set(truncated, flags).set(done, flags | result.get(done))
+    if auto_reset:
+        start = env.reset(tensordict, set_state=set_state)
+    else:
+        start = env.maybe_reset(tensordict)
+    result = runner.run(start, max_steps).stacked(contiguous=return_contiguous is not False)
+    if set_truncated:
+        for *group, name in _truncated_keys(env):
+            truncated, done = ("next", *group, name), ("next", *group, "done")
+            flags = result.get(truncated)
+            flags.select(result.ndim - 1, -1).fill_(True)
+            result.set(truncated, flags).set(done, flags | result.get(done))
     return result.refine_names(..., "time")
 
 
@@ -143,23 +148,23 @@ class _Runner:
         self, step: RolloutStep, options: Options, device: torch.device | None, patience: int
     ) -> None:
         self._step, self._options, self._device = step, options, device
-        self.plain_steps = (
-            patience * options.for_short_runs().plain_steps
-        )  # Those left before it traces.
+        # The steps that are left to Python before it traces.
+        self.plain_steps = patience * options.for_short_runs().plain_steps
         self.planner: Planner[RolloutStep] | None = None
 
     def run(self, carry: TensorDictBase, max_steps: int) -> Trajectory:
         step, steps = self._step, Trajectory(self._device)
-        count = max_steps - step.resets
+        count = max_steps - 1 if step.resets else max_steps  # No reset follows the last step.
         # The first step is always Python's. It takes whatever the caller put into the TensorDict,
         # and shows the order of the keys and their devices.
         while len(steps) < count and not has_stop(carry):
-            if self._is_plain() or not steps:
+            if self.leaves_to_torchrl(1) or not steps:
                 row, carry = step(carry)
                 steps.add_row(row)
                 self.plain_steps -= 1
                 continue
-            self.planner = self.planner or Planner(step, self._options, math.inf, None, True)
+            if self.planner is None:
+                self.planner = Planner(step, self._options, math.inf, None, often_reset=True)
             room = min(count - len(steps), max(FIRST_ROWS, len(steps)))
             output = OutputBuffer(room, CPU.torch if self._device == CPU.torch else None)
             steps.add_rows(output, self.planner.fill(carry, output))
@@ -171,9 +176,6 @@ class _Runner:
     def leaves_to_torchrl(self, max_steps: int) -> bool:
         """Whether no step of such a rollout would be replayed. TorchRL's own loop is quicker."""
         return self.plain_steps >= max_steps or (self.planner is not None and self.planner.on_stock)
-
-    def _is_plain(self) -> bool:
-        return self.plain_steps > 0 or (self.planner is not None and self.planner.on_stock)
 
 
 class _Runners(KeptTraces):
@@ -233,14 +235,10 @@ def _is_usual(env: EnvBase, max_steps: int) -> bool:
         type(max_steps) is int
         and max_steps > 0
         and upstream.obstacle() is None
-        and all(
-            name not in vars(env) and getattr(type(env), name, None) is getattr(EnvBase, name)
-            for name in _METHODS
-        )
+        and not overrides(env, EnvBase, *_METHODS)
         and not env._has_dynamic_specs
     )
 
 
 def _truncated_keys(env: EnvBase) -> list[tuple[str, ...]]:
-    keys = ((key,) if isinstance(key, str) else key for key in env.done_keys)
-    return [key for key in keys if key[-1] == "truncated"]
+    return [key for key in map(as_key, env.done_keys) if key[-1] == "truncated"]

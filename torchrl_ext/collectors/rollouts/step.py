@@ -68,9 +68,8 @@ class RolloutStep:
         if not running.any():
             return row, mark_stop(following)
         following.set("_step", running)
-        return row, following.set(
-            _PARTIAL, following.empty().update({"running": running, "row": row})
-        )
+        following.set(_PARTIAL, following.empty().update({"running": running, "row": row}))
+        return row, following
 
     def last(self, carry: TensorDictBase) -> TensorDictBase:
         """The last row of a rollout that never stops early. No reset follows it."""

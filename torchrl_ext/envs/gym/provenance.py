@@ -16,7 +16,8 @@ def is_gymnasiums_own(simulator: Any) -> bool:
     kinds: set[type] = set()
     pending = [simulator]
     for each in pending:  # It grows.
-        kinds.add(kind := type(each))
+        kind = type(each)
+        kinds.add(kind)
         if kind.__module__ == "gymnasium.wrappers.common" and kind.__name__ in _PLAIN_WRAPPERS:
             pending.append(each.env)
         elif kind.__module__ == "gymnasium.vector.sync_vector_env":

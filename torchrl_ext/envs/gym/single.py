@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -44,18 +44,19 @@ class GymnasiumEnv(ArrayAdapter):
         info_keys: InfoKeys = (),
         leave_out: Sequence[str] = (),
     ) -> None:
-        both = envs[0].observation_space, envs[0].action_space
-        super().__init__(len(envs), device, *both, info_keys, leave_out)
+        observations, actions = envs[0].observation_space, envs[0].action_space
+        super().__init__(len(envs), device, observations, actions, info_keys, leave_out)
         self.envs = list(envs)
         self._outcome = np.zeros(len(envs)), np.zeros(len(envs), bool), np.zeros(len(envs), bool)
-        self._in_parts = isinstance(both[1], spaces.Dict | spaces.Tuple) or self.encode.numbers
+        self._in_parts = isinstance(actions, spaces.Dict | spaces.Tuple) or self.encode.scalars
         # An observation of this shape and dtype needs no further look.
         entry, self._usual = self.observation_entries[0], None
         if not (entry.path or self.info_shapes or entry.start is not None):
             self._usual = entry.shape, entry.space.dtype
 
     def advance(self, action: Any) -> tuple[Any, Any, Any]:
-        actions, (rewards, terminations, truncations) = self.encode(action), self._outcome
+        actions = self.encode(action)
+        rewards, terminations, truncations = self._outcome
         if self._in_parts:
             actions = [self.encode.single(take(actions, i)) for i in range(len(self.envs))]
         usual, column = self._usual, self._observed[self.observation_entries[0].key]
@@ -104,10 +105,8 @@ class GymnasiumEnv(ArrayAdapter):
     def _store_one(self, i: int, observation: Any, info: Any) -> None:
         for entry in self.observation_entries:
             column, what = self._observed[entry.key], described(entry)
-            values = fitted(
-                as_array(pick(observation, entry.path), what), column.shape[1:], 0, what
-            )
-            self.put(column, i, from_env(entry, values))
+            values = as_array(pick(observation, entry.path), what)
+            self.put(column, i, from_env(entry, fitted(values, column.shape[1:], 0, what)))
         for name, shape in self.info_shapes.items():
             found = infos.look_up(info, name) if info else None
             value = None if found is None else infos.read_one(name, found[0], shape)
@@ -128,11 +127,8 @@ def reset(env: Any, **arguments: Any) -> tuple[Any, Any]:
     except TypeError as error:
         name_old_api(error)
         raise
-    if not (
-        isinstance(result, tuple | list)
-        and len(result) == 2
-        and isinstance(result[1], Mapping | None)
-    ):
+    is_pair = isinstance(result, tuple | list) and len(result) == 2
+    if not (is_pair and isinstance(result[1], Mapping | None)):
         raise old_api("Its reset returns no (observation, info).")
     return result[0], result[1] or {}
 
@@ -176,7 +172,21 @@ def batcher(
     if isinstance(wrappers, str) or callable(wrappers):
         raise UsageError(f"wrappers is a list, such as [{wrappers}].")
     functions = [load_function(each) if isinstance(each, str) else each for each in wrappers]
-    return partial(_build, make_one, functions, info_keys, leave_out)
+
+    def build(num_envs: int, device: Device) -> GymnasiumEnv:
+        with ExitStack() as made:  # If one cannot be built, those before it are closed.
+            envs = [made.enter_context(closing(make_one())) for _ in range(num_envs)]
+            if len({id(env.unwrapped) for env in envs}) < num_envs:
+                raise UsageError(
+                    "The function returns the same env each time. Make a new one in it."
+                )
+            for wrapper in functions:
+                envs = list(map(wrapper, envs))
+            batch = GymnasiumEnv(envs, device, info_keys, leave_out)
+            made.pop_all()
+        return batch
+
+    return build
 
 
 @contextmanager
@@ -213,25 +223,3 @@ def _make_one(spec: Any, name: str, kwargs: dict[str, Any]) -> Any:
         raise UsageError(
             f"gym:{name} does not take {kwargs}: {str(error).split(' was raised')[0]}."
         ) from None
-
-
-def _build(
-    make_one: Callable[[], Any],
-    wrappers: list[Callable[..., Any]],
-    info_keys: InfoKeys,
-    leave_out: Sequence[str],
-    num_envs: int,
-    device: Device,
-) -> GymnasiumEnv:
-    with ExitStack() as made:  # If one cannot be built, those before it are closed.
-        envs = []
-        for _ in range(num_envs):
-            envs.append(env := make_one())
-            made.callback(env.close)
-        if len({id(env.unwrapped) for env in envs}) < num_envs:
-            raise UsageError("The function returns the same env each time. Make a new one in it.")
-        for wrapper in wrappers:
-            envs = list(map(wrapper, envs))
-        batch = GymnasiumEnv(envs, device, info_keys, leave_out)
-        made.pop_all()
-    return batch

@@ -14,7 +14,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import vector as wrappers
 
 from torchrl_ext.devices import Device
-from torchrl_ext.envs.adapter import ArrayAdapter
+from torchrl_ext.envs.adapter import ArrayAdapter, first_seed
 from torchrl_ext.envs.conversion import assemble, pick, take
 from torchrl_ext.envs.gym.single import name_old_api, reset
 from torchrl_ext.envs.infos import InfoKeys
@@ -34,7 +34,7 @@ class GymnasiumVectorEnv(ArrayAdapter):
         single = env.single_observation_space, env.single_action_space
         super().__init__(env.num_envs, device, *single, info_keys, leave_out)
         self.env, self._layers, self._broken = env, list(layers(env)), False
-        base = self._layers[-1]
+        self._base = base = self._layers[-1]
         self._batches_envs = isinstance(base, SyncVectorEnv | AsyncVectorEnv)
         # Not the metadata first: Gymnasium keeps that in a dict that all envs of a class share.
         mode = getattr(base, "autoreset_mode", base.metadata.get("autoreset_mode", "NextStep"))
@@ -60,10 +60,8 @@ class GymnasiumVectorEnv(ArrayAdapter):
     def advance(self, action: Any) -> tuple[Any, Any, Any]:
         with self._watching_workers(), self._copying_ends():
             observation, reward, terminated, truncated, info = self.env.step(self.encode(action))
-        terminated, truncated = (
-            self.checked(flags, (self.env.num_envs,), "a flag") != 0
-            for flags in (terminated, truncated)
-        )
+        terminated = self.checked(terminated, (self.env.num_envs,), "a flag") != 0
+        truncated = self.checked(truncated, (self.env.num_envs,), "a flag") != 0
         if self._same_step and (ended := terminated | truncated).any():
             if "final_obs" not in info:
                 raise UsageError(f"{self.env} resets in the same step, but gives no 'final_obs'.")
@@ -80,16 +78,18 @@ class GymnasiumVectorEnv(ArrayAdapter):
         return reward, terminated, truncated
 
     def restart(self, mask: np.ndarray, seeds: list[int | None]) -> None:
-        seed = seeds if self._batches_envs else next((s for s in seeds if s is not None), None)
+        seed = seeds if self._batches_envs else first_seed(seeds)
         with self._watching_workers(), ExitStack() as stack:
-            options = None if mask.all() else {"reset_mask": mask.copy()}
-            if options and not self._takes_masks:
-                raise self._cannot_mask()
-            for layer in self._layers if options else ():
-                if isinstance(layer, _FORGETFUL):
-                    stack.enter_context(_keeping(layer, ~mask))
-                elif isinstance(layer, wrappers.NormalizeObservation):
-                    stack.enter_context(_frozen(layer))
+            options = None
+            if not mask.all():
+                if not self._takes_masks:
+                    raise self._cannot_mask()
+                options = {"reset_mask": mask.copy()}
+                for layer in self._layers:
+                    if isinstance(layer, _FORGETFUL):
+                        stack.enter_context(_keeping(layer, ~mask))
+                    elif isinstance(layer, wrappers.NormalizeObservation):
+                        stack.enter_context(_frozen(layer))
             observation, info = reset(self.env, seed=seed, options=options)
         self.store(take(observation, mask), info, mask)
 
@@ -103,14 +103,14 @@ class GymnasiumVectorEnv(ArrayAdapter):
 
     def load_envs(self, saved: list[dict[str, Any]], frozen: bool) -> None:
         load_layers(self.env, saved[0]["vector"], frozen)
-        for env, each in zip(getattr(self._layers[-1], "envs", ()), saved, strict=False):
+        for env, each in zip(getattr(self._base, "envs", ()), saved, strict=False):
             load_layers(env, each["env"], frozen)
 
     def set_on_envs(self, name: str, value: Any) -> None:
         if not self._batches_envs or any(name in vars(layer) for layer in self._layers[:-1]):
             super().set_on_envs(name, value)
         elif not self._on_each(lambda env: set_on_layers(env, name, value)):
-            self._layers[-1].set_attr(name, [value] * self.env.num_envs)
+            self._base.set_attr(name, [value] * self.env.num_envs)
 
     def render(self) -> Any:
         frames = self.env.render()
@@ -118,16 +118,16 @@ class GymnasiumVectorEnv(ArrayAdapter):
 
     def release(self) -> None:
         if self._broken:  # A plain close would wait for the worker that died.
-            for process in self._layers[-1].processes:
+            for process in self._base.processes:
                 process.kill()
                 process.join()
-            self._layers[-1].closed = True
+            self._base.closed = True
         else:
             self.env.close()
 
     def _on_each(self, function: Any) -> list[Any]:
         """The results for each env that lies in this process."""
-        return list(map(function, getattr(self._layers[-1], "envs", ())))
+        return list(map(function, getattr(self._base, "envs", ())))
 
     def _column(self, observations: list[Any], path: Any) -> Any:
         kept = any(entry.path == path for entry in self.observation_entries)
@@ -145,7 +145,7 @@ class GymnasiumVectorEnv(ArrayAdapter):
     @contextmanager
     def _copying_ends(self) -> Iterator[None]:
         """A SyncVectorEnv keeps the final observation as it is while it resets the env."""
-        base = self._layers[-1]
+        base = self._base
         if not (self._same_step and isinstance(base, SyncVectorEnv)):
             yield
             return
@@ -163,7 +163,7 @@ class GymnasiumVectorEnv(ArrayAdapter):
             name_old_api(error)
             raise
         except (EOFError, ConnectionError) as error:
-            if not isinstance(self._layers[-1], AsyncVectorEnv):
+            if not isinstance(self._base, AsyncVectorEnv):
                 raise
             self._broken = True
             self.close()
@@ -171,7 +171,7 @@ class GymnasiumVectorEnv(ArrayAdapter):
 
     def _cannot_mask(self) -> UsageError:
         return UsageError(
-            f"{type(self._layers[-1]).__name__} cannot reset some envs alone: it ignores "
+            f"{type(self._base).__name__} cannot reset some envs alone: it ignores "
             "options['reset_mask']. Make it with vectorization_mode='sync' or 'async'."
         )
 

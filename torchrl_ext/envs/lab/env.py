@@ -16,7 +16,7 @@ from torch import Tensor
 from torchrl.data import Categorical
 
 from torchrl_ext.devices import Device, resolve_device
-from torchrl_ext.envs.adapter import Adapter, Columns
+from torchrl_ext.envs.adapter import Adapter, Columns, first_seed
 from torchrl_ext.envs.conversion import take
 from torchrl_ext.envs.infos import InfoKeys, info_shapes
 from torchrl_ext.envs.lab.logs import PREFIX, LogTerms, terms_of
@@ -61,7 +61,7 @@ class LabEnv(Adapter):
         shapes: dict[str, Any] = {**dict.fromkeys(sorted(logged), ()), **info_shapes(info_keys)}
         shapes |= {k: () for k, v in shapes.items() if v is None and k.startswith(PREFIX)}
         space = space_of(observation)
-        super().__init__(base.num_envs, device or home, space, actions, shapes, home)
+        super().__init__(base.num_envs, device or home, space, actions, shapes, home=home)
         self.env, self._manual, self._pending = env, manual, pending
         self._finite_horizon = getattr(base.cfg, "is_finite_horizon", False)
         self.logs = LogTerms(shapes, base.num_envs, home.torch)
@@ -97,9 +97,7 @@ class LabEnv(Adapter):
             return None
         left = dict(outputs)
         try:
-            stepped = {
-                key: left.pop(("stepped", "next", *key)) for key in self.columns(reward=True)
-            }
+            stepped = {k: left.pop(("stepped", "next", *k)) for k in self.columns(reward=True)}
             starts = {k: left.pop(("following", *k)) for k in self.columns(reward=False)}
             sources = [inputs[key[1:]] for key in left]
         except KeyError:
@@ -159,7 +157,8 @@ class LabEnv(Adapter):
         if tensordict.device != self.device:
             tensordict = tensordict.to(self.device)
         stepped = self.step(tensordict)
-        self.starts_into(starts := self.columns(reward=False))
+        starts = self.columns(reward=False)
+        self.starts_into(starts)
         return stepped, self.step_mdp(stepped).update(self._result(starts))
 
     def starts_into(self, out: Columns) -> None:
@@ -169,7 +168,7 @@ class LabEnv(Adapter):
             column[:] = self._observed.get(key, False)
 
     def restart(self, mask: Tensor, seeds: list[int | None]) -> None:
-        base, seed = self.env.unwrapped, next((s for s in seeds if s is not None), None)
+        base, seed = self.env.unwrapped, first_seed(seeds)
         with self.home.activate(), redirect_stdout(StringIO()):  # It prints the seed.
             if mask.all():
                 observation, extras = self.env.reset(seed=seed)

@@ -77,7 +77,7 @@ def _launch(config: Any, device: Device, options: dict[str, Any]) -> None:
         raise UsageError(f"Isaac Sim already runs on {_kit_device[0]} in this process.")
     has_kit = import_module("isaaclab.utils").has_kit
     had_kit = has_kit()
-    # Not "distributed", with which it would choose the card itself.
+    # Not "distributed", with which it would choose the GPU itself.
     defaults = {"multi_gpu": False, "require_kit": had_kit}
     if options.get("headless") is False:  # Only Kit's visualizer opens a window.
         defaults["visualizer"] = "kit"

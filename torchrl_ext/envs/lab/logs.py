@@ -1,4 +1,4 @@
-"""The terms in `extras["log"]` of an Isaac Lab or mjlab env, kept without waiting for its card."""
+"""The terms in `extras["log"]` of an Isaac Lab or mjlab env, kept without waiting for its GPU."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class LogTerms:
     hold the number for the envs whose episodes have just ended. Running totals take any term.
 
     Args:
-        shapes: Of the info entries in the specs. Each "log.NAME" without a shape gets columns.
+        shapes: The shape of each info entry in the specs. A "log.NAME" without one gets columns.
         num_envs: The batch size.
         device: Where the simulator runs.
 
@@ -56,7 +56,8 @@ class LogTerms:
     def add(self, extras: Mapping[str, Any], ended: Tensor) -> None:
         """Take the log of a call in which the episodes of the mask `ended`."""
         written = self.note(extras)
-        if not (terms := self._last_terms):
+        terms = self._last_terms
+        if not terms:
             return
         self._admit([name for name in terms if name not in self._names])
         values = torch.stack(
@@ -98,7 +99,7 @@ class LogTerms:
             )
 
     def _number(self, value: Any) -> Tensor:
-        """A term's mean. One from the host is filled in, as an upload would wait for the card."""
+        """A term's mean. One from the host is filled in, as an upload would wait for the GPU."""
         if isinstance(value, Tensor):
             value = value.detach().float()
             value = value.mean() if value.ndim else value

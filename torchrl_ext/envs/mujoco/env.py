@@ -16,7 +16,7 @@ from torchrl.data import Bounded, Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
 from torchrl_ext.devices import Device, resolve_device
-from torchrl_ext.envs.mujoco.physics import Physics, load_model
+from torchrl_ext.envs.mujoco.physics import FLAG, Physics, load_model
 from torchrl_ext.envs.spaces import RESERVED, flag_specs
 from torchrl_ext.errors import UsageError, expand, nearest
 from torchrl_ext.fusion import HostKernel
@@ -39,11 +39,11 @@ class MuJoCoEnv(EnvBase):
         xml_file: The model. In a class, a path from that class's file.
         frame_skip: MuJoCo's steps in each of the env's.
         max_episode_steps: The time limit.
-        data_fields: Those of MjData that the task reads, beyond the state.
-        model_fields: Those of MjModel that each env has its own values of, as "body_mass".
+        data_fields: The fields of MjData that the task reads, beyond the state.
+        model_fields: The fields of MjModel that each env has its own values of, as "body_mass".
         default_camera_config: Attributes of the camera, as in Gymnasium.
         data: Those fields and the state (qpos, qvel, ctrl, time...), with the envs first.
-        before: The same, from before the last step. After a reset it equals `data`.
+        before: `data` as it was before the last step. After a reset it equals `data`.
         dt: The seconds of one step.
         model: The MjModel.
         generator: For `randomize` to draw from, so that seeds reproduce.
@@ -113,7 +113,7 @@ class MuJoCoEnv(EnvBase):
         """Vary `data` in place, which is as the model has it. Only envs that reset keep that."""
 
     def info(self) -> Mapping[str, Tensor]:
-        """After a step: further numbers of each env, by name, of which `info_keys` chooses."""
+        """After a step: further values of each env, by name, of which `info_keys` chooses."""
         return {}
 
     def uniform(self, like: Tensor, low: float = -1.0, high: float = 1.0) -> Tensor:
@@ -145,7 +145,8 @@ class MuJoCoEnv(EnvBase):
         self.act(action)
         self._rows.copy_(self._physics.apply(self._rows))
         self.steps += 1
-        diverged, (reward, terminated) = self._rows[:, -1] != 0, self.score(action)
+        diverged = self._rows[:, FLAG] != 0
+        reward, terminated = self.score(action)
         if not reward.shape == terminated.shape == self.batch_size:
             raise UsageError(
                 f"score gave the shapes {tuple(reward.shape)} and {tuple(terminated.shape)}. It "
@@ -165,7 +166,7 @@ class MuJoCoEnv(EnvBase):
         self.randomize()
         self._rows.copy_(torch.where(mask, self._rows, kept))
         if self._pose is not None:
-            self._rows[:, -1:] = mask
+            self._rows[:, FLAG:] = mask
             self._rows.copy_(self._pose.apply(self._rows))
         self._rows_before.copy_(torch.where(mask, self._rows, self._rows_before))
         self.steps.masked_fill_(mask, 0)
@@ -191,7 +192,8 @@ class MuJoCoEnv(EnvBase):
             flag = value.dtype is torch.bool
             return Categorical(2, value.shape, dtype=torch.bool) if flag else Unbounded(value.shape)
 
-        observed = {key: spec(value) for key, value in self._result({}, False).items(True, True)}
+        first = self._result({}, stepped=False)
+        observed = {key: spec(value) for key, value in first.items(True, True)}
         self.observation_spec = Composite(observed, shape=(count,)).to(self.device)
         limited = self.model.actuator_ctrllimited[:, None]
         ranges = np.where(limited, self.model.actuator_ctrlrange, [-math.inf, math.inf])
@@ -217,7 +219,8 @@ class MuJoCoEnv(EnvBase):
                 )
             setattr(self, name, value)
         for name in ("frame_skip", "max_episode_steps"):
-            if type(value := getattr(self, name)) is not int or value < 1:
+            value = getattr(self, name)
+            if type(value) is not int or value < 1:
                 raise UsageError(f"{name} must be a whole number of at least 1, not {value!r}.")
 
     def _model_path(self, given: bool) -> Path:

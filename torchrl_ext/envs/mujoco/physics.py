@@ -30,6 +30,7 @@ except ImportError:
 STATE = ("time", "qpos", "qvel", "act", "ctrl", "qfrc_applied", "xfrc_applied", "mocap_pos")
 # A step leaves these out. As in Gymnasium, they are worked out after it, and are 0 after a reset.
 AFTER_STEP = ("cacc", "cfrc_int", "cfrc_ext")
+FLAG = -1  # The last column: whether a world has diverged in a step, or is due for a new pose.
 UNSTABLE = slice(int(mujoco.mjtWarning.mjWARN_BADQPOS), int(mujoco.mjtWarning.mjWARN_BADQACC) + 1)
 
 
@@ -81,9 +82,9 @@ class Physics(HostKernel):
         self.places: dict[str, tuple[slice, tuple[int, ...]]] = {}
         arrays = {name: worlds.bind(name) for name in (*STATE, *derived)}
         arrays |= {name: worlds.expand(name) for name in varied}
-        self._outputs, self._inputs, self._late = (
-            list[tuple[slice, np.ndarray]]() for _ in range(3)
-        )
+        self._outputs: list[tuple[slice, np.ndarray]] = []
+        self._inputs: list[tuple[slice, np.ndarray]] = []
+        self._late: list[tuple[slice, np.ndarray]] = []
         width = worlds.nstate
         for name, array in arrays.items():
             size = array[0].size
@@ -104,7 +105,7 @@ class Physics(HostKernel):
 
     def bind_step(self, rows: np.ndarray, out: np.ndarray) -> Callable[[], None]:
         """A world that diverges stays as it was, and is flagged."""
-        worlds, given, flags = self._batch, rows[:, self._state], out[:, -1]
+        worlds, given, flags = self._batch, rows[:, self._state], out[:, FLAG]
         results, stable = self._results(out), bytes(self._unstable.nbytes)
 
         def step() -> None:
@@ -132,7 +133,7 @@ class Physics(HostKernel):
         """Brings the derived fields of the flagged worlds up to date."""
 
         def pose() -> None:
-            due = rows[:, -1] != 0
+            due = rows[:, FLAG] != 0
             self._read(rows)
             with suppress(batch.SimulationError):  # Its next step fails too, and reports that.
                 self._batch.forward(due)
@@ -186,7 +187,8 @@ class Physics(HostKernel):
     def _report(self, worlds: np.ndarray) -> None:
         self._unstable[:] = 0
         if not self._told:
-            self._told, cause = True, self._batch.error(worlds[0]) or "its state is not finite"
+            self._told = True
+            cause = self._batch.error(worlds[0]) or "its state is not finite"
             warnings.warn(
                 f"torchrl_ext: the MuJoCo worlds {worlds.tolist()} diverged: {cause}. Each such "
                 "episode is terminated without a reward. This is said only once; try a smaller "

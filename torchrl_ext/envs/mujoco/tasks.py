@@ -63,7 +63,7 @@ class Locomotion(GymnasiumTask):
     forward_reward_weight = 1.0
     ctrl_cost_weight = 0.1
     exclude_current_positions_from_observation = True
-    _axes = "x"  # Those along the ground, whose positions come first in qpos.
+    _axes = "x"  # The axes along the ground, whose positions come first in qpos.
 
     def place(self, data: Any) -> Tensor:
         return data.qpos[:, : len(self._axes)]
@@ -72,11 +72,11 @@ class Locomotion(GymnasiumTask):
         return (self.place(self.data) - self.place(self.before)) / self.dt
 
     def parts(self) -> list[Tensor]:
-        """Of the observation, after the positions."""
+        """The parts of the observation that follow the positions."""
         return [self.data.qvel]
 
     def observe(self) -> Tensor:
-        skipped = len(self._axes) * self.exclude_current_positions_from_observation
+        skipped = len(self._axes) if self.exclude_current_positions_from_observation else 0
         return torch.cat([self.data.qpos[:, skipped:], *(x.flatten(1) for x in self.parts())], 1)
 
     def terms(self) -> Terms:
@@ -166,7 +166,9 @@ class Ant(Upright):
         return self.data.cfrc_ext.clamp(*self.contact_force_range)
 
     def parts(self) -> list[Tensor]:
-        return [self.data.qvel, *[self.forces()[:, 1:]] * self.include_cfrc_ext_in_observation]
+        if self.include_cfrc_ext_in_observation:
+            return [self.data.qvel, self.forces()[:, 1:]]
+        return [self.data.qvel]
 
     def healthy(self) -> Tensor:
         height, (low, high) = self.data.qpos[:, 2], self.healthy_z_range
@@ -191,13 +193,13 @@ class Humanoid(Upright):
         return (masses.unsqueeze(-1) * data.xipos[..., :2]).sum(1) / masses.sum(1, keepdim=True)
 
     def parts(self) -> list[Tensor]:
-        return [
-            self.data.qvel,
-            *[self.data.cinert[:, 1:]] * self.include_cinert_in_observation,
-            *[self.data.cvel[:, 1:]] * self.include_cvel_in_observation,
-            *[self.data.qfrc_actuator[:, 6:]] * self.include_qfrc_actuator_in_observation,
-            *[self.data.cfrc_ext[:, 1:]] * self.include_cfrc_ext_in_observation,
-        ]
+        optional = (
+            (self.data.cinert[:, 1:], self.include_cinert_in_observation),
+            (self.data.cvel[:, 1:], self.include_cvel_in_observation),
+            (self.data.qfrc_actuator[:, 6:], self.include_qfrc_actuator_in_observation),
+            (self.data.cfrc_ext[:, 1:], self.include_cfrc_ext_in_observation),
+        )
+        return [self.data.qvel, *(part for part, included in optional if included)]
 
     def healthy(self) -> Tensor:
         return between(self.data.qpos[:, 2], self.healthy_z_range)
@@ -245,13 +247,8 @@ class InvertedDoublePendulum(GymnasiumTask):
         }
 
 
-TASKS: dict[str, type[GymnasiumTask]] = {
-    task.__name__: task
-    for task in (
-        *(HalfCheetah, Hopper, Walker2d, Ant, Humanoid, Swimmer),
-        *(InvertedPendulum, InvertedDoublePendulum),
-    )
-}
+_MOVING = (HalfCheetah, Hopper, Walker2d, Ant, Humanoid, Swimmer)
+TASKS = {task.__name__: task for task in (*_MOVING, InvertedPendulum, InvertedDoublePendulum)}
 
 
 def make(name: str, num_envs: int, device: Device, /, **kwargs: Any) -> EnvBase:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torchrl.envs import EnvBase
 
 from torchrl_ext.devices import Device, interop, resolve_device
-from torchrl_ext.envs.adapter import Adapter
+from torchrl_ext.envs.adapter import Adapter, first_seed
 from torchrl_ext.envs.infos import InfoKeys
 from torchrl_ext.envs.spaces import space_of
 
@@ -50,17 +50,17 @@ class NewtonEnv(Adapter):
         max_episode_steps: In place of the class's own time limit.
 
     Attributes:
-        action_size: The numbers in one action.
+        action_size: The length of one continuous action.
         dt: The seconds of one step.
-        substeps: The solver's steps in each.
+        substeps: The solver's steps in each of the env's.
         max_episode_steps: The time limit.
         joint_q: [envs, coordinates]. This and the next two are Newton's own memory.
         joint_qd: [envs, degrees of freedom].
         joint_f: The forces to apply, as `joint_qd`.
         generator: For `randomize` to draw from, so that seeds reproduce.
         model: Newton's `Model`.
-        state: Its `State`.
-        control: Its `Control`.
+        state: Newton's `State`.
+        control: Newton's `Control`.
         solver: What `make_solver` returned.
 
     Examples:
@@ -95,13 +95,14 @@ class NewtonEnv(Adapter):
         info_keys: InfoKeys = (),
         max_episode_steps: int | None = None,
     ) -> None:
-        home = interop.simulation_device(handle := resolve_device(device))
+        handle = resolve_device(device)
+        home = interop.simulation_device(handle)
         EnvBase.__init__(self, batch_size=[num_envs])  # So that the task can keep tensors.
         with home.activate(), interop.compiling_warp(), interop.warp_scope(home):
             self._make_worlds(num_envs, home)
             observations = space_of(self.observe())
         actions = spaces.Box(-1, 1, (self.action_size,))
-        super().__init__(num_envs, handle, observations, actions, info_keys, home)
+        super().__init__(num_envs, handle, observations, actions, info_keys, home=home)
         self.max_episode_steps = max_episode_steps or self.max_episode_steps
 
     def build(self) -> Any:
@@ -142,13 +143,13 @@ class NewtonEnv(Adapter):
         return reward, terminated, self._steps >= self.max_episode_steps
 
     def restart(self, mask: Tensor, seeds: list[int | None]) -> None:
-        if (seed := next((seed for seed in seeds if seed is not None), None)) is not None:
+        if (seed := first_seed(seeds)) is not None:
             self.generator.manual_seed(seed)
         with self.home.activate(), interop.warp_scope(self.home):
             self._reset_worlds(mask)
             self.randomize(mask)
             warp.capture_launch(self._pose_graph)
-            # Picking the rows would make a card wait for the host. TorchRL takes only those.
+            # Picking the rows would make a GPU wait for the host. TorchRL takes only those.
             self.store(self.observe(), self.info() if self.info_shapes else {})
 
     def age_episodes(self, shares: Tensor) -> None:

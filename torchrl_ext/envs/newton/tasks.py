@@ -24,6 +24,9 @@ class _Task(NewtonEnv):
         noise = torch.empty_like(values).uniform_(-size, size, generator=self.generator)
         values.addcmul_(noise, mask.unsqueeze(1))
 
+    def info(self) -> dict[str, Tensor]:
+        return {"x_position": self.joint_q[:, 0]}
+
 
 class CartPole(_Task):
     """Pays 1 a step until the pole leans by 12 degrees or the cart is 2.4 m out."""
@@ -32,10 +35,9 @@ class CartPole(_Task):
 
     def build(self) -> Any:
         robot = ElementTree.parse(ASSETS / "cartpole.urdf").getroot()
-        for second in robot.findall("*[@name='pole2']") + robot.findall(
-            "*[@name='pole1_to_pole2']"
-        ):
-            robot.remove(second)
+        for name in ("pole2", "pole1_to_pole2"):  # The asset is a double pendulum.
+            for element in robot.findall(f"*[@name='{name}']"):
+                robot.remove(element)
         world = newton.ModelBuilder()
         world.add_urdf(ElementTree.tostring(robot, "unicode"), floating=False)
         return world
@@ -56,9 +58,6 @@ class CartPole(_Task):
     def randomize(self, mask: Tensor) -> None:
         self.jitter(self.joint_q, mask, 0.05)
         self.jitter(self.joint_qd, mask, 0.05)
-
-    def info(self) -> dict[str, Tensor]:
-        return {"x_position": self.joint_q[:, 0]}
 
 
 class Ant(_Task):
@@ -91,9 +90,6 @@ class Ant(_Task):
     def randomize(self, mask: Tensor) -> None:
         self.jitter(self.joint_q[:, 7:], mask, 0.1)
         self.jitter(self.joint_qd, mask, 0.1)
-
-    def info(self) -> dict[str, Tensor]:
-        return {"x_position": self.joint_q[:, 0]}
 
 
 TASKS = {"CartPole": CartPole, "Ant": Ant}
