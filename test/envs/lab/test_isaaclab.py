@@ -1,4 +1,4 @@
-"""On a mock of its API, because Isaac Lab needs Python 3.12, and Isaac Sim an NVIDIA GPU."""
+"""On a stand-in, because Isaac Lab needs Python 3.12, and Isaac Sim an NVIDIA GPU."""
 
 import json
 import sys

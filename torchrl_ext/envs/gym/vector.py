@@ -34,7 +34,7 @@ class GymnasiumVectorEnv(ArrayAdapter):
         single = env.single_observation_space, env.single_action_space
         super().__init__(env.num_envs, device, *single, info_keys, leave_out)
         self.env, self._layers, self._broken = env, list(layers(env)), False
-        self._base = base = self._layers[-1]
+        self._base_env = base = self._layers[-1]
         self._batches_envs = isinstance(base, SyncVectorEnv | AsyncVectorEnv)
         # Not the metadata first: Gymnasium keeps that in a dict that all envs of a class share.
         mode = getattr(base, "autoreset_mode", base.metadata.get("autoreset_mode", "NextStep"))
@@ -103,14 +103,14 @@ class GymnasiumVectorEnv(ArrayAdapter):
 
     def load_envs(self, saved: list[dict[str, Any]], frozen: bool) -> None:
         load_layers(self.env, saved[0]["vector"], frozen)
-        for env, each in zip(getattr(self._base, "envs", ()), saved, strict=False):
+        for env, each in zip(getattr(self._base_env, "envs", ()), saved, strict=False):
             load_layers(env, each["env"], frozen)
 
     def set_on_envs(self, name: str, value: Any) -> None:
         if not self._batches_envs or any(name in vars(layer) for layer in self._layers[:-1]):
             super().set_on_envs(name, value)
         elif not self._on_each(lambda env: set_on_layers(env, name, value)):
-            self._base.set_attr(name, [value] * self.env.num_envs)
+            self._base_env.set_attr(name, [value] * self.env.num_envs)
 
     def render(self) -> Any:
         frames = self.env.render()
@@ -118,16 +118,16 @@ class GymnasiumVectorEnv(ArrayAdapter):
 
     def release(self) -> None:
         if self._broken:  # A plain close would wait for the worker that died.
-            for process in self._base.processes:
+            for process in self._base_env.processes:
                 process.kill()
                 process.join()
-            self._base.closed = True
+            self._base_env.closed = True
         else:
             self.env.close()
 
     def _on_each(self, function: Any) -> list[Any]:
         """The results for each env that lies in this process."""
-        return list(map(function, getattr(self._base, "envs", ())))
+        return list(map(function, getattr(self._base_env, "envs", ())))
 
     def _column(self, observations: list[Any], path: Any) -> Any:
         kept = any(entry.path == path for entry in self.observation_entries)
@@ -145,7 +145,7 @@ class GymnasiumVectorEnv(ArrayAdapter):
     @contextmanager
     def _copying_ends(self) -> Iterator[None]:
         """A SyncVectorEnv keeps the final observation as it is while it resets the env."""
-        base = self._base
+        base = self._base_env
         if not (self._same_step and isinstance(base, SyncVectorEnv)):
             yield
             return
@@ -163,7 +163,7 @@ class GymnasiumVectorEnv(ArrayAdapter):
             name_old_api(error)
             raise
         except (EOFError, ConnectionError) as error:
-            if not isinstance(self._base, AsyncVectorEnv):
+            if not isinstance(self._base_env, AsyncVectorEnv):
                 raise
             self._broken = True
             self.close()
@@ -171,7 +171,7 @@ class GymnasiumVectorEnv(ArrayAdapter):
 
     def _cannot_mask(self) -> UsageError:
         return UsageError(
-            f"{type(self._base).__name__} cannot reset some envs alone: it ignores "
+            f"{type(self._base_env).__name__} cannot reset some envs alone: it ignores "
             "options['reset_mask']. Make it with vectorization_mode='sync' or 'async'."
         )
 
