@@ -86,7 +86,9 @@ def run_training(device, folder, **settings):
 
 def final_weights(folder):
     checkpoint = torch.load(max(Path(folder, "checkpoints").iterdir()), "cpu")
-    return torch.cat([each.flatten() for each in checkpoint["algorithm"]["agent"].values()])
+    return torch.cat(
+        [each.flatten() for each in checkpoint["policies"]["main"]["weights"].values()]
+    )
 
 
 def training(device, quick):

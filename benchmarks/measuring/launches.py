@@ -26,6 +26,7 @@ from torchrl_ext.config.loading import load_config
 from torchrl_ext.devices import CPU
 from torchrl_ext.devices.mps import Mps
 from torchrl_ext.distributed import Ranks
+from torchrl_ext.errors import SlowPathWarning
 from torchrl_ext.fusion import builder
 from torchrl_ext.fusion.backends.inductor.backend import InductorBackend
 from torchrl_ext.fusion.ir import schemas
@@ -79,7 +80,7 @@ def last_schedule(workload):
         mock.patch.object(builder, "DeviceGraphProgram", wraps=builder.DeviceGraphProgram) as made,
         warnings.catch_warnings(),
     ):
-        warnings.filterwarnings("error", "torchrl_ext")
+        warnings.simplefilter("error", SlowPathWarning)
         torch.manual_seed(0)
         workload()
     return made.call_args.args[2].schedule

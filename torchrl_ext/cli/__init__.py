@@ -57,7 +57,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     elif rest and rest[0] in COMMANDS:  # Intermixed, so that flags may stand between overrides.
         command, options = rest[0], subparsers.choices[rest[0]].parse_intermixed_args(rest[1:])
     else:
-        command = (options := parser.parse_args(rest)).command
+        options = parser.parse_args(rest)
+        command = options.command
     try:
         return _run(command, options)
     finally:

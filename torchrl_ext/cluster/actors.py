@@ -1,4 +1,4 @@
-"""The processes that Ray starts. They import torch only once their environment is set."""
+"""The processes that Ray starts. They use a device only once their environment is set."""
 
 from __future__ import annotations
 

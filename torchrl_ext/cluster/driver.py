@@ -27,7 +27,7 @@ def run(config: Config) -> dict[str, Any]:
         with connected(config.ray.address) as embedded:
             from torchrl_ext.cluster import actors, placement  # Each of them imports Ray.
 
-            bundle = placement.learner_bundle(config)
+            bundle = placement.learner_bundle(config.ray, config.device)
             origin = actors.Origin.here(embedded, [config])
             bundles = [bundle] * config.ray.learners
             with placement.reserved(bundles, config.ray.timeout, embedded) as reservation:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import ray
 
-from torchrl_ext.config.run import Config
+from torchrl_ext.config.run import RayConfig
 from torchrl_ext.devices.resolve import BACKENDS, ray_resource_for_auto
 from torchrl_ext.errors import RunError, UsageError
 
@@ -30,20 +30,20 @@ class Placement(NamedTuple):
     bundle: Bundle
 
 
-def learner_bundle(config: Config) -> Bundle:
+def learner_bundle(config: RayConfig, device: str) -> Bundle:
     """A learner's CPUs, those of its helpers, and its share of an accelerator."""
-    resources, kind = config.ray.resources, config.device.strip().lower()
+    resources, kind = config.resources, device.strip().lower()
     if kind != "auto" and kind not in BACKENDS:
         raise UsageError(
             "Ray picks each learner's accelerator, so device must be auto or one of "
-            f"{', '.join(BACKENDS)}, not {config.device!r}."
+            f"{', '.join(BACKENDS)}, not {device!r}."
         )
     shares = {"GPU": resources.gpu, "NPU": resources.npu}
     if all(share is None for share in shares.values()):
         nodes = (node["Resources"] for node in ray.nodes() if node["Alive"])
         wanted = ray_resource_for_auto(nodes) if kind == "auto" else BACKENDS[kind].ray_resource
         shares = {wanted: 1.0} if wanted else {}
-    return {"CPU": resources.cpu + config.ray.helpers} | {n: s for n, s in shares.items() if s}
+    return {"CPU": resources.cpu + config.helpers} | {n: s for n, s in shares.items() if s}
 
 
 @contextmanager

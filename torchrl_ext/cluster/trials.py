@@ -132,7 +132,10 @@ class Halting(Watcher):
 def run(sweep: Sweep, due: list[Trial], folder: SweepDir, embedded: bool) -> int:
     """Returns the signal that ended the sweep early, or 0."""
     origin = Origin.here(embedded, [trial.config for trial in due])
-    plans = {t.name: (t.config, placement.learner_bundle(t.config), origin) for t in due}
+    plans = {
+        name: (config, placement.learner_bundle(config.ray, config.device), origin)
+        for name, _, config in due
+    }
     needs = {name: [bundle] * config.ray.learners for name, (config, bundle, _) in plans.items()}
     for bundles in {repr(bundles): bundles for bundles in needs.values()}.values():
         with placement.reserved(bundles, due[0].config.ray.timeout, embedded):

@@ -13,6 +13,7 @@ from torchrl.envs import EnvBase
 from torchrl_ext.collectors.batch import find_non_finite
 from torchrl_ext.collectors.collector import SyncDataCollector
 from torchrl_ext.devices import Device
+from torchrl_ext.envs.spaces import as_key
 from torchrl_ext.envs.unwrapping import innermost
 from torchrl_ext.errors import RunError
 from torchrl_ext.fusion import SavedState, is_plain
@@ -83,7 +84,7 @@ class ResumableCollector(SyncDataCollector):
                 return False
             return not NOT_STATE.search(path)
 
-        carrier = {"/".join(_parts(key)): value for key, value in self._carrier.items(True, True)}
+        carrier = {"/".join(as_key(key)): value for key, value in self._carrier.items(True, True)}
         return {"carrier": carrier, "physics": physics, "found": fused.save(is_state)}
 
     def load_episode_state(self, state: dict[str, Any]) -> bool:
@@ -127,7 +128,3 @@ class ResumableCollector(SyncDataCollector):
 
 def _memory(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
-
-
-def _parts(key: str | tuple[str, ...]) -> tuple[str, ...]:
-    return (key,) if isinstance(key, str) else key

@@ -61,9 +61,8 @@ class TwinCriticConfig(OffPolicyConfig):
 
     def check(self, num_envs: int, rollout_steps: int, model: ModelConfig) -> None:
         super().check(num_envs, rollout_steps, model)
-        if self.atoms is None:
-            return
-        if len(ends := self.value_range or []) != 2 or ends[0] >= ends[1]:
+        ends = self.value_range or []
+        if self.atoms is not None and (len(ends) != 2 or ends[0] >= ends[1]):
             raise UsageError(
                 "algo.atoms needs algo.value_range=[low, high], wide enough for all discounted "
                 "returns: about the range of a reward over 1 - algo.gamma."

@@ -85,7 +85,7 @@ BOOKKEEPING = re.compile(
 
 
 def settings_of_task(config: Config, given: Set[str]) -> dict[str, Any]:
-    """Those that are not given. A warning names the fields that have no equal."""
+    """The keys that are not given. A warning names the fields that have no equal."""
     kind, _, task = config.env.name.strip().partition(":")
     if kind.lower() not in ("isaaclab", "mjlab") or config.algo.name != "ppo":
         raise UsageError("settings_from=rsl_rl is for ppo on an isaaclab: or mjlab: task.")

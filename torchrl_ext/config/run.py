@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from torchrl_ext.config.distill import DistillConfig
 from torchrl_ext.config.model import ModelConfig
@@ -90,6 +90,15 @@ class RayConfig:
     resources: RayResources = field(default_factory=RayResources)
 
 
+class Workload(NamedTuple):
+    """The sections of a config that decide how much a rank computes and stores."""
+
+    env: EnvConfig
+    algo: Any
+    model: ModelConfig
+    rollout_steps: int
+
+
 @dataclass(kw_only=True)
 class Config:
     env: EnvConfig = field(default_factory=EnvConfig)
@@ -120,6 +129,10 @@ class Config:
     source: Path | None = derived(None)  # The file that it was read from.
     overridden: frozenset[str] = derived(frozenset())  # The keys given beside that.
     given: frozenset[str] = derived(frozenset())  # Those in either, and a preset's `env.name`.
+
+    @property
+    def workload(self) -> Workload:
+        return Workload(self.env, self.algo, self.model, self.rollout_steps)
 
     def check(self) -> None:
         """Refuse keys that do not go together."""

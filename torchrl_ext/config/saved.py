@@ -19,10 +19,12 @@ WITH_THE_WEIGHTS = ("model.scale_actions", "model.action_mask", "model.action_sc
 
 def read_saved(text: str | bytes, origin: str, overrides: Iterable[tuple[str, Any]] = ()) -> Config:
     """The config that a run has written. Reading it imports no code of the user's."""
-    if not isinstance(parsed := yaml_text.parse(text, origin), dict):
+    parsed = yaml_text.parse(text, origin)
+    if not isinstance(parsed, dict):
         raise UsageError(f"{origin} does not hold a run's settings.")
     layer, algo = migrations.upgrade_saved(flat(parsed.items(), origin), origin), None
-    if (name := str(layer.get("algo.name"))).lower().startswith("py:"):
+    name = str(layer.get("algo.name"))
+    if name.lower().startswith("py:"):
         keys = [key for key in layer if key.startswith("algo.") and key != "algo.name"]
         values = {key.removeprefix("algo."): untyped(key, layer.pop(key)) for key in keys}
         algo = section_with(name, values, dict.fromkeys(values, Any))

@@ -61,14 +61,16 @@ def assign(config: Any, name: str, value: Any) -> None:
             break
         section, head, rest = current, rest[0], rest[1:]
     if dataclasses.is_dataclass(current):
-        if not (isinstance(value, Mapping) or is_null(value)):
+        if isinstance(value, Mapping):
+            for inner, item in value.items():
+                assign(config, f"{name}.{inner}", item)
+        elif not is_null(value):
             example = next(leaves(current, name + "."))[0]
             raise UsageError(f"{name} is a section, not a value. Set its keys, such as {example}.")
-        for inner, item in value.items() if isinstance(value, Mapping) else ():
-            assign(config, f"{name}.{inner}", item)
     elif rest and get_type_hints(type(section))[head] == dict[str, Any]:
         for part in rest[:-1]:
-            if not isinstance(current := current.setdefault(part, {}), dict):
+            current = current.setdefault(part, {})
+            if not isinstance(current, dict):
                 raise UsageError(f"{name} cannot be set, because {part} is not a mapping.")
         current[rest[-1]] = untyped(name, value)
     elif rest and any(get_origin(k) is dict for k in get_args(get_type_hints(type(section))[head])):
@@ -92,7 +94,9 @@ class Typed(str):
             return _TRUTH[word]
         if word.lstrip("+-") in (".inf", ".nan"):
             return float(word.replace(".", ""))
-        for kind in (int, float) if any(map(str.isdigit, word)) else ():
+        if not any(map(str.isdigit, word)):  # Python would read "nan" and "infinity".
+            return str(self)
+        for kind in (int, float):
             try:
                 number = kind(word)
             except ValueError:
@@ -162,11 +166,12 @@ def _scalar(value: Any, kind: Any) -> Any:
 def _bounded(name: str, value: Any, bounds: Mapping[str, Any]) -> Any:
     if isinstance(value, int | float):
         low, above, high = map(bounds.get, ("low", "above", "high"))
+        high = 2**63 - 1 if high is None else high
         if low is not None and value < low:
             raise UsageError(f"{name} must be at least {low}, not {value}.")
         if above is not None and value <= above:
             raise UsageError(f"{name} must be above {above}, not {value}.")
-        if value > (high := 2**63 - 1 if high is None else high):
+        if value > high:
             raise UsageError(f"{name} must be at most {high}, not {value}.")
     return value
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
 from torchrl_ext.envs.conversion import ActionEncoder, assemble, from_env, pick
-from torchrl_ext.envs.spaces import Entry, children, leaves_of
+from torchrl_ext.envs.spaces import Entry, as_key, children, leaves_of
 from torchrl_ext.modules.agent import Agent
 from torchrl_ext.modules.inputs import observed_by
 
@@ -35,7 +35,7 @@ class DeployedPolicy(nn.Module):
         }
         self._spaces: Any = getattr(env, "spaces", None)
         own = [entry.key for entry in getattr(env, "action_entries", ())]
-        adapted = own == [(key,) if isinstance(key, str) else key for key in agent.action_keys]
+        adapted = own == list(map(as_key, agent.action_keys))
         self._encode = ActionEncoder(env.spaces[1], env.action_entries) if adapted else None
 
     def forward(self, observation: Any, memory: Tensor | None = None) -> Any:
@@ -71,7 +71,7 @@ class DeployedPolicy(nn.Module):
             return self._encode(parts.get("action", parts))
         if len(parts) == 1:
             return next(iter(parts.values()))
-        return {key if isinstance(key, str) else ".".join(key): x for key, x in parts.items()}
+        return {".".join(as_key(key)): x for key, x in parts.items()}
 
     def single(self, action: Any) -> Any:
         """One env's action, in the types that its space has."""

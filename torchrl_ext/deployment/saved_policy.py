@@ -43,7 +43,7 @@ class SavedPolicy:
         self._inputs, self._weights = Inputs.from_state_dict(state["inputs"]), state["weights"]
 
     def inputs_for(self, env: EnvBase, model: ModelConfig) -> Inputs | None:
-        """Those that it was trained with. None if this env or these keys call for others."""
+        """The inputs that it was trained with. None if this env or these keys call for others."""
         if model.input_keys() != self.config.model.input_keys():
             return None
         names = list(self._inputs.encodings)

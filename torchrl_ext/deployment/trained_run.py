@@ -31,7 +31,7 @@ class TrainedRun:
 
     Args:
         path: A run directory, or a checkpoint.
-        overrides: Of the config.
+        overrides: Config keys and their values.
 
     Attributes:
         path: The run directory, or for a lone checkpoint the folder that it lies in.

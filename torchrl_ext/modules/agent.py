@@ -29,7 +29,7 @@ class Agent(nn.Module):
         env: Has the specs.
         config: The `model` keys.
         head: The distribution of actions.
-        inputs: Those of a saved policy. By default the config chooses them.
+        inputs: A saved policy's inputs. By default the config chooses them.
 
     Attributes:
         autocast: Gives the context in which the networks run.

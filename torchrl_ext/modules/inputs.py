@@ -23,8 +23,8 @@ class Observed(NamedTuple):
     """One entry of the observations.
 
     Attributes:
-        key: In a TensorDict.
-        spec: Of all envs.
+        key: Where it lies in a TensorDict.
+        spec: Its spec, for all envs.
         entry: The adapter's description, if the simulator itself gives it.
     """
 
@@ -34,7 +34,7 @@ class Observed(NamedTuple):
 
     @property
     def peak(self) -> float:
-        """The largest size of a value."""
+        """The largest absolute value."""
         if self.entry is not None and self.entry.shape == self.spec.shape[1:]:
             return self.entry.peak
         if isinstance(self.spec, Bounded):

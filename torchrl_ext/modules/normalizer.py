@@ -54,7 +54,7 @@ class Normalizer(nn.Module):
     """Scales values by all that `update` has seen. The exact totals stay on the host.
 
     Args:
-        shape: Of one value.
+        shape: The shape of one value.
         bounded: An entry that has been constant gives no hint of its size, so from then on it is
             magnified at most `SCALE_OF_A_CONSTANT` times. Others may be as small as they like.
     """

@@ -46,7 +46,7 @@ class Checkpoint:
 
     Attributes:
         state: All but the frames of replay buffers.
-        chunks: Those, the oldest first: some "frames", and the "rank" and "buffer" that held them.
+        chunks: Some "frames" each, with the "rank" and "buffer" that held them; the oldest first.
     """
 
     def __init__(self, path: Path) -> None:
@@ -101,7 +101,8 @@ class Checkpoints:
             archive = stack.enter_context(zipfile.ZipFile(file, "a"))
             yield lambda chunk: archive.writestr(f"{_CHUNKS}{len(archive.filelist):07d}", chunk)
             while self._damaged:  # Out of the rotation, where they would push good ones out.
-                if (path := self._damaged.pop()).exists():
+                path = self._damaged.pop()
+                if path.exists():
                     path.replace(path.with_suffix(".damaged"))
         for path in self.paths()[keep:]:
             path.unlink(missing_ok=True)

@@ -61,7 +61,7 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 def remove_partial_files(folder: Path) -> None:
-    """Those of a process that was killed while it wrote."""
+    """A process that is killed while it writes leaves them."""
     for path in (*folder.glob(".*.partial"), *folder.glob("*/.*.partial")):
         if path.parent == folder or path.parent.name in ("checkpoints", "videos"):
             path.unlink(missing_ok=True)

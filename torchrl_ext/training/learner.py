@@ -76,14 +76,16 @@ class Learner:
         updates_per_batch = config.algo.updates_per_batch(self._rank_frames)
         self._total_updates = int(self._iterations * updates_per_batch)
 
-        ranks.device, self._device_reason = choose_device(config, ranks.device, checkpoint)
-        check_memory(config, ranks.device, None)
+        work, episodes = config.workload, config.eval.episodes
+        device, self._device_reason = choose_device(config.device, work, ranks.device, checkpoint)
+        ranks.device = device
+        check_memory(work, episodes, ranks.device, None)
         seed = derive_seed(config.seed, ENVS, ranks.rank, self.iteration)
         seed_everything(derive_seed(config.seed, ENVS, ranks.rank))  # What an env draws when built.
         workers = {"num_workers": config.env.num_workers, "start_workers": start_workers}
         self.env = self.make_env(config.env.num_envs, seed, **workers)
         try:
-            check_memory(config, ranks.device, self.env)
+            check_memory(work, episodes, ranks.device, self.env)
             self._build_algorithm(checkpoint, initial, sources or {})
             self._begin_episodes(seed, checkpoint)
         except BaseException:

@@ -133,8 +133,8 @@ def test_info_is_logged_and_hidden_from_the_policy(tmp_path):
         train("ppo", settings)
     (row,) = read_rows(tmp_path / "metrics.csv")
     assert float(row["info/x_velocity"]) != 0 and row["info/absent"] == ""
-    agent = torch.load(next((tmp_path / "checkpoints").iterdir()))["algorithm"]["agent"]
-    assert agent["actor.body.0.weight"].shape[1] == 17
+    agent = torch.load(next((tmp_path / "checkpoints").iterdir()))["policies"]["main"]["weights"]
+    assert agent["actor.layers.0.weight"].shape[1] == 17
 
 
 class Deaf(gymnasium.vector.VectorEnv):

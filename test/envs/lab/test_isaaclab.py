@@ -106,8 +106,8 @@ def test_without_a_final_observation_it_is_nan_and_training_copes(tmp_path):
     assert data["policy"].isfinite().all()
     (row,) = read_rows(tmp_path / "metrics.csv")
     assert float(row["info/log.Episode/length"]) == pytest.approx(float(row["episode_length"]))
-    agent = torch.load(next((tmp_path / "checkpoints").iterdir()))["algorithm"]["agent"]
-    widths = [agent[f"{role}.body.0.weight"].shape[1] for role in ("actor", "critic")]
+    agent = torch.load(next((tmp_path / "checkpoints").iterdir()))["policies"]["main"]["weights"]
+    widths = [agent[f"{role}.layers.0.weight"].shape[1] for role in ("actor", "critic")]
     assert widths == [4, 5], "only the critic sees the critic's group"
 
 

@@ -35,27 +35,45 @@ from torchrl_ext.errors import UsageError
 from torchrl_ext.fusion import Plan
 from torchrl_ext.modules import batch_norm
 from torchrl_ext.modules.agent import Agent, Explorer
+from torchrl_ext.modules.heads import Head
+from torchrl_ext.modules.inputs import Inputs
 from torchrl_ext.modules.networks import Network
 
 
 class OffPolicy(AlgorithmBase):
     """One rank of such an algorithm. The buffer holds raw observations and the policy's samples.
 
-    A subclass has `make_agent`, `make_loss` and `learn`.
+    A subclass has `make_head`, `make_loss` and `learn`.
 
     Attributes:
         metrics: The names of what `learn` returns.
         parts: For each optimiser, the names of the loss's parameters that it trains.
+        critics: How many networks of Q-values it trains beside the agent.
     """
 
     metrics: ClassVar[tuple[str, ...]]
     parts: ClassVar[dict[str, tuple[str, ...]]]
+    critics: ClassVar[int] = 2
 
     @classmethod
-    def make_critics(cls, agent: Agent, config: Any, model: ModelConfig) -> list[Network]:
-        """The networks that it trains beside the agent's: two of Q-values."""
-        size, outputs = len(agent.head.get_buffer("low")), config.atoms or 1
-        return [Network("critic", agent.observations, outputs, 1.0, model, size) for _ in range(2)]
+    def make_head(cls, env: EnvBase, config: Any, model: ModelConfig) -> Head:
+        raise NotImplementedError
+
+    @classmethod
+    def make_agent(
+        cls, env: EnvBase, config: Any, model: ModelConfig, inputs: Inputs | None = None
+    ) -> Agent:
+        agent = Agent(env, model, cls.make_head(env, config, model), inputs)
+        agent.has_critic = cls.critics > 0
+        return agent
+
+    @classmethod
+    def make_critics(cls, agent: Any, config: Any, model: ModelConfig) -> list[Network]:
+        outputs = getattr(config, "atoms", None) or 1
+        return [
+            Network("critic", agent.observations, outputs, 1.0, model, agent.head.size)
+            for _ in range(cls.critics)
+        ]
 
     @classmethod
     def memory_needs(
@@ -80,7 +98,7 @@ class OffPolicy(AlgorithmBase):
         agent, config, ranks, device = self.agent, self.config, self.ranks, self.ranks.device.torch
         critics = [each.to(device) for each in self.make_critics(agent, config, run.model)]
         self._has_batch_norm = any(map(batch_norm.running_norms, [agent, *critics]))
-        self.support = Support(config).to(device) if critics and config.atoms else None
+        self.support = Support(config).to(device) if getattr(config, "atoms", None) else None
         self.loss = loss = self.make_loss([self._keyed_critic(each) for each in critics])
         loss.make_value_estimator(gamma=config.gamma)
         self.optimizers = {

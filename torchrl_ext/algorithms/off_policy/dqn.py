@@ -18,10 +18,8 @@ from torchrl_ext.config.model import ModelConfig
 from torchrl_ext.config.off_policy import DQNConfig
 from torchrl_ext.errors import UsageError
 from torchrl_ext.modules.actions import action_specs, choices
-from torchrl_ext.modules.agent import Agent
+from torchrl_ext.modules.heads import Head
 from torchrl_ext.modules.heads.discrete import GreedyHead
-from torchrl_ext.modules.inputs import Inputs
-from torchrl_ext.modules.networks import Network
 
 MOST_COMBINATIONS = 4096
 
@@ -30,12 +28,11 @@ class DQN(OffPolicy):
     """The agent's actor is the Q-network."""
 
     metrics = ("value_loss",)
+    critics = 0
     parts: ClassVar = {"all": ("value_network_params",)}
 
     @classmethod
-    def make_agent(
-        cls, env: EnvBase, config: DQNConfig, model: ModelConfig, inputs: Inputs | None = None
-    ) -> Agent:
+    def make_head(cls, env: EnvBase, config: DQNConfig, model: ModelConfig) -> Head:
         specs = action_specs(env)
         each = [choices(spec, MOST_COMBINATIONS) for spec in specs.values()]
         counts = [count for part in each for count in part]
@@ -48,13 +45,7 @@ class DQN(OffPolicy):
                 f"combinations, and this env's is {kinds}. "
                 f"Use ppo{'' if counts else ', sac or td3'}."
             )
-        agent = Agent(env, model, GreedyHead(specs), inputs)
-        agent.has_critic = False
-        return agent
-
-    @classmethod
-    def make_critics(cls, agent: Agent, config: Any, model: ModelConfig) -> list[Network]:
-        return []
+        return GreedyHead(specs)
 
     def make_loss(self, critics: list[TensorDictModule]) -> Any:
         agent = self.agent

@@ -19,7 +19,7 @@ class NStep:
 
     Args:
         frame: Zeros like one frame, by name.
-        num_envs: Of each batch.
+        num_envs: The envs of each batch.
         config: Has the number of steps and the discount.
         device: Where batches lie.
     """

@@ -16,9 +16,8 @@ from torchrl_ext.algorithms.off_policy.algorithm import OffPolicy
 from torchrl_ext.config.model import ModelConfig
 from torchrl_ext.config.off_policy import SACConfig
 from torchrl_ext.modules.actions import bounded_specs
-from torchrl_ext.modules.agent import Agent
+from torchrl_ext.modules.heads import Head
 from torchrl_ext.modules.heads.continuous import SquashedHead
-from torchrl_ext.modules.inputs import Inputs
 
 
 class SAC(OffPolicy):
@@ -28,11 +27,9 @@ class SAC(OffPolicy):
     parts: ClassVar = {"all": ("qvalue_network_params", "actor_network_params", "log_alpha")}
 
     @classmethod
-    def make_agent(
-        cls, env: EnvBase, config: SACConfig, model: ModelConfig, inputs: Inputs | None = None
-    ) -> Agent:
+    def make_head(cls, env: EnvBase, config: SACConfig, model: ModelConfig) -> Head:
         specs = bounded_specs(env, "sac", model.action_range is not None)
-        return Agent(env, model, SquashedHead(specs, model), inputs)
+        return SquashedHead(specs, model)
 
     def make_loss(self, critics: list[TensorDictModule]) -> Any:
         head: Any = self.agent.head

@@ -15,9 +15,8 @@ from torchrl_ext.algorithms.off_policy.algorithm import OffPolicy
 from torchrl_ext.config.model import ModelConfig
 from torchrl_ext.config.off_policy import TD3Config
 from torchrl_ext.modules.actions import bounded_specs
-from torchrl_ext.modules.agent import Agent
+from torchrl_ext.modules.heads import Head
 from torchrl_ext.modules.heads.continuous import TanhHead
-from torchrl_ext.modules.inputs import Inputs
 
 
 class TD3(OffPolicy):
@@ -27,11 +26,9 @@ class TD3(OffPolicy):
     parts: ClassVar = {"critic": ("qvalue_network_params",), "actor": ("actor_network_params",)}
 
     @classmethod
-    def make_agent(
-        cls, env: EnvBase, config: TD3Config, model: ModelConfig, inputs: Inputs | None = None
-    ) -> Agent:
+    def make_head(cls, env: EnvBase, config: TD3Config, model: ModelConfig) -> Head:
         specs = bounded_specs(env, "td3", model.action_range is not None)
-        return Agent(env, model, TanhHead(specs, model, config.exploration_noise), inputs)
+        return TanhHead(specs, model, config.exploration_noise)
 
     def make_loss(self, critics: list[TensorDictModule]) -> Any:
         return TD3Loss(

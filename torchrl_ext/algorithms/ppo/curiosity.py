@@ -137,7 +137,8 @@ def _network(widths: list[int]) -> nn.Module:
 def _chosen(config: RNDConfig, observations: Observations) -> list[str]:
     chosen, names = [], observations.names
     for word in config.keys or ():
-        if not (found := [name for name in names if f"{name}.".startswith(f"{word}.")]):
+        found = [name for name in names if f"{name}.".startswith(f"{word}.")]
+        if not found:
             raise UsageError(
                 f"algo.rnd.keys names {word!r}, which neither network sees. They see "
                 f"{', '.join(names)}; model.critic_keys can add to those."

@@ -17,7 +17,7 @@ def finish_policy(policy: dict[str, Any], model: ModelConfig, env: EnvBase | Non
     """Work out the inputs as the run did, and name the weights by them.
 
     Args:
-        policy: Of any format.
+        policy: A checkpoint's, of any format.
         model: The keys that it was trained with.
         env: Stands for the one that it was trained in. Neither format 1 nor the copy of a teacher
             in format 2 describes that.

@@ -21,7 +21,7 @@ def evaluate_run(run: TrainedRun) -> dict[str, Any]:
     """On the device that its config names."""
     run.refuse_code("env.", "model.")
     config = run.config
-    device, _ = choose_device(config, resolve_device(config.device))
+    device, _ = choose_device(config.device, config.workload, resolve_device(config.device))
     seed, count = (
         derive_seed(config.seed, EVALUATION),
         envs_at_once(config.env, config.eval.episodes),

@@ -10,28 +10,29 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from torchrl_ext.algorithms import algorithm_class
 from torchrl_ext.config.model import ModelConfig
-from torchrl_ext.config.run import Config, EnvConfig
+from torchrl_ext.config.run import EnvConfig, Workload
 from torchrl_ext.devices import CPU, Device
 from torchrl_ext.envs.from_config import build_env, fewest_envs
 
 
 def choose_device(
-    config: Config, first: Device, checkpoint: dict[str, Any] | None = None
+    wanted: str, work: Workload, first: Device, checkpoint: dict[str, Any] | None = None
 ) -> tuple[Device, str | None]:
     """The device to use, and if there was a choice to make, the reason for it.
 
     It goes by counts and never by a clock, so all ranks choose alike and runs reproduce.
 
     Args:
-        config: The run's.
-        first: What `resolve_device` makes of `config.device`.
+        wanted: The config's `device`.
+        work: What is to run on it.
+        first: What `resolve_device` makes of `wanted`.
         checkpoint: The one that is resumed. Its envs go on only on the same kind of device.
     """
-    if config.device.strip().lower() != "auto" or not first.min_useful_flops:
+    if wanted.strip().lower() != "auto" or not first.min_useful_flops:
         return first, None
     if checkpoint is not None and first.kind in checkpoint["ranks"][0]["generators"]:
         return first, "the run was saved there"
-    flops = _forward_flops(config.env, config.algo, config.model, config.rollout_steps)
+    flops = _forward_flops(*work)
     size = f"the actor takes {flops / 1e6:,.1f} MFLOP per minibatch"
     if flops >= first.min_useful_flops:
         return first, size

@@ -16,7 +16,7 @@ from torchrl.envs import EnvBase
 from torchrl_ext.algorithms import algorithm_class
 from torchrl_ext.algorithms.memory import SMALLER_BATCH, Need
 from torchrl_ext.config.model import ModelConfig
-from torchrl_ext.config.run import Config, EnvConfig
+from torchrl_ext.config.run import EnvConfig, Workload
 from torchrl_ext.devices import CPU, Device, memory
 from torchrl_ext.envs.registry import Runs, where_it_runs
 from torchrl_ext.errors import TooLarge
@@ -31,20 +31,20 @@ LEAST_WORKER_BYTES = 100 << 20  # Of a process that has imported torch, beyond w
 REMEDY = "Lower env.num_envs or rollout_steps, or make the minibatches or the networks smaller."
 
 
-def check_memory(config: Config, device: Device, env: EnvBase | None) -> None:
+def check_memory(work: Workload, eval_episodes: int, device: Device, env: EnvBase | None) -> None:
     """Go by a lower bound: of the config alone, or with the env's real specs and the networks."""
-    num_envs, steps, observation, frame = config.env.num_envs, config.rollout_steps, 0, 0
-    needs = list(_simulator_needs(config.env))
+    frames, observation, frame = work.env.num_envs * work.rollout_steps, 0, 0
+    needs = list(_simulator_needs(work.env))
     if env is not None:
-        agent, learning = _learning_needs(env, config.algo, config.model, steps)
+        agent, learning = _learning_needs(env, work.algo, work.model, work.rollout_steps)
         needs += learning
         observation = _bytes(each.spec for each in observed_by(env).values())
         action = _bytes(env.full_action_spec.values(True, True))
         # Before the step, after it, and the update's copy.
         frame = 3 * (observation + action) + 4 * agent.actor.hidden_state_size
-    size = num_envs * steps * (LEAST_FRAME_BYTES + frame)
-    needs.append(Need(f"A batch of {num_envs * steps:,} frames takes", size, SMALLER_BATCH))
-    size = 2 * STEPS_PER_BATCH * envs_at_once(config.env, config.eval.episodes) * observation
+    size = frames * (LEAST_FRAME_BYTES + frame)
+    needs.append(Need(f"A batch of {frames:,} frames takes", size, SMALLER_BATCH))
+    size = 2 * STEPS_PER_BATCH * envs_at_once(work.env, eval_episodes) * observation
     needs.append(Need("A batch of the evaluation takes", size, "lower eval.episodes"))
 
     on_host = [need for need in needs if need.on_host or device == CPU]
@@ -58,7 +58,8 @@ def check_memory(config: Config, device: Device, env: EnvBase | None) -> None:
 
 
 def _refuse(needs: list[Need], have: float, limit: str) -> None:
-    if (total := sum(need.size for need in needs)) > have:
+    total = sum(need.size for need in needs)
+    if total > have:
         most = max(needs, key=lambda need: need.size)
         raise TooLarge(
             f"This run needs at least {total / 2**30:,.2f} GiB of memory, and {limit} "
