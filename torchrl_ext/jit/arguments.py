@@ -234,7 +234,10 @@ class Copies:
 
 def has_dense_rows(rows: Any) -> bool:
     """Whether a gathered row is as good as the view that `rows[i]` gives."""
-    flat = Arguments(Call(len, (rows,), {}))
+    try:
+        flat = Arguments(Call(len, (rows,), {}))
+    except Unfusable:
+        return False
     dense = (each[0].is_contiguous() and not each.requires_grad for each in flat.tensors)
     return not flat.objects and all(dense)
 

@@ -36,6 +36,7 @@ from torchrl_ext.fusion import (
 from torchrl_ext.jit.account import audit_cost
 from torchrl_ext.jit.arguments import Arguments, Call
 from torchrl_ext.jit.exchanges import Exchanges
+from torchrl_ext.jit.kept import made_anew
 from torchrl_ext.jit.numbers import (
     asks_for_type,
     compares_objects,
@@ -282,7 +283,7 @@ class Audit:
             step.runs_backward |= "run_backward" in witness.builtins
             self._variants.check_hooks(step)
         is_free = witness is not None and not step.context.owned
-        has_kept = is_free and step.context.followed.follow_kept(before, after, [])
+        has_kept = is_free and step.context.followed.keep(made_anew(before, after, []))
         if has_kept:
             state.adopt(state.look())
             return False
@@ -421,7 +422,7 @@ class Audit:
         self._has_passed = True
         step.suspicions, step.sound_call, step.saved_bytes = 0, self._number, self._moment.nbytes
         self._graph.audit_times.audited(self._interpreted, self._is_new)
-        self._variants.replayed()
+        self._account.ledger.forgive_changes()
         if self._is_new:
             self._variants.set_up_cost = self._spent
         return kept

@@ -174,7 +174,7 @@ class Calls:
 
     def _run(self, call: Call, count: int, results: list[Any]) -> str | None:
         """Add the results. Returns why some of the calls were plain ones, if they had to be."""
-        one_by_one, reason = call.mapped and count > 0 and not _can_map(call), None
+        one_by_one, reason = call.mapped and count > 0 and not has_dense_rows(call.args[0]), None
         while len(results) < count and reason is None:
             variants, done = None, len(results)
             self._account.ledger.promised = count - done - 1
@@ -225,13 +225,13 @@ class Calls:
         with HeldSignals(every=not self._context.owned) as signals:
             self._latest = step = variants.choose(arguments)
             may_replay = step.has_traces and not answers.ready
-            if may_replay and arguments.call.mapped and not step.may_repeat:
+            if may_replay and arguments.call.mapped and not step.facts.may_repeat:
                 raise OneByOne
             if may_replay and not step.audit_is_due:
                 results += step.replay(arguments, row, count, signals)
                 answers.ready.extend(step.graph.missed_calls)  # Those of a call that did not end.
                 if done := len(results) - row:
-                    variants.replayed()
+                    self._account.ledger.forgive_changes()
                     step.replays += done
                     self._account.replayed(step.graph, done, step.load_cost)
                     if count == 1 and not (arguments.call.mapped or self._context.owned):
@@ -331,13 +331,6 @@ class Calls:
                 variants.steps[0].graph.dump.refusal(reason)
             variants.refusal, variants.steps = reason, []
         return reason
-
-
-def _can_map(call: Call) -> bool:
-    try:
-        return has_dense_rows(call.args[0])
-    except Unfusable:
-        return False
 
 
 def _names_of(call: Call) -> dict[int, str]:

@@ -27,7 +27,7 @@ from torchrl_ext.fusion import (
     is_number,
     locate,
 )
-from torchrl_ext.jit.kept import Unread, made_anew
+from torchrl_ext.jit.kept import Unread
 from torchrl_ext.jit.numbers import Number, StandInType, dtype_of, refuse_operators
 
 MAX_NUMBERS = 1024
@@ -77,10 +77,6 @@ class Followed:
         self.version = 0
         self.cells: dict[Key, Cell] = {}
         self._read: set[str] = set()  # The paths of objects that have proved to be more than kept.
-
-    def follow_kept(self, before: Snapshot, after: Snapshot, changed: list[str]) -> bool:
-        """Follow the objects that a call has made anew. Says whether there were any."""
-        return self.keep(made_anew(before, after, changed))
 
     def keep(self, found: Iterable[str]) -> bool:
         """Take these not to be read, until a rehearsal shows otherwise. Says if any is new."""

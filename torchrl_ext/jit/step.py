@@ -136,10 +136,6 @@ class CallStep:
         return bool(self.suspicions) or self.graph.audit_times.is_due(*self.audit_terms)
 
     @property
-    def may_repeat(self) -> bool:
-        return self.facts.may_repeat
-
-    @property
     def mostly_replays(self) -> bool:
         return self.has_traces and self.replays >= REPLAYS_PER_MISS * self.misses
 
@@ -185,7 +181,7 @@ class CallStep:
                 self.isolations[key] = Isolation(
                     isolation.method, graph.snapshot, arguments.tensors
                 )
-        if not self.may_repeat or signals.is_waiting:
+        if not self.facts.may_repeat or signals.is_waiting:
             count = 1
         elif not self.context.owned:
             count = min(count, MAX_RUN)

@@ -11,7 +11,7 @@ from torchrl_ext.fusion import Snapshot, Threads, Unfusable
 from torchrl_ext.jit.account import audit_cost
 from torchrl_ext.jit.accumulators import count_hooks, find_hooked
 from torchrl_ext.jit.arguments import Arguments
-from torchrl_ext.jit.kept import grown
+from torchrl_ext.jit.kept import grown, made_anew
 from torchrl_ext.jit.pattern import Pattern
 from torchrl_ext.jit.step import CallStep, Context, NotNow
 
@@ -99,9 +99,6 @@ class Variants:
         cost = max(audit_cost(graph.snapshot), self.set_up_cost) + graph.build_cost
         self._context.account.begin_set_up(cost, cause, graph.tree.last_fork)
 
-    def replayed(self) -> None:
-        self._ledger.forgive_changes()
-
     def note_change(self, step: CallStep, before: Snapshot, after: Snapshot) -> None:
         """A real call has changed Python objects. Follow them, or wait for that to stop."""
         changed, followed = before.differences(after), self._context.followed
@@ -115,7 +112,7 @@ class Variants:
             return
         if followed.follow_numbers(before, after, changed):
             return
-        if not self._context.owned and followed.follow_kept(before, after, changed):
+        if not self._context.owned and followed.keep(made_anew(before, after, changed)):
             return
         if step.has_traces:  # They hold for the state that the call began with.
             step.graph.state.snapshot = before

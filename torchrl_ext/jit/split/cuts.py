@@ -43,7 +43,7 @@ class Place(NamedTuple):
         """The expression or the statement around it, unless it is a statement itself."""
         node = self.node
         while not isinstance(node, ast.stmt):
-            node = self.source.parents[node]
+            node = self.source.file.parents[node]
             if node is self.source.node:
                 return None
             if isinstance(node, ast.expr | ast.stmt):
@@ -106,7 +106,7 @@ def places_of(stack: Stack) -> tuple[Place, ...]:
         node = source.node_at(span) if source and span else None
         if source is None or node is None:
             break
-        parent = source.parents[node]
+        parent = source.file.parents[node]
         node = parent if getattr(parent, "func", None) is node else node  # A method is as its call.
         if not is_inline and places and not isinstance(places[-1].node, ast.Call):
             break  # Such as a property or a `with`, whose code cannot be exchanged.

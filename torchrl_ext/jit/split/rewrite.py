@@ -89,7 +89,7 @@ class Rewriter:
     def split(self) -> tuple[types.CodeType, list[PieceCode]]:
         self._name_the_instance()
         body = [_WithoutDeclarations().visit(each) for each in self._body]
-        kept, changing = liveness.captured(self._source.node, self._source.parents)
+        kept, changing = liveness.captured(self._source.node, self._source.file.parents)
         assigned_inside = (each for each in walk_all(body) if isinstance(each, ast.NamedExpr))
         ordering = Ordering(
             lambda node: _original(node) in self._awkward,

@@ -22,14 +22,10 @@ _SUSPENSIONS = (ast.Yield, ast.YieldFrom, ast.Await, ast.AsyncFunctionDef)
 
 
 class Source:
-    """One function, as it is written.
-
-    Attributes:
-        parents: Of each node in its file.
-    """
+    """One function, as it is written."""
 
     def __init__(self, file: _File, node: Definition) -> None:
-        self.file, self.node, self.parents = file, node, file.parents
+        self.file, self.node = file, node
 
     @functools.cached_property
     def can_be_rewritten(self) -> bool:
@@ -45,8 +41,13 @@ class Source:
 
     def node_at(self, span: Span) -> ast.AST | None:
         """The innermost expression or statement around an instruction."""
-        nodes = (each for each in walk_scope(self.node) if isinstance(each, ast.expr | ast.stmt))
-        return _innermost(nodes, span)
+        found = None
+        for node in walk_scope(self.node):  # A parent comes before its children.
+            if isinstance(node, ast.expr | ast.stmt):
+                start, end = span_of(node)
+                if start <= span[0] and span[1] <= end:
+                    found = node
+        return found
 
     def copy_of_body(self) -> list[ast.stmt]:
         """Each of its nodes has the `original` that it was copied from."""
@@ -188,15 +189,6 @@ def _located(text: str, where: ast.AST, **fields: Any) -> ast.stmt:
     (statement,) = ast.parse(text).body
     vars(statement).update(fields)
     return ast.copy_location(statement, where)
-
-
-def _innermost(nodes: Iterable[Any], span: Span) -> ast.AST | None:
-    found = None
-    for node in nodes:  # A parent comes before its children.
-        start, end = span_of(node)
-        if start <= span[0] and span[1] <= end:
-            found = node
-    return found
 
 
 def _as_span(position: tuple[Any, ...]) -> Span | None:
