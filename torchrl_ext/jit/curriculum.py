@@ -25,7 +25,7 @@ from torchrl_ext.fusion import (
     is_number,
 )
 from torchrl_ext.jit import numbers
-from torchrl_ext.jit.followed import MAX_NUMBERS
+from torchrl_ext.jit.followed import MAX_NUMBERS, as_tuple
 from torchrl_ext.jit.numbers import Number, tensor_of
 from torchrl_ext.jit.operands import NumberOperands
 
@@ -53,12 +53,13 @@ class Curriculum:
             if isinstance(ref := new.numbers[path], TupleItemRef):
                 ref, path = ref.holder, path.rpartition("[")[0]
             is_free = not isinstance(ref, ConstantRef | TupleItemRef) and path not in self._given_up
-            if is_free and all(map(is_number, _items(ref.get()))) and len(self.paths) < MAX_NUMBERS:
+            has_room = len(self.paths) < MAX_NUMBERS
+            if is_free and has_room and all(map(is_number, as_tuple(ref.get()))):
                 self.paths.add(path)
         return len(self.paths) > known
 
     def load(self, snapshot: Snapshot) -> bool:
-        values = {path: _items(ref.get()) for path, (ref, _) in snapshot.places.items()}
+        values = {path: as_tuple(ref.get()) for path, (ref, _) in snapshot.places.items()}
         if others := [path for path, items in values.items() if not all(map(is_number, items))]:
             self.give_up(others)
             return False
@@ -118,7 +119,3 @@ class Curriculum:
                 ref.set(new)
             else:
                 self._assigned.add(path)
-
-
-def _items(value: Any) -> tuple[Any, ...]:
-    return value if type(value) is tuple else (value,)

@@ -112,7 +112,7 @@ class Followed:
         ref = snapshot.numbers[path]
         if isinstance(ref, TupleItemRef):
             ref, path = ref.holder, path.rpartition("[")[0]
-        values = _items(ref.get())
+        values = as_tuple(ref.get())
         if isinstance(ref, ConstantRef | TupleItemRef) or not all(map(_is_numeric, values)):
             return None
         if path in self.paths or len(self.cells) + len(values) > MAX_NUMBERS:
@@ -144,7 +144,7 @@ class Followed:
         version = self.version
         for path, (ref, form) in snapshot.places.items():
             if not isinstance(form, type) and type(form) is not Kept:
-                self._admit(path, _items(ref.get()))
+                self._admit(path, as_tuple(ref.get()))
         return version == self.version
 
     def store(self, snapshot: Snapshot, assigned: Mapping[Key, bool]) -> bool:
@@ -205,7 +205,7 @@ class StandIns:
             elif type(form) is Kept:
                 self._stand_ins[path] = Unread(form.kind, partial(followed.give_up_kept, path))
             else:
-                cells = [followed.cells[path, i] for i in range(len(_items(real)))]
+                cells = [followed.cells[path, i] for i in range(len(as_tuple(real)))]
                 numbers = tuple(cell.stand_in() for cell in cells)
                 self._stand_ins[path] = numbers if type(real) is tuple else numbers[0]
             ref.set(self._stand_ins[path])
@@ -228,7 +228,7 @@ class StandIns:
             if value is not stand_in and type(stand_in) is Unread:
                 self.appended.append((path, value))
             elif value is not stand_in:
-                pairs = enumerate(zip(_items(value), _items(stand_in), strict=True))
+                pairs = enumerate(zip(as_tuple(value), as_tuple(stand_in), strict=True))
                 assigned.update({(path, i): new for i, (new, old) in pairs if new is not old})
             self._places[path][0].set(self._real[path])
             ref.set(self._real[path])
@@ -241,7 +241,7 @@ class StandIns:
         for (path, position), number in assigned.items():
             cell, old = (
                 self._followed.cells[path, position],
-                _items(self._stand_ins[path])[position],
+                as_tuple(self._stand_ins[path])[position],
             )
             if number.__class__ not in cell.kinds:
                 raise Unfusable(f"it changes the type of {path}, which is Python state")
@@ -283,7 +283,7 @@ Sequence.register(Log)  # So that `match` asks for its length.
 refuse_operators(Log, lambda log, *_: log.__getattr__(""))
 
 
-def _items(value: Any) -> tuple[Any, ...]:
+def as_tuple(value: Any) -> tuple[Any, ...]:
     return value if type(value) is tuple else (value,)
 
 
@@ -296,4 +296,5 @@ def _can_replace(value: Any, stand_in: Any) -> bool:
         return True
     if type(stand_in) is Log or (type(value) is tuple) != (type(stand_in) is tuple):
         return False
-    return len(_items(value)) == len(_items(stand_in)) and all(map(_is_numeric, _items(value)))
+    items = as_tuple(value)
+    return len(items) == len(as_tuple(stand_in)) and all(map(_is_numeric, items))

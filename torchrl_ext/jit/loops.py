@@ -34,7 +34,7 @@ def _op(loop: Callable[..., Any]) -> Any:
     return getattr(getattr(torch.ops, OWN_OPS), loop.__name__).default
 
 
-def _copy(tensor: Tensor) -> Tensor:
+def dense_clone(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
@@ -47,7 +47,7 @@ def lstm_loop(
     projected: Tensor, weight: Tensor, starts: Tensor, given_h: Tensor, given_c: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Gives the hidden states, the cell states, the gates and the candidates."""
-    gates, weight = _copy(projected), weight.t().contiguous()
+    gates, weight = dense_clone(projected), weight.t().contiguous()
     hs, cs, candidates = (projected.new_empty(given_h.shape) for _ in range(3))
     h, c = given_h[0], given_c[0]
     steps = _steps(starts, given_h, given_c, hs, cs, candidates, gates, *gates.chunk(4, -1))
@@ -75,7 +75,7 @@ def lstm_loop_backward(
     `h_by_c` is the derivative of h by c, and so on. `by_gates` has those of c by the first three
     gates, and that of h by the last.
     """
-    grad_hs, grad_cs, grad_gates = _copy(grad_hs), _copy(grad_cs), _copy(by_gates)
+    grad_hs, grad_cs, grad_gates = map(dense_clone, (grad_hs, grad_cs, by_gates))
     grad_incoming = torch.empty_like(grad_hs)
     per_gate = grad_gates.unflatten(-1, (4, -1))
     parts = grad_gates, per_gate[..., :3, :], per_gate[..., 3, :], grad_cs.unsqueeze(-2)
@@ -119,7 +119,7 @@ def whole_lstm_backward(tensors: list[Tensor], workspace: Tensor) -> list[Tensor
         workspace=workspace,
         **_ONE_LSTM_LAYER,
     )
-    return [_copy(each).view_as(like) for each, like in zip(gradients, tensors, strict=False)]
+    return [dense_clone(each).view_as(like) for each, like in zip(gradients, tensors, strict=False)]
 
 
 @_op
@@ -131,9 +131,9 @@ def gru_loop(
     The gates are the reset gate, the update gate, and what the state adds to the candidate.
     """
     size, weight = given_h.shape[-1], weight.t().contiguous()
-    gates = _copy(bias.expand_as(projected))
+    gates = dense_clone(bias.expand_as(projected))
     both = gates[..., : 2 * size].add_(projected[..., : 2 * size])
-    candidates = _copy(projected[..., 2 * size :])
+    candidates = dense_clone(projected[..., 2 * size :])
     hs, h = torch.empty_like(candidates), given_h[0]
     steps = _steps(starts, given_h, hs, candidates, gates, both, *gates.chunk(3, -1))
     for start, first_h, new_h, candidate, all_gates, two_gates, r, z, of_state in steps:
@@ -149,7 +149,7 @@ def gru_loop_backward(
     grad_hs: Tensor, weight: Tensor, goes_on: Tensor, update: Tensor, by_gates: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Gives the gradients of the gates' inputs, and of each step's incoming and new state."""
-    grad_hs, grad_gates = _copy(grad_hs), _copy(by_gates)
+    grad_hs, grad_gates = dense_clone(grad_hs), dense_clone(by_gates)
     grad_incoming = torch.empty_like(grad_hs)
     parts = grad_gates, grad_gates.unflatten(-1, (3, -1)), grad_hs.unsqueeze(-2)
     steps = _steps(grad_hs, grad_incoming, goes_on, update, *parts)

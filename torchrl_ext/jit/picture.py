@@ -237,11 +237,7 @@ class Picture:
                 self._add(f"{path}[{key!r}]", item, whole, depth + 1)
 
     def _add_tensor(self, path: str, tensor: Tensor, whole: bool, is_grad: bool = False) -> None:
-        self.facts[f"the shape, dtype or device of {path}"] = (
-            tensor.shape,
-            tensor.dtype,
-            tensor.device,
-        )
+        self.facts[f"the shape, dtype or device of {path}"] = _tensor_form(tensor)
         if not tensor.numel():
             return
         if whole:
@@ -305,10 +301,10 @@ def _as_tensor(number: Any) -> Tensor:
     return torch.tensor(number, dtype=dtype, device=CPU.torch)
 
 
+def _tensor_form(tensor: Tensor) -> object:
+    return tensor.shape, tensor.dtype, tensor.device
+
+
 def _if_alike(old: Tensor | None, new: Tensor) -> Tensor | None:
-    alike = old is not None and (old.shape, old.dtype, old.device) == (
-        new.shape,
-        new.dtype,
-        new.device,
-    )
+    alike = old is not None and _tensor_form(old) == _tensor_form(new)
     return old if alike else None

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from torchrl_ext.jit.layers import GRULayer, LSTMLayer, WholeLSTMLayer
-from torchrl_ext.jit.loops import packed_rows
+from torchrl_ext.jit.loops import dense_clone, packed_rows
 
 MODULE = "torchrl.modules.tensordict_module.rnn"
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -54,7 +54,7 @@ def forward(
     for key, result in zip(keys, results, strict=True):
         batch.set(key, result)
     if is_cut:
-        batch = batch.reshape(-1).apply(_copy).reshape(batch.shape)
+        batch = batch.reshape(-1).apply(dense_clone).reshape(batch.shape)
     if batch is not data:
         data.update(batch.reshape(data.shape))
     return data
@@ -171,7 +171,3 @@ def _is_torchs(rnn: Any) -> bool:
 
 def _drops(rnn: Any) -> bool:
     return bool(rnn.training and rnn.dropout and rnn.num_layers > 1)
-
-
-def _copy(tensor: Tensor) -> Tensor:
-    return tensor.clone(memory_format=torch.contiguous_format)

@@ -300,7 +300,7 @@ def _reporting_members(cls: Any, interface: Interface) -> dict[str, Any]:
             return get(service, name)
         if _is_used(service, name):
             if name in interface.methods:
-                function = functools.partial(_call_by_name, service, name)
+                function = functools.partial(call_method, name, service)
                 function = get(service, name) if interface.logs else function
                 return functools.partial(_report, run, service, name, function, interface.logs)
             _refuse_use(run, service, name, interface)
@@ -314,8 +314,8 @@ def _reporting_members(cls: Any, interface: Interface) -> dict[str, Any]:
     return {"__getattribute__": __getattribute__, "__setattr__": __setattr__}
 
 
-def _call_by_name(service: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
-    return getattr(service, name)(*args, **kwargs)
+def call_method(name: str, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(owner, name)(*args, **kwargs)
 
 
 def _reporting_function(module: Any, name: str) -> Callable[..., Any]:

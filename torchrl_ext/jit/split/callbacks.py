@@ -22,7 +22,7 @@ from torch import Tensor
 
 from torchrl_ext.fusion import is_plain
 from torchrl_ext.jit.numbers import Number, tensor_of
-from torchrl_ext.jit.services import call_on_values, is_inside_function, is_rehearsing
+from torchrl_ext.jit.services import call_method, call_on_values, is_inside_function, is_rehearsing
 
 # By the names of their nodes in a syntax tree.
 OPERATORS: dict[str, Callable[..., Any]] = {
@@ -64,8 +64,8 @@ def member(owner: Any, name: str) -> Any:
     is_array = isinstance(owner, np.ndarray | np.generic)
     is_tensor = name in ("numpy", "tolist") and is_plain(owner)
     if is_inside_function() and (is_array or is_tensor):
-        method = functools.partial(_call_method, name)
-        return functools.partial(call_on_values, _call_method, name, method, owner)
+        method = functools.partial(call_method, name)
+        return functools.partial(call_on_values, call_method, name, method, owner)
     return callback(getattr(owner, name))
 
 
@@ -102,7 +102,3 @@ def _is_of_values(function: Any) -> bool:
     is_bound = not isinstance(getattr(function, "__self__", None), types.ModuleType | None)
     package = str(getattr(function, "__module__", None)).partition(".")[0]
     return package in _PACKAGES and hasattr(function, "__name__") and not is_bound
-
-
-def _call_method(name: str, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return getattr(owner, name)(*args, **kwargs)

@@ -41,14 +41,10 @@ class Place(NamedTuple):
 
     def parent(self) -> Place | None:
         """The expression or the statement around it, unless it is a statement itself."""
-        node = self.node
-        while not isinstance(node, ast.stmt):
-            node = self.source.file.parents[node]
-            if node is self.source.node:
-                return None
-            if isinstance(node, ast.expr | ast.stmt):
-                return Place(self.source, node)
-        return None
+        if isinstance(self.node, ast.stmt):
+            return None
+        around = (each for each in _around(self) if isinstance(each.node, ast.expr | ast.stmt))
+        return next(around, None)
 
     def holds(self, frame: types.FrameType) -> bool:
         """Whether a frame is in its lines."""
