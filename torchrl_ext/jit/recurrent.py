@@ -67,12 +67,10 @@ class Episodes:
         self.starts, self.is_cut = starts.contiguous(), is_cut
         self.ends = torch.cat([self.starts[1:], self.starts[:1]])
 
-    def bounds(self) -> tuple[Tensor, Tensor]:
-        """For each step, the times of the first and the last step of its episode."""
+    def first_steps(self) -> Tensor:
+        """For each step, the time of the first step of its episode."""
         times = torch.arange(len(self.starts), device=self.starts.device).unsqueeze(1)
-        first = torch.where(self.starts, times, 0).cummax(0).values
-        last = torch.where(self.ends, times, len(times)).flip(0).cummin(0).values.flip(0)
-        return first, last
+        return torch.where(self.starts, times, 0).cummax(0).values
 
 
 def _run(rnn: Any, x: Tensor, states: list[Any], episodes: Episodes) -> list[Tensor]:
@@ -128,7 +126,7 @@ def _reversed_layer(
     rnn: Any, name: str, x: Tensor, episodes: Episodes, given: Any
 ) -> tuple[Tensor, list[Tensor]]:
     """The output, and at each step the states in which its episode's first step is left."""
-    first = episodes.bounds()[0].unsqueeze(-1).expand_as(given[0])
+    first = episodes.first_steps().unsqueeze(-1).expand_as(given[0])
     given = [each.gather(0, first).flip(0) for each in given]
     backwards = Episodes(episodes.ends.flip(0), episodes.is_cut)
     states = [each.flip(0) for each in _layer(rnn, name, x.flip(0), backwards, given)]
