@@ -20,6 +20,11 @@ UNSEEN_CALL = 300.0  # Microseconds that a function is taken to need before it h
 MAX_DEBT = 8_000.0  # Microseconds.
 LOSING_CALLS = 16  # A steady call that loses reports after so many.
 UNCOMPILED_CALLS = 64  # Likewise one whose savings may soon pay for compiling.
+COSTS_MORE = {  # By the part of a replay that costs most.
+    "arguments": "moving its arguments costs more than a graph saves. Pass a few stacked tensors",
+    "objects": "watching its Python objects costs more than a graph saves. Let it reach fewer",
+    "graph": "a replay costs more than the plain call. Fuse more at once, or use map() or repeat()",
+}
 
 
 class Account:
@@ -34,7 +39,7 @@ class Account:
         self._has_work, self._may_pay = False, True
         self._calls, self._missing, self._most_calls = 0, 0.0, 0
         self._plain_costs = 0.0
-        self._costs = dict.fromkeys(("arguments", "objects", "graph"), 0.0)
+        self._costs = dict.fromkeys(COSTS_MORE, 0.0)
         self._walk_cause: str | None = None
 
     def flattened(self, values: int) -> None:
@@ -160,12 +165,4 @@ def _keeps_changing(cause: str) -> str:
 def _why(largest: str, cause: str | None) -> Unfusable:
     if largest == "objects" and cause is not None:
         return Unfusable(_keeps_changing(cause), about=cause)
-    return Unfusable(_costs_more(largest))
-
-
-def _costs_more(largest: str) -> str:
-    if largest == "arguments":
-        return "moving its arguments costs more than a graph saves. Pass a few stacked tensors"
-    if largest == "objects":
-        return "watching its Python objects costs more than a graph saves. Let it reach fewer"
-    return "a replay costs more than the plain call. Fuse more at once, or use map() or repeat()"
+    return Unfusable(COSTS_MORE[largest])

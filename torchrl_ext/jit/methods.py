@@ -32,15 +32,6 @@ from torchrl_ext.jit.pytree import Contents, Flattener, Structure, Unflattener, 
 _AS_IT_IS = "as it is"  # The key of a result that no graph can take.
 
 
-class Site(NamedTuple):
-    """The line that makes a call, which logs and warnings name. `scope` is its globals' id."""
-
-    path: str
-    function: str
-    line: int
-    scope: int
-
-
 class Exchanged(NamedTuple):
     """A tensor, with its version count then, or a container.
 
@@ -286,12 +277,12 @@ class Method(HostCallback):
         return Unflattener(leaves, seen=seen, appended=[] if traced else None).build(structure)
 
 
-def called_from(site: Site, scope: dict[str, Any], function: Any) -> Callable[..., Any]:
-    """The function, called by a frame that looks like the user's line."""
+def called_from(frame: types.FrameType, function: Any) -> Callable[..., Any]:
+    """The function, called by a frame that looks like this one, which logs and warnings name."""
     forward = lambda *args, **kwargs: function(*args, **kwargs)  # noqa: E731
-    names = {"co_filename": site.path, "co_name": site.function, "co_firstlineno": site.line}
-    code = forward.__code__.replace(**names)  # type: ignore[arg-type]
-    return types.FunctionType(code, scope, closure=forward.__closure__)
+    path, name, line = frame.f_code.co_filename, frame.f_code.co_name, frame.f_lineno
+    code = forward.__code__.replace(co_filename=path, co_name=name, co_firstlineno=line)
+    return types.FunctionType(code, frame.f_globals, closure=forward.__closure__)
 
 
 def _nodes_of(args: Any, kwargs: dict[str, Any]) -> list[Any]:

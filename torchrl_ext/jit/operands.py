@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -47,7 +46,7 @@ class NumberOperands(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if not any(_numbers_in((args, *kwargs.values()))):
+        if not _has_number((args, *kwargs.values())):
             return func(*args, **kwargs)
         if self._exact and (name.strip("_") in INEXACT or "alpha" in kwargs or "foreach" in name):
             return func(*plain(args), **plain(kwargs))
@@ -135,14 +134,12 @@ def _is_number(tensor: Tensor, name: str) -> bool:
     return alone and tensor.dtype is not torch.bool and not tensor.is_complex()
 
 
-def _numbers_in(value: Any) -> Iterator[bool]:
+def _has_number(value: Any) -> bool:
     if type(value) in (list, tuple):
-        for item in value:
-            yield from _numbers_in(item)
-    elif type(value) is slice:
-        yield from _numbers_in((value.start, value.stop, value.step))
-    else:
-        yield type(value) is Number
+        return any(map(_has_number, value))
+    if type(value) is slice:
+        return _has_number((value.start, value.stop, value.step))
+    return type(value) is Number
 
 
 def _foreach(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -113,7 +113,7 @@ class Picture:
     def add_call(self, callee: object, arguments: Any) -> None:
         """What a service is given. It is copied on the way there, so only the values count."""
         self._calls += 1
-        self._add(f"what call {self._calls}, to {callee}, is given", arguments, False, 0)
+        self._add(f"what call {self._calls}, to {callee}, is given", arguments, False)
 
     def complete(self, result: Any, after: Snapshot, changes: Changes) -> None:
         start = self._start
@@ -132,9 +132,7 @@ class Picture:
             value = ref.get()
             if type(form) is Kept and value is start.kept.get(path):
                 continue
-            self._add(
-                path, value[start.lengths[path] :] if path in start.lengths else value, True, 0
-            )
+            self._add(path, value[start.lengths[path] :] if path in start.lengths else value, True)
         new = {
             i
             for i, t in enumerate(after.tensors)
@@ -146,7 +144,7 @@ class Picture:
             if not new.isdisjoint(slots):  # Was its old self written into, or replaced?
                 self.facts[f"the object in {path}"] = start.names.get(id(value))
         for path, value in {**start.arguments, "the result": result}.items():
-            self._add(path, value, True, 0)
+            self._add(path, value, True)
         for key, (generator, _) in start.moment.generators.items():
             if generator.device == CPU.torch:
                 self.draws[key] = generator.get_state()
@@ -193,7 +191,7 @@ class Picture:
                 old[mark.path] = old[f"the tensor in {mark.path}"] = mark.values
         return old
 
-    def _add(self, path: str, value: Any, whole: bool, depth: int) -> None:
+    def _add(self, path: str, value: Any, whole: bool, depth: int = 0) -> None:
         """With `whole`, the identity of containers and the memory of tensors count too."""
         kind, is_data = type(value), whole and id(value) not in self._state
         if is_plain(value):

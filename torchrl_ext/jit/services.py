@@ -26,7 +26,7 @@ from torchrl_ext.distributed.ranks import Ranks
 from torchrl_ext.fusion import Unfusable, Witness, is_library, locate, stack_of, torch_settings
 from torchrl_ext.jit import texts
 from torchrl_ext.jit.arguments import Call
-from torchrl_ext.jit.methods import Answers, Method, Site, called_from
+from torchrl_ext.jit.methods import Answers, Method, called_from
 from torchrl_ext.switches import SharedSwitch
 
 
@@ -114,9 +114,9 @@ class Services:
             if frame.f_back is not None and frame.f_back.f_code is not Call.make.__code__:
                 frame = frame.f_back
         code = frame.f_code
-        site = Site(code.co_filename, code.co_name, frame.f_lineno, id(frame.f_globals))
+        site = code.co_filename, code.co_name, frame.f_lineno, id(frame.f_globals)
         if (key := (id(service), name, site, torch.is_grad_enabled())) not in self._methods:
-            function = called_from(site, frame.f_globals, function)
+            function = called_from(frame, function)
             self._methods[key] = Method(service, name, function, logs, key[-1], self.answers)
         return self._methods[key]
 

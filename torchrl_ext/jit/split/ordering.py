@@ -124,12 +124,13 @@ class Ordering:
     def _lift_operands(self, node: ast.AST, every: bool) -> None:
         """Evaluate them beforehand: all, or up to the last that is awkward."""
         places = _places(node)
-        if every and all(_is_lookup(get()) for get, _ in places):
+        if every and all(_is_lookup(holder[key]) for holder, key in places):
             return
-        awkward = [i for i, (get, _) in enumerate(places) if self._has_awkward(get())]
-        for i, (get, put) in enumerate(places if every else places[: max(awkward, default=-1) + 1]):
-            lifted = self._lift(get())
-            put(lifted if not every and i == awkward[-1] else self._keep(lifted))
+        awkward = [i for i, (holder, key) in enumerate(places) if self._has_awkward(holder[key])]
+        needed = places if every else places[: max(awkward, default=-1) + 1]
+        for i, (holder, key) in enumerate(needed):
+            lifted = self._lift(holder[key])
+            holder[key] = lifted if not every and i == awkward[-1] else self._keep(lifted)
 
     def _keep(self, node: ast.expr) -> ast.expr:
         """An expression that gives the node's present value, whatever runs in between."""
@@ -185,11 +186,11 @@ def _is_orderly(node: ast.AST) -> bool:
         return False
     if any(isinstance(each, ast.NamedExpr) for each in ast.walk(node)):
         return False
-    return not any(isinstance(get(), ast.Starred) for get, _ in _places(node))
+    return not any(isinstance(holder[key], ast.Starred) for holder, key in _places(node))
 
 
-def _places(node: ast.AST) -> list[tuple[Callable[[], Any], Callable[[Any], None]]]:
-    """A getter and a setter for each operand. Keywords and slices stand for their parts."""
+def _places(node: ast.AST) -> list[tuple[Any, Any]]:
+    """The container and the key of each operand. Keywords and slices stand for their parts."""
     places = []
     holder: Any
     for field in _OPERANDS[type(node)]:
@@ -204,9 +205,5 @@ def _places(node: ast.AST) -> list[tuple[Callable[[], Any], Callable[[Any], None
             ):
                 places += _places(item)
             elif item is not None:
-                places.append(_place(holder, key))
+                places.append((holder, key))
     return places
-
-
-def _place(holder: Any, key: Any) -> tuple[Callable[[], Any], Callable[[Any], None]]:
-    return lambda: holder[key], lambda value: holder.__setitem__(key, value)
