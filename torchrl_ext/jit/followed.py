@@ -239,10 +239,8 @@ class StandIns:
         values = {k: v.tensor.clone() if type(v) is Number else v for k, v in assigned.items()}
         added = {}
         for (path, position), number in assigned.items():
-            cell, old = (
-                self._followed.cells[path, position],
-                as_tuple(self._stand_ins[path])[position],
-            )
+            cell = self._followed.cells[path, position]
+            old = as_tuple(self._stand_ins[path])[position]
             if number.__class__ not in cell.kinds:
                 raise Unfusable(f"it changes the type of {path}, which is Python state")
             cell.write(number.__class__, values[path, position])

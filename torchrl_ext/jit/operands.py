@@ -150,10 +150,8 @@ def _foreach(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         return func(*plain(args), **plain(kwargs))
     results = []
     for i in range(len(next(each for each in args if type(each) in (list, tuple)))):
-        row, options = (
-            [each[i] if type(each) in (list, tuple) else each for each in args],
-            {**kwargs},
-        )
+        row = [each[i] if type(each) in (list, tuple) else each for each in args]
+        options = {**kwargs}
         if stem in ("addcmul", "addcdiv") and row[3:]:
             options["value"] = row.pop()
         single = torch.pow if name == "pow" else getattr(Tensor, name)

@@ -205,9 +205,8 @@ class Picture:
             self.facts[f"the type of {path}"] = kind
             self._add_tensor(f"the array in {path}", tensor, False)
             if whole and kind is np.ndarray:
-                self.facts[f"the identity of {path}"] = self._seen.setdefault(
-                    id(value), (path, value)
-                )[0]
+                first, _ = self._seen.setdefault(id(value), (path, value))
+                self.facts[f"the identity of {path}"] = first
                 if id(value) not in self._start.data:
                     self.left.append(extent_of(tensor))
         elif (owner := owner_of(value)) is not None:
@@ -225,10 +224,8 @@ class Picture:
             self.facts[f"the identity of {path}"] = self._seen[id(value)][0]
         else:
             if whole and not isinstance(value, tuple):
-                self.facts[f"the identity of {path}"] = (
-                    self._seen.setdefault(id(value), (path, value))[0],
-                    self._start.names.get(id(value)),
-                )
+                first, _ = self._seen.setdefault(id(value), (path, value))
+                self.facts[f"the identity of {path}"] = first, self._start.names.get(id(value))
             self.facts[f"the form of {path}"] = kind, list(entries), _form(value, whole)
             known = self._start.logs.get(id(value), 0)
             for key, item in itertools.islice(entries.items(), known, None):

@@ -222,11 +222,9 @@ class Unflattener:
             return structure[2].value if type(structure[2]) is _Bits else structure[2]
         if tag == TENSORDICT:
             _, keys, items, batch_size, device, names, locked = structure
-            self.nodes.append(
-                data := TensorDict._new_unsafe(
-                    {}, batch_size, device, names and list(names), nested=False
-                )
-            )
+            names = names and list(names)
+            data = TensorDict._new_unsafe({}, batch_size, device, names, nested=False)
+            self.nodes.append(data)
             data._tensordict.update(zip(keys, map(self.build, items), strict=True))
             return data.lock_() if locked else data
         if tag == NUMBER:
@@ -248,9 +246,8 @@ class Unflattener:
             return container
         if tag == INSTANCE:
             kind = structure[1]
-            self.nodes.append(
-                made := (kind if kind is types.SimpleNamespace else object).__new__(kind)
-            )
+            made = (kind if kind is types.SimpleNamespace else object).__new__(kind)
+            self.nodes.append(made)
             values = list(map(self.build, structure[3]))
             namespace(made).update(zip(map(self.build, structure[2]), values, strict=True))
             return made
