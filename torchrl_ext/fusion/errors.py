@@ -55,14 +55,6 @@ class Unfusable(BaseException):
 class OverBudget(Unfusable):
     """Setting up would cost more than the ledger allows at present."""
 
-    def __init__(
-        self,
-        reason: str = "tracing it costs more than it has saved so far",
-        at: Iterable[Stack] = (),
-        about: About = None,
-    ) -> None:
-        super().__init__(reason, at, about)
-
 
 class Retry(BaseException):
     """A traced step was taken back because of what it showed. Another try may succeed."""

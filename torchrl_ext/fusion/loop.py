@@ -325,7 +325,7 @@ class FusedLoop:
         self._tree = tree
         self._account.excuse_walks()
         self._advance(output, finding.row, finding.carry)
-        self.safety_net.act_on(finding, tree, audit.interpreted)
+        self.safety_net.act_on(finding, audit.interpreted)
         if finding.changed:
             self._discard("an object that the step uses")
         self._load_numbers()

@@ -48,7 +48,7 @@ class SafetyNet:
             return Audit(self._state, tree, layout, footprint, carry, self._builder.options.exact)
         return None
 
-    def act_on(self, finding: Finding, tree: Tree, interpreted: int) -> None:
+    def act_on(self, finding: Finding, interpreted: int) -> None:
         found = f"In batch {self.batch}, {finding.difference or finding.suspect}"
         found += f". All from batch {self._sound_batch} on may be affected"
         if finding.difference:

@@ -34,9 +34,6 @@ class HiddenObjects:
         self._ways: dict[int, list[tuple[Way, str]]] = defaultdict(list)
         self._kinds: dict[int, str] = {}
 
-    def __len__(self) -> int:
-        return len(self._kinds)
-
     def link(self, way: Way, value: object, path: str) -> None:
         self._ways[id(value)].append((way, path))
 

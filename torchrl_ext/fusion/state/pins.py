@@ -65,9 +65,6 @@ class Pins:
         self._called: set[str] = set()
         self._by_user = False  # Whose code `add` is looking at.
 
-    def __len__(self) -> int:
-        return len(self._pins)
-
     def add(self, codes: Iterable[Code], called: Collection[str], found: Walk) -> None:
         """Pin what some code that has run names, and `mark` all.
 
