@@ -21,7 +21,7 @@ import torch
 from torchrl_ext.fusion.state import kinds
 from torchrl_ext.fusion.state.caches import CacheRef
 from torchrl_ext.fusion.state.glance import Scan
-from torchrl_ext.fusion.state.records import members_of
+from torchrl_ext.fusion.state.records import Probe, Referent, Size, Values, members_of
 from torchrl_ext.fusion.state.scopes import globals_of
 from torchrl_ext.fusion.state.undo_log import UndoLog
 from torchrl_ext.fusion.state.walk import Walk
@@ -93,7 +93,7 @@ class Pins:
             self._descend(each, kinds.namespace(each).keys(), None)
         for key in found.caches.keys() - self._watched:
             self._watched.add(key)
-            self._log.add_ref(cache := CacheRef(found.caches[key]))
+            self._log.watch(Referent(cache := CacheRef(found.caches[key])))
             self._others.append(cache.get)
         for name in sorted(filter(_GETTER.match, called)):
             self._add_switch(vars(torch._C).get(name))
@@ -131,7 +131,7 @@ class Pins:
                 is_registry = name.endswith("REGISTRY") and type(scope[name]) is dict
                 if is_registry and id(scope[name]) not in self._watched:
                     self._watched.add(id(scope[name]))  # As that of `register_kl`.
-                    self._log.add_size(scope[name])
+                    self._log.watch(Size(scope[name]))
                     self._others.append(partial(len, scope[name]))
             self._descend(scope.get(name), code.co_names, set())
         if self._by_user:
@@ -148,7 +148,7 @@ class Pins:
             self._watched.add(id(getter))
             with suppress(TypeError, RuntimeError):
                 if isinstance(getter(), (*_SETTINGS, torch.dtype)):
-                    self._log.add_ref(switch := _Switch(getter))
+                    self._log.watch(Referent(switch := _Switch(getter)))
                     self._others.append(switch.get)
 
     def _add_class(self, cls: type, names: Collection[str]) -> None:
@@ -158,7 +158,7 @@ class Pins:
                 members = members_of(base)
                 if base not in self._classes:  # A new member may hide one that is inherited.
                     self._classes.add(base)
-                    self._log.add_size(members)
+                    self._log.watch(Size(members))
                     self._others.append(partial(sub, members.keys(), _CACHES))
                 for name, value in list(members.items()):
                     if name in names or type(value) is types.FunctionType:
@@ -191,10 +191,10 @@ class Pins:
         if is_setting or (kinds.is_code(value) and (self._by_user or self._has_run(value))):
             self._pins[id(space), name] = f"{owner}.{name}", space
             if id(space) not in self._names:
-                self._log.add_names(space, self._names.setdefault(id(space), []))
+                self._log.watch(Values(space, self._names.setdefault(id(space), [])))
             self._names[id(space)].append(name)
             if type(value) is types.FunctionType and value.__defaults__:
-                self._log.add_probe(value, "__defaults__")
+                self._log.watch(Probe(value, "__defaults__"))
                 self._others.append(lambda: list(map(id, value.__defaults__ or ())))
 
     def _has_run(self, value: Any) -> bool:

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from torchrl_ext.fusion.ir.tree_spec import is_plain
 from torchrl_ext.fusion.state import kinds, skips
+from torchrl_ext.fusion.state.records import Referent
 from torchrl_ext.fusion.state.refs import AttributeRef, ItemRef
 from torchrl_ext.fusion.state.snapshot import Snapshot
 from torchrl_ext.fusion.state.undo_log import UndoLog
@@ -174,7 +175,7 @@ class Reach:
         by_user = not skips.library_code(function)
         for name, cell in zip(code.co_freevars, cells, strict=True):
             if by_user:
-                self.variables.add_ref(ref := AttributeRef(cell, "cell_contents"))
+                self.variables.watch(Referent(ref := AttributeRef(cell, "cell_contents")))
                 self._watch_parts([ref.get()])
             if by_user and name in _operands(code, "STORE_DEREF"):
                 self._globals[id(cell), "cell_contents"] = True
@@ -230,7 +231,7 @@ class Reach:
         self._globals[key] = assigned or bool(known)
         if known is not None:
             return []
-        self.variables.add_ref(ItemRef(scope, name))
+        self.variables.watch(Referent(ItemRef(scope, name)))
         self._watch_parts([scope.get(name)])
         return [scope.get(name)]
 

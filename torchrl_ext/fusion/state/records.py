@@ -177,7 +177,7 @@ class Values(Record):
 
 
 class Size(Record):
-    """The length of a container."""
+    """The length of a container, to notice only when it grows or shrinks."""
 
     def __init__(self, owner: Collection[Any]) -> None:
         self.owner = owner

@@ -20,7 +20,7 @@ from torchrl_ext.fusion.state.records import (
     Size,
     Values,
 )
-from torchrl_ext.fusion.state.refs import AttributeRef, ItemRef, Ref, TupleItemRef
+from torchrl_ext.fusion.state.refs import AttributeRef, ItemRef, TupleItemRef
 from torchrl_ext.fusion.state.words import AVAILABLE
 
 LOOKS_BEFORE_GLANCE = 2  # Marks that last repay sorting the records.
@@ -60,26 +60,16 @@ class UndoLog:
         """Watch a container or a class. `skip` are keys to `pass_over`."""
         kind = type(container)
         if issubclass(kind, dict | type):
-            self._add(record := Entries(container))
+            self.watch(record := Entries(container))
             if skip:
                 record.free = {at for at in map(record.position, skip) if at is not None}
         else:
-            self._add(Array(container) if issubclass(kind, np.ndarray) else Items(container))
+            self.watch(Array(container) if issubclass(kind, np.ndarray) else Items(container))
 
-    def add_ref(self, ref: Ref) -> None:
-        self._add(Referent(ref))
-
-    def add_names(self, space: dict[str, Any], names: list[str]) -> None:
-        """Notice when some names mean other objects. The list may grow before `mark`."""
-        self._add(Values(space, names))
-
-    def add_size(self, container: Collection[Any]) -> None:
-        """Notice only when a container grows or shrinks."""
-        self._add(Size(container))
-
-    def add_probe(self, owner: object, name: str) -> None:
-        """Notice when an attribute such as `__class__` is replaced. That cannot be undone."""
-        self._add(Probe(owner, name))
+    def watch(self, record: Record) -> None:
+        self._records.append(record)
+        self._by_owner.setdefault(id(record.owner), []).append(record)
+        self._glance = self._size = None
 
     def pass_over(self, ref: ItemRef | AttributeRef) -> None:
         """Let `untouched` accept any value in this place."""
@@ -140,11 +130,6 @@ class UndoLog:
         """The ids of the containers that have `edits`."""
         containers = (each for each in self._records if type(each) is not Referent)
         return {id(each.owner) for each in containers if next(each.edits(), None)}
-
-    def _add(self, record: Record) -> None:
-        self._records.append(record)
-        self._by_owner.setdefault(id(record.owner), []).append(record)
-        self._glance = self._size = None
 
     def _set_apart(self, record: Record) -> None:
         if id(record) not in self._restless:

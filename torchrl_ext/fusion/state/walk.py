@@ -23,7 +23,7 @@ from torchrl_ext.fusion.ir.tree_spec import is_plain
 from torchrl_ext.fusion.state import configs, kinds, skips
 from torchrl_ext.fusion.state.hidden import HiddenObjects, Way
 from torchrl_ext.fusion.state.names import Names
-from torchrl_ext.fusion.state.records import contents_of
+from torchrl_ext.fusion.state.records import Probe, Referent, Size, contents_of
 from torchrl_ext.fusion.state.refs import (
     AttributeRef,
     ConstantRef,
@@ -201,7 +201,7 @@ class Walk:
         """Visit a reference that lies in no container."""
         value = ref.get()
         if not isinstance(ref, ConstantRef | WeakRef):
-            self.objects.add_ref(ref)
+            self.objects.watch(Referent(ref))
         self._visit(value, ref, path, depth)
 
     def _visit(self, value: Any, ref: Ref, path: str, depth: int) -> None:
@@ -314,7 +314,7 @@ class Walk:
         self.slots.append(Slot(f"{path}.grad", ref))
         self.tensors.append(gradient)
         for name in _GRADIENT_HOOKS if leaf.requires_grad else ():
-            self.objects.add_probe(leaf, name)
+            self.objects.watch(Probe(leaf, name))
             if (hooks := getattr(leaf, name)) is not None:
                 self._visit(hooks, ConstantRef(hooks), f"{path}.{name}", depth)
 
@@ -364,7 +364,7 @@ class Walk:
             self.libraries[id(module)] = module
             return _Identity(module)
         self.modules.append(module)
-        self.objects.add_size(members := kinds.namespace(module))
+        self.objects.watch(Size(members := kinds.namespace(module)))
         return _Identity(module), len(members) - ("__warningregistry__" in members)
 
     def _enter_script(self, module: Any, path: str, depth: int) -> None:
@@ -384,7 +384,7 @@ class Walk:
                 del members[name]
                 self._plumbing.append((cls, name))
         self.objects.add(cls, skip=self.names.ignored)
-        self.objects.add_probe(cls, "__mro__")
+        self.objects.watch(Probe(cls, "__mro__"))
         self._visit_members(members, cls, cls.__qualname__, depth, of_user=True)
         for base in cls.__bases__:
             self._watch(ConstantRef(base), f"{cls.__qualname__}({base.__qualname__})", depth)
@@ -402,7 +402,7 @@ class Walk:
             for name in ("__defaults__", "__kwdefaults__"):
                 if getattr(function, name):
                     self._watch(AttributeRef(function, name), f"{path}[{name}]", depth)
-            self.objects.add_probe(function, "__code__")
+            self.objects.watch(Probe(function, "__code__"))
         self._way = outer
         return _Identity(code), id(function.__globals__)
 
@@ -435,9 +435,9 @@ class Walk:
 
     def _probe(self, value: object, name: str) -> None:
         if (root := self._weak.get(id(value))) is None:
-            self.objects.add_probe(value, name)
+            self.objects.watch(Probe(value, name))
         else:
-            self.objects.add_ref(WeakAttributeRef(root, name))
+            self.objects.watch(Referent(WeakAttributeRef(root, name)))
 
     def _enter_container(self, container: Any, items: Any, path: str, depth: int) -> None:
         self.objects.add(container)

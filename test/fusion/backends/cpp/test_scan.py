@@ -12,6 +12,7 @@ from torchrl_ext import fuse
 from torchrl_ext.fusion.backends.cpp import compiler
 from torchrl_ext.fusion.backends.cpp.scan import bind_scan, scan_source
 from torchrl_ext.fusion.state.glance import scan_in_python
+from torchrl_ext.fusion.state.records import Probe, Size
 from torchrl_ext.fusion.state.undo_log import UndoLog
 
 # Some are equal but differ, and the two halves are not the same object.
@@ -102,8 +103,8 @@ def test_classes_sizes_and_attributes_count_and_skipped_keys_do_not(scan):
 
     table, measured = {"read": 1, "unread": 2}, [0]
     log = log_of([Settings, table], scan, skip={"unread"})
-    log.add_size(measured)
-    log.add_probe(Settings, "__mro__")
+    log.watch(Size(measured))
+    log.watch(Probe(Settings, "__mro__"))
     for edit, noticed in (
         (lambda: table.update(unread=3), False),
         (lambda: table.update(read=3), True),
