@@ -23,6 +23,7 @@ from torchrl_ext.fusion.runtime.interrupts import HeldSignals
 from torchrl_ext.fusion.runtime.outputs import OutputBuffer
 from torchrl_ext.fusion.safety_net import SafetyNet
 from torchrl_ext.fusion.state.moving_views import MovingViews
+from torchrl_ext.fusion.state.renewal import replaced_holders
 from torchrl_ext.fusion.state.saving import SavedState
 from torchrl_ext.fusion.state.settings import torch_settings
 from torchrl_ext.fusion.state.snapshot import Snapshot
@@ -138,7 +139,7 @@ class FusedLoop:
                     self._run_plainly(output)
             self._account.end_run()
         except Unfusable as refusal:
-            self.unstable = isinstance(refusal, OverBudget) and self._account.keeps_starting_over
+            self.unstable = isinstance(refusal, OverBudget) and not self._account.is_useful
             self.changing = self._account.last_change if self.unstable else None
             self._give_up(refusal)
             self._forget()
@@ -430,7 +431,7 @@ class FusedLoop:
         self._dump.trace(trace, recorder.snapshot)
         if len(after.slots) != known or self._tree.row_spec not in (None, trace.result.row_spec):
             self._discard("the structure of the data")
-        self._state.note_replaced(recorder.snapshot, after, trace)
+        self._state.replaced.update(replaced_holders(recorder.snapshot, after, trace.rebound))
         self._state.pin(recorder.watch.codes.values(), recorder.watch.builtins)
         tree, self._tree = self._tree, Tree()
         trusted, novel = tree.traces >= TRACES_BEFORE_TRUST, tree.add(trace)

@@ -25,26 +25,23 @@ class LoopAccount:
     Attributes:
         audit_times: When audits are due.
         last_change: What has last made the traces useless.
+        is_useful: Whether the last trace has added a path to traces that still hold.
     """
 
     def __init__(self, options: Options, ledger: Ledger, builder: Builder, state: Tracker) -> None:
         self.audit_times = AuditTimes()
         self.last_change: str | None = None
+        self.is_useful = True
         self._options, self._ledger, self._builder, self._state = options, ledger, builder, state
         self._traces = self._walked = self._steps = self._missed = self._misses_in_a_row = 0
         self._trace_cost = self._replaying = self._watching = 0.0
         self._callbacks: int | None = None  # In the step that has the fewest.
         self._cause = "the step keeps changing"  # Of the last trace.
-        self._is_useful = True  # Whether that one has added a path to traces that still hold.
 
     @property
     def must_weigh(self) -> bool:
         """Whether a plain step has to show first that the run is long enough."""
         return self._ledger.must_weigh and not self._options.owned and self._builder.work is None
-
-    @property
-    def keeps_starting_over(self) -> bool:
-        return not self._is_useful
 
     def may_trace(self, tree: Tree) -> bool:
         """Whether a step that no trace holds for is to be traced, and not just run.
@@ -52,7 +49,7 @@ class LoopAccount:
         Raises:
             OverBudget: There is no trace to replay meanwhile.
         """
-        is_free = self._traces < FIRST_TRACES or (self._options.owned and self._is_useful)
+        is_free = self._traces < FIRST_TRACES or (self._options.owned and self.is_useful)
         budget = self._ledger.budget(self._builder.plain_cost)
         if is_free or self._trace_cost + costs.building(tree) <= budget:
             return True
@@ -76,7 +73,7 @@ class LoopAccount:
         guards = [node for node in trace.nodes if isinstance(node, Guard)]
         callbacks = sum(guard.kind == "callback" for guard in guards)
         self._callbacks = callbacks if self._callbacks is None else min(self._callbacks, callbacks)
-        self._is_useful = is_novel
+        self.is_useful = is_novel
         if not is_novel:
             failure = self._builder.last_failure or "values out of range"
             self._cause = f"its graph keeps failing with {failure}"
@@ -85,7 +82,7 @@ class LoopAccount:
         self.excuse_walks()
 
     def discarded(self, cause: str) -> None:
-        self._cause, self._is_useful = f"{cause} keeps changing", False
+        self._cause, self.is_useful = f"{cause} keeps changing", False
         self.last_change = cause
         self._ledger.spend(self._trace_cost)  # Finding out takes walks, a plain step and checks.
         self.excuse_walks()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Hashable
 from contextlib import suppress
 
 from torchrl_ext.fusion.errors import Unfusable
-from torchrl_ext.fusion.ir.traces import Layout, Trace, storage_id
+from torchrl_ext.fusion.ir.traces import Layout, storage_id
 from torchrl_ext.fusion.ir.tree_spec import TreeSpec, is_plain
 from torchrl_ext.fusion.state import renewal, scopes
 from torchrl_ext.fusion.state.caches import ResultRef
@@ -195,9 +195,6 @@ class Tracker:
     def set_layout(self, layout: Layout | None) -> None:
         """Say how the slots lie now that some were rebound, or None if that is not known."""
         self._layout = layout
-
-    def note_replaced(self, before: Snapshot, after: Snapshot, trace: Trace) -> None:
-        self.replaced.update(renewal.replaced_holders(before, after, trace.rebound))
 
     def renew(self, positions: Collection[int] | None = None) -> None:
         """Put copies in the place of some holders: by default, of all that are `replaced`."""

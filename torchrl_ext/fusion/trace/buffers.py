@@ -171,27 +171,23 @@ class Buffers:
         self, where: SourceLine, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Buffer:
         """The generator that a random op draws from."""
-        if (buffer := self._generator_of(where, args, kwargs)) in self._busy:
+        given = [g for g in (*args, *kwargs.values()) if isinstance(g, torch.Generator)]
+        if given:
+            self.note_state()
+            self._note_generator(resolve_device(given[0].device).default_generator())
+            if (buffer := _rng_buffer(given[0])) not in self.generators:
+                self._refuse(f"{where} draws from a generator whose origin cannot be traced")
+        else:
+            first = next(schemas.tensors_in(args), None)
+            device = kwargs.get("device") or ("cpu" if first is None else first.device)
+            buffer = self._note_generator(resolve_device(device).default_generator())
+        if buffer in self._busy:
             self._refuse(
                 f"{where} draws from the same generator as another thread. Give one of the two a "
                 "torch.Generator of its own"
             )
         self._drawn.add(buffer)
         return buffer
-
-    def _generator_of(
-        self, where: SourceLine, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Buffer:
-        given = [g for g in (*args, *kwargs.values()) if isinstance(g, torch.Generator)]
-        if not given:
-            first = next(schemas.tensors_in(args), None)
-            device = kwargs.get("device") or ("cpu" if first is None else first.device)
-            return self._note_generator(resolve_device(device).default_generator())
-        self.note_state()
-        self._note_generator(resolve_device(given[0].device).default_generator())
-        if _rng_buffer(given[0]) not in self.generators:
-            self._refuse(f"{where} draws from a generator whose origin cannot be traced")
-        return _rng_buffer(given[0])
 
     def label(self, buffer: Buffer) -> str:
         if buffer.kind != "state" or not isinstance(buffer.name, int):

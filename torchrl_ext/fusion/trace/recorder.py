@@ -104,10 +104,6 @@ class Recorder:
         if self._tentative:
             raise Unfusable(self.refusal, about=about)
 
-    def refuse_unless_paused(self, reason: str) -> None:
-        if not self.watch.paused:
-            self.refuse(reason)
-
     def run(self, step: Step, carry: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
         self._carry_spec, tensors = flatten(carry, self._exact)
         tensors = [dense_copy(tensor) for tensor in tensors]

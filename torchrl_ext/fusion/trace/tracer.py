@@ -54,8 +54,8 @@ class Tracer:
         return callback(data) if known is None else known.repeat(callback, data)
 
     def refuse(self, reason: str) -> None:
-        if self._recorder is not None:
-            self._recorder.refuse_unless_paused(reason)
+        if self._recorder is not None and not self._recorder.watch.paused:
+            self._recorder.refuse(reason)
 
     def recorder(
         self, snapshot: Snapshot, exact: bool, dry_run: bool = False, tentative: bool = False
