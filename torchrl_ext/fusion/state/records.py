@@ -43,6 +43,13 @@ class Record:
     plain_dict: dict[Any, Any] | None = None
     changes = 0
 
+    def __init__(self, owner: Any) -> None:
+        self._attach(owner)
+        self.mark()
+
+    def _attach(self, owner: Any) -> None:
+        self.owner = owner
+
     def __iter__(self) -> Iterator[Any]:
         return iter(self.read())
 
@@ -83,10 +90,6 @@ class Record:
 
 class Entries(Record):
     """The keys and then the values of a dict, or of a class."""
-
-    def __init__(self, owner: Any) -> None:
-        self._attach(owner)
-        self.mark()
 
     def _attach(self, owner: Any) -> None:
         self.owner = owner
@@ -179,10 +182,6 @@ class Values(Record):
 class Size(Record):
     """The length of a container, to notice only when it grows or shrinks."""
 
-    def __init__(self, owner: Collection[Any]) -> None:
-        self.owner = owner
-        self.mark()
-
     def word(self) -> int | None:
         return version_word(self.owner)
 
@@ -192,10 +191,6 @@ class Size(Record):
 
 class Referent(Record):
     """What one reference leads to."""
-
-    def __init__(self, ref: Ref) -> None:
-        self._attach(ref)
-        self.mark()
 
     def _attach(self, ref: Any) -> None:
         self.ref = ref
@@ -240,10 +235,6 @@ class Probe(Record):
 
 class Array(Record):
     """The shape and the bytes of a NumPy array."""
-
-    def __init__(self, owner: np.ndarray) -> None:
-        self.owner = owner
-        self.mark()
 
     def read(self) -> list[Any]:
         return [self.owner.shape, self.owner.tobytes()]
