@@ -60,7 +60,7 @@ class Footprint:
     """The state that steps from a layout use, as slots that stand for their storages."""
 
     def __init__(self, tree: Tree, layout: Layout, tensors: list[Tensor]) -> None:
-        ops = [op for root in tree.roots.values() for block in root.walk() for op in block.all_ops]
+        ops = [op for block in tree.blocks() for op in block.all_ops]
         written = {view.buffer for op in ops for view in op.writes}
         slots = list(enumerate(zip(layout.slots, layout.nbytes, strict=True)))
         read = {

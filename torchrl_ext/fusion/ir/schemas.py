@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -168,14 +168,14 @@ def sizes_depend_on_values(op: Op) -> bool:
 @functools.cache
 def out_variant(target: Any) -> tuple[Any, str] | None:
     """The overload that writes the op's one result into a given tensor, and that argument."""
-    plain = [(a.name, str(a.type)) for a in target._schema.arguments]
+    plain = _signature(target._schema.arguments)
     if any(name == "reduction" for name, _ in plain):
         return None  # A loss first writes all its terms there, beyond the one element.
     packet = target.overloadpacket
     for name in packet.overloads():
         overload = getattr(packet, name)
         outs = [a for a in overload._schema.arguments if a.is_out]
-        others = [(a.name, str(a.type)) for a in overload._schema.arguments if not a.is_out]
+        others = _signature(a for a in overload._schema.arguments if not a.is_out)
         if len(outs) == 1 and str(outs[0].type) == "Tensor" and others == plain:
             # A generated overload only makes a new tensor and copies it.
             return None if torch.Tag.generated in overload.tags else (overload, outs[0].name)
@@ -189,12 +189,13 @@ def functional_variant(target: Any) -> Any:
     packet = getattr(torch.ops.aten, name[:-1], None) if name.endswith("_") else None
     if packet is None or torch.Tag.pointwise not in target.tags:
         return None
-    plain = [(a.name, str(a.type)) for a in target._schema.arguments]
+    plain = _signature(target._schema.arguments)
     overloads = (getattr(packet, each) for each in packet.overloads())
-    return next(
-        (o for o in overloads if [(a.name, str(a.type)) for a in o._schema.arguments] == plain),
-        None,
-    )
+    return next((o for o in overloads if _signature(o._schema.arguments) == plain), None)
+
+
+def _signature(parameters: Iterable[Any]) -> list[tuple[str, str]]:
+    return [(each.name, str(each.type)) for each in parameters]
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:

@@ -135,6 +135,13 @@ def is_plain(value: object) -> bool:
     )
 
 
+def is_bare(value: object) -> bool:
+    """Whether a value is a plain tensor, and nothing but its values."""
+    if type(value) is not Tensor or not is_plain(value):
+        return False
+    return not (value.requires_grad or vars(value) or value.is_conj() or value.is_neg())
+
+
 def dense_copy(tensor: Tensor) -> Tensor:
     return tensor.detach().clone(memory_format=torch.contiguous_format)
 

@@ -58,6 +58,11 @@ def _is_library_package(name: str) -> bool:
     return path is None or path.startswith(_STANDARD_FOLDERS)
 
 
+def is_ours(module: object) -> bool:
+    """Whether a module of this name belongs to the machinery of tracing."""
+    return str(module).startswith(("torchrl_ext.fusion.", "torchrl_ext.jit."))
+
+
 def is_library_module(module: types.ModuleType) -> bool:
     """`ModuleType("code")` has a library's name, but is the user's."""
     name, spec = map(namespace(module).get, ("__name__", "__spec__"))

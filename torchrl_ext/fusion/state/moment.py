@@ -14,7 +14,7 @@ from torchrl_ext.devices import resolve_device
 from torchrl_ext.fusion.errors import Unfusable
 from torchrl_ext.fusion.ir.interpreter import as_bytes
 from torchrl_ext.fusion.ir.traces import storage_id
-from torchrl_ext.fusion.state.records import Edit
+from torchrl_ext.fusion.state.records import Edit, edit_of
 from torchrl_ext.fusion.state.shared_memory import SharedMemory
 from torchrl_ext.fusion.state.snapshot import Snapshot
 from torchrl_ext.fusion.state.undo_log import UndoLog
@@ -160,9 +160,7 @@ class Moment:
         snapshot, written, drawn, obstacle = self.snapshot, set(), [], None
         edits = [*snapshot.objects.edits(), *self._containers.edits()]
         for i in snapshot.gradients:
-            ref, old = snapshot.slots[i].ref, snapshot.tensors[i]
-            if (new := ref.get()) is not old:
-                edits.append(Edit(partial(ref.set, old), partial(ref.set, new)))
+            edits += edit_of(snapshot.slots[i].ref, snapshot.tensors[i])
         for mark in self.marks:
             edits += _edits_of(mark)
             obstacle = obstacle or _obstacle_of(mark, self.storages)

@@ -33,8 +33,7 @@ CALLBACK_DEPTH = 6
 MAX_WATCHED_ITEMS = 64  # A larger container of the user's holds data, and not parts.
 
 _LEAVES = (*VALUES, *NUMBERS, torch.Generator, types.FrameType, enum.Enum)
-_OUR_MACHINERY = ("torchrl_ext.fusion.", "torchrl_ext.jit.")
-_byte_bounds = getattr(np.lib, "array_utils", np).byte_bounds
+byte_bounds = getattr(np.lib, "array_utils", np).byte_bounds
 
 Extent = tuple[torch.device, int, int]
 
@@ -92,7 +91,7 @@ class Reach:
         """All that a thread works with, from its innermost frame."""
         values: list[object] = []
         while frame is not None:
-            is_ours = str(frame.f_globals.get("__name__")).startswith(_OUR_MACHINERY)
+            is_ours = kinds.is_ours(frame.f_globals.get("__name__"))
             if frame.f_locals is not frame.f_globals and not is_ours:
                 values += list(frame.f_locals.values())
             values += self._named(frame.f_code, frame.f_globals)
@@ -139,7 +138,7 @@ class Reach:
             if is_plain(value):
                 self._memory.add(extent_of(value))
         elif issubclass(kind, np.ndarray):
-            start, end = _byte_bounds(value)
+            start, end = byte_bounds(value)
             self._memory.add((torch.device("cpu"), start, end))
         elif issubclass(kind, types.ModuleType):
             if not skips.library_code(value) and self._is_open(value.__name__):
@@ -156,7 +155,9 @@ class Reach:
         elif kind in weakref.ProxyTypes:
             with suppress(ReferenceError, AttributeError):
                 return [value.__init__.__self__]  # There is no other way to what it stands for.
-        elif not (issubclass(kind, _LEAVES) or _is_globals(value) or _is_ours(kind)):
+        elif not (
+            issubclass(kind, _LEAVES) or _is_globals(value) or kinds.is_ours(kind.__module__)
+        ):
             return self._inside_instance(value)
         return ()
 
@@ -266,10 +267,6 @@ def _package(module: object) -> str:
 def _is_globals(value: Any) -> bool:
     """Those count only as code names them."""
     return type(value) is dict and "__builtins__" in value
-
-
-def _is_ours(kind: type) -> bool:
-    return str(kind.__module__).startswith(_OUR_MACHINERY)
 
 
 def _is_mutable(value: Any) -> bool:

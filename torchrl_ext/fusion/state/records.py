@@ -129,10 +129,10 @@ class Entries(Record):
         before, after = _pairs(old), _pairs(new)
         if owner is not self.mapping:
             for name, value in {**dict.fromkeys(dict(after), MISSING), **dict(before)}.items():
-                yield from _edit(AttributeRef(owner, name), value)
+                yield from edit_of(AttributeRef(owner, name), value)
         elif _same(old[: len(before)], new[: len(after)]):
             for key, value in before:
-                yield from _edit(ItemRef(owner, key), value)
+                yield from edit_of(ItemRef(owner, key), value)
         else:
             yield Edit(partial(_refill_dict, owner, before), partial(_refill_dict, owner, after))
 
@@ -216,7 +216,7 @@ class Referent(Record):
         self._attach(redirected(self.ref, copies))
 
     def edits(self) -> Iterator[Edit]:
-        return _edit(self.ref, self.marked[0])
+        return edit_of(self.ref, self.marked[0])
 
 
 class Probe(Record):
@@ -307,7 +307,7 @@ def _pairs(objects: list[Any]) -> list[tuple[Any, Any]]:
     return list(zip(objects[:size], objects[size:], strict=True))
 
 
-def _edit(ref: Ref, old: Any) -> Iterator[Edit]:
+def edit_of(ref: Ref, old: Any) -> Iterator[Edit]:
     if (new := ref.get()) is not old:
         yield Edit(partial(ref.set, old), partial(ref.set, new))
 

@@ -16,7 +16,7 @@ from typing import Any
 from tensordict import TensorDict
 from torch import Tensor
 
-from torchrl_ext.fusion.ir.tree_spec import is_plain
+from torchrl_ext.fusion.ir.tree_spec import is_bare
 from torchrl_ext.fusion.state import kinds, scopes, skips
 from torchrl_ext.fusion.state.names import Names
 from torchrl_ext.fusion.state.refs import AttributeRef, ConstantRef, ItemRef, Root
@@ -212,7 +212,9 @@ class Snapshot(Walk):
                 old, new = self.tensors[i], ref.get()
             except IndexError:
                 return []
-            if new is not old and self._is_bare(old, path) and self._is_bare(new, path):
+            if new is old or f"{path}.grad" in self.followed:
+                continue
+            if is_bare(old) and is_bare(new):  # Both have the same token, with nothing under it.
                 replaced.append(i)
         if not replaced or self._stale or not self._passing.untouched():
             return []
@@ -251,15 +253,6 @@ class Snapshot(Walk):
             match token:
                 case (type() as kind, value) if issubclass(kind, kinds):
                     yield path, kind, value
-
-    def _is_bare(self, value: Any, path: str) -> bool:
-        """Whether its token is that of any plain tensor, with nothing under it."""
-        return (
-            type(value) is Tensor
-            and is_plain(value)
-            and not (value.is_conj() or value.is_neg())
-            and not (value.requires_grad or vars(value) or f"{path}.grad" in self.followed)
-        )
 
     def _mark_tensors(self, rebound: set[int]) -> None:
         self._rebound = rebound

@@ -58,12 +58,15 @@ class Tracker:
         self._layout: Layout | None = None
         self._regraded: dict[Hashable, Layout] = {}  # By an earlier one, and the new gradients.
 
+    @property
+    def _all_roots(self) -> list[Root]:
+        return self.roots if self.snapshot is None else self.snapshot.roots
+
     def look(self) -> Snapshot:
         """A new snapshot. It is not adopted."""
-        roots = self.roots if self.snapshot is None else self.snapshot.roots
         with NO_GARBAGE_COLLECTION:  # A large walk would set off full collections.
             snapshot = Snapshot(
-                roots, self._sealed, self._names, self._with_gradients, self._followed
+                self._all_roots, self._sealed, self._names, self._with_gradients, self._followed
             )
         self.walked += len(snapshot.tokens)
         return snapshot
@@ -71,9 +74,7 @@ class Tracker:
     def inherit(self, other: Tracker) -> None:
         """Take the names that the other's code mentions. It has roots for the same code."""
         self._names = copy.deepcopy(other._names)
-        self.roots += (other.roots if other.snapshot is None else other.snapshot.roots)[
-            len(self.roots) :
-        ]
+        self.roots += other._all_roots[len(self.roots) :]
 
     def expect(self, codes: Collection[Code]) -> None:
         """Leave out at once the attributes of the user's objects that none of this code names."""
@@ -88,8 +89,8 @@ class Tracker:
 
     def whole(self) -> Snapshot:
         """The same with nothing left out, so that paths do not depend on what has happened."""
-        roots = self.roots if self.snapshot is None else self.snapshot.roots
-        return Snapshot((each for each in roots if type(each.ref) is not ResultRef), self._sealed)
+        roots = (each for each in self._all_roots if type(each.ref) is not ResultRef)
+        return Snapshot(roots, self._sealed)
 
     def adopt(self, snapshot: Snapshot) -> Snapshot:
         self.snapshot, self._layout, self._regraded = snapshot, None, {}

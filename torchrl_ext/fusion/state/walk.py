@@ -37,6 +37,7 @@ from torchrl_ext.fusion.state.refs import (
     WeakRef,
 )
 from torchrl_ext.fusion.state.undo_log import UndoLog
+from torchrl_ext.fusion.state.words import GRADIENT_HOOKS
 
 MAX_OBJECTS = 200_000
 MAX_UNREAD_OBJECTS = 5000
@@ -49,7 +50,6 @@ VALUES = (
 NUMBERS = (float, complex, np.generic, slice, torch.finfo, torch.iinfo, np.finfo, np.iinfo)
 _CONTAINERS = (dict, list, deque, set, bytearray)
 _CACHED: type = type(functools.cache(len))
-_GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 # Wrappers, with the only attributes of theirs that matter.
 PARTS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
@@ -313,7 +313,7 @@ class Walk:
         self.gradients[len(self.slots)] = leaf
         self.slots.append(Slot(f"{path}.grad", ref))
         self.tensors.append(gradient)
-        for name in _GRADIENT_HOOKS if leaf.requires_grad else ():
+        for name in GRADIENT_HOOKS if leaf.requires_grad else ():
             self.objects.watch(Probe(leaf, name))
             if (hooks := getattr(leaf, name)) is not None:
                 self._visit(hooks, ConstantRef(hooks), f"{path}.{name}", depth)

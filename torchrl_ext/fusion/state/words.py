@@ -60,7 +60,7 @@ _POINTERS: dict[tuple[type, str], int | None] = {
     (types.FunctionType, "__kwdefaults__"): _pointer(lambda: 0, "__kwdefaults__", {"a": 0}),
 }
 _MRO = _find(_sample := type("Sample", (), {}), _sample.__mro__)
-_GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 def version_word(container: Any) -> int | None:
@@ -82,7 +82,7 @@ def attribute_word(owner: Any, name: str, value: object) -> int | None:
     elif name == "__dict__":
         address = _dict_finder()(ctypes.py_object(owner))
     else:
-        if issubclass(kind, torch.Tensor) and name in _GRADIENT_HOOKS:
+        if issubclass(kind, torch.Tensor) and name in GRADIENT_HOOKS:
             kind = _learn_hooks(name)
         offset = _POINTERS.get((kind, name))
         address = None if offset is None else id(owner) + offset

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -15,11 +14,10 @@ from torchrl_ext.fusion.ir import schemas
 from torchrl_ext.fusion.ir.ops import UNKNOWN_LINE, Buffer, SourceLine, View
 from torchrl_ext.fusion.ir.traces import storage_id
 from torchrl_ext.fusion.ir.tree_spec import is_plain
+from torchrl_ext.fusion.state.reach import byte_bounds
 from torchrl_ext.fusion.state.shared_memory import SharedMemory
 from torchrl_ext.fusion.state.snapshot import Snapshot
 from torchrl_ext.fusion.state.walk import generator_id
-
-_byte_bounds = getattr(np.lib, "array_utils", np).byte_bounds
 
 
 class Buffers:
@@ -196,7 +194,7 @@ class Buffers:
 
     def _sharing(self, storage: torch.UntypedStorage) -> Iterator[str]:
         """The arrays, and the slots with other storages, that lie in the same memory."""
-        bounds = {path: _byte_bounds(array) for path, array in self._snapshot.arrays.items()}
+        bounds = {path: byte_bounds(array) for path, array in self._snapshot.arrays.items()}
         for buffer, other in self.storages.items():
             if buffer.kind == "state" and other._cdata != storage._cdata:
                 bounds[self.label(buffer)] = other.data_ptr(), other.data_ptr() + other.nbytes()

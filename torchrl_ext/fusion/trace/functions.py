@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from torchrl_ext.fusion.ir import schemas
 from torchrl_ext.fusion.ir.traces import storage_id
-from torchrl_ext.fusion.ir.tree_spec import is_plain
+from torchrl_ext.fusion.ir.tree_spec import is_bare
 from torchrl_ext.fusion.state.kinds import is_library
 from torchrl_ext.fusion.trace.lookups import Lookups
 from torchrl_ext.fusion.trace.masked_updates import MaskedUpdates
@@ -64,7 +64,7 @@ class Functions(TorchFunctionMode):
             name = getattr(func.__self__, "__name__", "")
             if name == "grad" and not self.gradients_are_state:
                 self._refuse("reads a tensor's grad")
-        elif name == "__deepcopy__" and _is_bare(args[0]):
+        elif name == "__deepcopy__" and is_bare(args[0]):
             return _deep_copy(*args)
         elif name == "tolist" and args[0].dtype is torch.bool and not args[0].any():
             return torch.zeros(args[0].shape, dtype=torch.bool, device="cpu").tolist()
@@ -110,12 +110,6 @@ def _caller() -> FrameType:
 def _lists_tensors(values: tuple[Any, ...]) -> bool:
     lists = [value for value in values if isinstance(value, list | tuple)]
     return next(schemas.tensors_in(lists), None) is not None
-
-
-def _is_bare(tensor: Tensor) -> bool:
-    """Whether it is nothing but its values."""
-    extras = tensor.requires_grad or vars(tensor) or tensor.is_conj() or tensor.is_neg()
-    return type(tensor) is Tensor and is_plain(tensor) and not extras
 
 
 def _deep_copy(tensor: Tensor, memo: dict[Any, Any]) -> Tensor:

@@ -20,7 +20,7 @@ from tensordict import TensorDictBase
 from torchrl_ext import upstream
 from torchrl_ext.fusion.errors import Site, Stack
 from torchrl_ext.fusion.ir.ops import UNKNOWN_LINE, SourceLine
-from torchrl_ext.fusion.state.kinds import is_library
+from torchrl_ext.fusion.state.kinds import is_library, is_ours
 from torchrl_ext.fusion.state.pins import Code
 from torchrl_ext.fusion.state.settings import visible_code
 from torchrl_ext.fusion.state.snapshot import Snapshot
@@ -183,7 +183,7 @@ class Watch:
                     self.work.calls += self._seen.get((caller.f_code, id(caller.f_globals)), True)
 
     def _on_code(self, frame: types.FrameType) -> None:
-        if _is_ours(frame):
+        if is_ours(frame.f_globals.get("__name__")):
             return
         self.codes[frame.f_code, id(frame.f_globals)] = frame.f_code, frame.f_globals
         if self._snapshot.include(frame.f_code, frame.f_globals):
@@ -266,14 +266,8 @@ def stack_of_error(error: BaseException) -> Stack:
 
 
 def _sites(frames: Iterable[tuple[types.FrameType, int]]) -> Stack:
-    own = itertools.dropwhile(lambda each: _is_ours(each[0]), frames)
+    own = itertools.dropwhile(lambda each: is_ours(each[0].f_globals.get("__name__")), frames)
     return tuple(Site(f.f_code, offset, str(f.f_globals.get("__name__"))) for f, offset in own)
-
-
-def _is_ours(frame: types.FrameType) -> bool:
-    """Whether a frame belongs to the machinery of tracing."""
-    module = str(frame.f_globals.get("__name__"))
-    return module.startswith(("torchrl_ext.fusion.", "torchrl_ext.jit."))
 
 
 def locate(frame: types.FrameType | None) -> SourceLine:
