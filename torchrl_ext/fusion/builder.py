@@ -298,10 +298,8 @@ class Builder:
         if self.compiled and any(map(on_cpu, tree.capacity)):
             # A background thread shares its generators with the main one, so cannot mirror them.
             cpp = CppBackend(self._cpp_options[0] and main_thread, self._steps_per_run)
-        plan, on_failure = (
-            self._lower(tree, [inductor, cpp]),
-            self._note if self._compiles else None,
-        )
+        plan = self._lower(tree, [inductor, cpp])
+        on_failure = self._note if self._compiles else None
         self._eager_ops, self._copied_bytes = costs.least_overhead(plan.schedule)
         leave_at, in_reach = self._device_graphs or (), tree.shared | self._in_reach
         return Program(plan, storing, on_failure, leave_at, in_place, in_reach)

@@ -15,9 +15,8 @@ class TensorMarks:
     def __init__(self, tensors: Iterable[Tensor] = ()) -> None:
         self._tensors = list({id(tensor): tensor for tensor in tensors}.values())
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
-        self._bare = [
-            each for each in map(vars, self._tensors) if not each
-        ]  # A log has the others.
+        # A log has the others.
+        self._bare = [each for each in map(vars, self._tensors) if not each]
         self._geometry = self._measure()
         self._same_geometry: Callable[..., bool] | None = None
         self._checks = 0

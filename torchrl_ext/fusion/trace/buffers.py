@@ -47,9 +47,8 @@ class Buffers:
         self._drawn: set[Buffer] = set()
         self._snapshot, self._refuse, self._serial = snapshot, refuse, 0
         self._shared = SharedMemory()
-        self._freed: list[
-            StorageWeakRef
-        ] = []  # They keep the ids of temporaries from being reused.
+        # They keep the ids of temporaries from being reused.
+        self._freed: list[StorageWeakRef] = []
 
     def __contains__(self, tensor: Tensor) -> bool:
         return storage_id(tensor) in self.by_storage
