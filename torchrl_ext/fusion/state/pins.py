@@ -93,7 +93,8 @@ class Pins:
             self._descend(each, kinds.namespace(each).keys(), None)
         for key in found.caches.keys() - self._watched:
             self._watched.add(key)
-            self._log.watch(Referent(cache := CacheRef(found.caches[key])))
+            cache = CacheRef(found.caches[key])
+            self._log.watch(Referent(cache))
             self._others.append(cache.get)
         for name in sorted(filter(_GETTER.match, called)):
             self._add_switch(vars(torch._C).get(name))
@@ -148,7 +149,8 @@ class Pins:
             self._watched.add(id(getter))
             with suppress(TypeError, RuntimeError):
                 if isinstance(getter(), (*_SETTINGS, torch.dtype)):
-                    self._log.watch(Referent(switch := _Switch(getter)))
+                    switch = _Switch(getter)
+                    self._log.watch(Referent(switch))
                     self._others.append(switch.get)
 
     def _add_class(self, cls: type, names: Collection[str]) -> None:

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from torchrl_ext.fusion.ir.tree_spec import is_plain
 from torchrl_ext.fusion.state import kinds, skips
+from torchrl_ext.fusion.state.kinds import is_ours
 from torchrl_ext.fusion.state.records import Referent
 from torchrl_ext.fusion.state.refs import AttributeRef, ItemRef
 from torchrl_ext.fusion.state.snapshot import Snapshot
@@ -91,8 +92,8 @@ class Reach:
         """All that a thread works with, from its innermost frame."""
         values: list[object] = []
         while frame is not None:
-            is_ours = kinds.is_ours(frame.f_globals.get("__name__"))
-            if frame.f_locals is not frame.f_globals and not is_ours:
+            module = frame.f_globals.get("__name__")
+            if frame.f_locals is not frame.f_globals and not is_ours(module):
                 values += list(frame.f_locals.values())
             values += self._named(frame.f_code, frame.f_globals)
             frame = frame.f_back
@@ -155,9 +156,7 @@ class Reach:
         elif kind in weakref.ProxyTypes:
             with suppress(ReferenceError, AttributeError):
                 return [value.__init__.__self__]  # There is no other way to what it stands for.
-        elif not (
-            issubclass(kind, _LEAVES) or _is_globals(value) or kinds.is_ours(kind.__module__)
-        ):
+        elif not (issubclass(kind, _LEAVES) or _is_globals(value) or is_ours(kind.__module__)):
             return self._inside_instance(value)
         return ()
 
@@ -176,7 +175,8 @@ class Reach:
         by_user = not skips.library_code(function)
         for name, cell in zip(code.co_freevars, cells, strict=True):
             if by_user:
-                self.variables.watch(Referent(ref := AttributeRef(cell, "cell_contents")))
+                ref = AttributeRef(cell, "cell_contents")
+                self.variables.watch(Referent(ref))
                 self._watch_parts([ref.get()])
             if by_user and name in _operands(code, "STORE_DEREF"):
                 self._globals[id(cell), "cell_contents"] = True

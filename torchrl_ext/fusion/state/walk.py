@@ -364,7 +364,8 @@ class Walk:
             self.libraries[id(module)] = module
             return _Identity(module)
         self.modules.append(module)
-        self.objects.watch(Size(members := kinds.namespace(module)))
+        members = kinds.namespace(module)
+        self.objects.watch(Size(members))
         return _Identity(module), len(members) - ("__warningregistry__" in members)
 
     def _enter_script(self, module: Any, path: str, depth: int) -> None:
