@@ -41,7 +41,8 @@ def test_a_collector_writes_every_stage_and_gives_the_same_data(dump):
 
 def test_training_writes_the_update_and_a_simulators_callback(dump):
     train("ppo", {**SMALL, "env.name": "CartPole-v1", "total_frames": 40, "fuse": True})
-    assert re.search(r"# ppo.py:\d+: .*log_ratio.exp", (dump / "update-1/trace-1.txt").read_text())
+    update = (dump / "update-1/trace-1.txt").read_text()
+    assert re.search(r"# algorithm.py:\d+: .*log_ratio.exp", update)
     assert "rx::" in (last_program(dump / "update-1") / "4-kernels.cpp").read_text()
     assert re.search(r"guard \w+._step\(", (dump / "collector-1/trace-1.txt").read_text())
 
