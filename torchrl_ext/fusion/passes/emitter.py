@@ -27,11 +27,11 @@ class Emitter:
         self.ops: list[Op] = []
         self._serial = itertools.count()
 
-    def emit(self, target: Any, like: View, *args: Any, device: Any = None, **kwargs: Any) -> View:
+    def emit(self, target: Any, like: View, *args: Any, device: Any = None) -> View:
         """Append an op whose result has the dtype and size of `like`, and return that result."""
         buffer = Buffer("temp", (self._tag, next(self._serial)), device or self.device)
         result = View.dense(buffer, like.dtype, like.size)
-        self.ops.append(Op(target, args, kwargs, results=(result,)))
+        self.ops.append(Op(target, args, results=(result,)))
         return result
 
     def full(self, like: View, value: bool | int | float) -> View:

@@ -50,7 +50,6 @@ class Backup(NamedTuple):
 class Begin:
     """Starts a step, by making its backups."""
 
-    layout: Layout
     backups: list[Backup]
 
 

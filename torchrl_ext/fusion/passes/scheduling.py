@@ -67,9 +67,7 @@ def schedule(
         scheduler.visit(layout, root, invariant_buffers(tree, layout) if hoist else set())
         state = state_allocations(tree, layout)
         exposed = {state[b][0] for b in _exposed(scheduler.result, root)[1] if b in state}
-        scheduler.result.begins[layout] = Begin(
-            layout, [b for b in copied if b.original in exposed]
-        )
+        scheduler.result.begins[layout] = Begin([b for b in copied if b.original in exposed])
     return scheduler.result
 
 
