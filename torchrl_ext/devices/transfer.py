@@ -15,6 +15,7 @@ class Transfer:
 
     The tensors are packed into a pinned buffer that is reused. The host waits only on an event
     of the device's current stream: for a download to arrive, or before it refills the buffer.
+    Packing and unpacking take one launch each, if all tensors are dense and of one dtype.
     """
 
     def __init__(self, device: Device, targets: list[Tensor], sources: list[Tensor]) -> None:
@@ -47,20 +48,16 @@ class Transfer:
     def _upload(self) -> None:
         if self._pinned and not self._event.query():
             self._event.synchronize()
-        _copy(self._host_parts, self._sources)
+        torch._foreach_copy_(self._host_parts, self._sources)
         self._remote.copy_(self._host, non_blocking=self._pinned)
         if self._pinned:
             self._event.record()
-        _copy(self._targets, self._remote_parts)
+        torch._foreach_copy_(self._targets, self._remote_parts)
 
     def _download(self) -> None:
-        _copy(self._remote_parts, self._sources)
+        torch._foreach_copy_(self._remote_parts, self._sources)
         self._host.copy_(self._remote, non_blocking=self._pinned)
         if self._pinned:
             self._event.record()
             self._event.synchronize()
-        _copy(self._targets, self._host_parts)
-
-
-def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
-    torch._foreach_copy_(targets, sources)  # One launch, if all are dense and of one dtype.
+        torch._foreach_copy_(self._targets, self._host_parts)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
-from functools import partial
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -69,10 +68,9 @@ class Memory:
     def pointer(self, allocation: Allocation) -> int:
         return self.storage(allocation).data_ptr()
 
-    def copier(self, target: Allocation, source: Allocation, nbytes: int) -> Callable[[], object]:
-        return partial(
-            as_bytes(self.storage(target), nbytes).copy_, as_bytes(self.storage(source), nbytes)
-        )
+    def restore(self, backup: Backup) -> None:
+        spare = as_bytes(self.storage(backup.spare), backup.nbytes)
+        as_bytes(self.storage(backup.original), backup.nbytes).copy_(spare)
 
     def resolver(self, block: Block) -> Resolver:
         """Gives the tensors for the views of a block."""

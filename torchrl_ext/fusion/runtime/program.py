@@ -242,7 +242,7 @@ class Program:
         if self._cursor.entry != MISS:
             self._actions.journal.take_back()
             for backup in self._backups[self._cursor.entry]:
-                self.memory.copier(backup.original, backup.spare, backup.nbytes)()
+                self.memory.restore(backup)
             generators = self.memory.generators.unmirrored
             for generator, state in zip(generators, self._generator_states, strict=True):
                 generator.set_state(state)

@@ -73,14 +73,10 @@ class Shared:
     def writes(self, before: list[Tensor], after: list[Tensor]) -> list[Edit]:
         """What a call has written, given the `contents` on both sides of it."""
         return [
-            Edit(partial(_fill, memory, old), partial(_fill, memory, new))
+            Edit(partial(memory.copy_, old), partial(memory.copy_, new))
             for memory, old, new in zip(self._writable, before, after, strict=True)
             if not torch.equal(old, new)
         ]
 
     def _moved(self) -> bool:
         return list(map(Tensor.data_ptr, self._tensors)) != self._addresses
-
-
-def _fill(memory: Tensor, contents: Tensor) -> None:
-    memory.copy_(contents)

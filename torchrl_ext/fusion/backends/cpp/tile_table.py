@@ -34,7 +34,4 @@ class TileTable:
                 words += [word for pointer in pointers for word in pointer]
             words.append(0)
         self._words = np.array(words, np.int64)
-
-    @property
-    def address(self) -> int:
-        return self._words.ctypes.data
+        self.address = self._words.ctypes.data
