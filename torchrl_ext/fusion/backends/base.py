@@ -98,8 +98,9 @@ class Backend(ABC):
         return None
 
 
-class Cursor(Protocol):
-    """Where a run stands. Python and a driver both move it.
+@dataclass
+class Cursor:
+    """Where a run stands. A driver has its own with these fields, which Python moves too.
 
     Attributes:
         step: The step that is under way.
@@ -108,10 +109,10 @@ class Cursor(Protocol):
         finished: The position of the last instruction of the step before.
     """
 
-    step: int
-    stop: int
-    entry: int
-    finished: int
+    step: int = 0
+    stop: int = 0
+    entry: int = 0
+    finished: int = 0
 
 
 class Driver(Protocol):
@@ -127,9 +128,7 @@ class Driver(Protocol):
 
     run: Callable[[int], int]
     scan: Scan
-
-    @property
-    def cursor(self) -> Cursor: ...
+    cursor: Cursor
 
     def add_kernel(self, at: int, kernel: Any, address: Callable[[View], Address]) -> None: ...
 

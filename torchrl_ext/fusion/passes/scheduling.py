@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -153,17 +153,13 @@ class _Group:
         return Run(block, self.ops, self.backend, kernels, checked, self.accelerator, journaled)
 
 
+@dataclass
 class _Scheduler:
-    def __init__(
-        self,
-        result: Schedule,
-        after_sizes: bool,
-        capturable: Callable[[Op], bool],
-    ) -> None:
-        self._capturable = capturable
-        self.result, self._after_sizes = result, after_sizes
-        self._serial = itertools.count()
-        self.journaled: set[Buffer] = set()  # For the layout that is being visited.
+    result: Schedule
+    after_sizes: bool
+    capturable: Callable[[Op], bool]
+    journaled: set[Buffer] = field(default_factory=set)  # For the layout that is being visited.
+    _serial: Iterator[int] = field(default_factory=itertools.count)
 
     def visit(self, layout: Layout, block: Block, invariant: set[Buffer]) -> None:
         """Schedule a block after its branches, as what they need decides what it has to keep."""
@@ -192,7 +188,7 @@ class _Scheduler:
         for op in reversed(ops):
             backend, lowered = self._lower(op, block, invariant)
             accelerator = accelerator_of(op)
-            accelerator = accelerator if accelerator and self._capturable(op) else None
+            accelerator = accelerator if accelerator and self.capturable(op) else None
             if key != (key := (backend, accelerator, route(op))):
                 groups.append(_Group(backend, accelerator, set(live)))
             last = groups[-1]
@@ -202,7 +198,7 @@ class _Scheduler:
         return [group.to_run(block, self.journaled) for group in reversed(groups)]
 
     def _lower(self, op: Op, block: Block, invariant: set[Buffer]) -> tuple[Backend, list[Any]]:
-        may_vary = op in block.variants or (block.sized and not self._after_sizes)
+        may_vary = op in block.variants or (block.sized and not self.after_sizes)
         journaled = any(view.buffer in self.journaled for view in op.writes)
         # Generated code takes each result for a buffer of its own.
         in_python = may_vary or journaled or op.results_share_a_buffer

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -145,11 +146,5 @@ class Actions:
 
     def _by_sizes(self, make: Callable[[Sizes], Action]) -> Action:
         """An action that is made anew for each outcome of the size guards before it."""
-        made: dict[Sizes, Action] = {}
-
-        def action() -> int:
-            if self._sizes not in made:
-                made[self._sizes] = make(self._sizes)
-            return made[self._sizes]()
-
-        return action
+        action_for = functools.cache(make)
+        return lambda: action_for(self._sizes)()

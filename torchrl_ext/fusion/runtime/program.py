@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, cast
 
@@ -54,14 +53,6 @@ class Stop(NamedTuple):
     glances: int = 0
 
 
-@dataclass
-class _PythonCursor:
-    step: int = 0
-    stop: int = 0
-    entry: int = 0
-    finished: int = 0
-
-
 def load(schedule: Schedule) -> tuple[Driver | None, Backend | None]:
     """Have each back end compile its kernels. Returns any driver, and whose it is."""
     drivers = [(backend.load(schedule.kernels(backend)), backend) for backend in schedule.backends]
@@ -98,7 +89,7 @@ class Program:
         self.last_failure: str | None = None
         self._plan, self.tree, self._leave_at = plan, plan.schedule.tree, leave_at
         self._driver, self._driven = load(plan.schedule)
-        self._cursor: Cursor = _PythonCursor() if self._driver is None else self._driver.cursor
+        self._cursor = Cursor() if self._driver is None else self._driver.cursor
         mirror = any(backend.mirrors_generators for backend in plan.schedule.backends)
         self.memory = Memory(plan, mirror, in_place)
         self._actions = Actions(self.memory, self._cursor, on_failure)
