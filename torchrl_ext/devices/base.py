@@ -6,8 +6,8 @@ import os
 import platform
 import resource
 import sys
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, ClassVar, Self
 
@@ -206,3 +206,14 @@ class Device:
 
     def __repr__(self) -> str:
         return f"Device({str(self)!r})"
+
+
+@contextmanager
+def rewinding(generators: Iterable[Generator]) -> Iterator[None]:
+    """On leaving, each generator is back at the state that it had on entering."""
+    states = [(generator, generator.get_state()) for generator in generators]
+    try:
+        yield
+    finally:
+        for generator, state in states:
+            generator.set_state(state)

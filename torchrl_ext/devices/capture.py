@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Generator, Tensor
 
-from torchrl_ext.devices.base import Device, Stream
+from torchrl_ext.devices.base import Device, Stream, rewinding
 from torchrl_ext.devices.compare import Pair, first_difference
 
 TRIAL_ROUNDS = 2  # The second shows a graph that draws the same numbers at every replay.
@@ -117,22 +117,21 @@ class Captured:
         return replay
 
     def _graph(self) -> Callable[[], None]:
-        generators = self._effects.generators
-        states = [generator.get_state() for generator in generators]
-        try:
-            with _capture_lock:
-                return self._device.capture(self._work, _capture_stream(self._device), generators)
-        except Exception as error:
-            # Ending a broken capture raises as well, so the cause is the error before that.
-            raise _NoGraph(f"capture failed ({_first_line(error.__context__ or error)})") from None
-        finally:
-            _set_states(generators, states)
+        device, generators = self._device, self._effects.generators
+        with rewinding(generators):
+            try:
+                with _capture_lock:
+                    return device.capture(self._work, _capture_stream(device), generators)
+            except Exception as error:
+                # Ending a broken capture raises as well, so the cause is the error before that.
+                cause = _first_line(error.__context__ or error)
+                raise _NoGraph(f"capture failed ({cause})") from None
 
     def _try(self, run: Callable[[], None], originals: list[Tensor]) -> list[Tensor]:
         """The results of a few rounds from the same memory, as generators go on. All is undone."""
         memory, results, generators, _ = self._effects
-        states, found = [generator.get_state() for generator in generators], []
-        try:
+        found = []
+        with rewinding(generators):
             for _ in range(TRIAL_ROUNDS):
                 try:
                     run()
@@ -140,8 +139,6 @@ class Captured:
                 finally:  # This allocates nothing, so it works when memory has run out.
                     for tensor, original in zip(memory, originals, strict=True):
                         tensor.copy_(original)
-        finally:
-            _set_states(generators, states)
         return found
 
 
@@ -157,8 +154,3 @@ def _capture_stream(device: Device) -> Stream:
 
 def _first_line(error: BaseException) -> str:
     return (str(error).strip() or repr(error)).splitlines()[0]
-
-
-def _set_states(generators: list[Generator], states: list[Tensor]) -> None:
-    for generator, state in zip(generators, states, strict=True):
-        generator.set_state(state)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from torchrl_ext.devices.base import rewinding
 from torchrl_ext.devices.compare import Pair, first_difference, tolerance_for
 from torchrl_ext.fusion.errors import KernelFault, Miscompiled
 from torchrl_ext.fusion.ir import schemas
@@ -119,14 +120,10 @@ class _Reference:
 
     def compute_again(self, views: list[View]) -> list[Tensor]:
         """After a launch, with the same random numbers."""
-        present = [(generator, generator.get_state()) for generator, _ in self._states]
-        try:
+        with rewinding(generator for generator, _ in self._states):
             for generator, state in self._states:
                 generator.set_state(state)
             return list(map(self.compute(), views))
-        finally:
-            for generator, state in present:
-                generator.set_state(state)
 
     def before(self, view: View) -> Tensor | None:
         old = view if view.buffer in self._kept else self._origins.get(view.buffer)

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from torchrl_ext import upstream
 from torchrl_ext.devices import CPU, Device
+from torchrl_ext.devices.base import rewinding
 from torchrl_ext.fusion.backends.base import Backend, Kernel
 from torchrl_ext.fusion.backends.inductor.graph import TensorFunction, is_number
 from torchrl_ext.fusion.errors import CompileError
@@ -100,23 +101,19 @@ class InductorBackend(Backend):
         return [kernel] if function.inputs else []
 
     def load(self, kernels: Sequence[InductorKernel]) -> None:
-        generators = {each.default_generator() for each in (CPU, self.device)}
-        states = {generator: generator.get_state() for generator in generators}
-        try:
-            with _notice(), warnings.catch_warnings(action="ignore"):
-                if missing := upstream.inductor_obstacle() or self.device.prepare_inductor():
-                    raise CompileError(missing, self.name)
-                for kernel in kernels:
-                    if (key := self._key(kernel)) not in _compiled:
-                        _compiled[key] = self.compile(*kernel.traced)
-        except (torch.OutOfMemoryError, CompileError):
-            raise
-        except Exception as error:
-            lines = f"{type(error).__name__}: {error}".strip().splitlines()
-            raise CompileError(f"compiling failed ({lines[0][:300]})", self.name) from error
-        finally:
-            for generator, state in states.items():
-                generator.set_state(state)
+        with rewinding({each.default_generator() for each in (CPU, self.device)}):
+            try:
+                with _notice(), warnings.catch_warnings(action="ignore"):
+                    if missing := upstream.inductor_obstacle() or self.device.prepare_inductor():
+                        raise CompileError(missing, self.name)
+                    for kernel in kernels:
+                        if (key := self._key(kernel)) not in _compiled:
+                            _compiled[key] = self.compile(*kernel.traced)
+            except (torch.OutOfMemoryError, CompileError):
+                raise
+            except Exception as error:
+                lines = f"{type(error).__name__}: {error}".strip().splitlines()
+                raise CompileError(f"compiling failed ({lines[0][:300]})", self.name) from error
 
     def bind(self, kernel: InductorKernel, tensor: Resolver) -> Callable[[], object]:
         return partial(_compiled[self._key(kernel)], *map(tensor, kernel.views))
