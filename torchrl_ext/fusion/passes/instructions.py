@@ -10,7 +10,7 @@ import torch
 
 from torchrl_ext.fusion.backends.base import Backend, Kernel
 from torchrl_ext.fusion.ir.ops import Buffer, Guard, Op, View
-from torchrl_ext.fusion.ir.traces import Layout
+from torchrl_ext.fusion.ir.traces import Layout, StepResult
 from torchrl_ext.fusion.ir.tree import Block, Tree
 
 
@@ -153,6 +153,17 @@ def state_allocations(tree: Tree, layout: Layout) -> dict[Buffer, tuple[Allocati
     for view in layout.carry.carried:
         found[view.buffer] = (Allocation(*view.buffer), view.extent)
     return found
+
+
+def state_moves(tree: Tree, result: StepResult) -> dict[View, View]:
+    """For each place where the next step expects its carry or a rebound slot, the new value."""
+    layout, state = result.layout, state_allocations(tree, result.layout)
+    moves = dict(zip(layout.carry.carried, result.carry, strict=True))
+    for view, source, nbytes in zip(layout.slots, result.sources, layout.nbytes, strict=True):
+        if state[view.buffer][0].kind == "owned":
+            whole = view.whole(nbytes)
+            moves[whole] = whole._replace(buffer=source)
+    return moves
 
 
 def written_state(tree: Tree, layout: Layout) -> dict[Allocation, int]:

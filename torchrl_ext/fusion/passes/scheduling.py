@@ -27,6 +27,7 @@ from torchrl_ext.fusion.passes.instructions import (
     Store,
     invariant_buffers,
     state_allocations,
+    state_moves,
     written_state,
 )
 
@@ -228,13 +229,8 @@ class _Scheduler:
 
         tree, after = self.result.tree, result.layout
         present, following = state_allocations(tree, layout), state_allocations(tree, after)
-        moves = dict(zip(after.carry.carried, result.carry, strict=True))
-        for view, buffer, nbytes in zip(after.slots, result.sources, after.nbytes, strict=True):
-            if following[view.buffer][0].kind == "owned":
-                whole = view.whole(nbytes)
-                moves[whole] = whole._replace(buffer=buffer)
         commits = []
-        for target, source in moves.items():
+        for target, source in state_moves(tree, result).items():
             allocation, _ = following[target.buffer]
             if source.buffer in present:
                 if present[source.buffer][0] == allocation and source[1:] == target[1:]:

@@ -10,7 +10,7 @@ from torchrl_ext.fusion.ir.ops import Buffer, View
 from torchrl_ext.fusion.ir.traces import StepResult
 from torchrl_ext.fusion.ir.tree import Block, Tree
 from torchrl_ext.fusion.passes.emitter import Emitter
-from torchrl_ext.fusion.passes.instructions import state_allocations
+from torchrl_ext.fusion.passes.instructions import state_allocations, state_moves
 
 aten = torch.ops.aten
 
@@ -48,17 +48,10 @@ def write_back(tree: Tree, device: torch.device) -> WrittenBack:
     position = View.dense(Buffer("control", "position", device), torch.int64, (1,))
     emitter.put(position, emitter.emit(aten.add.Scalar, position, position, 1))
 
-    moves = dict(zip(layout.carry.carried, result.carry, strict=True))
-    for view, now, size in zip(layout.slots, result.sources, layout.nbytes, strict=True):
-        if state[view.buffer][0].kind == "owned":
-            moves[view.whole(size)] = view.whole(size)._replace(buffer=now)
-    moves = {  # One move may overwrite what another reads.
-        target: emitter.emit(aten.clone.default, source, source)
-        if source.buffer in state
-        else source
-        for target, source in moves.items()
-        if target != source
-    }
+    moves = {to: source for to, source in state_moves(tree, result).items() if to != source}
+    for target, source in moves.items():
+        if source.buffer in state:  # One move may overwrite what another reads.
+            moves[target] = emitter.emit(aten.clone.default, source, source)
     for target, source in moves.items():
         emitter.put(target, source)
     sources = tuple(view.buffer for view in layout.slots)
