@@ -20,7 +20,7 @@ from torchrl_ext.fusion.backends.cpp import (
     random,
     reductions,
 )
-from torchrl_ext.fusion.backends.cpp.call import Call
+from torchrl_ext.fusion.backends.cpp.call import Call, Rule
 from torchrl_ext.fusion.backends.cpp.driver import CppDriver, runtime_sources
 from torchrl_ext.fusion.backends.cpp.kernels import CppKernel
 from torchrl_ext.fusion.backends.cpp.primitives import C_TYPES, Primitive, Unsupported
@@ -35,8 +35,6 @@ _KERNEL = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
 _TILE = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3, ctypes.c_int64)
 
 STEPS_TO_HOIST = 16  # Laying a large matrix out anew takes as long as several products with it.
-
-Rule = Callable[[Call], None]
 
 RULES: dict[str, Rule] = {
     **pointwise.RULES,

@@ -6,13 +6,12 @@ kernels for each CPU's bfloat16 instructions, unless they are too thin to gain f
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from torchrl_ext.fusion.backends.cpp.call import Call, require
+from torchrl_ext.fusion.backends.cpp.call import Call, Rule, require
 from torchrl_ext.fusion.backends.cpp.primitives import outermost_first
 from torchrl_ext.fusion.ir.ops import View, map_views
 
@@ -25,7 +24,7 @@ OPS = {
 THIN = 16
 
 
-def lower(rule: Callable[[Call], None], call: Call) -> None:
+def lower(rule: Rule, call: Call) -> None:
     """Apply a rule to float32 copies of an op's bfloat16 views."""
     op = call.op
     thin = call.name in ("mm", "addmm") and min(*call.out.size, call["mat2"].size[0]) <= THIN

@@ -85,6 +85,9 @@ class Call:
         self.primitives.append(Code(body, writes, reads, **options))
 
 
+Rule = Callable[[Call], None]
+
+
 def _pack(out: View, matrices: View) -> str:
     shape = (*matrices.size[-2:], out.size[-1], out.stride[-2], *matrices.stride[-2:])
     return (

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
 import torch
 
-from torchrl_ext.fusion.backends.cpp.call import Call, require
+from torchrl_ext.fusion.backends.cpp.call import Call, Rule, require
 from torchrl_ext.fusion.backends.cpp.primitives import (
     Split,
     expand,
@@ -119,7 +118,7 @@ def _pad_slice(call: Call) -> None:
     call.map(narrow(out, dim, start, grad.size[dim]), "{0}", grad)
 
 
-RULES: dict[str, Callable[[Call], None]] = {
+RULES: dict[str, Rule] = {
     **dict.fromkeys(("gather", "index_select", "index"), _gather),
     **dict.fromkeys(("scatter", "scatter_add"), _scatter),
     **dict.fromkeys(("select_backward", "slice_backward"), _pad_slice),

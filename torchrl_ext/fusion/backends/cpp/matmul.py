@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from torchrl_ext.fusion.backends.cpp.call import Call, require
+from torchrl_ext.fusion.backends.cpp.call import Call, Rule, require
 from torchrl_ext.fusion.backends.cpp.primitives import Split, narrow, transpose
 from torchrl_ext.fusion.ir.ops import View
 
@@ -105,4 +105,4 @@ def _dots(out: View, left: View, right: View) -> str:
     return f"rx::dots<{', '.join(map(str, shape))}>($0, $1, $2);"
 
 
-RULES: dict[str, Callable[[Call], None]] = dict.fromkeys(("mm", "bmm", "addmm"), _product)
+RULES: dict[str, Rule] = dict.fromkeys(("mm", "bmm", "addmm"), _product)

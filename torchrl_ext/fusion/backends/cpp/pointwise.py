@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 
 import torch
 
-from torchrl_ext.fusion.backends.cpp.call import Call, require
+from torchrl_ext.fusion.backends.cpp.call import Call, Rule, require
 from torchrl_ext.fusion.backends.cpp.primitives import Map, Operand, narrow, unsqueeze
 from torchrl_ext.fusion.backends.cpp.saturation import saturation_point
 from torchrl_ext.fusion.ir.ops import View
@@ -212,7 +211,7 @@ def _roll(call: Call) -> None:
             call.map(narrow(call.out, dim, target, count), "{0}", part)
 
 
-RULES: dict[str, Callable[[Call], None]] = {
+RULES: dict[str, Rule] = {
     **{name: partial(_apply, expression, False) for name, expression in ARITHMETIC.items()},
     **{name: partial(_apply, expression, True) for name, expression in FLOATING.items()},
     **dict.fromkeys(SATURATING, _saturate),

@@ -142,14 +142,12 @@ def collapse(
     """The fewest loops that visit the same elements, in the memory order of the first view."""
     dims = sorted((d for d, n in enumerate(size) if n > 1), key=lambda d: -strides[0][d])
     sizes: list[int] = []
-    merged: list[list[int]] = [[] for _ in strides]
+    innermost: list[int] = []  # Of the dimensions that each loop covers.
     for d in dims:
-        if sizes and all(m[-1] == s[d] * size[d] for m, s in zip(merged, strides, strict=True)):
+        if sizes and all(stride[innermost[-1]] == stride[d] * size[d] for stride in strides):
             sizes[-1] *= size[d]
-            for steps, stride in zip(merged, strides, strict=True):
-                steps[-1] = stride[d]
+            innermost[-1] = d
         else:
             sizes.append(size[d])
-            for steps, stride in zip(merged, strides, strict=True):
-                steps.append(stride[d])
-    return sizes, merged
+            innermost.append(d)
+    return sizes, [[stride[d] for d in innermost] for stride in strides]

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import torch
 
-from torchrl_ext.fusion.backends.cpp.call import Call, require
+from torchrl_ext.fusion.backends.cpp.call import Call, Rule, require
 from torchrl_ext.fusion.backends.cpp.primitives import Split, unsqueeze
 from torchrl_ext.fusion.backends.cpp.reductions import arg_best
 from torchrl_ext.fusion.ir.ops import View
@@ -74,7 +72,7 @@ def _multinomial(call: Call) -> None:
     arg_best(call, out, scores, 1, ">")
 
 
-RULES: dict[str, Callable[[Call], None]] = {
+RULES: dict[str, Rule] = {
     **dict.fromkeys(("rand", "rand_like", "uniform"), _uniform),
     **dict.fromkeys(("randn", "randn_like", "normal"), _normal),
     **dict.fromkeys(("randint", "randint_like"), _integers),

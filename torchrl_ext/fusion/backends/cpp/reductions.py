@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 
-from torchrl_ext.fusion.backends.cpp.call import Call, require
+from torchrl_ext.fusion.backends.cpp.call import Call, Rule, require
 from torchrl_ext.fusion.backends.cpp.primitives import (
     C_TYPES,
     Code,
@@ -312,7 +312,7 @@ def _loss(call: Call) -> None:
             reduce(call, "sum", _keeping(out, each, dims), each, dims)
 
 
-RULES: dict[str, Callable[[Call], None]] = {
+RULES: dict[str, Rule] = {
     **dict.fromkeys((*COMBINE, "max", "min", "_is_all_true"), _plain),
     **dict.fromkeys(("var", "std"), _spread),
     **dict.fromkeys(("_softmax", "_log_softmax", "logsumexp"), _softmax),
