@@ -60,9 +60,8 @@ class Emitter:
         name = schemas.name_of(op.target).removesuffix("_")
         if reached is not None and not any(map(self._left_to_the_host, op.outputs)):
             args = list(op.args)
-            for i, argument in enumerate(
-                list(schemas.arguments(op.target, op.args, op.kwargs))[: len(args)]
-            ):
+            names = list(schemas.arguments(op.target, op.args, op.kwargs))
+            for i, argument in enumerate(names[: len(args)]):
                 safe = _HARMLESS_SELF.get(name) if argument == "self" else _HARMLESS.get(argument)
                 if safe is not None and args[i] not in op.writes:
                     args[i] = self._disarmed(args[i], reached, safe)
@@ -73,13 +72,9 @@ class Emitter:
         return on_cpu(view.buffer) and view.buffer.device != self.device
 
     def _disarmed(self, value: Any, reached: View, safe: int) -> Any:
-        if not isinstance(value, View):
-            return (
-                tuple(self._disarmed(v, reached, safe) for v in value)
-                if type(value) is tuple
-                else value
-            )
-        if self._left_to_the_host(value):
+        if type(value) is tuple:
+            return tuple(self._disarmed(v, reached, safe) for v in value)
+        if not isinstance(value, View) or self._left_to_the_host(value):
             return value
         unreached = self.emit(aten.logical_not.default, reached, reached)
         return self.emit(aten.masked_fill.Scalar, value, value, unreached, safe)

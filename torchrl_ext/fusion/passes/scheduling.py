@@ -117,10 +117,8 @@ def _backups(tree: Tree, layout: Layout, journaled: set[Buffer]) -> list[Backup]
     for buffer in journaled:
         del written[state[buffer][0]]
     work = sum(_work(op) for block in tree.roots[layout].walk() for op in block.ops)
-    if (
-        sum(n for each, n in written.items() if not on_cpu(each))
-        > FREE_CARD_BACKUP_BYTES + 4 * work
-    ):
+    accelerator_bytes = sum(n for each, n in written.items() if not on_cpu(each))
+    if accelerator_bytes > FREE_CARD_BACKUP_BYTES + 4 * work:
         raise Unfusable("the step writes a small part of a very large tensor")
     return [Backup(*each) for each in written.items()]
 

@@ -125,15 +125,12 @@ class CppDriver:
                 row[2] = nbytes = column.nbytes // (rows * steps)
                 if rows > 1 and 0 < nbytes < STAGE_BELOW_BYTES:
                     row[3] = pitch = rows * nbytes // 128 * 128 + 192  # An odd count of lines.
-                    stages.append(
-                        torch.empty(machine.depth * pitch, dtype=torch.uint8, device="cpu")
-                    )
-                    row[1] = stages[-1].data_ptr()
+                    stage = torch.empty(machine.depth * pitch, dtype=torch.uint8, device="cpu")
+                    stages.append(stage)
+                    row[1] = stage.data_ptr()
             self._stages = ((rows, steps), stages)
-            machine.columns, machine.row_bytes = (
-                self._columns.ctypes.data,
-                self._columns[:, 2].sum(),
-            )
+            machine.columns = self._columns.ctypes.data
+            machine.row_bytes = self._columns[:, 2].sum()
         self._columns[:, 0] = [column.data_ptr() for column in columns]
 
     def flush(self) -> None:

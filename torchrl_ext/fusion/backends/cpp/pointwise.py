@@ -99,15 +99,11 @@ def _common_dtype(*operands: Operand) -> torch.dtype:
 
 def _compute_dtype(call: Call) -> torch.dtype:
     """The dtype of the result, unless that goes into a given tensor of a narrower dtype."""
+    dtype = call.out.dtype
     if call.op.writes:
-        require(
-            all(
-                torch.promote_types(v.dtype, call.out.dtype) == call.out.dtype
-                for v in call.op.reads
-            )
-        )
-        require(call.out.dtype == call.op.reads[0].dtype)
-    return call.out.dtype
+        require(all(torch.promote_types(view.dtype, dtype) == dtype for view in call.op.reads))
+        require(dtype == call.op.reads[0].dtype)
+    return dtype
 
 
 def _apply(expression: str, floating: bool, call: Call) -> None:

@@ -191,13 +191,12 @@ class _Tiler:
                     part = view._replace(size=view.size[1:], stride=view.stride[1:])
                     step = view.stride[0]
                 # Views of one buffer need pointers of their own if they move at different rates.
-                moving = Buffer(
-                    "tile", (view.buffer, step * view.dtype.itemsize), view.buffer.device
-                )
+                step_bytes = step * view.dtype.itemsize
+                moving = Buffer("tile", (view.buffer, step_bytes), view.buffer.device)
                 if self._users[view.buffer] == 1:
                     private.add(moving)
                 views.append(part._replace(buffer=moving))
-                whole[moving].append((view, step * view.dtype.itemsize))
+                whole[moving].append((view, step_bytes))
             function = write_kernel(group.with_views(views), private)
             pointers = [self._pointer(view, whole[view.buffer]) for view in function.operands]
             yield TileCall(function, pointers)

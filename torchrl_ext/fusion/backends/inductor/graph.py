@@ -189,14 +189,9 @@ def _regions(views: list[View]) -> list[View]:
             start, earlier_end, dtype = regions.pop()
             end = max(end, earlier_end)
         regions.append((start, end, dtype if end % dtype.itemsize == 0 else torch.uint8))
+    buffer = views[0].buffer
     return [
-        View(
-            views[0].buffer,
-            dtype,
-            ((end - start) // dtype.itemsize,),
-            (1,),
-            start // dtype.itemsize,
-        )
+        View(buffer, dtype, ((end - start) // dtype.itemsize,), (1,), start // dtype.itemsize)
         for start, end, dtype in regions
     ]
 
