@@ -76,10 +76,9 @@ def test_the_stages_of_fusion_point_down():
 
 
 def test_fusion_has_one_way_in():
-    from torchrl_ext import fusion
-
+    offered = {b[-1:] for a, b in imports() if a == ("fusion", "__init__")}
     used = {b[1:] for a, b in imports() if a[0] != b[0] == "fusion"}
-    assert used == {(name,) for name in fusion.__all__}
+    assert used == offered
 
 
 def test_only_the_builder_knows_a_back_end_by_name():

@@ -433,3 +433,14 @@ def test_draws_differ_across_steps_envs_and_batches_and_follow_their_distributio
     assert (noise[1:] * noise[:-1]).mean().abs() < 0.02
     shares = batch["choice"].flatten().bincount() / batch.numel()
     torch.testing.assert_close(shares, torch.tensor([0.2, 0.3, 0.5]), atol=0.015, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_statistics_in_shared_memory_leave_no_lock_held():
+    env = make_env("torch:Pendulum", 3).append_transform(envs.VecNorm(["observation"]))
+    env.reset()
+    env.transform._td.share_memory_()
+    collector = SyncDataCollector(env, frames_per_batch=12, fuse=True)
+    assert collector.plan.path != "fused" and env.transform.lock.acquire(block=False)
+    env.transform.lock.release()
+    assert next(iter(collector)).shape == (3, 4)

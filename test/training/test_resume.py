@@ -11,8 +11,9 @@ import pytest
 import torch
 from support.launch import finish, start, wait_for, words
 from support.troubles import SMALL, TROUBLED
+from torchrl.envs import VecNorm
 
-from torchrl_ext import train
+from torchrl_ext import make_env, train
 from torchrl_ext.cli import main
 from torchrl_ext.config.loading import load_config
 
@@ -62,6 +63,23 @@ def test_a_longer_total_goes_on_as_if_never_stopped(more):
     assert resumed["weights_sha256"] == unbroken["weights_sha256"]
     assert train("ppo", settings)["eval_return"] == resumed["eval_return"]
     assert metrics() == metrics("unbroken")
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "error:torchrl_ext")
+def test_a_fused_env_under_vecnorm_goes_on_as_if_never_stopped():
+    def normed(num_envs, device):
+        return make_env("torch:Pendulum", num_envs, device).append_transform(
+            VecNorm(["observation"])
+        )
+
+    settings = {**QUICK, "env.name": normed, "algo.lr_schedule": "constant", "fuse": "auto"}
+    train("ppo", settings)
+    resumed, unbroken = (
+        train("ppo", {**settings, "total_frames": 400, "run_dir": name})
+        for name in ("run", "whole")
+    )
+    assert resumed["collector_path"] == "fused"
+    assert resumed["weights_sha256"] == unbroken["weights_sha256"]
 
 
 def test_other_envs_reset_and_log_only_whole_episodes():

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from multiprocessing.synchronize import Lock
+from typing import Any
 
 from torchrl import envs
 from torchrl.envs import EnvBase, SerialEnv, Transform, TransformedEnv
@@ -34,9 +35,19 @@ def is_statistics_lock(env: EnvBase, value: object) -> bool:
 
     That guards statistics which other processes share, and a step that writes those is refused.
     """
-    return type(value) is Lock and any(
-        type(each) in _KINDS and vars(each).get("lock") is value for each in _transforms(env)
-    )
+    return type(value) is Lock and any(lock is value for lock in _locks(env))
+
+
+def release_statistics_locks(env: EnvBase) -> None:
+    """A dry run may be broken off inside a `VecNorm`, which then keeps its lock for good."""
+    for lock in _locks(env):
+        if lock._semlock._is_mine():
+            lock.release()
+
+
+def _locks(env: EnvBase) -> list[Any]:
+    found = (vars(each).get("lock") for each in _transforms(env) if type(each) in _KINDS)
+    return [lock for lock in found if type(lock) is Lock]
 
 
 def _transforms(env: EnvBase) -> Iterator[Transform]:

@@ -16,7 +16,11 @@ from torchrl.envs.batched_envs import BatchedEnvBase
 from torchrl_ext import upstream
 from torchrl_ext.collectors.boundaries.serial import SubEnvs
 from torchrl_ext.collectors.boundaries.simulator import Boundary, Simulator, WholeEnv, is_collector
-from torchrl_ext.collectors.parents import idle_parents, is_statistics_lock
+from torchrl_ext.collectors.parents import (
+    idle_parents,
+    is_statistics_lock,
+    release_statistics_locks,
+)
 from torchrl_ext.collectors.policy_versions import PolicyVersions
 from torchrl_ext.collectors.step import CollectorStep, EnvStep
 from torchrl_ext.collectors.stops import has_stop
@@ -261,6 +265,7 @@ class Planner(Generic[S]):
                 steps = [self.step, *[self.step.then_reset] * DRY_STEPS]
             traced = list(map(self._as_traced, steps))
             work = self._loop.dry_run(carry, traced)
+            release_statistics_locks(self.step.env)
             self._untried = work is None
             self._tried = work if work and work.ops else None
             if self._loop.refusal is None:

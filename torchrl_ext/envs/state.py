@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, VecNorm
 
 from torchrl_ext.envs.unwrapping import innermost, nested_envs
 from torchrl_ext.errors import UsageError, nearest
@@ -125,10 +125,14 @@ def load_state(env: EnvBase, state: dict[str, Any], frozen: bool = False) -> Non
     if each := state.get("envs"):
         base.load_envs([each[i % len(each)] for i in range(env.batch_size.numel())], frozen)
     for transform, saved in zip(transforms, restored(state["transforms"]), strict=False):
-        own = transform.state_dict() if saved else {}
-        misfits = [k for k, v in own.items() if _shape(v) not in (None, _shape(saved.get(k)))]
-        with warnings.catch_warnings(action="ignore"):  # They hold a row for each env.
+        empty = [m for m in transform.modules() if type(m) is VecNorm and m._td is None]
+        with warnings.catch_warnings(action="ignore"):  # Of statistics that are still empty.
+            own = transform.state_dict() if saved else {}
+            # These hold a row for each env.
+            misfits = [k for k, v in own.items() if _shape(v) not in (None, _shape(saved.get(k)))]
             transform.load_state_dict({k: saved[k] for k in saved.keys() - misfits}, strict=False)
+        for module in empty:  # It has put what it loaded into shared memory, where no graph writes.
+            module._td = None if module._td is None else module._td.clone()
         if frozen and saved:
             for module in transform.modules():
                 if hasattr(type(module), "freeze"):
