@@ -3,7 +3,7 @@
 import sys
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 import numpy as np
 import pytest
@@ -47,7 +47,7 @@ class Aim(ArrayAdapter):
 
 @dataclass(kw_only=True)
 class DDPGConfig(OffPolicyConfig):
-    name: Literal["ddpg"] = key("ddpg", "The algorithm")
+    name: str = key("ddpg", "The algorithm")
 
 
 class DDPG(OffPolicy):

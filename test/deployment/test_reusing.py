@@ -104,15 +104,41 @@ def test_an_observation_may_be_renamed_but_not_take_anothers_place():
     run(toy(obs=PAIR), {"run_dir": "source"})
     renamed = run(toy(obs=spaces.Dict(a=box(2), c=box(2))), {**FROZEN, "init_from": "source"})
     assert weights(renamed)["observations.c._extra_state"][0, 0] == 48 + 32
-    with pytest.raises(UsageError, match=r"order of model.actor_keys is \['a', 'b'\] there"):
+    with pytest.raises(UsageError, match=r"model.actor_keys are \['a', 'b'\] there"):
         run(toy(obs=spaces.Dict(b=box(2), c=box(2))), {"init_from": "source"})
 
 
-def test_an_image_keeps_the_divisor_that_it_was_learnt_with():
-    def env(peak):
-        return toy(obs=spaces.Box(0, peak, (4, 4, 3)))
+def test_an_observation_cannot_take_the_weights_of_one_that_is_still_there():
+    run(toy(obs=PAIR), {"model.actor_keys": ["a"], "run_dir": "source"})
+    with pytest.raises(UsageError, match=r"actor_keys are \['a'\] there and \['b'\] here"):
+        run(toy(obs=PAIR), {"model.actor_keys": ["b"], "init_from": "source"})
 
-    run(env(1), {"run_dir": "source"})
-    tuned, seen = run(env(2), {**FROZEN, "init_from": "source"}), np.ones((4, 4, 3))
-    expected = pytest.approx(load_policy("source")(seen), abs=1e-6)
-    assert load_policy(tuned["run_dir"])(seen) == expected
+
+def test_an_image_with_other_bounds_is_named():
+    run(toy(obs=spaces.Box(0, 1, (4, 4, 3))), {"run_dir": "source"})
+    with pytest.raises(UsageError, match="over 1 there and hwc image, over 255 here"):
+        run(toy(obs=spaces.Box(0, 255, (4, 4, 3))), {"init_from": "source"})
+
+
+def test_a_mask_that_the_env_has_gained_is_heeded():
+    keys = {"model.actor_keys": ["a"], "model.critic_keys": ["a"], "run_dir": "source"}
+    keys |= {"model.normalize_observations": False}
+    run(toy(obs=PAIR, act=spaces.Discrete(3)), keys)
+    masked = spaces.Dict({**PAIR.spaces, "action_mask": spaces.MultiBinary(3)})
+    run(toy(obs=masked, act=spaces.Discrete(3)), keys | {"init_from": "source", "run_dir": "run"})
+    policy = load_policy("run")
+    assert [policy(SEEN | {"action_mask": only}) for only in np.eye(3)] == [0, 1, 2]
+
+
+def test_a_module_of_the_users_is_told_the_version_of_its_state():
+    told = []
+
+    class Versioned(torch.nn.Linear):
+        _version = 7
+
+        def _load_from_state_dict(self, state, prefix, metadata, *others):
+            told.append(metadata.get("version"))
+            super()._load_from_state_dict(state, prefix, metadata, *others)
+
+    load_policy(run(Toy, {"model.factory": lambda _, __, size: Versioned(3, size)})["run_dir"])
+    assert told == [7, 7]

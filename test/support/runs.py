@@ -11,7 +11,7 @@ from gymnasium import spaces
 from torchrl_ext import train
 from torchrl_ext.deployment.export import export_policy
 from torchrl_ext.deployment.trained_run import TrainedRun
-from torchrl_ext.runs.checkpoints import Checkpoints, decode
+from torchrl_ext.runs.checkpoints import Checkpoints
 from torchrl_ext.runs.tables import read_rows
 
 NUMBERS = itertools.count()
@@ -113,7 +113,7 @@ def held(replay):
 def saved_buffers(folder):
     """Those of each rank, in a run's newest checkpoint."""
     checkpoint = Checkpoints(Path(folder)).newest()
-    chunks = list(map(decode, checkpoint.chunks()))
+    chunks = list(checkpoint.chunks)
     ranks = range(len(checkpoint.state["ranks"]))
     return [joined(chunk["frames"] for chunk in chunks if chunk["rank"] == rank) for rank in ranks]
 

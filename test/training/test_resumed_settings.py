@@ -4,7 +4,8 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support.runs import ON_POLICY, TINY, frames
+import torch
+from support.runs import ON_POLICY, TINY, Toy, frames
 
 from torchrl_ext import UsageError, train
 from torchrl_ext.cli import main
@@ -85,3 +86,36 @@ def test_each_of_several_seeds_keeps_its_own():
     assert main([*command, "eval.episodes=1"]) == main([*command, "total_frames=128"]) == 0
     kept = config_file.read(Path("run/seed_2"))
     assert (kept.seed, kept.eval.episodes, kept.total_frames) == (2, 1, 128)
+
+
+def test_a_further_seed_is_trained_like_the_others():
+    command = ["train", "run_dir=run", "device=cpu"]
+    first = ["rollout_steps=4", "total_frames=64", "fuse=false", "eval.episodes=1"]
+    assert main([*command, *first, "--seeds", "1,2"]) == main([*command, "--seeds", "1,3"]) == 0
+    kept = config_file.read(Path("run/seed_3"))
+    assert (kept.seed, kept.rollout_steps, kept.total_frames) == (3, 4, 64)
+
+
+def test_keys_are_checked_together_with_the_saved_ones():
+    train("ppo", FIRST | {"eval.every_frames": 16})
+    assert train("ppo", AGAIN | {"eval.stop_return": 1e9, "total_frames": 64})["frames"] == 64
+    with pytest.raises(UsageError, match="need eval.every_frames"):
+        train("ppo", AGAIN | {"eval.every_frames": 0})
+
+
+def test_one_entry_of_nested_arguments_may_be_given():
+    def make(nest):
+        assert nest == {"x": 1, "y": 2}
+        return Toy()
+
+    train("ppo", FIRST | {"env.name": make, "env.kwargs": {"nest": {"x": 1, "y": 2}}})
+    again = {"env.name": make, "env.kwargs.nest.x": 1, "total_frames": 64}
+    assert train("ppo", AGAIN | again)["frames"] == 64
+
+
+def test_no_value_is_taken_on_a_checkpoints_word_alone():
+    train("ppo", FIRST)
+    state = torch.load(path := max(Path("run/checkpoints").iterdir()))
+    torch.save(state | {"config": state["config"].replace("g: 3.0", "g: 9.0")}, path)
+    with pytest.raises(UsageError, match="holds a run with env.kwargs="):
+        train("ppo", AGAIN)

@@ -19,6 +19,9 @@ from torchrl_ext.fusion import Plan
 from torchrl_ext.modules import batch_norm
 from torchrl_ext.modules.agent import Policy
 
+RESERVED = {name for name in vars(AlgorithmBase) if name[0] != "_"}
+RESERVED -= {"state_dict", "load_state_dict"}
+
 
 class Prediction(NamedTuple):
     log_prob: Tensor
@@ -139,11 +142,17 @@ class Algorithm(AlgorithmBase):
         own = load_function(config.name[len("py:") :])()
         if not isinstance(own, Algorithm):
             raise UsageError(f"{config.name} has to be a subclass of torchrl_ext.Algorithm.")
+        _refuse_reserved_names(own)
         return own
 
     def begin_run(self, run: RunContext) -> None:
         self.config = copy.deepcopy(self.config)  # What it changes there is no setting of the run.
+        agent = self.agent
         self.setup()
+        if getattr(self.agent, "_orig_mod", self.agent) is not agent:
+            raise UsageError("setup has replaced self.agent, which collects. Use another name.")
+        self.agent = agent  # It has no `forward`, so torch.compile had nothing to compile.
+        _refuse_reserved_names(self)
 
     def collector_policy(self, env: EnvBase) -> Policy:
         return Policy(self.agent, env.batch_size[0])
@@ -159,6 +168,7 @@ class Algorithm(AlgorithmBase):
             batch.set(("next", agent.observations.keys[name]), after)
         with torch.enable_grad():
             metrics = as_metrics(self.update(batch) or {}, f"{type(self).__name__}.update")
+        _refuse_reserved_names(self)
         with torch.no_grad():
             adopt_rank_zero(ranks, [each.data for each in agent.parameters()])
             agent.observations.update(raw, ranks)
@@ -175,6 +185,14 @@ class Algorithm(AlgorithmBase):
             name: value.reshape(-1, *observations.raw[name].shape)
             for name, value in observations.read(frames).items()
         }
+
+
+def _refuse_reserved_names(own: Algorithm) -> None:
+    classes = set(type(own).__mro__) - set(Algorithm.__mro__)
+    if taken := RESERVED & {name for each in (own, *classes) for name in vars(each)}:
+        raise UsageError(
+            f"{type(own).__name__} has a {min(taken)!r}, and the trainer uses that name. Rename it."
+        )
 
 
 def as_metrics(given: Any, source: str) -> dict[str, float | None]:

@@ -13,8 +13,9 @@ from torchrl_ext.api import launch
 from torchrl_ext.config import yaml_text
 from torchrl_ext.config.loading import load_config, parse_override, preset_names
 from torchrl_ext.config.run import ALGORITHM_CONFIGS, Config
+from torchrl_ext.config.saved import resume
 from torchrl_ext.config.schema import leaves
-from torchrl_ext.errors import UsageError
+from torchrl_ext.errors import UsageError, expand
 from torchrl_ext.training.signals import Interrupted
 
 
@@ -65,10 +66,14 @@ def _train_seeds(config: Config, listed: str) -> None:
         raise UsageError(f"--seeds takes a list such as 0,1,2, not {listed!r}.")
     if "seed" in config.overridden:
         raise UsageError("Give either --seeds or seed=, not both.")
+    from torchrl_ext.runs import config_file
     from torchrl_ext.runs.files import argument
     from torchrl_ext.training.run_dir import fresh_path
 
     folder = config.run_dir or str(fresh_path(config))
+    if begun := sorted(expand(folder).glob(f"seed_*/{config_file.NAME}")):
+        resume(config, config_file.read(begun[0].parent))  # A further seed is trained like those.
+    config.given |= {"seed"}
     for seed in dict.fromkeys(map(int, filter(None, listed.split(",")))):
         each = copy.deepcopy(config)
         each.seed, each.run_dir, each.source = seed, os.path.join(folder, f"seed_{seed}"), None

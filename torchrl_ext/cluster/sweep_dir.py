@@ -12,6 +12,7 @@ from typing import Any
 
 from torchrl_ext.config import saved, yaml_text
 from torchrl_ext.config.migrations import is_former_draw
+from torchrl_ext.config.schema import assign
 from torchrl_ext.config.sweep import Sweep, Trial, value_at
 from torchrl_ext.console import print_table
 from torchrl_ext.errors import UsageError, expand
@@ -98,7 +99,7 @@ class SweepDir:
                 for key, drawn in trial.settings.items():
                     if is_former_draw(key, value_at(before, key), drawn):
                         trial.settings[key] = value_at(before, key)
-                        saved.adopt(trial.config, {key: trial.settings[key]})
+                        assign(trial.config, key, trial.settings[key])
                 # Its trials have to stay alike, so one does not simply go on with what it saved.
                 saved.inherit(trial.config, before)
                 saved.refuse_differences(trial.config, before, folder)

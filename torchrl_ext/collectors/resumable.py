@@ -13,7 +13,6 @@ from torchrl.envs import EnvBase
 from torchrl_ext.collectors.batch import find_non_finite
 from torchrl_ext.collectors.collector import SyncDataCollector
 from torchrl_ext.devices import Device
-from torchrl_ext.envs.spaces import as_key
 from torchrl_ext.envs.unwrapping import innermost
 from torchrl_ext.errors import RunError
 from torchrl_ext.fusion import SavedState, is_plain
@@ -84,7 +83,7 @@ class ResumableCollector(SyncDataCollector):
                 return False
             return not NOT_STATE.search(path)
 
-        carrier = {"/".join(as_key(key)): value for key, value in self._carrier.items(True, True)}
+        carrier = dict(self._carrier.items(True, True))
         return {"carrier": carrier, "physics": physics, "found": fused.save(is_state)}
 
     def load_episode_state(self, state: dict[str, Any]) -> bool:
@@ -98,8 +97,7 @@ class ResumableCollector(SyncDataCollector):
         fused.restore(state["found"])
         for name, tensor in physics.items():
             tensor.copy_(state["physics"][name])
-        for name, value in state["carrier"].items():
-            key = tuple(name.split("/"))
+        for key, value in state["carrier"].items():
             self._carrier.set(key, value.to(self._carrier.get(key, value).device))
         return True
 

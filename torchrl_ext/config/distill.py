@@ -12,7 +12,7 @@ from torchrl_ext.config.schema import key, leaves
 
 @dataclass(kw_only=True)
 class DistillConfig:
-    name: Literal["distill"] = key("distill", "The algorithm")
+    name: str = key("distill", "The algorithm")
     teacher: str | None = key(None, "The run or the checkpoint whose actions the student learns")
     lr: float = key(3e-3, "Adam's learning rate at the start", above=0)
     lr_schedule: Literal["linear", "constant"] = key("linear", "linear down to 0, or constant")

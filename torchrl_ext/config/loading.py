@@ -49,6 +49,10 @@ def load_config(
         config = build_config([*layers, rsl_rl.settings_of_task(config, given), last])
     config.given, config.overridden = frozenset(given), frozenset(last)
     config.source = None if own is None else expand(name).absolute()
+    # A run that is resumed has values of its own, and is checked once it has taken those.
+    resumed = os.path.expanduser(f"{config.run_dir}/config.yaml")
+    if not (config.run_dir and os.path.exists(resumed)):
+        config.check()
     return config
 
 
@@ -63,7 +67,6 @@ def build_config(layers: list[dict[str, Any]], algo: Any = None) -> Config:
         for key, value in layer.items():
             if key != "algo.name":
                 assign(config, key, _with_names(key, value))
-    config.check()
     return config
 
 

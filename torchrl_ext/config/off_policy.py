@@ -71,7 +71,7 @@ class TwinCriticConfig(OffPolicyConfig):
 
 @dataclass(kw_only=True)
 class SACConfig(TwinCriticConfig):
-    name: Literal["sac"] = key("sac", "The algorithm")
+    name: str = key("sac", "The algorithm")
     alpha_init: float = key(1.0, "The first weight of the entropy, which is then learnt", above=0)
     target_entropy: float | None = key(
         None, "The entropy to aim at; null is minus the action's size"
@@ -80,7 +80,7 @@ class SACConfig(TwinCriticConfig):
 
 @dataclass(kw_only=True)
 class TD3Config(TwinCriticConfig):
-    name: Literal["td3"] = key("td3", "The algorithm")
+    name: str = key("td3", "The algorithm")
     policy_delay: int = key(2, "Updates of the critics for each of the actor", low=1, high=8)
     exploration_noise: float = key(0.1, "Standard deviation on actions, scaled to [-1, 1]", low=0)
     target_noise: float = key(0.2, "Standard deviation of the noise on the target's actions", low=0)
@@ -89,7 +89,7 @@ class TD3Config(TwinCriticConfig):
 
 @dataclass(kw_only=True)
 class DQNConfig(OffPolicyConfig):
-    name: Literal["dqn"] = key("dqn", "The algorithm")
+    name: str = key("dqn", "The algorithm")
     value_loss: Literal["squared", "huber"] = key("squared", "huber takes large errors lightly")
     target_every: int = key(1, "Updates between moves of the target network", low=1, high=1_000_000)
     epsilon_end: float = key(

@@ -62,7 +62,7 @@ class RNDConfig:
 
 @dataclass(kw_only=True)
 class PPOConfig:
-    name: Literal["ppo"] = key("ppo", "The algorithm")
+    name: str = key("ppo", "The algorithm")
     lr: float = key(3e-4, "Adam's learning rate at the start", above=0)
     lr_schedule: Literal["linear", "constant", "adaptive"] = key(
         "linear", "linear falls to 0, constant stays, adaptive follows target_kl"

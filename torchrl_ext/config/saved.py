@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from functools import reduce
 from typing import Any
 
 from torchrl_ext.config import migrations, yaml_text
 from torchrl_ext.config.custom import section_with
 from torchrl_ext.config.loading import build_config, flat
 from torchrl_ext.config.run import FREE_ON_RESUME, OF_THE_LAUNCH, Config
-from torchrl_ext.config.schema import assign, leaves, untyped
+from torchrl_ext.config.schema import leaves, untyped
 from torchrl_ext.errors import UsageError
 
 # Weights mean something else under other values of these, so they follow them unless given.
@@ -28,7 +29,9 @@ def read_saved(text: str | bytes, origin: str, overrides: Iterable[tuple[str, An
         keys = [key for key in layer if key.startswith("algo.") and key != "algo.name"]
         values = {key.removeprefix("algo."): untyped(key, layer.pop(key)) for key in keys}
         algo = section_with(name, values, dict.fromkeys(values, Any))
-    return build_config([layer, flat(overrides, "the overrides")], algo)
+    config = build_config([layer, flat(overrides, "the overrides")], algo)
+    config.check()
+    return config
 
 
 def values_of(config: Config) -> dict[str, Any]:
@@ -58,17 +61,27 @@ def take_env(config: Config, earlier: Config) -> None:
 def resume(config: Config, saved: Config) -> None:
     """Give each key that the user has not given its saved value.
 
-    What names code has to be given again, as a checkpoint is never trusted with that.
+    What names code has to be given again, as only the user can vouch for that.
     """
     if config.algo.name != saved.algo.name:
         return
     now, before = values_of(config), settings_of(saved)
     before["env.kwargs"] = {k: v for k, v in saved.env.kwargs.items() if k != "wrappers"}
-    for name in (before.keys() & now.keys()) - config.given - code_in(saved).keys():
-        value = before[name]
-        if isinstance(value, dict) and isinstance(now[name], dict):  # Some entries may be given.
-            value = value | now[name]
-        assign(config, name, value)
+    names = (before.keys() & now.keys()) - config.given - code_in(saved).keys()
+    adopt(config, {n: _under(before[n], now[n]) for n in names if not _same(before[n], now[n])})
+
+
+def _under(saved: Any, value: Any) -> Any:
+    """The saved value. Of a mapping, some entries may have been given."""
+    if not (isinstance(saved, dict) and isinstance(value, dict)):
+        return saved
+    inner = [k for k, v in value.items() if isinstance(v, dict) and isinstance(saved.get(k), dict)]
+    return saved | value | {k: _under(saved[k], value[k]) for k in inner}
+
+
+def _same(saved: Any, value: Any) -> bool:
+    """A tuple is saved as a list."""
+    return saved == value or yaml_text.flow(saved) == yaml_text.flow(value)
 
 
 def refuse_differences(config: Config, saved: Config, where: object) -> None:
@@ -77,18 +90,18 @@ def refuse_differences(config: Config, saved: Config, where: object) -> None:
     if migrations.is_former_name(saved.model.factory, config.model.factory):
         del before["model.factory"]
     for name, value in sorted(values_of(config).items(), key=lambda pair: pair[0] != "algo.name"):
-        if not name.startswith(FREE_ON_RESUME) and value != before.get(name, value):
+        if not name.startswith(FREE_ON_RESUME) and not _same(before.get(name, value), value):
             raise UsageError(
                 f"{where} holds a run with {name}={before[name]}, not {value}. Resume it with the "
                 "same settings, or choose another run_dir; init_from starts one from its weights."
             )
-    config.check()
 
 
 def adopt(config: Config, values: dict[str, Any]) -> None:
+    """Take values that another config has, and so were checked already."""
     for name, value in values.items():
-        assign(config, name, value)
-    config.check()
+        *sections, key = name.split(".")
+        setattr(reduce(getattr, sections, config), key, value)
 
 
 def code_in(config: Config) -> dict[str, str]:

@@ -11,7 +11,7 @@ from torchrl_ext.config.model import ModelConfig
 from torchrl_ext.config.saved import read_saved
 from torchrl_ext.errors import UsageError
 from torchrl_ext.modules.agent import Agent
-from torchrl_ext.modules.inputs import Inputs, choose_names, observed_by
+from torchrl_ext.modules.inputs import Inputs, is_bookkeeping, observed_by
 from torchrl_ext.modules.weights import is_action_bound, load_weights, save_weights
 from torchrl_ext.runs.env_description import DescribedEnv, summarize
 from torchrl_ext.runs.migrations import finish_policy
@@ -46,11 +46,14 @@ class SavedPolicy:
         """The inputs that it was trained with. None if this env or these keys call for others."""
         if model.input_keys() != self.config.model.input_keys():
             return None
+        before, now = observed_by(self.env), observed_by(env)
+        if any(not is_bookkeeping(name) for name in now.keys() - before.keys()):
+            return None
         names = list(self._inputs.encodings)
         if summarize(env, names)["observation"] != summarize(self.env, names)["observation"]:
             return None
-        actor, critic = choose_names(observed_by(env), model)
-        return self._inputs if {*actor, *critic} <= observed_by(self.env).keys() else None
+        images = [name for name in names if self._inputs.encodings[name].layout is not None]
+        return self._inputs if all(now[name].peak == before[name].peak for name in images) else None
 
     def untrained(self, env: EnvBase, algo: Any, model: ModelConfig) -> Agent:
         return algorithm_class(algo.name).make_agent(env, algo, model, self.inputs_for(env, model))

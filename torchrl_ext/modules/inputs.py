@@ -111,7 +111,9 @@ def is_bookkeeping(name: str) -> bool:
     return name.rpartition(".")[2] in BOOKKEEPING or name.startswith(INFO)
 
 
-def choose_names(observed: dict[str, Observed], config: ModelConfig) -> tuple[list[str], list[str]]:
+def _choose_names(
+    observed: dict[str, Observed], config: ModelConfig
+) -> tuple[list[str], list[str]]:
     """The names that the actor sees, and those that the critic does."""
     usual = [n for n, each in observed.items() if each.entry is not None or not is_bookkeeping(n)]
     public = [name for name in usual if name.partition(".")[0] != "critic"] or usual
@@ -135,7 +137,7 @@ def choose_inputs(
         guess: Whether to find images by their shapes. If not, and for the user's own networks,
             only uint8 arrays of two or three dimensions are images, unless a layout is stated.
     """
-    actor, critic = choose_names(observed, config)
+    actor, critic = _choose_names(observed, config)
     mask = _mask_names(observed, config.action_mask) if discrete else []
     guess = guess and (config.factory is None or config.shared_cnn)
     names = dict.fromkeys([*actor, *critic, *mask])

@@ -50,7 +50,7 @@ def load_weights(agent: Agent, weights: Weights, inputs: Inputs, problem: str) -
     names = checkpoint_names(state, inputs)
     own = dict(zip(names, state.values(), strict=True))
     weights = dict(_as_learnt_here(name, value, own) for name, value in weights.items())
-    misfits = [*_misfit_shapes(weights, own), *_misfit_inputs(inputs, own_inputs)]
+    misfits = [*_misfit_inputs(inputs, own_inputs), *_misfit_shapes(weights, own)]
     if misfits:
         if len(misfits) > MOST_SHOWN:
             misfits[MOST_SHOWN:] = [f"and {len(misfits) - MOST_SHOWN} more"]
@@ -58,7 +58,8 @@ def load_weights(agent: Agent, weights: Weights, inputs: Inputs, problem: str) -
             f"{problem} this env and model: {'; '.join(misfits)}. Use the observations, "
             "the actions and the model keys that it was trained with."
         )
-    agent.load_state_dict({key: weights[name] for key, name in zip(state, names, strict=True)})
+    state.update(zip(list(state), map(weights.get, names), strict=True))
+    agent.load_state_dict(state)  # Unlike a plain dict, it tells each module its version.
 
 
 def _misfit_shapes(saved: Weights, own: Weights) -> Iterator[str]:
@@ -77,11 +78,13 @@ def _misfit_inputs(saved: Inputs, own: Inputs) -> Iterator[str]:
     """Weights of the right shapes can still get another's observation, or one in other units."""
     for role in ("actor", "critic"):
         there, here = getattr(saved, role), getattr(own, role)
-        if any(name in there and there.index(name) != place for place, name in enumerate(here)):
-            yield f"the order of model.{role}_keys is {there} there and {here} here"
-    for (name, here), there in zip(own.encodings.items(), saved.encodings.values(), strict=False):
-        if there != here:
-            yield f"{name} is {there.describe()} there and {here.describe()} here"
+        changed = [(old, new) for old, new in zip(there, here, strict=False) if old != new]
+        moved = any(old in own.encodings or new in saved.encodings for old, new in changed)
+        if moved or (role == "actor" and len(there) != len(here)):
+            yield f"model.{role}_keys are {there} there and {here} here"
+    for (name, new), old in zip(own.encodings.items(), saved.encodings.values(), strict=False):
+        if old != new:
+            yield f"{name} is {old.describe()} there and {new.describe()} here"
 
 
 def _as_learnt_here(name: str, value: Any, own: Weights) -> tuple[str, Any]:

@@ -34,9 +34,13 @@ def is_untouched(folder: Path, saved_text: str | None) -> bool:
     return content in (_signed(body), (saved_text or "").encode())
 
 
+def is_source(folder: Path, config: Config) -> bool:
+    return config.source is not None and config.source.resolve() == (folder / NAME).resolve()
+
+
 def refuse_ignored_edits(folder: Path, config: Config, saved: Config) -> None:
     """An edit counts if the run is started from that file, or with the same values."""
-    if config.source is not None and config.source.resolve() == (folder / NAME).resolve():
+    if is_source(folder, config):
         return
     before, now = values_of(saved), values_of(config)
     for name, value in values_of(read(folder)).items():

@@ -79,6 +79,7 @@ class RunDir:
             key: sources.read_source(config, key, state and state["sources"][key])
             for key in algorithm_class(config.algo.name).source_keys
         }
+        config.check()
         settings = saved.settings_of(config)
         return encode(
             {"settings": settings, "checkpoint": state, "initial": initial, "sources": others}
@@ -144,13 +145,14 @@ class RunDir:
         self._go_on_with(before)
 
     def _go_on_with(self, before: Config) -> None:
+        """The values come from config.yaml, which anyone can read. An env's may name code."""
         config = self._config
-        saved.resume(config, before)
-        took_its_env = (
-            algorithm_class(config.algo.name).source_keys and "env.name" not in config.given
-        )
-        if took_its_env and (self.path / config_file.NAME).exists():
-            saved.take_env(config, config_file.read(self.path))  # It may name code.
+        saved.inherit(config, before, (*saved.WITH_THE_WEIGHTS, "init_from"))
+        if (self.path / config_file.NAME).exists() and not config_file.is_source(self.path, config):
+            written = config_file.read(self.path)
+            saved.resume(config, written)
+            if algorithm_class(config.algo.name).source_keys and "env.name" not in config.given:
+                saved.take_env(config, written)
         saved.refuse_differences(config, before, self.shown)
 
 

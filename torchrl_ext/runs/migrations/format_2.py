@@ -86,7 +86,7 @@ def _collector(envs: State) -> State:
             if attribute.startswith(("data.", "before.")):  # Views of those rows.
                 del tensors[path]
     carrier = {
-        re.sub(r"^critic_memory(_*)$", r"critic_hidden_state\1", key): value
+        tuple(re.sub(r"^critic_memory(_*)$", r"critic_hidden_state\1", key).split("/")): value
         for key, value in envs.pop("carrier").items()
     }
     found = {"numbers": [], **envs, "tensors": tensors}
