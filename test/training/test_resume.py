@@ -4,6 +4,7 @@ import csv
 import errno
 import os
 import signal
+from functools import partial
 from pathlib import Path
 
 import filelock
@@ -11,7 +12,7 @@ import pytest
 import torch
 from support.launch import finish, start, wait_for, words
 from support.troubles import SMALL, TROUBLED
-from torchrl.envs import VecNorm
+from torchrl.envs import CatFrames, VecNorm
 
 from torchrl_ext import make_env, train
 from torchrl_ext.cli import main
@@ -66,13 +67,12 @@ def test_a_longer_total_goes_on_as_if_never_stopped(more):
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning", "error:torchrl_ext")
-def test_a_fused_env_under_vecnorm_goes_on_as_if_never_stopped():
-    def normed(num_envs, device):
-        return make_env("torch:Pendulum", num_envs, device).append_transform(
-            VecNorm(["observation"])
-        )
+@pytest.mark.parametrize("make", [VecNorm, partial(CatFrames, 3, -1)])
+def test_a_fused_env_under_a_transform_goes_on_as_if_never_stopped(make):
+    def transformed(num_envs, device):
+        return make_env("torch:Pendulum", num_envs, device).append_transform(make(["observation"]))
 
-    settings = {**QUICK, "env.name": normed, "algo.lr_schedule": "constant", "fuse": "auto"}
+    settings = {**QUICK, "env.name": transformed, "algo.lr_schedule": "constant", "fuse": "auto"}
     train("ppo", settings)
     resumed, unbroken = (
         train("ppo", {**settings, "total_frames": 400, "run_dir": name})

@@ -127,9 +127,8 @@ def load_state(env: EnvBase, state: dict[str, Any], frozen: bool = False) -> Non
     for transform, saved in zip(transforms, restored(state["transforms"]), strict=False):
         empty = [m for m in transform.modules() if type(m) is VecNorm and m._td is None]
         with warnings.catch_warnings(action="ignore"):  # Of statistics that are still empty.
-            own = transform.state_dict() if saved else {}
-            # These hold a row for each env.
-            misfits = [k for k, v in own.items() if _shape(v) not in (None, _shape(saved.get(k)))]
+            own = transform.state_dict(keep_vars=True) if saved else {}
+            misfits = [key for key, value in own.items() if _misfits(value, saved.get(key))]
             transform.load_state_dict({k: saved[k] for k in saved.keys() - misfits}, strict=False)
         for module in empty:  # It has put what it loaded into shared memory, where no graph writes.
             module._td = None if module._td is None else module._td.clone()
@@ -185,6 +184,8 @@ def _statistics(layer: Any) -> dict[str, Any]:
     return {k: v for k, v in vars(layer).items() if type(v).__name__ == "RunningMeanStd"}
 
 
-def _shape(value: Any) -> Any:
-    lazy = torch.nn.parameter.is_lazy(value)
-    return value.shape if isinstance(value, Tensor) and not lazy else None
+def _misfits(own: Any, saved: Any) -> bool:
+    """Such a tensor has a row for each env, or like stacked frames is made by a reset."""
+    if not isinstance(own, Tensor):
+        return False
+    return torch.nn.parameter.is_lazy(own) or own.shape != getattr(saved, "shape", None)
