@@ -52,7 +52,7 @@ def test_advantages_and_statistics_are_the_cpus(card, make, model, fuse, more):
     def build(device, fuse):
         torch.manual_seed(0)
         network = ModelConfig(hidden=[8], **model)
-        return PPO.build(env, config, network, Ranks(device), total_updates=1, fuse=fuse)
+        return PPO.for_run(env, config, network, Ranks(device), total_updates=1, fuse=fuse)
 
     def prepare(ppo, batch):
         preparation = ppo._preparation
@@ -189,7 +189,7 @@ def build(num_envs, ranks, fuse):
     env = make_env("torch:Pendulum", num_envs, seed=ranks.rank, max_episode_steps=4)
     torch.manual_seed(0)
     config, model = PPOConfig(epochs=1, minibatches=1), ModelConfig(hidden=[8])
-    return PPO.build(env, config, model, ranks, total_updates=1, fuse=fuse)
+    return PPO.for_run(env, config, model, ranks, total_updates=1, fuse=fuse)
 
 def prepare(ppo, batch):
     ppo._preparation.begin(batch)

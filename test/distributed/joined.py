@@ -16,7 +16,9 @@ def learner(num_envs, ranks, fuse):
     torch.manual_seed(ranks.rank)
     env = make_env("torch:Pendulum", num_envs, seed=ranks.rank, max_episode_steps=7)
     config = PPOConfig(epochs=3, minibatches=1, lr_schedule="adaptive")
-    return env, PPO.build(env, config, ModelConfig(hidden=[16]), ranks, total_updates=1, fuse=fuse)
+    return env, PPO.for_run(
+        env, config, ModelConfig(hidden=[16]), ranks, total_updates=1, fuse=fuse
+    )
 
 
 with join_ranks("cpu") as ranks:

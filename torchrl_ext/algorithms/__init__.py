@@ -20,5 +20,5 @@ ALGORITHMS: dict[str, type[AlgorithmBase]] = {
 
 
 def algorithm_class(name: str) -> type[AlgorithmBase]:
-    """For one of the user's, their base class: their code is imported only by its `build`."""
+    """For one of the user's, their base class: their code is imported only by `for_run`."""
     return ALGORITHMS.get(name, Algorithm)

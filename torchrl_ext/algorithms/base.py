@@ -78,7 +78,7 @@ class AlgorithmBase:
         return config.name
 
     @classmethod
-    def build(
+    def for_run(
         cls,
         env: EnvBase,
         config: Any,

@@ -109,7 +109,7 @@ class Learner:
         earlier = checkpoint or initial
         policy = SavedPolicy(earlier, env) if earlier else None
         torch.manual_seed(derive_seed(config.seed, WEIGHTS))
-        self.algorithm = algorithm = algorithm_class(config.algo.name).build(
+        self.algorithm = algorithm = algorithm_class(config.algo.name).for_run(
             env,
             config.algo,
             config.model,

@@ -35,7 +35,7 @@ def set_up(name, fuse, **config):
     torch.manual_seed(0)
     env = make_env(f"torch:{TASKS[name]}", 4, seed=0, max_episode_steps=13 if name == "dqn" else 3)
     config = ALGORITHM_CONFIGS[name](batch_size=32, buffer_frames=500, lr=3e-3, tau=0.1, **config)
-    algorithm = ALGORITHMS[name].build(
+    algorithm = ALGORITHMS[name].for_run(
         env, config, ModelConfig(hidden=[16]), Ranks(CPU), total_updates=1, fuse=fuse
     )
     return algorithm, ResumableCollector(env, algorithm.policy, CPU, 20, fuse=False).rollout()

@@ -66,7 +66,9 @@ def filled(name, **settings):
     settings |= {"gamma": 0.5, "n_step": 2, "batch_size": 50, "random_frames": 1e6}
     config = load_config(name, [("algo", settings), ("model.hidden", [])])
     env = make_env("torch:CartPole" if name == "dqn" else "torch:Pendulum", 2, max_episode_steps=3)
-    algorithm = ALGORITHMS[name].build(env, config.algo, config.model, Ranks(CPU), total_updates=1)
+    algorithm = ALGORITHMS[name].for_run(
+        env, config.algo, config.model, Ranks(CPU), total_updates=1
+    )
     batch = ResumableCollector(env, algorithm.policy, CPU, 4, fuse=False).rollout()
     batch["next", "reward"][:] = 1
     algorithm.learn_from(batch, 0)

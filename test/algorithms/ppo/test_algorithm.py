@@ -32,7 +32,7 @@ CPU = resolve_device("cpu")
 def set_up(env, fuse=False, model=None, steps=20, **config):
     torch.manual_seed(0)
     model = ModelConfig(hidden=[16], **(model or {}))
-    ppo = PPO.build(env, PPOConfig(**config), model, Ranks(CPU), total_updates=1, fuse=fuse)
+    ppo = PPO.for_run(env, PPOConfig(**config), model, Ranks(CPU), total_updates=1, fuse=fuse)
     return ppo, ResumableCollector(env, ppo.policy, CPU, steps, fuse=False)
 
 

@@ -32,7 +32,7 @@ def _in_tmp(tmp_path, monkeypatch):
 def ppo_with(settings, name="Pendulum"):
     config = load_config("ppo", {"model.normalize_observations": False, **settings}.items())
     env = make_env(f"torch:{name}", 2, seed=0)
-    return PPO.build(env, config.algo, config.model, Ranks(CPU), total_updates=1, fuse=False), env
+    return PPO.for_run(env, config.algo, config.model, Ranks(CPU), total_updates=1, fuse=False), env
 
 
 def test_the_critic_has_a_size_of_its_own():

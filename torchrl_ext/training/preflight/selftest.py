@@ -205,7 +205,7 @@ def _config(case: Case) -> Config:
 
 def _algorithm(config: Config, env: Any, device: Device, fuse: bool | str) -> Any:
     torch.manual_seed(0)
-    algorithm = ALGORITHMS[config.algo.name].build(
+    algorithm = ALGORITHMS[config.algo.name].for_run(
         env, config.algo, config.model, Ranks(device), total_updates=ACCELERATOR_UPDATES, fuse=fuse
     )
     for replay in algorithm.replay_buffers().values():
