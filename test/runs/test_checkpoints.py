@@ -5,7 +5,11 @@ from pathlib import Path
 import pytest
 import torch
 from gymnasium import spaces
-from support.runs import box, run, toy
+from support.runs import Toy, box, run, toy
+
+from torchrl_ext import wrap_env
+from torchrl_ext.modules.inputs import observed_by
+from torchrl_ext.runs.env_description import DescribedEnv, describe
 
 ADAM = {"lr", "steps", "mean", "square"}
 NORMALIZER = ("mean", "scale", "_extra_state")
@@ -60,3 +64,10 @@ def test_no_private_attribute_is_saved_by_its_path(env, paths, physics):
     collector = saved(env, {"fuse": "auto"}, "sac")["ranks"][0]["collector"]
     assert collector["found"]["tensors"].keys() == paths
     assert collector["physics"].keys() == physics
+
+
+def test_a_described_env_can_be_described_again():
+    """A policy of format 1 is, and the bounds of its images decide whether it keeps its inputs."""
+    env = wrap_env(Toy(obs=spaces.Box(0, 1, (4, 4, 3), "uint8")))
+    again = DescribedEnv(describe(DescribedEnv(describe(env))))
+    assert observed_by(again)["observation"].peak == 1

@@ -19,6 +19,8 @@ from torchrl_ext.modules.inputs import observed_by
 
 def describe(env: EnvBase) -> dict[str, Any]:
     base = innermost(env)
+    if isinstance(base, DescribedEnv):
+        return base.description
     found: dict[str, Any] = {
         "observations": [(key, _spec(spec)) for key, spec, _ in observed_by(env).values()],
         "actions": [(key, _spec(spec)) for key, spec in env.full_action_spec.items(True, True)],
@@ -43,7 +45,7 @@ class DescribedEnv(EnvBase):
 
     def __init__(self, described: dict[str, Any]) -> None:
         super().__init__(batch_size=[1])
-        described = restored(described)
+        self.description, described = described, restored(described)
         self.observation_spec, self.full_action_spec = (
             Composite({key: _as_spec(spec) for key, spec in described[part]}, shape=(1,))
             for part in ("observations", "actions")
