@@ -23,7 +23,7 @@ def test_they_stay_fused(card, algo, tmp_path, monkeypatch):
     assert used and all(each.fused for each in used)
 
 
-@pytest.mark.parametrize("name", ["mujoco:Hopper", "py:torchrl_ext.envs.mujoco_tasks:Ant"])
+@pytest.mark.parametrize("name", ["mujoco:Hopper", "py:torchrl_ext.envs.mujoco.tasks:Ant"])
 def test_mujoco_steps_on_the_host(card, name, tmp_path):
     settings = {"device": str(card), "fuse": True, "env.kwargs.max_episode_steps": 5}
     summary = run(name, {**settings, "run_dir": tmp_path})
