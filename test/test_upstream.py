@@ -32,7 +32,10 @@ def test_without_an_attribute_the_collector_is_stock_and_says_so(monkeypatch):
 def test_without_a_name_the_package_imports_and_trains(tmp_path):
     script = f"""
 import torch.overrides, torchrl.collectors
-del torch.overrides._pop_mode_temporarily
+class Renamed(type(torch.overrides)):
+    # As after a renaming: others cannot get at the name, and torch's own calls still work.
+    _pop_mode_temporarily = property()
+torch.overrides.__class__ = Renamed
 from torchrl_ext import train
 settings = {{**{SMALL}, "env.name": "torch:CartPole", "total_frames": 80, "fuse": True}}
 print(train("ppo", settings)["collector_path"])
