@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from torchrl_ext.deployment.saved_policy import save_policies
+from torchrl_ext.deployment.saved_policy import GROUP, save_policies
 from torchrl_ext.deployment.trained_run import restore_env
 from torchrl_ext.devices import CPU
 from torchrl_ext.distributed.collectives import gather_bytes
 from torchrl_ext.envs.state import plain, restored, save_state
 from torchrl_ext.errors import RunError, UsageError
-from torchrl_ext.modules.weights import is_action_bound, save_weights
+from torchrl_ext.modules.weights import is_action_bound
 from torchrl_ext.runs.checkpoints import decode, encode
 
 if TYPE_CHECKING:
@@ -31,7 +31,8 @@ def snapshot(learner: Learner) -> dict[str, Any]:
     """A checkpoint without the ranks' own parts: enough to use the policy, but not to resume."""
     algorithm, description = learner.algorithm, learner.description
     state = plain(algorithm.state_dict(), type(algorithm).__name__)
-    weights = [x for name, x in save_weights(algorithm.agent).items() if not is_action_bound(name)]
+    policies = save_policies(algorithm.agent, description)
+    weights = [x for name, x in policies[GROUP]["weights"].items() if not is_action_bound(name)]
     floats = (
         x for x in tree_leaves([weights, state]) if torch.is_tensor(x) and x.is_floating_point()
     )
@@ -45,7 +46,7 @@ def snapshot(learner: Learner) -> dict[str, Any]:
         "iteration": learner.iteration,
         "batch_frames": learner.batch_frames,
         "eval_return": learner.eval_return,
-        "policies": save_policies(algorithm.agent, description),
+        "policies": policies,
         "env": env_state(learner),
         "algorithm": state,
         "sources": {key: each.state_dict(description) for key, each in learner.sources.items()},
