@@ -78,6 +78,11 @@ class AlgorithmBase:
         return config.name
 
     @classmethod
+    def saved_epsilon(cls, config: Any, state: dict[str, Any]) -> float:
+        """The probability of a uniformly random action, when `state_dict` gave this."""
+        return 0.0
+
+    @classmethod
     def for_run(
         cls,
         env: EnvBase,
@@ -133,8 +138,11 @@ class AlgorithmBase:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         raise NotImplementedError
 
-    def load_initial_state(self, state: dict[str, Any]) -> None:
-        """For `init_from`: take what another run's `state_dict` has learnt beside its agent."""
+    def load_initial_state(self, state: dict[str, Any], given: frozenset[str]) -> None:
+        """For `init_from`: take what another run's `state_dict` has learnt beside its agent.
+
+        The config keys that the user has `given`, such as "algo.alpha_init", win over it.
+        """
 
     def rank_state_dict(self) -> dict[str, Tensor]:
         """The tensors that belong to the running episodes of this rank's envs."""

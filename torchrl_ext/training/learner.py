@@ -129,7 +129,7 @@ class Learner:
             saving.restore(self, checkpoint)
         elif policy and initial:
             policy.start(algorithm.agent, f"The weights of {config.init_from} do not fit")
-            algorithm.load_initial_state(restored(initial["algorithm"]))
+            algorithm.load_initial_state(restored(initial["algorithm"]), config.given)
 
     def _begin_episodes(self, seed: int, checkpoint: dict[str, Any] | None) -> None:
         config, ranks, env = self.config, self.ranks, self.env

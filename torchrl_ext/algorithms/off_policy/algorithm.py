@@ -241,13 +241,13 @@ class OffPolicy(AlgorithmBase):
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.load_initial_state(state)
+        self.load_initial_state(state, frozenset())
         for name, optimizer in self.optimizers.items():
             optimizer.load_state_dict(state["optimizers"][name])
         self._total_frames, self._owed = state["frames"], state["owed"]
         self._explore()
 
-    def load_initial_state(self, state: dict[str, Any]) -> None:
+    def load_initial_state(self, state: dict[str, Any], given: frozenset[str]) -> None:
         for name, tensor in self._flat_weights().items():
             saved = state["weights"][name]
             if saved.shape != tensor.shape:

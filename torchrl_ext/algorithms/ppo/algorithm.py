@@ -141,7 +141,7 @@ class PPO(AlgorithmBase):
         for name, part in self._saved_parts().items():
             part.load_state_dict(state[name])
 
-    def load_initial_state(self, state: dict[str, Any]) -> None:
+    def load_initial_state(self, state: dict[str, Any], given: frozenset[str]) -> None:
         self._preparation.return_scale.load_state_dict(state["return_scale"])
 
     def rank_state_dict(self) -> dict[str, Tensor]:
