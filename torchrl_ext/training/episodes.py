@@ -15,6 +15,9 @@ from torchrl_ext.algorithms.returns import running_sums
 from torchrl_ext.devices import CPU
 from torchrl_ext.distributed.ranks import Ranks
 
+# The length so far of an episode that is not whole. No episode lasts until it is above 0.
+NOT_WHOLE = -(2.0**60)
+
 
 class Episodes:
     """Sums them up. `carried` has the return and the length so far of each env's episode."""
@@ -27,6 +30,10 @@ class Episodes:
     def use_graph(self, ranks: Ranks, fuse: bool | str, total_updates: int) -> None:
         """From now on, compute `totals` as a `BatchGraph`."""
         self._sum_up = BatchGraph(self._totals, {}, [self.carried], ranks, fuse, total_updates)
+
+    def skip_running(self) -> None:
+        """The episodes now running are not whole: leave them out of `totals`."""
+        self.carried[1] = NOT_WHOLE
 
     def advance(self, batch: TensorDictBase) -> tuple[Tensor, Tensor]:
         """The return and length so far as [2, envs, steps], and where episodes end."""
@@ -42,8 +49,9 @@ class Episodes:
         return running_sums(values, steps["done"], self.carried)
 
     def _totals(self, steps: Data) -> Tensor:
-        done = steps["done"]
-        return torch.cat([(self._sums(steps) * done).sum((1, 2)), done.sum()[None].float()])
+        sums = self._sums(steps)
+        whole = steps["done"] & (sums[1] > 0)
+        return torch.cat([(sums * whole).sum((1, 2)), whole.sum()[None].float()])
 
     def _totals_in_numpy(self, steps: Data) -> Tensor:
         """The same on the CPU. Each env's steps are split at its last end, which needs no scan."""
@@ -52,13 +60,15 @@ class Episodes:
         ended = done.any(1)
         closed = (count - done[:, ::-1].argmax(1)) * ended  # Steps of episodes that end here.
         is_closed = np.arange(count) < closed[:, None]
+        skipped = ended & (carried[1] < 0)
+        is_whole = is_closed & (np.arange(count) >= ((done.argmax(1) + 1) * skipped)[:, None])
         with np.errstate(all="ignore"):
-            returns, lengths = carried[:, ended].sum(1)
-            returns += reward[is_closed].sum()
+            returns, lengths = carried[:, ended & ~skipped].sum(1)
+            returns += reward[is_whole].sum()
             carried[:, ended] = 0
             carried[0] += np.where(is_closed, 0, reward).sum(1)
         carried[1] += count - closed
-        totals = returns, lengths + closed.sum(), np.count_nonzero(done)
+        totals = returns, lengths + np.count_nonzero(is_whole), np.count_nonzero(done & is_whole)
         return torch.from_numpy(np.array(totals, np.float32))
 
 
