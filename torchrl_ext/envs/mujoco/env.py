@@ -91,6 +91,8 @@ class MuJoCoEnv(EnvBase):
         self._rows, self._rows_before = self._first.clone(), self._first.clone()
         self.data, self.before = (Fields(physics, r) for r in (self._rows, self._rows_before))
         self.steps = torch.zeros(num_envs, 1, dtype=torch.int64, device="cpu")
+        self._clock = torch.zeros(num_envs, dtype=torch.int64, device="cpu")
+        self._diverged_at = torch.zeros_like(self._clock)
         seed = int(torch.randint(1 << 62, (), device="cpu"))
         self.generator = torch.Generator().manual_seed(seed)
         self._info_keys = list(info_keys)
@@ -123,6 +125,13 @@ class MuJoCoEnv(EnvBase):
     def age_episodes(self, shares: Tensor) -> None:
         self.steps.copy_(shares[:, None] * self.max_episode_steps)
 
+    def steps_to_divergence(self) -> Tensor:
+        """The step, counted from 1, at which each env first diverged, or 0 if it has not.
+
+        The count begins at a `reset()` without a mask. Episodes that end together do not clear it.
+        """
+        return self._diverged_at.clone()
+
     def physics_state(self) -> dict[str, Tensor]:
         """The worlds' rows under the names that checkpoints use. Loading writes into them."""
         return {"initial": self._first, "before": self._rows_before, "now": self._rows}
@@ -146,6 +155,9 @@ class MuJoCoEnv(EnvBase):
         self._rows.copy_(self._physics.apply(self._rows))
         self.steps += 1
         diverged = self._rows[:, FLAG] != 0
+        self._clock += 1
+        is_first = diverged & (self._diverged_at == 0)
+        self._diverged_at.copy_(torch.where(is_first, self._clock, self._diverged_at))
         reward, terminated = self.score(action)
         if not reward.shape == terminated.shape == self.batch_size:
             raise UsageError(
@@ -160,8 +172,11 @@ class MuJoCoEnv(EnvBase):
 
     def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
         mask = None if tensordict is None else tensordict.get("_reset", None)
-        mask = torch.ones_like(self.steps, dtype=torch.bool) if mask is None else mask.cpu()
-        mask, kept = mask.reshape(-1, 1), self._rows.clone()
+        if mask is None:
+            mask = torch.ones_like(self.steps, dtype=torch.bool)
+            self._clock.zero_()
+            self._diverged_at.zero_()
+        mask, kept = mask.cpu().reshape(-1, 1), self._rows.clone()
         self._rows.copy_(self._first)
         self.randomize()
         self._rows.copy_(torch.where(mask, self._rows, kept))
