@@ -22,7 +22,10 @@ class OffPolicyConfig:
         1.0, "Updates for each frame that a rank collects", above=0, high=1000
     )
     random_frames: int = key(
-        5000, "Random actions and no updates until then, over all ranks", low=0
+        5000,
+        "Frames before the first update, over all ranks. Actions are random until then, except "
+        "with init_from",
+        low=0,
     )
     buffer_frames: int = key(1_000_000, "The size of each rank's replay buffer", low=1)
     buffer_on_host: bool = key(False, "Keep the buffer in host memory, not on the device")

@@ -8,18 +8,20 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from torchrl_ext.config.run import Config
+
 
 class Logger:
     """Logs rows by their frames. With no name, it does nothing.
 
     Args:
-        name: The config's `logger`.
+        config: The run's, whose `logger` is used.
         run_dir: Where its files go.
         frames: Where the run begins. What was logged beyond that is run again.
     """
 
-    def __init__(self, name: str | None, run_dir: Path, frames: int) -> None:
-        self._name = name
+    def __init__(self, config: Config, run_dir: Path, frames: int) -> None:
+        self._name = name = config.logger
         self._board: Any = None
         self._wandb: Any = None
         with self._tolerating():

@@ -111,6 +111,7 @@ class OffPolicy(AlgorithmBase):
         self._targets = self._flat_targets()
         self.policy = Explorer(agent)
         self._total_frames, self._owed = 0, 0.0
+        self._head_start: int | None = None
         self._explore()
         frame, self._n_step = zero_frame(agent), None
         if config.n_step > 1:
@@ -159,9 +160,17 @@ class OffPolicy(AlgorithmBase):
     def group(self) -> int:
         return 1
 
-    def epsilon(self, frames: int) -> float:
-        """The probability of a random action, once `random_frames` are over."""
-        return 0.0
+    @classmethod
+    def epsilon(cls, config: Any, frames: int, head_start: int | None) -> float:
+        """The probability of a random action after so many frames of this run.
+
+        A run that starts from another has a `head_start`, in frames of the schedule.
+        """
+        return float(head_start is None and frames < config.random_frames)
+
+    def head_start(self, state: dict[str, Any], given: frozenset[str]) -> int:
+        """That of a run which starts from this state."""
+        return 0
 
     def keyed(
         self, network: Network, out_keys: list[str], then: Any = None, more: Sequence[str] = ()
@@ -238,30 +247,37 @@ class OffPolicy(AlgorithmBase):
             "optimizers": {name: each.state_dict() for name, each in self.optimizers.items()},
             "frames": self._total_frames,
             "owed": self._owed,
+            "head_start": self._head_start,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.load_initial_state(state, frozenset())
+        self._load_weights(state)
         for name, optimizer in self.optimizers.items():
             optimizer.load_state_dict(state["optimizers"][name])
         self._total_frames, self._owed = state["frames"], state["owed"]
+        self._head_start = state.get("head_start")
         self._explore()
 
     def load_initial_state(self, state: dict[str, Any], given: frozenset[str]) -> None:
-        for name, tensor in self._flat_weights().items():
-            saved = state["weights"][name]
-            if saved.shape != tensor.shape:
-                raise UsageError(
-                    f"The saved critics do not fit: {name} has {len(saved):,} weights there and "
-                    f"{len(tensor):,} here. Give them the same inputs and widths."
-                )
-            tensor.copy_(saved)
+        self._load_weights(state)
+        self._head_start = self.head_start(state, given)
+        self._explore()
 
     def rank_state_dict(self) -> dict[str, Tensor]:
         return {} if self._n_step is None else self._n_step.state_dict()
 
     def replay_buffers(self) -> dict[str, Replay]:
         return {"main": self.replay}
+
+    def _load_weights(self, state: dict[str, Any]) -> None:
+        for name, tensor in self._flat_weights().items():
+            saved = state["weights"][name]
+            if saved.shape != tensor.shape:
+                raise UsageError(
+                    f"The saved critics do not fit: {name} has {len(saved):,} weights there and "
+                    f"{len(tensor):,} here. Give them the same inputs, widths and algo.atoms."
+                )
+            tensor.copy_(saved)
 
     def _run_updates(self, count: int) -> list[Any]:
         """The means of their metrics."""
@@ -285,8 +301,7 @@ class OffPolicy(AlgorithmBase):
         return f"input_{self.agent.observations.names.index(name)}"
 
     def _explore(self) -> None:
-        random = self._total_frames < self.config.random_frames
-        self.policy.epsilon.fill_(1.0 if random else self.epsilon(self._total_frames))
+        self.policy.epsilon.fill_(self.epsilon(self.config, self._total_frames, self._head_start))
 
     def _tensors(self, names: Sequence[str]) -> list[Any]:
         """The trained parameters under these attributes of the loss, in a fixed order."""

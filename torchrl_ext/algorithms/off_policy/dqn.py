@@ -58,8 +58,31 @@ class DQN(OffPolicy):
             action_space="categorical",
         )
 
-    def epsilon(self, frames: int) -> float:
-        return 1 - (1 - self.config.epsilon_end) * min(1, frames / self.config.epsilon_frames)
+    @classmethod
+    def epsilon(cls, config: DQNConfig, frames: int, head_start: int | None) -> float:
+        if super().epsilon(config, frames, head_start):
+            return 1.0
+        progress = (frames + (head_start or 0)) / config.epsilon_frames
+        return 1 - (1 - config.epsilon_end) * min(1, progress)
+
+    @classmethod
+    def saved_epsilon(cls, config: DQNConfig, state: dict[str, Any]) -> float:
+        return cls.epsilon(config, state["frames"], state.get("head_start"))
+
+    def head_start(self, state: dict[str, Any], given: frozenset[str]) -> int:
+        """The whole schedule, unless one is given.
+
+        The source's own goes on where it was, as it comes with a config file that serves both runs.
+        """
+        length = self.config.epsilon_frames
+        if "algo.epsilon_frames" not in given:
+            return length
+        if state.get("epsilon_frames") == length:
+            return state["frames"] + (state["head_start"] or 0)
+        return 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"epsilon_frames": self.config.epsilon_frames}
 
     def learn_from(self, batch: TensorDictBase, progress: float) -> dict[str, Any]:
         return {**super().learn_from(batch, progress), "epsilon": float(self.policy.epsilon)}

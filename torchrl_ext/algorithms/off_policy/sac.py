@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, ClassVar
 
 import torch
@@ -45,6 +46,11 @@ class SAC(OffPolicy):
         )
         _ = loss.target_entropy  # It becomes a buffer when it is first read.
         return loss
+
+    def load_initial_state(self, state: dict[str, Any], given: frozenset[str]) -> None:
+        super().load_initial_state(state, given)
+        if "algo.alpha_init" in given:
+            self.loss.log_alpha.data.fill_(math.log(self.config.alpha_init))
 
     def learn(self) -> Tensor:
         with torch.enable_grad():
