@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
+import warnings
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from tensordict import TensorDictBase
@@ -13,6 +15,10 @@ from torchrl.envs import EnvBase
 from torchrl_ext.collectors.batch import find_non_finite
 from torchrl_ext.collectors.collector import SyncDataCollector
 from torchrl_ext.devices import Device
+from torchrl_ext.envs.extras import ACTION_MASKS
+from torchrl_ext.envs.from_config import drop_action_masks
+from torchrl_ext.envs.own_returns import track_own_returns
+from torchrl_ext.envs.spec_check import check_specs
 from torchrl_ext.envs.unwrapping import innermost
 from torchrl_ext.errors import RunError
 from torchrl_ext.fusion import SavedState, is_plain
@@ -20,12 +26,17 @@ from torchrl_ext.fusion import SavedState, is_plain
 # The policy is saved apart, specs are constant, and those numbers are copies of Python's.
 NOT_STATE = re.compile(r"^policy\.|\._specs\[|^followed_numbers\[")
 
+# Who has given each warning. While training's collector is open, evaluation's does not repeat it.
+_WARNED: WeakValueDictionary[str, ResumableCollector] = WeakValueDictionary()
+
 
 class ResumableCollector(SyncDataCollector):
     """The collector of the trainer. It can save a fused env, and raises on NaN instead of warning.
 
     A traced step rounds differently from a compiled one. So after `restart`, every step that counts
     runs as the compiled graph, and a resumed run is bit-equal to an unbroken one.
+
+    It has the env checked against its specs, and keeps its own rewards beside any scaled ones.
 
     Args:
         env: The envs.
@@ -49,6 +60,10 @@ class ResumableCollector(SyncDataCollector):
     ) -> None:
         self._policy_inputs = set(env.observation_spec.keys(True, True))
         self._policy_inputs &= set(getattr(policy, "observed_keys", self._policy_inputs))
+        if ACTION_MASKS not in self._policy_inputs:
+            drop_action_masks(env)
+        problems = track_own_returns(env)
+        check_specs(env)
         super().__init__(
             env,
             policy,
@@ -61,6 +76,10 @@ class ResumableCollector(SyncDataCollector):
             auto_register_policy_transforms=False,
             fuse=fuse,
         )
+        for problem in problems:
+            if problem not in _WARNED or _WARNED[problem].closed:
+                _WARNED[problem] = self
+                warnings.warn(f"torchrl_ext: {problem}", stacklevel=2)
 
     def restart(self, seed: int) -> None:
         """Begin new episodes in every env."""

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
 from torchrl_ext.envs.conversion import ActionEncoder, assemble, from_env, pick
+from torchrl_ext.envs.extras import ACTION_MASKS
 from torchrl_ext.envs.spaces import Entry, as_key, children, leaves_of
 from torchrl_ext.modules.agent import Agent
 from torchrl_ext.modules.inputs import observed_by
@@ -23,6 +24,7 @@ class DeployedPolicy(nn.Module):
 
     Attributes:
         entries: Where each observation that it reads lies in what the env gives, by name.
+        mask_size: The entries of the env's `action_masks()`, if it reads that too. Or else 0.
     """
 
     def __init__(self, agent: Agent, env: EnvBase) -> None:
@@ -32,14 +34,19 @@ class DeployedPolicy(nn.Module):
         self.entries = {
             name: observed[name].entry or Entry((), tuple(name.split(".")), None)
             for name in agent.acting_names
+            if name != ACTION_MASKS
         }
+        masked = ACTION_MASKS in agent.acting_names
+        self.mask_size = len(self.observations.raw[ACTION_MASKS]) if masked else 0
         self._spaces: Any = getattr(env, "spaces", None)
         own = [entry.key for entry in getattr(env, "action_entries", ())]
         adapted = own == list(map(as_key, agent.action_keys))
         self._encode = ActionEncoder(env.spaces[1], env.action_entries) if adapted else None
 
-    def forward(self, observation: Any, memory: Tensor | None = None) -> Any:
-        action, hidden_state = self.act(self.read(observation), memory)
+    def forward(
+        self, observation: Any, memory: Tensor | None = None, action_masks: Tensor | None = None
+    ) -> Any:
+        action, hidden_state = self.act(self.read(observation), memory, action_masks=action_masks)
         action = self.encoded(action)
         return action if hidden_state is None else (action, hidden_state)
 
@@ -55,10 +62,16 @@ class DeployedPolicy(nn.Module):
         }
 
     def act(
-        self, given: Mapping[str, Tensor], hidden_state: Tensor | None, sample: bool = False
+        self,
+        given: Mapping[str, Tensor],
+        hidden_state: Tensor | None,
+        sample: bool = False,
+        action_masks: Tensor | None = None,
     ) -> tuple[dict[Any, Tensor], Tensor | None]:
         """For a batch in any dtypes: each part of the action by its key, and the next state."""
         raw = {name: from_env(self.entries[name], x).to(torch.float32) for name, x in given.items()}
+        if action_masks is not None:
+            raw[ACTION_MASKS] = action_masks.to(torch.float32)
         outputs, hidden_state = self.actor(self.observations(raw), hidden_state)
         if self.observations.inputs.mask:
             outputs = self.head.masked(outputs, self.observations.allowed(raw))

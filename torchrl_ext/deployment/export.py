@@ -42,9 +42,10 @@ def _export(run: TrainedRun) -> ExportedProgram:
     inputs: list[Any] = [policy.example()]
     if (hidden_state := agent.initial_hidden_states(2).get("actor")) is not None:
         inputs.append(hidden_state)
-    batch = torch.export.Dim("batch")
-    shapes = tree_map(lambda value: None if value is None else {0: batch}, tuple(inputs))
-    program = torch.export.export(policy, tuple(inputs), dynamic_shapes=shapes)
+    named = {"action_masks": torch.ones(2, policy.mask_size) > 0} if policy.mask_size else {}
+    batch, examples = torch.export.Dim("batch"), (*inputs, *named.values())
+    shapes = tree_map(lambda value: None if value is None else {0: batch}, examples)
+    program = torch.export.export(policy, tuple(inputs), named, dynamic_shapes=shapes)
     # Before each cast, export asserts that the input has the example's dtype.
     graph, assertion = program.graph, torch.ops.aten._assert_tensor_metadata.default
     for node in graph.find_nodes(op="call_function", target=assertion):

@@ -36,21 +36,25 @@ class TrainedPolicy:
         self._policy = DeployedPolicy(self._agent, env)
         self._hidden_state: Tensor | None = None
 
-    def __call__(self, observation: Any, *, sample: bool = False) -> Any:
+    def __call__(self, observation: Any, *, sample: bool = False, action_masks: Any = None) -> Any:
         """The action, as the env takes it: in torch if the observation is, and else in NumPy.
 
         Args:
             observation: As the env gives it, or a batch of them as a vector env does.
             sample: Draw the action as training does, from torch's generator.
+            action_masks: What the env's `action_masks()` returns, or one for each env of a batch.
+                A policy that was trained with that method needs it.
 
         Raises:
-            UsageError: An entry is missing, has the wrong shape, or is not finite.
+            UsageError: An entry is missing, has the wrong shape, or is not finite. Or the masks
+                are missing, of the wrong size, or given to a policy that was trained without.
         """
         given = self._policy.read(observation)
         home = next((x.device for x in given.values() if isinstance(x, Tensor)), None)
         tensors, count = self._batch(given)
+        masks, state = self._masks(action_masks, count or 1), self._state(count or 1)
         with self._device.activate(), torch.no_grad():
-            parts, self._hidden_state = self._policy.act(tensors, self._state(count or 1), sample)
+            parts, self._hidden_state = self._policy.act(tensors, state, sample, masks)
         moved = {k: x.cpu().numpy() if home is None else x.to(home) for k, x in parts.items()}
         action = self._policy.encoded(moved)
         return action if count is not None else self._policy.single(take(action, 0))
@@ -74,6 +78,29 @@ class TrainedPolicy:
                 "Call policy.reset() first."
             )
         return self._hidden_state
+
+    def _masks(self, given: Any, count: int) -> Tensor | None:
+        size = self._policy.mask_size
+        if given is None and not size:
+            return None
+        if given is None:
+            raise UsageError(
+                "This policy was trained with the env's action_masks(). Call it as "
+                "policy(observation, action_masks=env.get_wrapper_attr('action_masks')()), or for "
+                "a vector env with action_masks=envs.call('action_masks')."
+            )
+        if not size:
+            raise UsageError(
+                "This policy was trained without the env's action_masks(). Leave action_masks out."
+            )
+        if not isinstance(given, Tensor):
+            given = torch.tensor(as_array(given, "action_masks") != 0)
+        if given.numel() != count * size or (count > 1 and len(given) != count):
+            raise UsageError(
+                f"action_masks has the shape {tuple(given.shape)}. The policy takes {size} entries "
+                f"for each observation, and was given {count}."
+            )
+        return (given != 0).reshape(count, size).to(self._device.torch)
 
     def _batch(self, given: dict[str, Any]) -> tuple[dict[str, Tensor], int | None]:
         """The entries as a batch on the device, and its size if they came as one."""

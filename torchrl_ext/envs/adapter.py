@@ -18,6 +18,7 @@ from torchrl_ext.devices import CPU, Device
 from torchrl_ext.envs import infos, state
 from torchrl_ext.envs import spaces as specs
 from torchrl_ext.envs.conversion import ActionEncoder, as_array, fitted, from_env, pick
+from torchrl_ext.envs.extras import Extra
 from torchrl_ext.envs.infos import InfoKeys
 from torchrl_ext.envs.spaces import Entry, Key, as_key
 from torchrl_ext.envs.unwrapping import overrides
@@ -47,6 +48,7 @@ class Adapter(EnvBase):
     Attributes:
         observation_entries: The arrays of an observation.
         action_entries: The arrays of an action.
+        extras: What fills in each further observation that the trainer has asked for, by name.
         fixed_home: The only device on which the simulator can run, if it has no choice.
     """
 
@@ -77,6 +79,7 @@ class Adapter(EnvBase):
         # Where the simulator has already begun the next episode, and what it showed of it.
         self._ahead = self.view(torch.zeros(num_envs, dtype=torch.bool, device=self.home.torch))
         self._starts: Columns = {}
+        self.extras: dict[str, Extra] = {}
         self._seeds: list[int | None] = [None] * num_envs
         self.is_closed = False
 
@@ -113,6 +116,31 @@ class Adapter(EnvBase):
     def track_starts(self) -> bool:
         """Before the first step: give the observation "is_init". Says whether it can."""
         return False
+
+    def track_masks(self) -> None:
+        """Before the first step: give the extra `ACTION_MASKS`, if the simulator has such masks."""
+
+    def track_own_returns(self) -> list[str]:
+        """Before the first step: give `OWN_REWARD` and `OWN_DONE` where they differ from a step's.
+
+        Returns a warning for each way in which returns will still not be the env's own.
+        """
+        return []
+
+    def set_extra(self, name: str, extra: Extra | None) -> None:
+        """Add an observation, or with None take it away."""
+        spec = self.observation_spec.clone()
+        if extra is not None:
+            self.extras[name], spec[name] = extra, extra.spec(len(self._seeds), self.device)
+            self._observed[name,] = self.view(self._zeros(spec)[name,])
+        elif name in self.extras:
+            del self.extras[name], spec[name], self._observed[name,]
+        else:
+            return
+        self.observation_spec, self._starts = spec, {}
+
+    def extra_sizes(self) -> dict[str, tuple[int, torch.dtype]]:
+        return {name: (extra.size, extra.dtype) for name, extra in self.extras.items()}
 
     def keep_log_totals(self) -> None:
         """From now on, sum up what the simulator logs, for `take_log_totals`."""
@@ -210,6 +238,9 @@ class Adapter(EnvBase):
             self._ahead[:] = False
         self.store_outcome(self.advance(action), out)
         out["done",][:] = out["terminated",] | out["truncated",]
+        for name, extra in self.extras.items():
+            flags = out["terminated",][:, 0], out["truncated",][:, 0]
+            extra.after_step(self._observed[name,], *flags)
         for key, column in self._observed.items():
             out[key][:] = column
 
@@ -221,7 +252,7 @@ class Adapter(EnvBase):
 
     def reset_into(self, mask: Any, out: Columns) -> None:
         """Reset the envs in the mask, and fill in the observations of all."""
-        mask = self.take_starts(mask)
+        begun, mask = mask, self.take_starts(mask)
         if mask.any():
             seeds = self._seeds
             if seeds.count(None) < len(seeds):
@@ -229,12 +260,16 @@ class Adapter(EnvBase):
                 seeds = [seed if due else None for seed, due in pairs]
                 self._seeds = [None if due else seed for seed, due in pairs]
             self.restart(mask, seeds)
+        for name, extra in self.extras.items():
+            extra.after_reset(self._observed[name,], begun)
         for key, column in out.items():
             column[:] = self._observed.get(key, False)
 
     def seed_each(self, seeds: list[int | None]) -> None:
         """Give each env the seed for its next reset."""
         self._seeds, self._ahead[:] = seeds, False
+        for extra in self.extras.values():
+            extra.before_seeding()
 
     def close(self, *, raise_if_closed: bool = True) -> None:
         if not self.is_closed:

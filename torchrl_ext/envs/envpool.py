@@ -9,10 +9,12 @@ from typing import Any
 
 import envpool
 import numpy as np
+import torch
 from torchrl.envs import EnvBase
 
 from torchrl_ext.devices import Device
 from torchrl_ext.envs.adapter import ArrayAdapter
+from torchrl_ext.envs.extras import OWN_REWARD, Extra, one_life
 from torchrl_ext.envs.infos import InfoKeys
 from torchrl_ext.errors import UsageError, nearest
 
@@ -41,6 +43,8 @@ class EnvPoolEnv(ArrayAdapter):
             given = {self._action_name: given, "players.env_id": self._ids}
         observation, reward, terminated, truncated, info = self.pool.step(given)
         self.store(observation, info)
+        if OWN_REWARD in self.extras:
+            self._observed[OWN_REWARD,][:, 0] = info["reward"]
         return reward, terminated, truncated
 
     def restart(self, mask: np.ndarray, seeds: list[int | None]) -> None:
@@ -48,6 +52,15 @@ class EnvPoolEnv(ArrayAdapter):
             self._reseed(seeds)
         observation, info = self.pool.reset(np.flatnonzero(mask).astype(np.int32))
         self.store(observation, _spread(info, mask) if self.info_shapes else {}, mask)
+
+    def track_own_returns(self) -> list[str]:
+        """A reset that is asked for begins a new game, so with `episodic_life` none is whole."""
+        config, problems = self.pool.config, []
+        if config.get("reward_clip"):
+            self.set_extra(OWN_REWARD, Extra(1, torch.float32))
+        if config.get("episodic_life"):
+            problems.append(one_life("EnvPool's episodic_life"))
+        return problems
 
     def is_unguarded(self) -> bool:
         return self._is_unpatched

@@ -8,6 +8,7 @@ from torchrl_ext.config.run import EnvConfig
 from torchrl_ext.devices import Device
 from torchrl_ext.envs import factory, registry
 from torchrl_ext.envs.adapter import Adapter
+from torchrl_ext.envs.extras import ACTION_MASKS, refresh_specs
 from torchrl_ext.envs.unwrapping import innermost
 from torchrl_ext.envs.workers import spawn
 
@@ -43,7 +44,18 @@ def build_env(
     env = registry.build(config.name, num_envs, home, seed, kwargs, num_workers, start_workers)
     if isinstance(base := innermost(env), Adapter):
         base.keep_log_totals()
+        base.track_masks()
+        if base.extras:
+            refresh_specs(env)
     return env
+
+
+def drop_action_masks(env: EnvBase) -> None:
+    """For a policy that reads none: the env's `action_masks()` is then never called."""
+    base = innermost(env)
+    if isinstance(base, Adapter) and ACTION_MASKS in base.extras:
+        base.set_extra(ACTION_MASKS, None)
+        refresh_specs(env)
 
 
 def with_episode_starts(env: EnvBase) -> EnvBase:

@@ -25,6 +25,7 @@ from torchrl_ext.devices import CPU, Device
 from torchrl_ext.devices.resolve import hidden_cards
 from torchrl_ext.envs.adapter import ArrayAdapter, Columns
 from torchrl_ext.envs.conversion import take
+from torchrl_ext.envs.extras import Extra
 from torchrl_ext.errors import Lost, RunError, UsageError
 from torchrl_ext.seeds import seed_everything
 
@@ -77,8 +78,27 @@ class DividedEnv(ArrayAdapter):
     def age_episodes(self, shares: Any) -> None:
         self._ask([("age_episodes", shares[rows].clone()) for rows in self._rows])
 
+    def track_masks(self) -> None:
+        self._change_extras("track_masks")
+
+    def track_own_returns(self) -> list[str]:
+        return self._change_extras("track_own_returns")
+
+    def set_extra(self, name: str, extra: Extra | None) -> None:
+        self._change_extras("set_extra", name, extra)
+
     def release(self) -> None:
         _dismiss(self._workers)
+
+    def _change_extras(self, *message: Any) -> Any:
+        """The workers fill them in. Here each needs only its column."""
+        reply = self._ask([message] * len(self._rows))[0]
+        sizes, *others = self._ask([("extra_sizes",)] * len(self._rows))
+        if any(each != sizes for each in others):
+            raise UsageError("The workers' envs differ in their wrappers. Make them all alike.")
+        for name in self.extras | sizes:
+            super().set_extra(name, Extra(*sizes[name]) if name in sizes else None)
+        return reply
 
     def _fill(self, messages: list[Any], out: Columns) -> None:
         for rows, reply in zip(self._rows, self._ask(messages), strict=True):
@@ -141,8 +161,7 @@ def serve(line: Connection) -> None:
 
 
 def _answer(line: Connection, env: ArrayAdapter) -> None:
-    stepped = {key: tensor.numpy() for key, tensor in env.columns(reward=True).items()}
-    begun = {key: tensor.numpy() for key, tensor in env.columns(reward=False).items()}
+    stepped, begun = _arrays(env, reward=True), _arrays(env, reward=False)
     reply: Any = (*env.spaces, env.info_shapes, env.leave_out)
     while True:
         try:
@@ -165,6 +184,12 @@ def _answer(line: Connection, env: ArrayAdapter) -> None:
                 reply = getattr(env, request)(*arguments)
             except UsageError as error:
                 reply = _Refusal(str(error))
+            if request == "extra_sizes":  # It follows each change of the columns.
+                stepped, begun = _arrays(env, reward=True), _arrays(env, reward=False)
+
+
+def _arrays(env: ArrayAdapter, reward: bool) -> Columns:
+    return {key: tensor.numpy() for key, tensor in env.columns(reward=reward).items()}
 
 
 def spawn(count: int) -> list[Worker]:

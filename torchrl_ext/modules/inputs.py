@@ -10,11 +10,12 @@ from torchrl.data import Bounded, Categorical, MultiCategorical, NonTensor
 from torchrl.envs import EnvBase
 
 from torchrl_ext.config.model import ModelConfig
+from torchrl_ext.envs.extras import ACTION_MASKS, EXTRAS
 from torchrl_ext.errors import UsageError, nearest
 from torchrl_ext.modules.images import guess_layout, uint8_layout
 
-# What TorchRL's transforms add for the record. A policy sees them only if asked to.
-BOOKKEEPING = {"step_count", "episode_reward", "is_init", "traj_count"}
+# What TorchRL's transforms and the trainer add for the record. A policy sees them only if asked to.
+BOOKKEEPING = {"step_count", "episode_reward", "is_init", "traj_count", *EXTRAS}
 INFO = ("info.", "has_info.")
 MOST_PEAK = 2**16  # An image whose bounds are wider is taken to have none.
 
@@ -148,6 +149,8 @@ def choose_inputs(
 
 
 def _encoding(name: str, observed: Observed, config: ModelConfig, guess: bool) -> Encoding:
+    if name == ACTION_MASKS:
+        return Encoding()
     shape, dtype = tuple(observed.spec.shape[1:]), observed.spec.dtype
     normalized = config.normalize_observations
     flat = Encoding(options=observed.options, normalized=normalized and not observed.options)
@@ -182,7 +185,7 @@ def _stated_layout(name: str, observed: Observed, config: ModelConfig) -> str | 
 
 
 def _mask_names(observed: dict[str, Observed], word: str | None) -> list[str]:
-    """The default name is looked for in any group, and need not be there."""
+    """The default name is looked for in any group. Without it, the env's method serves, if any."""
     if word != ModelConfig().action_mask:
         return _select([] if word is None else [word], observed, "model.action_mask")
     found = [
@@ -194,7 +197,7 @@ def _mask_names(observed: dict[str, Observed], word: str | None) -> list[str]:
     groups = {name.partition(str(word))[0] for name in found}
     if len(groups) > 1:
         raise UsageError(f"The env has several masks: {found}. Name one with model.action_mask.")
-    return found
+    return [ACTION_MASKS] if not found and ACTION_MASKS in observed else found
 
 
 def _select(wanted: list[str] | None, observed: dict[str, Observed], setting: str) -> list[str]:

@@ -14,6 +14,7 @@ from torchrl_ext.algorithms.minibatches import Data
 from torchrl_ext.algorithms.returns import running_sums
 from torchrl_ext.devices import CPU
 from torchrl_ext.distributed.ranks import Ranks
+from torchrl_ext.envs.extras import OWN_DONE, OWN_REWARD
 
 # The length so far of an episode that is not whole. No episode lasts until it is above 0.
 NOT_WHOLE = -(2.0**60)
@@ -73,4 +74,6 @@ class Episodes:
 
 
 def _read(batch: TensorDictBase) -> Data:
-    return {name: batch.get(("next", name)).reshape(batch.shape) for name in ("reward", "done")}
+    """The env's own rewards and ends, where a wrapper gives others to learn from."""
+    after, own = batch.get("next"), {"reward": OWN_REWARD, "done": OWN_DONE}
+    return {name: after.get(key, after.get(name)).reshape(batch.shape) for name, key in own.items()}

@@ -19,7 +19,10 @@ from torchrl_ext.devices import Device
 from torchrl_ext.envs import infos
 from torchrl_ext.envs.adapter import ArrayAdapter, Columns, described
 from torchrl_ext.envs.conversion import as_array, fitted, from_env, pick, take
+from torchrl_ext.envs.extras import ACTION_MASKS
 from torchrl_ext.envs.first_lengths import no_time_limit
+from torchrl_ext.envs.gym import own_returns
+from torchrl_ext.envs.gym.masks import ask_singles, find_masks
 from torchrl_ext.envs.gym.provenance import is_gymnasiums_own
 from torchrl_ext.envs.infos import InfoKeys
 from torchrl_ext.envs.state import layers
@@ -90,6 +93,12 @@ class GymnasiumEnv(ArrayAdapter):
                 raise no_time_limit(env.unwrapped)
             for limit in limits:
                 limit._elapsed_steps = int(share * limit._max_episode_steps)
+
+    def track_masks(self) -> None:
+        self.set_extra(ACTION_MASKS, find_masks(self.action_entries, ask_singles(self.envs)))
+
+    def track_own_returns(self) -> list[str]:
+        return own_returns.track(self, self.envs)
 
     def is_unguarded(self) -> bool:
         """To look at many envs at each batch would cost more than it saves."""

@@ -16,6 +16,9 @@ from gymnasium.wrappers import vector as wrappers
 from torchrl_ext.devices import Device
 from torchrl_ext.envs.adapter import ArrayAdapter, first_seed
 from torchrl_ext.envs.conversion import assemble, pick, take
+from torchrl_ext.envs.extras import ACTION_MASKS
+from torchrl_ext.envs.gym import own_returns
+from torchrl_ext.envs.gym.masks import Masks, ask_vector, find_masks
 from torchrl_ext.envs.gym.single import name_old_api, reset
 from torchrl_ext.envs.infos import InfoKeys
 from torchrl_ext.envs.state import layers, load_layers, save_layers, set_on_layers
@@ -93,6 +96,18 @@ class GymnasiumVectorEnv(ArrayAdapter):
             observation, info = reset(self.env, seed=seed, options=options)
         self.store(take(observation, mask), info, mask)
 
+    def track_masks(self) -> None:
+        masks = find_masks(self.action_entries, ask_vector(self.env), self._same_step)
+        self.set_extra(ACTION_MASKS, masks)
+
+    def track_own_returns(self) -> list[str]:
+        base = self._base_env
+        problems = own_returns.track(self, getattr(base, "envs", []), self.env)
+        if isinstance(base, AsyncVectorEnv):
+            printed = "".join(base.call("__str__"))
+            problems += own_returns.unreachable(printed, "inside an AsyncVectorEnv")
+        return problems
+
     def simulators(self) -> list[Any]:
         return [self.env]
 
@@ -149,7 +164,8 @@ class GymnasiumVectorEnv(ArrayAdapter):
         if not (self._same_step and isinstance(base, SyncVectorEnv)):
             yield
             return
-        envs, base.envs = base.envs, list(map(_CopiesEnds, base.envs))
+        envs, masks = base.envs, self.extras.get(ACTION_MASKS)
+        base.envs = [_CopiesEnds(env, i, masks) for i, env in enumerate(envs)]
         try:
             yield
         finally:
@@ -177,9 +193,18 @@ class GymnasiumVectorEnv(ArrayAdapter):
 
 
 class _CopiesEnds(gymnasium.Wrapper):
+    def __init__(self, env: Any, index: int, masks: object) -> None:
+        super().__init__(env)
+        self._index, self._masks = index, masks
+
     def step(self, action: Any) -> Any:
         result = self.env.step(action)
-        return copy.deepcopy(result) if len(result) == 5 and (result[2] or result[3]) else result
+        if len(result) != 5 or not (result[2] or result[3]):
+            return result
+        result = copy.deepcopy(result)
+        if isinstance(self._masks, Masks) and not result[2]:
+            self._masks.keep_final(self._index)
+        return result
 
 
 def _honours_masks(env: Any) -> bool:
