@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import statistics
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -135,14 +136,32 @@ class PPO(AlgorithmBase):
         return len(self.optimizer.weights)
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: part.state_dict() for name, part in self._saved_parts().items()}
+        state = {name: part.state_dict() for name, part in self._saved_parts().items()}
+        return state | {"gamma": self.config.gamma}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, part in self._saved_parts().items():
             part.load_state_dict(state[name])
 
     def load_initial_state(self, state: dict[str, Any], given: frozenset[str]) -> None:
-        self._preparation.return_scale.load_state_dict(state["return_scale"])
+        """The scale of rewards carries over, as the critic's values are in its units.
+
+        It is that of a discounted return, so under another discount it is measured anew.
+        """
+        config, saved = self.config, state["return_scale"]
+        was_scaled = bool(saved["_extra_state"][0])  # How many returns it has seen.
+        same_gamma = (
+            state["gamma"] == config.gamma if "gamma" in state else "algo.gamma" not in given
+        )
+        if config.normalize_rewards and same_gamma:
+            self._preparation.return_scale.load_state_dict(saved)
+        if was_scaled != config.normalize_rewards and self.ranks.rank == 0:
+            warnings.warn(
+                "torchrl_ext: the critic of init_from has learnt with algo.normalize_rewards="
+                f"{str(was_scaled).lower()}, so its values are in other units until it has learnt "
+                "anew. Set that to keep them.",
+                stacklevel=2,
+            )
 
     def rank_state_dict(self) -> dict[str, Tensor]:
         return self._preparation.carried
