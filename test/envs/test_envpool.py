@@ -5,6 +5,9 @@ import torch
 from support.contract import Contract, classic
 
 from torchrl_ext import SyncDataCollector, make_env, train, wrap_env
+from torchrl_ext.collectors.resumable import ResumableCollector
+from torchrl_ext.devices import CPU
+from torchrl_ext.training.episodes import Episodes
 
 pytestmark = [pytest.mark.extra("envpool"), pytest.mark.filterwarnings("error:torchrl_ext")]
 
@@ -81,6 +84,26 @@ def test_the_atari_preset_trains_on_images(tmp_path):
     summary = train("ppo/atari", {**small, "eval": {"episodes": 2, "max_steps": 20}})
     assert (summary["collector_path"], summary["eval_length"]) == ("split", 20)
     assert make_env("envpool:Breakout-v5").reset()["observation"].dtype is torch.uint8
+
+
+def test_returns_are_of_the_scores_that_a_pool_clips():
+    def collect(**options):
+        with closing(make_env("envpool:SpaceInvaders-v5", 2, seed=0, **options)) as env:
+            collector = ResumableCollector(env, None, CPU, 300, True)
+            collector.restart(0)
+            batch = collector.rollout()
+            return batch["next", "reward"].max(), Episodes(2, CPU.torch).advance(batch)[0]
+
+    most, sums = collect()
+    for workers in (0, 2):
+        clipped, own = collect(reward_clip=True, num_workers=workers)
+        assert most > clipped == 1 and torch.equal(own, sums)
+
+
+def test_episodes_of_one_life_are_named():
+    env = make_env("envpool:Breakout-v5", episodic_life=True)
+    with pytest.warns(UserWarning, match="episodic_life .* not of a whole game"):
+        ResumableCollector(env, None, CPU, 2, False, total_frames=2).shutdown()
 
 
 def test_mistakes_are_named():

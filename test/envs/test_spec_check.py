@@ -5,7 +5,7 @@ import torch
 from support.runs import run, weights
 from tensordict import TensorDict
 from torchrl.data import Bounded, Composite, Unbounded
-from torchrl.envs import EnvBase, ObservationNorm, Transform, TransformedEnv
+from torchrl.envs import EnvBase, ObservationNorm, SerialEnv, Transform, TransformedEnv
 
 from torchrl_ext import UsageError, make_env
 from torchrl_ext.collectors import resumable
@@ -90,6 +90,26 @@ def test_it_is_named_before_a_transform_fails_on_it():
 
     with pytest.raises(UsageError, match="The _step of Drift gives 'place' the shape"):
         run(scaled)
+
+
+def test_the_envs_of_a_serial_env_are_checked():
+    class Single(EnvBase):
+        def __init__(self):
+            super().__init__()
+            self.observation_spec = Composite(place=Unbounded((2,)))
+            self.action_spec, self.reward_spec = Bounded(-1.0, 1.0, (1,)), Unbounded((1,))
+
+        def _set_seed(self, seed):
+            pass
+
+        def _reset(self, tensordict=None):
+            return TensorDict(place=torch.zeros(2))
+
+        def _step(self, tensordict):
+            return TensorDict(place=torch.ones(1), reward=torch.ones(1))
+
+    with pytest.raises(UsageError, match=r"The _step of Single gives 'place' the shape \(1,\)"):
+        run(lambda num_envs, device: SerialEnv(num_envs, Single))
 
 
 def test_a_transform_that_leaves_the_spec_behind_is_named():

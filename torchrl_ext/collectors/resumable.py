@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 import warnings
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 from tensordict import TensorDictBase
@@ -26,8 +25,7 @@ from torchrl_ext.fusion import SavedState, is_plain
 # The policy is saved apart, specs are constant, and those numbers are copies of Python's.
 NOT_STATE = re.compile(r"^policy\.|\._specs\[|^followed_numbers\[")
 
-# Who has given each warning. While training's collector is open, evaluation's does not repeat it.
-_WARNED: WeakValueDictionary[str, ResumableCollector] = WeakValueDictionary()
+_WARNED: set[str] = set()  # Each run gives its warnings, and no evaluation repeats one.
 
 
 class ResumableCollector(SyncDataCollector):
@@ -77,8 +75,8 @@ class ResumableCollector(SyncDataCollector):
             fuse=fuse,
         )
         for problem in problems:
-            if problem not in _WARNED or _WARNED[problem].closed:
-                _WARNED[problem] = self
+            if total_frames > 0 or problem not in _WARNED:
+                _WARNED.add(problem)
                 warnings.warn(f"torchrl_ext: {problem}", stacklevel=2)
 
     def restart(self, seed: int) -> None:

@@ -47,7 +47,7 @@ def refresh_specs(env: EnvBase) -> None:
 def out_of_reach(scaler: str, where: str) -> str:
     return (
         f"episode_return and eval_return are of scaled rewards, as {scaler} lies {where}, where "
-        "the env's own cannot be read. Move the scaling to the outside of the batch of envs."
+        "the env's own cannot be read. Apply it last, to the whole batch of envs."
     )
 
 

@@ -9,7 +9,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import Composite, NonTensor
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, SerialEnv
 
 from torchrl_ext.envs.spaces import FLAGS, Key, as_key
 from torchrl_ext.envs.unwrapping import innermost, overrides, transforms_of
@@ -24,6 +24,11 @@ def check_specs(env: EnvBase) -> None:
     It reads no values and takes no steps of its own. A fused step runs it only while it is traced.
     """
     base = innermost(env)
+    if type(base) is SerialEnv:
+        if base.is_closed:
+            base.start()  # As its first reset would.
+        for member in base._envs:
+            check_specs(member)
     methods = type(base)._reset, type(base)._step
     is_users = not all(method.__module__.startswith(_OURS) for method in methods)
     if is_users and base is not env:

@@ -148,6 +148,16 @@ def choose_inputs(
     return Inputs(actor, critic, mask, encodings)
 
 
+def with_action_masks(inputs: Inputs, env: EnvBase, config: ModelConfig) -> Inputs:
+    """For a new run from weights that were learnt unmasked. The env's method needs no weights."""
+    if inputs.mask or ACTION_MASKS not in env.observation_spec:
+        return inputs
+    if _mask_names(observed_by(env), config.action_mask) != [ACTION_MASKS]:
+        return inputs
+    encodings = inputs.encodings | {ACTION_MASKS: Encoding()}
+    return inputs._replace(mask=[ACTION_MASKS], encodings=encodings)
+
+
 def _encoding(name: str, observed: Observed, config: ModelConfig, guess: bool) -> Encoding:
     if name == ACTION_MASKS:
         return Encoding()

@@ -14,10 +14,12 @@ from support.runs import exported, rows, run, weights
 from torchrl.envs import StepCounter, TransformedEnv
 
 from torchrl_ext import UsageError, load_policy, make_env, wrap_env
+from torchrl_ext.config.model import ModelConfig
 from torchrl_ext.deployment.export import export_policy
 from torchrl_ext.deployment.trained_run import TrainedRun
 from torchrl_ext.envs.extras import ACTION_MASKS
 from torchrl_ext.envs.gym.single import GymnasiumEnv
+from torchrl_ext.modules.inputs import choose_inputs, observed_by, with_action_masks
 
 FORKED = partial(AsyncVectorEnv, context="fork")
 SPACES = {
@@ -174,6 +176,15 @@ def test_a_run_that_began_unmasked_goes_on_so(algo, monkeypatch):
 def test_the_mask_adds_no_weights():
     masked, plain = (weights(run(env)) for env in (MaskedLocks, Locks))
     assert {k: v.shape for k, v in masked.items()} == {k: v.shape for k, v in plain.items()}
+
+
+def test_inputs_of_unmasked_weights_can_gain_the_mask():
+    plain, masked = wrap_env(Locks()), wrap_env(MaskedLocks())
+    masked.track_masks()
+    before, wanted = (choose_inputs(observed_by(x), ModelConfig(), True) for x in (plain, masked))
+    assert with_action_masks(before, masked, ModelConfig()) == wanted != before
+    assert with_action_masks(before, masked, ModelConfig(action_mask=None)) == before
+    assert with_action_masks(before, plain, ModelConfig()) == before
 
 
 def test_a_loaded_policy_takes_the_masks():

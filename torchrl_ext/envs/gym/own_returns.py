@@ -116,6 +116,10 @@ class _Rewards(Extra):
             for i in np.flatnonzero(rows):
                 self._taps[i].tapped_reward = 0.0
 
+    def before_seeding(self) -> None:
+        for tap in self._taps:
+            tap.tapped_reward = 0.0
+
 
 class _Games(Extra):
     def __init__(self, envs: list[Any]) -> None:
@@ -131,6 +135,8 @@ class _Games(Extra):
         """The wrapper would go on with the game that an earlier evaluation left unfinished."""
         for wrapper in filter(None, self._wrappers):
             wrapper.was_real_done = True
+        for tap in self._taps:
+            tap.tapped_end = False
 
 
 class _VectorTap(vector.VectorWrapper):
