@@ -54,6 +54,7 @@ def _isolated(tmp_path_factory):
         )
         for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
             patch.setenv(name, os.path.join(os.environ["TORCHRL_EXT_CACHE"], name))
+        patch.setenv("XDG_STATE_HOME", str(shared / "state"))  # For the key that signs runs.
         patch.setenv("OMP_NUM_THREADS", "1")
         patch.setenv("PYTHONPATH", str(STARTUP), prepend=os.pathsep)
         # A batched env raises torch's threads to this whenever it is freed, which changes rounding.

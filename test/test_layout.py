@@ -28,6 +28,7 @@ fusion distributed
 devices
 config
 functions upstream lazy scan seeds console switches plan_log
+scripts
 errors
 """
 STAGES = """

@@ -7,14 +7,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torchrl_ext.config.loading import load_config
 from torchrl_ext.config.run import Config
 from torchrl_ext.config.sweep import load_sweep
 from torchrl_ext.console import forgiving_output
 from torchrl_ext.errors import UsageError
+from torchrl_ext.runs.launch_config import load_launch
 
 if TYPE_CHECKING:
     import torch
@@ -29,6 +30,7 @@ def train(
     overrides: Mapping[str, Any] | None = None,
     *,
     callbacks: Sequence[Callable[[Iteration], object]] = (),
+    trust: bool = False,
 ) -> dict[str, Any]:
     """Train, evaluate, and write the run directory. A `run_dir` that holds this run is resumed.
 
@@ -41,6 +43,7 @@ def train(
         callbacks: Each is called with an `Iteration` after each update, on every rank. Checkpoints
             hold the `state_dict()` of any that has one, for its `load_state_dict`. If one raises,
             the run saves and then raises that error.
+        trust: Let a run from elsewhere, to resume or to start from, import the code that it names.
 
     Returns:
         What `summary.json` holds.
@@ -57,7 +60,7 @@ def train(
     """
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise UsageError("callbacks is a list of functions, or of objects that can be called.")
-    config = load_config(source, (overrides or {}).items())
+    config = load_launch(source, (overrides or {}).items(), trust)
     config.callbacks = tuple(callbacks)
     return launch(config)
 
@@ -66,6 +69,8 @@ def load_policy(
     source: str | os.PathLike[str],
     device: str | torch.device | Device = "cpu",
     overrides: Mapping[str, Any] | None = None,
+    *,
+    trust: bool = False,
 ) -> TrainedPolicy:
     """A trained policy, to call with the env's raw observations. No simulator is built.
 
@@ -73,9 +78,10 @@ def load_policy(
         source: A run directory, for its newest checkpoint, or one checkpoint such as `best.pt`.
         device: Where the policy runs.
         overrides: Config keys, such as a "model.factory" that has moved.
+        trust: Let a run from elsewhere import the code that it names.
 
     Raises:
-        UsageError: There is no such run or checkpoint, or it is damaged.
+        UsageError: There is no such run or checkpoint, it is damaged, or it needs `trust`.
 
     Examples:
         >>> from torchrl_ext import load_policy, train
@@ -90,16 +96,19 @@ def load_policy(
     from torchrl_ext.seeds import keeping_generators
 
     with keeping_generators(), cpu_by_default():
-        run = TrainedRun(Path(source), (overrides or {}).items())
+        run = TrainedRun(Path(source), (overrides or {}).items(), trust)
         return TrainedPolicy(run, resolve_device(device))
 
 
 @forgiving_output()
-def tune(sweep: str | os.PathLike[str] | Mapping[str, Any]) -> list[dict[str, Any]]:
+def tune(
+    sweep: str | os.PathLike[str] | Mapping[str, Any], *, trust: bool = False
+) -> list[dict[str, Any]]:
     """Run a sweep on Ray Tune. A `run_dir` that holds this sweep is resumed.
 
     Args:
         sweep: The path of a sweep's YAML file, or the same keys as a mapping.
+        trust: Let a run from elsewhere, which trials start from, import the code that it names.
 
     Returns:
         The trials, best first. Each has "trial", "status", "eval_return", "episode_return",
@@ -117,7 +126,7 @@ def tune(sweep: str | os.PathLike[str] | Mapping[str, Any]) -> list[dict[str, An
         >>> sorted(trial["settings"]["algo.lr"] for trial in trials)
         [0.0001, 0.001]
     """
-    plan = load_sweep(sweep)
+    plan = load_sweep(sweep, partial(load_launch, trust=trust))
     from torchrl_ext.cluster import tuning
 
     return tuning.run(plan)

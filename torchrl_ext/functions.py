@@ -1,4 +1,7 @@
-"""The user's own functions, named as MODULE_OR_FILE:FUNCTION."""
+"""The user's own functions, named as MODULE_OR_FILE:FUNCTION.
+
+The name of one from a training script can end in " with (CONSTANTS)": see `scripts`.
+"""
 
 from __future__ import annotations
 
@@ -9,17 +12,28 @@ import importlib.util
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
 from torchrl_ext.errors import UsageError, expand, nearest
+from torchrl_ext.scripts import GUARD, PRELUDE, Script
 
 GIVEN: dict[str, Callable[..., Any]] = {}
 _FILES: set[str] = set()  # The modules that were loaded from a path.
 _NAME = re.compile(r"(.+?):([\w.<>]+)(\(.*\))?", re.DOTALL)
+_WITH = " with ("
+# A module or a file in a name: at its start, or in an argument that is a function itself.
+SOURCE = re.compile(
+    r"""(?P<lead>^(?:py:|gym:)?|load\(['"])(?P<source>(?!py:|gym:).+?)"""
+    r""":(?=(?P<name>[\w<>-]+)[\w.<>/-]*(?:$|\(|['"]\)| with \())""",
+    re.IGNORECASE,
+)
+_importing: ContextVar[str | None] = ContextVar("importing", default=None)
 
 
 def name_function(function: Callable[..., Any], label: str = "") -> str:
@@ -51,12 +65,17 @@ def load_function(name: str) -> Callable[..., Any]:
     """The function that "MODULE_OR_FILE:NAME" stands for, with any arguments that follow it."""
     if name in GIVEN:
         return GIVEN[name]
+    name, constants = split_constants(name)
     if not (match := _NAME.fullmatch(name)):
         raise UsageError(f"{name!r} should be MODULE_OR_FILE:FUNCTION, as in my_env.py:make.")
     source, attribute, arguments = match.groups()
     if "<" in attribute:
         raise _only_in_its_process(name)
-    module = _load_file(expand(source)) if source.endswith(".py") else _import(source)
+    with _not_training(source):
+        if source.endswith(".py"):
+            module = _load_file(expand(source), attribute.partition(".")[0], constants)
+        else:
+            module = _import(source)
     function: Any = module
     for part in attribute.split("."):
         function = getattr(function, part, None)
@@ -68,10 +87,34 @@ def load_function(name: str) -> Callable[..., Any]:
         return function
     try:
         call: Any = ast.parse(f"_{arguments}", mode="eval").body
-        named = {each.arg: _value(each.value) for each in call.keywords}
-        return partial(function, *map(_value, call.args), **named)
+        value = partial(_value, source=source, constants=constants)
+        named = {each.arg: value(each.value) for each in call.keywords}
+        return partial(function, *map(value, call.args), **named)
     except (SyntaxError, ValueError, AttributeError):
         raise _only_in_its_process(name) from None
+
+
+def split_constants(name: str) -> tuple[str, str | None]:
+    bare, found, constants = name.partition(_WITH)
+    return bare, constants.removesuffix(")") if found else None
+
+
+def with_constants(name: str) -> str:
+    """The name of a function of the running script, with all that another process needs for it."""
+    main = sys.modules["__main__"]
+    file = getattr(main, "__file__", None)
+    wanted = {each["name"] for each in SOURCE.finditer(name) if each["source"] == file}
+    if _WITH in name or not wanted or not os.path.isfile(str(file)):
+        return name
+    script = Script(Path(str(file)))
+    constants = script.constants(wanted, vars(main))
+    return name if script.is_guarded and not constants else f"{name}{_WITH}{constants})"
+
+
+def refuse_training_on_import() -> None:
+    """For what starts a run. A file that is read for one of its functions must not."""
+    if (source := _importing.get()) is not None:
+        raise UsageError(f"{source} starts training when it is imported. Put that under {GUARD}")
 
 
 def search_working_directory() -> None:
@@ -91,17 +134,28 @@ def _literal(value: Any) -> str:
     return repr(value)
 
 
-def _value(node: ast.expr) -> Any:
+def _value(node: ast.expr, source: str, constants: str | None) -> Any:
     if isinstance(node, ast.Call) and ast.unparse(node.func) == "load" and len(node.args) == 1:
-        return load_function(ast.literal_eval(node.args[0]))
+        name = ast.literal_eval(node.args[0])
+        is_beside = constants is not None and name.startswith(f"{source}:")
+        return load_function(f"{name}{_WITH}{constants})" if is_beside else name)
     return ast.literal_eval(node)
 
 
 def _only_in_its_process(name: str) -> UsageError:
     return UsageError(
         f"{name} stands for an object that only the process that trained had. Define a function "
-        "at the top of a file, and name it in the run's config.yaml as FILE.py:FUNCTION."
+        "at the top of a file, and give its key anew, as in model.factory=FILE.py:FUNCTION."
     )
+
+
+@contextmanager
+def _not_training(source: str) -> Iterator[None]:
+    token = _importing.set(source)
+    try:
+        yield
+    finally:
+        _importing.reset(token)
 
 
 def _import(name: str) -> ModuleType:
@@ -114,21 +168,34 @@ def _import(name: str) -> ModuleType:
         raise UsageError(f"There is no module {name!r}. A file's name must end in .py.") from None
 
 
-def _load_file(path: Path) -> ModuleType:
+def _load_file(path: Path, wanted: str, constants: str | None) -> ModuleType:
+    """The whole file, or of a script that would train, what the wanted definition needs."""
     if not path.is_file():
         raise UsageError(f"There is no file {str(path)!r}; paths start from {os.getcwd()}.")
     path = path.resolve()
-    name = f"{path.stem.replace('.', '_')}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
-    if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec is not None and spec.loader is not None
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))  # So that it can import its neighbours.
-        _FILES.add(name)
-        sys.modules[name] = module = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(module)
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
+    whole, part = (_module_name(path, constants, each) for each in (None, wanted))
+    if loaded := sys.modules.get(whole) or sys.modules.get(part):
+        return loaded
+    script = Script(path)
+    if script.trains_on_import or not (constants is None or script.is_guarded):
+        name, tree = part, script.definitions({wanted}, constants or "")
+    else:
+        name, tree = whole, script.whole(constants or "")
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # So that it can import its neighbours.
+    _FILES.add(name)
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    vars(module).update(PRELUDE if constants else {})
+    try:
+        exec(compile(tree, path, "exec", dont_inherit=True), vars(module))
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
+
+
+def _module_name(path: Path, *variant: str | None) -> str:
+    digest = hashlib.sha256(bytes(path) + repr(variant).encode()).hexdigest()
+    return f"{path.stem.replace('.', '_')}_{digest[:8]}"

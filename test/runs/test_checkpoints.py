@@ -23,7 +23,10 @@ def test_the_parts_of_a_checkpoint():
     env = toy(obs=spaces.Dict(speed=box(2), gear=spaces.Discrete(3)))
     state = saved(env, {"model.actor_keys": ["speed"], "model.recurrent": "gru"})
     counters = {"format", "frames", "iteration", "batch_frames", "eval_return"}
-    assert state.keys() == counters | {"config", "policies", "env", "algorithm", "sources", "ranks"}
+    parts = {"config", "origin", "signature", "policies", "env", "algorithm", "sources", "ranks"}
+    assert state.keys() == counters | parts
+    assert state["origin"].keys() == {"run_dir", "code", "paths", "names"}
+    assert state["env"]["state"]["scaling"] == {"entries": {}, "obstacle": None}
     assert state["algorithm"].keys() == {"optimizer", "return_scale"}
     assert state["algorithm"]["optimizer"].keys() == ADAM
     (rank,) = state["ranks"]

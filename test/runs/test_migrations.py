@@ -35,10 +35,11 @@ def test_a_kept_run_exports_evaluates_and_resumes_as_it_did(name):
     assert kept.exported_actions("old") == pytest.approx(recorded["actions"], abs=1e-4)
     # Format 1 took all episodes at once, however few envs had trained.
     at_once = {"env.num_envs": before["eval_episodes"]} if "format_1" in name else {}
-    returned = evaluate_run(TrainedRun(Path("old"), at_once.items()))["eval_return"]
+    returned = evaluate_run(TrainedRun(Path("old"), at_once.items(), trust=True))["eval_return"]
     assert returned == pytest.approx(before["eval_return"], rel=1e-3)
     assert (
-        train("old/config.yaml", {"run_dir": "old"})["weights_sha256"] == before["weights_sha256"]
+        train("old/config.yaml", {"run_dir": "old"}, trust=True)["weights_sha256"]
+        == before["weights_sha256"]
     )
     if "mujoco" in name and not has_the_size_of_state_that_was_saved():
         return
@@ -52,7 +53,7 @@ def test_a_kept_run_exports_evaluates_and_resumes_as_it_did(name):
 
 def has_the_size_of_state_that_was_saved():
     """Another release of MuJoCo may have another, and then the envs reset with a warning."""
-    trained = TrainedRun(Path("old"))
+    trained = TrainedRun(Path("old"), trust=True)
     saved = trained.state["ranks"][0]["collector"]["physics"]["now"]
     return trained.env(len(saved), CPU, 0).physics_state()["now"].shape == saved.shape
 
@@ -60,7 +61,7 @@ def has_the_size_of_state_that_was_saved():
 @pytest.mark.parametrize("name", ["ppo", "ppo_gru", "sac", "dqn"])
 def test_a_policy_of_format_1_loads(name):
     copy(f"format_1/{name}")
-    policy = load_policy("old")
+    policy = load_policy("old", trust=True)
     seen = policy._policy.example()
     memory = policy._agent.initial_hidden_states(2).values()
     expected = exported({"run_dir": "old"})(seen, *list(memory)[:1])
@@ -77,7 +78,7 @@ def test_the_best_checkpoint_of_format_2_acts_alone(name):
 def test_old_weights_keep_their_inputs_in_a_run_that_starts_from_them(name):
     copy(name)
     settings = {"init_from": "old", "algo.lr": 1e-12, "model.hidden": [4], "run_dir": "tuned"}
-    tuned = run("gym:support.kept:Noise-v0", settings)
+    tuned = run("gym:support.kept:Noise-v0", settings, trust=True)
     inputs = TrainedRun(Path("tuned")).state["policies"]["main"]["inputs"]
     assert inputs["actor"] == ["a", "b", "picture"]
     assert inputs["encodings"]["picture"]["layout"] is None
@@ -86,7 +87,7 @@ def test_old_weights_keep_their_inputs_in_a_run_that_starts_from_them(name):
 
 def test_a_config_file_of_any_release_starts_a_new_run_and_a_later_one_is_named():
     copy("format_2/begun_in_1")
-    train("old/config.yaml", {"run_dir": "new"})
+    train("old/config.yaml", {"run_dir": "new"}, trust=True)
     text = Path("new/config.yaml").read_text()
     assert "version: 3" in text
     Path("later.yaml").write_text(text.replace("version: 3", "version: 4"))

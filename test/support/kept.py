@@ -1,6 +1,6 @@
 """The code that the runs in test/runs/format_* name, and what is recorded of each.
 
-It uses only public names, so that it also runs under the release that wrote a run.
+Its envs and algorithms use only public names, so that an earlier release can train on them.
 """
 
 import csv
@@ -57,7 +57,7 @@ class Reinforce(getattr(torchrl_ext, "Algorithm", object)):
 
 def exported_actions(folder):
     """What its export gives for fixed inputs."""
-    assert main(["export", folder]) == 0
+    assert main(["export", folder, "--trust"]) == 0
     program = torch.export.load(Path(folder, "policy.pt2"))
 
     def fixed(like):
@@ -71,7 +71,8 @@ def exported_actions(folder):
 
 def resumed(folder, frames):
     """Go on to so many frames: each iteration's loss, and a sum of each replayed observation."""
-    torchrl_ext.train(f"{folder}/config.yaml", {"run_dir": folder, "total_frames": frames})
+    more = {"run_dir": folder, "total_frames": frames}
+    torchrl_ext.train(f"{folder}/config.yaml", more, trust=True)
     rows = csv.DictReader(Path(folder, "metrics.csv").read_text().splitlines())
     with zipfile.ZipFile(Path(folder, f"checkpoints/{frames:012d}.pt")) as archive:
         names = [name for name in archive.namelist() if name.startswith("archive/replay/")]

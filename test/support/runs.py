@@ -97,7 +97,8 @@ def learnt(folder):
 
 
 def exported(summary):
-    return torch.export.load(export_policy(TrainedRun(Path(summary["run_dir"])), False)[0]).module()
+    trained = TrainedRun(Path(summary["run_dir"]), trust=True)
+    return torch.export.load(export_policy(trained, False)[0]).module()
 
 
 def joined(chunks):

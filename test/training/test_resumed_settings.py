@@ -72,10 +72,12 @@ def test_a_run_keeps_the_values_that_its_preset_had(monkeypatch):
         ("algo.symmetry.mirror", "support.methods:mirror_pendulum"),
     ],
 )
-def test_code_that_only_the_run_names_has_to_be_given_again(key, value):
+def test_code_that_a_run_names_is_taken_only_from_ones_own(key, value, monkeypatch):
     first = {**TINY, **ON_POLICY, "env.name": "Pendulum-v1", "run_dir": "run"}
     train("ppo", first | {key: value})
-    with pytest.raises(UsageError, match=f"holds a run with {key.removesuffix('.wrappers')}="):
+    assert train("ppo", AGAIN)["frames"] == 48
+    monkeypatch.setenv("XDG_STATE_HOME", str(Path("another home").absolute()))
+    with pytest.raises(UsageError, match=f"would import code: {key} is"):
         train("ppo", AGAIN)
     assert train("ppo", AGAIN | {key: value, "total_frames": 64})["frames"] == 64
 

@@ -203,6 +203,7 @@ def as_metrics(given: Any, source: str) -> dict[str, float | None]:
     for name, value in given.items():
         if not (isinstance(name, str) and name[:1].isalpha() and name.isprintable()):
             raise UsageError(f"{source} gave the metric {name!r}. A name begins with a letter.")
+        name = name.strip()  # As tables are read.
         try:
             value = value.detach() if isinstance(value, Tensor) else value
             metrics[name] = value if value is None or type(value) is int else float(value)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
+from torchrl_ext.cli.train import add_trust
 from torchrl_ext.config.loading import parse_override
 
 
@@ -18,6 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--video", type=Path, metavar="FILE", help="save an episode as .gif or .mp4"
     )
+    add_trust(parser)
 
 
 def run(options: argparse.Namespace) -> None:
@@ -27,7 +29,7 @@ def run(options: argparse.Namespace) -> None:
 
     # The run may have been trained on a device that this machine lacks.
     overrides = {"device": "auto", **dict(map(parse_override, options.overrides))}
-    trained = TrainedRun(options.run_dir, overrides.items())
+    trained = TrainedRun(options.run_dir, overrides.items(), options.trust)
     if options.video is not None:
         record_video(trained, options.video)
         print(f"Wrote {options.video}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
+from torchrl_ext.cli.train import add_trust
 from torchrl_ext.config.loading import parse_override
 
 
@@ -14,13 +15,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="such as model.factory")
     parser.add_argument("--onnx", action="store_true", help="write policy.onnx beside policy.pt2")
+    add_trust(parser)
 
 
 def run(options: argparse.Namespace) -> None:
     from torchrl_ext.deployment.export import export_policy
     from torchrl_ext.deployment.trained_run import TrainedRun
 
-    for path in export_policy(
-        TrainedRun(options.run_dir, map(parse_override, options.overrides)), options.onnx
-    ):
+    trained = TrainedRun(options.run_dir, map(parse_override, options.overrides), options.trust)
+    for path in export_policy(trained, options.onnx):
         print(f"Wrote {path}")

@@ -22,7 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    config = train.read_words(options.words)
+    config = train.read_words(options.words, options.trust)
     least = max(1, config.env.num_envs // 4) if options.min_envs is None else options.min_envs
     if not (1 <= least <= options.max_envs and 0 < options.seconds < options.timeout < 1e6):
         raise UsageError("It needs 1 <= --min-envs <= --max-envs and 0 < --seconds < --timeout.")

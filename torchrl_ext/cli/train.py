@@ -16,6 +16,7 @@ from torchrl_ext.config.run import ALGORITHM_CONFIGS, Config
 from torchrl_ext.config.saved import resume
 from torchrl_ext.config.schema import leaves
 from torchrl_ext.errors import UsageError, expand
+from torchrl_ext.runs.launch_config import load_launch
 from torchrl_ext.training.signals import Interrupted
 
 
@@ -26,12 +27,19 @@ def add_words(parser: argparse.ArgumentParser) -> None:
         metavar="[PRESET | FILE.yaml] key=value",
         help="the preset is ppo by default",
     )
+    add_trust(parser)
 
 
-def read_words(words: list[str]) -> Config:
+def add_trust(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--trust", action="store_true", help="let a run from elsewhere import the code it names"
+    )
+
+
+def read_words(words: list[str], trust: bool) -> Config:
     named = bool(words) and ("=" not in words[0] or words[0].lower().endswith((".yaml", ".yml")))
     source, *overrides = words if named else ["ppo", *words]
-    return load_config(source, map(parse_override, overrides))
+    return load_launch(source, map(parse_override, overrides), trust)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -50,7 +58,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    config = read_words(options.words)
+    config = read_words(options.words, options.trust)
     if options.print_config:
         print(f"# {_presets()}\n{yaml_text.dump(config)}", end="")
     elif options.seeds is None:
@@ -72,7 +80,8 @@ def _train_seeds(config: Config, listed: str) -> None:
 
     folder = config.run_dir or str(fresh_path(config))
     if begun := sorted(expand(folder).glob(f"seed_*/{config_file.NAME}")):
-        resume(config, config_file.read(begun[0].parent))  # A further seed is trained like those.
+        # A further seed is trained like those.
+        resume(config, config_file.read(begun[0].parent), with_code=False)
     config.given |= {"seed"}
     for seed in dict.fromkeys(map(int, filter(None, listed.split(",")))):
         each = copy.deepcopy(config)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import csv
 import io
 import json
@@ -10,8 +11,9 @@ import time
 from pathlib import Path
 from typing import Any
 
+from torchrl_ext.algorithms import algorithm_class
 from torchrl_ext.config import saved, yaml_text
-from torchrl_ext.config.migrations import is_former_draw
+from torchrl_ext.config.migrations import IMPLIED_BY_FORMAT_1, is_former_draw
 from torchrl_ext.config.schema import assign
 from torchrl_ext.config.sweep import Sweep, Trial, value_at
 from torchrl_ext.console import print_table
@@ -101,8 +103,13 @@ class SweepDir:
                         trial.settings[key] = value_at(before, key)
                         assign(trial.config, key, trial.settings[key])
                 # Its trials have to stay alike, so one does not simply go on with what it saved.
-                saved.inherit(trial.config, before)
-                saved.refuse_differences(trial.config, before, folder)
+                config = trial.config
+                saved.inherit(config, before, IMPLIED_BY_FORMAT_1)
+                if config.init_from or algorithm_class(config.algo.name).source_keys:
+                    config = copy.deepcopy(config)  # It has taken keys from that other run.
+                    saved.inherit(config, before, saved.model_keys(config))
+                    saved.take_env(config, before)
+                saved.refuse_differences(config, before, folder)
 
     def _draw(self, ranked: list[Trial]) -> None:
         with plot(self.path / "sweep.png", 1, 1, (9, 5)) as (axes,):

@@ -39,21 +39,24 @@ def load_config(
     preset, own = _layers(name)
     last = flat(overrides, "the overrides")
     layers = [preset, own or {}]
-    given = preset.keys() & {"env.name"}
-    for key, value in (*layers[1].items(), *last.items()):
-        given.add(key)
-        if isinstance(value, Mapping):  # Such as the section algo.rnd.
-            given.update(f"{key}.{inner}" for inner in value)
+    given = (preset.keys() & {"env.name"}) | keys_of(layers[1]) | keys_of(last)
     config = build_config([*layers, last])
     if config.settings_from is not None:
         config = build_config([*layers, rsl_rl.settings_of_task(config, given), last])
     config.given, config.overridden = frozenset(given), frozenset(last)
+    config.chosen = config.given
     config.source = None if own is None else expand(name).absolute()
     # A run that is resumed has values of its own, and is checked once it has taken those.
     resumed = os.path.expanduser(f"{config.run_dir}/config.yaml")
     if not (config.run_dir and os.path.exists(resumed)):
         config.check()
     return config
+
+
+def keys_of(layer: Mapping[str, Any]) -> set[str]:
+    """Its dotted keys, and those in its mappings, such as the section `algo.rnd`."""
+    mappings = {key: value for key, value in layer.items() if isinstance(value, Mapping)}
+    return {*layer, *(f"{key}.{inner}" for key, value in mappings.items() for inner in value)}
 
 
 def build_config(layers: list[dict[str, Any]], algo: Any = None) -> Config:

@@ -129,6 +129,10 @@ class Config:
     source: Path | None = derived(None)  # The file that it was read from.
     overridden: frozenset[str] = derived(frozenset())  # The keys given beside that.
     given: frozenset[str] = derived(frozenset())  # Those in either, and a preset's `env.name`.
+    chosen: frozenset[str] = derived(frozenset())  # Those, less any of a file that a run wrote.
+    trust: bool = derived(False)  # Whether runs from elsewhere may import the code that they name.
+    full_names: tuple[str, ...] = derived(())  # Its script's functions, with their constants.
+    untrusted: frozenset[str] = derived(frozenset())  # Keys whose code only a stranger names.
 
     @property
     def workload(self) -> Workload:

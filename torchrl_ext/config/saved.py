@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable
 from functools import reduce
 from typing import Any
 
 from torchrl_ext.config import migrations, yaml_text
 from torchrl_ext.config.custom import section_with
-from torchrl_ext.config.loading import build_config, flat
+from torchrl_ext.config.loading import build_config, flat, keys_of
+from torchrl_ext.config.places import code_in, is_same
 from torchrl_ext.config.run import FREE_ON_RESUME, OF_THE_LAUNCH, Config
 from torchrl_ext.config.schema import leaves, untyped
 from torchrl_ext.errors import UsageError
 
-# Weights mean something else under other values of these, so they follow them unless given.
-WITH_THE_WEIGHTS = ("model.scale_actions", "model.action_mask", "model.action_scale")
+# These make an env what it is, beside its arguments. The others say how many there are.
+OF_THE_ENV = ("env.name", "env.leave_out", "env.info_keys", "env.random_first_lengths")
 
 
 def read_saved(text: str | bytes, origin: str, overrides: Iterable[tuple[str, Any]] = ()) -> Config:
@@ -29,7 +29,9 @@ def read_saved(text: str | bytes, origin: str, overrides: Iterable[tuple[str, An
         keys = [key for key in layer if key.startswith("algo.") and key != "algo.name"]
         values = {key.removeprefix("algo."): untyped(key, layer.pop(key)) for key in keys}
         algo = section_with(name, values, dict.fromkeys(values, Any))
-    config = build_config([layer, flat(overrides, "the overrides")], algo)
+    last = flat(overrides, "the overrides")
+    config = build_config([layer, last], algo)
+    config.given = config.chosen = frozenset(keys_of(last))
     config.check()
     return config
 
@@ -43,32 +45,85 @@ def settings_of(config: Config) -> dict[str, Any]:
     return {n: value for n, value in values_of(config).items() if not n.startswith(OF_THE_LAUNCH)}
 
 
-def inherit(config: Config, earlier: Config, names: Iterable[str] = WITH_THE_WEIGHTS) -> None:
+def model_keys(config: Config) -> list[str]:
+    return [name for name, _, _ in leaves(config.model, "model.")]
+
+
+def keys_given(config: Config, earlier: Config) -> set[str]:
+    """The keys that win over another run's checkpoint.
+
+    A run's config.yaml lists every key, so one of those counts only if its value is new.
+    """
+    before, now = _with_arguments(earlier), _with_arguments(config)
+    changed = {key for key, value in now.items() if not is_same(before.get(key), value)}
+    return {".".join(key.split(".")[:3]) for key in config.chosen} | (changed & config.given)
+
+
+def arguments_given(config: Config, earlier: Config) -> dict[str, bool]:
+    """The env's arguments among `keys_given`, and whether each differs from the other run's."""
+    before, now = earlier.env.kwargs, config.env.kwargs
+    names = _argument_names(keys_given(config, earlier)) & now.keys()
+    return {name: name not in before or not is_same(before[name], now[name]) for name in names}
+
+
+def _with_arguments(config: Config) -> dict[str, Any]:
+    return values_of(config) | {f"env.kwargs.{k}": v for k, v in config.env.kwargs.items()}
+
+
+def _argument_names(keys: Iterable[str]) -> set[str]:
+    return {key.split(".")[2] for key in keys if key.startswith("env.kwargs.")}
+
+
+def refuse_untrusted(config: Config, *sections: str) -> None:
+    """Stop if keys of these sections name code, and only a run from elsewhere says so."""
+    for key, value in code_in(config).items():
+        if key in config.untrusted and key.startswith(sections):
+            raise untrusted_code(key, value)
+
+
+def untrusted_code(key: str, value: str) -> UsageError:
+    return UsageError(
+        f"This run would import code: {key} is {value}. It is not known as a run of yours on this "
+        "machine. If you trust it, add --trust, or in Python trust=True."
+    )
+
+
+def inherit(config: Config, earlier: Config, names: Iterable[str]) -> None:
     """Take over these keys of another run, unless they are given."""
     before = values_of(earlier)
-    adopt(config, {name: before[name] for name in names if name not in config.given})
+    taken = {name: before[name] for name in names if name not in config.given}
+    refuse_untrusted(earlier, *taken)
+    adopt(config, taken)
 
 
-def take_env(config: Config, earlier: Config) -> None:
-    """Take over the env of another run, with any arguments that are given.
+def take_env(config: Config, earlier: Config) -> bool:
+    """Take over the env of another run, with any keys that are given, unless another is named.
 
-    The range of actions goes with the env, as that run's policy was never tried beyond it.
+    Returns:
+        Whether it is that env.
     """
-    config.env.kwargs = earlier.env.kwargs | config.env.kwargs
-    inherit(config, earlier, ("env.name", "env.leave_out", "model.action_range"))
+    if "env.name" in config.given and not is_same(earlier.env.name, config.env.name):
+        return False
+    inherit(config, earlier, OF_THE_ENV)
+    own, given = config.env.kwargs, _argument_names(config.given)
+    if given or "env.kwargs" not in config.given:  # An empty mapping asks for none.
+        refuse_untrusted(earlier, *(f"env.kwargs.{n}" for n in earlier.env.kwargs.keys() - given))
+        config.env.kwargs = own | _under(earlier.env.kwargs, {n: own[n] for n in given & {*own}})
+    return True
 
 
-def resume(config: Config, saved: Config) -> None:
-    """Give each key that the user has not given its saved value.
-
-    What names code has to be given again, as only the user can vouch for that.
-    """
-    if config.algo.name != saved.algo.name:
+def resume(config: Config, saved: Config, with_code: bool) -> None:
+    """Give each key that the user has not given its saved value. It then counts as given."""
+    if config.algo.name != saved.algo.name and not is_same(saved.algo.name, config.algo.name):
         return
     now, before = values_of(config), settings_of(saved)
-    before["env.kwargs"] = {k: v for k, v in saved.env.kwargs.items() if k != "wrappers"}
-    names = (before.keys() & now.keys()) - config.given - code_in(saved).keys()
-    adopt(config, {n: _under(before[n], now[n]) for n in names if not _same(before[n], now[n])})
+    left_out = config.given | {"algo.name"} | (set() if with_code else code_in(saved).keys())
+    arguments = saved.env.kwargs.items()
+    before["env.kwargs"] = {k: v for k, v in arguments if f"env.kwargs.{k}" not in left_out}
+    names = (before.keys() & now.keys()) - left_out
+    taken = {n: _under(before[n], now[n]) for n in names if not is_same(before[n], now[n])}
+    adopt(config, taken)
+    config.given |= keys_of(taken) - {"env.kwargs"}
 
 
 def _under(saved: Any, value: Any) -> Any:
@@ -79,18 +134,13 @@ def _under(saved: Any, value: Any) -> Any:
     return saved | value | {k: _under(saved[k], value[k]) for k in inner}
 
 
-def _same(saved: Any, value: Any) -> bool:
-    """A tuple is saved as a list."""
-    return saved == value or yaml_text.flow(saved) == yaml_text.flow(value)
-
-
 def refuse_differences(config: Config, saved: Config, where: object) -> None:
     """Stop if a config differs from a run's in a key that changes what is learnt."""
     before = values_of(saved)
     if migrations.is_former_name(saved.model.factory, config.model.factory):
         del before["model.factory"]
     for name, value in sorted(values_of(config).items(), key=lambda pair: pair[0] != "algo.name"):
-        if not name.startswith(FREE_ON_RESUME) and not _same(before.get(name, value), value):
+        if not name.startswith(FREE_ON_RESUME) and not is_same(before.get(name, value), value):
             raise UsageError(
                 f"{where} holds a run with {name}={before[name]}, not {value}. Resume it with the "
                 "same settings, or choose another run_dir; init_from starts one from its weights."
@@ -102,19 +152,3 @@ def adopt(config: Config, values: dict[str, Any]) -> None:
     for name, value in values.items():
         *sections, key = name.split(".")
         setattr(reduce(getattr, sections, config), key, value)
-
-
-def code_in(config: Config) -> dict[str, str]:
-    """The keys that name Python to import, and their values."""
-    names = {
-        "model.factory": config.model.factory,
-        "env.kwargs.wrappers": config.env.kwargs.get("wrappers"),
-        "algo.symmetry.mirror": values_of(config).get("algo.symmetry.mirror"),
-    }
-    if re.match(r"\s*py:|.*:.*:", config.env.name, re.IGNORECASE | re.DOTALL):
-        names["env.name"] = config.env.name
-    return {
-        name: value if isinstance(value, str) else yaml_text.flow(value)
-        for name, value in names.items()
-        if value
-    }

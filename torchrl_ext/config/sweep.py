@@ -6,7 +6,7 @@ import itertools
 import math
 import os
 import random
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Literal, NamedTuple
 
@@ -43,7 +43,9 @@ class Sweep(NamedTuple):
     trials: list[Trial]
 
 
-def load_sweep(source: str | os.PathLike[str] | Mapping[str, Any]) -> Sweep:
+def load_sweep(
+    source: str | os.PathLike[str] | Mapping[str, Any], load: Callable[..., Config] = load_config
+) -> Sweep:
     """Draw every trial and check its config, before anything starts."""
     given = dict(source if isinstance(source, Mapping) else yaml_text.read_file(expand(source)))
     overrides, space, resources = (_section(given, n) for n in SECTIONS)
@@ -66,7 +68,7 @@ def load_sweep(source: str | os.PathLike[str] | Mapping[str, Any]) -> Sweep:
         raise UsageError(f"{taken[0]} is the same for all trials, so it cannot be in the space.")
 
     def configure(settings: dict[str, Any]) -> Config:
-        config = load_config(options.base, {**fixed, **settings}.items())
+        config = load(options.base, {**fixed, **settings}.items())
         config.ray.learners = config.ray.learners or 1
         return config
 

@@ -27,8 +27,9 @@ class DeployedPolicy(nn.Module):
         mask_size: The entries of the env's `action_masks()`, if it reads that too. Or else 0.
     """
 
-    def __init__(self, agent: Agent, env: EnvBase) -> None:
+    def __init__(self, agent: Agent, env: EnvBase, epsilon: float = 0.0) -> None:
         super().__init__()
+        self._epsilon = epsilon  # The probability that a sample is uniformly random.
         self.observations, self.actor, self.head = agent.observations, agent.actor, agent.head
         observed = observed_by(env)
         self.entries = {
@@ -76,6 +77,9 @@ class DeployedPolicy(nn.Module):
         if self.observations.inputs.mask:
             outputs = self.head.masked(outputs, self.observations.allowed(raw))
         drawn = self.head.sample(outputs) if sample else self.head.mode(outputs)
+        if sample and self._epsilon:
+            is_random = torch.rand_like(outputs[:, :1]) < self._epsilon
+            drawn = torch.where(is_random, self.head.uniform(outputs), drawn)
         return self.head.action(drawn), hidden_state
 
     def encoded(self, parts: dict[Any, Any]) -> Any:

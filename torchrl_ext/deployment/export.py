@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map
 from torchrl_ext.deployment.actor import DeployedPolicy
 from torchrl_ext.deployment.trained_run import TrainedRun
 from torchrl_ext.devices import CPU
-from torchrl_ext.errors import require
+from torchrl_ext.errors import UsageError, require
 from torchrl_ext.runs.files import write_atomically
 
 
@@ -36,8 +36,7 @@ def export_policy(run: TrainedRun, onnx: bool) -> list[Path]:
 
 def _export(run: TrainedRun) -> ExportedProgram:
     """The deterministic policy on the CPU, for a batch of any size and inputs of any dtype."""
-    env = run.described_env()
-    agent = run.agent(env, CPU)
+    agent, env = run.deployed(CPU)
     policy = DeployedPolicy(agent, env).eval().requires_grad_(False)
     inputs: list[Any] = [policy.example()]
     if (hidden_state := agent.initial_hidden_states(2).get("actor")) is not None:
@@ -45,7 +44,16 @@ def _export(run: TrainedRun) -> ExportedProgram:
     named = {"action_masks": torch.ones(2, policy.mask_size) > 0} if policy.mask_size else {}
     batch, examples = torch.export.Dim("batch"), (*inputs, *named.values())
     shapes = tree_map(lambda value: None if value is None else {0: batch}, examples)
-    program = torch.export.export(policy, tuple(inputs), named, dynamic_shapes=shapes)
+    try:
+        program = torch.export.export(policy, tuple(inputs), named, dynamic_shapes=shapes)
+    except Exception as error:
+        if run.config.model.factory is None:
+            raise
+        raise UsageError(
+            "torch.export cannot take the actor of model.factory for a batch of any size. It has "
+            "to use x.shape[0] for len(x), and no `if` on the values of a tensor. load_policy "
+            f"takes it as it is. The cause: {str(error).splitlines()[0]}"
+        ) from error
     # Before each cast, export asserts that the input has the example's dtype.
     graph, assertion = program.graph, torch.ops.aten._assert_tensor_metadata.default
     for node in graph.find_nodes(op="call_function", target=assertion):

@@ -31,9 +31,9 @@ class TrainedPolicy:
     """
 
     def __init__(self, run: TrainedRun, device: Device) -> None:
-        env = run.described_env()
-        self._agent, self._device = run.agent(env, device).requires_grad_(False), device
-        self._policy = DeployedPolicy(self._agent, env)
+        agent, env = run.deployed(device)
+        self._agent, self._device = agent.requires_grad_(False), device
+        self._policy = DeployedPolicy(agent, env, run.epsilon())
         self._hidden_state: Tensor | None = None
 
     def __call__(self, observation: Any, *, sample: bool = False, action_masks: Any = None) -> Any:

@@ -4,110 +4,127 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
 from torchrl.envs import EnvBase
 
 from torchrl_ext.algorithms import algorithm_class
-from torchrl_ext.config import saved, yaml_text
+from torchrl_ext.config import saved
+from torchrl_ext.config.places import is_same
 from torchrl_ext.deployment.saved_policy import GROUP, SavedPolicy
+from torchrl_ext.deployment.statistics import refuse_other_scaling, take_over_scaling
 from torchrl_ext.devices import CPU, Device
-from torchrl_ext.envs import state as env_state
-from torchrl_ext.envs.from_config import build_env
+from torchrl_ext.envs.from_config import build_env, fewest_envs
+from torchrl_ext.envs.restoring import restore_env
+from torchrl_ext.envs.state import restored, save_state
 from torchrl_ext.errors import UsageError, expand
 from torchrl_ext.modules.agent import Agent
+from torchrl_ext.runs import config_file
 from torchrl_ext.runs.checkpoints import Checkpoint, Checkpoints
-from torchrl_ext.runs.env_description import DescribedEnv, describe
-from torchrl_ext.runs.files import argument
+from torchrl_ext.runs.origin import Origin
+
+# The keys that can change what a trained policy does, or how it is evaluated.
+OF_A_POLICY = ("env", "model", "eval", "device", "seed", "fuse", "algo.name", "algo.exploration")
+MISFIT = "The checkpoint does not fit"
 
 
 class TrainedRun:
-    """A config and a checkpoint: the one that is named, or a run's newest. The run may be live.
-
-    A config can name Python to import. That is taken from a run's `config.yaml`, which anyone can
-    read, or from the overrides, and never from inside a checkpoint.
+    """A checkpoint with its own config: the one that is named, or a run's newest.
 
     Args:
-        path: A run directory, or a checkpoint.
-        overrides: Config keys and their values.
+        path: A run directory, which may be live, or a checkpoint.
+        overrides: Config keys and their values. They win over the checkpoint.
+        trust: Whether a run from elsewhere may import the code that it names.
 
     Attributes:
         path: The run directory, or for a lone checkpoint the folder that it lies in.
         stem: The name for files that are made from it.
     """
 
-    def __init__(self, path: Path, overrides: Iterable[tuple[str, Any]] = ()) -> None:
-        given, overrides = expand(path).absolute(), list(overrides)
+    def __init__(
+        self, path: Path, overrides: Iterable[tuple[str, Any]] = (), trust: bool = False
+    ) -> None:
+        given = expand(path).absolute()
         checkpoint: Checkpoint | None
         if given.is_file():
             checkpoint, self.stem = Checkpoint(given), f"policy-{given.stem}"
-            in_run = given.parent.name == "checkpoints"
-            self.path = given.parent.parent if in_run else given.parent
+            self.path = given.parent.parent if given.parent.name == "checkpoints" else given.parent
         elif not given.exists():
             raise UsageError(f"There is no run or checkpoint at {path}.")
-        elif not (given / "config.yaml").is_file():
-            raise UsageError(f"{path} is not a run directory: it has no config.yaml.")
         else:
-            checkpoint, self.stem = Checkpoints(given).newest(), "policy"
-            self.path, in_run = given, True
+            checkpoint, self.stem, self.path = Checkpoints(given).newest(), "policy", given
         if checkpoint is None:
+            if not (given / config_file.NAME).is_file():
+                raise UsageError(f"{path} is not a run directory: it has no config.yaml.")
             raise UsageError(f"{path} has no checkpoint yet. Let the run go on, or train again.")
-        self.state = checkpoint.state
-        self._unvouched: dict[str, str] = {}
-        file = self.path / "config.yaml"
-        if in_run and file.is_file():
-            self.config = saved.read_saved(yaml_text.read_bytes(file), str(file), overrides)
-            return
-        self.config = saved.read_saved(self.state["config"], str(path), overrides)
-        named = {key for key, _ in overrides}
-        self._unvouched = {k: v for k, v in saved.code_in(self.config).items() if k not in named}
+        self.state, origin = checkpoint.state, Origin(checkpoint.state, self.path, trust)
+        self._trained = origin.read(self.state["config"], str(path))
+        self.config = origin.read(self.state["config"], str(path), overrides)
+        if idle := sorted(key for key in self.config.given if not key.startswith(OF_A_POLICY)):
+            raise UsageError(
+                f"{idle[0]} is a key of training, and has no effect here. Leave it out."
+            )
+        if given.is_dir():
+            self._warn_of_edits()
 
     def env(self, num_envs: int, device: Device, seed: int, rendering: bool = False) -> EnvBase:
         """Fresh envs, in the state that training left its own in."""
-        self.refuse_code("env.")
-        config = self.config
+        config, trained = self.config, self._trained.env
+        saved.refuse_untrusted(config, "env.")
         env = build_env(config.env, num_envs, device, seed, rendering=rendering)
         env = algorithm_class(config.algo.name).prepare_env(env, config.model)
-        restore_env(env, self.state["env"], frozen=True)
+        restore_env(
+            env,
+            self.state["env"],
+            trained.num_envs,
+            frozen=True,
+            given=saved.arguments_given(config, self._trained),
+            is_same=is_same(trained.name, config.env.name),
+        )
+        refuse_other_scaling(env, self.state["env"], MISFIT)
         return env
 
     def agent(self, env: EnvBase, device: Device) -> Agent:
-        """An agent for this env, with the checkpoint's weights."""
-        self.refuse_code("model.")
-        policy, config = SavedPolicy(self.state, env), self.config
-        agent = policy.untrained(env, config.algo, config.model)
-        policy.load(agent, "The checkpoint does not fit")
-        return agent.to(device.torch)
+        """The agent, to act in this env."""
+        saved.refuse_untrusted(self.config, "model.")
+        return SavedPolicy(self.state, env).agent(self.config, env, MISFIT).to(device.torch)
 
-    def described_env(self) -> EnvBase:
-        """An env with the specs and spaces of the real one. That is built only if need be."""
-        description = self.state["policies"][GROUP]["env"]
-        if description is None:
-            with closing(self.env(1, CPU, 0)) as real:
-                description = describe(real)
-        if env_state.has_statistics(self.state["env"]["state"]):
-            warnings.warn(
-                "torchrl_ext: this run's env scales observations by running statistics of its own, "
-                "as NormalizeObservation does, and the policy takes them so scaled. To deploy it "
-                "on raw ones, train with model.normalize_observations instead.",
-                stacklevel=3,
-            )
-        return DescribedEnv(description)
+    def deployed(self, device: Device) -> tuple[Agent, EnvBase]:
+        """The agent, to act on raw observations, and an env that only describes those.
 
-    def refuse_code(self, *sections: str) -> None:
-        """Stop if keys of these sections name code, and only the checkpoint says so."""
-        for key, value in self._unvouched.items():
-            if key.startswith(sections):
-                raise UsageError(
-                    "This checkpoint names code to import, and a checkpoint is never trusted to. "
-                    f"Put it into its run directory, or give {argument(key, value)} yourself."
-                )
+        The simulator is built only for an earlier format, which does not say enough about it.
+        """
+        saved.refuse_untrusted(self.config, "model.")
+        scaling = self.state["env"]["state"].get("scaling", {})
+        if scaling is None or self.state["policies"][GROUP]["env"] is None:
+            saved.refuse_untrusted(self.config, "env.")
+            with closing(self.env(fewest_envs(self.config.env), CPU, 0)) as real:
+                policy = SavedPolicy(self.state, real)
+                scaling = save_state(real)["scaling"] if scaling is None else scaling
+        else:
+            policy = SavedPolicy(self.state, None)
+        agent = policy.agent(self.config, policy.env, MISFIT)
+        if scaling:
+            take_over_scaling(agent, restored(scaling))
+        return agent.to(device.torch), policy.env
 
+    def epsilon(self) -> float:
+        """The probability of a random action, when it was saved."""
+        algo = self.config.algo
+        return algorithm_class(algo.name).saved_epsilon(algo, self.state["algorithm"])
 
-def restore_env(env: EnvBase, saved: dict[str, Any], frozen: bool) -> None:
-    """Give an env what training had made of its own. With `frozen`, its statistics then stay."""
-    for name, value in env_state.restored(saved["settings"]).items():
-        env_state.set_attribute(env, name, value)
-    env_state.load_state(env, saved["state"], frozen)
+    def _warn_of_edits(self) -> None:
+        with suppress(UsageError):  # No config.yaml is needed.
+            if config_file.is_untouched(self.path, self.state["config"]):
+                return
+            before = saved.values_of(saved.read_saved(self.state["config"], "the checkpoint"))
+            for key, value in saved.values_of(config_file.read(self.path)).items():
+                is_given = any(f"{each}.".startswith(f"{key}.") for each in self.config.given)
+                if key.startswith(OF_A_POLICY) and value != before.get(key) and not is_given:
+                    warnings.warn(
+                        f"torchrl_ext: {key} was edited in config.yaml, but a policy goes by its "
+                        "checkpoint alone. Give the key with this command.",
+                        stacklevel=2,
+                    )

@@ -6,8 +6,9 @@ or a wrapper returns.
 
 from __future__ import annotations
 
+import copy
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import gymnasium
@@ -17,11 +18,13 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase, VecNorm
 
+from torchrl_ext.envs import scaling
 from torchrl_ext.envs.unwrapping import innermost, nested_envs
 from torchrl_ext.errors import UsageError, nearest
 
 MAX_DEPTH = 32
 _NUMPY = "numpy value"  # The only key of a dict that stands for one.
+_UNSAVED = "unsaved state"  # The only key of a dict that stands for a state which was refused.
 
 
 def plain(value: Any, owner: str, depth: int = 0) -> Any:
@@ -61,6 +64,34 @@ def restored(value: Any) -> Any:
     return value.clone() if isinstance(value, Tensor) else value
 
 
+def own_state(state_dict: Callable[[], Any], owner: str) -> Any:
+    """What a user's `state_dict` gives, as `plain` does. If it fails, the rest is still saved."""
+    try:
+        return plain(state_dict(), owner)
+    except UsageError as error:
+        return {_UNSAVED: (str(error), True)}
+    except Exception as error:
+        return {_UNSAVED: (f"The state_dict of {owner} raised {error!r}.", False)}
+
+
+def load_own_state(load_state_dict: Callable[[Any], object], state: Any) -> None:
+    if not _is_unsaved(state):
+        load_state_dict(restored(state))
+
+
+def unsaved_in(state: Any) -> Iterator[tuple[str, bool]]:
+    """Why each `own_state` in it failed, and whether that was for what it held."""
+    if _is_unsaved(state):
+        yield state[_UNSAVED]
+    elif isinstance(state, dict | list | tuple):
+        for item in state.values() if isinstance(state, dict) else state:
+            yield from unsaved_in(item)
+
+
+def _is_unsaved(state: Any) -> bool:
+    return isinstance(state, dict) and _UNSAVED in state
+
+
 def layers(env: Any) -> Iterator[Any]:
     """A Gymnasium env's wrappers from the outside in, and then the env."""
     yield env
@@ -70,34 +101,38 @@ def layers(env: Any) -> Iterator[Any]:
 
 def save_layers(env: Any) -> dict[str, Any]:
     """The state of a simulator's own env and its wrappers, by their place and class."""
-    saved = {}
+    saved, outer = {}, list[Any]()
     for name, layer in _named(env):
-        state = {key: vars(each) for key, each in _statistics(layer).items()}
+        owner, statistics = type(layer).__name__, _statistics(layer)
+        state = plain({key: vars(each) for key, each in statistics.items()}, owner)
+        if scaling.STATISTICS in statistics:
+            state["scaling"] = plain(scaling.around_wrapper(layer, outer), owner)
         if hasattr(type(layer), "state_dict"):
-            state["own"] = layer.state_dict()
+            state["own"] = own_state(layer.state_dict, owner)
         if state:
-            saved[name] = plain(state, type(layer).__name__)
+            saved[name] = state
+        outer.insert(0, layer)
     return saved
 
 
 def load_layers(env: Any, saved: dict[str, Any], frozen: bool) -> None:
     """Load what `save_layers` gave. With `frozen`, running statistics then stay as they are."""
     for name, layer in _named(env):
-        state = restored(saved.get(name, {}))
+        state = saved.get(name, {})
         for key, statistics in _statistics(layer).items():
             if key in state:
-                vars(statistics).update(state[key])
+                vars(statistics).update(restored(state[key]))
                 if hasattr(layer, "update_running_mean"):
                     layer.update_running_mean &= not frozen
         if "own" in state:
-            layer.load_state_dict(state["own"])
+            load_own_state(layer.load_state_dict, state["own"])
 
 
 def set_on_layers(env: Any, name: str, value: Any) -> None:
-    """Set an attribute on the outermost layer that has it."""
+    """Set an attribute on the outermost layer that has it, to a copy of its own."""
     for layer in layers(env):
         if name in vars(layer) or hasattr(type(layer), name):
-            return setattr(layer, name, value)
+            return setattr(layer, name, copy.deepcopy(value))
     raise UsageError(
         f"{type(layer).__name__} has no attribute {name!r} to set.{nearest(name, dir(layer))}"
     )
@@ -112,17 +147,19 @@ def save_state(env: EnvBase) -> dict[str, Any]:
     if hasattr(type(base), "save_envs"):
         state["envs"] = base.save_envs()
     if _keeps_state(base):
-        state["own"] = plain(base.state_dict(), type(base).__name__)
-    return state
+        state["own"] = own_state(base.state_dict, type(base).__name__)
+    wrapped = restored(state.get("envs", []))
+    return state | {"scaling": plain(scaling.of_env(env, wrapped), "a transform")}
 
 
 def load_state(env: EnvBase, state: dict[str, Any], frozen: bool = False) -> None:
     """Into an env of any batch size. With `frozen`, running statistics then stay as they are."""
     *outer, base = nested_envs(env)
     transforms = [each.transform for each in outer]
-    if "own" in state:
-        base.load_state_dict(restored(state["own"]))
-    if each := state.get("envs"):
+    if "own" in state and _keeps_state(base):
+        load_own_state(base.load_state_dict, state["own"])
+    each = state.get("envs")
+    if each and hasattr(type(base), "load_envs"):
         base.load_envs([each[i % len(each)] for i in range(env.batch_size.numel())], frozen)
     for transform, saved in zip(transforms, restored(state["transforms"]), strict=False):
         empty = [m for m in transform.modules() if type(m) is VecNorm and m._td is None]
@@ -138,19 +175,6 @@ def load_state(env: EnvBase, state: dict[str, Any], frozen: bool = False) -> Non
                     module.freeze()
 
 
-def has_statistics(state: dict[str, Any]) -> bool:
-    """Whether observations depend on what `save_state` gave: on running statistics."""
-    keys = (key for each in state["transforms"] for key in each.get("_extra_state", each))
-    wrapped = any(_has_key(each, "obs_rms") for each in state.get("envs", [])[:1])
-    return wrapped or any("_extra_state" in key or key.startswith("loc") for key in keys)
-
-
-def _has_key(state: Any, key: str) -> bool:
-    if not isinstance(state, dict):
-        return False
-    return key in state or any(_has_key(each, key) for each in state.values())
-
-
 def set_attribute(env: EnvBase, name: str, value: Any) -> None:
     """On every env of the batch, in whichever process it is."""
     base = innermost(env)
@@ -162,7 +186,7 @@ def set_attribute(env: EnvBase, name: str, value: Any) -> None:
         with torch.no_grad():  # In place, so that a fused env needs no new trace.
             getattr(base, name).copy_(torch.as_tensor(value))
     else:
-        setattr(base, name, value)
+        setattr(base, name, copy.deepcopy(value))
 
 
 def _keeps_state(env: EnvBase) -> bool:

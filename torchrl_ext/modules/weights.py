@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from torchrl_ext.errors import UsageError
 from torchrl_ext.modules.agent import Agent
-from torchrl_ext.modules.heads.continuous import log_of_scalar
+from torchrl_ext.modules.heads.continuous import GaussianHead, log_of_scalar
 from torchrl_ext.modules.inputs import Inputs
 
 Weights = dict[str, Any]
 
 MOST_SHOWN = 4  # Of the things that do not fit.
+# The parts of a distribution over continuous actions.
+LIMITS, STRETCH, STANDARD_DEVIATION = ("low", "high"), ("centre", "reach"), ("log_std", "std")
+BOUNDS = {*LIMITS, *STRETCH}
 
 
 def checkpoint_names(keys: Iterable[str], inputs: Inputs) -> list[str]:
@@ -36,9 +39,31 @@ def save_weights(agent: Agent) -> Weights:
     )
 
 
+def is_of_actions(name: str, parts: Collection[str]) -> bool:
+    return name.startswith("actions.") and name.rpartition(".")[2] in parts
+
+
 def is_action_bound(name: str) -> bool:
     """These belong to the env, are not learnt, and may be infinite."""
-    return name.startswith("actions.") and name.endswith((".low", ".high", ".centre", ".reach"))
+    return is_of_actions(name, BOUNDS)
+
+
+def has_same_bounds(first: Weights, second: Weights) -> bool:
+    one, other = (
+        {n: x.tolist() for n, x in w.items() if is_action_bound(n)} for w in (first, second)
+    )
+    return one == other
+
+
+def lies_within(inner: Weights, outer: Weights) -> bool:
+    """Whether the limits of the second allow every action that those of the first do."""
+    low, high, outer_low, outer_high = (
+        [bound for name, x in weights.items() if is_of_actions(name, [end]) for bound in x.tolist()]
+        for weights in (inner, outer)
+        for end in LIMITS
+    )
+    ends = zip(outer_low, low, high, outer_high, strict=False)
+    return len(low) == len(outer_low) and all(a <= b and c <= d for a, b, c, d in ends)
 
 
 def load_weights(agent: Agent, weights: Weights, inputs: Inputs, problem: str) -> None:
@@ -46,6 +71,10 @@ def load_weights(agent: Agent, weights: Weights, inputs: Inputs, problem: str) -
 
     An observation may have been renamed, if it has kept its place.
     """
+    is_stretched = any(is_of_actions(name, STRETCH) for name in weights)
+    for head in agent.head.modules():
+        if isinstance(head, GaussianHead) and is_stretched != (head.centre is not None):
+            head.centre, head.reach = (head.low.clone() if is_stretched else None for _ in STRETCH)
     state, own_inputs = agent.state_dict(), agent.observations.inputs
     names = checkpoint_names(state, inputs)
     own = dict(zip(names, state.values(), strict=True))
@@ -66,7 +95,7 @@ def _misfit_shapes(saved: Weights, own: Weights) -> Iterator[str]:
     def shape(weights: Weights, name: str) -> str:
         if name not in weights:
             return "absent"
-        free = name.endswith("._extra_state")  # A module checks that for itself.
+        free = name.endswith("_extra_state")  # A module checks that for itself.
         return "present" if free else str(list(weights[name].shape))
 
     for name in own | saved:

@@ -86,6 +86,7 @@ class Checkpoints:
     def __init__(self, run_dir: Path) -> None:
         self.folder = run_dir / "checkpoints"
         self._damaged: set[Path] = set()
+        self._spare: Path | None = None
 
     def paths(self) -> list[Path]:
         """Newest first."""
@@ -93,10 +94,14 @@ class Checkpoints:
         return sorted(found, key=lambda path: -int(path.stem))
 
     @contextmanager
-    def saving(self, state: dict[str, Any], keep: int) -> Iterator[Any]:
-        """Gives a function that adds a chunk. The file appears only if the block ends well."""
+    def saving(self, state: dict[str, Any], keep: int | None) -> Iterator[Any]:
+        """Gives a function that adds a chunk. The file appears only if the block ends well.
+
+        Without `keep` it is a spare one: it pushes out no other, and the next takes its place.
+        """
+        target = self.folder / f"{state['frames']:012d}.pt"
         with ExitStack() as stack:
-            file = stack.enter_context(replacing(self.folder / f"{state['frames']:012d}.pt"))
+            file = stack.enter_context(replacing(target))
             file.write(encode({"format": VERSION, **state}))
             archive = stack.enter_context(zipfile.ZipFile(file, "a"))
             yield lambda chunk: archive.writestr(f"{_CHUNKS}{len(archive.filelist):07d}", chunk)
@@ -104,16 +109,20 @@ class Checkpoints:
                 path = self._damaged.pop()
                 if path.exists():
                     path.replace(path.with_suffix(".damaged"))
-        for path in self.paths()[keep:]:
-            path.unlink(missing_ok=True)
+        if self._spare is not None and self._spare != target:
+            self._spare.unlink(missing_ok=True)
+        self._spare = target if keep is None else None
+        if keep is not None:
+            for path in self.paths()[keep:]:
+                path.unlink(missing_ok=True)
 
     def save_best(self, state: dict[str, Any]) -> None:
         write_atomically(self.folder / BEST, encode({"format": VERSION, **state}))
 
-    def best_return(self) -> float | None:
+    def best(self) -> dict[str, Any] | None:
         try:
             exists = (self.folder / BEST).exists()
-            return Checkpoint(self.folder / BEST).state["eval_return"] if exists else None
+            return Checkpoint(self.folder / BEST).state if exists else None
         except Damaged as error:
             warnings.warn(f"torchrl_ext: {error} The next evaluation replaces it.", stacklevel=2)
             return None

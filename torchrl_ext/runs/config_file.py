@@ -38,11 +38,11 @@ def is_source(folder: Path, config: Config) -> bool:
     return config.source is not None and config.source.resolve() == (folder / NAME).resolve()
 
 
-def refuse_ignored_edits(folder: Path, config: Config, saved: Config) -> None:
+def refuse_ignored_edits(folder: Path, config: Config, saved_text: str) -> None:
     """An edit counts if the run is started from that file, or with the same values."""
     if is_source(folder, config):
         return
-    before, now = values_of(saved), values_of(config)
+    before, now = values_of(read_saved(saved_text, NAME)), values_of(config)
     for name, value in values_of(read(folder)).items():
         if name != "run_dir" and value not in (before.get(name), now.get(name)):
             raise UsageError(

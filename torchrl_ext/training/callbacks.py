@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Sequence
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +16,7 @@ from torchrl.envs import EnvBase
 from torchrl_ext.algorithms.custom import as_metrics
 from torchrl_ext.distributed.collectives import broadcast_bytes
 from torchrl_ext.distributed.ranks import Ranks
-from torchrl_ext.envs.state import plain, restored, set_attribute
+from torchrl_ext.envs.state import load_own_state, own_state, plain, set_attribute
 from torchrl_ext.errors import RunError, UsageError
 
 
@@ -43,7 +46,7 @@ class Iteration:
     def set_env(self, name: str, value: Any) -> None:
         """Set an attribute of each env of this rank, also in workers.
 
-        Checkpoints keep the value, and evaluation uses it too.
+        Each gets a copy of its own. Checkpoints keep the value, and evaluation uses it too.
         """
         stored = plain(value, f"the setting {name!r}")
         set_attribute(self.env, name, value)
@@ -66,6 +69,8 @@ class Callbacks:
 
     def __init__(self, functions: Sequence[Any], env: EnvBase, ranks: Ranks) -> None:
         self._functions, self.env, self.ranks = functions, env, ranks
+        keepers = {id(each): each for function in functions for each in _keepers(function)}
+        self._stateful = [(type(each).__name__, each) for each in keepers.values()]
         self.stopped, self.report = False, ""
         self.failure: BaseException | None = None
         self.env_settings: dict[str, Any] = {}
@@ -79,7 +84,8 @@ class Callbacks:
             for function in self._functions:
                 function(iteration)
             added = {name: value for name, value in iteration.metrics.items() if name not in row}
-            row |= as_metrics(added, "a callback")
+            for name, value in as_metrics(added, "a callback").items():
+                row.setdefault(name, value)
         except (Exception, SystemExit) as error:
             self.failure, self.report = error, traceback.format_exc()
         flags = torch.zeros(1 + ranks.world_size)
@@ -92,21 +98,46 @@ class Callbacks:
             if not isinstance(self.failure, Exception):
                 self.failure = RunError(self.report)
 
-    def state_dict(self) -> list[Any]:
-        """The class and the state of each that keeps one."""
-        return [(name, plain(each.state_dict(), name)) for name, each in self._stateful()]
+    def state_dict(self) -> dict[str, Any]:
+        """The name of each, and the class and the state of each object that keeps one."""
+        states = [(name, own_state(each.state_dict, name)) for name, each in self._stateful]
+        return {"names": list(map(_name_of, self._functions)), "states": states}
 
-    def load_state_dict(self, states: list[Any]) -> None:
-        left = list(states)
-        for name, each in self._stateful():
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        left = list(saved["states"])
+        for name, each in self._stateful:
             names = [saved_name for saved_name, _ in left]
             if name in names:
-                each.load_state_dict(restored(left.pop(names.index(name))[1]))
+                load_own_state(each.load_state_dict, left.pop(names.index(name))[1])
         if left:
             raise UsageError(
                 f"This run was saved with the state of a callback {left[0][0]}, which would be "
                 "lost. Resume it with train(..., callbacks=[...]) as before."
             )
+        absent = Counter(saved["names"]) - Counter(map(_name_of, self._functions))
+        if len(saved["names"]) > len(self._functions) and self.ranks.rank == 0:
+            warnings.warn(
+                f"torchrl_ext: this run goes on without its callback {', '.join(absent)}. To keep "
+                "that, resume it with train(..., callbacks=[...]).",
+                stacklevel=2,
+            )
 
-    def _stateful(self) -> list[tuple[str, Any]]:
-        return [(type(f).__name__, f) for f in self._functions if hasattr(f, "state_dict")]
+
+def _keepers(function: Any) -> Iterator[Any]:
+    """The objects behind a callback that have a state: itself, or what it is a method of."""
+    if hasattr(function, "state_dict"):
+        if not hasattr(function, "load_state_dict"):
+            raise UsageError(f"{_name_of(function)} has a state_dict, but no load_state_dict.")
+        yield function
+    elif isinstance(function, partial):
+        for part in (function.func, *function.args, *function.keywords.values()):
+            yield from _keepers(part)
+    elif (owner := getattr(function, "__self__", None)) is not None:
+        yield from _keepers(owner)
+    elif hasattr(function, "__wrapped__"):
+        yield from _keepers(function.__wrapped__)
+
+
+def _name_of(function: Any) -> str:
+    function = function.func if isinstance(function, partial) else function
+    return getattr(function, "__name__", type(function).__name__)

@@ -21,17 +21,21 @@ class Iterated(NamedTuple):
 
 
 class Evaluated(NamedTuple):
-    """`state` is for `best.pt`, should this be the best result so far."""
+    """It has a `state` for `best.pt` if this is the best policy so far."""
 
     row: dict[str, Any]
-    state: dict[str, Any]
+    state: dict[str, Any] | None
     video: bytes | None
 
 
 class Saving(NamedTuple):
-    """A checkpoint begins. Any `Chunk` of it follows, and then `Saved`."""
+    """A checkpoint begins. Any `Chunk` of it follows, and then `Saved`.
+
+    A `spare` one is kept only until the next.
+    """
 
     state: dict[str, Any]
+    spare: bool
 
 
 class Chunk(NamedTuple):
@@ -50,7 +54,7 @@ class Stopped(NamedTuple):
 
 
 class Failed(NamedTuple):
-    """The run has saved and will not go on, because a callback raised this error."""
+    """The run has saved and will not go on: a callback or the last evaluation raised this."""
 
     error: BaseException
     report: str

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import time
 import warnings
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,19 +22,19 @@ from torchrl_ext.distributed.ranks import Ranks
 from torchrl_ext.envs.first_lengths import randomize_first_lengths
 from torchrl_ext.envs.from_config import build_env
 from torchrl_ext.envs.registry import WorkerFactory
-from torchrl_ext.envs.state import restored
+from torchrl_ext.envs.state import load_own_state
 from torchrl_ext.envs.workers import spawn
 from torchrl_ext.errors import RunError, UsageError
 from torchrl_ext.runs.env_description import describe
-from torchrl_ext.seeds import ENVS, WEIGHTS, derive_seed, seed_everything
+from torchrl_ext.seeds import ENVS, WEIGHTS, derive_seed, keeping_generators, seed_everything
 from torchrl_ext.training import saving
 from torchrl_ext.training.callbacks import Callbacks
 from torchrl_ext.training.episodes import Episodes
 from torchrl_ext.training.info_means import InfoMeans
 from torchrl_ext.training.preflight.device_choice import choose_device
 from torchrl_ext.training.preflight.memory import check_memory
-from torchrl_ext.training.signals import SIGNALS, StopRequest
-from torchrl_ext.training.sources import Source
+from torchrl_ext.training.signals import StopRequest
+from torchrl_ext.training.sources import Source, is_frozen, take_over_env
 
 COUNTED = ("frames", "iteration", "episodes", "episode_return", "episode_length")
 
@@ -102,9 +103,9 @@ class Learner:
     ) -> None:
         config, ranks, env = self.config, self.ranks, self.env
         self.description = describe(env)
+        labels = {key: f"{key} {getattr(config.algo, key)}" for key in sources}
         self.sources = {
-            key: Source(saved, env, ranks.device, f"{key} {getattr(config.algo, key)}")
-            for key, saved in sources.items()
+            key: Source(saved, env, ranks.device, labels[key]) for key, saved in sources.items()
         }
         earlier = checkpoint or initial
         policy = SavedPolicy(earlier, env) if earlier else None
@@ -126,10 +127,17 @@ class Learner:
         self.callbacks = Callbacks(config.callbacks, env, ranks)
         if policy and checkpoint:
             policy.resume(algorithm.agent, env)
-            saving.restore(self, checkpoint)
-        elif policy and initial:
-            policy.start(algorithm.agent, f"The weights of {config.init_from} do not fit")
-            algorithm.load_initial_state(restored(initial["algorithm"]), config.given)
+            saving.restore(self, checkpoint, is_frozen(sources))
+            return
+        taken = {labels[key]: saved for key, saved in sources.items()}
+        if policy and initial:
+            given, problem = initial["given"], f"The weights of {config.init_from} do not fit"
+            policy.start(algorithm.agent, env, given, problem)
+            load = partial(algorithm.load_initial_state, given=frozenset(given))
+            load_own_state(load, initial["algorithm"])
+            taken = {f"policy of {config.init_from}": initial} | taken
+        if taken:
+            self.callbacks.env_settings = take_over_env(env, taken, is_frozen(sources))
 
     def _begin_episodes(self, seed: int, checkpoint: dict[str, Any] | None) -> None:
         config, ranks, env = self.config, self.ranks, self.env
@@ -145,14 +153,20 @@ class Learner:
         self.collector.restart(seed)
         if config.env.random_first_lengths:
             randomize_first_lengths(env)
+            self.episodes.skip_running()
         if checkpoint:
             saving.restore_episodes(self, checkpoint)
+        with keeping_generators(ranks.device.default_generator()):
+            saving.check_at_start(self)
 
     @property
     def finished(self) -> bool:
+        return self.frames >= self.last_frame or self.is_good_enough or self.callbacks.stopped
+
+    @property
+    def is_good_enough(self) -> bool:
         target, reached = self.config.eval.stop_return, self.eval_return
-        good_enough = target is not None and reached is not None and reached >= target
-        return self.frames >= self.last_frame or good_enough or self.callbacks.stopped
+        return target is not None and reached is not None and reached >= target
 
     def is_due(self, every: int) -> bool:
         """Whether the last iteration has passed a multiple of so many frames, or ended the run."""
@@ -181,8 +195,7 @@ class Learner:
                 f"Training diverged at {self.frames:,} frames: {odd[0]} is {metrics[odd[0]]}. "
                 "Earlier checkpoints are intact. Try a lower algo.lr, in another run_dir."
             )
-        signals = torch.tensor([request.number == number for number in SIGNALS])
-        counts = torch.cat([signals, episodes.result()])
+        counts = torch.cat([torch.tensor(request.flags()), episodes.result()])
         infos, (*received, returns, lengths, count) = self._infos.pool(counts)
         self.frames, self.iteration = self.frames + self.batch_frames, self.iteration + 1
         if self.ranks.world_size > 1 and self.iteration % self.config.distributed.check_every == 0:
@@ -201,7 +214,7 @@ class Learner:
             "learn_seconds": ended - collected,
         }
         self.callbacks.call(row, batch)
-        return row, max((n for n, ranks in zip(SIGNALS, received, strict=True) if ranks), default=0)
+        return row, request.of_any_rank(received)
 
     def describe(self) -> tuple[str, list[str]]:
         """Where it runs, and lines about the model."""
@@ -225,7 +238,8 @@ class Learner:
 
     def check_agreement(self) -> str:
         """Stop unless all ranks hold the same weights and statistics. Returns their digest."""
-        return check_equal(self.ranks, list(self.algorithm.agent.state_dict().values()), "weights")
+        state = self.algorithm.agent.state_dict().values()
+        return check_equal(self.ranks, list(filter(torch.is_tensor, state)), "weights")
 
     def close(self) -> None:
         self.collector.shutdown(close_env=False)

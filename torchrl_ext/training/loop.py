@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import traceback
 from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager, ExitStack, chdir, closing, contextmanager
 from typing import Any
@@ -27,6 +28,8 @@ from torchrl_ext.training.learner import Learner
 from torchrl_ext.training.preflight import memory
 from torchrl_ext.training.signals import Interrupted, StopRequest
 from torchrl_ext.training.writer import RunWriter
+
+MOST_SPARE_BYTES = 1 << 26
 
 
 def run(config: Config) -> dict[str, Any]:
@@ -76,12 +79,14 @@ def learn(
         stalls = stack.enter_context(closing(StallReport(ranks.rank, config.distributed.timeout)))
         folder, given = os.getcwd(), checkpoints.decode(start)
         adopt(config, given.pop("settings"))
+        best = given.pop("best")
         learner = Learner(config, ranks, **given, start_workers=start_workers)
         stack.enter_context(closing(learner))
         if given["checkpoint"]:
             yield from replay_transfer.load(learner.algorithm.replay_buffers(), ranks, chunks)
         del start, given
-        monitor = stack.enter_context(closing(Monitor(learner, folder)))
+
+        monitor = stack.enter_context(closing(Monitor(learner, folder, best, request)))
         with request:
             for event in _iterate(learner, monitor, request):
                 stalls.progress()
@@ -89,7 +94,11 @@ def learn(
                 if isinstance(event, events.Stopped | events.Failed):
                     return
             summary = learner.summary()
-        summary |= monitor.conclude()
+        try:
+            summary |= monitor.conclude()
+        except Exception as error:
+            yield events.Failed(error, f"The last evaluation failed:\n{traceback.format_exc()}")
+            return
     yield events.Ended(summary)
 
 
@@ -97,21 +106,40 @@ def _iterate(learner: Learner, monitor: Monitor, request: StopRequest) -> Iterat
     config, callbacks = learner.config, learner.callbacks
     save_every = config.checkpoint.interval(learner.batch_frames)
     yield events.Began(learner.frames, learner.last_frame, *learner.describe())
+    # A checkpoint comes before the evaluation of its frames, which may then have been cut short.
+    if learner.frames and monitor.is_due and not learner.is_good_enough:
+        yield from monitor.evaluate()
     while not learner.finished:
         row, signal = learner.iterate(request)
         yield events.Iterated(row)
-        if config.eval.every_frames and learner.is_due(config.eval.every_frames):
-            yield monitor.evaluate()
-        if learner.is_due(save_every) or signal or callbacks.failure:
+        is_saved = learner.is_due(save_every) or signal or callbacks.failure
+        if is_saved:
             yield from _save(learner)
+        if monitor.is_due and not (signal or callbacks.failure):
+            if not is_saved and _is_worth_a_spare(learner, monitor):
+                yield from _save(learner, spare=True)
+            yield from monitor.evaluate()
+            signal = request.of_any_rank(learner.ranks.sum(torch.tensor(request.flags())).tolist())
+            if learner.is_good_enough or (signal and not is_saved):
+                yield from _save(learner)
         if callbacks.failure is not None:
             yield events.Failed(callbacks.failure, callbacks.report)
         if signal:
             yield events.Stopped(learner.frames, signal)
 
 
-def _save(learner: Learner) -> Iterator[events.Event]:
-    yield events.Saving(saving.checkpoint(learner))
+def _is_worth_a_spare(learner: Learner, monitor: Monitor) -> bool:
+    """An evaluation can kill the process. Large buffers are saved only until one has worked."""
+    buffers = learner.algorithm.replay_buffers().values()
+    size = sum(each.count * x[0].nbytes for each in buffers for x in each.minibatches.data.values())
+    return (
+        float(learner.ranks.sum(torch.tensor(float(size)))) <= MOST_SPARE_BYTES
+        or not monitor.has_worked
+    )
+
+
+def _save(learner: Learner, spare: bool = False) -> Iterator[events.Event]:
+    yield events.Saving(saving.checkpoint(learner), spare)
     yield from replay_transfer.save(learner.algorithm.replay_buffers(), learner.ranks)
     yield events.Saved()
     learner.ranks.sum(torch.zeros(()))  # A launcher ends all ranks as soon as one has exited.

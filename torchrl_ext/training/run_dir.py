@@ -18,6 +18,7 @@ from torchrl_ext.algorithms import algorithm_class
 from torchrl_ext.config import saved, yaml_text
 from torchrl_ext.config.run import Config
 from torchrl_ext.errors import UsageError, expand
+from torchrl_ext.functions import split_constants
 from torchrl_ext.runs import config_file
 from torchrl_ext.runs.checkpoints import Checkpoint, Checkpoints, encode
 from torchrl_ext.runs.files import (
@@ -27,6 +28,7 @@ from torchrl_ext.runs.files import (
     write_atomically,
     writing,
 )
+from torchrl_ext.runs.origin import Origin, record_origin, signed
 from torchrl_ext.runs.tables import Table
 from torchrl_ext.training import sources
 
@@ -59,31 +61,30 @@ class RunDir:
     def start(self) -> bytes:
         """Check that the folder is this run's. Returns what the ranks start from, encoded.
 
-        That is the "settings" to take over, and the arguments of `Learner` that hold saved states.
+        That is the "settings" to take over, the "best" policy so far, and the arguments of
+        `Learner` that hold saved states.
         """
-        config, initial = self._config, None
+        config, keys = self._config, algorithm_class(self._config.algo.name).source_keys
         self._resumed = self.checkpoints.newest()
-        state = None if self._resumed is None else self._resumed.state
+        state, initial = None if self._resumed is None else self._resumed.state, None
         if state is None:
-            self._refuse_to_restart()
+            before = self._unsaved_run()
+            if before is not None and not config_file.is_source(self.path, config):
+                saved.resume(config, before, with_code=False)
             if config.init_from is not None:
                 initial = sources.initial_weights(config)
+            others = {key: sources.read_source(config, key) for key in keys}
+            if before is not None:
+                saved.refuse_differences(config, before, self.shown)
         else:
-            self._saved_text = state["config"]
-            before = saved.read_saved(state["config"], f"the newest checkpoint of {self.shown}")
-            self._go_on_with(before)
-            has_file = (self.path / config_file.NAME).exists()
-            if has_file and not config_file.is_untouched(self.path, self._saved_text):
-                config_file.refuse_ignored_edits(self.path, config, before)
-        others = {
-            key: sources.read_source(config, key, state and state["sources"][key])
-            for key in algorithm_class(config.algo.name).source_keys
-        }
+            origin = Origin(state, self.path, config.trust)
+            self._go_on_from(state["config"], origin)
+            others = {key: sources.kept_source(state["sources"][key], origin, key) for key in keys}
         config.check()
-        settings = saved.settings_of(config)
-        return encode(
-            {"settings": settings, "checkpoint": state, "initial": initial, "sources": others}
-        )
+        configs = [saved.read_saved(each["config"], key) for key, each in others.items()]
+        self._origin = record_origin([config, *configs], self.path)
+        states = {"checkpoint": state, "initial": initial, "sources": others}
+        return encode({"settings": saved.settings_of(config), "best": self._best(), **states})
 
     def chunks(self) -> Iterator[bytes]:
         """The replay buffers of the checkpoint that `start` has found."""
@@ -103,10 +104,11 @@ class RunDir:
         kept = self.metrics.rewind(frames)
         return float(kept[-1].get("seconds") or 0) if kept else 0.0
 
-    def saving(self, state: dict[str, Any]) -> AbstractContextManager[Any]:
+    def saving(self, state: dict[str, Any], spare: bool) -> AbstractContextManager[Any]:
         self.metrics.sync()
         self.evaluations.sync()
-        return self.checkpoints.saving(self._with_config(state), self._config.checkpoint.keep)
+        keep = None if spare else self._config.checkpoint.keep
+        return self.checkpoints.saving(self._with_config(state), keep)
 
     def save_best(self, state: dict[str, Any]) -> None:
         self.checkpoints.save_best(self._with_config(state))
@@ -124,13 +126,17 @@ class RunDir:
                     self.path.rmdir()
 
     def _with_config(self, state: dict[str, Any]) -> dict[str, Any]:
-        return {"config": yaml_text.dump(self._config), **state}
+        return signed({"config": yaml_text.dump(self._config), "origin": self._origin, **state})
 
-    def _refuse_to_restart(self) -> None:
-        """Without a checkpoint, only this same run may begin again, if it never got to save."""
+    def _best(self) -> dict[str, Any] | None:
+        best = self.checkpoints.best()
+        return best and {part: value for part, value in best.items() if part != "algorithm"}
+
+    def _unsaved_run(self) -> Config | None:
+        """The config of a run that began here and never got to save. Only it may begin again."""
         rows, finished = self.metrics.rows(), (self.path / "summary.json").exists()
         if not (finished or (self.metrics.path.exists() and self.metrics.path.stat().st_size)):
-            return
+            return None
         if not (self.path / config_file.NAME).exists():
             raise UsageError(
                 f"{self.shown} holds results but no config.yaml. Choose another run_dir."
@@ -142,23 +148,25 @@ class RunDir:
                 f"{self.shown} holds the results of a run whose checkpoints are gone, so it cannot "
                 "be resumed. Restore them, or choose another run_dir."
             )
-        self._go_on_with(before)
+        return before
 
-    def _go_on_with(self, before: Config) -> None:
-        """The values come from config.yaml, which anyone can read. An env's may name code."""
-        config = self._config
-        saved.inherit(config, before, (*saved.WITH_THE_WEIGHTS, "init_from"))
-        if (self.path / config_file.NAME).exists() and not config_file.is_source(self.path, config):
-            written = config_file.read(self.path)
-            saved.resume(config, written)
-            if algorithm_class(config.algo.name).source_keys and "env.name" not in config.given:
-                saved.take_env(config, written)
+    def _go_on_from(self, saved_text: str, origin: Origin) -> None:
+        """Keys that are not given come from config.yaml, and have to agree with the checkpoint."""
+        config, file, self._saved_text = self._config, self.path / config_file.NAME, saved_text
+        before = written = origin.read(saved_text, f"the newest checkpoint of {self.shown}")
+        if file.exists():
+            written = origin.read(yaml_text.read_bytes(file), str(file))
+        saved.refuse_untrusted(before, *(before.untrusted - config.given - {"algo.name"}))
+        saved.resume(config, before if config_file.is_source(self.path, config) else written, True)
         saved.refuse_differences(config, before, self.shown)
+        if file.exists() and not config_file.is_untouched(self.path, saved_text):
+            config_file.refuse_ignored_edits(self.path, config, saved_text)
 
 
 def fresh_path(config: Config) -> Path:
     """A folder in runs/ for this launch alone. Ranks that torchrun restarts find it again."""
-    parts = (name.rpartition(":")[2] for name in (config.algo.name, config.env.name))
+    names = (split_constants(each.name)[0] for each in (config.algo, config.env))
+    parts = (name.rpartition(":")[2] for name in names)
     name = re.sub(r"[^\w-]+", "-", "-".join(parts))[:100]
     if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") == "0":
         return unused_path(Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"))

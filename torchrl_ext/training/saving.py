@@ -10,10 +10,11 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from torchrl_ext.deployment.saved_policy import GROUP, save_policies
-from torchrl_ext.deployment.trained_run import restore_env
+from torchrl_ext.deployment.statistics import REMEDY
 from torchrl_ext.devices import CPU
 from torchrl_ext.distributed.collectives import gather_bytes
-from torchrl_ext.envs.state import plain, restored, save_state
+from torchrl_ext.envs.restoring import resume_env
+from torchrl_ext.envs.state import load_own_state, own_state, save_state, unsaved_in
 from torchrl_ext.errors import RunError, UsageError
 from torchrl_ext.modules.weights import is_action_bound
 from torchrl_ext.runs.checkpoints import decode, encode
@@ -30,7 +31,7 @@ def env_state(learner: Learner) -> dict[str, Any]:
 def snapshot(learner: Learner) -> dict[str, Any]:
     """A checkpoint without the ranks' own parts: enough to use the policy, but not to resume."""
     algorithm, description = learner.algorithm, learner.description
-    state = plain(algorithm.state_dict(), type(algorithm).__name__)
+    state = own_state(algorithm.state_dict, type(algorithm).__name__)
     policies = save_policies(algorithm.agent, description)
     weights = [x for name, x in policies[GROUP]["weights"].items() if not is_action_bound(name)]
     floats = (
@@ -49,7 +50,7 @@ def snapshot(learner: Learner) -> dict[str, Any]:
         "policies": policies,
         "env": env_state(learner),
         "algorithm": state,
-        "sources": {key: each.state_dict(description) for key, each in learner.sources.items()},
+        "sources": {key: each.state for key, each in learner.sources.items()},
         "ranks": [],
     }
 
@@ -66,21 +67,46 @@ def checkpoint(learner: Learner) -> dict[str, Any]:
         "collector": learner.collector.episode_state(),
         "generators": {each.kind: each.default_generator().get_state() for each in (CPU, device)},
     }
+    for reason, _ in unsaved_in([state["algorithm"], own["env"], own["callbacks"]]):
+        message = f"{reason} Checkpoints lack it, so it starts anew if the run is resumed."
+        warnings.warn(f"torchrl_ext: {message}", stacklevel=2)
     return state | {"ranks": list(map(decode, gather_bytes(learner.ranks, encode(own))))}
 
 
-def restore(learner: Learner, saved: dict[str, Any]) -> None:
+def check_at_start(learner: Learner) -> None:
+    """Refuse a state that no checkpoint can hold, before anything is learnt that it would cost.
+
+    A `state_dict` that raises may only need the first iteration.
+    """
+    algorithm, env = learner.algorithm, env_state(learner)
+    save_policies(algorithm.agent, learner.description)
+    states = [own_state(algorithm.state_dict, type(algorithm).__name__), env]
+    for reason, is_of_its_content in unsaved_in([*states, learner.callbacks.state_dict()]):
+        if is_of_its_content:
+            raise UsageError(reason)
+    if (obstacle := env["state"]["scaling"]["obstacle"]) and learner.ranks.rank == 0:
+        warnings.warn(
+            f"torchrl_ext: load_policy and export will refuse this run, as {obstacle}. {REMEDY}",
+            stacklevel=2,
+        )
+
+
+def restore(learner: Learner, saved: dict[str, Any], frozen: bool) -> None:
     """The parts that hold for any number of ranks, apart from the agent."""
     ranks = saved["ranks"]
     if not ranks:
         raise UsageError("This checkpoint holds only a policy. Start from it with init_from.")
-    learner.algorithm.load_state_dict(restored(saved["algorithm"]))
-    for name, replay in learner.algorithm.replay_buffers().items():
-        replay.begin_loading([own["replay"][name] for own in ranks])
     own = ranks[learner.ranks.rank % len(ranks)]
+    for reason, _ in unsaved_in([saved["algorithm"], own["env"], own["callbacks"]]):
+        warnings.warn(
+            f"torchrl_ext: a state was not saved, and starts anew. {reason}", stacklevel=2
+        )
+    load_own_state(learner.algorithm.load_state_dict, saved["algorithm"])
+    for name, replay in learner.algorithm.replay_buffers().items():
+        replay.begin_loading([each["replay"][name] for each in ranks])
     learner.callbacks.load_state_dict(own["callbacks"])
     learner.callbacks.env_settings = dict(own["env"]["settings"])
-    restore_env(learner.env, own["env"], frozen=False)
+    resume_env(learner.env, own["env"], frozen)
 
 
 def restore_episodes(learner: Learner, saved: dict[str, Any]) -> None:

@@ -38,6 +38,15 @@ class StopRequest:
         for number, handler in self._previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
+    def flags(self) -> list[float]:
+        """One for each of `SIGNALS`, to be summed over the ranks."""
+        return [float(self.number == number) for number in SIGNALS]
+
+    @staticmethod
+    def of_any_rank(sums: list[float]) -> int:
+        """The signal on which all ranks must now stop, or 0."""
+        return max((n for n, ranks in zip(SIGNALS, sums, strict=True) if ranks), default=0)
+
     def _on_signal(self, number: int, _: object) -> None:
         # torchrun passes on a Ctrl-C that its ranks have had from the terminal already.
         now = time.monotonic()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -11,73 +10,95 @@ from torchrl.envs import EnvBase
 from torchrl_ext.algorithms import algorithm_class
 from torchrl_ext.config import saved, yaml_text
 from torchrl_ext.config.run import Config
-from torchrl_ext.deployment.saved_policy import SavedPolicy, save_policies
+from torchrl_ext.deployment.saved_policy import GROUP, SavedPolicy
+from torchrl_ext.deployment.statistics import refuse_other_scaling
 from torchrl_ext.deployment.trained_run import TrainedRun
 from torchrl_ext.devices import Device
-from torchrl_ext.envs.state import has_statistics
+from torchrl_ext.envs.restoring import restore_env, statistics_only
+from torchrl_ext.envs.scaling import is_scaled
 from torchrl_ext.errors import UsageError
+from torchrl_ext.runs.origin import Origin
+
+# A student reads what its teacher's actor did, and tries no action that its teacher could not.
+OF_THE_TEACHER = ("actor_keys", "action_mask", "action_range", "image_layout")
 
 
 def initial_weights(config: Config) -> dict[str, Any]:
-    """The checkpoint of `init_from`. The config takes over the keys that go with its weights."""
-    source = TrainedRun(Path(str(config.init_from)))
+    """What a run needs of `init_from`. The config takes over its env and its model keys."""
+    source = TrainedRun(Path(str(config.init_from)), trust=config.trust)
     theirs, ours = source.config.algo, config.algo
     if len({algorithm_class(algo.name).weights_kind(algo) for algo in (theirs, ours)}) > 1:
         raise UsageError(
             f"init_from={config.init_from} holds weights of {theirs.name}, which {ours.name} "
             f"cannot start from. Train {theirs.name}, or leave init_from out."
         )
+    saved.inherit(config, source.config, saved.model_keys(config))
     if source.config.model.activation != config.model.activation:
         raise UsageError(
             f"The weights of init_from={config.init_from} were trained with model.activation="
             f"{source.config.model.activation}, not {config.model.activation}. Set that."
         )
-    saved.inherit(config, source.config)
-    return {part: source.state[part] for part in ("config", "policies", "algorithm")}
+    given = sorted(saved.keys_given(config, source.config))
+    return _take(config, source) | {"algorithm": source.state["algorithm"], "given": given}
 
 
-def read_source(config: Config, key: str, kept: dict[str, Any] | None) -> dict[str, Any]:
-    """The "config", "policies" and "env" of the run that `algo.KEY` names.
-
-    A run that is resumed has `kept` them. But code is never imported on a checkpoint's word, so a
-    config that names networks of the user's is read from its own run again. A new run that names
-    no env takes the source's.
-    """
-    if kept is not None and saved.read_saved(kept["config"], key).model.factory is None:
-        return kept
+def read_source(config: Config, key: str) -> dict[str, Any]:
+    """What a new run needs of the run that `algo.KEY` names. The config takes over its env."""
     path = getattr(config.algo, key)
-    if path is None or f"algo.{key}" not in config.given:
+    if path is None:
         raise UsageError(f"{config.algo.name} needs a {key}. Add algo.{key}=RUN_OR_CHECKPOINT.")
-    source = TrainedRun(Path(path))
-    source.refuse_code("model.")
-    text = yaml_text.dump(source.config)
-    if kept is not None:
-        return kept | {"config": text}
-    if "env.name" not in config.given:
-        source.refuse_code("env.")
-        saved.take_env(config, source.config)
-    if has_statistics(source.state["env"]["state"]):
-        warnings.warn(
-            f"torchrl_ext: the {key}'s env scaled observations by running statistics of its own, "
-            "which start again here. Train it with model.normalize_observations instead.",
-            stacklevel=2,
-        )
-    return {"config": text, "policies": source.state["policies"], "env": source.state["env"]}
+    source = TrainedRun(Path(path), trust=config.trust)
+    saved.refuse_untrusted(source.config, "model.")
+    if config.init_from is None:
+        saved.inherit(config, source.config, (f"model.{name}" for name in OF_THE_TEACHER))
+    return _take(config, source)
+
+
+def kept_source(kept: dict[str, Any], origin: Origin, key: str) -> dict[str, Any]:
+    """The same for a run that is resumed, from the copy in its checkpoint."""
+    config = origin.read(kept["config"], f"the copy of the {key}")
+    saved.refuse_untrusted(config, "model.")
+    return kept | {"config": yaml_text.dump(config)}
+
+
+def _take(config: Config, source: TrainedRun) -> dict[str, Any]:
+    env = source.state["env"]
+    if not saved.take_env(config, source.config):
+        env = statistics_only(env)
+    given = saved.arguments_given(config, source.config)
+    return {
+        "config": yaml_text.dump(source.config),
+        "policies": source.state["policies"],
+        "env": env | {"count": source.config.env.num_envs, "given": given},
+    }
+
+
+def is_frozen(sources: dict[str, Any]) -> bool:
+    """Whether the env's statistics have to stay as they are, as a source's policy reads them."""
+    scalings = (each["env"]["state"].get("scaling", {}) for each in sources.values())
+    return any(scaling is None or (scaling and is_scaled(scaling)) for scaling in scalings)
+
+
+def take_over_env(env: EnvBase, sources: dict[str, Any], frozen: bool) -> dict[str, Any]:
+    """Make a new run's envs like those of its last source. Returns the settings that they got.
+
+    Args:
+        env: The new run's.
+        sources: What `initial_weights` or `read_source` gave, by the words that name each.
+        frozen: Whether the running statistics then stay as they are.
+    """
+    last = list(sources.values())[-1]["env"]
+    settings = restore_env(env, last, last["count"], frozen=frozen, given=last["given"])
+    for label, source in sources.items():
+        refuse_other_scaling(env, source["env"], f"The {label} does not fit")
+    return settings
 
 
 class Source:
     """What `read_source` gave, as an `agent` that acts in this env and does not learn."""
 
     def __init__(self, saved: dict[str, Any], env: EnvBase, device: Device, label: str) -> None:
-        try:
-            policy = SavedPolicy(saved, env)
-            agent = policy.untrained(env, policy.config.algo, policy.config.model)
-        except UsageError as error:
-            raise UsageError(f"The {label} cannot act in this env. {error}") from None
-        policy.load(agent, f"The {label} does not fit")
+        policy = SavedPolicy(saved, env)
+        agent = policy.agent(policy.config, env, f"The {label} does not fit")
         self.agent = agent.to(device.torch).requires_grad_(False)
-        self._config, self._env = saved["config"], saved["env"]
-
-    def state_dict(self, description: dict[str, Any]) -> dict[str, Any]:
-        policies = save_policies(self.agent, description)
-        return {"config": self._config, "policies": policies, "env": self._env}
+        self.state = saved | {"policies": {GROUP: policy.state}}

@@ -9,6 +9,7 @@ from typing import Any
 
 from torchrl_ext.config.run import Config
 from torchrl_ext.errors import RunError, require
+from torchrl_ext.functions import split_constants
 from torchrl_ext.runs.files import argument, write_atomically
 from torchrl_ext.runs.loggers import Logger
 from torchrl_ext.runs.plots import draw_curves
@@ -60,9 +61,9 @@ class RunWriter:
                 self._logger.log(row)
             case events.Evaluated():
                 self._note_evaluation(event)
-            case events.Saving(state):
+            case events.Saving(state, spare):
                 self._logger.flush()
-                self._add_chunk = self._checkpoint.enter_context(self.dir.saving(state))
+                self._add_chunk = self._checkpoint.enter_context(self.dir.saving(state, spare))
             case events.Chunk(content):
                 with self._checkpoint:  # It hears of any error, and otherwise stays open.
                     self._add_chunk(content)
@@ -92,22 +93,27 @@ class RunWriter:
         config = self._config
         self._displays.close()
         self._started = time.perf_counter() - self.dir.begin(event.frames)
-        self._best = self.dir.checkpoints.best_return()
+        self._first_frame = event.frames
         start = f"Resuming at {event.frames:,} frames:" if event.frames else "Training"
-        title = f"{start} {config.algo.name} on {config.env.name}, {event.setting}"
+        algorithm, env = (split_constants(each.name)[0] for each in (config.algo, config.env))
+        title = f"{start} {algorithm} on {env}, {event.setting}"
         print(f"{title}, in {self.dir.shown}", *event.model, sep="\n  ", flush=True)
         self._progress = Progress(event.frames, event.last_frame)
-        self._logger = Logger(config.logger, self.dir.path, event.frames)
+        self._logger = Logger(config, self.dir.path, event.frames)
         self._displays.callback(self._progress.close)
         self._displays.callback(self._logger.close)
 
     def _note_evaluation(self, event: events.Evaluated) -> None:
         row, frames = event.row, event.row["frames"]
         line = f"{frames:,} frames: {describe(row)}"
-        if self._best is None or row["eval_return"] > self._best:
+        if event.state is not None:
             line += ", the best so far"
-            self.dir.save_best(event.state)
-            self._best = row["eval_return"]
+            try:
+                self.dir.save_best(event.state)
+            except RunError as error:
+                warnings.warn(f"torchrl_ext: best.pt stays as it was. {error}", stacklevel=2)
+        if frames == self._first_frame:  # A resumed run repeats the evaluation of its checkpoint.
+            self.dir.evaluations.rewind(frames - 1)
         self.dir.evaluations.append(row)
         self._logger.log(row)
         self._progress.say(line)
@@ -121,8 +127,6 @@ class RunWriter:
         self._displays.close()
         rows, shown = self.dir.metrics.rows(), self.dir.shown
         self.summary = {**summary, "frames_per_second": _rate(rows), "run_dir": str(shown)}
-        if self._best is not None:
-            self.summary["best_eval_return"] = self._best
         for name in self._config.env.info_keys:
             if rows and not any(row.get(f"info/{name}") for row in rows):
                 warnings.warn(f"torchrl_ext: the env never gave the info {name!r}.", stacklevel=2)
@@ -145,6 +149,8 @@ def _rate(rows: list[Row]) -> float:
 
 
 def describe(result: dict[str, Any]) -> str:
+    if result["eval_return"] is None:
+        return "Evaluation has no return, as the physics diverged in every episode"
     return (
         f"Evaluation return {result['eval_return']:.1f} +/- {result['eval_return_std']:.1f} "
         f"({result['eval_return_min']:.1f} to {result['eval_return_max']:.1f}) over "

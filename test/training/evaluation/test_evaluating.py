@@ -53,11 +53,55 @@ def test_evaluating_does_not_change_what_is_learnt(algo, env, more):
     assert last == watched["eval_return"] == pytest.approx(alone["eval_return"])
 
 
+def waged_by_its_policy():
+    """An env that pays the action, and a callback that sets each iteration's policy."""
+    networks, biases = [], [0.1, 0.9, 0.2, 0.3, 0.4, 0.5, 0.6]
+
+    def factory(role, shapes, outputs):
+        networks.append(torch.nn.Linear(3, outputs))
+        return networks[-1]
+
+    def steer(iteration):
+        for each in networks:
+            each.weight.data.zero_(), each.bias.data.fill_(biases[iteration.frames // 16 - 1])
+
+    class Paying(Toy):
+        wage = 10.0
+
+        def __init__(self):
+            super().__init__(pay=lambda env, action: env.wage * float(action[0]))
+
+    return Paying, {**OFTEN, "model.factory": factory}, steer
+
+
+def test_the_best_is_judged_in_the_env_as_the_curriculum_has_made_it():
+    env, settings, steer = waged_by_its_policy()
+    summary = run(env, settings | {"total_frames": 64}, callbacks=[steer, *paying(10, 10, 1, 1)])
+    assert (best()["frames"], summary["best_eval_return"]) == (32, pytest.approx(4.5))
+    assert summary["eval_return"] == pytest.approx(1.5), "the present weights are put back"
+    summary = run(env, settings | {"total_frames": 80}, callbacks=[steer, *paying(*[-1] * 5)])
+    assert (best()["frames"], summary["best_eval_return"]) == (80, pytest.approx(-2))
+
+
+def test_the_best_is_judged_again_under_other_keys_of_evaluation():
+    env, settings, steer = waged_by_its_policy()
+    run(env, settings | {"eval.max_steps": 1}, callbacks=[steer])
+    summary = run(env, settings | {"total_frames": 64}, callbacks=[steer])
+    assert (best()["frames"], summary["best_eval_return"]) == (32, pytest.approx(45))
+
+
+def test_episodes_that_the_default_limit_cuts_are_named(monkeypatch):
+    monkeypatch.setattr("torchrl_ext.training.evaluation.evaluator.DEFAULT_STEPS", 3)
+    with pytest.warns(UserWarning, match="eval.max_steps=3 cuts episodes"):
+        assert run(Toy, {"eval.max_steps": 3})["eval_return"] == 3
+
+
 def test_the_best_is_spared_by_pruning_and_remembered_on_resuming(capsys):
-    wages = paying(1, 9, 2, 3, 4, 5, 6)
-    run(Paid, {**OFTEN, "total_frames": 96}, callbacks=wages)
-    summary = run(Paid, {**OFTEN, "total_frames": 112}, callbacks=wages)
-    assert (best()["frames"], summary["best_eval_return"], summary["eval_return"]) == (32, 45, 30)
+    env, settings, steer = waged_by_its_policy()
+    run(env, settings | {"total_frames": 96}, callbacks=[steer])
+    summary = run(env, settings | {"total_frames": 112}, callbacks=[steer])
+    found = best()["frames"], summary["best_eval_return"], summary["eval_return"]
+    assert found == pytest.approx((32, 45, 30))
     assert len(list(Path("run/checkpoints").iterdir())) == 3 + 1
     assert frames("run", "evaluations.csv") == list(range(16, 113, 16))
     assert main(["eval", "run/checkpoints/best.pt"]) == 0
@@ -71,11 +115,13 @@ def test_a_run_stops_at_its_target_and_stays_stopped():
         assert run(Paid, settings, callbacks=paying(1, 2, 3))["frames"] == 32
 
 
-def test_a_lone_checkpoint_imports_no_code_that_it_names(capsys):
+def test_a_lone_checkpoint_of_a_stranger_imports_only_code_that_is_given(capsys, monkeypatch):
     run("py:support.runs:Toy", OFTEN)
     shutil.copy("run/checkpoints/best.pt", "lone.pt")
+    assert main(["eval", "lone.pt"]) == 0
+    monkeypatch.setenv("XDG_STATE_HOME", "another home")
     assert main(["eval", "lone.pt"]) == 2
-    assert "env.name=py:support.runs:Toy" in capsys.readouterr().err
+    assert "env.name is py:support.runs:Toy" in capsys.readouterr().err
     assert main(["eval", "lone.pt", "env.name=py:support.runs:Toy"]) == 0
 
 

@@ -13,7 +13,8 @@ CHUNK_BYTES = 1 << 22
 def upgrade(state: dict[str, Any]) -> tuple[dict[str, Any], Iterator[dict[str, Any]]]:
     buffers = {}
     for rank, own in enumerate(state["ranks"]):
-        own |= {"env_state": {"transforms": []}, "env_settings": {}, "callbacks": []}
+        env = {"transforms": [], "of_format_1": True}
+        own |= {"env_state": env, "env_settings": {}, "callbacks": []}
         if replay := own["experience"]:
             frames = replay.pop("frames")
             replay["count"] = len(frames.get("reward", ()))

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from torchrl_ext.config.migrations import version_of
+from torchrl_ext.envs.scaling import holders
 
 State = dict[str, Any]
 
@@ -25,13 +26,16 @@ def upgrade(state: State, chunks: Iterator[State]) -> tuple[State, Iterator[Stat
             "policies": _policies(teacher["config"], teacher["agent"], None),
             "env": {"state": {"transforms": []}, "settings": {}},
         }
+    envs = list(map(_env, ranks))
     parts = {
         "format": 3,
         "policies": policies,
-        "env": _env(ranks[0]),
+        "env": envs[0],
         "algorithm": _algorithm(algorithm),
         "sources": sources,
-        "ranks": [_rank(own) for own in ranks if "generators" in own],  # best.pt has only its env.
+        "ranks": [  # best.pt has only its env.
+            _rank(own, env) for own, env in zip(ranks, envs, strict=True) if "generators" in own
+        ],
     }
     return state | parts, (chunk | {"buffer": "main"} for chunk in chunks)
 
@@ -42,7 +46,17 @@ def _policies(config: str, agent: State, description: State | None) -> State:
 
 
 def _env(own: State) -> State:
-    return {"state": own["env_state"], "settings": own["env_settings"]}
+    """A scaling of None is to be read off the env. Format 1 kept no statistics, and gets none."""
+    state = own["env_state"]
+    if not state.pop("of_format_1", False):
+        state["scaling"] = None if _has_statistics(state) else {"entries": {}, "obstacle": None}
+    return {"state": state, "settings": own["env_settings"]}
+
+
+def _has_statistics(state: State) -> bool:
+    keys = (key for each in state["transforms"] for key in each.get("_extra_state", each))
+    scales = any("_extra_state" in key or key.rpartition(".")[2] == "loc" for key in keys)
+    return scales or any(holders(state.get("envs", [])))
 
 
 def _algorithm(state: State) -> State:
@@ -60,13 +74,13 @@ def _algorithm(state: State) -> State:
     return state
 
 
-def _rank(own: State) -> State:
+def _rank(own: State, env: State) -> State:
     carried, envs = own["carried"], own["envs"]
     if envs is not None and "policy.teacher_state" in envs["tensors"]:
         carried["teacher"] = envs["tensors"]["policy.teacher_state"]
     return {
-        "env": _env(own),
-        "callbacks": own["callbacks"],
+        "env": env,
+        "callbacks": {"names": [], "states": own["callbacks"]},
         "replay": {"main": own["experience"]} if own["experience"] else {},
         "episodes": carried.pop("episodes"),
         "algorithm": carried,

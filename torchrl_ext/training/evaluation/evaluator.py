@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -14,12 +15,15 @@ from torchrl_ext.config.run import EnvConfig, EvalConfig
 from torchrl_ext.devices import Device
 from torchrl_ext.envs.from_config import fewest_envs
 from torchrl_ext.envs.registry import split_name
+from torchrl_ext.envs.unwrapping import innermost
 from torchrl_ext.fusion import Options, SetUp
 from torchrl_ext.modules.agent import Agent, Policy
 from torchrl_ext.seeds import EVALUATION, derive_seed, seed_everything
 from torchrl_ext.training.episodes import Episodes
 
 STEPS_PER_BATCH = 50
+DEFAULT_STEPS = EvalConfig().max_steps  # A user who sets another limit knows of it.
+FIGURES = ("eval_return", "eval_return_std", "eval_return_min", "eval_return_max", "eval_length")
 
 
 def envs_at_once(config: EnvConfig, episodes: int) -> int:
@@ -50,7 +54,7 @@ class Evaluator:
         steps: int = STEPS_PER_BATCH,
     ) -> None:
         self._config, self._device, self._seed, self._steps = config, device, seed, steps
-        (self._count,) = env.batch_size
+        (self._count,), self._base = env.batch_size, innermost(env)
         policy = Policy(agent, self._count, deterministic=True)
         options = Options.decode(fuse)
         if options.compiles:  # Most evaluations are short.
@@ -58,23 +62,44 @@ class Evaluator:
         self._collector = ResumableCollector(env, policy, device, steps, options)
         self._used = False
 
-    def evaluate(self) -> dict[str, Any]:
+    def evaluate(self, between: Callable[[], None] = lambda: None) -> dict[str, Any]:
+        """Episodes in which the physics diverged have no return, and are only counted.
+
+        Args:
+            between: Is called between batches of steps.
+        """
         total = self._config.episodes
-        starts = enumerate(range(0, total, self._count))
-        returns, lengths = torch.cat([self.play(i, total - done) for i, done in starts], 1)
-        return {
-            "eval_return": float(returns.mean()),
-            "eval_return_std": float(returns.std(correction=0)),
-            "eval_return_min": float(returns.min()),
-            "eval_return_max": float(returns.max()),
-            "eval_length": float(lengths.mean()),
-            "eval_episodes": total,
-        }
+        rounds = []
+        for number, done in enumerate(range(0, total, self._count)):
+            between()
+            rounds.append(self.play(number, total - done, between))
+        played = torch.cat(rounds, 1)
+        returns, lengths, cut, _ = played[:, played[3] == 0]
+        if cut.any() and self._config.max_steps == DEFAULT_STEPS:
+            warnings.warn(
+                f"torchrl_ext: eval.max_steps={self._config.max_steps} cuts episodes of the "
+                "evaluation short, so its returns are not those of whole episodes. Set it.",
+                stacklevel=2,
+            )
+        result: dict[str, Any] = dict.fromkeys(FIGURES)
+        if len(returns):
+            figures = returns.mean(), returns.std(correction=0), returns.min(), returns.max()
+            result = dict(zip(FIGURES, map(float, (*figures, lengths.mean())), strict=True))
+        result["eval_episodes"] = len(returns)
+        if len(returns) < total:
+            result["eval_diverged"] = total - len(returns)
+            message = "the physics diverged in episodes of the evaluation, which are left out."
+            warnings.warn(f"torchrl_ext: {message}", stacklevel=2)
+        return result
 
     def play(
         self, number: int, most: int, after_step: Callable[[], None] | None = None
     ) -> torch.Tensor:
-        """The return and the length of an episode in each of the first `most` envs, as rows."""
+        """An episode in each of the first `most` envs.
+
+        Returns:
+            As rows: the return, the length, whether it was cut short, and whether it diverged.
+        """
         collector, max_steps = self._collector, self._config.max_steps
         seed = derive_seed(self._seed, EVALUATION, iteration=number)
         seed_everything(seed)
@@ -82,18 +107,22 @@ class Evaluator:
         if self._used:
             collector.reset()
         self._used, episodes = True, Episodes(self._count, self._device.torch)
-        finished, results = torch.zeros(self._count, dtype=torch.bool), torch.zeros(2, self._count)
+        finished, results = torch.zeros(self._count, dtype=torch.bool), torch.zeros(4, self._count)
         for taken in range(0, max_steps, self._steps):
-            sums, done = (tensor.cpu() for tensor in episodes.advance(collector.rollout()))
-            done = done.clone()
+            sums, ended = (tensor.cpu() for tensor in episodes.advance(collector.rollout()))
+            done = ended.clone()
             done[:, max_steps - taken - 1 :] = True
             first = done & (done.cumsum(1) == 1) & ~finished[:, None]
-            results += (sums * first).sum(2)
+            results[:2] += sums.where(first, 0).sum(2)
+            results[2] += (first & ~ended).any(1)
             finished |= done.any(1)
             if finished[:most].all():
                 break
             if after_step is not None:
                 after_step()
+        if hasattr(type(self._base), "steps_to_divergence"):
+            steps = self._base.steps_to_divergence().cpu()
+            results[3] = (steps > 0) & (steps <= results[1])
         return results[:, :most]
 
     def close(self) -> None:

@@ -6,6 +6,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from torchrl_ext.config.saved import refuse_untrusted
 from torchrl_ext.deployment.trained_run import TrainedRun
 from torchrl_ext.devices import CPU, resolve_device
 from torchrl_ext.envs.from_config import fewest_envs
@@ -19,7 +20,7 @@ from torchrl_ext.training.preflight.device_choice import choose_device
 
 def evaluate_run(run: TrainedRun) -> dict[str, Any]:
     """On the device that its config names."""
-    run.refuse_code("env.", "model.")
+    refuse_untrusted(run.config, "env.", "model.")
     config = run.config
     device, _ = choose_device(config.device, config.workload, resolve_device(config.device))
     seed, count = (
@@ -39,7 +40,7 @@ def record_video(run: TrainedRun, target: Path) -> None:
     video.check_format(target.suffix)
     if not target.parent.is_dir():
         raise UsageError(f"There is no folder {target.parent} for the video.")
-    run.refuse_code("env.", "model.")
+    refuse_untrusted(run.config, "env.", "model.")
     config, seed = run.config, derive_seed(run.config.seed, EVALUATION)
     with closing(run.env(fewest_envs(config.env), CPU, seed, rendering=True)) as env:
         player = Evaluator(run.agent(env, CPU), env, config.eval, CPU, config.seed, config.fuse, 1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tempfile
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -47,7 +48,9 @@ def picture(env: EnvBase) -> np.ndarray:
     return (pixels * scale).astype(np.uint8)
 
 
-def film(player: Evaluator, env: EnvBase, suffix: str) -> bytes:
+def film(
+    player: Evaluator, env: EnvBase, suffix: str, after_step: Callable[[], None] = lambda: None
+) -> bytes:
     """The content of a video file. It closes the evaluator, which takes one step at a time."""
     import imageio.v2 as imageio
 
@@ -61,7 +64,12 @@ def film(player: Evaluator, env: EnvBase, suffix: str) -> bytes:
         first = picture(env)  # Before there is a file to leave half written.
         path = Path(folder, f"video{suffix}")
         with imageio.get_writer(path, **pace) as writer:
-            (_,), (length,) = player.play(0, 1, lambda: writer.append_data(picture(env)))
+
+            def add_picture() -> None:
+                after_step()
+                writer.append_data(picture(env))
+
+            length = player.play(0, 1, add_picture)[1]
             if length == 1:
                 writer.append_data(first)
         return path.read_bytes()

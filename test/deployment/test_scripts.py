@@ -1,0 +1,153 @@
+"""Code that a training script gave as an object is found again, and the script does not run."""
+
+import os
+import runpy
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support.runs import settings_for
+
+from torchrl_ext import UsageError, functions, load_policy, train
+from torchrl_ext.cli import main
+
+HEAD = f"""
+import argparse, dataclasses, functools, os, sys
+from torch import nn
+from support.runs import Toy
+from torchrl_ext import train
+KEYS = {settings_for()} | {{"run_dir": "run", "env.name": "py:support.runs:Toy"}}
+"""
+NOTE = "open('ran', 'a').write('x')\n"
+NETWORKS = """
+def networks(role, shapes, outputs):
+    return nn.Sequential(nn.Linear(3, {width}), nn.Linear({width}, outputs))
+"""
+TRAIN = "train('ppo', KEYS | {'model.factory': networks})"
+SCRIPTS = {
+    "plain": NOTE + NETWORKS.format(width=5) + TRAIN,
+    "arguments": f"""
+parser = argparse.ArgumentParser()
+parser.add_argument("--width", type=int, required=True)
+args = parser.parse_args()
+{NOTE}{NETWORKS.format(width="args.width")}{TRAIN}
+""",
+    "in a loop": f"{NOTE}{NETWORKS.format(width='width')}for width in [5]:\n    {TRAIN}",
+    "in main": f"{NOTE}{NETWORKS.format(width=5)}def main():\n    {TRAIN}\nmain()",
+    "renamed": f"""
+from torchrl_ext import train as go
+{NOTE}{NETWORKS.format(width=5)}{TRAIN.replace("train", "go")}
+""",
+    "built up": f"""
+WIDTHS = [2]
+WIDTHS.append(3)
+os.makedirs("made")
+{NOTE}{NETWORKS.format(width="sum(WIDTHS)")}{TRAIN}
+""",
+    "set under the guard": f"""
+@dataclasses.dataclass
+class Arguments:
+    width: int = 2
+{NETWORKS.format(width="args.width")}
+if __name__ == "__main__":
+    args = Arguments(int(sys.argv[2]))
+    {NOTE}    {TRAIN}
+""",
+    "partial": f"""
+def build(role, shapes, outputs, layer):
+    return nn.Sequential(layer(), nn.Linear(WIDTH, outputs))
+def first():
+    return nn.Linear(3, WIDTH)
+WIDTH = int(sys.argv[2])
+networks = functools.partial(build, layer=first)
+{NOTE}{TRAIN}
+""",
+}
+SEEN = np.linspace(-1, 1, 3)
+
+
+@pytest.fixture
+def script(monkeypatch):
+    """Runs one, and then forgets its objects, as a new process would not have them."""
+
+    def run(text=None):
+        if text is not None:
+            Path("mine.py").write_text(HEAD + text)
+        with monkeypatch.context() as patch:
+            patch.setattr("sys.argv", ["mine.py", "--width", "5"])
+            runpy.run_path(os.path.abspath("mine.py"), run_name="__main__")
+        for name in [name for name in functions.GIVEN if "mine.py" in name]:
+            del functions.GIVEN[name]
+
+    return run
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_a_policy_loads_and_resumes_without_its_script_being_run(name, script):
+    script(SCRIPTS[name])
+    assert load_policy("run")._agent.actor.body[0].out_features == 5
+    assert train("run/config.yaml", {"total_frames": 64})["frames"] == 64
+    assert main(["eval", "run"]) == 0
+    assert Path("ran").read_text() == "x"
+
+
+def test_a_constant_keeps_the_value_that_it_was_trained_with(script):
+    script(f"WIDTH = 5{NETWORKS.format(width='WIDTH')}{TRAIN}")
+    Path("mine.py").write_text(Path("mine.py").read_text().replace("WIDTH = 5", "WIDTH = 9"))
+    assert load_policy("run")._agent.actor.body[0].out_features == 5
+
+
+def test_a_definition_that_changes_between_trainings_is_refused(script):
+    script(f"{NETWORKS.format(width=5)}{TRAIN}{NETWORKS.format(width=6)}")
+    with pytest.raises(UsageError, match="networks cannot be taken from .* line 11"):
+        load_policy("run")
+
+
+def test_a_module_that_trains_on_import_is_stopped_there():
+    Path("eager_module.py").write_text(HEAD + NETWORKS.format(width=5) + TRAIN)
+    with pytest.raises(UsageError, match="eager_module starts training when it is imported"):
+        train("ppo", {"model.factory": "eager_module:networks", "run_dir": "other"})
+    assert not Path("run").exists()
+
+
+def test_networks_that_have_been_edited_are_noticed(script):
+    script(NETWORKS.format(width=5).replace("), nn.Lin", "), nn.Tanh(), nn.Lin") + TRAIN)
+    Path("mine.py").write_text(Path("mine.py").read_text().replace("Tanh", "ReLU"))
+    with pytest.raises(UsageError, match="other outputs than when it was saved"):
+        load_policy("run")
+    with pytest.warns(UserWarning, match="other outputs"):
+        load_policy("run", overrides={"model.factory": "mine.py:networks"})
+
+
+@pytest.mark.parametrize("move", [os.rename, shutil.copytree])
+def test_a_project_that_has_moved_loads_and_resumes_with_its_own_files(move, script):
+    os.mkdir("here"), os.chdir("here")
+    Path("wage").write_text("2")
+    script("""
+class Paid(Toy):
+    def __init__(self, file):
+        super().__init__(pay=lambda env, action: float(open(file).read()))
+more = {"env.name": Paid, "env.kwargs.file": os.path.abspath("wage")}
+train("ppo", KEYS | more | {"total_frames": 64 if "there" in __file__ else 48})
+""")
+    os.chdir(".."), move("here", "there")
+    Path("there/wage").write_text("3")
+    assert train("there/run/config.yaml")["eval_return"] == 15
+    os.chdir("there")
+    script()
+    assert train("ppo", {"run_dir": "run", "device": "cpu"})["frames"] == 64
+
+
+def test_a_file_of_the_same_name_in_the_working_directory_is_not_taken(capsys):
+    for folder, wage in (("first", 1), ("second", 2)):
+        os.mkdir(folder)
+        text = f"from support.runs import toy\nmake = toy(pay=lambda env, action: {wage})"
+        Path(folder, "task.py").write_text(text)
+    os.chdir("first")
+    train("ppo", settings_for(more={"env.name": "py:task.py:make", "run_dir": "run"}))
+    os.chdir("../second")
+    assert main(["eval", "../first/run"]) == 0
+    assert "return 5.0" in capsys.readouterr().out.splitlines()[-1]
+    with pytest.raises(UsageError, match="holds a run with env.name"):
+        train("ppo", {"env.name": "py:task.py:make", "run_dir": "../first/run"})

@@ -1,0 +1,100 @@
+"""The statistics of an env's wrappers and transforms are part of its policy."""
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from gymnasium.wrappers import NormalizeObservation, TimeAwareObservation
+from support import world
+from support.runs import run
+from torchrl import envs
+
+from torchrl_ext import UsageError, load_policy, wrap_env
+from torchrl_ext.envs.scaling import pooled
+
+RAW = {"model.normalize_observations": False, "model.init": "uniform"}
+SCALED = RAW | {"env.kwargs.wrappers": [NormalizeObservation]}
+KEY = {"in_keys": ["observation"]}
+TRANSFORMS = {
+    "VecNorm": lambda: [envs.VecNorm(**KEY)],
+    "VecNormV2": lambda: [envs.VecNormV2(**KEY, reduce_batch_dims=True)],
+    "ObservationNorm": lambda: [envs.ObservationNorm(1.0, 3.0, **KEY)],
+    "clipped": lambda: [
+        envs.ObservationNorm(1.0, 3.0, **KEY, standard_normal=True),
+        envs.ClipTransform(**KEY, low=-0.5, high=0.5),
+    ],
+}
+
+
+def batch(num_envs):
+    return gymnasium.vector.SyncVectorEnv([world.World] * num_envs)
+
+
+def transformed(num_envs, device, name):
+    return envs.TransformedEnv(wrap_env(batch(num_envs)), envs.Compose(*TRANSFORMS[name]()))
+
+
+def vector(num_envs, device):
+    return gymnasium.wrappers.vector.NormalizeObservation(batch(num_envs))
+
+
+def each(num_envs, device, kind):
+    return getattr(gymnasium.vector, kind)([scaled_world] * num_envs)
+
+
+def scaled_world():
+    return NormalizeObservation(world.World(wind=1.0))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    ("env", "more"),
+    [
+        *((transformed, {"env.kwargs.name": name}) for name in TRANSFORMS),
+        (vector, {}),
+        (each, {"env.kwargs.kind": "SyncVectorEnv"}),
+        (world.World, SCALED),
+    ],
+)
+def test_a_loaded_policy_does_on_raw_observations_what_evaluation_did(env, more):
+    folder = run(env, RAW | more)["run_dir"]
+    evaluated = [action for _, action in sorted(dict(world.DONE).items())]
+    raw = np.stack([seen[""] for seen in world.World().seen[: world.STEPS]])
+    np.testing.assert_allclose(load_policy(folder)(raw), evaluated, atol=1e-4)
+
+
+def test_the_statistics_of_several_envs_are_those_of_all_their_frames():
+    frames = [np.array([1.0, 2.0, 3.0]), np.array([10.0])]
+    saved = [
+        {"wrapper": {"obs_rms": {"mean": x.mean(), "var": x.var(), "count": len(x)}}}
+        for x in frames
+    ]
+    for env in pooled(saved):
+        assert env["wrapper"]["obs_rms"] == {"mean": 4.0, "var": 12.5, "count": 2.0}
+
+
+def test_what_cannot_be_deployed_is_said_at_the_start_and_refused():
+    wrappers = {"env.kwargs.wrappers": [NormalizeObservation, TimeAwareObservation]}
+    with pytest.warns(UserWarning, match="will refuse this run, as TimeAwareObservation changes"):
+        folder = run("Pendulum-v1", wrappers)["run_dir"]
+    with pytest.raises(UsageError, match="cannot act without its env"):
+        load_policy(folder)
+
+
+@pytest.mark.parametrize(("algo", "key"), [("ppo", "init_from"), ("distill", "algo.teacher")])
+@pytest.mark.parametrize("wrappers", [([NormalizeObservation], []), ([], [NormalizeObservation])])
+def test_a_source_is_refused_in_an_env_that_scales_otherwise(algo, key, wrappers):
+    first, second = (RAW | {"env.kwargs.wrappers": each} for each in wrappers)
+    run(world.World, first | {"run_dir": "source"})
+    with pytest.raises(UsageError, match="scales observations by statistics"):
+        run(world.World, second | {key: "source"}, algo)
+
+
+def test_a_teachers_statistics_stay_still_also_after_a_resume():
+    run(world.World, SCALED | {"run_dir": "teacher"})
+    seen = []
+    keep = [lambda iteration: seen.append(iteration.batch["observation"].clone())]
+    for frames in (32, 64):
+        more = {"algo.teacher": "teacher", "run_dir": "run", "total_frames": frames}
+        run(world.World, more, "distill", callbacks=keep)
+    assert len(seen) == 4 and all(torch.equal(each, seen[0]) for each in seen)
