@@ -15,6 +15,8 @@ from torchrl.envs import Compose, TransformedEnv
 
 from torchrl_ext import make_env, wrap_env
 from torchrl_ext.collectors import resumable
+from torchrl_ext.envs.extras import EXTRAS
+from torchrl_ext.modules.inputs import is_bookkeeping
 
 pytestmark = [
     pytest.mark.filterwarnings("error:torchrl_ext"),
@@ -186,6 +188,10 @@ def test_other_envs_and_make_env_keep_their_keys():
         == set(scaled.keys())
         == {"observation", "reward", "done", "terminated", "truncated"}
     )
+
+
+def test_no_network_sees_an_extra():
+    assert all(map(is_bookkeeping, EXTRAS))
 
 
 def test_shaping_around_a_scaler_is_named():

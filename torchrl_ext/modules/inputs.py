@@ -10,10 +10,12 @@ from torchrl.data import Bounded, Categorical, MultiCategorical, NonTensor
 from torchrl.envs import EnvBase
 
 from torchrl_ext.config.model import ModelConfig
-from torchrl_ext.envs.extras import ACTION_MASKS, EXTRAS
 from torchrl_ext.errors import UsageError, nearest
 from torchrl_ext.modules.images import guess_layout, uint8_layout
 
+# The names in envs/extras.py, which this package may not import.
+ACTION_MASKS = "action_masks()"
+EXTRAS = (ACTION_MASKS, "torchrl_ext_reward", "torchrl_ext_done")
 # What TorchRL's transforms and the trainer add for the record. A policy sees them only if asked to.
 BOOKKEEPING = {"step_count", "episode_reward", "is_init", "traj_count", *EXTRAS}
 INFO = ("info.", "has_info.")
