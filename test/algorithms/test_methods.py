@@ -66,7 +66,7 @@ def test_two_ranks_stay_bit_equal(tmp_path):
         ("ppo", {"model.critic_hidden": [4], "model.factory": "a:b"}, "whole networks"),
         ("ppo", {"model.action_range": [1, 0]}, r"\[low, high\]"),
         ("ppo", {"settings_from": "rsl_rl"}, "isaaclab: or mjlab:"),
-        ("sac", {"algo.atoms": 51}, "needs algo.value_range"),
+        ("sac", {"algo.atoms": 51, "algo.value_range": [1, 0]}, "algo.value_range must be"),
         ("td3", {"model.state_dependent_std": True}, "need ppo"),
         ("dqn", {"model.action_range": 1}, "discrete actions"),
         ("distill", {}, "needs a teacher"),

@@ -60,15 +60,17 @@ class TwinCriticConfig(OffPolicyConfig):
     atoms: int | None = key(
         None, "The critics give a distribution over so many returns", low=2, high=1001
     )
-    value_range: list[float] | None = key(None, "The [lowest, highest] return of that distribution")
+    value_range: list[float] | None = key(
+        None, "The [lowest, highest] return of the atoms; null fits that range to the returns"
+    )
 
     def check(self, num_envs: int, rollout_steps: int, model: ModelConfig) -> None:
         super().check(num_envs, rollout_steps, model)
-        ends = self.value_range or []
-        if self.atoms is not None and (len(ends) != 2 or ends[0] >= ends[1]):
+        ends = self.value_range
+        if self.atoms is not None and ends is not None and (len(ends) != 2 or ends[0] >= ends[1]):
             raise UsageError(
-                "algo.atoms needs algo.value_range=[low, high], wide enough for all discounted "
-                "returns: about the range of a reward over 1 - algo.gamma."
+                "algo.value_range must be [low, high], wide enough for all discounted returns, or "
+                "null to have it fitted."
             )
 
 

@@ -89,7 +89,8 @@ def test_the_losses_discount_by_the_number_of_steps(name):
 
 
 def test_a_return_is_shared_between_its_nearest_atoms():
-    support = Support(SACConfig(atoms=3, value_range=[0, 4]))
+    support = Support(SACConfig(atoms=3))
+    support.place(0, 4)
     returns, chances = torch.tensor([[-1, 2.5, 4], [2, 2, 9]]), torch.tensor([[0.2, 0.4, 0.4]] * 2)
     expected = torch.tensor([[0.2, 0.3, 0.5], [0, 0.6, 0.4]])
     torch.testing.assert_close(support.project(returns, chances), expected)

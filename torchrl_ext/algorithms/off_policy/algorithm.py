@@ -28,7 +28,9 @@ from torchrl_ext.algorithms.off_policy.frames import (
     zero_frame,
 )
 from torchrl_ext.algorithms.off_policy.n_step import STEPS, NStep
+from torchrl_ext.algorithms.off_policy.output_layers import output_layers, output_path
 from torchrl_ext.algorithms.off_policy.replay import Replay
+from torchrl_ext.algorithms.off_policy.value_range import FittedRange, GivenRange, ValueRange
 from torchrl_ext.algorithms.updates import Updates
 from torchrl_ext.config.model import ModelConfig
 from torchrl_ext.errors import UsageError
@@ -99,6 +101,8 @@ class OffPolicy(AlgorithmBase):
         critics = [each.to(device) for each in self.make_critics(agent, config, run.model)]
         self._has_batch_norm = any(map(batch_norm.running_norms, [agent, *critics]))
         self.support = Support(config).to(device) if getattr(config, "atoms", None) else None
+        fits_range = self.support is not None and config.value_range is None
+        path = output_path(critics[0], self._zero_inputs(critics[0])) if fits_range else ()
         self.loss = loss = self.make_loss([self._keyed_critic(each) for each in critics])
         loss.make_value_estimator(gamma=config.gamma)
         self.optimizers = {
@@ -109,6 +113,11 @@ class OffPolicy(AlgorithmBase):
             ranks.broadcast_(optimizer.weights)
         SoftUpdate(loss, eps=0.99)  # It only sets the targets up. `move_targets` moves them.
         self._targets = self._flat_targets()
+        self.value_range: ValueRange | None = None
+        if self.support is not None and fits_range:
+            self.value_range = FittedRange(self.support, config, ranks, output_layers(loss, path))
+        elif self.support is not None:
+            self.value_range = GivenRange(self.support, config, ranks)
         self.policy = Explorer(agent)
         self._total_frames, self._owed = 0, 0.0
         self._head_start: int | None = None
@@ -136,6 +145,8 @@ class OffPolicy(AlgorithmBase):
                 f"{config.name} never updates the statistics of BatchNorm layers. Use LayerNorm, "
                 "or ppo."
             )
+        if self.support is None and getattr(config, "value_range", None):
+            yield "algo.value_range has no effect without algo.atoms."
         idle_frames = max(0, config.random_frames - 1) // batch_frames * batch_frames
         rank_frames = (total_frames - idle_frames) / self.ranks.world_size
         if rank_frames * config.updates_per_frame < self.group:
@@ -232,6 +243,8 @@ class OffPolicy(AlgorithmBase):
         count, self._owed = divmod(self._owed, 1)
         means = self._run_updates(int(count)) if count else [None] * len(self.metrics)
         metrics = dict(zip(self.metrics, means, strict=True))
+        if self.value_range is not None:
+            metrics |= self.value_range.metrics()
         lr = float(next(iter(self.optimizers.values())).lr)
         return metrics | {"lr": lr, "updates": int(count) * self.group}
 
@@ -248,6 +261,7 @@ class OffPolicy(AlgorithmBase):
             "frames": self._total_frames,
             "owed": self._owed,
             "head_start": self._head_start,
+            "value_range": self.value_range and self.value_range.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -256,10 +270,14 @@ class OffPolicy(AlgorithmBase):
             optimizer.load_state_dict(state["optimizers"][name])
         self._total_frames, self._owed = state["frames"], state["owed"]
         self._head_start = state.get("head_start")
+        if self.value_range is not None:
+            self.value_range.load_state_dict(state.get("value_range"))
         self._explore()
 
     def load_initial_state(self, state: dict[str, Any], given: frozenset[str]) -> None:
         self._load_weights(state)
+        if self.value_range is not None:
+            self.value_range.start_from(state.get("value_range"))
         self._head_start = self.head_start(state, given)
         self._explore()
 
@@ -284,10 +302,15 @@ class OffPolicy(AlgorithmBase):
         written = list(self._targets.values())
         written += [tensor for each in self.optimizers.values() for tensor in each.written()]
         rows = []
+        if self.value_range is not None:
+            self.value_range.prepare(self.replay.frames())
+        undone = written if self.support is None else [*written, self.support.extremes]
         for loaded in self.replay.loads(count):
-            self._updates.warm_up(written, self.minibatches.rewind)
+            self._updates.warm_up(undone, self.minibatches.rewind)
             self.minibatches.rewind()
             rows.append(self._updates.run(loaded))
+        if self.value_range is not None:
+            self.value_range.review(count * self.group)
         self._updates.synchronize(written)
         return torch.cat(rows).mean(0).tolist()
 
@@ -295,6 +318,11 @@ class OffPolicy(AlgorithmBase):
         if self.support is None:
             return self.keyed(critic, ["state_action_value"])
         return self.keyed(critic, ["state_action_value", "log_probs"], self.support.outputs)
+
+    def _zero_inputs(self, critic: Network) -> dict[str, Tensor]:
+        shapes = {**self.agent.observations.shapes, critic.action_name: (self.agent.head.size,)}
+        device = self.ranks.device.torch
+        return {name: torch.zeros(2, *shapes[name], device=device) for name in critic.names}
 
     def _key(self, name: str) -> str:
         """Where an observation lies in a minibatch. Its own name may mean something to the loss."""

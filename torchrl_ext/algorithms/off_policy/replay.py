@@ -74,6 +74,10 @@ class Replay:
             self._cursor = (self._cursor + size) % self._capacity
         self.count = min(self._capacity, self.count + count)
 
+    def frames(self) -> Data:
+        """Views of all that it holds, in no order."""
+        return {name: room[: self.count] for name, room in self._room.items()}
+
     def loads(self, updates: int) -> Iterator[int]:
         """Fill `minibatches` again and again, each time for as many updates as it yields."""
         count = updates * self._rows

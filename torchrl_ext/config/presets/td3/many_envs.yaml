@@ -1,4 +1,4 @@
-# For another task, set algo.value_range too, and model.action_range if its actions have no bounds.
+# For another task, set model.action_range if its actions have no bounds.
 env: {name: "torch:Pendulum", num_envs: 1024, random_first_lengths: true}
 rollout_steps: 4
 total_frames: 1_000_000
@@ -7,7 +7,6 @@ algo:
   gamma: 0.98
   n_step: 3
   atoms: 51
-  value_range: [-500, 0]
   batch_size: 1024
   updates_per_frame: 0.002
   random_frames: 20_000
