@@ -1,12 +1,14 @@
 """Worlds whose physics blows up."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
 from torchrl_ext import SyncDataCollector
 
 pytest.importorskip("mujoco.batch", exc_type=ImportError)  # mjlab pins an older MuJoCo.
-from torchrl_ext.envs.mujoco.tasks import HalfCheetah
+from torchrl_ext.envs.mujoco.tasks import ASSETS, HalfCheetah
 
 
 class Struck(HalfCheetah):
@@ -31,3 +33,27 @@ def test_the_first_divergence_is_kept_until_all_are_reset(fuse, ages):
         collector.next()
         assert env.steps_to_divergence().tolist() == list(ages)
     assert collector.plan.path == ("fused" if fuse else "stock"), collector.plan.reason
+
+
+@pytest.mark.parametrize("fuse", [False, True])
+def test_there_is_one_warning_and_no_log(fuse, tmp_path, monkeypatch, capfd):
+    import mujoco
+
+    monkeypatch.chdir(tmp_path)
+    collector = SyncDataCollector(Struck(3, ages=(1, 2, 0)), frames_per_batch=60, fuse=fuse)
+    with pytest.warns(UserWarning) as heard:
+        collector.next()
+    assert sum("diverged" in str(each.message) for each in heard) == 1
+    assert not list(tmp_path.iterdir()) and "WARNING" not in "".join(capfd.readouterr())
+    assert mujoco.MjLogConfig.get().logto_file
+
+
+def test_another_warning_of_mujoco_is_passed_on_once(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = (ASSETS / "half_cheetah.xml").read_text()
+    Path("free.xml").write_text(text.replace('ctrllimited="true"', 'ctrllimited="false"'))
+    env = HalfCheetah(2, xml_file="./free.xml")
+    with pytest.warns(UserWarning, match="MuJoCo warns of world.*CTRL") as heard:
+        data = env.rollout(3, lambda _: torch.full((2, 6), 1e12))
+    assert len(heard) == 1 and not data["next", "done"].any()
+    assert not Path("MUJOCO_LOG.TXT").exists()

@@ -12,17 +12,27 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
-from torchrl.data import Bounded, Categorical, Composite, Unbounded
+from torchrl.data import Bounded, Categorical, Composite, TensorSpec, Unbounded
 from torchrl.envs import EnvBase
 
 from torchrl_ext.devices import Device, resolve_device
-from torchrl_ext.envs.mujoco.physics import FLAG, Physics, load_model
+from torchrl_ext.envs import infos
+from torchrl_ext.envs.after_init import AfterInit
+from torchrl_ext.envs.infos import InfoKeys
+from torchrl_ext.envs.mujoco.model import load_model, update_constants
+from torchrl_ext.envs.mujoco.physics import FLAG, Physics
 from torchrl_ext.envs.spaces import RESERVED, flag_specs
+from torchrl_ext.envs.task_state import only_for, rehearse
 from torchrl_ext.errors import UsageError, expand, nearest
 from torchrl_ext.fusion import HostKernel
 
+# The layout of the rows depends on these.
+FIXED = frozenset({"xml_file", "data_fields", "model_fields", "model", "data", "before"})
+SET_LATER = ("_inherited", "_timestep", "_is_spec_locked")
+HOST_ARRAYS = (np.ndarray, list, tuple)
 
-class MuJoCoEnv(EnvBase):
+
+class MuJoCoEnv(EnvBase, metaclass=AfterInit):
     """Copies of one MJCF model, each an env. A task has an `xml_file`, `observe` and `score`.
 
     It may also define `act`, `randomize` and `info`, and draw from `uniform`. Written in torch,
@@ -32,7 +42,8 @@ class MuJoCoEnv(EnvBase):
     Args:
         num_envs: How many worlds.
         device: Where its results lie. The physics and the task run on the CPU, in float64.
-        info_keys: The entries of `info()` to store.
+        info_keys: The entries of `info()` to store, or their shapes by name. An array without a
+            shape gives its mean.
         **settings: New values for attributes of the class, those of the task included.
 
     Attributes:
@@ -45,7 +56,7 @@ class MuJoCoEnv(EnvBase):
         data: Those fields and the state (qpos, qvel, ctrl, time...), with the envs first.
         before: `data` as it was before the last step. After a reset it equals `data`.
         dt: The seconds of one step.
-        model: The MjModel.
+        model: The MjModel. It may be edited in `__init__`, and not later.
         generator: For `randomize` to draw from, so that seeds reproduce.
 
     Examples:
@@ -69,24 +80,22 @@ class MuJoCoEnv(EnvBase):
     model_fields: Sequence[str] = ()
     default_camera_config: ClassVar[dict[str, Any]] = {}
     _has_frame_skip = True  # Or else TorchRL would repeat each step that often.
+    _timestep = 0.0  # Until the model is final.
 
     def __init__(
         self,
         num_envs: int,
         device: str | torch.device | Device = "cpu",
-        info_keys: Sequence[str] = (),
+        info_keys: InfoKeys = (),
         **settings: Any,
     ) -> None:
+        own = {*vars(self), *settings}
         super().__init__(batch_size=[num_envs], device=resolve_device(device).torch)
         self._configure(settings)
-        self.model = load_model(self._model_path(given="xml_file" in settings))
-        if not self.model.nu:
-            raise UsageError(f"{self.xml_file} has no actuator, so there is nothing to learn.")
-        self.dt = self.model.opt.timestep * self.frame_skip
-        self.metadata = {"render_fps": round(1 / self.dt)}
-        fields = self.data_fields, self.model_fields
-        self._physics = physics = Physics(self.model, num_envs, self.frame_skip, *fields)
-        self._pose = HostKernel("mj_forward", physics.bind_pose) if self.data_fields else None
+        path = self._model_path(given="xml_file" in settings)
+        self.model = load_model(path, self.model_fields)
+        self._physics = physics = self._make_physics()
+        self._pose: HostKernel | None = None
         self._first = torch.tensor(physics.first, device="cpu")
         self._rows, self._rows_before = self._first.clone(), self._first.clone()
         self.data, self.before = (Fields(physics, r) for r in (self._rows, self._rows_before))
@@ -95,9 +104,33 @@ class MuJoCoEnv(EnvBase):
         self._diverged_at = torch.zeros_like(self._clock)
         seed = int(torch.randint(1 << 62, (), device="cpu"))
         self.generator = torch.Generator().manual_seed(seed)
-        self._info_keys = list(info_keys)
-        self._make_specs(num_envs)
+        self.metadata = {"render_fps": self._frame_rate()}
+        self._info_shapes = infos.info_shapes(info_keys)
+        self.action_spec = self._actuator_spec = self._actuator_ranges()
+        self.reward_spec = Unbounded((num_envs, 1), device=self.device)
+        self.done_spec = flag_specs(num_envs, self.device)
         self.is_closed = False
+        self._inherited = frozenset({*vars(self), *SET_LATER}) - own
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in FIXED and "_inherited" in vars(self) and value != getattr(self, name):
+            raise UsageError(
+                f"{name} cannot be replaced once the worlds are built. Set xml_file, data_fields "
+                "and model_fields in the class or in env.kwargs, and edit the others in place."
+            )
+        if name == "frame_skip" and "_physics" in vars(self):
+            self._physics.frame_skip = self.__dict__[name] = _whole_number(name, value)
+            self.metadata["render_fps"] = self._frame_rate()
+        else:
+            super().__setattr__(name, value)
+
+    @property
+    def dt(self) -> float:
+        return (self._timestep or self._draft_timestep()) * self.frame_skip
+
+    @dt.setter
+    def dt(self, value: float) -> None:
+        self._check_dt(value)
 
     def observe(self) -> Tensor | Mapping[str, Tensor]:
         """The observations of all envs."""
@@ -112,7 +145,10 @@ class MuJoCoEnv(EnvBase):
         self.data.ctrl[:] = action
 
     def randomize(self) -> None:
-        """Vary `data` in place, which is as the model has it. Only envs that reset keep that."""
+        """Vary `data`, which is as the model has it, and the task's own tensors, for all envs.
+
+        Only the envs that reset keep their new rows.
+        """
 
     def info(self) -> Mapping[str, Tensor]:
         """After a step: further values of each env, by name, of which `info_keys` chooses."""
@@ -153,22 +189,26 @@ class MuJoCoEnv(EnvBase):
         self._rows_before.copy_(self._rows)
         self.act(action)
         self._rows.copy_(self._physics.apply(self._rows))
-        self.steps += 1
+        self.steps.add_(1)
         diverged = self._rows[:, FLAG] != 0
-        self._clock += 1
+        self._clock.add_(1)
         is_first = diverged & (self._diverged_at == 0)
         self._diverged_at.copy_(torch.where(is_first, self._clock, self._diverged_at))
         reward, terminated = self.score(action)
-        if not reward.shape == terminated.shape == self.batch_size:
+        shapes = [tuple(getattr(each, "shape", ())) for each in (reward, terminated)]
+        if not shapes[0] == shapes[1] == self.batch_size:
             raise UsageError(
-                f"score gave the shapes {tuple(reward.shape)} and {tuple(terminated.shape)}. It "
-                "has to give one reward and one flag for each env."
+                f"score gave the shapes {shapes[0]} and {shapes[1]}. It has to give one reward "
+                "and one flag for each env."
             )
-        terminated = (terminated | diverged).unsqueeze(-1)
+        terminated = (terminated.bool() | diverged).unsqueeze(-1)
         truncated = self.steps >= self.max_episode_steps
         flags = {"terminated": terminated, "truncated": truncated, "done": terminated | truncated}
         reward = torch.where(diverged, 0, reward).float().unsqueeze(-1)
-        return self._result({"reward": reward, **flags}, stepped=True)
+        entries = {"reward": reward, **flags, **self._observations()}
+        if self._info_shapes:
+            entries |= self._infos(self.info())
+        return TensorDict(entries, self.batch_size, self.device)
 
     def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
         mask = None if tensordict is None else tensordict.get("_reset", None)
@@ -177,46 +217,100 @@ class MuJoCoEnv(EnvBase):
             self._clock.zero_()
             self._diverged_at.zero_()
         mask, kept = mask.cpu().reshape(-1, 1), self._rows.clone()
-        self._rows.copy_(self._first)
-        self.randomize()
-        self._rows.copy_(torch.where(mask, self._rows, kept))
+        with only_for(mask, self, self._inherited):
+            self._rows.copy_(self._first)
+            self.randomize()
+            self._rows.copy_(torch.where(mask, self._rows, kept))
         if self._pose is not None:
             self._rows[:, FLAG:] = mask
             self._rows.copy_(self._pose.apply(self._rows))
         self._rows_before.copy_(torch.where(mask, self._rows, self._rows_before))
         self.steps.masked_fill_(mask, 0)
-        return self._result({}, stepped=False)
+        with only_for(mask, self, self._inherited):  # It may keep a history.
+            entries = self._observations()
+        for name, shape in self._info_shapes.items():
+            entries["info", name] = torch.zeros(len(mask), *(shape or (1,)), device="cpu")
+            entries["has_info", name] = torch.zeros_like(mask)
+        return TensorDict(entries, self.batch_size, self.device)
 
-    def _result(self, entries: dict[Any, Tensor], stepped: bool) -> TensorDictBase:
+    def _observations(self) -> dict[Any, Tensor]:
         seen = self.observe()
         seen = seen if isinstance(seen, Mapping) else {"observation": seen}
         if taken := RESERVED.intersection(seen):
             raise UsageError(f"TorchRL uses the name {min(taken)!r} itself. Rename it in observe.")
-        entries |= {name: value.to(torch.float32, copy=True) for name, value in seen.items()}
-        info = self.info() if self._info_keys else {}
-        for name in self._info_keys:
-            if name not in info:
-                raise UsageError(f"This env has no info {name!r}. It has {', '.join(info)}.")
-            value = info[name].to(torch.float32, copy=True).reshape(-1, 1)
-            entries["info", name] = value if stepped else torch.zeros_like(value)
-            entries["has_info", name] = torch.full_like(value, stepped, dtype=torch.bool)
-        return TensorDict(entries, self.batch_size, self.device)
+        for name, value in seen.items():
+            if not isinstance(value, Tensor) or value.shape[:1] != self.batch_size:
+                raise UsageError(f"observe has to give {name!r} as a tensor with the envs first.")
+        return {name: value.to(torch.float32, copy=True) for name, value in seen.items()}
 
-    def _make_specs(self, count: int) -> None:
+    def _infos(self, info: Mapping[str, Any]) -> dict[Any, Tensor]:
+        count, entries = len(self.steps), {}
+        for name, shape in self._info_shapes.items():
+            if (found := infos.look_up(info, name)) is None:
+                raise UsageError(f"This env has no info {name!r}. It has {', '.join(info)}.")
+            values = infos.read_all(name, found[0], shape or None, count, self.steps.device)
+            given = values.isfinite().reshape(count, -1).all(1, keepdim=True)
+            entries["info", name] = values.where(given.view(-1, *[1] * (values.ndim - 1)), 0)
+            entries["has_info", name] = given
+        return entries
+
+    def _after_init(self) -> None:
+        """Take in the task's edits of the model, and learn the shapes of its observations."""
+
         def spec(value: Tensor) -> Any:
             flag = value.dtype is torch.bool
             return Categorical(2, value.shape, dtype=torch.bool) if flag else Unbounded(value.shape)
 
-        first = self._result({}, stepped=False)
+        if self._physics.watch.edited():
+            update_constants(self.model)
+            self._physics = self._make_physics()
+            self._first.copy_(torch.from_numpy(self._physics.first))
+            self.metadata["render_fps"] = self._frame_rate()
+            if self.action_spec == self._actuator_spec:
+                self.action_spec = self._actuator_ranges()
+        if not self.action_spec.shape.numel():
+            raise UsageError(
+                f"{self.xml_file} has no actuator, so there is nothing to learn. Add one, or set "
+                "self.action_spec in __init__ and apply the action in act."
+            )
+        self._timestep = self.model.opt.timestep
+        self._check_dt(self.dt)
+        if self.data_fields:
+            self._pose = HostKernel("mj_forward", self._physics.bind_pose)
+        first = rehearse(self._reset, self, self._inherited, self.generator)
+        self._rows.copy_(self._first)
+        self._rows_before.copy_(self._first)
         observed = {key: spec(value) for key, value in first.items(True, True)}
-        self.observation_spec = Composite(observed, shape=(count,)).to(self.device)
+        observed |= dict(self.full_observation_spec.items(True, True))  # The task's own.
+        self.observation_spec = Composite(observed, shape=self.batch_size).to(self.device)
+
+    def _make_physics(self) -> Physics:
+        fields = self.data_fields, self.model_fields
+        return Physics(self.model, self.batch_size[0], self.frame_skip, *fields)
+
+    def _draft_timestep(self) -> float:
+        """Apart from `dt`, as a step whose code mentions the MjModel cannot fuse."""
+        return self.model.opt.timestep
+
+    def _frame_rate(self) -> int:
+        return max(1, round(1 / self.dt))
+
+    def _check_dt(self, value: float) -> None:
+        is_built = "_physics" in vars(self)
+        if not (is_built and math.isclose(value, self.model.opt.timestep * self.frame_skip)):
+            raise UsageError(
+                "dt follows from the model's timestep and frame_skip. Set frame_skip, or "
+                "model.opt.timestep in __init__."
+            )
+
+    def _actuator_ranges(self) -> TensorSpec:
         limited = self.model.actuator_ctrllimited[:, None]
+        if not limited.any():  # Random actions between infinite bounds would be NaN.
+            return Unbounded((*self.batch_size, self.model.nu), self.device)
         ranges = np.where(limited, self.model.actuator_ctrlrange, [-math.inf, math.inf])
         bounds = torch.tensor(ranges.T, dtype=torch.float32, device="cpu")
-        low, high = bounds[:, None].repeat(1, count, 1)
-        self.action_spec = Bounded(low, high, low.shape, self.device)
-        self.reward_spec = Unbounded((count, 1), device=self.device)
-        self.done_spec = flag_specs(count, self.device)
+        low, high = bounds[:, None].repeat(1, self.batch_size[0], 1)
+        return Bounded(low, high, low.shape, self.device)
 
     def _configure(self, settings: dict[str, Any]) -> None:
         own = (vars(cls) for cls in type(self).__mro__ if issubclass(cls, MuJoCoEnv))
@@ -234,9 +328,7 @@ class MuJoCoEnv(EnvBase):
                 )
             setattr(self, name, value)
         for name in ("frame_skip", "max_episode_steps"):
-            value = getattr(self, name)
-            if type(value) is not int or value < 1:
-                raise UsageError(f"{name} must be a whole number of at least 1, not {value!r}.")
+            _whole_number(name, getattr(self, name))
 
     def _model_path(self, given: bool) -> Path:
         if not self.xml_file:
@@ -244,6 +336,12 @@ class MuJoCoEnv(EnvBase):
         owner = next(cls for cls in type(self).__mro__ if "xml_file" in vars(cls))
         path = expand(self.xml_file)
         return path if given or path.is_absolute() else Path(inspect.getfile(owner)).parent / path
+
+
+def _whole_number(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 1:
+        raise UsageError(f"{name} must be a whole number of at least 1, not {value!r}.")
+    return int(value)
 
 
 class Fields:
@@ -258,7 +356,7 @@ class Fields:
 
     def __setattr__(self, name: str, value: Any) -> None:
         if value is not (field := getattr(self, name)):
-            field[...] = value
+            field[...] = field.new_tensor(value) if isinstance(value, HOST_ARRAYS) else value
 
     def __getattr__(self, name: str) -> Tensor:
         raise AttributeError(

@@ -6,7 +6,6 @@ import copy
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import mujoco
@@ -15,7 +14,7 @@ import torch
 from gymnasium.envs.mujoco.mujoco_rendering import MujocoRenderer
 
 from torchrl_ext.devices.cores import usable_cores
-from torchrl_ext.envs.gym.single import quiet_mujoco
+from torchrl_ext.envs.mujoco.model import ModelWatch, refused_values
 from torchrl_ext.errors import UsageError, nearest
 from torchrl_ext.fusion import HostKernel
 
@@ -27,21 +26,16 @@ except ImportError:
         "gym: envs work without it."
     ) from None
 
-STATE = ("time", "qpos", "qvel", "act", "ctrl", "qfrc_applied", "xfrc_applied", "mocap_pos")
+STATE = (
+    *("time", "qpos", "qvel", "act", "ctrl"),
+    *("qfrc_applied", "xfrc_applied", "mocap_pos", "mocap_quat"),
+)
 # A step leaves these out. As in Gymnasium, they are worked out after it, and are 0 after a reset.
 AFTER_STEP = ("cacc", "cfrc_int", "cfrc_ext")
 FLAG = -1  # The last column: whether a world has diverged in a step, or is due for a new pose.
 UNSTABLE = slice(int(mujoco.mjtWarning.mjWARN_BADQPOS), int(mujoco.mjtWarning.mjWARN_BADQACC) + 1)
-
-
-def load_model(path: Path) -> Any:
-    if not path.is_file():
-        raise UsageError(f"There is no MJCF file {str(path)!r}.")
-    try:
-        with quiet_mujoco():
-            return mujoco.MjModel.from_xml_path(str(path))
-    except ValueError as error:
-        raise UsageError(f"MuJoCo cannot load {path}: {' '.join(str(error).split())}") from None
+# With these flags, MuJoCo keeps state that no row holds.
+STATEFUL = {"sleep": mujoco.mjtEnableBit.mjENBL_SLEEP, "ipc": mujoco.mjtEnableBit.mjENBL_IPC}
 
 
 class Physics(HostKernel):
@@ -50,7 +44,7 @@ class Physics(HostKernel):
     Applying it takes a step.
 
     Args:
-        model: The MjModel.
+        model: The MjModel. A step refuses to run once it has been edited.
         count: How many worlds.
         frame_skip: MuJoCo's steps in each of ours.
         derived: Fields of MjData to keep beside the state.
@@ -59,6 +53,8 @@ class Physics(HostKernel):
     Attributes:
         places: The columns and the shape of each field.
         first: The rows of worlds that are as the model has them.
+        frame_skip: It may change between steps.
+        watch: Notices edits of the model.
     """
 
     def __init__(
@@ -73,12 +69,24 @@ class Physics(HostKernel):
             if unknown := sorted({*names} - known):
                 hint = nearest(unknown[0], known)
                 raise UsageError(f"{kind} has no field {unknown[0]!r} for each world.{hint}")
+        for flag, bit in STATEFUL.items():
+            if model.opt.enableflags & int(bit):
+                raise UsageError(
+                    f"With the flag {flag}, MuJoCo keeps state that can be neither reset for one "
+                    f'env nor saved. Remove {flag}="enable" from the model\'s <flag>.'
+                )
         threads = min(torch.get_num_threads(), usable_cores(), count)
         late = [name for name in derived if name in AFTER_STEP]
-        self._batch = worlds = batch.Batch(model, count, threads, persistent=bool(late))
-        self._frame_skip, self._data, self._told = frame_skip, mujoco.MjData(model), False
+        try:
+            self._batch = worlds = batch.Batch(model, count, threads, persistent=bool(late))
+        except (ValueError, mujoco.FatalError) as error:
+            raise UsageError(f"MuJoCo cannot step copies of this model: {error}") from None
+        self.frame_skip, self.watch = frame_skip, ModelWatch(model)
+        self._data, self._told = mujoco.MjData(model), set[str]()
+        self._silent = mujoco.MjLogConfig.get()
+        self._silent.logto_console = self._silent.logto_file = False
         self._model, self._state = copy.copy(model), slice(worlds.nstate)
-        self._unstable = worlds.warning[:, UNSTABLE, 1]
+        self._warnings = worlds.warning[:, :, 1]  # How often each world has had each kind.
         self.places: dict[str, tuple[slice, tuple[int, ...]]] = {}
         arrays = {name: worlds.bind(name) for name in (*STATE, *derived)}
         arrays |= {name: worlds.expand(name) for name in varied}
@@ -99,21 +107,25 @@ class Physics(HostKernel):
                     copied.append((slice(start, width), array.reshape(count, -1)))
             self.places[name] = slice(start, start + size), array.shape[1:]
         self.first = np.zeros((count, width + 1))
-        worlds.reset()
+        try:
+            self._call(worlds.reset)
+        except batch.SimulationError as error:
+            raise UsageError(f"MuJoCo cannot simulate this model: {error}") from None
         for target, values in self._results(self.first):
             target[...] = values
 
     def bind_step(self, rows: np.ndarray, out: np.ndarray) -> Callable[[], None]:
         """A world that diverges stays as it was, and is flagged."""
         worlds, given, flags = self._batch, rows[:, self._state], out[:, FLAG]
-        results, stable = self._results(out), bytes(self._unstable.nbytes)
+        results, stable = self._results(out), bytes(self._warnings.nbytes)
 
         def step() -> None:
+            self.watch.check()
             worlds.state[...], failed = given, False
             if self._inputs:
                 self._read_model_fields(rows)
             try:
-                worlds.step(nstep=self._frame_skip)
+                self._call(worlds.step, None, self.frame_skip)
             except batch.SimulationError:
                 failed = True
             for target, values in results:
@@ -122,8 +134,9 @@ class Physics(HostKernel):
                 self._write_late_fields(out)
             flags.fill(0)
             # Bytes are searched in a fraction of the time that NumPy takes to set up a reduction.
-            if failed or self._unstable.tobytes() != stable or 0 in np.isfinite(out).tobytes():
-                bad = self._unstable.any(1) | ~np.isfinite(out).all(1) | (worlds.status != 0)
+            if failed or self._warnings.tobytes() != stable or 0 in np.isfinite(out).tobytes():
+                unstable = self._warnings[:, UNSTABLE].any(1)
+                bad = unstable | ~np.isfinite(out).all(1) | (worlds.status != 0)
                 out[bad], flags[bad] = rows[bad], 1
                 self._report(np.flatnonzero(bad))
 
@@ -136,7 +149,7 @@ class Physics(HostKernel):
             due = rows[:, FLAG] != 0
             self._read(rows)
             with suppress(batch.SimulationError):  # Its next step fails too, and reports that.
-                self._batch.forward(due)
+                self._call(self._batch.forward, due)
             out[:] = rows
             for columns, values in self._outputs:
                 out[due, columns] = values[due]
@@ -156,6 +169,20 @@ class Physics(HostKernel):
             self._renderer.close()
         self._renderer = None
 
+    def _call(self, method: Callable[..., None], *arguments: Any) -> None:
+        """Without MuJoCo's log, which would get a line for each warning of each world and step."""
+        log = mujoco.MjLogConfig.get()
+        is_on = log.logto_console or log.logto_file  # If not, another thread may restore it.
+        if is_on:
+            self._silent.set()
+        try:
+            method(*arguments)
+        except ValueError as error:  # As for a callback that is written in Python.
+            raise UsageError(f"MuJoCo cannot step copies of this model: {error}") from None
+        finally:
+            if is_on:
+                log.set()
+
     def _model_of(self, world: int) -> Any:
         return self._batch.get_model(world, self._model) if self._inputs else self._model
 
@@ -170,7 +197,12 @@ class Physics(HostKernel):
             changed |= (values != rows[:, columns]).any(1)
             values[:] = rows[:, columns]
         if changed.any():
-            self._batch.set_const(changed)
+            try:
+                self._call(self._batch.set_const, changed)
+            except batch.SimulationError as error:
+                for _, values in self._inputs:  # So that the next call tries again.
+                    values[error.ids] = 0
+                raise refused_values(self._batch.error(error.ids[0])) from None
 
     def _results(self, out: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
         """Parts of the rows, each with the batch's array that fills it."""
@@ -184,14 +216,20 @@ class Physics(HostKernel):
             for columns, values in self._late:
                 out[world, columns] = values
 
-    def _report(self, worlds: np.ndarray) -> None:
-        self._unstable[:] = 0
-        if not self._told:
-            self._told = True
-            cause = self._batch.error(worlds[0]) or "its state is not finite"
-            warnings.warn(
-                f"torchrl_ext: the MuJoCo worlds {worlds.tolist()} diverged: {cause}. Each such "
-                "episode is terminated without a reward. This is said only once; try a smaller "
-                "timestep.",
-                stacklevel=2,
+    def _report(self, diverged: np.ndarray) -> None:
+        """Give one warning of each kind."""
+        messages = {}
+        if diverged.size:
+            cause = self._batch.error(diverged[0]) or "its state is not finite"
+            messages["diverged"] = (
+                f"the MuJoCo worlds {diverged.tolist()} diverged: {cause}. Each such episode is "
+                "terminated without a reward. This is said only once; try a smaller timestep."
             )
+        self._warnings[diverged] = 0
+        for world, kind in np.argwhere(self._warnings):
+            text = mujoco.mju_warningText(kind, self._batch.warning[world, kind, 0])
+            messages[str(kind)] = f"MuJoCo warns of world {world}: {text} This is said only once."
+        self._warnings[:] = 0
+        for key in messages.keys() - self._told:
+            self._told.add(key)
+            warnings.warn(f"torchrl_ext: {messages[key]}", stacklevel=2)

@@ -51,6 +51,11 @@ class GymnasiumTask(MuJoCoEnv):
         else:
             qvel += scale * self.uniform(qvel)
 
+    def _after_init(self) -> None:
+        """`info` needs no step here, so a wrong key is refused at once."""
+        super()._after_init()
+        self._infos(self.info())
+
     def _model_path(self, given: bool) -> Path:
         """As in Gymnasium, a name that does not begin as a path does is one of its own files."""
         own = not str(self.xml_file).startswith((".", "/", "~"))
@@ -152,7 +157,6 @@ class Ant(Upright):
     _axes, _normal_velocities = "xy", True
 
     def __init__(self, *arguments: Any, **settings: Any) -> None:
-        self._body = 1
         super().__init__(*arguments, **settings)
         try:
             self._body = self.model.body(self.main_body).id
