@@ -190,6 +190,16 @@ def test_other_envs_and_make_env_keep_their_keys():
     )
 
 
+def test_a_parallel_env_is_read_beneath_the_scaler_around_it():
+    def batch(num_envs, device):
+        workers = envs.ParallelEnv(
+            num_envs, lambda: envs.GymWrapper(paid()), mp_start_method="fork"
+        )
+        return TransformedEnv(workers, envs.RewardScaling(0, 0.5))
+
+    assert returns(batch) == ({150}, 25)
+
+
 def test_no_network_sees_an_extra():
     assert all(map(is_bookkeeping, EXTRAS))
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torchrl.data import Bounded, Categorical, MultiCategorical, NonTensor
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, TransformedEnv
 
 from torchrl_ext.config.model import ModelConfig
 from torchrl_ext.errors import UsageError, nearest
@@ -97,7 +97,11 @@ class Inputs(NamedTuple):
 
 def observed_by(env: EnvBase) -> dict[str, Observed]:
     """By dotted name: the simulator's own, or "observation" if it gives only one entry."""
-    entries = {entry.key: entry for entry in getattr(env, "observation_entries", ())}
+    base = env
+    while isinstance(base, TransformedEnv):
+        base = base.base_env
+    # Not by `getattr`, which a ParallelEnv passes on to its workers, who die of it.
+    entries = {entry.key: entry for entry in vars(base).get("observation_entries", ())}
     found: dict[str, Observed] = {}
     for key, spec in env.observation_spec.items(True, True):
         parts = (key,) if isinstance(key, str) else key
