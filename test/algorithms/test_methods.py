@@ -21,7 +21,8 @@ def _in_tmp(tmp_path, monkeypatch):
 def settings_of(algo):
     if algo == "distill":
         run("torch:Pendulum", {"run_dir": "teacher", "model.recurrent": "lstm"})
-    return {**EVERYTHING[algo], **({"algo.teacher": "teacher"} if algo == "distill" else {})}
+        return {**EVERYTHING[algo], "algo.teacher": "teacher"}
+    return {name: value for name, value in EVERYTHING[algo].items() if name != "algo.value_range"}
 
 
 @pytest.mark.slow
