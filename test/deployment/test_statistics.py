@@ -1,5 +1,8 @@
 """The statistics of an env's wrappers and transforms are part of its policy."""
 
+from contextlib import closing
+from pathlib import Path
+
 import gymnasium
 import numpy as np
 import pytest
@@ -10,13 +13,20 @@ from support.runs import run
 from torchrl import envs
 
 from torchrl_ext import UsageError, load_policy, wrap_env
+from torchrl_ext.deployment.trained_run import TrainedRun
+from torchrl_ext.devices import CPU
 from torchrl_ext.envs.scaling import pooled
+from torchrl_ext.modules.agent import Policy
 
 RAW = {"model.normalize_observations": False, "model.init": "uniform"}
 SCALED = RAW | {"env.kwargs.wrappers": [NormalizeObservation]}
 KEY = {"in_keys": ["observation"]}
 TRANSFORMS = {
     "VecNorm": lambda: [envs.VecNorm(**KEY)],
+    "with the reward": lambda: [envs.VecNorm(["observation", "reward"])],
+    "V2 with the reward": lambda: [
+        envs.VecNormV2(["observation", "reward"], reduce_batch_dims=True)
+    ],
     "VecNormV2": lambda: [envs.VecNormV2(**KEY, reduce_batch_dims=True)],
     "ObservationNorm": lambda: [envs.ObservationNorm(1.0, 3.0, **KEY)],
     "clipped": lambda: [
@@ -39,11 +49,7 @@ def vector(num_envs, device):
 
 
 def each(num_envs, device, kind):
-    return getattr(gymnasium.vector, kind)([scaled_world] * num_envs)
-
-
-def scaled_world():
-    return NormalizeObservation(world.World(wind=1.0))
+    return getattr(gymnasium.vector, kind)([lambda: NormalizeObservation(world.World())] * num_envs)
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
@@ -53,14 +59,31 @@ def scaled_world():
         *((transformed, {"env.kwargs.name": name}) for name in TRANSFORMS),
         (vector, {}),
         (each, {"env.kwargs.kind": "SyncVectorEnv"}),
+        (each, {"env.kwargs.kind": "AsyncVectorEnv"}),
         (world.World, SCALED),
     ],
 )
 def test_a_loaded_policy_does_on_raw_observations_what_evaluation_did(env, more):
-    folder = run(env, RAW | more)["run_dir"]
-    evaluated = [action for _, action in sorted(dict(world.DONE).items())]
+    trained = TrainedRun(Path(run(env, RAW | more)["run_dir"]))
+    with closing(trained.env(2, CPU, 0)) as real:
+        evaluated = real.rollout(world.STEPS, Policy(trained.agent(real, CPU), 2, True))["action"]
     raw = np.stack([seen[""] for seen in world.World().seen[: world.STEPS]])
-    np.testing.assert_allclose(load_policy(folder)(raw), evaluated, atol=1e-4)
+    np.testing.assert_allclose(load_policy(trained.path)(raw), evaluated[0].detach(), atol=1e-4)
+    assert trained.state["env"]["state"]["scaling"]["entries"]
+
+
+def serial(num_envs, device, key):
+    def one():
+        return envs.TransformedEnv(envs.GymWrapper(world.World()), envs.VecNorm([key]))
+
+    return envs.SerialEnv(num_envs, one)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_statistics_that_cannot_be_saved_are_refused_at_the_start():
+    with pytest.raises(UsageError, match="VecNorm lies inside a SerialEnv"):
+        run(serial, {"env.kwargs.key": "observation"})
+    assert run(serial, {"env.kwargs.key": "reward"})["frames"] == 48
 
 
 def test_the_statistics_of_several_envs_are_those_of_all_their_frames():

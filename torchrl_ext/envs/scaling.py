@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import math
+import re
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -18,9 +19,10 @@ import torch
 from gymnasium import wrappers
 from torchrl import envs
 from torchrl.envs import EnvBase, Transform
+from torchrl.envs.batched_envs import BatchedEnvBase
 
 from torchrl_ext.envs.spaces import as_key
-from torchrl_ext.envs.unwrapping import transforms_of
+from torchrl_ext.envs.unwrapping import innermost, transforms_of
 
 STATISTICS = "obs_rms"  # Gymnasium's name for them.
 _FAR = 1e30  # Beyond any bound that observations are clipped to.
@@ -28,6 +30,7 @@ _NORMALIZERS = (wrappers.NormalizeObservation, wrappers.vector.NormalizeObservat
 _OBSERVING = (gymnasium.ObservationWrapper, gymnasium.vector.VectorObservationWrapper)
 _SCALING = (envs.VecNorm, envs.VecNormV2, envs.ObservationNorm)
 _HARMLESS = (envs.DTypeCastTransform, envs.DeviceCastTransform, envs.ExcludeTransform)
+_KEEPS_STATISTICS = re.compile(r"NormalizeObservation|VecNorm(?![^()]*\([^()]*keys=\['reward'\])")
 
 _bounds: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
@@ -48,6 +51,8 @@ def around_wrapper(layer: Any, outer: list[Any]) -> dict[str, Any]:
 
 def of_env(env: EnvBase, saved_envs: list[dict[str, Any]]) -> dict[str, Any]:
     """The scaling of a batched env, whose wrappers have saved this."""
+    if (hidden := out_of_reach(env)) is not None:
+        return _obstacle(hidden)
     entries: dict[Any, dict[str, Any]] = {}
     specs = {as_key(key): spec for key, spec in env.observation_spec.items(True, True)}
     for wrapper in holders(pooled(saved_envs)[:1]):
@@ -62,6 +67,18 @@ def of_env(env: EnvBase, saved_envs: list[dict[str, Any]]) -> dict[str, Any]:
         if (obstacle := _follow(transform, entries)) is not None:
             return _obstacle(obstacle)
     return {"entries": {k: each for k, each in entries.items() if k in specs}, "obstacle": None}
+
+
+def out_of_reach(env: EnvBase) -> str | None:
+    """What keeps statistics inside one of TorchRL's own envs, where they cannot be saved."""
+    base, printed = innermost(env), ""
+    if isinstance(base, envs.GymWrapper):
+        printed = str([base._env, *getattr(base._env.unwrapped, "envs", ())[:1]])
+    elif isinstance(base, BatchedEnvBase):
+        each = base.meta_data if isinstance(base.meta_data, list) else [base.meta_data]
+        printed = each[0].env_str
+    found = _KEEPS_STATISTICS.search(printed)
+    return found and f"{found[0]} lies inside a {type(base).__name__}"
 
 
 def is_scaled(scaling: dict[str, Any]) -> bool:
@@ -131,9 +148,19 @@ def _moments(transform: Any, key: Any) -> tuple[Any, Any] | None:
             return None
         loc, scale = transform.loc, transform.scale
         return (loc, scale) if transform.standard_normal else (-loc / scale, 1 / scale)
-    if getattr(transform, "_td" if isinstance(transform, envs.VecNorm) else "_loc") is None:
+    if isinstance(transform, envs.VecNormV2):
+        is_begun = transform._loc is not None and transform._loc.get(key, None) is not None
+        return (transform.loc[key], transform.scale[key]) if is_begun else None
+    if transform._td is None:
         return None
-    return transform.loc[key], transform.scale[key]
+    # Its `loc` needs the statistics of all keys, and a reward's come only with the first step.
+    total, squares, count = (
+        transform._td[(*key[:-1], f"{key[-1]}_{name}")] for name in ("sum", "ssq", "count")
+    )
+    mean = total / count
+    return mean, (squares / count - mean**2).clamp_min(transform.eps).sqrt().clamp_min(
+        transform.eps
+    )
 
 
 def _entry(mean: Any, std: Any) -> dict[str, Any]:

@@ -25,6 +25,7 @@ from torchrl_ext.envs.registry import WorkerFactory
 from torchrl_ext.envs.state import load_own_state
 from torchrl_ext.envs.workers import spawn
 from torchrl_ext.errors import RunError, UsageError
+from torchrl_ext.modules.inputs import with_action_masks
 from torchrl_ext.runs.env_description import describe
 from torchrl_ext.seeds import ENVS, WEIGHTS, derive_seed, keeping_generators, seed_everything
 from torchrl_ext.training import saving
@@ -109,6 +110,9 @@ class Learner:
         }
         earlier = checkpoint or initial
         policy = SavedPolicy(earlier, env) if earlier else None
+        inputs = policy.inputs_for(env, config.model) if policy else None
+        if inputs and not checkpoint:
+            inputs = with_action_masks(inputs, env, config.model)
         torch.manual_seed(derive_seed(config.seed, WEIGHTS))
         self.algorithm = algorithm = algorithm_class(config.algo.name).for_run(
             env,
@@ -118,7 +122,7 @@ class Learner:
             total_updates=self._total_updates,
             fuse=config.fuse,
             autocast=ranks.device.autocast(config.precision),
-            inputs=policy.inputs_for(env, config.model) if policy else None,
+            inputs=inputs,
             sources={key: source.agent for key, source in self.sources.items()},
         )
         if ranks.rank == 0:

@@ -14,6 +14,7 @@ from torchrl_ext.deployment.statistics import REMEDY
 from torchrl_ext.devices import CPU
 from torchrl_ext.distributed.collectives import gather_bytes
 from torchrl_ext.envs.restoring import resume_env
+from torchrl_ext.envs.scaling import out_of_reach
 from torchrl_ext.envs.state import load_own_state, own_state, save_state, unsaved_in
 from torchrl_ext.errors import RunError, UsageError
 from torchrl_ext.modules.weights import is_action_bound
@@ -84,6 +85,11 @@ def check_at_start(learner: Learner) -> None:
     for reason, is_of_its_content in unsaved_in([*states, learner.callbacks.state_dict()]):
         if is_of_its_content:
             raise UsageError(reason)
+    if not learner.frames and (hidden := out_of_reach(learner.env)) is not None:
+        raise UsageError(
+            f"{hidden}, so no checkpoint can hold its statistics, and the policy would be of no "
+            f"use without them. Put a VecNorm around the whole batch. Or else: {REMEDY}"
+        )
     if (obstacle := env["state"]["scaling"]["obstacle"]) and learner.ranks.rank == 0:
         warnings.warn(
             f"torchrl_ext: load_policy and export will refuse this run, as {obstacle}. {REMEDY}",

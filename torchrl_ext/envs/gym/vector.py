@@ -20,6 +20,7 @@ from torchrl_ext.envs.extras import ACTION_MASKS
 from torchrl_ext.envs.gym import own_returns
 from torchrl_ext.envs.gym.masks import Masks, ask_vector, find_masks
 from torchrl_ext.envs.gym.single import name_old_api, reset
+from torchrl_ext.envs.gym.worker_state import WorkerState
 from torchrl_ext.envs.infos import InfoKeys
 from torchrl_ext.envs.state import layers, load_layers, save_layers, set_on_layers
 from torchrl_ext.errors import RunError, UsageError
@@ -39,6 +40,7 @@ class GymnasiumVectorEnv(ArrayAdapter):
         self.env, self._layers, self._broken = env, list(layers(env)), False
         self._base_env = base = self._layers[-1]
         self._batches_envs = isinstance(base, SyncVectorEnv | AsyncVectorEnv)
+        self._workers = WorkerState(base) if isinstance(base, AsyncVectorEnv) else None
         # Not the metadata first: Gymnasium keeps that in a dict that all envs of a class share.
         mode = getattr(base, "autoreset_mode", base.metadata.get("autoreset_mode", "NextStep"))
         self._same_step = AutoresetMode(mode) is AutoresetMode.SAME_STEP
@@ -113,11 +115,14 @@ class GymnasiumVectorEnv(ArrayAdapter):
 
     def save_envs(self) -> list[dict[str, Any]]:
         """The state of the vector wrappers, and beside it that of each env."""
-        outer, inner = save_layers(self.env), self._on_each(save_layers) or [{}]
+        outer = save_layers(self.env)
+        inner = self._workers.save() if self._workers else self._on_each(save_layers) or [{}]
         return [{"vector": outer, "env": each} for each in inner] if outer or any(inner) else []
 
     def load_envs(self, saved: list[dict[str, Any]], frozen: bool) -> None:
         load_layers(self.env, saved[0]["vector"], frozen)
+        if self._workers:
+            self._workers.load([each["env"] for each in saved], frozen)
         for env, each in zip(getattr(self._base_env, "envs", ()), saved, strict=False):
             load_layers(env, each["env"], frozen)
 

@@ -10,8 +10,6 @@ from typing import Any
 from torch import Tensor
 
 from torchrl_ext.config import yaml_text
-from torchrl_ext.config.run import EvalConfig
-from torchrl_ext.config.saved import read_saved
 from torchrl_ext.deployment.saved_policy import SavedPolicy
 from torchrl_ext.envs.restoring import curriculum_of, with_statistics
 from torchrl_ext.errors import UsageError
@@ -22,7 +20,7 @@ Result = dict[str, Any]
 
 
 class Best:
-    """If a curriculum or the `eval` keys have changed since its score, it is evaluated again.
+    """It is evaluated again after a resume, and whenever a curriculum has moved on.
 
     Args:
         learner: Has the present policy.
@@ -31,32 +29,28 @@ class Best:
 
     def __init__(self, learner: Learner, saved: dict[str, Any] | None) -> None:
         self._learner, self._saved = learner, saved
-        self._result: Result = {}
-        if saved is not None:
-            self._result = {name: saved.get(name) for name in ("eval_return", "eval_diverged")}
-            self._conditions = _conditions(
-                saved["env"], read_saved(saved["config"], "best.pt").eval
-            )
+        self._result: Result = {} if saved is None else {"eval_return": saved["eval_return"]}
+        self._curriculum: Any = None  # At its last score.
 
     def is_beaten_by(self, result: Result, score: Callable[[dict[str, Any]], Result]) -> bool:
         """Whether the present policy is better. `score` evaluates the agent in a saved env."""
         if not _rank(result) or self._saved is None:
             return bool(_rank(result))
         env = saving.env_state(self._learner)
-        conditions = _conditions(env, self._learner.config.eval)
-        if conditions == self._conditions:
-            return _rank(result) > _rank(self._result)
-        self._result, self._conditions = self._score_again(self._saved, env, score), conditions
-        return _rank(result) >= _rank(self._result)  # Of equals, the one that has trained so.
+        curriculum, before = _comparable(curriculum_of(env)), _rank(self._result)
+        if curriculum != self._curriculum:
+            self._result, self._curriculum = self._score_again(self._saved, env, score), curriculum
+        # Of two that are equal on a task that has changed, take the one that has trained on it.
+        return _rank(result) > _rank(self._result) or _rank(result) == _rank(self._result) != before
 
     def keep(self, result: Result) -> dict[str, Any]:
         """Take the present policy. Returns the state for `best.pt`."""
         config, self._result = self._learner.config, result
         state = saving.snapshot(self._learner)
-        state |= {name: result.get(name) for name in ("eval_return", "eval_diverged")}
+        state["eval_return"] = result["eval_return"]
         self._saved = copy.deepcopy({part: state[part] for part in ("policies", "env")})
         self._saved["config"] = yaml_text.dump(config)
-        self._conditions = _conditions(state["env"], config.eval)
+        self._curriculum = _comparable(curriculum_of(state["env"]))
         return state
 
     def summary(self) -> Result:
@@ -83,10 +77,6 @@ def _rank(result: Result) -> tuple[float, ...]:
     if score is None or not math.isfinite(score):
         return ()
     return -(result.get("eval_diverged") or 0), score
-
-
-def _conditions(saved_env: dict[str, Any], config: EvalConfig) -> Any:
-    return _comparable([curriculum_of(saved_env), config.episodes, config.max_steps])
 
 
 def _comparable(value: Any) -> Any:
