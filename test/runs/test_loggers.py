@@ -3,7 +3,10 @@
 import json
 import os
 import shutil
+import signal
 import struct
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,6 +14,7 @@ import pytest
 from support.runs import rows, run, settings_for
 
 from torchrl_ext.cli import main
+from torchrl_ext.training.signals import Interrupted
 
 pytestmark = pytest.mark.filterwarnings("error:torchrl_ext")
 BLOCK, HEADER = 32_768, 7  # Of the LevelDB log that a .wandb file is.
@@ -60,7 +64,9 @@ def launches(folder):
     found = []
     for path in sorted(Path(folder).glob("wandb/offline-*/*.wandb"), key=os.path.getmtime):
         written = list(records(path))
-        begun = next(each.run for each in written if each.HasField("run"))
+        begun = next((each.run for each in written if each.HasField("run")), None)
+        if begun is None:  # It was killed before anything reached the disk.
+            continue
         history = [as_dict(each.history.item) for each in written if each.HasField("history")]
         found.append(SimpleNamespace(run=begun, config=as_dict(begun.config.update), rows=history))
     return found
@@ -97,7 +103,8 @@ def test_a_moved_run_goes_on_in_the_same_run_and_a_copy_does_not():
     first, second = launches("moved")
     assert (first.run.run_id, first.run.project) == (second.run.run_id, second.run.project)
     assert steps(second) == [64, 80] and second.config["total_frames"] == 80
-    assert launches("copy")[-1].run.run_id != first.run.run_id
+    copied = launches("copy")[-1]
+    assert copied.run.run_id != first.run.run_id and steps(copied) == [16, 32, 48, 64]
 
 
 def test_iterations_that_are_run_again_are_sent_once():
@@ -105,6 +112,48 @@ def test_iterations_that_are_run_again_are_sent_once():
     max(Path("run/checkpoints").glob("0*.pt")).unlink()
     logged({"total_frames": 96})
     assert [steps(each) for each in launches("run")] == [[16, 32, 48, 64], [80, 96]]
+
+
+def test_an_evaluation_that_a_resume_makes_up_for_is_sent_once():
+    def interrupt(iteration):
+        if iteration.frames == 32:
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(Interrupted):
+        logged({"eval.every_frames": 32}, callbacks=[interrupt])
+    for frames in (64, 80):
+        logged({"total_frames": frames}, callbacks=[interrupt])
+    sent = [row for launch in launches("run") for row in launch.rows]
+    assert [row["frames"] for row in sent if "eval_return" in row] == [32, 64, 80]
+    assert [row["_step"] for row in sent] == [16, 32, 33, 48, 64, 80]
+
+
+@pytest.mark.slow
+def test_a_run_that_is_killed_loses_no_row(monkeypatch):
+    monkeypatch.delenv("WANDB_SERVICE", raising=False)  # It is to start a process of its own.
+    settings = {"logger": "wandb", "run_dir": "run", "checkpoint.every_frames": 32}
+    script = (
+        f"import os, sys\nsys.path.append({str(Path(__file__).parents[1])!r})\n"
+        "from support.runs import run\n"
+        "def kill(iteration):\n"
+        "    if iteration.frames == 64:\n"
+        "        os.kill(os.getpid(), 9)\n"
+        f"run('torch:Pendulum', {settings | {'total_frames': 96}}, callbacks=[kill])\n"
+    )
+    killed = subprocess.run([sys.executable, "-c", script], capture_output=True)
+    assert killed.returncode == -signal.SIGKILL, killed.stderr
+    logged({"total_frames": 96}, callbacks=[lambda iteration: None])
+    assert steps(launches("run")[-1]) == [16, 32, 48, 64, 80, 96]
+
+
+def test_rows_from_while_it_was_disabled_are_sent_later(wandb, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("WANDB_MODE", "disabled")
+        wandb.teardown()  # It reads its variables once.
+        logged()
+    wandb.teardown()
+    logged({"total_frames": 64})
+    assert [steps(each) for each in launches("run")] == [[16, 32, 48, 64]]
 
 
 def test_seeds_are_runs_of_one_group():

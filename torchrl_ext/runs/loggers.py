@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import filecmp
 import json
 import os
 import re
@@ -17,6 +16,7 @@ from typing import Any
 from torchrl_ext.config.run import Config
 from torchrl_ext.config.schema import leaves
 from torchrl_ext.runs.files import write_atomically
+from torchrl_ext.runs.tables import read_rows
 
 
 class Logger:
@@ -88,21 +88,18 @@ class _Wandb:
     """One W&B run for a run directory, whose step is the frames.
 
     W&B joins all that is logged at one step into a row, and sends that when the next step begins.
-    It cannot take a row back, so an iteration that is run again is not sent again.
+    It cannot take a row back, so an iteration that is run again is not sent again, and an
+    evaluation that a resumed run makes up for comes one step after its frames. A kill loses what
+    was on its way, so a resumed run first sends the rows of its tables that W&B may lack.
     """
 
     def __init__(self, config: Config, run_dir: Path, frames: int) -> None:
         wandb, run_dir = import_module("wandb"), run_dir.resolve()
-        record, self._sent_file = run_dir / "wandb" / "run.json", run_dir / "wandb" / "sent_frames"
-        address = _address_in(record) if frames else None
-        self._sent = self._latest = frames
-        if address is None:
-            address = {"id": uuid.uuid4().hex[:12], **_names(run_dir)}
-            if wandb.run is not None:
-                address |= {"entity": wandb.run.entity or None, "project": wandb.run.project}
-        else:
-            with suppress(OSError, ValueError):  # A kill may have left it empty.
-                self._sent = self._latest = max(frames, int(self._sent_file.read_text()))
+        self._record = run_dir / "wandb" / "run.json"
+        saved = _read_record(self._record) if frames else None
+        address = saved["address"] if saved else {"id": uuid.uuid4().hex[:12], **_names(run_dir)}
+        if not saved and wandb.run is not None:
+            address |= _project_of(wandb.run)
         self._run = run = wandb.init(
             **address,
             dir=run_dir,
@@ -111,42 +108,52 @@ class _Wandb:
             allow_val_change=True,
             reinit="default" if wandb.run is None else "create_new",  # That one is the user's.
         )
-        address |= {"id": run.id, "entity": run.entity or None, "project": run.project or None}
-        record.parent.mkdir(exist_ok=True)
-        write_atomically(record, json.dumps({"address": address, "file": str(record)}).encode())
-        self._note_sent()
+        self._address = address | {"id": run.id, **_project_of(run)}
+        # The last frames, and whether with their evaluation. Only online does W&B know them too.
+        self._sent = max(saved["sent"] if saved else [0, True], [run.step - 1, True])
+        self._first_step = self._sent[0] + 1
+        self._write_record()
+        rows = [*read_rows(run_dir / "metrics.csv"), *read_rows(run_dir / "evaluations.csv")]
+        for row in sorted(rows, key=lambda row: int(row["frames"])):
+            at = int(row.pop("frames"))
+            self.log(at, {name: float(cell) for name, cell in row.items() if cell})
 
     def log(self, frames: int, values: dict[str, Any]) -> None:
-        if frames <= self._sent:
-            return
-        self._run.log({"frames": frames, **values}, step=frames, commit=False)
-        if frames > self._latest:
-            self._note_sent()
-            self._latest = frames
+        place = [frames, "eval_episodes" in values]
+        if place > self._sent:
+            step = max(frames, self._first_step)
+            self._run.log({"frames": frames, **values}, step=step, commit=False)
+            self._sent = place
 
     def flush(self) -> None:
-        """A checkpoint follows, after which the latest row would never be logged again."""
-        if self._latest > self._sent:
-            self._run.log({}, step=self._latest, commit=True)
-            self._note_sent()
+        """The tables have what it needs after a kill."""
 
     def close(self) -> None:
         self._run.finish()
-        self._note_sent()
+        self._write_record()
 
-    def _note_sent(self) -> None:
-        self._sent = self._latest
-        self._sent_file.write_text(str(self._sent))
+    def _write_record(self) -> None:
+        if self._run.disabled:  # It has sent nothing, and its project is a placeholder.
+            return
+        record = {"address": self._address, "sent": self._sent, "file": str(self._record)}
+        self._record.parent.mkdir(exist_ok=True)
+        write_atomically(self._record, json.dumps(record).encode())
 
 
-def _address_in(record: Path) -> dict[str, Any] | None:
+def _read_record(path: Path) -> dict[str, Any] | None:
     """Which W&B run a directory has. One that was moved keeps it, and a copy has none."""
     with suppress(OSError, ValueError):
-        saved = json.loads(record.read_text())
+        saved = json.loads(path.read_text())
         original = Path(saved["file"])
-        is_copy = original != record and original.exists() and filecmp.cmp(original, record, False)
-        return None if is_copy else saved["address"]
+        if original == path or not original.exists():
+            return saved
+        if json.loads(original.read_text())["address"] != saved["address"]:
+            return saved
     return None
+
+
+def _project_of(run: Any) -> dict[str, str | None]:
+    return {"entity": run.entity or None, "project": run.project or None}
 
 
 def _names(run_dir: Path) -> dict[str, str | None]:
