@@ -19,9 +19,11 @@ from torchrl_ext.devices import Device, resolve_device
 from torchrl_ext.envs.adapter import Adapter, Columns, first_seed
 from torchrl_ext.envs.conversion import take
 from torchrl_ext.envs.infos import InfoKeys, info_shapes
+from torchrl_ext.envs.lab.curricula import Curricula
 from torchrl_ext.envs.lab.logs import PREFIX, LogTerms, terms_of
 from torchrl_ext.envs.lab.resets import watch_resets
 from torchrl_ext.envs.spaces import box_like, space_of
+from torchrl_ext.envs.state import plain, restored, save_layers
 from torchrl_ext.errors import UsageError, nearest
 from torchrl_ext.fusion import Shortcut
 
@@ -51,6 +53,7 @@ class LabEnv(Adapter):
         if manual:
             base.cfg.auto_reset = False
         pending = watch_resets(base) if manual else None
+        curricula = Curricula(base)
         actions = base.single_action_space
         actions = actions if isinstance(actions, spaces.Space) else box_like(actions)
         with home.activate():  # One reset and one step show most of the terms that it logs.
@@ -63,6 +66,7 @@ class LabEnv(Adapter):
         space = space_of(observation)
         super().__init__(base.num_envs, device or home, space, actions, shapes, home=home)
         self.env, self._manual, self._pending = env, manual, pending
+        self._curricula = curricula
         self._finite_horizon = getattr(base.cfg, "is_finite_horizon", False)
         self.logs = LogTerms(shapes, base.num_envs, home.torch)
         # `logs` fills all of its columns at once, so `store` is spared them.
@@ -116,6 +120,7 @@ class LabEnv(Adapter):
         return call
 
     def advance(self, action: Tensor) -> tuple[Any, Any, Any]:
+        self._curricula.note_step()
         with self.home.activate():
             observation, *outcome, extras = self.env.step(action.reshape(len(action), -1).clone())
             reward, terminated, truncated = (value.clone() for value in outcome)
@@ -169,7 +174,8 @@ class LabEnv(Adapter):
 
     def restart(self, mask: Tensor, seeds: list[int | None]) -> None:
         base, seed = self.env.unwrapped, first_seed(seeds)
-        with self.home.activate(), redirect_stdout(StringIO()):  # It prints the seed.
+        quiet = redirect_stdout(StringIO())  # It prints the seed.
+        with self.home.activate(), quiet, self._curricula.holding():
             if mask.all():
                 observation, extras = self.env.reset(seed=seed)
             elif "env_ids" in inspect.signature(base.reset).parameters:
@@ -196,6 +202,15 @@ class LabEnv(Adapter):
 
     def simulators(self) -> list[Any]:
         return [self.env]
+
+    def save_envs(self) -> list[dict[str, Any]]:
+        curricula = plain(self._curricula.save(), "a curriculum")
+        return [{**save_layers(self.env), "curricula": curricula}]
+
+    def load_envs(self, saved: list[dict[str, Any]], frozen: bool) -> None:
+        if "curricula" in saved[0]:
+            self._curricula.load(restored(saved[0]["curricula"]), frozen)
+        super().load_envs(saved, frozen)
 
     def release(self) -> None:
         self.env.close()
