@@ -75,7 +75,8 @@ def test_the_example_of_the_docstring():
 
 def test_the_task_in_the_docs_swings(tmp_path):
     page = (ROOT / "docs" / "envs.md").read_text()
-    (path := tmp_path / "task.py").write_text(re.search(r"```py\n(.*?)```", page, re.DOTALL)[1])
+    example = re.search(r"```py\n(import newton.*?)```", page, re.DOTALL)[1]
+    (path := tmp_path / "task.py").write_text(example)
     env = make_env(f"py:{path}:Swing", 2)
     data = env.rollout(40, lambda _: torch.tensor([[0.0], [1.0]]))
     resting, pushed = data["next", "reward"].amax((1, 2))

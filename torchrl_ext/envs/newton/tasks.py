@@ -13,7 +13,7 @@ from torch import Tensor
 from torchrl.envs import EnvBase
 
 from torchrl_ext.devices import Device
-from torchrl_ext.envs.newton.env import NewtonEnv
+from torchrl_ext.envs.newton.env import JOINTS, NewtonEnv
 from torchrl_ext.errors import UsageError, check_call, nearest
 
 ASSETS = Path(newton.__file__).parent / "examples" / "assets"
@@ -26,6 +26,11 @@ class _Task(NewtonEnv):
 
     def info(self) -> dict[str, Tensor]:
         return {"x_position": self.joint_q[:, 0]}
+
+    def _after_init(self) -> None:
+        super()._after_init()
+        if type(self) in TASKS.values():  # They keep to the mask, so their joints need no copies.
+            self._inherited |= JOINTS
 
 
 class CartPole(_Task):
