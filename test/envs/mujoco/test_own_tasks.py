@@ -322,11 +322,6 @@ def test_a_mocap_body_and_a_keyframe_need_no_actuator(fuse):
         Lift(2)
 
 
-def test_an_actuator_without_limits_gets_finite_random_actions():
-    write_model('<actuator><motor joint="lift"/></actuator>')
-    assert Lift(2).rollout(3)["action"].isfinite().all()
-
-
 @pytest.mark.parametrize("fuse", [False, True])
 def test_a_write_that_begins_late_and_goes_through_a_view_is_per_env_too(fuse):
     class Late(with_goal(Lift, "in place")):

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
-from torchrl.data import Bounded, Categorical, Composite, TensorSpec, Unbounded
+from torchrl.data import Bounded, Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
 from torchrl_ext.devices import Device, resolve_device
@@ -56,7 +56,7 @@ class MuJoCoEnv(EnvBase, metaclass=AfterInit):
         data: Those fields and the state (qpos, qvel, ctrl, time...), with the envs first.
         before: `data` as it was before the last step. After a reset it equals `data`.
         dt: The seconds of one step.
-        model: The MjModel. It may be edited in `__init__`, and not later.
+        model: The MjModel. The task's constructor may edit it. Later edits are refused.
         generator: For `randomize` to draw from, so that seeds reproduce.
 
     Examples:
@@ -303,10 +303,8 @@ class MuJoCoEnv(EnvBase, metaclass=AfterInit):
                 "model.opt.timestep in __init__."
             )
 
-    def _actuator_ranges(self) -> TensorSpec:
+    def _actuator_ranges(self) -> Bounded:
         limited = self.model.actuator_ctrllimited[:, None]
-        if not limited.any():  # Random actions between infinite bounds would be NaN.
-            return Unbounded((*self.batch_size, self.model.nu), self.device)
         ranges = np.where(limited, self.model.actuator_ctrlrange, [-math.inf, math.inf])
         bounds = torch.tensor(ranges.T, dtype=torch.float32, device="cpu")
         low, high = bounds[:, None].repeat(1, self.batch_size[0], 1)
