@@ -28,6 +28,7 @@ TRANSFORMS = {
         envs.VecNormV2(["observation", "reward"], reduce_batch_dims=True)
     ],
     "VecNormV2": lambda: [envs.VecNormV2(**KEY, reduce_batch_dims=True)],
+    "V2 for each env": lambda: [envs.VecNormV2(**KEY)],
     "ObservationNorm": lambda: [envs.ObservationNorm(1.0, 3.0, **KEY)],
     "clipped": lambda: [
         envs.ObservationNorm(1.0, 3.0, **KEY, standard_normal=True),
@@ -65,8 +66,8 @@ def each(num_envs, device, kind):
 )
 def test_a_loaded_policy_does_on_raw_observations_what_evaluation_did(env, more):
     trained = TrainedRun(Path(run(env, RAW | more)["run_dir"]))
-    with closing(trained.env(2, CPU, 0)) as real:
-        evaluated = real.rollout(world.STEPS, Policy(trained.agent(real, CPU), 2, True))["action"]
+    with closing(trained.env(3, CPU, 0)) as real:
+        evaluated = real.rollout(world.STEPS, Policy(trained.agent(real, CPU), 3, True))["action"]
     raw = np.stack([seen[""] for seen in world.World().seen[: world.STEPS]])
     np.testing.assert_allclose(load_policy(trained.path)(raw), evaluated[0].detach(), atol=1e-4)
     assert trained.state["env"]["state"]["scaling"]["entries"]

@@ -29,7 +29,7 @@ ALL_OF_PPO = {
 }
 ALL_OFF_POLICY = {
     **PENDULUM,
-    **{"algo.n_step": 3, "algo.atoms": 11, "algo.value_range": [-100, 0]},
+    **{"algo.n_step": 3, "algo.atoms": 11},
     **{"model.critic_hidden": [6], "model.action_range": [-1, 1.5]},
 }
 EVERYTHING = {

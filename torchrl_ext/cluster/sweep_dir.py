@@ -107,7 +107,7 @@ class SweepDir:
                 saved.inherit(config, before, IMPLIED_BY_FORMAT_1)
                 if config.init_from or algorithm_class(config.algo.name).source_keys:
                     config = copy.deepcopy(config)  # It has taken keys from that other run.
-                    saved.inherit(config, before, saved.model_keys(config))
+                    saved.inherit(config, before, saved.keys_of_weights(config, before))
                     saved.take_env(config, before)
                 saved.refuse_differences(config, before, folder)
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 import os
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -48,9 +50,24 @@ def load_config(
     config.source = None if own is None else expand(name).absolute()
     # A run that is resumed has values of its own, and is checked once it has taken those.
     resumed = os.path.expanduser(f"{config.run_dir}/config.yaml")
-    if not (config.run_dir and os.path.exists(resumed)):
+    is_new = not (config.run_dir and os.path.exists(resumed))
+    if "algo.value_range" in preset.keys() - given and _has_other_returns(config, preset):
+        config.algo.value_range = None
+        if is_new and config.algo.atoms:
+            warnings.warn(
+                f"torchrl_ext: the preset's algo.value_range is for its own task, "
+                f"{preset['env.name']}. Here the range is fitted to the returns.",
+                stacklevel=2,
+            )
+    if is_new:
         config.check()
     return config
+
+
+def _has_other_returns(config: Config, preset: dict[str, Any]) -> bool:
+    own = build_config([preset])
+    tasks = ((each.env.name, each.env.kwargs, each.algo.gamma) for each in (own, config))
+    return operator.ne(*tasks) or config.init_from is not None
 
 
 def keys_of(layer: Mapping[str, Any]) -> set[str]:

@@ -16,6 +16,7 @@ from torchrl_ext.errors import UsageError
 
 # These make an env what it is, beside its arguments. The others say how many there are.
 OF_THE_ENV = ("env.name", "env.leave_out", "env.info_keys", "env.random_first_lengths")
+OF_THE_CRITICS = ("algo.atoms", "algo.normalize_values", "algo.normalize_rewards")
 
 
 def read_saved(text: str | bytes, origin: str, overrides: Iterable[tuple[str, Any]] = ()) -> Config:
@@ -45,8 +46,10 @@ def settings_of(config: Config) -> dict[str, Any]:
     return {n: value for n, value in values_of(config).items() if not n.startswith(OF_THE_LAUNCH)}
 
 
-def model_keys(config: Config) -> list[str]:
-    return [name for name, _, _ in leaves(config.model, "model.")]
+def keys_of_weights(config: Config, earlier: Config) -> list[str]:
+    """The keys that give weights their shapes and their meaning, of those that both runs have."""
+    both = values_of(config).keys() & values_of(earlier).keys()
+    return [name for name in both if name.startswith("model.") or name in OF_THE_CRITICS]
 
 
 def keys_given(config: Config, earlier: Config) -> set[str]:

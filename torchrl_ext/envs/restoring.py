@@ -64,6 +64,7 @@ def restore_env(
     if _has_own(state) and (wanted or size != count):
         state = _fitted(state, restored(save_state(env)), wanted, taken, (count, size))
     load_state(env, plain(state, "the env"), frozen)
+    scaling.pool_transforms(env)
     taken |= {name.lstrip("_") for name in saved["settings"]}
     kept = [f"{name!r} from set_env" for name in settings]
     if _has_own(state):

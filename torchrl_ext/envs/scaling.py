@@ -66,7 +66,10 @@ def of_env(env: EnvBase, saved_envs: list[dict[str, Any]]) -> dict[str, Any]:
     for transform in transforms_of(env):
         if (obstacle := _follow(transform, entries)) is not None:
             return _obstacle(obstacle)
-    return {"entries": {k: each for k, each in entries.items() if k in specs}, "obstacle": None}
+    entries = {key: each for key, each in entries.items() if key in specs}
+    if any(each["mean"].ndim >= specs[key].ndim for key, each in entries.items()):
+        return _obstacle("a transform scales each env in its own way")
+    return {"entries": entries, "obstacle": None}
 
 
 def out_of_reach(env: EnvBase) -> str | None:
@@ -112,6 +115,22 @@ def pooled(saved_envs: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return saved_envs
 
 
+def pool_transforms(env: EnvBase) -> None:
+    """As `pooled`, for an env's transforms, whose statistics may have a row for other envs."""
+    for transform in transforms_of(env):
+        if isinstance(transform, envs.VecNormV2) and getattr(transform, "_loc", None) is not None:
+            _pool_rows(transform, env.batch_size)
+
+
+def _pool_rows(transform: Any, batch: tuple[int, ...]) -> None:
+    """A `VecNormV2` keeps the means of the values and of their squares, by default for each env."""
+    if not transform.reduce_batch_dims:
+        transform._loc, transform._var = (
+            means.apply(lambda x: x.mean(0).expand(*batch, *x.shape[1:]).clone(), batch_size=[])
+            for means in (transform._loc, transform._var)
+        )
+
+
 def _follow(transform: Transform, entries: dict[Any, dict[str, Any]]) -> str | None:
     """Add what a transform does to the entries. Returns any obstacle."""
     name = type(transform).__name__
@@ -150,7 +169,11 @@ def _moments(transform: Any, key: Any) -> tuple[Any, Any] | None:
         return (loc, scale) if transform.standard_normal else (-loc / scale, 1 / scale)
     if isinstance(transform, envs.VecNormV2):
         is_begun = transform._loc is not None and transform._loc.get(key, None) is not None
-        return (transform.loc[key], transform.scale[key]) if is_begun else None
+        if not is_begun:
+            return None
+        twin = copy.copy(transform)
+        _pool_rows(twin, ())
+        return twin.loc[key], twin.scale[key]
     if transform._td is None:
         return None
     # Its `loc` needs the statistics of all keys, and a reward's come only with the first step.

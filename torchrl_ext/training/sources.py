@@ -32,7 +32,7 @@ def initial_weights(config: Config) -> dict[str, Any]:
             f"init_from={config.init_from} holds weights of {theirs.name}, which {ours.name} "
             f"cannot start from. Train {theirs.name}, or leave init_from out."
         )
-    saved.inherit(config, source.config, saved.model_keys(config))
+    saved.inherit(config, source.config, saved.keys_of_weights(config, source.config))
     if source.config.model.activation != config.model.activation:
         raise UsageError(
             f"The weights of init_from={config.init_from} were trained with model.activation="

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from torchrl_ext.config import yaml_text
 from torchrl_ext.config.migrations import version_of
 from torchrl_ext.envs.scaling import holders
 
@@ -26,6 +27,9 @@ def upgrade(state: State, chunks: Iterator[State]) -> tuple[State, Iterator[Stat
             "policies": _policies(teacher["config"], teacher["agent"], None),
             "env": {"state": {"transforms": []}, "settings": {}},
         }
+    algo = yaml_text.parse(state["config"], "the checkpoint's config")["algo"]
+    if "tensors" in algorithm and algo.get("atoms"):
+        algorithm["value_range"] = {"ends": tuple(map(float, algo["value_range"]))}
     envs = list(map(_env, ranks))
     parts = {
         "format": 3,

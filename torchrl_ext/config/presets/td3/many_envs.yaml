@@ -7,6 +7,7 @@ algo:
   gamma: 0.98
   n_step: 3
   atoms: 51
+  value_range: [-500, 0]
   batch_size: 1024
   updates_per_frame: 0.002
   random_frames: 20_000
