@@ -27,7 +27,7 @@ def test_the_parts_of_a_checkpoint():
     assert state.keys() == counters | parts
     assert state["origin"].keys() == {"run_dir", "code", "paths", "names"}
     assert state["env"]["state"]["scaling"] == {"entries": {}, "obstacle": None}
-    assert state["algorithm"].keys() == {"optimizer", "return_scale"}
+    assert state["algorithm"].keys() == {"optimizer", "return_scale", "gamma"}
     assert state["algorithm"]["optimizer"].keys() == ADAM
     (rank,) = state["ranks"]
     parts = {"env", "callbacks", "replay", "episodes", "algorithm", "collector", "generators"}
@@ -49,7 +49,8 @@ def test_the_parts_of_a_checkpoint():
 
 def test_the_parts_of_an_off_policy_algorithm():
     state = saved("torch:Pendulum", {"fuse": "auto"}, "td3")
-    assert state["algorithm"].keys() == {"weights", "optimizers", "frames", "owed"}
+    parts = {"weights", "optimizers", "frames", "owed", "head_start", "value_range"}
+    assert state["algorithm"].keys() == parts
     flat = {"actor", "critic", "actor.target", "critic.target"}
     assert state["algorithm"]["weights"].keys() == flat
     assert state["algorithm"]["optimizers"]["critic"].keys() == ADAM
@@ -60,7 +61,11 @@ def test_the_parts_of_an_off_policy_algorithm():
     ("env", "paths", "physics"),
     [
         ("torch:Pendulum", {"env.state", "env.steps"}, set()),
-        ("mujoco:InvertedPendulum", {"env.steps"}, {"initial", "before", "now"}),
+        (
+            "mujoco:InvertedPendulum",
+            {"env.steps"},
+            {"initial", "before", "now", "clock", "diverged_at"},
+        ),
     ],
 )
 def test_no_private_attribute_is_saved_by_its_path(env, paths, physics):

@@ -108,7 +108,7 @@ class _Wandb:
             allow_val_change=True,
             reinit="default" if wandb.run is None else "create_new",  # That one is the user's.
         )
-        self._address = address | {"id": run.id, **_project_of(run)}
+        self._identity = address | {"id": run.id, **_project_of(run)}
         # The last frames, and whether with their evaluation. Only online does W&B know them too.
         self._sent = max(saved["sent"] if saved else [0, True], [run.step - 1, True])
         self._first_step = self._sent[0] + 1
@@ -135,7 +135,7 @@ class _Wandb:
     def _write_record(self) -> None:
         if self._run.disabled:  # It has sent nothing, and its project is a placeholder.
             return
-        record = {"address": self._address, "sent": self._sent, "file": str(self._record)}
+        record = {"address": self._identity, "sent": self._sent, "file": str(self._record)}
         self._record.parent.mkdir(exist_ok=True)
         write_atomically(self._record, json.dumps(record).encode())
 

@@ -56,7 +56,8 @@ def ends(folder="run", row=-1):
 @pytest.mark.parametrize("reward", [-300.0, 5.0])
 def test_the_presets_cover_the_returns_of_short_episodes_closely(algo, reward):
     settings = {"env.name": toy(pay=lambda env, action: reward), "env.random_first_lengths": False}
-    train(f"{algo}/many_envs", settings_for(algo, {**settings, "run_dir": "run"}))
+    with pytest.warns(UserWarning, match="algo.value_range is for its own task"):
+        train(f"{algo}/many_envs", settings_for(algo, {**settings, "run_dir": "run"}))
     low, high = ends()
     whole = sum(reward * 0.98**step for step in range(5))
     assert low <= min(0, whole) and max(0, whole) <= high and high - low < 3 * abs(whole)

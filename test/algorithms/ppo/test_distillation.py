@@ -85,17 +85,18 @@ def linear(role, shapes, outputs):
     return nn.Linear(3, outputs)
 
 
-def test_a_students_checkpoint_is_not_trusted_to_name_its_teachers_code():
+def test_a_strangers_student_is_not_trusted_to_name_its_teachers_code(monkeypatch):
     run(Toy, {"run_dir": "teacher", "model.factory": linear})
     settings = {"algo.teacher": "teacher", "run_dir": "run"}
     run(Toy, settings, "distill")
-    assert run(Toy, {**settings, "total_frames": 64}, "distill")["frames"] == 64
     shutil.rmtree("teacher")
-    with pytest.raises(UsageError, match="no run or checkpoint at teacher"):
+    assert run(Toy, {**settings, "total_frames": 64}, "distill")["frames"] == 64
+    monkeypatch.setenv("XDG_STATE_HOME", "another home")
+    with pytest.raises(UsageError, match="would import code: model.factory"):
         run(Toy, {**settings, "total_frames": 80}, "distill")
 
 
 def test_a_teacher_that_does_not_fit_is_named():
     run(Toy, {"run_dir": "teacher"})
-    with pytest.raises(UsageError, match=r"teacher does not fit.*\[3\] there and \[4\] here"):
+    with pytest.raises(UsageError, match=r"teacher does not fit.*\[3\] there and .*\[4\] here"):
         run(toy(obs=box(4)), {"algo.teacher": "teacher"}, "distill")

@@ -170,7 +170,8 @@ class MuJoCoEnv(EnvBase, metaclass=AfterInit):
 
     def physics_state(self) -> dict[str, Tensor]:
         """The worlds' rows under the names that checkpoints use. Loading writes into them."""
-        return {"initial": self._first, "before": self._rows_before, "now": self._rows}
+        rows = {"initial": self._first, "before": self._rows_before, "now": self._rows}
+        return rows | {"clock": self._clock, "diverged_at": self._diverged_at}
 
     def render(self) -> np.ndarray:
         """A picture of the first env."""

@@ -290,22 +290,22 @@ class Program:
         self._binders.append(partial(self._actions.generated_run, run, following, on_pass))
         for kernel in kernels:
             assert driver is not None
-            driver.add_kernel(len(self._binders), kernel, partial(self._address, run.block))
+            driver.add_kernel(len(self._binders), kernel, partial(self._address_of, run.block))
             self._binders.append(None)
 
     def _give_to_driver(self, driver: Driver, at: int, instruction: Instruction) -> None:
         if isinstance(instruction, Finish):
             driver.add_finish(at, self._entry(instruction.layout))
         elif isinstance(instruction, Store) and self._driver_stores:
-            driver.add_store(at, [self._address(instruction.block, v) for v in instruction.row])
+            driver.add_store(at, [self._address_of(instruction.block, v) for v in instruction.row])
         elif isinstance(instruction, Branch):
             block, positions = instruction.block, self._actions.positions
             if block.flag is not None and on_cpu(block.flag.buffer):
                 branches = (block.branch((), value) for value in (False, True))
                 targets = [MISS if branch is None else positions[branch] for branch in branches]
-                driver.add_branch(at, self._address(block, block.flag), *targets)
+                driver.add_branch(at, self._address_of(block, block.flag), *targets)
 
-    def _address(self, block: Block, view: View) -> Address:
+    def _address_of(self, block: Block, view: View) -> Address:
         return self._plan.allocations[block][view.buffer], view.byte_offset
 
     def _entry(self, layout: Layout) -> int:

@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from torchrl_ext.config import yaml_text
 from torchrl_ext.config.migrations import version_of
 from torchrl_ext.envs.scaling import holders
@@ -100,6 +102,8 @@ def _collector(envs: State) -> State:
     physics = {}
     if PHYSICS.keys() <= own.keys():
         physics = {name: tensors.pop(own[old]) for old, name in PHYSICS.items()}
+        zeros = torch.zeros(len(physics["now"]), dtype=torch.int64)
+        physics |= {"clock": zeros, "diverged_at": zeros}
         for attribute, path in own.items():
             if attribute.startswith(("data.", "before.")):  # Views of those rows.
                 del tensors[path]

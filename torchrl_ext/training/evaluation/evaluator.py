@@ -54,7 +54,7 @@ class Evaluator:
         steps: int = STEPS_PER_BATCH,
     ) -> None:
         self._config, self._device, self._seed, self._steps = config, device, seed, steps
-        (self._count,), self._base = env.batch_size, innermost(env)
+        (self._count,), self._simulator = env.batch_size, innermost(env)
         policy = Policy(agent, self._count, deterministic=True)
         options = Options.decode(fuse)
         if options.compiles:  # Most evaluations are short.
@@ -120,8 +120,8 @@ class Evaluator:
                 break
             if after_step is not None:
                 after_step()
-        if hasattr(type(self._base), "steps_to_divergence"):
-            steps = self._base.steps_to_divergence().cpu()
+        if hasattr(type(self._simulator), "steps_to_divergence"):
+            steps = self._simulator.steps_to_divergence().cpu()
             results[3] = (steps > 0) & (steps <= results[1])
         return results[:, :most]
 
