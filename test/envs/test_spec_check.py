@@ -71,7 +71,6 @@ def narrow(value):
         ("_reset", "level", None, "no 'level'"),
         ("_step", "level", None, "no 'level'"),
         ("_step", "reward", None, "no 'reward'"),
-        ("_step", "speed", torch.clone, "'speed', which no spec lists"),
         ("_step", "level", lambda x: x + 0.5, "'level' as torch.float32"),
         ("_step", "reward", lambda x: x.expand(2, 2), r"'reward' the shape \(2, 2\)"),
         ("_step", "done", lambda x: x.expand(2, 3), r"'done' the shape \(2, 3\)"),
@@ -81,6 +80,27 @@ def narrow(value):
 def test_the_entry_is_named(method, key, change, words, fuse):
     with pytest.raises(UsageError, match=f"The {method} of Drift gives {words}"):
         run(drift({(method, key): change}), {"fuse": fuse})
+
+
+@pytest.mark.parametrize("fuse", [False, "exact"])
+@pytest.mark.parametrize("method", ["_reset", "_step"])
+def test_an_entry_without_a_spec_is_named_and_changes_nothing(method, fuse):
+    with pytest.warns(UserWarning, match=f"The {method} of Drift gives 'speed', which") as given:
+        extra = run(drift({(method, "speed"): torch.clone}), {"fuse": fuse})
+    assert sum("'speed'" in str(each.message) for each in given) <= 2  # Training and evaluation.
+    plain = run(drift({}), {"fuse": fuse})
+    assert extra["collector_path"] == plain["collector_path"]
+    torch.testing.assert_close(weights(extra), weights(plain), rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("error:torchrl_ext")
+def test_a_step_may_hand_back_what_the_policy_wrote():
+    class Echo(Drift):
+        def _step(self, tensordict):
+            return tensordict.exclude("terminated").update(super()._step(tensordict))
+
+    echo, plain = run(lambda num_envs, device: Echo(num_envs, {})), run(drift({}))
+    torch.testing.assert_close(weights(echo), weights(plain), rtol=0, atol=0)
 
 
 def test_it_is_named_before_a_transform_fails_on_it():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -89,15 +90,32 @@ class _Check:
         finally:
             self._is_running = False
         if (problem := self._problem(result, needed, is_reset=method == "_reset")) is not None:
-            name = type(innermost(self._env)).__name__
-            whose = "" if self._env is innermost(self._env) else ", after its transforms,"
-            raise UsageError(f"The {method} of {name}{whose} {problem}")
+            raise UsageError(f"{self._subject(method)} {problem}")
+        if self._is_outermost:
+            self._warn_of_unlisted(method, data, result)
         return result
+
+    def _subject(self, method: str) -> str:
+        base = innermost(self._env)
+        whose = "" if self._env is base else ", after its transforms,"
+        return f"The {method} of {type(base).__name__}{whose}"
+
+    def _warn_of_unlisted(self, method: str, data: Any, result: TensorDictBase) -> None:
+        """Such an entry does no harm, unless the policy was meant to see it."""
+        unlisted = _tensors(result).keys() - self._entries.keys() - self._known
+        new = {key for key in unlisted if data is None or key not in data.keys(True)}
+        if names := sorted(_name(key) for key in new if not _needs_no_spec(key)):
+            self._known |= new
+            warnings.warn(
+                f"torchrl_ext: {self._subject(method)} gives {', '.join(map(repr, names))}, which "
+                "no spec lists. The policy sees only what is in the observation_spec.",
+                stacklevel=2,
+            )
 
     def _problem(self, result: Any, needed: tuple[str, ...], is_reset: bool) -> str | None:
         if not isinstance(result, TensorDictBase):
             return f"returns a {type(result).__name__}. Return a TensorDict."
-        given = {as_key(k): x for k, x in result.items(True, True) if isinstance(x, Tensor)}
+        given = _tensors(result)
         for key, entry in self._entries.items():
             if key in given:
                 if (misfit := _misfit(given[key], entry)) is not None:
@@ -108,14 +126,11 @@ class _Check:
                     f"gives no {_name(key)!r}, which its {entry.role}_spec lists.{hint} Return it, "
                     "or correct the spec."
                 )
-        unlisted = given.keys() - self._entries.keys() - self._known
-        names = [_name(key) for key in unlisted if not _needs_no_spec(key)]
-        if names and self._is_outermost:
-            return (
-                f"gives {min(names)!r}, which no spec lists, so no policy could see it. Add it to "
-                "the observation_spec, or leave it out."
-            )
         return None
+
+
+def _tensors(data: TensorDictBase) -> dict[Key, Tensor]:
+    return {as_key(key): x for key, x in data.items(True, True) if isinstance(x, Tensor)}
 
 
 def _entries(spec: Composite, role: str) -> dict[Key, _Entry]:
