@@ -1,5 +1,6 @@
 """A user's `MuJoCoEnv`: its own state, its hooks, edits of its model, and unusual MJCF."""
 
+from collections import deque
 from pathlib import Path
 
 import numpy as np
@@ -126,6 +127,34 @@ def test_dropping_the_rows_of_other_envs_is_refused():
         collect(Forgetful(3), fuse=False)
 
 
+@pytest.mark.parametrize("fuse", [False, "exact"])
+def test_observe_may_fill_a_history_that_randomize_has_emptied(fuse):
+    class Stacking(with_goal(Lift, "in place")):
+        def randomize(self):
+            super().randomize()
+            self.history = deque(maxlen=2)
+
+        def observe(self):
+            self.history.append(self.age.clone())
+            if len(self.history) == 1:
+                self.history.append(self.age.clone())
+            return torch.stack(list(self.history), 1)
+
+    collector, batch = collect(Stacking(3), fuse)
+    assert batch["observation"][2, :6].tolist() == [[0, 0], [0, 1], [1, 2], [2, 3], [0, 0], [0, 1]]
+    assert collector.plan.path == ("fused" if fuse else "stock"), collector.plan.reason
+
+
+def test_a_task_that_clears_steps_leaves_the_time_limit_of_other_envs():
+    class Clearing(with_goal(Lift, "in place")):
+        def randomize(self):
+            super().randomize()
+            self.steps.zero_()
+
+    _, batch = collect(Clearing(3, max_episode_steps=4), False, steps=8)
+    assert batch["next", "truncated"][2, :, 0].nonzero().flatten().tolist() == [3, 7]
+
+
 def test_hooks_run_in_their_order():
     calls = []
 
@@ -202,6 +231,11 @@ def test_an_edit_in_init_reaches_the_physics(edit, dt, acceleration, fields):
     env = edited_in_init(edit, model_fields=fields)
     assert env.dt == pytest.approx(dt) and env.metadata["render_fps"] == round(1 / dt)
     assert speed_after_a_step(env, push=1.0) == pytest.approx(dt * acceleration)
+
+
+def test_a_model_field_that_init_sets_in_data_is_refused():
+    with pytest.raises(UsageError, match=r"data\.opt_gravity was set in __init__"):
+        edited_in_init(lambda env: env.data.opt_gravity.zero_(), model_fields=["opt.gravity"])
 
 
 def test_the_start_and_the_action_range_follow_an_edit_in_init():

@@ -55,6 +55,7 @@ class MuJoCoEnv(EnvBase, metaclass=AfterInit):
         default_camera_config: Attributes of the camera, as in Gymnasium.
         data: Those fields and the state (qpos, qvel, ctrl, time...), with the envs first.
         before: `data` as it was before the last step. After a reset it equals `data`.
+        steps: How many steps each env's episode has had, as [envs, 1]. The env counts them.
         dt: The seconds of one step.
         model: The MjModel. The task's constructor may edit it. Later edits are refused.
         generator: For `randomize` to draw from, so that seeds reproduce.
@@ -218,16 +219,17 @@ class MuJoCoEnv(EnvBase, metaclass=AfterInit):
             self._clock.zero_()
             self._diverged_at.zero_()
         mask, kept = mask.cpu().reshape(-1, 1), self._rows.clone()
+        steps = self.steps.masked_fill(mask, 0)
+        # One block for both hooks, as `observe` may fill a history that `randomize` has emptied.
         with only_for(mask, self, self._inherited):
             self._rows.copy_(self._first)
             self.randomize()
             self._rows.copy_(torch.where(mask, self._rows, kept))
-        if self._pose is not None:
-            self._rows[:, FLAG:] = mask
-            self._rows.copy_(self._pose.apply(self._rows))
-        self._rows_before.copy_(torch.where(mask, self._rows, self._rows_before))
-        self.steps.masked_fill_(mask, 0)
-        with only_for(mask, self, self._inherited):  # It may keep a history.
+            if self._pose is not None:
+                self._rows[:, FLAG:] = mask
+                self._rows.copy_(self._pose.apply(self._rows))
+            self._rows_before.copy_(torch.where(mask, self._rows, self._rows_before))
+            self.steps.copy_(steps)
             entries = self._observations()
         for name, shape in self._info_shapes.items():
             entries["info", name] = torch.zeros(len(mask), *(shape or (1,)), device="cpu")
@@ -262,6 +264,7 @@ class MuJoCoEnv(EnvBase, metaclass=AfterInit):
             flag = value.dtype is torch.bool
             return Categorical(2, value.shape, dtype=torch.bool) if flag else Unbounded(value.shape)
 
+        self._refuse_early_values()
         if self._physics.watch.edited():
             update_constants(self.model)
             self._physics = self._make_physics()
@@ -284,6 +287,16 @@ class MuJoCoEnv(EnvBase, metaclass=AfterInit):
         observed = {key: spec(value) for key, value in first.items(True, True)}
         observed |= dict(self.full_observation_spec.items(True, True))  # The task's own.
         self.observation_spec = Composite(observed, shape=self.batch_size).to(self.device)
+
+    def _refuse_early_values(self) -> None:
+        """Only a write of the task's own makes a model field in `data` differ from `before`."""
+        for field in self.model_fields:
+            name = field.replace(".", "_")
+            if not torch.equal(getattr(self.data, name), getattr(self.before, name)):
+                raise UsageError(
+                    f"data.{name} was set in __init__, and each reset would undo that. Set it in "
+                    f"randomize, or edit model.{field} for all envs."
+                )
 
     def _make_physics(self) -> Physics:
         fields = self.data_fields, self.model_fields
