@@ -63,6 +63,7 @@ def nothing_learnt():
             learnt = mock.patch.object(algorithm_class(name), "learn_from", return_value={})
             stack.enter_context(learnt)
         stack.enter_context(mock.patch.object(RunningMeanStd, "update"))
+        stack.enter_context(mock.patch.object(world, "STILL", True))
         yield
 
 
@@ -76,7 +77,7 @@ class Chain:
         (self.project / "mine.py").write_text("from support.world import *\n")
         os.chdir(self.project)
         self.algo, keys = self.draw()
-        self.name, self.frames = self.new_name(), 32
+        self.name, self.frames, self.num_envs = self.new_name(), 32, 2
         self.has_curriculum = self.chance(0.5)
         self.wind = 2.0 if self.has_curriculum else keys["env.kwargs.wind"]
         self.story.append((self.algo, keys, self.has_curriculum))
@@ -99,6 +100,11 @@ class Chain:
         keys |= {"env.kwargs.wrappers": self.wrappers, "model.init": "uniform"}
         keys |= {"model.normalize_observations": chance(0.5), "model.hidden": pick([[8], [5, 6]])}
         keys |= {"model.activation": pick(["tanh", "elu"]), "fuse": pick([False, False, "exact"])}
+        if self.sees == "flat" and chance(0.3):
+            self.wrappers, keys["env.name"] = [], "py:mine.py:batched"
+            scaler = pick(["NormalizeObservation", "VecNorm", "VecNormV2"])
+            keys |= {"env.kwargs.kind": kind, "env.kwargs.scaler": scaler}
+            del keys["env.kwargs.wrappers"]
         if self.sees == "pair":
             keys["model.actor_keys"] = pick([None, ["left"], ["right", "left"]])
         if self.sees == "legal":
@@ -133,6 +139,7 @@ class Chain:
         settings = settings_for(self.algo, {"total_frames": self.frames, "run_dir": self.name})
         del settings["model.hidden"]
         settings |= {"run_dir": str(self.project / self.name), "eval.episodes": 3}
+        settings |= {"env.num_envs": self.num_envs, "rollout_steps": 16 // self.num_envs}
         settings |= {"eval.every_frames": self.random.choice([0, 16])}
         callbacks = [*callbacks, *[Curriculum().advance] * self.has_curriculum]
         self.check_wind(train(self.algo, settings | keys, callbacks=callbacks)["eval_return"])
@@ -177,6 +184,7 @@ class Chain:
     def begin_another(self, key):
         keys = {key: self.source(), "seed": self.random.randrange(1, 99)}
         keys["env.kwargs.backwards"] = self.chance(0.5)
+        self.num_envs = self.random.choice([2, 4])
         if self.chance(0.4):
             keys["env.kwargs.wind"] = self.wind = self.random.choice([0.0, 7.0])
         self.name, self.frames, self.has_curriculum = self.new_name(), 32, False

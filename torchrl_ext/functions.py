@@ -9,6 +9,7 @@ import ast
 import hashlib
 import importlib
 import importlib.util
+import itertools
 import os
 import re
 import sys
@@ -71,11 +72,11 @@ def load_function(name: str) -> Callable[..., Any]:
     source, attribute, arguments = match.groups()
     if "<" in attribute:
         raise _only_in_its_process(name)
-    with _not_training(source):
-        if source.endswith(".py"):
+    if source.endswith(".py"):
+        with not_training(source):
             module = _load_file(expand(source), attribute.partition(".")[0], constants)
-        else:
-            module = _import(source)
+    else:
+        module = _import(source)
     function: Any = module
     for part in attribute.split("."):
         function = getattr(function, part, None)
@@ -106,9 +107,8 @@ def with_constants(name: str) -> str:
     wanted = {each["name"] for each in SOURCE.finditer(name) if each["source"] == file}
     if _WITH in name or not wanted or not os.path.isfile(str(file)):
         return name
-    script = Script(Path(str(file)))
-    constants = script.constants(wanted, vars(main))
-    return name if script.is_guarded and not constants else f"{name}{_WITH}{constants})"
+    constants = Script(Path(str(file))).constants(wanted, vars(main))
+    return name if constants is None else f"{name}{_WITH}{constants})"
 
 
 def refuse_training_on_import() -> None:
@@ -150,7 +150,8 @@ def _only_in_its_process(name: str) -> UsageError:
 
 
 @contextmanager
-def _not_training(source: str) -> Iterator[None]:
+def not_training(source: str) -> Iterator[None]:
+    """While the user's code is imported."""
     token = _importing.set(source)
     try:
         yield
@@ -161,7 +162,8 @@ def _not_training(source: str) -> Iterator[None]:
 def _import(name: str) -> ModuleType:
     search_working_directory()
     try:
-        return importlib.import_module(name)
+        with not_training(name):
+            return importlib.import_module(name)
     except ModuleNotFoundError as error:
         if error.name is None or not f"{name}.".startswith(f"{error.name}."):
             raise
@@ -176,17 +178,13 @@ def _load_file(path: Path, wanted: str, constants: str | None) -> ModuleType:
     whole, part = (_module_name(path, constants, each) for each in (None, wanted))
     if loaded := sys.modules.get(whole) or sys.modules.get(part):
         return loaded
-    script = Script(path)
-    if script.trains_on_import or not (constants is None or script.is_guarded):
-        name, tree = part, script.definitions({wanted}, constants or "")
-    else:
-        name, tree = whole, script.whole(constants or "")
+    tree, is_whole = Script(path).module(wanted, constants)
+    name = whole if is_whole else part
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # So that it can import its neighbours.
     _FILES.add(name)
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    _join_its_package(module, path)
     vars(module).update(PRELUDE if constants else {})
     try:
         exec(compile(tree, path, "exec", dont_inherit=True), vars(module))
@@ -194,6 +192,17 @@ def _load_file(path: Path, wanted: str, constants: str | None) -> ModuleType:
         del sys.modules[name]
         raise
     return module
+
+
+def _join_its_package(module: ModuleType, path: Path) -> None:
+    """Let it import its neighbours, as under `python FILE` and under `python -m`."""
+    packages = list(itertools.takewhile(lambda x: (x / "__init__.py").exists(), path.parents))
+    if packages or re.search(rb"(?m)^\s*from \.", path.read_bytes()):
+        packages = packages or [path.parent]
+        module.__spec__ = None
+        module.__package__ = ".".join(each.name for each in reversed(packages))
+    folders = map(str, (path.parent, *(each.parent for each in packages[-1:])))
+    sys.path += [folder for folder in folders if folder not in sys.path]
 
 
 def _module_name(path: Path, *variant: str | None) -> str:

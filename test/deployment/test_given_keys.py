@@ -79,9 +79,25 @@ def test_an_argument_that_a_setting_may_overrule_is_named():
 
 
 def test_an_empty_mapping_takes_none_of_the_sources_arguments():
-    run(world.World, {"run_dir": "source", "env.kwargs.wind": 1.0})
-    assert run(world.World, STILL)["eval_return"] == -4
+    run(world.World, {"run_dir": "source", "env.kwargs.wind": 1.0}, callbacks=WINDY)
     assert run(world.World, STILL | {"env.kwargs": {}})["eval_return"] == 0
+
+
+def test_the_config_of_a_fine_tuned_run_repeats_it():
+    run(world.World, {"run_dir": "source", "env.kwargs.wind": 1.0}, callbacks=WINDY)
+    run(world.World, STILL | {"env.kwargs.wind": 1.0, "run_dir": "tuned"})
+    assert train("tuned/config.yaml", {"total_frames": 64})["eval_return"] == -4
+    assert train("tuned/config.yaml", {"run_dir": "again"})["eval_return"] == -4
+
+
+def test_an_evaluation_may_have_fewer_envs_than_a_minibatch():
+    assert main(["eval", run(Toy, {"model.recurrent": "gru"})["run_dir"], "env.num_envs=1"]) == 0
+
+
+def test_the_lists_of_hydra_are_lists():
+    from omegaconf import ListConfig
+
+    assert weights(run(Toy, {"model.hidden": ListConfig([7])}))["actor.layers.0.bias"].shape == (7,)
 
 
 def test_parts_of_an_action_cannot_change_places():

@@ -54,6 +54,43 @@ if __name__ == "__main__":
     args = Arguments(int(sys.argv[2]))
     {NOTE}    {TRAIN}
 """,
+    "arguments that it does not read": f"""
+args = argparse.ArgumentParser().parse_known_args()
+{NOTE}{NETWORKS.format(width=5)}
+if __name__ == "__main__":
+    {TRAIN}
+""",
+    "attribute of a class": f"""
+class Sizes:
+    width = 2
+{NETWORKS.format(width="Sizes.width")}
+if __name__ == "__main__":
+    Sizes.width = int(sys.argv[2])
+    {NOTE}    {TRAIN}
+""",
+    "attribute in an open script": f"""
+class Sizes:
+    width = 2
+Sizes.width = int(sys.argv[2])
+{NOTE}{NETWORKS.format(width="Sizes.width")}{TRAIN}
+""",
+    "array and object": f"""
+import numpy
+class Sizes:
+    def __init__(self, widths):
+        self.widths = widths
+    def total(self):
+        return int(self.widths.sum())
+SIZES = Sizes(numpy.ones(2))
+{NETWORKS.format(width="SIZES.total()")}
+def main():
+    global SIZES
+    SIZES = Sizes(numpy.ones(int(sys.argv[2])))
+    {NOTE}    {TRAIN}
+if __name__ == "__main__":
+    main()
+""",
+    "large value": f"DATA = list(range(50_000))\n{NOTE}{NETWORKS.format(width='DATA[5]')}{TRAIN}",
     "partial": f"""
 def build(role, shapes, outputs, layer):
     return nn.Sequential(layer(), nn.Linear(WIDTH, outputs))
@@ -102,6 +139,39 @@ def test_a_definition_that_changes_between_trainings_is_refused(script):
     script(f"{NETWORKS.format(width=5)}{TRAIN}{NETWORKS.format(width=6)}")
     with pytest.raises(UsageError, match="networks cannot be taken from .* line 11"):
         load_policy("run")
+
+
+def test_a_large_value_that_only_the_script_sets_is_refused(script):
+    main = f"if __name__ == '__main__':\n    DATA = list(range(50_000))\n    {TRAIN}"
+    script(f"DATA = [2] * 9{NETWORKS.format(width='DATA[5]')}{main}")
+    with pytest.raises(UsageError, match="DATA cannot be taken from"):
+        load_policy("run")
+
+
+@pytest.mark.filterwarnings("error:torchrl_ext")
+def test_a_resume_names_the_arguments_that_change_its_env(script):
+    text = """
+class Paid(Toy):
+    def __init__(self):
+        super().__init__(pay=lambda env, action: args.wage)
+args = argparse.Namespace(wage={}, frames={})
+train("ppo", KEYS | dict(env=dict(name=Paid), total_frames=args.frames))
+""".replace("KEYS |", "{{k: v for k, v in KEYS.items() if k != 'env.name'}} |")
+    script(text.format(1, 48)), script(text.format(1, 64))
+    with pytest.warns(UserWarning, match=r"goes on with args = Namespace\(wage=2\)"):
+        script(text.format(2, 80))
+
+
+def test_a_script_in_a_package_finds_its_neighbours(monkeypatch):
+    os.mkdir("lab_package")
+    Path("lab_package/sizes.py").write_text("WIDTH = 5")
+    text = f"{HEAD}from .sizes import WIDTH{NETWORKS.format(width='WIDTH')}{TRAIN}"
+    Path("lab_package/go.py").write_text(text)
+    with monkeypatch.context() as patch:
+        patch.syspath_prepend(".")
+        patch.setattr(functions, "GIVEN", {})
+        runpy.run_module("lab_package.go", run_name="__main__", alter_sys=True)
+    assert load_policy("run")._agent.actor.body[0].out_features == 5
 
 
 def test_a_module_that_trains_on_import_is_stopped_there():

@@ -73,6 +73,18 @@ def test_a_loaded_policy_does_on_raw_observations_what_evaluation_did(env, more)
     assert trained.state["env"]["state"]["scaling"]["entries"]
 
 
+def single(num_envs, device, name):
+    return envs.TransformedEnv(wrap_env(batch(num_envs)), *TRANSFORMS[name]())
+
+
+@pytest.mark.filterwarnings("ignore", "error:torchrl_ext")
+@pytest.mark.parametrize("name", [name for name in TRANSFORMS if name != "clipped"])
+def test_a_transform_is_evaluated_in_training_and_passed_on_to_other_numbers_of_envs(name):
+    run(single, RAW | {"env.kwargs.name": name, "eval.every_frames": 16, "run_dir": "source"})
+    for algo, key in (("distill", "algo.teacher"), ("ppo", "init_from")):
+        assert run(single, {key: "source", "env.num_envs": 3}, algo)["eval_return"] == 0
+
+
 def serial(num_envs, device, key):
     def one():
         return envs.TransformedEnv(envs.GymWrapper(world.World()), envs.VecNorm([key]))

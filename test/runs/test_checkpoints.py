@@ -25,7 +25,7 @@ def test_the_parts_of_a_checkpoint():
     counters = {"format", "frames", "iteration", "batch_frames", "eval_return"}
     parts = {"config", "origin", "signature", "policies", "env", "algorithm", "sources", "ranks"}
     assert state.keys() == counters | parts
-    assert state["origin"].keys() == {"run_dir", "code", "paths", "names"}
+    assert state["origin"].keys() == {"run_dir", "code", "paths", "names", "chosen"}
     assert state["env"]["state"]["scaling"] == {"entries": {}, "obstacle": None}
     assert state["algorithm"].keys() == {"optimizer", "return_scale", "gamma"}
     assert state["algorithm"]["optimizer"].keys() == ADAM

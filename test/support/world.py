@@ -5,9 +5,13 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from torch import nn
+from torchrl import envs
+
+from torchrl_ext import wrap_env
 
 STEPS = 4
 DONE = []  # The step and the flat action, in the order in which any env was stepped.
+STILL = False  # Whether new transforms keep their statistics as they are.
 
 OBSERVATIONS = {
     "flat": {"": spaces.Box(-np.inf, np.inf, (3,))},
@@ -83,6 +87,15 @@ def clipped(env):
 
 def stacked(env):
     return gymnasium.wrappers.FrameStackObservation(env, 2)
+
+
+def batched(num_envs, device, kind, scaler, **arguments):
+    """A vector env, with statistics around it."""
+    vector = gymnasium.vector.SyncVectorEnv([lambda: globals()[kind](**arguments)] * num_envs)
+    if scaler == "NormalizeObservation":
+        return gymnasium.wrappers.vector.NormalizeObservation(vector)
+    transform = getattr(envs, scaler)(in_keys=["observation", "reward"])
+    return envs.TransformedEnv(wrap_env(vector), transform.freeze() if STILL else transform)
 
 
 class Joined(nn.Sequential):

@@ -46,7 +46,8 @@ def load_config(
     if config.settings_from is not None:
         config = build_config([*layers, rsl_rl.settings_of_task(config, given), last])
     config.given, config.overridden = frozenset(given), frozenset(last)
-    config.chosen = config.given
+    is_dump = "version" in layers[1]  # As a run or --print-config wrote it, with every key.
+    config.chosen = frozenset(keys_of(last)) if is_dump else config.given
     config.source = None if own is None else expand(name).absolute()
     # A run that is resumed has values of its own, and is checked once it has taken those.
     resumed = os.path.expanduser(f"{config.run_dir}/config.yaml")

@@ -33,7 +33,7 @@ def read_saved(text: str | bytes, origin: str, overrides: Iterable[tuple[str, An
     last = flat(overrides, "the overrides")
     config = build_config([layer, last], algo)
     config.given = config.chosen = frozenset(keys_of(last))
-    config.check()
+    config.model.check()
     return config
 
 
@@ -103,16 +103,22 @@ def take_env(config: Config, earlier: Config) -> bool:
     """Take over the env of another run, with any keys that are given, unless another is named.
 
     Returns:
-        Whether it is that env.
+        Whether it is that env, as its curriculum left it.
     """
     if "env.name" in config.given and not is_same(earlier.env.name, config.env.name):
         return False
     inherit(config, earlier, OF_THE_ENV)
     own, given = config.env.kwargs, _argument_names(config.given)
-    if given or "env.kwargs" not in config.given:  # An empty mapping asks for none.
-        refuse_untrusted(earlier, *(f"env.kwargs.{n}" for n in earlier.env.kwargs.keys() - given))
-        config.env.kwargs = own | _under(earlier.env.kwargs, {n: own[n] for n in given & {*own}})
+    if wants_plain_env(config):
+        return False
+    refuse_untrusted(earlier, *(f"env.kwargs.{n}" for n in earlier.env.kwargs.keys() - given))
+    config.env.kwargs = own | _under(earlier.env.kwargs, {n: own[n] for n in given & {*own}})
     return True
+
+
+def wants_plain_env(config: Config) -> bool:
+    """`env.kwargs={}` asks for none of another run's arguments, nor for its curriculum."""
+    return "env.kwargs" in config.chosen and not _argument_names(config.given)
 
 
 def resume(config: Config, saved: Config, with_code: bool) -> None:

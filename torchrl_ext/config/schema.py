@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import math
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal, InvalidOperation
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
@@ -106,6 +106,11 @@ class Typed(str):
         return str(self)
 
 
+def _is_list(value: Any) -> bool:
+    """Also Hydra's."""
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+
+
 def is_null(value: Any) -> bool:
     """Whether nothing was given. The word "none" is null only where it cannot be text."""
     return value is None or (isinstance(value, Typed) and value.lower() in _NULLS)
@@ -129,7 +134,7 @@ def _convert(name: str, value: Any, kind: Any, bounds: Mapping[str, Any]) -> Any
             return {}
         raise UsageError(f"{name} has no value. It must be {_describe(options)}.")
     for option in options:
-        if get_origin(option) is list and isinstance(value, list | tuple):
+        if get_origin(option) is list and _is_list(value):
             return [_convert(name, item, get_args(option)[0], bounds) for item in value]
         if get_origin(option) is dict and isinstance(value, Mapping):
             if (inner := get_args(option)[1]) is Any:
@@ -182,7 +187,7 @@ def untyped(name: str, value: Any) -> Any:
         return value.parsed()
     if isinstance(value, Mapping):
         return {str(inner): untyped(f"{name}.{inner}", item) for inner, item in value.items()}
-    if isinstance(value, list | tuple):
+    if _is_list(value):
         return [untyped(name, item) for item in value]
     if value is None or type(value) in (bool, int, float, str):
         return value

@@ -17,7 +17,7 @@ from torchrl_ext.deployment.saved_policy import GROUP, SavedPolicy
 from torchrl_ext.deployment.statistics import refuse_other_scaling, take_over_scaling
 from torchrl_ext.devices import CPU, Device
 from torchrl_ext.envs.from_config import build_env, fewest_envs
-from torchrl_ext.envs.restoring import restore_env
+from torchrl_ext.envs.restoring import restore_env, statistics_only
 from torchrl_ext.envs.state import restored, save_state
 from torchrl_ext.errors import UsageError, expand
 from torchrl_ext.modules.agent import Agent
@@ -75,9 +75,10 @@ class TrainedRun:
         saved.refuse_untrusted(config, "env.")
         env = build_env(config.env, num_envs, device, seed, rendering=rendering)
         env = algorithm_class(config.algo.name).prepare_env(env, config.model)
+        left = self.state["env"]
         restore_env(
             env,
-            self.state["env"],
+            statistics_only(left) if saved.wants_plain_env(config) else left,
             trained.num_envs,
             frozen=True,
             given=saved.arguments_given(config, self._trained),

@@ -94,6 +94,8 @@ class _Tap:
         vars(chain).update(_step=self.step, _reset=self.reset, transform_output_spec=self.spec)
 
     def step(self, data: TensorDictBase, outcome: TensorDictBase) -> TensorDictBase:
+        if outcome.get("reward", None) is None:  # VecNormV2 resets by a step.
+            return type(self._chain)._step(self._chain, data, outcome)
         for each in leaf_transforms(self._chain):
             if each is self._scaler:
                 own = outcome.get("reward").to(torch.float32, copy=True)

@@ -16,9 +16,10 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
-from torchrl.envs import EnvBase, VecNorm
+from torchrl.envs import EnvBase
 
 from torchrl_ext.envs import scaling
+from torchrl_ext.envs.transform_state import load_transform
 from torchrl_ext.envs.unwrapping import innermost, nested_envs
 from torchrl_ext.errors import UsageError, nearest
 
@@ -162,17 +163,7 @@ def load_state(env: EnvBase, state: dict[str, Any], frozen: bool = False) -> Non
     if each and hasattr(type(base), "load_envs"):
         base.load_envs([each[i % len(each)] for i in range(env.batch_size.numel())], frozen)
     for transform, saved in zip(transforms, restored(state["transforms"]), strict=False):
-        empty = [m for m in transform.modules() if type(m) is VecNorm and m._td is None]
-        with warnings.catch_warnings(action="ignore"):  # Of statistics that are still empty.
-            own = transform.state_dict(keep_vars=True) if saved else {}
-            misfits = [key for key, value in own.items() if _misfits(value, saved.get(key))]
-            transform.load_state_dict({k: saved[k] for k in saved.keys() - misfits}, strict=False)
-        for module in empty:  # It has put what it loaded into shared memory, where no graph writes.
-            module._td = None if module._td is None else module._td.clone()
-        if frozen and saved:
-            for module in transform.modules():
-                if hasattr(type(module), "freeze"):
-                    module.freeze()
+        load_transform(transform, saved, frozen)
 
 
 def set_attribute(env: EnvBase, name: str, value: Any) -> None:
@@ -206,10 +197,3 @@ def _named(env: Any) -> Iterator[tuple[str, Any]]:
 
 def _statistics(layer: Any) -> dict[str, Any]:
     return {k: v for k, v in vars(layer).items() if type(v).__name__ == "RunningMeanStd"}
-
-
-def _misfits(own: Any, saved: Any) -> bool:
-    """Such a tensor has a row for each env, or like stacked frames is made by a reset."""
-    if not isinstance(own, Tensor):
-        return False
-    return torch.nn.parameter.is_lazy(own) or own.shape != getattr(saved, "shape", None)

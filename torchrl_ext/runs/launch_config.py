@@ -56,4 +56,6 @@ def _load_from_run(file: Path, overrides: list[tuple[str, Any]], trust: bool) ->
     refuse_untrusted(config, "env.", "model.", "algo.symmetry.")
     config.chosen, config.untrusted = frozenset(keys), frozenset()
     origin.follow_files(config)
+    if not keys & {"init_from", "algo.teacher"}:  # They win over the run's source, as at first.
+        config.chosen |= origin.chosen
     return config

@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import hashlib
 import hmac
+import itertools
 import json
 import os
 import re
 import sys
 import sysconfig
 import tempfile
+import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
@@ -26,7 +28,7 @@ from torchrl_ext.config.saved import adopt, read_saved
 from torchrl_ext.functions import GIVEN, SOURCE, split_constants, with_constants
 
 
-def record_origin(configs: Iterable[Config], run_dir: Path) -> dict[str, Any]:
+def record_origin(configs: list[Config], run_dir: Path) -> dict[str, Any]:
     """The "origin" of a run's checkpoints: for its own config, and those of its sources."""
     code, paths, full_names = dict[str, Any](), {}, list[str]()
     for config in configs:
@@ -39,7 +41,8 @@ def record_origin(configs: Iterable[Config], run_dir: Path) -> dict[str, Any]:
                 if is_path and os.path.exists(os.path.expanduser(text)):
                     paths[text] = os.path.realpath(os.path.expanduser(text))
     code = {source: found for source, found in code.items() if found}
-    return {"run_dir": str(run_dir.resolve()), "code": code, "paths": paths, "names": full_names}
+    files = {"run_dir": str(run_dir.resolve()), "code": code, "paths": paths}
+    return files | {"names": full_names, "chosen": sorted(configs[0].chosen)}
 
 
 def signed(state: dict[str, Any]) -> dict[str, Any]:
@@ -56,11 +59,15 @@ class Origin:
         state: The checkpoint.
         run_dir: The run directory that it lies in, or would lie in.
         trust: Whether the user vouches for its code.
+
+    Attributes:
+        chosen: The keys that the user gave when the run began.
     """
 
     def __init__(self, state: dict[str, Any], run_dir: Path, trust: bool) -> None:
-        empty = {"run_dir": "", "code": {}, "paths": {}, "names": []}  # Before format 3.
+        empty = {"run_dir": "", "code": {}, "paths": {}, "names": [], "chosen": []}
         self._record, self._run_dir = state.get("origin", empty), run_dir.resolve()
+        self.chosen = frozenset(self._record["chosen"])
         self._code = {s: self._find_code(s, was) for s, was in self._record["code"].items()}
         signature = _signature(state) if "origin" in state else None
         is_signed = signature is not None and signature == state.get("signature")
@@ -86,6 +93,19 @@ class Origin:
                 config.env.kwargs[key.removeprefix("env.kwargs.")] = new
             else:
                 adopt(config, {key: new})
+
+    def warn_of_other_constants(self, config: Config) -> None:
+        """A script's global variables can make another env, which no config key would show."""
+        for old, new in itertools.product(self._record["names"], config.full_names):
+            (was, before), (name, now) = split_constants(old), split_constants(new)
+            changed = set((now or "").split("; ")) - set((before or "").split("; "))
+            if changed and places.is_same(self.rename(was, is_code=True), name):
+                warnings.warn(
+                    f"torchrl_ext: this run was saved with other values of what {name} reads. It "
+                    f"goes on with {'; '.join(sorted(changed)):.200}. For a new run, choose "
+                    "another run_dir.",
+                    stacklevel=2,
+                )
 
     def rename(self, text: str, is_code: bool) -> str:
         """The name or the path by which the same file is found from here."""

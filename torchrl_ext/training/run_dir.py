@@ -159,6 +159,8 @@ class RunDir:
         saved.refuse_untrusted(before, *(before.untrusted - config.given - {"algo.name"}))
         saved.resume(config, before if config_file.is_source(self.path, config) else written, True)
         saved.refuse_differences(config, before, self.shown)
+        origin.warn_of_other_constants(config)
+        config.chosen = origin.chosen
         if file.exists() and not config_file.is_untouched(self.path, saved_text):
             config_file.refuse_ignored_edits(self.path, config, saved_text)
 

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.runs import run
+from torchrl.envs import FrameSkipTransform, TransformedEnv
 
 from torchrl_ext import SyncDataCollector
 
@@ -57,3 +59,16 @@ def test_another_warning_of_mujoco_is_passed_on_once(tmp_path, monkeypatch):
         data = env.rollout(3, lambda _: torch.full((2, 6), 1e12))
     assert len(heard) == 1 and not data["next", "done"].any()
     assert not Path("MUJOCO_LOG.TXT").exists()
+
+
+@pytest.mark.filterwarnings("ignore:.*diverged")
+@pytest.mark.parametrize("skip", [1, 2])
+@pytest.mark.parametrize(("ages", "whole"), [((0, 4), 1), ((4, 4), 0)])
+def test_an_episode_that_diverges_has_no_return(skip, ages, whole, tmp_path):
+    def make(num_envs, device):
+        return TransformedEnv(Struck(num_envs, ages=ages), FrameSkipTransform(skip))
+
+    summary = run(make, {"run_dir": str(tmp_path), "eval.every_frames": 48})
+    assert (summary["eval_episodes"], summary["eval_diverged"]) == (whole, 2 - whole)
+    assert summary["eval_length"] == (6 / skip if whole else None)
+    assert (tmp_path / "checkpoints/best.pt").exists() == bool(whole)

@@ -8,6 +8,9 @@ import pytest
 import torch
 from support.launch import finish, start
 from support.runs import Toy, box, run, toy
+from tensordict import TensorDict
+from torchrl.data import Bounded, Composite, Unbounded
+from torchrl.envs import EnvBase, StepCounter, TransformedEnv
 
 from torchrl_ext import RunError, UsageError
 from torchrl_ext.devices import memory
@@ -91,3 +94,27 @@ def test_the_strictest_cgroup_sets_the_limit(tmp_path, listing, file):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text + "\n")
     assert memory.memory_quota(tmp_path) == 1000
+
+
+class Homeless(EnvBase):
+    """It has no device, so its specs are made on whichever is the default."""
+
+    def __init__(self, count):
+        super().__init__(batch_size=[count])
+        self.observation_spec = Composite(observation=Unbounded((count, 1)), shape=[count])
+        self.action_spec, self.reward_spec = Bounded(-1, 1, (count, 1)), Unbounded((count, 1))
+
+    def _reset(self, tensordict=None):
+        return TensorDict(observation=torch.zeros(*self.shape, 1), batch_size=self.shape)
+
+    def _step(self, tensordict):
+        ones = torch.ones(*self.shape, 1)
+        return self._reset().update({"reward": ones, "done": ones < 0})
+
+    def _set_seed(self, seed):
+        pass
+
+
+def test_counting_weights_leaves_the_specs_of_an_env_off_the_meta_device():
+    summary = run(lambda num_envs, device: TransformedEnv(Homeless(num_envs), StepCounter(5)))
+    assert summary["eval_return"] == 5

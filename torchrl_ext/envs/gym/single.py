@@ -27,7 +27,7 @@ from torchrl_ext.envs.gym.provenance import is_gymnasiums_own
 from torchrl_ext.envs.infos import InfoKeys
 from torchrl_ext.envs.state import layers
 from torchrl_ext.errors import UsageError
-from torchrl_ext.functions import load_function, search_working_directory
+from torchrl_ext.functions import load_function, not_training, search_working_directory
 
 Wrappers = Sequence[str | Callable[..., Any]]
 # How the old Gym API fails in our calls, or in those of Gymnasium's wrappers.
@@ -218,12 +218,17 @@ def quiet_mujoco() -> Iterator[None]:
 def _make_one(spec: Any, name: str, kwargs: dict[str, Any]) -> Any:
     on_mujoco = "gymnasium.envs.mujoco" in str(getattr(spec, "entry_point", ""))
     try:
-        with quiet_mujoco() if on_mujoco and find_spec("mujoco") else nullcontext():
+        with (
+            not_training(name),
+            quiet_mujoco() if on_mujoco and find_spec("mujoco") else nullcontext(),
+        ):
             return gymnasium.make(spec, **kwargs)
     except gymnasium.error.DependencyNotInstalled as error:
         raise UsageError(f"gym:{name} needs another package. {error}") from None
     except (gymnasium.error.Error, ImportError) as error:
-        raise UsageError(f"Gymnasium cannot make {name!r}. {error}") from None
+        hint = " If a module of yours registers it, name it gym:MODULE:ID."
+        is_unknown = isinstance(error, gymnasium.error.UnregisteredEnv) and ":" not in name
+        raise UsageError(f"Gymnasium cannot make {name!r}. {error}{hint * is_unknown}") from None
     except TypeError as error:
         if "gym.Env" in str(error) or "inherit from the gymnasium.Env" in str(error):
             raise old_api("It is no gymnasium.Env.") from None

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, FrameSkipTransform
 
 from torchrl_ext.collectors.resumable import ResumableCollector
 from torchrl_ext.config.run import EnvConfig, EvalConfig
 from torchrl_ext.devices import Device
 from torchrl_ext.envs.from_config import fewest_envs
 from torchrl_ext.envs.registry import split_name
-from torchrl_ext.envs.unwrapping import innermost
+from torchrl_ext.envs.unwrapping import innermost, transforms_of
 from torchrl_ext.fusion import Options, SetUp
 from torchrl_ext.modules.agent import Agent, Policy
 from torchrl_ext.seeds import EVALUATION, derive_seed, seed_everything
@@ -55,6 +56,8 @@ class Evaluator:
     ) -> None:
         self._config, self._device, self._seed, self._steps = config, device, seed, steps
         (self._count,), self._simulator = env.batch_size, innermost(env)
+        skips = (each for each in transforms_of(env) if isinstance(each, FrameSkipTransform))
+        self._frame_skip = math.prod(each.frame_skip for each in skips)
         policy = Policy(agent, self._count, deterministic=True)
         options = Options.decode(fuse)
         if options.compiles:  # Most evaluations are short.
@@ -122,7 +125,7 @@ class Evaluator:
                 after_step()
         if hasattr(type(self._simulator), "steps_to_divergence"):
             steps = self._simulator.steps_to_divergence().cpu()
-            results[3] = (steps > 0) & (steps <= results[1])
+            results[3] = (steps > 0) & (steps <= results[1] * self._frame_skip)
         return results[:, :most]
 
     def close(self) -> None:

@@ -83,6 +83,7 @@ def _learning_needs(
     if model.factory is not None:  # The user's code may load weights, or keep what it has made.
         model = replace(model, factory=name_function(_Weightless))
     kind = algorithm_class(algo.name)
+    _ = env.specs  # An env without a device would make them on the meta device, and keep them.
     with torch.device("meta"), warnings.catch_warnings(action="ignore"):
         agent = kind.make_agent(env, algo, model)
         return agent, list(kind.memory_needs(agent, algo, model, env.batch_size[0], steps))
