@@ -107,7 +107,7 @@ def with_constants(name: str) -> str:
     wanted = {each["name"] for each in SOURCE.finditer(name) if each["source"] == file}
     if _WITH in name or not wanted or not os.path.isfile(str(file)):
         return name
-    constants = Script(Path(str(file))).constants(wanted, vars(main))
+    constants = Script(Path(str(file)), wanted).constants(vars(main))
     return name if constants is None else f"{name}{_WITH}{constants})"
 
 
@@ -178,31 +178,57 @@ def _load_file(path: Path, wanted: str, constants: str | None) -> ModuleType:
     whole, part = (_module_name(path, constants, each) for each in (None, wanted))
     if loaded := sys.modules.get(whole) or sys.modules.get(part):
         return loaded
-    tree, is_whole = Script(path).module(wanted, constants)
+    tree, is_whole = Script(path, {wanted}).module(constants)
     name = whole if is_whole else part
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None
     _FILES.add(name)
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
-    _join_its_package(module, path)
     vars(module).update(PRELUDE if constants else {})
     try:
-        exec(compile(tree, path, "exec", dont_inherit=True), vars(module))
+        with _among_its_neighbours(module, path):
+            exec(compile(tree, path, "exec", dont_inherit=True), vars(module))
     except BaseException:
         del sys.modules[name]
         raise
     return module
 
 
-def _join_its_package(module: ModuleType, path: Path) -> None:
-    """Let it import its neighbours, as under `python FILE` and under `python -m`."""
+@contextmanager
+def _among_its_neighbours(module: ModuleType, path: Path) -> Iterator[None]:
+    """Let it import its neighbours, as under `python FILE` and under `python -m`.
+
+    Those of another project come before the working directory's, which may have the same names.
+    """
     packages = list(itertools.takewhile(lambda x: (x / "__init__.py").exists(), path.parents))
     if packages or re.search(rb"(?m)^\s*from \.", path.read_bytes()):
         packages = packages or [path.parent]
         module.__spec__ = None
         module.__package__ = ".".join(each.name for each in reversed(packages))
-    folders = map(str, (path.parent, *(each.parent for each in packages[-1:])))
-    sys.path += [folder for folder in folders if folder not in sys.path]
+    folders = [*(each.parent for each in packages[-1:]), path.parent]
+    sys.path += [str(folder) for folder in folders if str(folder) not in sys.path]
+    if path.is_relative_to(Path.cwd().resolve()):
+        yield
+        return
+    for name in {*re.findall(r"\w+", path.read_text("latin-1")), *(x.name for x in packages[-1:])}:
+        _refuse_namesake(name, folders[0])
+    sys.path.insert(0, str(folders[0]))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folders[0]))
+
+
+def _refuse_namesake(name: str, folder: Path) -> None:
+    other = Path(getattr(sys.modules.get(name), "__file__", None) or "")
+    is_package = other.name == "__init__.py"
+    own = folder / name / other.name if is_package else folder / f"{name}.py"
+    is_other = own.is_file() and other.is_file() and not own.samefile(other)
+    if is_other and (is_package or own.read_bytes() != other.read_bytes()):
+        raise UsageError(
+            f"This code needs {own}, but {name} is already imported from {other}. Use the runs of "
+            "the two projects in separate processes."
+        )
 
 
 def _module_name(path: Path, *variant: str | None) -> str:

@@ -3,10 +3,13 @@
 import os
 import runpy
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+from support.launch import ROOT, words
 from support.runs import settings_for
 
 from torchrl_ext import UsageError, functions, load_policy, train
@@ -91,6 +94,39 @@ if __name__ == "__main__":
     main()
 """,
     "large value": f"DATA = list(range(50_000))\n{NOTE}{NETWORKS.format(width='DATA[5]')}{TRAIN}",
+    "nested and set in a loop": f"""
+class Config:
+    class net:
+        width = 2
+        def size(width):
+            return 1
+def exact(width):
+    return width
+{NETWORKS.format(width="Config.net.size(Config.net.width)")}
+if __name__ == "__main__":
+    for name, value in dict(width=5, size=staticmethod(exact)).items():
+        setattr(Config.net, name, value)
+    {NOTE}    {TRAIN}
+""",
+    "registry and log": f"""
+WIDTHS, log = {{}}, open("ran", "w", buffering=1)
+def known(function):
+    WIDTHS[function.__name__] = function
+    return function
+@known
+def five():
+    return 5 + log.write("")
+log.write("x")
+{NETWORKS.format(width="WIDTHS['five']()")}{TRAIN}
+""",
+    "defined under the guard": f"""
+if __name__ == "__main__":
+    import math
+    width = float(sys.argv[2])
+    def networks(role, shapes, outputs):
+        return nn.Sequential(nn.Linear(3, math.floor(width)), nn.Linear(5, outputs))
+    {NOTE}    {TRAIN}
+""",
     "partial": f"""
 def build(role, shapes, outputs, layer):
     return nn.Sequential(layer(), nn.Linear(WIDTH, outputs))
@@ -141,11 +177,38 @@ def test_a_definition_that_changes_between_trainings_is_refused(script):
         load_policy("run")
 
 
-def test_a_large_value_that_only_the_script_sets_is_refused(script):
-    main = f"if __name__ == '__main__':\n    DATA = list(range(50_000))\n    {TRAIN}"
-    script(f"DATA = [2] * 9{NETWORKS.format(width='DATA[5]')}{main}")
+@pytest.mark.parametrize(
+    ("top", "guarded"),
+    [
+        ("DATA = [2] * 9", "DATA = list(range(50_000))"),
+        ("DATA = list(range(50_000))", "DATA.reverse(); DATA.insert(5, 5)"),
+        ("DATA = None", "os.environ['DATA'] = '5'"),
+    ],
+)
+def test_what_only_the_script_sets_and_cannot_be_kept_is_refused(top, guarded, script, monkeypatch):
+    monkeypatch.setenv("DATA", "2")
+    width = "DATA[5] if DATA else int(os.environ['DATA'])"
+    main = f"if __name__ == '__main__':\n    {guarded}\n    {TRAIN}"
+    script(f"{top}{NETWORKS.format(width=width)}{main}")
     with pytest.raises(UsageError, match="DATA cannot be taken from"):
         load_policy("run")
+
+
+@pytest.mark.slow
+def test_a_package_of_the_same_name_in_the_working_directory_is_not_taken():
+    for folder, wage in (("first", 1), ("second", 2)):
+        os.makedirs(f"{folder}/tasks")
+        Path(folder, "tasks/__init__.py").touch()
+        Path(folder, "tasks/wages.py").write_text(f"WAGE = {wage}")
+        imports = "from support.runs import toy\nfrom tasks.wages import WAGE\n"
+        Path(folder, "tasks/paid.py").write_text(f"{imports}make = toy(pay=lambda *_: WAGE)")
+    keys = words(settings_for(more={"env.name": "py:tasks.paid:make", "run_dir": "run"}))
+    for folder, command in (("first", ["train", *keys]), ("second", ["eval", "../first/run"])):
+        variables = os.environ | {"PYTHONPATH": str(ROOT / "test")}
+        command = [sys.executable, "-m", "torchrl_ext", *command]
+        assert "return 5.0 +" in subprocess.check_output(
+            command, cwd=folder, env=variables, text=True
+        )
 
 
 @pytest.mark.filterwarnings("error:torchrl_ext")

@@ -61,16 +61,20 @@ def map_texts(function: Callable[[str], str], value: Any) -> Any:
 
 
 def file_of(source: str) -> Path | None:
-    """The file that a name's MODULE_OR_FILE now stands for, or its package's. None is imported."""
+    """The file that a name's MODULE_OR_FILE now stands for. None is imported."""
     if source.endswith(".py"):
         path = Path(os.path.expanduser(source))
         return path.resolve() if os.path.isfile(path) else None
-    top, found = source.partition(".")[0], None
-    if top in sys.modules:
-        found = getattr(sys.modules[top], "__file__", None)
-    elif top.isidentifier():
-        search_working_directory()
-        found = getattr(importlib.util.find_spec(top), "origin", None)
+    top, *inner = source.split(".")
+    if not top.isidentifier():
+        return None
+    search_working_directory()
+    found = getattr(sys.modules.get(source), "__file__", None)
+    spec = sys.modules[top].__spec__ if top in sys.modules else importlib.util.find_spec(top)
+    if found is None and spec is not None:
+        stems = [os.path.join(each, *inner) for each in spec.submodule_search_locations or ()]
+        files = [stem + end for stem in stems for end in ("/__init__.py", ".py")]
+        found = next(filter(os.path.isfile, files), None if inner else spec.origin)
     return Path(found).resolve() if found and os.path.isfile(found) else None
 
 
@@ -93,8 +97,7 @@ def is_same(saved: Any, value: Any) -> bool:
 def _is_same_source(saved: str, source: str) -> bool:
     if saved == source or _is_same_path(saved, source):
         return True
-    is_inner = any("." in each and not each.endswith(".py") for each in (saved, source))
-    return not is_inner and file_of(saved) == file_of(source) is not None
+    return file_of(saved) == file_of(source) is not None
 
 
 def _is_same_path(saved: str, path: str) -> bool:

@@ -47,6 +47,8 @@ class TrainedRun:
         self, path: Path, overrides: Iterable[tuple[str, Any]] = (), trust: bool = False
     ) -> None:
         given = expand(path).absolute()
+        if given.name == config_file.NAME:
+            given = given.parent
         checkpoint: Checkpoint | None
         if given.is_file():
             checkpoint, self.stem = Checkpoint(given), f"policy-{given.stem}"

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from torchrl_ext.config import places, yaml_text
 from torchrl_ext.config.loading import flat, keys_of, load_config
 from torchrl_ext.config.run import Config
 from torchrl_ext.config.saved import read_saved, refuse_untrusted, untrusted_code
+from torchrl_ext.errors import UsageError
 from torchrl_ext.functions import refuse_training_on_import, with_constants
 
 
@@ -21,26 +22,36 @@ def load_launch(
     """`load_config`, for a run that is to start or to resume."""
     refuse_training_on_import()
     file, overrides = Path(os.path.expanduser(source)), list(overrides)
-    has_checkpoints = any((file.parent / "checkpoints").glob(f"{'[0-9]' * 12}.pt"))
-    if file.name == "config.yaml" and file.is_file() and has_checkpoints:
-        config = _load_from_run(file, overrides, trust)
-    else:
+    is_in_run = file.name == "config.yaml" and any(file.parent.glob("checkpoints/*.pt"))
+    state = _checkpoint_beside(file) if is_in_run and file.is_file() else None
+    if state is None:
         config = load_config(source, overrides)
+    else:
+        config = _load_from_run(file, state, overrides, trust)
     names = (text for value in places.named_by(config).values() for text in places.texts_in(value))
     config.full_names = tuple(full for name in names if (full := with_constants(name)) != name)
     config.trust = trust
     return config
 
 
-def _load_from_run(file: Path, overrides: list[tuple[str, Any]], trust: bool) -> Config:
-    from torchrl_ext.runs.checkpoints import Checkpoints  # They import torch.
+def _checkpoint_beside(file: Path) -> dict[str, Any] | None:
+    """None for a project's own folder of checkpoints."""
+    from torchrl_ext.runs.checkpoints import BEST, Checkpoint, Checkpoints  # They import torch.
+
+    checkpoints = Checkpoints(file.parent)
+    for path in (*checkpoints.paths(), checkpoints.folder / BEST):
+        with suppress(UsageError):  # Resuming tells what is wrong with one.
+            return Checkpoint(path).state
+    return None
+
+
+def _load_from_run(
+    file: Path, state: dict[str, Any], overrides: list[tuple[str, Any]], trust: bool
+) -> Config:
     from torchrl_ext.runs.origin import Origin
 
-    with warnings.catch_warnings(action="ignore"):  # Resuming tells of a damaged one.
-        newest = Checkpoints(file.parent).newest()
-    assert newest is not None
-    origin, keys = Origin(newest.state, file.parent, trust), keys_of(flat(overrides, "overrides"))
-    known = places.code_in(read_saved(newest.state["config"], str(file)))
+    origin, keys = Origin(state, file.parent, trust), keys_of(flat(overrides, "overrides"))
+    known = places.code_in(read_saved(state["config"], str(file)))
 
     def is_trusted(key: str, value: str) -> bool:
         return trust or key in keys or (origin.is_trusted and known.get(key) == value)

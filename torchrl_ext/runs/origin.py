@@ -125,10 +125,9 @@ class Origin:
         source, file = match["source"], self._code.get(match["source"])
         if file is None or places.file_of(source) == file:
             return match[0]
-        is_package = file.name == "__init__.py" and not source.endswith(".py")
-        if not (is_package or match["lead"].lower() == "gym:"):
+        if match["lead"].lower() != "gym:":
             return f"{match['lead']}{file}:"
-        sys.path.append(str(file.parents[is_package]))
+        sys.path.append(str(file.parents[source.count(".") + (file.name == "__init__.py")]))
         return match[0]
 
     def _find_code(self, source: str, was: dict[str, Any]) -> Path | None:

@@ -6,6 +6,7 @@ import ast
 import enum
 from collections.abc import Mapping
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 from torchrl_ext.errors import UsageError
@@ -22,143 +23,175 @@ from torchrl_ext.scripts.statements import (
     run_by,
     sets_up,
     used_by,
+    variables_set_by,
 )
-from torchrl_ext.scripts.values import as_python, attributes_as_python
+from torchrl_ext.scripts.values import as_python, attributes_as_python, digest
 
 GUARD = "if __name__ == '__main__':"
 
 
 class Script:
-    """The top-level statements of a Python file."""
+    """The top-level statements of a Python file, for the sake of some `wanted` definitions."""
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._statements = path, ast.parse(path.read_bytes(), str(path)).body
+    def __init__(self, path: Path, wanted: set[str]) -> None:
+        self._path, self._wanted = path, wanted
+        self._statements = ast.parse(path.read_bytes(), str(path)).body
         nodes: list[Any] = [node for each in self._statements for node in run_by(each)]
         self._imported = {n for x in nodes if isinstance(x, IMPORTS) for n in changed_by(x)}
         self._defined = {node.name for node in nodes if isinstance(node, DEFINITIONS)}
         self._training = self._training_names()
+        self._hoist()
         self._on_import = [each for each in self._statements if not is_guard(each)]
 
-    def constants(self, wanted: set[str], values: Mapping[str, Any]) -> str | None:
+    def constants(self, values: Mapping[str, Any]) -> str | None:
         """What the wanted definitions read of the running script's `values`.
 
         Returns:
             None if a plain import of the file gives all that they need.
         """
         texts: dict[str, str] = {}
-        tried = self._imported | self._defined | wanted
-        for name in self._needed(wanted, self._statements, ()) & self._defined & values.keys():
-            texts |= self._class_attributes(name, values[name])
-        while new := (self._needed(wanted, self._with(texts), texts) & values.keys()) - tried:
-            # Those that are read directly go first: what computed them is then not needed.
-            direct = self._needed(wanted, self._with(texts), new | texts.keys()) & new
-            tried |= direct
-            found = {name: self._as_python(name, values[name], wanted) for name in direct}
-            texts |= {n: text for n, text in found.items() if text and not n.startswith("__")}
-        if not texts and self._is_importable() and not self._set_when_run(wanted, {}):
+        tried = {name for name in values if name.startswith("__")} | self._imported
+        while new := (self._needed(self._with(texts), ()) & values.keys()) - tried:
+            # Definitions go first, then what they read: what computed that is then not needed.
+            direct = self._needed(self._with(texts), new - self._defined) & new
+            tried |= (direct & self._defined) or direct
+            for name in tried & direct:
+                texts |= self._texts(name, values[name], name)
+        if not texts and self._is_importable() and not self._set_when_run({}):
             return None
         return "; ".join(f"{name} = {texts[name]}" for name in sorted(texts))
 
-    def module(self, wanted: str, constants: str | None) -> tuple[ast.Module, bool]:
-        """What to run for a definition, and whether that is the whole file.
+    def module(self, constants: str | None) -> tuple[ast.Module, bool]:
+        """What to run for the wanted definitions, and whether that is the whole file.
 
         Args:
-            wanted: The definition's name.
             constants: What `constants` gave, or None for a file that is not known as a script.
         """
         assignments: list[Any] = ast.parse(constants or "").body
         texts = {ast.unparse(x.targets[0]): ast.unparse(x.value) for x in assignments}
-        if constants is not None and (unknown := self._set_when_run({wanted}, texts)):
+        if constants is not None and (unknown := self._set_when_run(texts)):
             raise self._cannot_take(*min(unknown.items()))
         trains = any(map(self._trains, self._on_import))
         is_whole = not trains if constants is None else self._is_importable()
-        statements = self._with(texts) if is_whole else self._needed_statements({wanted}, texts)
-        owners = set().union(*map(changed_by, statements))
-        attributes = [name for name in texts if "." in name and name.partition(".")[0] in owners]
-        statements += ast.parse("\n".join(f"{name} = {texts[name]}" for name in attributes)).body
+        statements = self._with(texts) if is_whole else self._needed_statements(texts)
         return ast.Module(statements, []), is_whole
+
+    def _hoist(self) -> None:
+        """Imports and definitions under the guard count as if they came after it, if needed."""
+        guards: list[Any] = list(filter(is_guard, self._statements))
+        inner = [x for each in guards for x in each.body if isinstance(x, IMPORTS | DEFINITIONS)]
+        needed = self._needed([*self._statements, *inner], ())
+        if hoisted := [each for each in inner if changed_by(each) & needed]:
+            place = self._statements.index(guards[-1]) + 1
+            self._statements[place:place] = hoisted
 
     def _is_importable(self) -> bool:
         has_guard = len(self._on_import) < len(self._statements)
         return has_guard and not any(self._trains(x) or reads_arguments(x) for x in self._on_import)
 
-    def _needed_statements(self, wanted: set[str], texts: dict[str, str]) -> list[ast.stmt]:
+    def _needed_statements(self, texts: dict[str, str]) -> list[ast.stmt]:
         """The imports, the wanted definitions, and the statements that those depend on."""
         statements = [each for each in self._with(texts) if not is_guard(each)]
-        needed = self._needed(wanted, statements, texts)
+        needed, wanted = self._needed(statements, ()), self._wanted
         kept: list[ast.stmt] = []
-        has_trained = False
+        has_trained, noted = False, _noted(texts)
         for each in statements:
             changed, trains = self._own_changes(each) & needed, self._trains(each)
             has_trained |= trains and any(changed_by(earlier) & wanted for earlier in kept)
-            computed = changed - texts.keys()
+            computed = changed - noted if each in self._statements else set()
             is_redefined = has_trained and any(changed_by(earlier) & computed for earlier in kept)
             if is_redefined or (computed and (trains or reads_arguments(each))):
                 raise self._cannot_take(min(computed), each.lineno)
-            if not trains and (computed or changes_only(each, changed) or sets_up(each)):
+            if not trains and (
+                computed or sets_up(each) or (changed and self._serves(each, changed))
+            ):
                 kept.append(each)
         return kept
 
-    def _with(self, texts: dict[str, str]) -> list[ast.stmt]:
-        """The statements, with an assignment in place of all that computed each constant."""
-        names = {name for name in texts if "." not in name}
-        statements: list[ast.stmt] = []
-        for each in self._statements:
-            is_noted = isinstance(each, ast.Assign) and ast.unparse(each.targets[0]) in texts
-            if not (changes_only(each, names) or (is_noted and len(changed_by(each)) == 1)):
-                statements.append(each)
-            for name in changed_by(each) & names:
-                assignment = ast.parse(f"{name} = {texts[name]}")
-                statements += ast.increment_lineno(assignment, each.lineno - 1).body
-        for name in names.difference(*map(changed_by, self._statements)):  # Set in a function.
-            statements += ast.parse(f"{name} = {texts[name]}").body
-        return statements
+    def _serves(self, statement: ast.stmt, changed: set[str]) -> bool:
+        return statement not in self._statements or changes_only(statement, changed)
 
-    def _needed(self, wanted: set[str], statements: list[ast.stmt], fixed: Any) -> set[str]:
-        """The names that the wanted ones depend on. The `fixed` ones depend only on their text."""
+    def _with(self, texts: dict[str, str]) -> list[ast.stmt]:
+        """The statements, with an assignment in place of all that computed each constant.
+
+        A constant that holds later definitions is computed as before. All are assigned last.
+        """
+        assignments = {name: ast.parse(f"{name} = {text}").body[0] for name, text in texts.items()}
+        statements: list[ast.stmt] = []
+        undefined = set(self._defined)
+        for each in self._statements:
+            ready = {n for n, x in assignments.items() if not used_by(x) & (undefined | {n})}
+            ready -= self._defined
+            is_noted = isinstance(each, ast.Assign) and ast.unparse(each.targets[0]) in ready
+            if not (changes_only(each, ready) or (is_noted and len(changed_by(each)) == 1)):
+                statements.append(each)
+            statements += [assignments[name] for name in changed_by(each) & ready]
+            undefined -= changed_by(each)
+        return [*statements, *assignments.values()]
+
+    def _needed(self, statements: list[ast.stmt], fixed: Any) -> set[str]:
+        """The names that the wanted ones depend on. What computes the `fixed` ones is left out."""
         usable = [each for each in statements if not (is_guard(each) or self._trains(each))]
-        needed = wanted.union(*(used_by(each) for each in usable if sets_up(each)))
+        needed = self._wanted.union(*(used_by(each) for each in usable if sets_up(each)))
         while True:
             more = set(needed)
             for each in usable:
                 changed = self._own_changes(each) & needed
-                if changed.difference(fixed) or (changed and each not in self._statements):
+                if changed.difference(fixed) or (changed and isinstance(each, DEFINITIONS)):
                     more |= used_by(each)
             if more == needed:
                 return needed
             needed = more
 
-    def _set_when_run(self, wanted: set[str], texts: dict[str, str]) -> dict[str, int]:
-        """The needed names that only running the script would set, each with the line that does."""
-        needed = self._needed(wanted, self._with(texts), texts)
-        computed = needed - texts.keys() - self._imported - self._defined
+    def _set_when_run(self, texts: dict[str, str]) -> dict[str, int]:
+        """What is needed but only running the script would set, each with the line that does."""
+        needed = self._needed(self._with(texts), ())
+        computed = needed - _noted(texts) - self._imported - self._defined
+        readers = [each for each in self._on_import if self._own_changes(each) & needed]
+        words = {
+            getattr(x, "value", None)
+            for each in readers
+            for x in ast.walk(each)
+            if isinstance(x, ast.Constant)
+        }
         found: dict[str, int] = {}
         for each in self._statements:
-            names = changed_by(each, by_calls=False) if is_guard(each) else set()
-            if isinstance(each, DEFINITIONS) and each.name not in needed:
-                names = {n for x in ast.walk(each) if isinstance(x, ast.Global) for n in x.names}
-            found |= dict.fromkeys(names & computed, each.lineno)
+            if is_guard(each) or (isinstance(each, DEFINITIONS) and each.name not in needed):
+                names = changed_by(each, by_calls=False) if is_guard(each) else set()
+                names |= {n for x in ast.walk(each) if isinstance(x, ast.Global) for n in x.names}
+                found |= dict.fromkeys(
+                    (names & computed) | (variables_set_by(each) & words), each.lineno
+                )
         return found
 
-    def _as_python(self, name: str, value: Any, wanted: set[str]) -> str | None:
-        """Of parsed arguments and the like, only those attributes that the definitions read."""
-        needed = self._needed(wanted, self._statements, {name}) - {name}
+    def _texts(self, target: str, value: Any, name: str) -> dict[str, str]:
+        """How to make a global variable again, or the attributes of a class that it names."""
+        if getattr(value, "__qualname__", None) == target:
+            if not isinstance(value, type) or issubclass(value, enum.Enum):
+                return {}
+            texts: dict[str, str] = {}
+            for attribute, member in vars(value).items():
+                is_own = getattr(member, "__qualname__", "").startswith(f"{target}.")
+                is_data = not hasattr(member, "__get__") or isinstance(
+                    member, FunctionType | staticmethod
+                )
+                is_special = attribute.startswith(("__", "_abc_")) or hasattr(value, "_fields")
+                if not is_special and (isinstance(member, type) or (is_data and not is_own)):
+                    texts |= self._texts(f"{target}.{attribute}", member, name)
+            return texts
+        if callable(value) and name in self._defined and as_python(value) is None:
+            return {}  # A decorator has made it.
+        text = (self._attributes(name, value) if target == name else None) or as_python(value)
+        return {target: text or f"unchanged({target}, {digest(value)!r}, {target!r})"}
+
+    def _attributes(self, name: str, value: Any) -> str | None:
+        """Of parsed arguments and the like, only the attributes that the definitions read."""
+        needed = self._needed(self._statements, {name}) - {name}
         readers = [x for x in self._on_import if self._own_changes(x) & needed or sets_up(x)]
         attributes, is_only_read = attributes_of(name, readers)
         is_imported = self._is_importable() and any(name in changed_by(x) for x in self._on_import)
-        narrow = attributes and is_only_read and not is_imported
-        return (attributes_as_python(value, attributes) if narrow else None) or as_python(value)
-
-    def _class_attributes(self, name: str, value: Any) -> dict[str, str]:
-        """Those that the script names outside the class, where it may have set them."""
-        if not isinstance(value, type) or issubclass(value, enum.Enum):
-            return {}
-        found = {}
-        for attribute in attributes_of(name, self._statements)[0] & vars(value).keys():
-            member = vars(value)[attribute]
-            if not (callable(member) or hasattr(member, "__get__")) and (text := as_python(member)):
-                found[f"{name}.{attribute}"] = text
-        return found
+        is_narrow = attributes and is_only_read and not is_imported
+        return attributes_as_python(value, attributes) if is_narrow else None
 
     def _own_changes(self, statement: ast.stmt) -> set[str]:
         """Neither an import nor a call of a library's function, such as `os.remove`, counts."""
@@ -183,3 +216,8 @@ class Script:
             f"on line {line}. Define it once, above all training, and put the training under "
             f"{GUARD} Pass other values through env.kwargs."
         )
+
+
+def _noted(texts: dict[str, str]) -> set[str]:
+    """The constants whose values are known, and not only their digests."""
+    return {name for name, text in texts.items() if not text.startswith("unchanged(")}

@@ -110,3 +110,12 @@ def attributes_of(name: str, statements: list[ast.stmt]) -> tuple[set[str], bool
     found = [node for node in nodes if isinstance(node, ast.Attribute) and node.value in uses]
     is_read = len(found) == len(uses) and all(isinstance(node.ctx, ast.Load) for node in found)
     return {node.attr for node in found}, is_read
+
+
+def variables_set_by(statement: ast.stmt) -> set[Any]:
+    """The environment variables that it assigns to."""
+    stores = (x for x in ast.walk(statement) if isinstance(x, ast.Subscript))
+    assigned = (
+        x for x in stores if isinstance(x.ctx, ast.Store) and "environ" in ast.unparse(x.value)
+    )
+    return {x.slice.value for x in assigned if isinstance(x.slice, ast.Constant)}

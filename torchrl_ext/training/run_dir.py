@@ -167,7 +167,10 @@ class RunDir:
 
 def fresh_path(config: Config) -> Path:
     """A folder in runs/ for this launch alone. Ranks that torchrun restarts find it again."""
-    names = (split_constants(each.name)[0] for each in (config.algo, config.env))
+    names = [split_constants(each.name)[0] for each in (config.algo, config.env)]
+    takes_env = config.init_from or algorithm_class(config.algo.name).source_keys
+    if takes_env and "env.name" not in config.given:
+        del names[1]  # It is not known yet.
     parts = (name.rpartition(":")[2] for name in names)
     name = re.sub(r"[^\w-]+", "-", "-".join(parts))[:100]
     if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") == "0":
