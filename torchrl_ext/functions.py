@@ -13,6 +13,7 @@ import itertools
 import os
 import re
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -107,7 +108,12 @@ def with_constants(name: str) -> str:
     wanted = {each["name"] for each in SOURCE.finditer(name) if each["source"] == file}
     if _WITH in name or not wanted or not os.path.isfile(str(file)):
         return name
-    constants = Script(Path(str(file)), wanted).constants(vars(main))
+    try:
+        constants = Script(Path(str(file)), wanted).constants(vars(main))
+    except Exception as error:  # The script's objects may do anything. That costs no training.
+        message = f"the global variables of {name} cannot be noted ({error!r}). Loading lacks them."
+        warnings.warn(f"torchrl_ext: {message}", stacklevel=2)
+        constants = ""
     return name if constants is None else f"{name}{_WITH}{constants})"
 
 

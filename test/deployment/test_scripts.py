@@ -109,7 +109,7 @@ if __name__ == "__main__":
     {NOTE}    {TRAIN}
 """,
     "registry and log": f"""
-WIDTHS, log = {{}}, open("ran", "w", buffering=1)
+WIDTHS, log = {{}}, open("ran", "w")
 def known(function):
     WIDTHS[function.__name__] = function
     return function
@@ -117,6 +117,7 @@ def known(function):
 def five():
     return 5 + log.write("")
 log.write("x")
+log.flush()
 {NETWORKS.format(width="WIDTHS['five']()")}{TRAIN}
 """,
     "defined under the guard": f"""
@@ -234,6 +235,13 @@ def test_a_script_in_a_package_finds_its_neighbours(monkeypatch):
         patch.syspath_prepend(".")
         patch.setattr(functions, "GIVEN", {})
         runpy.run_module("lab_package.go", run_name="__main__", alter_sys=True)
+    assert load_policy("run")._agent.actor.body[0].out_features == 5
+
+
+def test_a_variable_that_cannot_be_noted_costs_no_training(script):
+    odd = "class Odd:\n    def __getattr__(self, name):\n        raise KeyError(name)\nodd = Odd()"
+    with pytest.warns(UserWarning, match="cannot be noted"):
+        script(f"{odd}{NETWORKS.format(width='5 if odd else 0')}{TRAIN}")
     assert load_policy("run")._agent.actor.body[0].out_features == 5
 
 

@@ -19,6 +19,7 @@ from torchrl_ext.scripts.statements import (
     changed_by,
     changes_only,
     is_guard,
+    one_by_one,
     reads_arguments,
     run_by,
     sets_up,
@@ -35,7 +36,8 @@ class Script:
 
     def __init__(self, path: Path, wanted: set[str]) -> None:
         self._path, self._wanted = path, wanted
-        self._statements = ast.parse(path.read_bytes(), str(path)).body
+        written = ast.parse(path.read_bytes(), str(path)).body
+        self._statements = [part for each in written for part in one_by_one(each)]
         nodes: list[Any] = [node for each in self._statements for node in run_by(each)]
         self._imported = {n for x in nodes if isinstance(x, IMPORTS) for n in changed_by(x)}
         self._defined = {node.name for node in nodes if isinstance(node, DEFINITIONS)}
@@ -98,7 +100,7 @@ class Script:
         for each in statements:
             changed, trains = self._own_changes(each) & needed, self._trains(each)
             has_trained |= trains and any(changed_by(earlier) & wanted for earlier in kept)
-            computed = changed - noted if each in self._statements else set()
+            computed = changed - noted if each in self._statements else frozenset()
             is_redefined = has_trained and any(changed_by(earlier) & computed for earlier in kept)
             if is_redefined or (computed and (trains or reads_arguments(each))):
                 raise self._cannot_take(min(computed), each.lineno)
@@ -108,7 +110,7 @@ class Script:
                 kept.append(each)
         return kept
 
-    def _serves(self, statement: ast.stmt, changed: set[str]) -> bool:
+    def _serves(self, statement: ast.stmt, changed: frozenset[str]) -> bool:
         return statement not in self._statements or changes_only(statement, changed)
 
     def _with(self, texts: dict[str, str]) -> list[ast.stmt]:
@@ -157,7 +159,7 @@ class Script:
         found: dict[str, int] = {}
         for each in self._statements:
             if is_guard(each) or (isinstance(each, DEFINITIONS) and each.name not in needed):
-                names = changed_by(each, by_calls=False) if is_guard(each) else set()
+                names = changed_by(each, by_calls=False) if is_guard(each) else frozenset()
                 names |= {n for x in ast.walk(each) if isinstance(x, ast.Global) for n in x.names}
                 found |= dict.fromkeys(
                     (names & computed) | (variables_set_by(each) & words), each.lineno
@@ -193,9 +195,9 @@ class Script:
         is_narrow = attributes and is_only_read and not is_imported
         return attributes_as_python(value, attributes) if is_narrow else None
 
-    def _own_changes(self, statement: ast.stmt) -> set[str]:
+    def _own_changes(self, statement: ast.stmt) -> frozenset[str]:
         """Neither an import nor a call of a library's function, such as `os.remove`, counts."""
-        assigned = set() if sets_up(statement) else changed_by(statement, by_calls=False)
+        assigned = frozenset() if sets_up(statement) else changed_by(statement, by_calls=False)
         return assigned | (changed_by(statement) - self._imported)
 
     def _training_names(self) -> set[str]:

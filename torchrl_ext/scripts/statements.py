@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ast
 import symtable
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
+from functools import lru_cache
 from typing import Any
 
 TRAINING = {"train", "tune"}
@@ -26,7 +27,8 @@ def run_by(node: ast.AST) -> Iterator[ast.AST]:
                         yield from run_by(child)
 
 
-def changed_by(statement: ast.stmt, by_calls: bool = True) -> set[str]:
+@lru_cache(maxsize=4096)
+def changed_by(statement: ast.stmt, by_calls: bool = True) -> frozenset[str]:
     """The names that a statement binds, or whose objects it changes."""
     targets: list[Any] = []
     for node in run_by(statement):
@@ -42,7 +44,7 @@ def changed_by(statement: ast.stmt, by_calls: bool = True) -> set[str]:
                 targets.append(_root(function))
             elif _root(function) == "setattr" and arguments:
                 targets.append(_root(arguments[0]))
-    return set(filter(None, targets))
+    return frozenset(filter(None, targets))
 
 
 def _root(node: ast.AST) -> str | None:
@@ -51,20 +53,21 @@ def _root(node: ast.AST) -> str | None:
     return node.id if isinstance(node, ast.Name) else None
 
 
-def changes_only(statement: ast.stmt, names: set[str]) -> bool:
+def changes_only(statement: ast.stmt, names: Set[str]) -> bool:
     """Whether it changes these names alone, so that their values stand for all that it did."""
     changed = changed_by(statement)
     return bool(changed) and changed <= names
 
 
-def used_by(statement: ast.stmt) -> set[str]:
+@lru_cache(maxsize=4096)
+def used_by(statement: ast.stmt) -> frozenset[str]:
     """The global names that a statement and the functions in it use."""
     found, tables = set(), [symtable.symtable(ast.unparse(statement), "", "exec")]
     for table in tables:  # It grows.
         tables += table.get_children()
         used = (each for each in table.get_symbols() if each.is_referenced())
         found |= {each.get_name() for each in used if each.is_global() or table is tables[0]}
-    return found
+    return frozenset(found)
 
 
 def _words(statement: ast.stmt) -> set[str]:
@@ -85,6 +88,7 @@ def calls(nodes: Iterator[ast.AST], names: set[str]) -> bool:
     return False
 
 
+@lru_cache(maxsize=4096)
 def sets_up(statement: ast.stmt) -> bool:
     if isinstance(statement, ast.Try):
         return all(map(sets_up, statement.body))
@@ -95,6 +99,7 @@ def sets_up(statement: ast.stmt) -> bool:
     return isinstance(statement, IMPORTS)
 
 
+@lru_cache(maxsize=4096)
 def is_guard(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.If) and "'__main__'" in ast.unparse(statement.test)
 
@@ -119,3 +124,14 @@ def variables_set_by(statement: ast.stmt) -> set[Any]:
         x for x in stores if isinstance(x.ctx, ast.Store) and "environ" in ast.unparse(x.value)
     )
     return {x.slice.value for x in assigned if isinstance(x.slice, ast.Constant)}
+
+
+def one_by_one(statement: ast.stmt) -> list[ast.stmt]:
+    """`a, b = x, y` as two assignments, where that means the same."""
+    match statement:
+        case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) if len(targets) == len(values):
+            is_starred = any(isinstance(each, ast.Starred) for each in (*targets, *values))
+            if not (is_starred or changed_by(statement) & used_by(statement)):
+                pairs = zip(targets, values, strict=True)
+                return [ast.copy_location(ast.Assign([a], b), statement) for a, b in pairs]
+    return [statement]
