@@ -4,9 +4,10 @@ import copy
 
 import pytest
 import torch
+from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
-from support.runs import held
+from support.runs import box, held, rows, run, toy
 from torchrl.objectives import SoftUpdate
 
 from torchrl_ext import make_env, resolve_device, train
@@ -186,3 +187,14 @@ def test_auto_fuses_the_update_of_a_run_that_has_many(frames, fused):
     learner.iterate(StopRequest())
     assert learner.summary()["update_path"] == ("fused" if fused else "stock")
     assert fused or "too short" in learner.summary()["update_reason"]
+
+
+@pytest.mark.parametrize("name", ["sac", "td3"])
+def test_the_critics_learn_from_an_observation_that_the_actor_lacks(name, tmp_path):
+    """The reward is a secret number, so only critics that read it can predict it."""
+    seen = spaces.Dict(public=box(1), secret=box(1))
+    env = toy(obs=seen, pay=lambda env, action: float(env.last["secret"][0]))
+    more = {"model.actor_keys": ["public"], "algo.gamma": 0.01, "algo.lr": 0.02}
+    more |= {"total_frames": 320, "algo.updates_per_frame": 0.5, "algo.batch_size": 32}
+    last = rows(run(env, more | {"run_dir": str(tmp_path)}, name))[-1]
+    assert float(last["value_loss"]) < 0.1, "the secret's variance is 1/3"

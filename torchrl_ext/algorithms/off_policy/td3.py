@@ -31,8 +31,11 @@ class TD3(OffPolicy):
         return TanhHead(specs, model, config.exploration_noise)
 
     def make_loss(self, critics: list[TensorDictModule]) -> Any:
+        # Of the next state, the loss gives its critics only what its actor takes.
+        inputs = self.agent.observations.inputs
+        passed_on = [self._key(name) for name in inputs.critic if name not in inputs.actor]
         return TD3Loss(
-            self.keyed(self.agent.actor, ["action"], torch.tanh),
+            self.keyed(self.agent.actor, ["action"], lambda x, *_: x.tanh(), passed_on),
             critics,
             bounds=(-1.0, 1.0),
             policy_noise=self.config.target_noise,
