@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from torchrl_ext.cli import compare, doctor, evaluate, explain, export, size, train, tune
+from torchrl_ext.cli import check_env, compare, doctor, evaluate, explain, export, size, train, tune
 from torchrl_ext.console import drop_unwritable_output, forgiving_output
 from torchrl_ext.errors import RunError, UsageError
 from torchrl_ext.training.signals import Interrupted
@@ -22,6 +22,7 @@ COMMANDS: dict[str, Any] = {
     "compare": compare,
     "tune": tune,
     "size": size,
+    "check-env": check_env,
     "doctor": doctor,
     "explain": explain,
 }

@@ -1,0 +1,1 @@
+"""What `torchrl-ext check-env` does. `checks.py` runs the checks in order."""
