@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from torchrl_ext.collectors import SyncDataCollector, rollout
     from torchrl_ext.deployment.trained_policy import TrainedPolicy
     from torchrl_ext.devices import Device, resolve_device
-    from torchrl_ext.envs import make_env, wrap_env
+    from torchrl_ext.envs import compile_env, make_env, wrap_env
     from torchrl_ext.fusion import Plan
     from torchrl_ext.jit import FusedFunction, fuse
     from torchrl_ext.training.callbacks import Iteration
@@ -26,6 +26,7 @@ __all__ = [
     "SyncDataCollector",
     "TrainedPolicy",
     "UsageError",
+    "compile_env",
     "fuse",
     "load_policy",
     "make_env",
@@ -47,6 +48,7 @@ __getattr__ = exports(
         "FusedFunction": "jit",
         "Plan": "fusion",
         "SyncDataCollector": "collectors",
+        "compile_env": "envs",
         "fuse": "jit",
         "make_env": "envs",
         "resolve_device": "devices",

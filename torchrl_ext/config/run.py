@@ -35,6 +35,7 @@ class EnvConfig:
         [], "Entries of the simulator's info to log, or their shapes by name", low=1
     )
     leave_out: list[str] = key([], "Entries of the observation to drop, such as text")
+    compile: bool = key(False, "Compile a plain Gymnasium env, so that it fuses and runs on the device")
     random_first_lengths: bool = key(False, "First episodes start part-way to their time limit")
 
 

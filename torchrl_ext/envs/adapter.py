@@ -30,11 +30,8 @@ Columns = dict[Key, Any]  # Tensors, or NumPy's views of them.
 ALL = slice(None)
 
 
-class Adapter(EnvBase):
-    """An env that copies a simulator's results into given memory, such as the collector's.
-
-    A subclass has `advance` and `restart`, and both report what they observe through `store`. All
-    that it reports is copied at once, so the simulator may reuse its buffers.
+class SpacesEnv(EnvBase):
+    """A batch of envs whose specs follow from Gymnasium's spaces.
 
     Args:
         num_envs: The batch size.
@@ -43,12 +40,55 @@ class Adapter(EnvBase):
         action_space: The action space of one env.
         info_keys: Dotted names of entries of `info` to store, or their shapes by name.
         leave_out: Dotted names of entries of the observation to drop.
-        home: Where the simulator runs, if neither on `fixed_home` nor on `device`.
 
     Attributes:
         observation_entries: The arrays of an observation.
         action_entries: The arrays of an action.
         extras: What fills in each further observation that the trainer has asked for, by name.
+    """
+
+    def __init__(
+        self,
+        num_envs: int,
+        device: Device,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        info_keys: InfoKeys = (),
+        leave_out: Sequence[str] = (),
+    ) -> None:
+        at = device.torch
+        super().__init__(batch_size=[num_envs], device=at)
+        self.spaces = observation_space, action_space
+        self.info_shapes, self.leave_out = infos.info_shapes(info_keys), leave_out
+        self.observation_entries = entries = specs.observation_entries(observation_space, leave_out)
+        self.action_entries = specs.action_entries(action_space)
+        self.observation_spec = specs.observation_spec(entries, self.info_shapes, num_envs, at)
+        self.full_action_spec = specs.action_spec(self.action_entries, num_envs, at)
+        self.reward_spec = Unbounded((num_envs, 1), device=at)
+        self.done_spec = specs.flag_specs(num_envs, at)
+        self.extras: dict[str, Extra] = {}
+        self.is_closed = False
+
+    def set_extra(self, name: str, extra: Extra | None) -> None:
+        """Add an observation, or with None take it away."""
+        spec = self.observation_spec.clone()
+        if extra is not None:
+            self.extras[name], spec[name] = extra, extra.spec(self.batch_size[0], self.device)
+        elif name in self.extras:
+            del self.extras[name], spec[name]
+        self.observation_spec = spec
+
+
+class Adapter(SpacesEnv):
+    """An env that copies a simulator's results into given memory, such as the collector's.
+
+    A subclass has `advance` and `restart`, and both report what they observe through `store`. All
+    that it reports is copied at once, so the simulator may reuse its buffers.
+
+    Args:
+        home: Where the simulator runs, if neither on `fixed_home` nor on `device`.
+
+    Attributes:
         fixed_home: The only device on which the simulator can run, if it has no choice.
     """
 
@@ -64,24 +104,13 @@ class Adapter(EnvBase):
         leave_out: Sequence[str] = (),
         home: Device | None = None,
     ) -> None:
-        at = device.torch
-        super().__init__(batch_size=[num_envs], device=at)
+        super().__init__(num_envs, device, observation_space, action_space, info_keys, leave_out)
         self.home = home or self.fixed_home or device
-        self.spaces = observation_space, action_space
-        self.info_shapes, self.leave_out = infos.info_shapes(info_keys), leave_out
-        self.observation_entries = entries = specs.observation_entries(observation_space, leave_out)
-        self.action_entries = specs.action_entries(action_space)
-        self.observation_spec = specs.observation_spec(entries, self.info_shapes, num_envs, at)
-        self.full_action_spec = specs.action_spec(self.action_entries, num_envs, at)
-        self.reward_spec = Unbounded((num_envs, 1), device=at)
-        self.done_spec = specs.flag_specs(num_envs, at)
         self._observed = self._views(self._zeros(self.full_observation_spec))
         # Where the simulator has already begun the next episode, and what it showed of it.
         self._ahead = self.view(torch.zeros(num_envs, dtype=torch.bool, device=self.home.torch))
         self._starts: Columns = {}
-        self.extras: dict[str, Extra] = {}
         self._seeds: list[int | None] = [None] * num_envs
-        self.is_closed = False
 
     def advance(self, action: Any) -> tuple[Any, Any, Any]:
         """Step every env and `store` the result. Returns reward, terminated and truncated."""
@@ -128,16 +157,14 @@ class Adapter(EnvBase):
         return []
 
     def set_extra(self, name: str, extra: Extra | None) -> None:
-        """Add an observation, or with None take it away."""
-        spec = self.observation_spec.clone()
-        if extra is not None:
-            self.extras[name], spec[name] = extra, extra.spec(len(self._seeds), self.device)
-            self._observed[name,] = self.view(self._zeros(spec)[name,])
-        elif name in self.extras:
-            del self.extras[name], spec[name], self._observed[name,]
-        else:
+        if extra is None and name not in self.extras:
             return
-        self.observation_spec, self._starts = spec, {}
+        super().set_extra(name, extra)
+        if extra is None:
+            del self._observed[name,]
+        else:
+            self._observed[name,] = self.view(self._zeros(self.observation_spec)[name,])
+        self._starts = {}
 
     def extra_sizes(self) -> dict[str, tuple[int, torch.dtype]]:
         return {name: (extra.size, extra.dtype) for name, extra in self.extras.items()}

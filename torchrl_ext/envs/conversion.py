@@ -93,7 +93,7 @@ class ActionEncoder:
         self.scalars = {
             e.path for e in entries if not (e.shape or isinstance(e.space, spaces.Discrete))
         }
-        self._parts = {e.path: (e.key, e.space.dtype, e.start, _rounded(e.space)) for e in entries}
+        self._parts = {e.path: (e.key, e.space.dtype, e.start, inexact_bounds(e.space)) for e in entries}
 
     def __call__(self, action: Any | Mapping[Key, Any]) -> Any:
         """It takes one array or tensor, or for a Dict or a Tuple one for each key."""
@@ -123,7 +123,7 @@ class ActionEncoder:
         return values
 
 
-def _rounded(space: Any) -> list[tuple[np.ndarray, np.ndarray]]:
+def inexact_bounds(space: Any) -> list[tuple[np.ndarray, np.ndarray]]:
     """Bounds that float32 cannot hold, with their float32, which may lie just outside."""
     if not (isinstance(space, spaces.Box) and space.dtype == np.float64):
         return []

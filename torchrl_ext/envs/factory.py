@@ -48,33 +48,43 @@ def make(name: str, num_envs: int, device: Device, /, **kwargs: Any) -> EnvBase:
         raise UsageError(f"From py:{name}: {error}") from None
 
 
-def portable(
-    name: str,
+def portable(name: str, /, **kwargs: Any) -> Callable[[int, Device], EnvBase]:
+    """What builds a batch of single envs in any process. It takes the arguments of `gym:` envs."""
+    factory = load_function(name)
+    # A worker cannot import a file's module, so it loads the file itself.
+    return _batcher(factory, factory if name in GIVEN else name, f"py:{name}", **kwargs)
+
+
+def batcher_of(factory: Callable[..., Any], /, **kwargs: Any) -> Callable[[int, Device], EnvBase]:
+    """Likewise in this process, for an env's class or a function that makes one."""
+    return _batcher(factory, factory, getattr(factory, "__name__", "The function"), **kwargs)
+
+
+def _batcher(
+    factory: Callable[..., Any],
+    source: Callable[..., Any] | str,
+    label: str,
     /,
     info_keys: InfoKeys = (),
     leave_out: Sequence[str] = (),
     wrappers: Wrappers = (),
     **kwargs: Any,
 ) -> Callable[[int, Device], EnvBase]:
-    """What builds a batch of single envs in any process. It takes the arguments of `gym:` envs."""
-    factory = load_function(name)
     if "max_episode_steps" in kwargs.keys() - _parameters(factory).keys():
         limit = kwargs.pop("max_episode_steps")
         wrappers = [partial(gymnasium.wrappers.TimeLimit, max_episode_steps=limit), *wrappers]
-    check_call(f"py:{name}", _described(factory), **kwargs)
-    # A worker cannot import a file's module, so it loads the file itself.
-    source = factory if name in GIVEN else name
-    return batcher(partial(_make_one, source, name, kwargs), wrappers, info_keys, leave_out)
+    check_call(label, _described(factory), **kwargs)
+    return batcher(partial(_make_one, source, label, kwargs), wrappers, info_keys, leave_out)
 
 
-def _make_one(source: Callable[..., Any] | str, name: str, kwargs: dict[str, Any]) -> Any:
+def _make_one(source: Callable[..., Any] | str, label: str, kwargs: dict[str, Any]) -> Any:
     env = (load_function(source) if isinstance(source, str) else source)(**kwargs)
     if isinstance(env, gymnasium.Env):
         return env
     if hasattr(env, "step") and not isinstance(env, EnvBase | gymnasium.vector.VectorEnv):
-        raise old_api(f"py:{name} returns a {type(env).__name__}, which is no gymnasium.Env.")
+        raise old_api(f"{label} returns a {type(env).__name__}, which is no gymnasium.Env.")
     raise UsageError(
-        f"py:{name} returns a {type(env).__name__}, not a gymnasium.Env. A function for any other "
+        f"{label} returns a {type(env).__name__}, not a gymnasium.Env. A function for any other "
         "env takes (num_envs, device), and makes the whole batch."
     )
 

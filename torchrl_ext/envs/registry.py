@@ -7,11 +7,13 @@ from enum import Enum, auto
 from importlib import import_module
 from typing import Any, NamedTuple
 
+import gymnasium
 import torch
 from torchrl.envs import EnvBase
 
 from torchrl_ext.devices import CPU, Device, interop, resolve_device
 from torchrl_ext.envs import factory, workers
+from torchrl_ext.envs.gym import single
 from torchrl_ext.envs.infos import InfoKeys
 from torchrl_ext.envs.wrapping import ONLY_GYMNASIUM
 from torchrl_ext.errors import UsageError, nearest, require
@@ -98,6 +100,80 @@ def make_env(
     return build(name, num_envs, resolve_device(device), seed, kwargs, num_workers)
 
 
+def compile_env(
+    env: str | Callable[..., Any],
+    num_envs: int = 1,
+    device: str | torch.device | Device = "cpu",
+    seed: int | None = None,
+    *,
+    info_keys: InfoKeys = (),
+    leave_out: Sequence[str] = (),
+    **kwargs: Any,
+) -> EnvBase:
+    """Compile a plain Gymnasium env into a batched one that fuses, and that runs on any device.
+
+    It has the specs of `make_env`'s, and is compared with the real env before and while it runs.
+
+    Args:
+        env: A "gym:" or "py:" name as for `make_env`, an env's class, or a function that makes one.
+        num_envs: How many envs step together.
+        device: Where it runs.
+        seed: Passed to `set_seed`, unless None. It also seeds what the envs draw in `__init__`.
+        info_keys: As for `make_env`.
+        leave_out: Likewise.
+        **kwargs: For the env, or `wrappers` and `max_episode_steps` as for `make_env`.
+
+    Raises:
+        UsageError: It cannot be compiled. The message has the line, and what to write there.
+
+    Examples:
+        >>> from torchrl_ext import compile_env
+        >>> env = compile_env("gym:Pendulum-v1", num_envs=4, seed=0, g=9.81)
+        >>> env.rollout(10)["observation"].shape
+        torch.Size([4, 10, 3])
+    """
+    kwargs |= {"info_keys": info_keys, "leave_out": leave_out}
+    return build_compiled(env, num_envs, resolve_device(device), seed, kwargs)
+
+
+def build_compiled(
+    env: str | Callable[..., Any],
+    num_envs: int,
+    device: Device,
+    seed: int | None,
+    kwargs: dict[str, Any],
+    for_training: bool = False,
+) -> EnvBase:
+    from torchrl_ext.envs.compiled import making
+
+    _check_count("num_envs", num_envs, 1)
+    if callable(env):
+        build, is_gymnasiums = factory.batcher_of(env, **kwargs), False
+    elif isinstance(env, gymnasium.Env):
+        raise UsageError("compile_env makes many envs. Give it the class, or a function that makes one.")
+    else:
+        kind, rest = split_name(env)
+        if kind != "gym" and not (kind == "py" and factory.makes_one(rest, kwargs)):
+            raise UsageError(
+                f"Only single Gymnasium envs can be compiled, not {env}. Use it as it is: with "
+                "make_env, or env.compile=false."
+            )
+        build = (single if kind == "gym" else factory).portable(rest, **kwargs)
+        entry_point = getattr(gymnasium.registry.get(rest), "entry_point", None)
+        is_gymnasiums = str(entry_point).startswith("gymnasium.envs.") and not kwargs.get("wrappers")
+    with device.activate():
+        given = [env, *kwargs.values()]
+        compiled = making.make(build, num_envs, device, seed, given, is_gymnasiums, for_training)
+        if seed is not None:
+            compiled.set_seed(seed)
+    return compiled
+
+
+def _check_count(label: str, count: Any, least: int) -> None:
+    if isinstance(count, bool) or not isinstance(count, int) or count < least:
+        raise UsageError(f"{label} must be a whole number of at least {least}, not {count!r}.")
+
+
 def where_it_runs(name: str, kwargs: dict[str, Any]) -> Runs:
     """The `runs` of its family. Single envs of the user's run as those of `gym:` do."""
     kind, rest = split_name(name)
@@ -121,9 +197,8 @@ def build(
     num_workers: int = 0,
     start_workers: WorkerFactory = workers.spawn,
 ) -> EnvBase:
-    for label, count, least in (("num_envs", num_envs, 1), ("num_workers", num_workers, 0)):
-        if isinstance(count, bool) or not isinstance(count, int) or count < least:
-            raise UsageError(f"{label} must be a whole number of at least {least}, not {count!r}.")
+    _check_count("num_envs", num_envs, 1)
+    _check_count("num_workers", num_workers, 0)
     check_workers(name, kwargs, num_envs, num_workers)
     kind, rest = split_name(name)
     if "leave_out" in kwargs and kind not in ("gym", "py"):

@@ -116,27 +116,48 @@ def save_layers(env: Any) -> dict[str, Any]:
     return saved
 
 
-def load_layers(env: Any, saved: dict[str, Any], frozen: bool) -> None:
-    """Load what `save_layers` gave. With `frozen`, running statistics then stay as they are."""
+def has_state(env: Any) -> bool:
+    """Whether `save_layers` gives anything."""
+    return any(_statistics(layer) or hasattr(type(layer), "state_dict") for layer in layers(env))
+
+
+def loading(env: Any, saved: dict[str, Any], frozen: bool) -> tuple[list[Any], list[Any]]:
+    """What `load_layers` does: owners, names and values to set, and methods with their argument."""
+    attributes, loaders = list[Any](), []
     for name, layer in _named(env):
         state = saved.get(name, {})
         for key, statistics in _statistics(layer).items():
             if key in state:
-                vars(statistics).update(restored(state[key]))
-                if hasattr(layer, "update_running_mean"):
-                    layer.update_running_mean &= not frozen
-        if "own" in state:
-            load_own_state(layer.load_state_dict, state["own"])
+                attributes += ((statistics, *pair) for pair in restored(state[key]).items())
+                if frozen and hasattr(layer, "update_running_mean"):
+                    attributes.append((layer, "update_running_mean", False))
+        if "own" in state and not _is_unsaved(state["own"]):
+            loaders.append((layer.load_state_dict, restored(state["own"])))
+    return attributes, loaders
+
+
+def load_layers(env: Any, saved: dict[str, Any], frozen: bool) -> None:
+    """Load what `save_layers` gave. With `frozen`, running statistics then stay as they are."""
+    attributes, loaders = loading(env, saved, frozen)
+    for owner, name, value in attributes:
+        setattr(owner, name, value)
+    for load, state in loaders:
+        load(state)
+
+
+def layer_with(env: Any, name: str) -> Any:
+    """The outermost layer that has an attribute."""
+    for layer in layers(env):
+        if name in vars(layer) or hasattr(type(layer), name):
+            return layer
+    raise UsageError(
+        f"{type(layer).__name__} has no attribute {name!r} to set.{nearest(name, dir(layer))}"
+    )
 
 
 def set_on_layers(env: Any, name: str, value: Any) -> None:
     """Set an attribute on the outermost layer that has it, to a copy of its own."""
-    for layer in layers(env):
-        if name in vars(layer) or hasattr(type(layer), name):
-            return setattr(layer, name, copy.deepcopy(value))
-    raise UsageError(
-        f"{type(layer).__name__} has no attribute {name!r} to set.{nearest(name, dir(layer))}"
-    )
+    setattr(layer_with(env, name), name, copy.deepcopy(value))
 
 
 def save_state(env: EnvBase) -> dict[str, Any]:

@@ -56,6 +56,10 @@ class OverBudget(Unfusable):
     """Setting up would cost more than the ledger allows at present."""
 
 
+class RareStep(Unfusable):
+    """The step takes a path that is too rare to trace. Other steps are still replayed."""
+
+
 class Retry(BaseException):
     """A traced step was taken back because of what it showed. Another try may succeed."""
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torchrl_ext.fusion.audit import Audit
 from torchrl_ext.fusion.builder import Builder
 from torchrl_ext.fusion.dump import Dump
-from torchrl_ext.fusion.errors import Miscompiled, OverBudget, Unfusable
+from torchrl_ext.fusion.errors import Miscompiled, OverBudget, RareStep, Unfusable
 from torchrl_ext.fusion.ir.traces import Layout, Trace, storage_id
 from torchrl_ext.fusion.ir.tree import Tree
 from torchrl_ext.fusion.ir.tree_spec import TreeSpec, flatten, flatten_like
@@ -347,6 +347,8 @@ class FusedLoop:
             if recorder.in_callback:
                 raise
             self._tracer.take_back(recorder)
+            if isinstance(error, RareStep):
+                return self._run_plainly(output)
             self._advance(output, *self._step(self.carry))
             reason = str(error) if isinstance(error, Unfusable) else f"tracing failed ({error!r})"
             raise Unfusable(reason) from error

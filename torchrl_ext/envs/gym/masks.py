@@ -75,7 +75,7 @@ def find_masks(actions: list[Entry], ask: Ask | None, same_step: bool = False) -
 
 
 def ask_singles(envs: list[Any]) -> Ask | None:
-    methods: list[Any] = list(map(_method, envs))
+    methods: list[Any] = list(map(mask_method, envs))
     if not any(methods):
         return None
     if not all(methods):
@@ -86,7 +86,7 @@ def ask_singles(envs: list[Any]) -> Ask | None:
 def ask_vector(env: Any) -> Ask | None:
     """The vector env's own method, which gives a row for each env, or else that of each env."""
     base = env.unwrapped
-    if (method := _method(env)) is not None:
+    if (method := mask_method(env)) is not None:
         return partial(_ask_for_rows, method, env.num_envs)
     if isinstance(base, AsyncVectorEnv):
         return partial(_ask_workers, base) if any(base.call("has_wrapper_attr", METHOD)) else None
@@ -112,7 +112,7 @@ def _ask_workers(env: Any, indices: list[int]) -> list[Any]:
     return [mask for mask, _ in replies.values()]
 
 
-def _method(env: Any) -> Callable[[], Any] | None:
+def mask_method(env: Any) -> Callable[[], Any] | None:
     """That of the outermost layer which has one. A property may not work before a reset."""
     for layer in layers(env):
         is_property = isinstance(inspect.getattr_static(layer, METHOD, None), property)

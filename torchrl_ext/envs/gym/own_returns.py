@@ -104,20 +104,20 @@ def _taps(envs: list[Any], *names: str) -> list[_Tap]:
 class _Rewards(Extra):
     def __init__(self, taps: list[_Tap], has_lives: bool) -> None:
         super().__init__(1, torch.float32)
-        self._taps, self._has_lives = taps, has_lives
+        self.taps, self._has_lives = taps, has_lives
 
     def after_step(self, column: np.ndarray, terminated: Any, truncated: Any) -> None:
-        for i, tap in enumerate(self._taps):
+        for i, tap in enumerate(self.taps):
             column[i], tap.tapped_reward = tap.tapped_reward, 0.0
 
     def after_reset(self, column: np.ndarray, rows: np.ndarray) -> None:
         """Steps that a wrapper takes in a reset count only between two lives of a game."""
         if not self._has_lives:
             for i in np.flatnonzero(rows):
-                self._taps[i].tapped_reward = 0.0
+                self.taps[i].tapped_reward = 0.0
 
     def before_seeding(self) -> None:
-        for tap in self._taps:
+        for tap in self.taps:
             tap.tapped_reward = 0.0
 
 

@@ -28,7 +28,13 @@ class UnguardedCall(partial[None]):
 
 
 class HostCallback(Protocol):
-    """A function over TensorDicts that Python runs at every step."""
+    """A function over TensorDicts that Python runs at every step.
+
+    Attributes:
+        is_rare: If so, a step that calls it is run by Python, and its path joins no graph.
+    """
+
+    is_rare: bool = False
 
     def __call__(self, data: TensorDictBase) -> TensorDictBase: ...
 

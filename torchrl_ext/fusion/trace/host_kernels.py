@@ -34,8 +34,12 @@ class HostKernel(HostCallback):
         return self._name
 
     def apply(self, values: Tensor) -> Tensor:
-        data, call = TensorDict(values=values), _call.get()
-        return (self(data) if call is None else call(self, data)).get("values")
+        return self.run(TensorDict(values=values)).get("values")
+
+    def run(self, data: TensorDictBase) -> TensorDictBase:
+        """For a subclass that takes and gives other tensors."""
+        call = _call.get()
+        return self(data) if call is None else call(self, data)
 
     def __call__(self, data: TensorDictBase) -> TensorDictBase:
         result = (given := data.get("values")).new_empty(given.shape)
@@ -51,6 +55,11 @@ class HostKernel(HostCallback):
 
 def is_kernel(value: object) -> bool:
     return HostKernel in type(value).__mro__
+
+
+def in_fused_step() -> bool:
+    """Whether Python is running a step for a fused loop, which may be tracing it."""
+    return _call.get() is not None
 
 
 def calling_kernels(step: Step, call: Call) -> Step:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from torchrl_ext.fusion.errors import Unfusable
+from torchrl_ext.fusion.errors import RareStep, Unfusable
 from torchrl_ext.fusion.ir.ops import SourceLine
 from torchrl_ext.fusion.ir.traces import Trace
 from torchrl_ext.fusion.state.snapshot import Snapshot
@@ -49,6 +49,8 @@ class Tracer:
 
     def call(self, callback: HostCallback, data: TensorDictBase) -> TensorDictBase:
         known = self.pending.popleft() if self.pending else None
+        if self._recorder is not None and callback.is_rare:
+            raise RareStep(f"it calls {callback}")
         if self._recorder is not None:
             return self._recorder.call(callback, data, known)
         return callback(data) if known is None else known.repeat(callback, data)
@@ -93,7 +95,7 @@ class Tracer:
                 snapshot = snapshot.again()
                 self.kept_a_lookup(recorder, snapshot)
                 self.conclude(recorder, snapshot, row, carry)
-        except Exception:  # Made-up data may be at fault. The real steps will tell.
+        except (Exception, RareStep):  # Made-up data may be at fault. The real steps will tell.
             pass
         finally:
             for recorder in reversed(recorders):

@@ -1,0 +1,231 @@
+"""Writes a program as a C++ loop over the envs. That is how it runs on the CPU."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from torchrl_ext.envs.compiled.graph.nodes import Node
+from torchrl_ext.envs.compiled.graph.program import FAULT, Key, Program
+from torchrl_ext.fusion import load_native
+
+MASK = ("_mask",)  # An optional input. Envs outside it keep what the inputs have.
+ON_STACK, IN_SOURCE = 128, 64  # The largest array, and the largest constant.
+OPTIMISED_NODES = 1500  # The C++ compiler would take long over more.
+TYPES = {"bool": "bool", "int64": "i64", "float32": "float", "float64": "double"}
+TYPES |= {"uint8": "unsigned char"}
+EXPRESSIONS = {
+    "add": "{0} + {1}",
+    "subtract": "{0} - {1}",
+    "multiply": "{0} * {1}",
+    "divide": "{0} / {1}",
+    "negative": "-{0}",
+    "less": "{0} < {1}",
+    "less_equal": "{0} <= {1}",
+    "equal": "{0} == {1}",
+    "logical_and": "{0} & {1}",
+    "logical_or": "{0} | {1}",
+    "logical_not": "!{0}",
+    "bitwise_and": "{0} & {1}",
+    "bitwise_or": "{0} | {1}",
+    "bitwise_xor": "{0} ^ {1}",
+    "select": "{0} ? {1} : {2}",
+    "cast": "{0}",
+}
+_FUNCTION = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
+
+
+class NativeProgram:
+    """The source of a program, and once it is loaded, its function."""
+
+    def __init__(self, program: Program) -> None:
+        self._inputs, self._outputs = list(program.inputs), list(program.outputs)
+        writer = _Writer(program)
+        self.source, self._tables, self._scratch = writer.source(), writer.tables, writer.scratch
+        self.address = 0
+
+    def bind(
+        self, inputs: Mapping[Key, np.ndarray], outputs: Mapping[Key, np.ndarray]
+    ) -> Callable[[], int]:
+        """A function that fills the outputs, and returns how many envs have a fault.
+
+        All arrays are contiguous. With a `MASK`, the inputs also have a value for each output.
+        """
+        arrays: list[np.ndarray | None] = [inputs[key] for key in self._inputs]
+        arrays += [outputs[key] for key in self._outputs]
+        arrays += [inputs.get(key) for key in self._outputs]
+        more = [outputs[FAULT], inputs.get(MASK), np.empty(self._scratch, np.uint8), *self._tables]
+        addresses = [None if x is None else x.ctypes.data for x in (*arrays, *more)]
+        pointers = (ctypes.c_void_p * len(addresses))(*addresses)
+        function, count = _FUNCTION(self.address), len(outputs[FAULT])
+
+        def run(_alive: object = (arrays, more)) -> int:
+            return function(pointers, count)
+
+        return run
+
+
+def load(programs: Sequence[NativeProgram]) -> None:
+    addresses = load_native(program.source for program in programs)
+    for program in programs:
+        program.address = addresses[program.source]
+
+
+class _Writer:
+    def __init__(self, program: Program) -> None:
+        self.tables: list[np.ndarray] = []
+        self.scratch = 0
+        self._program, self._nodes = program, program.nodes()
+        self._scratch_argument = len(program.inputs) + 2 * len(program.outputs) + 2
+        self._names = {node: f"v{i}" for i, node in enumerate(self._nodes)}
+        self._last_use: dict[Node, Node | None] = {x: n for n in self._nodes for x in n.args}
+        self._last_use |= dict.fromkeys(program.results())
+        self._inputs = {key: f"in{i}" for i, key in enumerate(program.inputs)}
+
+    def source(self) -> str:
+        program, rows = self._program, []
+        outputs = {key: f"out{i}" for i, key in enumerate(program.outputs)}
+        columns = [*program.inputs.values(), *program.outputs.values()]
+        names = [*self._inputs.values(), *outputs.values()]
+        for i, (name, (shape, dtype)) in enumerate(zip(names, columns, strict=True)):
+            kind = TYPES[dtype.name]
+            rows.append(f"{kind} *__restrict {name} = ({kind} *)p[{i}] + e * {math.prod(shape)};")
+        rows += map(self._statement, self._nodes)
+        for key, (shape, _) in program.outputs.items():
+            if sum(node.size for name, _, node in program.writes if name == key) < math.prod(shape):
+                rows.append(_loop(math.prod(shape), f"{outputs[key]}[i] = 0"))
+        for key, start, node in program.writes:
+            rows.append(_loop(node.size, f"{outputs[key]}[{start} + i] = {self._at(node)}"))
+        faults = " | ".join(dict.fromkeys(self._at(fault.when) for fault in program.faults))
+        body, last = "\n".join(rows), self._scratch_argument
+        is_large = len(self._nodes) > OPTIMISED_NODES
+        effort = '__attribute__((optimize("O1", "fp-contract=off", "wrapv")))' if is_large else ""
+        return (
+            f'{Path(__file__).with_name("numpy.h").read_text()}\n'
+            f'extern "C" {effort} i64 NAME(char **p, i64 count) {{\n'
+            f"bool *fault = (bool *)p[{last - 2}], *mask = (bool *)p[{last - 1}];\n"
+            "i64 faults = 0;\nfor (i64 e = 0; e < count; ++e) {\n"
+            f"if (mask && !mask[e]) {{ {self._keeping()} fault[e] = false; continue; }}\n"
+            f"{body}\nfaults += fault[e] = {faults or 'false'};\n}}\nreturn faults;\n}}\n"
+        )
+
+    def _keeping(self) -> str:
+        outputs, copies = self._program.outputs, []
+        for i, (shape, dtype) in enumerate(outputs.values(), len(self._inputs)):
+            size = math.prod(shape) * dtype.itemsize
+            copies.append(f"__builtin_memcpy(p[{i}] + e * {size}, p[{i + len(outputs)}] + e * {size}, {size});")
+        return " ".join(copies)
+
+    def _at(self, node: Node, index: str = "i") -> str:
+        name = self._names[node]
+        return name if node.size == 1 else f"{name}[{index}]"
+
+    def _pointer(self, node: Node) -> str:
+        return f"&{self._names[node]}" if node.size == 1 else self._names[node]
+
+    def _declare(self, node: Node) -> str:
+        kind, name = TYPES[node.dtype.name], self._names[node]
+        if node.size <= ON_STACK:
+            return f"{kind} {name}; " if node.size == 1 else f"{kind} {name}[{node.size}]; "
+        start = self.scratch
+        self.scratch += -(-node.size * node.dtype.itemsize // 64) * 64
+        return f"{kind} *__restrict {name} = ({kind} *)(p[{self._scratch_argument}] + {start}); "
+
+    def _statement(self, node: Node) -> str:
+        op, args, own = node.op, node.args, self._at(node)
+        if op == "constant":
+            return self._constant(node)
+        if op == "read":
+            return self._read(node)
+        if op == "put":
+            return self._put(node)
+        if op in ("reduce", "accumulate", "argsort"):
+            return self._declare(node) + self._along_rows(node)
+        if op == "concat":
+            starts = np.cumsum([0, *(part.size for part in args)])
+            copies = (
+                _loop(part.size, f"{self._at(node, f'{start} + i')} = {self._at(part)}")
+                for start, part in zip(starts, args, strict=False)
+            )
+            return self._declare(node) + " ".join(copies)
+        if op == "take":
+            value = self._at(args[0], self._position(args[1], args[0]))
+        elif op == "cast" and node.dtype.kind == "i" and args[0].dtype.kind == "f":
+            value = f"np::integer({self._at(args[0])})"
+        else:
+            value = _expression(op, *map(self._at, args))
+        return self._declare(node) + _loop(node.size, f"{own} = {value}")
+
+    def _position(self, at: Node, source: Node) -> str:
+        is_inside = at.low >= 0 and at.high < source.size
+        is_run = at.is_constant and np.array_equal(at.detail, np.arange(at.low, at.high + 1))
+        if is_inside and is_run:
+            return f"{at.low} + i"
+        is_sure = is_inside and at.is_constant  # Bounds of inputs are not trusted with memory.
+        return self._at(at) if is_sure else f"np::within({self._at(at)}, {source.size})"
+
+    def _constant(self, node: Node) -> str:
+        kind, name = TYPES[node.dtype.name], self._names[node]
+        if node.size == 1:
+            return f"const {kind} {name} = {_literal(node.detail[0])};"
+        if 0 < node.size <= IN_SOURCE:
+            return f"static const {kind} {name}[] = {{{', '.join(map(_literal, node.detail))}}};"
+        self.tables.append(np.ascontiguousarray(node.detail))
+        return f"const {kind} *{name} = ({kind} *)p[{self._scratch_argument + len(self.tables)}];"
+
+    def _read(self, node: Node) -> str:
+        key, start = node.detail
+        if node.size > 1 and node.dtype == self._program.inputs[key].dtype:
+            return f"const auto *{self._names[node]} = {self._inputs[key]} + {start};"
+        copy = f"{self._at(node)} = {self._inputs[key]}[{start} + i]"
+        return self._declare(node) + _loop(node.size, copy)
+
+    def _put(self, node: Node) -> str:
+        source, at, values = node.args
+        is_spare = self._last_use[source] is node and source not in (at, values)
+        if is_spare and source.size > 1 and source.op not in ("constant", "read"):
+            self._names[node], start = self._names[source], ""
+        else:
+            start = self._declare(node) + _loop(node.size, f"{self._at(node)} = {self._at(source)}")
+        target = self._at(node, self._position(at, node))
+        return start + _loop(at.size, f"{target} = {self._at(values)}")
+
+    def _along_rows(self, node: Node) -> str:
+        (name, length), (rows,) = node.detail, node.args
+        row, own = f"({self._pointer(rows)} + i * {length})", self._at(node)
+        if node.op == "argsort":
+            work = f"np::argsort({row}, {self._pointer(node)} + i * {length}, {length})"
+        elif node.op == "reduce" and name in ("add", "argmax"):
+            work = f"{own} = np::{'sum' if name == 'add' else name}({row}, {length})"
+        else:
+            combined = _expression(name, "total", f"{row}[k]")
+            work = f"{{ {TYPES[node.dtype.name]} total = {row}[0]; "
+            if node.op == "reduce":
+                work += f"for (i64 k = 1; k < {length}; ++k) total = {combined}; {own} = total; }}"
+            else:
+                own = self._at(node, f"i * {length} + k")
+                work += f"for (i64 k = 0; k < {length}; ++k) {own} = total = k ? {combined} : total; }}"
+        return _loop(rows.size // length, work)
+
+
+def _expression(op: str, *args: str) -> str:
+    return EXPRESSIONS[op].format(*args) if op in EXPRESSIONS else f"np::{op}({', '.join(args)})"
+
+
+def _loop(count: int, statement: str) -> str:
+    if count == 1:
+        return f"{{ const i64 i = 0; {statement}; }}"
+    return f"for (i64 i = 0; i < {count}; ++i) {statement};"
+
+
+def _literal(value: np.generic) -> str:
+    number = value.item()
+    if isinstance(number, int):
+        return str(number).lower() if abs(number) < 2**31 else f"(i64){number % 2**64}ull"
+    if math.isfinite(number):
+        return number.hex()
+    return '__builtin_nan("")' if math.isnan(number) else f"{'-' * (number < 0)}__builtin_inf()"
