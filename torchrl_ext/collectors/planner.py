@@ -24,7 +24,7 @@ from torchrl_ext.collectors.parents import (
 from torchrl_ext.collectors.policy_versions import PolicyVersions
 from torchrl_ext.collectors.step import CollectorStep, EnvStep
 from torchrl_ext.collectors.stops import has_stop
-from torchrl_ext.envs.adapter import Adapter
+from torchrl_ext.envs.adapter import Adapter, SpacesEnv
 from torchrl_ext.envs.unwrapping import innermost
 from torchrl_ext.errors import SlowPathWarning
 from torchrl_ext.fusion import (
@@ -143,6 +143,8 @@ class Planner(Generic[S]):
                 at += 1
                 self._ledger.steps += 1
         self._batches += 1
+        if isinstance(base := innermost(self.step.env), SpacesEnv):
+            base.audit()
         return at
 
     def _resume(self) -> bool:

@@ -35,7 +35,9 @@ class EnvConfig:
         [], "Entries of the simulator's info to log, or their shapes by name", low=1
     )
     leave_out: list[str] = key([], "Entries of the observation to drop, such as text")
-    compile: bool = key(False, "Compile a plain Gymnasium env, so that it fuses and runs on the device")
+    compile: bool = key(
+        False, "Compile a plain Gymnasium env, so that it fuses and runs on the device"
+    )
     random_first_lengths: bool = key(False, "First episodes start part-way to their time limit")
 
 
@@ -142,6 +144,8 @@ class Config:
     def check(self) -> None:
         """Refuse keys that do not go together."""
         self.model.check()
+        if self.env.compile and self.env.num_workers:
+            raise UsageError("A compiled env needs no workers. Set env.num_workers=0.")
         self.algo.check(self.env.num_envs, self.rollout_steps, self.model)
         if not self.eval.every_frames and (self.eval.video or self.eval.stop_return is not None):
             raise UsageError(

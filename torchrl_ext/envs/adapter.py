@@ -78,6 +78,9 @@ class SpacesEnv(EnvBase):
             del self.extras[name], spec[name]
         self.observation_spec = spec
 
+    def audit(self) -> None:
+        """Between batches: make any check for which a step would have to read a value."""
+
 
 class Adapter(SpacesEnv):
     """An env that copies a simulator's results into given memory, such as the collector's.

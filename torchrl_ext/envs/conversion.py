@@ -93,7 +93,9 @@ class ActionEncoder:
         self.scalars = {
             e.path for e in entries if not (e.shape or isinstance(e.space, spaces.Discrete))
         }
-        self._parts = {e.path: (e.key, e.space.dtype, e.start, inexact_bounds(e.space)) for e in entries}
+        self._parts = {
+            e.path: (e.key, e.space.dtype, e.start, inexact_bounds(e.space)) for e in entries
+        }
 
     def __call__(self, action: Any | Mapping[Key, Any]) -> Any:
         """It takes one array or tensor, or for a Dict or a Tuple one for each key."""

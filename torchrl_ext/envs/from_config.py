@@ -7,7 +7,7 @@ from torchrl.envs import EnvBase, InitTracker, TransformedEnv
 from torchrl_ext.config.run import EnvConfig
 from torchrl_ext.devices import Device
 from torchrl_ext.envs import factory, registry
-from torchrl_ext.envs.adapter import Adapter
+from torchrl_ext.envs.adapter import Adapter, SpacesEnv
 from torchrl_ext.envs.extras import ACTION_MASKS, refresh_specs
 from torchrl_ext.envs.unwrapping import innermost
 from torchrl_ext.envs.workers import spawn
@@ -28,8 +28,12 @@ def build_env(
     num_workers: int = 0,
     start_workers: registry.WorkerFactory = spawn,
     rendering: bool = False,
+    for_training: bool = False,
 ) -> EnvBase:
-    """An env that lies on the policy's device if it can simulate there, or else on the host."""
+    """An env that lies on the policy's device if it can simulate there, or else on the host.
+
+    Only the envs that are trained on are ever compiled.
+    """
     kwargs = dict(config.kwargs)
     if config.info_keys:
         kwargs["info_keys"] = config.info_keys
@@ -37,6 +41,10 @@ def build_env(
             kwargs["info_keys"] = dict.fromkeys(config.info_keys)  # An array gives its mean.
     if config.leave_out:
         kwargs["leave_out"] = config.leave_out
+    if config.compile and for_training:
+        return registry.build_compiled(
+            config.name, num_envs, device, seed, kwargs, for_training=True
+        )
     family = registry.ADAPTERS[registry.split_name(config.name)[0]]
     if rendering and (family.takes_render_mode or _factory_takes(config, "render_mode")):
         kwargs["render_mode"] = "rgb_array"
@@ -53,7 +61,7 @@ def build_env(
 def drop_action_masks(env: EnvBase) -> None:
     """For a policy that reads none: the env's `action_masks()` is then never called."""
     base = innermost(env)
-    if isinstance(base, Adapter) and ACTION_MASKS in base.extras:
+    if isinstance(base, SpacesEnv) and ACTION_MASKS in base.extras:
         base.set_extra(ACTION_MASKS, None)
         refresh_specs(env)
 

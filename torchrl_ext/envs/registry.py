@@ -150,7 +150,9 @@ def build_compiled(
     if callable(env):
         build, is_gymnasiums = factory.batcher_of(env, **kwargs), False
     elif isinstance(env, gymnasium.Env):
-        raise UsageError("compile_env makes many envs. Give it the class, or a function that makes one.")
+        raise UsageError(
+            "compile_env makes many envs. Give it the class, or a function that makes one."
+        )
     else:
         kind, rest = split_name(env)
         if kind != "gym" and not (kind == "py" and factory.makes_one(rest, kwargs)):
@@ -160,7 +162,9 @@ def build_compiled(
             )
         build = (single if kind == "gym" else factory).portable(rest, **kwargs)
         entry_point = getattr(gymnasium.registry.get(rest), "entry_point", None)
-        is_gymnasiums = str(entry_point).startswith("gymnasium.envs.") and not kwargs.get("wrappers")
+        is_gymnasiums = str(entry_point).startswith("gymnasium.envs.") and not kwargs.get(
+            "wrappers"
+        )
     with device.activate():
         given = [env, *kwargs.values()]
         compiled = making.make(build, num_envs, device, seed, given, is_gymnasiums, for_training)

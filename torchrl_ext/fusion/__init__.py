@@ -19,7 +19,15 @@ from torchrl_ext.fusion import costs
 from torchrl_ext.fusion.backends.cpp.compiler import load as load_native
 from torchrl_ext.fusion.builder import describe_compiler
 from torchrl_ext.fusion.calls import CallGraph
-from torchrl_ext.fusion.errors import TOO_LARGE, CompileError, OverBudget, Retry, Site, Stack, Unfusable
+from torchrl_ext.fusion.errors import (
+    TOO_LARGE,
+    CompileError,
+    OverBudget,
+    Retry,
+    Site,
+    Stack,
+    Unfusable,
+)
 from torchrl_ext.fusion.ir.interpreter import as_bytes
 from torchrl_ext.fusion.ir.ops import Guard
 from torchrl_ext.fusion.ir.schemas import OWN_OPS, tensors_in
@@ -65,7 +73,12 @@ from torchrl_ext.fusion.state.tensor_marks import tensor_guard
 from torchrl_ext.fusion.state.threads import Threads, busy_generators
 from torchrl_ext.fusion.state.walk import PARTS
 from torchrl_ext.fusion.trace.callbacks import HostCallback, RecordedCall, Shortcut, UnguardedCall
-from torchrl_ext.fusion.trace.host_kernels import HostKernel, calling_kernels, in_fused_step, is_kernel
+from torchrl_ext.fusion.trace.host_kernels import (
+    HostKernel,
+    calling_kernels,
+    in_fused_step,
+    is_kernel,
+)
 from torchrl_ext.fusion.trace.watch import Step, call_watched, locate, stack_of, stack_of_error
 from torchrl_ext.fusion.trace.witness import Witness
 from torchrl_ext.fusion.trace.work import Meter, Work

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from torchrl.data import Bounded, Categorical, Composite, MultiCategorical, OneHot, Unbounded
 from torchrl.envs import EnvBase
 
-from torchrl_ext.envs.adapter import Adapter
+from torchrl_ext.envs.adapter import SpacesEnv
 from torchrl_ext.envs.spaces import action_entries, children, observation_entries
 from torchrl_ext.envs.state import plain, restored
 from torchrl_ext.envs.unwrapping import innermost
@@ -26,7 +26,7 @@ def describe(env: EnvBase) -> dict[str, Any]:
         "actions": [(key, _spec(spec)) for key, spec in env.full_action_spec.items(True, True)],
         "spaces": None,
     }
-    if isinstance(base, Adapter):
+    if isinstance(base, SpacesEnv):
         found |= {"spaces": list(map(_space, base.spaces)), "leave_out": list(base.leave_out)}
     return plain(found, "the env's spaces")
 

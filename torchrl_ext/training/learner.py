@@ -85,7 +85,7 @@ class Learner:
         seed = derive_seed(config.seed, ENVS, ranks.rank, self.iteration)
         seed_everything(derive_seed(config.seed, ENVS, ranks.rank))  # What an env draws when built.
         workers = {"num_workers": config.env.num_workers, "start_workers": start_workers}
-        self.env = self.make_env(config.env.num_envs, seed, **workers)
+        self.env = self.make_env(config.env.num_envs, seed, for_training=True, **workers)
         try:
             check_memory(work, episodes, ranks.device, self.env)
             self._build_algorithm(checkpoint, initial, sources or {})

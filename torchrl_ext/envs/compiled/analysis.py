@@ -82,9 +82,18 @@ class Analysis:
                 writes += target.store(storer, varied)
             except Dead:
                 writes = []
-            return Program(inputs, target.columns | outputs, writes, context.faults, context.branches, context.limits)
+            return Program(
+                inputs,
+                target.columns | outputs,
+                writes,
+                context.faults,
+                context.branches,
+                context.limits,
+            )
 
-    def programs(self, before: Layout, also: Callable[[Layout, Storer], Any] | None = None) -> Programs:
+    def programs(
+        self, before: Layout, also: Callable[[Layout, Storer], Any] | None = None
+    ) -> Programs:
         """`also` stores further states, which the layout has to hold as well."""
         return retrying(lambda: self._settle(before, also))
 
@@ -98,7 +107,9 @@ class Analysis:
                 return Programs(before, layout, start, start, start)
             if also is not None:
                 also(layout, storers[3])
-            step = self.read(layout, layout, boundary.step, boundary.actions, observed | OUTCOME, storers[1])
+            step = self.read(
+                layout, layout, boundary.step, boundary.actions, observed | OUTCOME, storers[1]
+            )
             if storers[1].has_grown:
                 continue
             reset = self.read(layout, layout, boundary.reset, {}, observed, storers[2])

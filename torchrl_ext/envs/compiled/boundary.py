@@ -69,7 +69,9 @@ class Boundary:
         shape, dtype = self.actions[entry.key]
         given = Array.of(build.read(entry.key, 0, math.prod(shape), dtype), dtype, shape)
         options = fresh((entry.start, tuple(inexact_bounds(space))))
-        return call(written.decoded, given, space.dtype, *options, isinstance(space, spaces.Discrete))
+        return call(
+            written.decoded, given, space.dtype, *options, isinstance(space, spaces.Discrete)
+        )
 
     def _observations(self, observation: Any, info: Any, terminated: Any) -> dict[Key, Any]:
         adapter, found = self._adapter, {}
@@ -77,7 +79,9 @@ class Boundary:
             part = observation
             for name in entry.path:
                 part = call(operator.getitem, part, name)
-            found[entry.key] = call(written.column, part, *self.observed[entry.key], fresh(entry.start))
+            found[entry.key] = call(
+                written.column, part, *self.observed[entry.key], fresh(entry.start)
+            )
         for name, shape in adapter.info_shapes.items():
             values, is_there = call(written.info_entry, info, name, tuple(name.split(".")), shape)
             found["info", name], found["has_info", name] = values, is_there

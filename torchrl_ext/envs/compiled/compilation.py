@@ -102,7 +102,9 @@ class Compilation(HostKernel):
         self._compile(before, _apply(program, self.initial | inputs), state and move)
         return state and _apply(last["move"], state | inputs)
 
-    def _changing(self, source: Layout, target: Layout, change: Change, storer: Storer, vary: bool) -> Program:
+    def _changing(
+        self, source: Layout, target: Layout, change: Change, storer: Storer, vary: bool
+    ) -> Program:
         varied: set[str] = set()
 
         def work() -> None:
@@ -110,7 +112,9 @@ class Compilation(HostKernel):
             change(Number(build.read(GIVEN, 0, 1, DOUBLE), float))
             varied.update(self.world.written if vary else ())
 
-        return self._analysis.read(source, target, work, {GIVEN: Column((1,), DOUBLE)}, {}, storer, varied)
+        return self._analysis.read(
+            source, target, work, {GIVEN: Column((1,), DOUBLE)}, {}, storer, varied
+        )
 
     def _starting_layout(self, values: list[list[tuple[Place, Any]]]) -> tuple[Layout, Arrays]:
         places = {place.path: place for row in values for place, _ in row}
@@ -122,12 +126,17 @@ class Compilation(HostKernel):
                 memo: dict[int, Any] = {}
                 lifted = [(places[path], as_value(x, path, memo)) for path, x in row.items()]
                 layout.take_in(lifted, Storer(is_start=True))
-        arrays = {key: np.zeros((len(rows), *shape), dtype) for key, (shape, dtype) in layout.columns.items()}
+        arrays = {
+            key: np.zeros((len(rows), *shape), dtype)
+            for key, (shape, dtype) in layout.columns.items()
+        }
         for i, row in enumerate(rows):
             try:
                 layout.capture(arrays[FLOATS][i], arrays[INTEGERS][i], row)
             except Misfit as misfit:
-                raise Refusal(f"This env cannot be compiled. In one of the envs, {misfit}.") from None
+                raise Refusal(
+                    f"This env cannot be compiled. In one of the envs, {misfit}."
+                ) from None
         return layout, arrays
 
     def _compile(self, before: Layout, initial: Arrays, also: Any = None) -> None:
@@ -135,13 +144,19 @@ class Compilation(HostKernel):
         bounds = _action_bounds(self.adapter)
         # On an accelerator, a step that is left to the real env stops all envs. So loops get more room.
         analysis.facts.margin = 1 if device == CPU else 2
-        programs, trial = verification.tried(analysis, lambda: analysis.programs(before, also), bounds, initial)
+        programs, trial = verification.tried(
+            analysis, lambda: analysis.programs(before, also), bounds, initial
+        )
         self._real.watch()
-        comparisons = {x: Comparison(self._real, programs, x, device.supports_float64) for x in trial.samples}
+        comparisons = {
+            x: Comparison(self._real, programs, x, device.supports_float64) for x in trial.samples
+        }
         for name, comparison in comparisons.items():
             verification.check_faults(comparison, trial, name)
         rows = verification.steered(programs, trial)
-        runners = {name: Runner(name, each, self._real, device) for name, each in comparisons.items()}
+        runners = {
+            name: Runner(name, each, self._real, device) for name, each in comparisons.items()
+        }
         if device == CPU:
             _compile_natively(programs, runners)
         for name, inputs in rows.items():

@@ -58,7 +58,9 @@ class CompiledEnv(SpacesEnv):
 
     def set_on_envs(self, name: str, value: Any) -> None:
         layer = state.layer_with(self._compilation.world.env, name)
-        self._change(lambda _: call(setattr, lift(layer), name, as_value(value, name, {})), vary=True)
+        self._change(
+            lambda _: call(setattr, lift(layer), name, as_value(value, name, {})), vary=True
+        )
 
     def age_episodes(self, shares: Tensor) -> None:
         env = self._compilation.world.env
@@ -94,7 +96,7 @@ class CompiledEnv(SpacesEnv):
         return {f"floats {layout}": self._floats, f"integers {layout}": self._integers}
 
     def audit(self) -> None:
-        """On an accelerator the collector calls this between batches, as its steps read nothing."""
+        """On the CPU, the steps themselves are audited."""
         if self._on_host or not self._has_begun:
             return
         for runner, more in ((self._stepper, self._last_action), (self._resetter, {})):
@@ -109,7 +111,9 @@ class CompiledEnv(SpacesEnv):
 
     def to(self, device: Any) -> EnvBase:
         if torch.empty(0, device=device).device != self._floats.device:
-            raise UsageError(f"A compiled env stays on its device. Give compile_env device={device}.")
+            raise UsageError(
+                f"A compiled env stays on its device. Give compile_env device={device}."
+            )
         return self
 
     def _set_seed(self, seed: int | None) -> None:
@@ -120,7 +124,11 @@ class CompiledEnv(SpacesEnv):
         if not self._has_begun:
             raise gymnasium.error.ResetNeeded("Reset the env before its first step.")
         actions = {
-            key: tensordict.get(key).detach().to(self.device, dtype).reshape(-1, *shape).contiguous()
+            key: tensordict.get(key)
+            .detach()
+            .to(self.device, dtype)
+            .reshape(-1, *shape)
+            .contiguous()
             for key, (shape, dtype) in self._actions.items()
         }
         if not self._on_host:

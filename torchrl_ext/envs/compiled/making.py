@@ -59,10 +59,14 @@ def make(
             first = built.enter_context(closing(one()))
             with closing(one()) as twin:
                 if twin.envs[0].unwrapped is first.envs[0].unwrapped:
-                    raise UsageError("The function returns the same env each time. Make a new one in it.")
+                    raise UsageError(
+                        "The function returns the same env each time. Make a new one in it."
+                    )
                 world = World(first.envs[0], twin.envs[0], given)
                 values = [[], own_values(twin)][:num_envs]
-            while len(values) < num_envs and (not is_gymnasiums or len(values) < ALIKE_ENVS or any(values)):
+            while len(values) < num_envs and (
+                not is_gymnasiums or len(values) < ALIKE_ENVS or any(values)
+            ):
                 with closing(one()) as other:
                     values.append(own_values(other))
         compilation = Compilation(first, world, values, num_envs, device)

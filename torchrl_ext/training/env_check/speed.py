@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import replace
 
 from torchrl.envs import EnvBase
 
@@ -42,23 +42,9 @@ def _fusion(plan: Plan) -> Finding:
 
 def _compiled(subject: Subject, plain_rate: float) -> Iterator[Finding]:
     config = subject.config.env
-    info_keys: Any = config.info_keys
-    if isinstance(info_keys, list):
-        info_keys = dict.fromkeys(info_keys)  # As in training, an array needs no shape.
     try:
-        from torchrl_ext.envs import compile_env
-
-        env = compile_env(
-            config.name,
-            config.num_envs,
-            subject.device,
-            subject.config.seed,
-            info_keys=info_keys,
-            leave_out=config.leave_out,
-            **config.kwargs,
-        )
-        if hasattr(type(env), "track_masks"):
-            env.track_masks()
+        compiled, seed = replace(config, compile=True), subject.config.seed
+        env = build_env(compiled, config.num_envs, subject.device, seed, for_training=True)
         rate, _ = _measure(env, subject)
     except Exception as error:  # The env itself has run, so this is no fault of its own.
         yield Finding("compiles", Level.INFO, f"No. {describe_error(error)}")

@@ -69,7 +69,7 @@ def _refuse(needs: list[Need], have: float, limit: str) -> None:
 
 
 def _simulator_needs(config: EnvConfig) -> Iterator[Need]:
-    if where_it_runs(config.name, config.kwargs) is Runs.ON_HOST:
+    if where_it_runs(config.name, config.kwargs) is Runs.ON_HOST and not config.compile:
         size, here = config.num_envs * LEAST_SIMULATOR_BYTES, not config.num_workers
         yield Need("The envs take", size, "lower env.num_envs", on_host=True, in_process=here)
     size = min(config.num_workers, config.num_envs) * LEAST_WORKER_BYTES

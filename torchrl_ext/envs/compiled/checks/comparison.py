@@ -89,11 +89,15 @@ class Comparison:
         generator = torch.Generator().manual_seed(0)
 
         def disturb(node: Node, values: Tensor) -> Tensor:
-            is_rounded = node.op in ROUNDING or (not self._double and node.op in ("constant", "cast"))
+            is_rounded = node.op in ROUNDING or (
+                not self._double and node.op in ("constant", "cast")
+            )
             if node.dtype.kind != "f" or not is_rounded or node.size > 1 << 14:
                 return values
             shape = JITTERED_RUNS, node.size
-            ulps = torch.randint(-JITTER_ULPS, JITTER_ULPS + 1, shape, generator=generator, device=HOST)
+            ulps = torch.randint(
+                -JITTER_ULPS, JITTER_ULPS + 1, shape, generator=generator, device=HOST
+            )
             ulps[0] = 0
             return values * (1 + ulps.to(values.dtype) * torch.finfo(values.dtype).eps)
 

@@ -67,7 +67,9 @@ class RealEnv:
             after = _look(owner)
             for key in before.keys() | after.keys():
                 old, new = before.get(key, MISSING), after.get(key, MISSING)
-                if not (old is new or (key is CONTENTS and old == new) or (id(owner), key) in known):
+                if not (
+                    old is new or (key is CONTENTS and old == new) or (id(owner), key) in known
+                ):
                     name = "" if key is CONTENTS else f" ({key})"
                     raise Misfit(f"{readable(path)}{name} has changed, which was not foreseen")
 
@@ -75,7 +77,10 @@ class RealEnv:
         for holder, key, value in self.world.shared_reads.values():
             if _held(holder, key) is not value and not self.world.stand_ins.of(value):
                 new = _held(holder, key)
-                if not (type(new) is type(value) in (int, float, str, tuple) and repr(new) == repr(value)):
+                if not (
+                    type(new) is type(value) in (int, float, str, tuple)
+                    and repr(new) == repr(value)
+                ):
                     return str(key)
         return None
 

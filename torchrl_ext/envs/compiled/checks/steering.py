@@ -41,7 +41,9 @@ class Steering:
         ]
         tests = (x for x in program.nodes() if x.op in COMPARISONS)
         limits_met = [x.detail[0] for test in tests for x in test.args if x.is_constant and x.size]
-        self._constants = np.array([0, *(x for x in limits_met if abs(float(x)) < MAX_MOVED)], float)
+        self._constants = np.array(
+            [0, *(x for x in limits_met if abs(float(x)) < MAX_MOVED)], float
+        )
         pool = joined(trial.samples[name].inputs)
         if count := len(pool[INTEGERS]):
             self._search(taken(pool, self._rng.integers(count, size=POPULATION)))
@@ -89,7 +91,11 @@ class Steering:
                 found[node] = _combined(False, *arms)
             else:
                 found[node] = self._of_test(node, found)
-        return {node: (a.reshape(len(a), -1)[:, 0], b.reshape(len(b), -1)[:, 0]) for node, (a, b) in found.items() if node.size == 1}
+        return {
+            node: (a.reshape(len(a), -1)[:, 0], b.reshape(len(b), -1)[:, 0])
+            for node, (a, b) in found.items()
+            if node.size == 1
+        }
 
     def _of_test(self, node: Node, found: dict[Node, Any]) -> tuple[Any, Any]:
         holds, gap = self._evaluator.value(node), np.float32(1)
@@ -110,11 +116,15 @@ class Steering:
         rows[INTEGERS][redraws, 0] = counters(1000 + generation, int(redraws.sum()))
         actions = self._trial.actions(POPULATION) if self._name == "step" else {}
         for key, values in actions.items():
-            is_new = rng.random(values.shape) < rng.choice([0, 0.3, 1], POPULATION).reshape(-1, *[1] * (values.ndim - 1))
+            is_new = rng.random(values.shape) < rng.choice([0, 0.3, 1], POPULATION).reshape(
+                -1, *[1] * (values.ndim - 1)
+            )
             rows[key] = np.where(is_new, values, rows[key])
             if values.dtype.kind == "f":
                 noise = rng.normal(size=values.shape) * 10 ** rng.uniform(-6, 0, values.shape)
-                rows[key] = np.clip(rows[key] + noise, *self._trial.bounds[key]).astype(values.dtype)
+                rows[key] = np.clip(rows[key] + noise, *self._trial.bounds[key]).astype(
+                    values.dtype
+                )
         if self._name == "start" or not self._genes:
             return
         genes = rng.integers(len(self._genes), size=(2, POPULATION))
@@ -126,9 +136,16 @@ class Steering:
         rng, count = self._rng, len(which)
         old = rows[key][which, start : start + size].astype(float)
         scale = 10 ** rng.uniform(-3, 1, (count, 1)) * (1 + np.abs(old))
-        near = rng.choice(self._constants, (count, 1)) + rng.choice([0, 0, -1, 1, 0.01, -0.01], (count, 1))
+        near = rng.choice(self._constants, (count, 1)) + rng.choice(
+            [0, 0, -1, 1, 0.01, -0.01], (count, 1)
+        )
         others = rows[key][which][:, rng.integers(rows[key].shape[1], size=size)]
-        options = [old + scale * rng.normal(size=old.shape), old + rng.choice([-1, 1], old.shape), near + 0 * old, others]
+        options = [
+            old + scale * rng.normal(size=old.shape),
+            old + rng.choice([-1, 1], old.shape),
+            near + 0 * old,
+            others,
+        ]
         with np.errstate(all="ignore"):
             new = np.choose(rng.integers(len(options), size=(count, 1)), options)
         is_moved = rng.random(old.shape) < rng.choice([1 / size, 0.5, 1], (count, 1))
@@ -136,7 +153,9 @@ class Steering:
         if dtype.kind != "f":
             new = np.rint(new).clip(*((0, 1) if dtype.kind == "b" else limits(dtype)))
         kept = rows[key][which, start : start + size]
-        rows[key][which, start : start + size] = np.where(is_moved, new.astype(dtype).astype(kept.dtype), kept)
+        rows[key][which, start : start + size] = np.where(
+            is_moved, new.astype(dtype).astype(kept.dtype), kept
+        )
 
 
 def _combined(needs_both: bool, a: Any, b: Any) -> tuple[Any, Any]:

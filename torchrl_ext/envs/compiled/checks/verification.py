@@ -57,7 +57,9 @@ def check_faults(comparison: Comparison, trial: Trial, name: str) -> None:
     sample, program = trial.samples[name], comparison.program
     left, errors = {}, []
     for i, count in sample.faults.most_common():
-        outputs = {key: np.zeros((1, *shape), dtype) for key, (shape, dtype) in program.outputs.items()}
+        outputs = {
+            key: np.zeros((1, *shape), dtype) for key, (shape, dtype) in program.outputs.items()
+        }
         try:
             with _quietly():
                 comparison.run_really(one_row(sample.examples[i], 0), outputs)

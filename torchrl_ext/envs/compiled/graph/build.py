@@ -333,7 +333,9 @@ def _take_known(source: Node, at: Node) -> Node | None:
         hits = np.isin(positions, written.detail)
         if hits.all():
             order = written.detail.argsort()
-            return take(values, constant(order[written.detail.searchsorted(positions, sorter=order)]))
+            return take(
+                values, constant(order[written.detail.searchsorted(positions, sorter=order)])
+            )
         if hits.any():
             break
         source = before

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from torchrl_ext.envs.compiled.graph.nodes import Node
+from torchrl_ext.envs.compiled.graph.nodes import DOUBLE, FLOAT, Node
 from torchrl_ext.envs.compiled.graph.program import FAULT, Key, Program
 from torchrl_ext.fusion import load_native
 
@@ -105,7 +105,7 @@ class _Writer:
         is_large = len(self._nodes) > OPTIMISED_NODES
         effort = '__attribute__((optimize("O1", "fp-contract=off", "wrapv")))' if is_large else ""
         return (
-            f'{Path(__file__).with_name("numpy.h").read_text()}\n'
+            f"{Path(__file__).with_name('numpy.h').read_text()}\n"
             f'extern "C" {effort} i64 NAME(char **p, i64 count) {{\n'
             f"bool *fault = (bool *)p[{last - 2}], *mask = (bool *)p[{last - 1}];\n"
             "i64 faults = 0;\nfor (i64 e = 0; e < count; ++e) {\n"
@@ -117,7 +117,9 @@ class _Writer:
         outputs, copies = self._program.outputs, []
         for i, (shape, dtype) in enumerate(outputs.values(), len(self._inputs)):
             size = math.prod(shape) * dtype.itemsize
-            copies.append(f"__builtin_memcpy(p[{i}] + e * {size}, p[{i + len(outputs)}] + e * {size}, {size});")
+            copies.append(
+                f"__builtin_memcpy(p[{i}] + e * {size}, p[{i + len(outputs)}] + e * {size}, {size});"
+            )
         return " ".join(copies)
 
     def _at(self, node: Node, index: str = "i") -> str:
@@ -156,6 +158,8 @@ class _Writer:
             value = self._at(args[0], self._position(args[1], args[0]))
         elif op == "cast" and node.dtype.kind == "i" and args[0].dtype.kind == "f":
             value = f"np::integer({self._at(args[0])})"
+        elif op == "cast" and (args[0].dtype, node.dtype) == (DOUBLE, FLOAT):
+            value = f"np::narrowed({self._at(args[0])})"
         else:
             value = _expression(op, *map(self._at, args))
         return self._declare(node) + _loop(node.size, f"{own} = {value}")
@@ -208,7 +212,9 @@ class _Writer:
                 work += f"for (i64 k = 1; k < {length}; ++k) total = {combined}; {own} = total; }}"
             else:
                 own = self._at(node, f"i * {length} + k")
-                work += f"for (i64 k = 0; k < {length}; ++k) {own} = total = k ? {combined} : total; }}"
+                work += (
+                    f"for (i64 k = 0; k < {length}; ++k) {own} = total = k ? {combined} : total; }}"
+                )
         return _loop(rows.size // length, work)
 
 

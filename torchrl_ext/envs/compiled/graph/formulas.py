@@ -20,7 +20,7 @@ class Formulas:
         self._rows = [(-1, NEVER, NEVER), (-1, ALWAYS, ALWAYS)]  # Variable, if false, if true.
         self._numbers: dict[tuple[int, int, int], int] = {}
         self._chosen: dict[tuple[int, int, int], int] = {}
-        self._variables = self._work = 0
+        self._variables = self._work = self.total_work = 0
 
     def unknown(self) -> int:
         """New variables come first in the order, so that a further condition costs one row."""
@@ -28,6 +28,7 @@ class Formulas:
         return self._row(self._variables, NEVER, ALWAYS)
 
     def choose(self, condition: int, then: int, otherwise: int) -> int:
+        self.total_work += self._work + 1
         self._work = 0
         return self._choose(condition, then, otherwise)
 
@@ -53,11 +54,16 @@ class Formulas:
             self._work += 1
             if self._work > MAX_WORK:
                 raise TooHard
-            rows = [self._rows[formula] for formula in key]
-            top = max(rows)[0]
-            halves = [row[1:] if row[0] == top else (x, x) for row, x in zip(rows, key, strict=True)]
-            if_false, if_true = zip(*halves, strict=True)
-            self._chosen[key] = self._row(top, self._choose(*if_false), self._choose(*if_true))
+            (x, x0, x1), (y, y0, y1) = self._rows[condition], self._rows[then]
+            z, z0, z1 = self._rows[otherwise]
+            top = max(x, y, z)
+            if x != top:
+                x0 = x1 = condition
+            if y != top:
+                y0 = y1 = then
+            if z != top:
+                z0 = z1 = otherwise
+            self._chosen[key] = self._row(top, self._choose(x0, y0, z0), self._choose(x1, y1, z1))
         return self._chosen[key]
 
     def _row(self, variable: int, if_false: int, if_true: int) -> int:

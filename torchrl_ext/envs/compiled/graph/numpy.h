@@ -25,6 +25,12 @@ template <class T> inline T minimum(T a, T b) { return a < b || a != a ? a : b; 
 template <class T> inline T maximum(T a, T b) { return a > b || a != a ? a : b; }
 inline i64 within(i64 at, i64 size) { return (u64)at < (u64)size ? at : at < 0 ? 0 : size - 1; }
 template <class T> inline i64 integer(T x) { return absolute(x) < (T)0x1p63 ? (i64)x : 0; }
+// g++ 12 drops a cast to float and back when it vectorises the two.
+inline float narrowed(double x) {
+  float y = x;
+  __asm__("" : "+m"(y));
+  return y;
+}
 
 inline i64 fmod(i64 a, i64 b) { return b == 0 || b == -1 ? 0 : a % b; }
 inline i64 floor_divide(i64 a, i64 b) {

@@ -93,7 +93,9 @@ class TensorProgram:
     def outputs(self, values: list[Any], count: int) -> Tensors:
         zeros = partial(torch.zeros, device=self._device)
         flags = [values[i] for i in self._faults]
-        found = {FAULT: functools.reduce(torch.logical_or, flags, zeros(count, 1, dtype=torch.bool))}
+        found = {
+            FAULT: functools.reduce(torch.logical_or, flags, zeros(count, 1, dtype=torch.bool))
+        }
         for key, shape, dtype, parts in self._outputs:
             columns = [
                 zeros(count, size, dtype=dtype) if i is None else values[i].to(dtype)

@@ -108,13 +108,13 @@ def _is_made_plainly(kind: Any) -> bool:
 
 
 def _named_tuple(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return flow.really(kind, *args, **kwargs)
+    return flow.really(partial(kind, *args, **kwargs))
 
 
 def _construct(kind: Any, /, *args: Any, **kwargs: Any) -> Instance:
     made, initialise = Instance(kind), kind.__init__
     if dataclasses.is_dataclass(kind) and is_generated(initialise):
-        given = flow.really(inspect.signature(kind).bind, *args, **kwargs).arguments
+        given = flow.really(partial(inspect.signature(kind).bind, *args, **kwargs)).arguments
         for field in dataclasses.fields(kind):
             made.set(field.name, given[field.name] if field.name in given else _default(field))
         if hasattr(kind, "__post_init__"):

@@ -98,7 +98,9 @@ def define(tree: Definition, frame: Frame) -> Function:
     arguments, outer = tree.args, frame.function
     positional = [*arguments.posonlyargs, *arguments.args]
     pairs = [
-        *zip(positional[len(positional) - len(arguments.defaults) :], arguments.defaults, strict=True),
+        *zip(
+            positional[len(positional) - len(arguments.defaults) :], arguments.defaults, strict=True
+        ),
         *zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True),
     ]
     defaults = {each.arg: evaluate(default, frame) for each, default in pairs if default}
@@ -177,7 +179,9 @@ def _compare(left: Any, ops: list[ast.cmpop], rest: list[ast.expr], frame: Frame
         result = call(operation(ops[0]), left, right)
     if len(ops) == 1:
         return result
-    return flow.fork(truth(result), partial(_compare, right, ops[1:], rest[1:], frame), lambda: result)
+    return flow.fork(
+        truth(result), partial(_compare, right, ops[1:], rest[1:], frame), lambda: result
+    )
 
 
 def _short_circuit(is_and: bool, nodes: list[ast.expr], frame: Frame) -> Any:
@@ -239,10 +243,15 @@ def _text(node: ast.JoinedStr | ast.FormattedValue, frame: Frame) -> Any:
     if isinstance(node, ast.JoinedStr):
         parts = [evaluate(part, frame) for part in node.values]
         return "".join(parts) if all(isinstance(part, str) for part in parts) else unknown
-    value, spec = evaluate(node.value, frame), node.format_spec and evaluate(node.format_spec, frame)
+    value, spec = (
+        evaluate(node.value, frame),
+        node.format_spec and evaluate(node.format_spec, frame),
+    )
     if isinstance(value, Number):
         return unknown
     try:
-        return flow.really(format, CONVERSIONS[node.conversion](real_of(value)), real_of(spec) or "")  # type: ignore[operator]
+        return flow.really(
+            format, CONVERSIONS[node.conversion](real_of(value)), real_of(spec) or ""
+        )  # type: ignore[operator]
     except Varies:
         return unknown

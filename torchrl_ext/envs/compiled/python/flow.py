@@ -9,10 +9,11 @@ from typing import Any, NoReturn
 from torchrl_ext.envs.compiled.graph import build
 from torchrl_ext.envs.compiled.graph.nodes import FALSE, TRUE, Node
 from torchrl_ext.envs.compiled.graph.program import Fault
-from torchrl_ext.envs.compiled.python.context import FIRST_BOUND, now
+from torchrl_ext.envs.compiled.python.context import FIRST_BOUND, now, refuse
 from torchrl_ext.envs.compiled.python.values import (
     MISSING,
     Number,
+    Opaque,
     Union,
     alternatives,
     like,
@@ -108,7 +109,9 @@ def branch(arms: Iterable[Arm]) -> Any:
     return union(results)
 
 
-def fork(condition: Node, then: Callable[[], Any], otherwise: Callable[[], Any] = type(None)) -> Any:
+def fork(
+    condition: Node, then: Callable[[], Any], otherwise: Callable[[], Any] = type(None)
+) -> Any:
     if condition.is_constant:
         return then() if condition is TRUE else otherwise()
     return branch([(condition, then), (build.negate(condition), otherwise)])
@@ -181,6 +184,11 @@ def present(value: Any, error: type[Exception], text: str) -> Any:
 
 def really(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a function on real values. What it raises, the env would raise."""
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, Opaque):
+            refuse(value.reason)
+        if isinstance(value, Number | Union):
+            refuse("An option of this call varies. Make it a constant.")
     try:
         return function(*args, **kwargs)
     except (ArithmeticError, LookupError, TypeError, ValueError, AttributeError) as error:
@@ -220,7 +228,14 @@ class Unrolling:
         self._path = context.path
         bound = context.facts.bounds.get(self._site, FIRST_BOUND)
         if self._rounds == bound + 1 and context.facts.margin > 1:
-            context.limits.append(Fault(context.path, context.line, f"This loop runs more than {bound} times", site=self._site))
+            context.limits.append(
+                Fault(
+                    context.path,
+                    context.line,
+                    f"This loop runs more than {bound} times",
+                    site=self._site,
+                )
+            )
         if self._rounds > bound * context.facts.margin:
             escape(f"This loop runs more than {bound} times", site=self._site)
 

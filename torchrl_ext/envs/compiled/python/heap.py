@@ -36,7 +36,7 @@ LIBRARIES = frozenset(
 )
 IMMUTABLE = (
     *(type(None), type(...), bool, int, float, complex, str, bytes, range, frozenset, enum.Enum),
-    *(np.generic, np.dtype, np.iinfo, np.finfo, type),
+    *(np.generic, np.dtype, np.iinfo, np.finfo, type, types.UnionType),
     *(datetime.date, datetime.time, datetime.timedelta),
 )
 

@@ -212,10 +212,12 @@ class Array:
     def of(cls, node: Node, dtype: Any, shape: tuple[int, ...], like: Any = None) -> Array:
         """A new array. Its strides are in the order of those of `like`, or else in C's."""
         positions = np.arange(np.prod(shape, dtype=int)).reshape(shape)
+        node = build.spread(node, positions.size)
         if like is not None and not like.flags.c_contiguous:
-            ordered, positions = positions, np.empty_like(like, np.int64)
-            positions[...] = ordered
-        return cls(Buffer(build.spread(node, positions.size), np.dtype(dtype)), positions)
+            positions = np.empty_like(like, np.int64)
+            positions.ravel("K")[:] = np.arange(positions.size)
+            node = build.take(node, build.constant(positions.ravel().argsort()))
+        return cls(Buffer(node, np.dtype(dtype)), positions)
 
     @classmethod
     def constant(cls, values: np.ndarray) -> Array:

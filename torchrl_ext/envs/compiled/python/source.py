@@ -37,7 +37,9 @@ def source_of(function: types.FunctionType) -> Source:
 def _find(code: types.CodeType, text: str) -> Source | None:
     definitions, codes = _parse(text)
     is_rewritten = "@py_builtins" in code.co_names  # By pytest, which changes assertions.
-    twins = (x for x in codes if (x.co_name, x.co_firstlineno) == (code.co_name, code.co_firstlineno))
+    twins = (
+        x for x in codes if (x.co_name, x.co_firstlineno) == (code.co_name, code.co_firstlineno)
+    )
     if not (is_rewritten or any(_essence(twin) == _essence(code) for twin in twins)):
         return None
     found = definitions.get((code.co_name, code.co_firstlineno), [])

@@ -84,14 +84,23 @@ def copied(array: Array, order: Any = "K") -> Array:
 
 
 @rule(np.array)
-def _array(object: Any, dtype: Any = None, *, copy: Any = True, order: Any = "K", ndmin: Any = 0) -> Any:
+def _array(
+    object: Any, dtype: Any = None, *, copy: Any = True, order: Any = "K", ndmin: Any = 0
+) -> Any:
     def one(made: Any) -> Any:
         if not isinstance(made, Array):
             return made
         made = copied(made, order) if copy else made
-        return Array(made.buffer, made.positions[(None,) * (ndmin - len(made.shape))], made.offset) if ndmin > len(made.shape) else made
+        return (
+            Array(made.buffer, made.positions[(None,) * (ndmin - len(made.shape))], made.offset)
+            if ndmin > len(made.shape)
+            else made
+        )
 
-    return flow.each(lambda kind: flow.each(one, as_array(casts.by_value(object) if copy else object, kind)), dtype)
+    return flow.each(
+        lambda kind: flow.each(one, as_array(casts.by_value(object) if copy else object, kind)),
+        dtype,
+    )
 
 
 @rule(np.asarray, np.asanyarray)
@@ -140,11 +149,15 @@ def _full(shape: Any, fill_value: Any, dtype: Any = None) -> Any:
 @rule(np.full_like)
 def _full_like(a: Any, fill_value: Any, dtype: Any = None) -> Any:
     def one(array: Array) -> Any:
-        made = Array.constant(np.zeros_like(array.positions, casts.checked_dtype(dtype or array.dtype)))
+        made = Array.constant(
+            np.zeros_like(array.positions, casts.checked_dtype(dtype or array.dtype))
+        )
         indexing.set_item(made, ..., fill_value)
         return made
 
-    return on_arrays(one, partial(on_constants, np.full_like, a, fill_value, dtype), casts.by_value(a))
+    return on_arrays(
+        one, partial(on_constants, np.full_like, a, fill_value, dtype), casts.by_value(a)
+    )
 
 
 rule(np.zeros_like, np.empty_like)(lambda a, dtype=None: _full_like(a, 0, dtype))
@@ -180,7 +193,9 @@ def _moved(name: str, function: Any, a: Any, *args: Any, **kwargs: Any) -> Any:
             if name in ("reshape", "ravel") and found.shape != array.shape:
                 _need_order(array.buffer)
             return array if found is array.positions else Array(array.buffer, found, array.offset)
-        return Array.of(Array(array.buffer, found, array.offset).read(), array.dtype, found.shape, found)
+        return Array.of(
+            Array(array.buffer, found, array.offset).read(), array.dtype, found.shape, found
+        )
 
     real = partial(on_constants, function, a, *args, **kwargs)
     return on_arrays(lambda array: _with_options(args, kwargs, partial(one, array)), real, a)
@@ -197,7 +212,9 @@ attribute(np.ndarray, "real")(lambda array: array)
 for _name in ("dtype", "shape", "ndim", "size", "itemsize", "nbytes"):
     attribute(np.ndarray, _name)(lambda a, name=_name: getattr(casts.example(a), name))
 for _function in (np.shape, np.ndim, np.size):
-    rule(_function)(lambda a, *axis, f=_function: pure(partial(casts.probe, f))(casts.operand(a), *axis))
+    rule(_function)(
+        lambda a, *axis, f=_function: pure(partial(casts.probe, f))(casts.operand(a), *axis)
+    )
 for _function in (np.isscalar, np.result_type, np.can_cast, np.iscomplexobj):
     rule(_function)(pure(partial(casts.probe, _function)))
 

@@ -145,7 +145,10 @@ def _of_instance(owner: Instance, name: str) -> Any:
     classes = owner.type.__mro__
     if name == "__class__":
         return owner.type
-    if name == "__dict__" or _member(classes, "__getattribute__")[0] not in (object, types.SimpleNamespace):
+    if name == "__dict__" or _member(classes, "__getattribute__")[0] not in (
+        object,
+        types.SimpleNamespace,
+    ):
         refuse("There is no rule for __dict__ and __getattribute__. Name each attribute.")
     cls, member = _member(classes, name)
     if isinstance(member, property):

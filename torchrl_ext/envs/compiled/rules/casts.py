@@ -177,7 +177,9 @@ def pure(function: Callable[..., Any]) -> Callable[..., Any]:
         def one(*values: Any) -> Any:
             if (opaque := next((x for x in values if isinstance(x, Opaque)), None)) is not None:
                 return opaque
-            return function(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
+            return function(
+                *values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True))
+            )
 
         return flow.each(one, *map(by_value, (*args, *kwargs.values())))
 
@@ -250,7 +252,9 @@ def _all_nested(items: tuple[Any, ...], done: tuple[Any, ...], then: Callable[[A
             return simple
         if not _has_one_shape(simple):
             rest = items[i + 1 :]
-            return flow.each(lambda x, rest=rest: _all_nested((x, *rest), (*finished,), then), simple)  # type: ignore[misc]
+            return flow.each(
+                lambda x, rest=rest: _all_nested((x, *rest), (*finished,), then), simple
+            )  # type: ignore[misc]
         finished.append(simple)
     return then(tuple(finished))
 

@@ -22,7 +22,13 @@ from torchrl_ext.envs.compiled.python.values import Opaque, Union
 PURE_MODULES = ("numpy", "math", "cmath", "statistics", "scipy.special", "scipy.linalg", "pandas")
 PURE_BUILTINS = (str, repr, format, chr, ord, bin, hex, bytes, complex, frozenset)
 # They draw, use files, read the clock or change their arguments or a setting.
-IMPURE_MODULES = ("numpy.random", "numpy.testing", "numpy.lib._npyio", "pandas.io", "pandas._config")
+IMPURE_MODULES = (
+    "numpy.random",
+    "numpy.testing",
+    "numpy.lib._npyio",
+    "pandas.io",
+    "pandas._config",
+)
 IMPURE = (
     *("copyto", "put", "putmask", "place", "fill", "load", "save", "fromfile", "genfromtxt"),
     *("memmap", "set", "sample", "now", "today", "insert", "pop", "update", "plot", "resize"),

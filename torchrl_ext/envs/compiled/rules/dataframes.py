@@ -63,7 +63,9 @@ def _cell(column: Any, position: Any, kind: type | None = None) -> Any:
         return value if kind is None else call(kind, value)
     codes, distinct = column.factorize(use_na_sentinel=False)
     if len(distinct) > MAX_TEXTS:
-        return Opaque(reason(f"The column {column.name!r} holds no numbers. Convert it in __init__."))
+        return Opaque(
+            reason(f"The column {column.name!r} holds no numbers. Convert it in __init__.")
+        )
     return pick(build.take(build.constant(codes), node_of(position)), list(distinct))
 
 
@@ -89,12 +91,16 @@ def _locate(indexer: Indexer, key: Any) -> Any:
     except Varies:
         rows, *columns = key if isinstance(key, tuple) else (key,)
     if columns:
-        table = flow.really(operator.getitem, getattr(table, name), (slice(None), *map(_constant, columns)))
+        table = flow.really(
+            operator.getitem, getattr(table, name), (slice(None), *map(_constant, columns))
+        )
     if not isinstance(rows, slice):
         position = _position(table, rows) if indexer.by_label else call(operator.index, rows)
         if indexer.by_label:
             flow.throw_if(build.outside(node_of(position), 0, len(table) - 1), KeyError)
-        return _rows(table, number(checked_index(node_of(position), build.constant(len(table))), int), None)
+        return _rows(
+            table, number(checked_index(node_of(position), build.constant(len(table))), int), None
+        )
     if indexer.by_label:  # Its end counts, and labels before the first are no negative indices.
         start, stop = (x if x is None else _position(table, x) for x in (rows.start, rows.stop))
         stop = stop if stop is None else call(operator.add, stop, 1)
@@ -116,7 +122,9 @@ def _window(table: Any, rows: slice, offset: Any, length: int) -> Any:
 
 def _locate_within(rows: Rows, by_label: bool, key: Any) -> Any:
     if rows.count is None:
-        return _of_row(rows, key if by_label else rows.first.index[_constant(key)], is_real=not by_label)
+        return _of_row(
+            rows, key if by_label else rows.first.index[_constant(key)], is_real=not by_label
+        )
     if by_label or isinstance(key, tuple):
         refuse("Take these rows of the whole table, or index .to_numpy() of this part.")
     if isinstance(key, slice):
@@ -155,9 +163,13 @@ def _values(rows: Rows, dtype: Any = None) -> Any:
         if not is_numeric(values):
             return Opaque(reason("These columns are not all numbers. Choose some that are."))
     whole = Array.constant(values)
-    shift = build.apply("multiply", node_of(rows.start), build.constant(whole.positions.strides[0] // 8))
+    shift = build.apply(
+        "multiply", node_of(rows.start), build.constant(whole.positions.strides[0] // 8)
+    )
     whole.buffer.frozen = reason("This may be a view of the DataFrame. Add .copy().")
-    return Array(whole.buffer, whole.positions[0 if rows.count is None else slice(rows.count)], shift)
+    return Array(
+        whole.buffer, whole.positions[0 if rows.count is None else slice(rows.count)], shift
+    )
 
 
 attribute(Rows, "values")(_values)
@@ -167,9 +179,13 @@ for _name in ("shape", "size", "empty", "columns", "dtype", "ndim"):
     attribute(Rows, _name)(lambda rows, name=_name: flow.really(getattr, rows.first, name))
 method(Rows, "__len__")(lambda rows: len(rows.first))
 method(Rows, "copy")(lambda rows: rows)
-method(Rows, "astype")(lambda rows, dtype: Rows(flow.really(rows.table.astype, dtype), rows.start, rows.count))
+method(Rows, "astype")(
+    lambda rows, dtype: Rows(flow.really(rows.table.astype, dtype), rows.start, rows.count)
+)
 method(Rows, "tolist", "to_list")(lambda rows: call(call(getattr, _values(rows), "tolist")))
-method(Rows, "__iter__")(lambda rows: tuple(rows.first) if rows.first.ndim == 2 else call(call(getattr, rows, "tolist")))
+method(Rows, "__iter__")(
+    lambda rows: tuple(rows.first) if rows.first.ndim == 2 else call(call(getattr, rows, "tolist"))
+)
 
 
 @method(Rows, "__contains__")
@@ -187,7 +203,9 @@ def _get(rows: Rows, key: Any, default: Any = None) -> Any:
 @method(Rows, "drop")
 def _drop(rows: Rows, *labels: Any, **options: Any) -> Rows:
     real = {name: _constant(value) for name, value in options.items()}
-    if real.get("inplace") or (rows.count is not None and "columns" not in real and not real.get("axis")):
+    if real.get("inplace") or (
+        rows.count is not None and "columns" not in real and not real.get("axis")
+    ):
         refuse("Only columns can be dropped here, and not in place.")
     left = flow.really(rows.first.drop, *map(_constant, labels), **real)
     return _get_item(rows, fresh(list(left.keys())))

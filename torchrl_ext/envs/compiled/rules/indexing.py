@@ -53,7 +53,10 @@ class Distinct(Array):
 
 def window(part: slice, length: Any, label: Any = None) -> Any:
     """A slice with constant ends, or `Window`s, one for each count of elements that it may have."""
-    ends = [x if x is None else call(operator.index, known(x)) for x in (part.start, part.stop, part.step)]
+    ends = [
+        x if x is None else call(operator.index, known(x))
+        for x in (part.start, part.stop, part.step)
+    ]
     if not any(isinstance(end, Number) for end in (*ends, length)):
         return slice(*ends)
     step = 1 if ends[2] is None else ends[2]
@@ -70,7 +73,9 @@ def window(part: slice, length: Any, label: Any = None) -> Any:
 
     start, stop = end(ends[0], constant(0)), end(ends[1], size)
     span = apply("maximum", apply("subtract", stop, start), constant(0))
-    count = number(apply("floor_divide", apply("add", span, constant(step - 1)), constant(step)), int)
+    count = number(
+        apply("floor_divide", apply("add", span, constant(step - 1)), constant(step)), int
+    )
     usual = None if None in ends[:2] else difference(node_of(ends[1]), node_of(ends[0]))
     if isinstance(count, Number) and usual is None and size.high <= SHORT_AXIS:
         count = flow.as_constants(count)
@@ -127,7 +132,9 @@ def _simplified(part: Any) -> Any:
     options = [each for _, each in alternatives(casts.by_value(part))]
     if all(is_number(each) and np.dtype(number_type(each)).kind in "iu" for each in options):
         return call(operator.index, part)
-    return flow.each(lambda x: _index_array(x) if casts.is_sequence(x) else known(x), casts.by_value(part))
+    return flow.each(
+        lambda x: _index_array(x) if casts.is_sequence(x) else known(x), casts.by_value(part)
+    )
 
 
 def _index_array(items: Any) -> Any:
@@ -167,7 +174,9 @@ def _with_parts(shape: tuple[int, ...], key: Any, then: Callable[[list[Any]], An
         if isinstance(part, Array) and part.dtype == BOOL:
             if part.shape != shape[axis:after] or not part.shape:
                 flow.throw(IndexError, "a mask has the wrong shape")
-            return flow.each(lambda xs: go_on(*(Distinct(x.buffer, x.positions) for x in xs)), nonzero(part))
+            return flow.each(
+                lambda xs: go_on(*(Distinct(x.buffer, x.positions) for x in xs)), nonzero(part)
+            )
         return go_on(*[slice(None)] * spare, ...) if part is ... else go_on(part)
 
     def with_key(one: Any) -> Any:
@@ -213,7 +222,9 @@ def _locate(positions: np.ndarray, offset: Node | None, parts: list[Any]) -> _Fo
     for at, axis, index in varying:
         numbers = checked_index(index.read(), constant(positions.shape[axis]))
         shape = [*positions.shape[:axis], index.size, *positions.shape[axis + 1 :]]
-        which = np.broadcast_to(np.arange(index.size).reshape(-1, *[1] * (len(shape) - axis - 1)), shape)
+        which = np.broadcast_to(
+            np.arange(index.size).reshape(-1, *[1] * (len(shape) - axis - 1)), shape
+        )
         own = (*key[:at], np.arange(index.size).reshape(index.shape), *key[at + 1 :])
         offset = _shifted(offset, build.take(numbers, constant(which[own])), positions, axis)
     arrays = [part for part in parts if isinstance(part, Array)]
@@ -262,7 +273,9 @@ def _of_text_array(array: np.ndarray, key: Any) -> Any:
             return pick(node_of(position), list(map(fresh, array.flat)))
         if position.shape != array.shape[1:] or isinstance(key, tuple):
             refuse("Only one item or one row of an array of text can be looked up. Use numbers.")
-        return pick(checked_index(node_of(call(operator.index, key)), constant(len(array))), list(array))
+        return pick(
+            checked_index(node_of(call(operator.index, key)), constant(len(array))), list(array)
+        )
 
     return flow.each(one, get_item(Array.constant(np.arange(array.size).reshape(array.shape)), key))
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -76,7 +75,9 @@ def _find_in_grid(rows: np.ndarray, parts: list[Node]) -> tuple[Node, Node]:
     for part, low, high in zip(parts, lows.tolist(), highs.tolist(), strict=True):
         is_inside = build.both(is_inside, build.negate(build.outside(part, low, high)))
         own = build.apply("subtract", build.clamp(part, low, high), build.constant(low))
-        place = build.apply("add", build.apply("multiply", place, build.constant(high - low + 1)), own)
+        place = build.apply(
+            "add", build.apply("multiply", place, build.constant(high - low + 1)), own
+        )
     if np.array_equal(grid.ravel(), np.arange(len(rows))):
         return place, is_inside
     is_there = build.take(build.constant(grid >= 0, BOOL), place)
@@ -145,7 +146,9 @@ def _set_item(table: Dict, key: Any, value: Any) -> None:
         position, is_there = _find(keys, key)
         text = "A key that varies is added to a dict. Give the dict all its keys, or use an array"
         flow.escape_if(build.negate(is_there), text)
-        flow.each(lambda i: table.set(keys[i], value), pick(position, list(map(_Index, range(len(keys))))))
+        flow.each(
+            lambda i: table.set(keys[i], value), pick(position, list(map(_Index, range(len(keys)))))
+        )
 
     _for_key(key, one)
 

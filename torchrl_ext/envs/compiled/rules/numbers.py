@@ -137,7 +137,9 @@ def _math(name: str, *nodes: Node) -> Any:
         flow.throw_if(is_outside, ValueError, "math domain error")
         return number(apply(name, x), float)
     if name in ("arcsin", "arccos"):
-        flow.throw_if(apply("less", _float(1), apply("absolute", x)), ValueError, "math domain error")
+        flow.throw_if(
+            apply("less", _float(1), apply("absolute", x)), ValueError, "math domain error"
+        )
     result = ufuncs.compute(name, [x, *others])
     return number(result if name in ALWAYS_FINITE else _finite(result), float)
 
@@ -223,7 +225,9 @@ def item(value: Any) -> Any:
 
 
 method(NUMPY_NUMBERS, "copy", "squeeze")(lambda value: value)
-method((float, np.float32), "is_integer")(lambda value: call(operator.eq, call(operator.mod, value, 1), 0))
+method((float, np.float32), "is_integer")(
+    lambda value: call(operator.eq, call(operator.mod, value, 1), 0)
+)
 attribute(tuple(NUMBERS), "real")(lambda value: value)
 for _name in ("dtype", "shape", "ndim", "size"):
     attribute(NUMPY_NUMBERS, _name)(lambda value, name=_name: getattr(casts.example(value), name))

@@ -42,7 +42,9 @@ def _name(function: Any) -> str:
 
 def _special(value: Any, name: str) -> Any:
     """A method such as `__add__`: a rule, or the code of a class."""
-    if isinstance(value, Instance | tuple) and has_source(own := getattr(type_of(value), name, None)):
+    if isinstance(value, Instance | tuple) and has_source(
+        own := getattr(type_of(value), name, None)
+    ):
         return partial(call, own)
     return None if isinstance(value, Instance) else find(METHODS, value, name)
 
@@ -98,7 +100,8 @@ def _without_method(function: Any, *values: Any) -> Any:
     if function is operator.ne and not isinstance(first, Array) and not isinstance(last, Array):
         return call(operator.not_, call(operator.eq, first, last))
     is_ours = all(
-        isinstance(x, (*IMMUTABLE, Number, Array, Mutable, tuple)) and not is_pandas(x) for x in values
+        isinstance(x, (*IMMUTABLE, Number, Array, Mutable, tuple)) and not is_pandas(x)
+        for x in values
     )
     if is_ours and any(isinstance(x, Number | Array) for x in values):
         if not any(isinstance(x, Mutable | tuple) for x in values):  # Such as with None or text.
@@ -193,8 +196,12 @@ def _by_method(name: str, value: Any, *args: Any) -> Any:
             return each if name in ("__getitem__", "__len__", "__contains__") else known(each)
         if (special := _special(each, name)) is not None:
             return special(each, *args)
-        if name in ("__setitem__", "__delitem__") and not isinstance(each, (*IMMUTABLE, Number, tuple)):
-            refuse(f"This writes into a {type_of(each).__name__}. Use a list or an array of numbers.")
+        if name in ("__setitem__", "__delitem__") and not isinstance(
+            each, (*IMMUTABLE, Number, tuple)
+        ):
+            refuse(
+                f"This writes into a {type_of(each).__name__}. Use a list or an array of numbers."
+            )
         if isinstance(each, Number | Instance):
             flow.throw(TypeError, f"a {each.type.__name__} has no {name}")
         function = len if name == "__len__" else getattr(operator, name)
@@ -225,7 +232,7 @@ def same(a: Any, b: Any) -> Any:
     """As containers compare their items: an object equals itself without being asked."""
 
     def one(x: Any, y: Any) -> Any:
-        return x is y and not is_number(x) or number(truth(call(operator.eq, x, y)), bool)
+        return (x is y and not is_number(x)) or number(truth(call(operator.eq, x, y)), bool)
 
     return flow.each(one, a, b)
 

@@ -55,10 +55,15 @@ def _rows(array: Array, axis: Any) -> tuple[Node, int]:
     return Array(array.buffer, moved, array.offset).read(), length
 
 
-def _reduce(name: str, array: Array, axis: Any = None, *, keepdims: Any = False, **dtype: Any) -> Any:
+def _reduce(
+    name: str, array: Array, axis: Any = None, *, keepdims: Any = False, **dtype: Any
+) -> Any:
     if dtype.keys() - {"dtype"}:
         raise TypeError
-    model, op = casts.probe(getattr(np, name), array, axis=axis, keepdims=keepdims, **dtype), REDUCTIONS[name]
+    model, op = (
+        casts.probe(getattr(np, name), array, axis=axis, keepdims=keepdims, **dtype),
+        REDUCTIONS[name],
+    )
     rows, length = _rows(array, axis)
     if op == "argmin":
         mirror = {"b": "logical_not", "f": "negative"}.get(rows.dtype.kind, "invert")
@@ -123,7 +128,9 @@ _register("cumsum", partial(_accumulate, "add", np.cumsum))
 _register("cumprod", partial(_accumulate, "multiply", np.cumprod))
 _register("argsort", _argsort)
 _register("sort", _sort, is_method=False)
-method(np.ndarray, "sort")(lambda a, axis=-1: call(operator.setitem, a, ..., call(np.sort, a, axis)))
+method(np.ndarray, "sort")(
+    lambda a, axis=-1: call(operator.setitem, a, ..., call(np.sort, a, axis))
+)
 
 
 def _multiply_matrices(function: Any, a: Array, b: Array) -> Any:

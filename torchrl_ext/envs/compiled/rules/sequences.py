@@ -13,7 +13,13 @@ from torchrl_ext.envs.compiled.python import flow
 from torchrl_ext.envs.compiled.python.context import now, reason, refuse
 from torchrl_ext.envs.compiled.python.dispatch import call, method, rule, type_of
 from torchrl_ext.envs.compiled.python.heap import Varies, fresh, known, real_of
-from torchrl_ext.envs.compiled.python.loops import collect, iterate, truth, where_present, with_items
+from torchrl_ext.envs.compiled.python.loops import (
+    collect,
+    iterate,
+    truth,
+    where_present,
+    with_items,
+)
 from torchrl_ext.envs.compiled.python.objects import Array, Iterator, List, Range
 from torchrl_ext.envs.compiled.python.values import (
     Number,
@@ -47,7 +53,9 @@ method(range, "__len__")(lambda span: span.count if isinstance(span, Range) else
 def _index(key: Any) -> Any:
     if is_number(key) or isinstance(key, Array | int | flow.Union):
         return call(operator.index, key)
-    return known(key) if isinstance(key, Opaque) else flow.throw(TypeError, "an index is no integer")
+    return (
+        known(key) if isinstance(key, Opaque) else flow.throw(TypeError, "an index is no integer")
+    )
 
 
 def _position(items: List, key: Any) -> Any:
@@ -142,7 +150,9 @@ def _edit(items: List, part: slice, change: Any) -> None:
         items.replace(edited)
 
     logs.need_whole(items)
-    with_items(items, lambda old: with_constants((part.start, part.stop, part.step), partial(one, old)))
+    with_items(
+        items, lambda old: with_constants((part.start, part.stop, part.step), partial(one, old))
+    )
 
 
 @method(ORDERED, "append")
@@ -256,7 +266,9 @@ def _repeat(items: Any, times: Any) -> Any:
     return result
 
 
-method(list, "__imul__")(lambda items, times: with_items(_repeat(items, times), items.replace) or items)
+method(list, "__imul__")(
+    lambda items, times: with_items(_repeat(items, times), items.replace) or items
+)
 
 
 def _compare(function: Any, a: Any, b: Any) -> Any:
@@ -268,7 +280,9 @@ def _compare(function: Any, a: Any, b: Any) -> Any:
         return call(written.ordered, function, a, b)
     if isinstance(a, tuple):
         pairs = zip(a, b, strict=False)
-        return len(a) == len(b) and number(build.all_of(truth(call(written.same, *x)) for x in pairs), bool)
+        return len(a) == len(b) and number(
+            build.all_of(truth(call(written.same, *x)) for x in pairs), bool
+        )
     return call(written.equal_items, a, b)
 
 
@@ -334,7 +348,11 @@ def _get_of_range(span: Any, key: Any) -> Any:
         return _get_item(collect(span), key)
     if isinstance(span, range) and type(key) is int:
         return flow.really(operator.getitem, span, key)
-    index = number(checked_index(node_of(_index(key)), node_of(call(len, span))), int) if type(key) is not int or key < 0 else _within(span, key)
+    index = (
+        number(checked_index(node_of(_index(key)), node_of(call(len, span))), int)
+        if type(key) is not int or key < 0
+        else _within(span, key)
+    )
     return add(span.start, call(operator.mul, index, span.step))
 
 
@@ -428,7 +446,11 @@ def _iterate_set(items: List) -> Any:
     try:
         return tuple(map(fresh, real_of(items)))
     except Varies:
-        refuse(reason("The order of a set that changes is unknown. Loop over sorted(...) of it, or use a list."))
+        refuse(
+            reason(
+                "The order of a set that changes is unknown. Loop over sorted(...) of it, or use a list."
+            )
+        )
 
 
 def unordered(iterable: Any) -> Any:

@@ -58,7 +58,9 @@ def pick(index: Node, items: Any) -> Any:
     kinds = {number_type(item) if is_number(item) else None for item in items}
     if len(kinds) == 1 and None not in kinds and len(items) > 2:
         (kind,) = kinds
-        return number(build.take(build.concat(list(map(node_of, items)), storage(kind)), index), kind)
+        return number(
+            build.take(build.concat(list(map(node_of, items)), storage(kind)), index), kind
+        )
     first = items[0]
     if isinstance(first, tuple) and all(family(item) == family(first) for item in items):
         return like(first, (pick(index, column) for column in zip(*items, strict=True)))
@@ -72,7 +74,9 @@ def pick(index: Node, items: Any) -> Any:
         if merges and len(groups) > 1:
             group[0] = pick(_index_within(index, members, len(items)), group)
         elif merges:
-            group[0] = union(zip((c for c, _ in _conditions(index, [[0], [1]], 2)), group, strict=True))
+            group[0] = union(
+                zip((c for c, _ in _conditions(index, [[0], [1]], 2)), group, strict=True)
+            )
         options.append((condition, group[0]))
     return flow.narrow(union(options))
 
@@ -131,7 +135,12 @@ def _column(index: Node, reals: list[Any], why: Any, depth: int) -> Any:
     for i, real in enumerate(reals):
         groups.setdefault(_form(real), []).append(i)
     return union(
-        (condition, _alike(_index_within(index, members, len(reals)), [reals[i] for i in members], why, depth))
+        (
+            condition,
+            _alike(
+                _index_within(index, members, len(reals)), [reals[i] for i in members], why, depth
+            ),
+        )
         for condition, members in _conditions(index, list(groups.values()), len(reals))
     )
 

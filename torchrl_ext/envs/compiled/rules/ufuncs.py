@@ -65,7 +65,9 @@ def _skipping_nan(op: str, a: Node, b: Node) -> Node:
 
 
 def _expit(x: Node) -> Node:
-    return apply("divide", _like(1, x), apply("add", _like(1, x), apply("exp", apply("negative", x))))
+    return apply(
+        "divide", _like(1, x), apply("add", _like(1, x), apply("exp", apply("negative", x)))
+    )
 
 
 def power(base: Node, exponent: Node) -> Node:
@@ -104,12 +106,18 @@ DERIVED: dict[str, Callable[..., Node]] = {
     "fmax": partial(_skipping_nan, "maximum"),
     "expit": _expit,
     "gammaln": partial(apply, "lgamma"),
-    **dict.fromkeys(("deg2rad", "radians"), lambda x: apply("multiply", x, _like(math.pi / 180, x))),
-    **dict.fromkeys(("rad2deg", "degrees"), lambda x: apply("multiply", x, _like(180 / math.pi, x))),
+    **dict.fromkeys(
+        ("deg2rad", "radians"), lambda x: apply("multiply", x, _like(math.pi / 180, x))
+    ),
+    **dict.fromkeys(
+        ("rad2deg", "degrees"), lambda x: apply("multiply", x, _like(180 / math.pi, x))
+    ),
 }
 ON_FLAGS: dict[str, Callable[..., Node]] = {
     **dict.fromkeys(("logical_or", "add", "maximum", "bitwise_or"), partial(apply, "logical_or")),
-    **dict.fromkeys(("logical_and", "multiply", "minimum", "bitwise_and"), partial(apply, "logical_and")),
+    **dict.fromkeys(
+        ("logical_and", "multiply", "minimum", "bitwise_and"), partial(apply, "logical_and")
+    ),
     **dict.fromkeys(("logical_xor", "bitwise_xor", "not_equal"), _differ),
     **dict.fromkeys(("logical_not", "invert"), _not),
     "equal": lambda a, b: _not(_differ(a, b)),
@@ -131,7 +139,9 @@ def compute(name: str, nodes: list[Node]) -> Node:
 def elementwise(ufunc: np.ufunc, *values: Any, through: Any = None) -> Any:
     """Of numbers and arrays. `through` is the operator that calls the ufunc, if one does."""
     name, model = ufunc.__name__, casts.probe(through or ufunc, *values)
-    kinds = [number_type(x) if number_type(x) in (int, float) else casts.dtype_of(x) for x in values]
+    kinds = [
+        number_type(x) if number_type(x) in (int, float) else casts.dtype_of(x) for x in values
+    ]
     is_whole = all(np.dtype(kind).kind in "iu" for kind in kinds)
     if name.startswith("logical") or (name in RELATIONS and is_whole):
         nodes = list(map(casts.elements, values))
@@ -198,7 +208,9 @@ FAMILIES.append(lambda f: partial(_call_ufunc, f) if isinstance(f, np.ufunc) els
 
 def _aligned(values: Any, model: Any) -> list[Node]:
     return [
-        casts.broadcast(build.cast(casts.elements(x), storage(model.dtype)), casts.shape_of(x), model.shape)
+        casts.broadcast(
+            build.cast(casts.elements(x), storage(model.dtype)), casts.shape_of(x), model.shape
+        )
         for x in values
     ]
 

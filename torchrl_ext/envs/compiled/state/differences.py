@@ -91,7 +91,9 @@ class Differences:
             return _layout(a) == _layout(b)
         if type(a) in DICTS:
             return all(isinstance(key, (*IMMUTABLE, tuple)) for key in b)
-        return getattr(a, "maxlen", None) == getattr(b, "maxlen", None) if type(a) in LISTS else True
+        return (
+            getattr(a, "maxlen", None) == getattr(b, "maxlen", None) if type(a) in LISTS else True
+        )
 
     def _look_inside(self, a: Any, b: Any) -> bool:
         if is_numeric(a):

@@ -17,7 +17,15 @@ from torchrl_ext.envs.compiled.graph import build
 from torchrl_ext.envs.compiled.graph.nodes import Node
 from torchrl_ext.envs.compiled.python import flow
 from torchrl_ext.envs.compiled.python.context import now, reason, refuse
-from torchrl_ext.envs.compiled.python.heap import DICTS, IMMUTABLE, LISTS, is_numeric, is_plain_class, lift, memory_of
+from torchrl_ext.envs.compiled.python.heap import (
+    DICTS,
+    IMMUTABLE,
+    LISTS,
+    is_numeric,
+    is_plain_class,
+    lift,
+    memory_of,
+)
 from torchrl_ext.envs.compiled.python.objects import Array
 from torchrl_ext.envs.compiled.python.values import Number, node_of
 from torchrl_ext.envs.compiled.rules.casts import limits
@@ -103,7 +111,9 @@ def is_same(fixed: Any, real: Any) -> bool:
     if isinstance(fixed, types.MethodType):
         return fixed == real
     kind = type(fixed)
-    has_identity = kind in (*LISTS, *DICTS) or (is_plain_class(kind) and not isinstance(fixed, IMMUTABLE))
+    has_identity = kind in (*LISTS, *DICTS) or (
+        is_plain_class(kind) and not isinstance(fixed, IMMUTABLE)
+    )
     return not has_identity and are_equal(fixed, real)
 
 
@@ -254,7 +264,9 @@ def real_view(array: Array) -> np.ndarray | None:
         start = positions.flat[0] + (0 if array.offset is None else array.offset.detail[0])
         strides = [step // positions.itemsize * base.itemsize for step in positions.strides]
         flat = base.ravel("K")[start:]
-        view = np.ndarray(array.shape, base.dtype, base.ravel("K"), flat.ctypes.data - base.ctypes.data, strides)
+        view = np.ndarray(
+            array.shape, base.dtype, base.ravel("K"), flat.ctypes.data - base.ctypes.data, strides
+        )
         view.flags.writeable = base.flags.writeable and positions.flags.writeable
         return view
     if now().world.is_state(base):

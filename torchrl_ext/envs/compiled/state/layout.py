@@ -86,7 +86,9 @@ class Layout:
         for place, value in sorted(values, key=lambda pair: pair[0].path):
             if place.path not in self._slots:
                 storer.grow()
-                self._slots = dict(sorted([*self._slots.items(), (place.path, (place, Slot(place.path)))]))
+                self._slots = dict(
+                    sorted([*self._slots.items(), (place.path, (place, Slot(place.path)))])
+                )
             storer.varies = place.path in varied
             self._slots[place.path][1].store(value, TRUE, storer)
         if storer.has_grown:
@@ -113,7 +115,9 @@ class Layout:
 
     def name_of(self, key: Key, column: int) -> str:
         spans = self.spans.items()
-        return next(readable(n) for n, x in spans if x.key == key and 0 <= column - x.start < x.size)
+        return next(
+            readable(n) for n, x in spans if x.key == key and 0 <= column - x.start < x.size
+        )
 
     def _arrange(self) -> None:
         widths, self.spans = {FLOATS: 0, INTEGERS: 1}, {COUNTER: Span(INTEGERS, 0, 1, None)}
@@ -175,7 +179,7 @@ def as_value(real: Any, path: str, memo: dict[int, Any]) -> Any:
         if kind in DICTS:
             made.default = lift(getattr(real, "default_factory", None))
     else:
-        return world.stand_ins.of(real) and lift(real) or _unknown(path)
+        return (world.stand_ins.of(real) and lift(real)) or _unknown(path)
     return made
 
 

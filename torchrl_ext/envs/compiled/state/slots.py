@@ -74,7 +74,9 @@ class Slot:
             yield from form.columns()
 
     def describe(self) -> Any:
-        return [(name, [slot.describe() for slot in form.inner()]) for name, form in self.forms.items()]
+        return [
+            (name, [slot.describe() for slot in form.inner()]) for name, form in self.forms.items()
+        ]
 
     def load(self, loader: Loader) -> Any:
         if self.opaque is not None:
@@ -130,7 +132,9 @@ class Slot:
             for earlier, target, _ in storer.seen[id(value)]:
                 if flow.possible(again := build.both(condition, earlier)):
                     name = f"is {target.translate(_BRACKETS)}"
-                    self._into(name, lambda path, to=target: Reference(path, to), value, again, storer)  # type: ignore[misc]
+                    self._into(
+                        name, lambda path, to=target: Reference(path, to), value, again, storer
+                    )  # type: ignore[misc]
                     condition = build.both(condition, build.negate(earlier))
             if not flow.possible(condition):
                 return
@@ -254,7 +258,9 @@ class TableForm(Form):
         for key in value.cells:
             if key not in self.slots:
                 storer.grow()
-                self.slots[key] = Slot(self.path + (f"[{key!r}]" if self.is_dict else f".{key}"), self.depth)
+                self.slots[key] = Slot(
+                    self.path + (f"[{key!r}]" if self.is_dict else f".{key}"), self.depth
+                )
                 if not self._is_new:  # The values that have been stored lack it.
                     self.slots[key].store(MISSING, condition, storer)
         self._is_new = False
@@ -268,7 +274,9 @@ class TableForm(Form):
             slot.store(value.peek(key), condition, storer)
 
     def read(self, row: Row) -> Any:
-        row.objects[self.path] = made = self.kind() if self.is_dict else self.kind.__new__(self.kind)
+        row.objects[self.path] = made = (
+            self.kind() if self.is_dict else self.kind.__new__(self.kind)
+        )
         if self.kind is collections.defaultdict:
             made.default_factory = self.default.read(row)
         for key, slot in self.slots.items():
@@ -323,7 +331,11 @@ class ListForm(Form):
         items.items = [slot.load(loader) for slot in self.slots]
         tests = exclusive(loader.node(self.path), self.lengths) if len(self.lengths) > 1 else [TRUE]
         items.length = union(zip(tests, self.lengths, strict=True))
-        items.forgotten, items.path, items.frozen = self.forgotten.load(loader), self.log, self.frozen
+        items.forgotten, items.path, items.frozen = (
+            self.forgotten.load(loader),
+            self.log,
+            self.frozen,
+        )
         return items
 
     def store(self, value: List, condition: Node, storer: Storer) -> None:
@@ -331,12 +343,17 @@ class ListForm(Form):
         if value.forgotten != 0 and value.path != self.log:
             storer.grow()
             self.log = value.path
-        lengths = [(c, n) for c, n in value.all_lengths() if flow.possible(build.both(condition, c))]
+        lengths = [
+            (c, n) for c, n in value.all_lengths() if flow.possible(build.both(condition, c))
+        ]
         if not lengths:
             return
         items, forgotten, tail = value.items, value.forgotten, now().facts.tails.get(self.log)
         if tail is not None:
-            items = [union((c, items[max(n - tail, 0) + i]) for c, n in lengths if n > i) for i in range(min(tail, lengths[-1][1]))]
+            items = [
+                union((c, items[max(n - tail, 0) + i]) for c, n in lengths if n > i)
+                for i in range(min(tail, lengths[-1][1]))
+            ]
             cut = union((c, max(n - tail, 0)) for c, n in lengths)
             forgotten = number(build.apply("add", node_of(forgotten), node_of(cut)), int)
             lengths = [(c, min(n, tail)) for c, n in lengths]
@@ -366,14 +383,18 @@ class ListForm(Form):
                 raise Restart
             wanted |= set(range(longest, ahead + 1))
         self.lengths, first = sorted(wanted), max(longest, len(self.slots))
-        self.slots += (Slot(f"{self.path}[{i}]", self.depth) for i in range(len(self.slots), max(wanted)))
+        self.slots += (
+            Slot(f"{self.path}[{i}]", self.depth) for i in range(len(self.slots), max(wanted))
+        )
         return first
 
     def read(self, row: Row) -> Any:
         made = self.kind() if self.maxlen is None else self.kind(maxlen=self.maxlen)
         row.objects[self.path] = made
         length = row[self.path][0] if len(self.lengths) > 1 else self.lengths[0]
-        items = [FORGOTTEN] * self.forgotten.read(row) + [slot.read(row) for slot in self.slots[:length]]
+        items = [FORGOTTEN] * self.forgotten.read(row) + [
+            slot.read(row) for slot in self.slots[:length]
+        ]
         (made.update if self.kind is set else made.extend)(items)
         return made
 
@@ -383,7 +404,11 @@ class ListForm(Form):
 
     def write(self, real: Any, row: Row) -> None:
         row.objects.setdefault(id(real), (self.path, real))
-        length = min(len(real), len(self.slots)) if self.forgotten.varies else len(real) - self.forgotten.read(row)
+        length = (
+            min(len(real), len(self.slots))
+            if self.forgotten.varies
+            else len(real) - self.forgotten.read(row)
+        )
         if length not in self.lengths:
             raise Misfit(f"{readable(self.path)} has {len(real)} items, which was not foreseen")
         items = list(real)[len(real) - length :]

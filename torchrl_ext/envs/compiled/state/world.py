@@ -113,7 +113,9 @@ class World:
     def add_place(self, owner: Any, key: Any) -> Place:
         if (id(owner), key) not in self.places:
             path = self.owned[id(owner)][1]
-            if key is not CONTENTS:
+            if key is CONTENTS:
+                path += "<contents>"
+            else:
                 path += f"[{key!r}]" if isinstance(owner, dict) else f".{key}"
             self.places[id(owner), key] = Place(owner, key, path, value_at(owner, key))
             self._owners.add(id(owner))
@@ -189,12 +191,19 @@ def captured(function: Any) -> tuple[Any, ...] | None:
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # It is empty.
             cells.append(cell.cell_contents)
-    return function.__code__, *cells, function.__defaults__, *(function.__kwdefaults__ or {}).values()
+    return (
+        function.__code__,
+        *cells,
+        function.__defaults__,
+        *(function.__kwdefaults__ or {}).values(),
+    )
 
 
 def _globals_around(objects: dict[int, tuple[Any, str]]) -> Iterator[Any]:
     """The attributes of their classes, and the globals of those classes' modules."""
     kinds = {cls for value, _ in objects.values() for cls in type(value).__mro__}
-    own = [cls for cls in kinds if not is_library(cls) and not cls.__module__.startswith("gymnasium.")]
+    own = [
+        cls for cls in kinds if not is_library(cls) and not cls.__module__.startswith("gymnasium.")
+    ]
     for space in (*own, *filter(None, {sys.modules.get(cls.__module__) for cls in own})):
         yield from (value for name, value in vars(space).items() if not name.startswith("__"))

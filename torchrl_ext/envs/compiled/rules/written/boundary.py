@@ -36,10 +36,10 @@ def info_entry(info: Any, name: str, parts: tuple[str, ...], shape: Any) -> tupl
         if not isinstance(info, dict) or part not in info:
             return nothing
         info = info[part]
-    if info is None or (shape is None and isinstance(info, (str, dict))):  # noqa: UP038
+    if info is None or (shape is None and isinstance(info, (str, dict))):
         return nothing
     values = np.asarray(info, np.float32)
-    is_finite = np.isfinite(info if isinstance(info, (int, float)) else values)  # noqa: UP038
+    is_finite = np.isfinite(info if isinstance(info, (int, float)) else values)
     if shape is None:
         count = int(np.sum(is_finite))
         mean = np.sum(np.where(is_finite, values, 0)) / max(count, 1)

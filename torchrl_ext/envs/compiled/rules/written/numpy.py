@@ -197,7 +197,11 @@ def linspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True, dtype:
     values = steps * ((kind.type(stop) - start) / max(num - endpoint, 1)) + start
     if endpoint and num > 1:
         values[-1] = stop
-    return values if dtype is None else (np.floor(values) if np.dtype(dtype).kind in "iu" else values).astype(dtype)
+    return (
+        values
+        if dtype is None
+        else (np.floor(values) if np.dtype(dtype).kind in "iu" else values).astype(dtype)
+    )
 
 
 def polyval(p: Any, x: Any) -> Any:

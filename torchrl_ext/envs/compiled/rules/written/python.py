@@ -122,7 +122,7 @@ def zip(*iterables: Any, strict: bool = False) -> Iterator[Any]:
     rows = [x if isinstance(x, list | tuple | np.ndarray) else list(x) for x in iterables]
     lengths = [len(row) for row in rows]
     for i in range(builtins.min(lengths, default=0)):
-        yield tuple([row[i] for row in rows])  # noqa: C409
+        yield tuple([row[i] for row in rows])
     if strict and builtins.min(lengths, default=0) != builtins.max(lengths, default=0):
         raise ValueError
 
