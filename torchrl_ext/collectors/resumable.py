@@ -22,8 +22,8 @@ from torchrl_ext.envs.unwrapping import innermost
 from torchrl_ext.errors import RunError
 from torchrl_ext.fusion import SavedState, is_plain
 
-# The policy is saved apart, specs are constant, and those numbers are copies of Python's.
-NOT_STATE = re.compile(r"^policy\.|\._specs\[|^followed_numbers\[")
+# The policy is saved apart, specs and programs are constant, and those numbers are Python's.
+NOT_STATE = re.compile(r"^policy\.|\._specs\[|\._device_programs\[|^followed_numbers\[")
 
 _WARNED: set[str] = set()  # Each run gives its warnings, and no evaluation repeats one.
 

@@ -161,6 +161,7 @@ FREE_ON_RESUME = (
     "total_frames",
     "precision",
     "fuse",
+    "env.compile",
     "logger",
     "checkpoint.",
     "eval.",

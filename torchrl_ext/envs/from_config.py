@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 from torchrl.envs import EnvBase, InitTracker, TransformedEnv
 
 from torchrl_ext.config.run import EnvConfig
@@ -42,9 +43,11 @@ def build_env(
     if config.leave_out:
         kwargs["leave_out"] = config.leave_out
     if config.compile and for_training:
-        return registry.build_compiled(
-            config.name, num_envs, device, seed, kwargs, for_training=True
-        )
+        # What envs draw in `__init__` does not follow `seed`, which a resumed run changes.
+        drawn = int(torch.randint(1 << 31, (), device="cpu"))
+        env = registry.build_compiled(config.name, num_envs, device, drawn, kwargs, True)
+        env.set_seed(seed)
+        return env
     family = registry.ADAPTERS[registry.split_name(config.name)[0]]
     if rendering and (family.takes_render_mode or _factory_takes(config, "render_mode")):
         kwargs["render_mode"] = "rgb_array"

@@ -397,7 +397,12 @@ class FusedLoop:
         if self._is_shared_with_a_thread(snapshot) or self._slots_in_reach(snapshot):
             self._stop_following(numbers.paths)
             return None
-        tried = rehearse(numbers, self._tracer, recorder, self._step, self.carry)
+        try:
+            tried = rehearse(numbers, self._tracer, recorder, self._step, self.carry)
+        except RareStep:
+            self._state.adopt(snapshot.again())
+            self._run_plainly(output)
+            return None
         self._account.traced(recorder.watch.work, len(snapshot.tokens))
         self._state.adopt(snapshot.again())
         is_faithful = self._views.note_writes(recorder.buffers.written_paths())

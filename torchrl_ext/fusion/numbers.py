@@ -11,7 +11,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from torchrl_ext.devices.compare import Pair, first_difference, largest_difference
-from torchrl_ext.fusion.errors import Unfusable
+from torchrl_ext.fusion.errors import RareStep, Unfusable
 from torchrl_ext.fusion.ir.traces import Trace
 from torchrl_ext.fusion.ir.tree_spec import dense_copy, flatten
 from torchrl_ext.fusion.runtime.interrupts import HeldSignals
@@ -104,6 +104,9 @@ def rehearse(
                 tried.misused = numbers.misused(tried.trace, after, recorder.watch.codes.values())
             tried.form = _form(row, carry, after)
             tried.values = _values(row, carry, after, tried.slots)
+        except RareStep:
+            tracer.take_back(recorder)
+            raise
         except (Exception, Unfusable):  # The step without stand-ins shows whose fault that is.
             if recorder.in_callback:
                 raise

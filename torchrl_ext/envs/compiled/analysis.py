@@ -1,4 +1,4 @@
-"""Reads `reset` and `step` again and again, until the layout holds every state that they can leave."""
+"""Reads `reset` and `step` again and again, until the layout holds every state that they leave."""
 
 from __future__ import annotations
 
@@ -45,6 +45,7 @@ class Programs:
 class Analysis:
     def __init__(self, world: World, boundary: Boundary) -> None:
         self.world, self.boundary, self.facts = world, boundary, Facts()
+        self._is_settling = False
 
     @contextmanager
     def reading(self) -> Iterator[Context]:
@@ -57,10 +58,19 @@ class Analysis:
                 try:
                     yield context
                 except TooLarge as error:
-                    text = f"It is too large: {error}. Use whole arrays in place of long loops."
-                    raise Refusal.of(Reason(context.last_line, text)) from None
+                    raise Refusal.of(Reason(context.last_line, self._too_large(error))) from None
+                finally:
+                    self.facts.work += context.work * self._is_settling
         finally:
             sys.setrecursionlimit(limit)
+
+    def _too_large(self, error: TooLarge) -> str:
+        text = f"It is too large: {error}."
+        if self.facts.growing:
+            return (
+                f"{text} {self.facts.growing} keeps growing. Use an array of a fixed size for it."
+            )
+        return f"{text} Use whole arrays in place of long loops."
 
     def read(
         self,
@@ -95,7 +105,11 @@ class Analysis:
         self, before: Layout, also: Callable[[Layout, Storer], Any] | None = None
     ) -> Programs:
         """`also` stores further states, which the layout has to hold as well."""
-        return retrying(lambda: self._settle(before, also))
+        self._is_settling = True
+        try:
+            return retrying(lambda: self._settle(before, also))
+        finally:
+            self._is_settling, self.facts.work = False, 0
 
     def _settle(self, before: Layout, also: Callable[[Layout, Storer], Any] | None) -> Programs:
         layout, boundary = Layout(self.world), self.boundary

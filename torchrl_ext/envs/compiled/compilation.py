@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -14,16 +13,16 @@ from torchrl.data import Bounded, MultiCategorical
 from torchrl_ext.devices import CPU, Device
 from torchrl_ext.envs.compiled.analysis import Analysis, Programs, retrying
 from torchrl_ext.envs.compiled.boundary import Boundary
+from torchrl_ext.envs.compiled.changes import GIVEN, Change
 from torchrl_ext.envs.compiled.checks import verification
 from torchrl_ext.envs.compiled.checks.comparison import HOST, Comparison
 from torchrl_ext.envs.compiled.checks.real_env import Arrays, RealEnv
 from torchrl_ext.envs.compiled.errors import Disagreement, Refusal, Restart
-from torchrl_ext.envs.compiled.graph import build, cpp
+from torchrl_ext.envs.compiled.graph import cpp
 from torchrl_ext.envs.compiled.graph.nodes import DOUBLE
 from torchrl_ext.envs.compiled.graph.program import FAULT, FLOATS, INTEGERS, Column, Key, Program
 from torchrl_ext.envs.compiled.graph.tensors import TensorProgram
-from torchrl_ext.envs.compiled.python.values import Number
-from torchrl_ext.envs.compiled.runner import Runner
+from torchrl_ext.envs.compiled.runner import Runner, cause
 from torchrl_ext.envs.compiled.state.layout import Layout, as_value
 from torchrl_ext.envs.compiled.state.rows import Grows, Misfit, Storer
 from torchrl_ext.envs.compiled.state.world import Place, World, value_at
@@ -31,9 +30,6 @@ from torchrl_ext.envs.gym.single import GymnasiumEnv
 from torchrl_ext.envs.spaces import as_key
 from torchrl_ext.errors import SlowPathWarning, UsageError
 from torchrl_ext.fusion import CompileError, HostKernel
-
-GIVEN = ("_given",)  # The input of a change: one float for each env.
-Change = Callable[[Number], Any]
 
 
 class Compilation(HostKernel):
@@ -58,49 +54,73 @@ class Compilation(HostKernel):
         self._analysis, self._real = Analysis(world, self.boundary), RealEnv(world, adapter)
         self.before, rows = retrying(lambda: self._starting_layout(values))
         self.initial = {key: x[np.arange(count) % len(values)] for key, x in rows.items()}
+        self._constants: set[str] = set()  # Settings that cannot vary, such as some sizes.
         self._compile(self.before, self.initial)
 
-    def change(self, change: Change, given: np.ndarray, state: Arrays | None, vary: bool) -> Any:
-        """Apply a change to all envs, and compile them again if it leads to a new form of state.
+    def change(self, change: Change, rows: Arrays, has_begun: bool) -> Arrays:
+        """The rows after a change. The envs are compiled again if their programs no longer do.
 
-        Args:
-            change: Makes the change as the env's code would. It gets the env's given number.
-            given: One number for each env.
-            state: Their rows, if they have begun.
-            vary: Whether what it sets is likely to be set again, and so is best no constant.
-
-        Returns:
-            The new rows.
+        What a setting writes gets columns if it can, so that its next value needs no compiling.
         """
-        inputs = {GIVEN: given.reshape(-1, 1)}
+        vary = change.setting is not None and change.setting not in self._constants
+        layout = self.programs.layout if has_begun else self.before
         with suppress(Grows, Restart):
-            layout = self.before if state is None else self.programs.layout
             program = self._changing(layout, layout, change, Storer(may_grow=False), vary)
-            rows = _apply(program, (state or self.initial) | inputs)
-            self.initial = self.initial if state else rows
-            return state and rows
+            changed = _apply(program, rows, change)
+            if not (has_begun and vary and self._has_more_faults(changed, rows)):
+                self.initial = self.initial if has_begun else changed
+                return changed
         if vary:
-            with suppress(Refusal):  # Such as for a size, which has to be a constant.
-                return self._compile_with(change, inputs, state, True)
-        return self._compile_with(change, inputs, state, False)
+            with suppress(Refusal):
+                return self._compile_with(change, rows, has_begun, vary=True)
+        changed = self._compile_with(change, rows, has_begun, vary=False)
+        if change.setting is not None:
+            self._constants.add(change.setting)
+        return changed
 
-    def _compile_with(self, change: Change, inputs: Arrays, state: Any, vary: bool) -> Any:
-        old, last = self.programs.layout, dict[str, Program]()
+    def _has_more_faults(self, rows: Arrays, earlier: Arrays) -> bool:
+        """As when a size or the length of a loop is one that no trial has met."""
+
+        def share(state: Arrays) -> float:
+            stepped = self.runners["step"].compute(state | self._actions)
+            return float((stepped[FAULT] | self.runners["reset"].compute(state)[FAULT]).mean())
+
+        now = share(rows)
+        return now > verification.MAX_LEFT and now > share(earlier) + verification.MAX_LEFT
+
+    def _compile_with(self, change: Change, rows: Arrays, has_begun: bool, vary: bool) -> Arrays:
+        old, moves = self.programs.layout, list[Program]()
+
+        def but_for_the_state() -> None:
+            with old.keeping():
+                change.make()
+
+        # A loaded state joins the states that new envs reach, so the layout stays what it was.
+        is_load = has_begun and change.setting is None
+        at_start = change._replace(make=but_for_the_state) if is_load else change
 
         def new_start() -> tuple[Layout, Program]:
             layout = Layout(self.world)
-            while (storer := Storer(is_start=True)) is not None:
-                program = self._changing(self.before, layout, change, storer, vary)
+            while True:
+                storer = Storer(is_start=True)
+                program = self._changing(self.before, layout, at_start, storer, vary)
                 if not storer.has_grown:
-                    break
-            return layout, program
+                    return layout, program
 
         def move(layout: Layout, storer: Storer) -> None:
-            last["move"] = self._changing(old, layout, change, storer, vary)
+            moves[:] = [self._changing(old, layout, change, storer, vary)]
 
         before, program = retrying(new_start)
-        self._compile(before, _apply(program, self.initial | inputs), state and move)
-        return state and _apply(last["move"], state | inputs)
+        if not has_begun:
+            self._compile(before, _apply(program, rows, change))
+            return self.initial
+        kept = self.before, self.initial, self.programs, self.runners
+        self._compile(before, _apply(program, self.initial, change), move)
+        try:
+            return _apply(moves[0], rows, change)
+        except UsageError:
+            self.before, self.initial, self.programs, self.runners = kept
+            raise
 
     def _changing(
         self, source: Layout, target: Layout, change: Change, storer: Storer, vary: bool
@@ -109,12 +129,12 @@ class Compilation(HostKernel):
 
         def work() -> None:
             self.world.written.clear()
-            change(Number(build.read(GIVEN, 0, 1, DOUBLE), float))
-            varied.update(self.world.written if vary else ())
+            change.make()
+            if vary:
+                varied.update(self.world.written)
 
-        return self._analysis.read(
-            source, target, work, {GIVEN: Column((1,), DOUBLE)}, {}, storer, varied
-        )
+        inputs = {GIVEN: Column(change.given.shape[1:], DOUBLE)}
+        return self._analysis.read(source, target, work, inputs, {}, storer, varied)
 
     def _starting_layout(self, values: list[list[tuple[Place, Any]]]) -> tuple[Layout, Arrays]:
         places = {place.path: place for row in values for place, _ in row}
@@ -142,7 +162,7 @@ class Compilation(HostKernel):
     def _compile(self, before: Layout, initial: Arrays, also: Any = None) -> None:
         analysis, device = self._analysis, self._device
         bounds = _action_bounds(self.adapter)
-        # On an accelerator, a step that is left to the real env stops all envs. So loops get more room.
+        # On an accelerator, a step that is left to the real env stops all. So loops get more room.
         analysis.facts.margin = 1 if device == CPU else 2
         programs, trial = verification.tried(
             analysis, lambda: analysis.programs(before, also), bounds, initial
@@ -167,14 +187,15 @@ class Compilation(HostKernel):
             self._real.check_unchanged()
         except Misfit as misfit:
             raise Disagreement(f"This env cannot be compiled. In the real env, {misfit}.") from None
+        self._actions = trial.actions(len(initial[INTEGERS]))
         self.before, self.initial, self.programs, self.runners = before, initial, programs, runners
 
 
-def _apply(program: Program, inputs: Arrays) -> Arrays:
+def _apply(program: Program, rows: Arrays, change: Change) -> Arrays:
+    inputs = rows | {GIVEN: change.given}
     outputs = TensorProgram(program, HOST)({key: torch.from_numpy(x) for key, x in inputs.items()})
     if outputs.pop(FAULT).any():
-        fault = program.faults[0]
-        raise UsageError(f"The env does not take this change. {fault.line}{fault.text}")
+        raise UsageError(f"The compiled env cannot take this change. {cause(program, inputs)}.")
     return {key: tensor.numpy() for key, tensor in outputs.items()}
 
 

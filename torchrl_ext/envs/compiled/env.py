@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import pickle
-from functools import partial
 from typing import Any
 
 import gymnasium
-import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
@@ -16,18 +13,15 @@ from torchrl.envs import EnvBase
 from torchrl_ext.devices import CPU, Device
 from torchrl_ext.envs import state
 from torchrl_ext.envs.adapter import SpacesEnv
+from torchrl_ext.envs.compiled import changes
 from torchrl_ext.envs.compiled.checks.real_env import Arrays
 from torchrl_ext.envs.compiled.checks.trial import counters
-from torchrl_ext.envs.compiled.compilation import Change, Compilation
+from torchrl_ext.envs.compiled.compilation import Compilation
 from torchrl_ext.envs.compiled.graph.cpp import MASK
-from torchrl_ext.envs.compiled.graph.program import FAULT, FLOATS, INTEGERS, Key
+from torchrl_ext.envs.compiled.graph.program import FAULT, FLOATS, INTEGERS
 from torchrl_ext.envs.compiled.graph.tensors import Tensors, torch_dtype
-from torchrl_ext.envs.compiled.python.dispatch import call
-from torchrl_ext.envs.compiled.python.heap import lift
-from torchrl_ext.envs.compiled.rules.written import boundary as written
-from torchrl_ext.envs.compiled.runner import Runner, masked
-from torchrl_ext.envs.compiled.state.layout import as_value
-from torchrl_ext.envs.first_lengths import no_time_limit
+from torchrl_ext.envs.compiled.runner import masked
+from torchrl_ext.envs.extras import ACTION_MASKS, Extra
 from torchrl_ext.envs.spaces import as_key
 from torchrl_ext.errors import UsageError
 from torchrl_ext.fusion import in_fused_step
@@ -41,7 +35,8 @@ class CompiledEnv(SpacesEnv):
         super().__init__(num_envs, device, *adapter.spaces, adapter.info_shapes, adapter.leave_out)
         self._compilation, self._on_host = compilation, device == CPU
         for name, extra in adapter.extras.items():
-            self.set_extra(name, extra)
+            # The adapter's own would lead a traced step to the real env, which audits change.
+            self.set_extra(name, Extra(extra.size, extra.dtype))
         columns = compilation.boundary.actions.items()
         self._actions = {key: (shape, torch_dtype(dtype)) for key, (shape, dtype) in columns}
         self._observed = {
@@ -52,22 +47,15 @@ class CompiledEnv(SpacesEnv):
             key: torch.zeros(num_envs, *shape, dtype=dtype, device=self.device)
             for key, (shape, dtype) in self._actions.items()
         }
-        self._has_begun = self.is_closed = False
+        self._has_begun = False
         self._adopt(compilation.initial)
         self._set_seed(int(torch.randint(1 << 62, (), device="cpu")))
 
     def set_on_envs(self, name: str, value: Any) -> None:
-        layer = state.layer_with(self._compilation.world.env, name)
-        self._change(
-            lambda _: call(setattr, lift(layer), name, as_value(value, name, {})), vary=True
-        )
+        self._change(changes.setting(self._compilation.world.env, len(self._floats), name, value))
 
     def age_episodes(self, shares: Tensor) -> None:
-        env = self._compilation.world.env
-        limits = tuple(x for x in state.layers(env) if isinstance(x, gymnasium.wrappers.TimeLimit))
-        if not limits:
-            raise no_time_limit(env.unwrapped)
-        self._change(lambda share: call(written.age, lift(limits), share), shares.double().numpy())
+        self._change(changes.aging(self._compilation.world.env, shares.cpu().double().numpy()))
 
     def save_envs(self) -> list[dict[str, Any]]:
         """The state of each env's wrappers and its own `state_dict`. Nothing, if none has any."""
@@ -82,13 +70,14 @@ class CompiledEnv(SpacesEnv):
         return saved
 
     def load_envs(self, saved: list[dict[str, Any]], frozen: bool) -> None:
-        """Envs with equal states are loaded together."""
-        env, groups = self._compilation.world.env, dict[bytes, list[int]]()
-        for i, each in enumerate(saved):
-            groups.setdefault(pickle.dumps(state.restored(each)), []).append(i)
-        for rows in groups.values():
-            load = partial(_load, *state.loading(env, saved[rows[0]], frozen))
-            self._change(load, np.isin(np.arange(len(saved)), rows).astype(float))
+        """The state is that of envs which have begun, so these begin first.
+
+        It then fits the layout as it is, and so do the saved rows of a run that is resumed.
+        """
+        if not self._has_begun:
+            self._reset()
+        for change in changes.loading(self._compilation.world.env, saved, frozen):
+            self._change(change)
 
     def physics_state(self) -> dict[str, Tensor]:
         """The rows, under names that only an env with the same layout has."""
@@ -99,9 +88,8 @@ class CompiledEnv(SpacesEnv):
         """On the CPU, the steps themselves are audited."""
         if self._on_host or not self._has_begun:
             return
-        for runner, more in ((self._stepper, self._last_action), (self._resetter, {})):
-            if runner.is_audit_due():
-                runner.audit_anew(self._state() | more)
+        self._runners["step"].audit_if_due(self._state() | self._last_action)
+        self._runners["reset"].audit_if_due(self._state())
 
     def close(self, *, raise_if_closed: bool = True) -> None:
         if not self.is_closed:
@@ -124,71 +112,60 @@ class CompiledEnv(SpacesEnv):
         if not self._has_begun:
             raise gymnasium.error.ResetNeeded("Reset the env before its first step.")
         actions = {
-            key: tensordict.get(key)
-            .detach()
-            .to(self.device, dtype)
-            .reshape(-1, *shape)
-            .contiguous()
+            key: _column(tensordict.get(key).to(self.device, dtype), shape)
             for key, (shape, dtype) in self._actions.items()
         }
         if not self._on_host:
             self._last_action = {key: action.clone() for key, action in actions.items()}
-        return self._run(self._stepper, self._step_tensors, self._state() | actions)
+        return self._run("step", self._state() | actions)
 
     def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
         mask = None if tensordict is None else tensordict.get("_reset", None)
         if not self._has_begun:
-            starter = self._compilation.runners["start"]
-            result = self._run(starter, starter.tensors, self._state())
+            result = self._run("start", self._state())
             self._has_begun = True
             return result
         inputs = self._state()
         if mask is not None:
             inputs |= self._observed | {MASK: mask.reshape(-1).to(self.device).contiguous()}
-        return self._run(self._resetter, self._reset_tensors, inputs)
+        return self._run("reset", inputs)
 
-    def _run(self, runner: Runner, on_device: Any, inputs: Tensors) -> TensorDictBase:
-        if not self._on_host:
-            outputs = masked(on_device(inputs), inputs)
-        if self._on_host or outputs.pop(FAULT).any():
-            results = runner.run(TensorDict(inputs))
+    def _run(self, name: str, inputs: Tensors) -> TensorDictBase:
+        outputs = self._on_device(name, inputs)
+        if outputs is None:
+            results = self._runners[name].run(TensorDict(inputs))
             outputs = {as_key(key): tensor for key, tensor in results.items(True, True)}
         self._floats, self._integers = outputs.pop(FLOATS), outputs.pop(INTEGERS)
         self._observed = {key: outputs[key].clone() for key in self._observed}
-        if not (self._on_host or in_fused_step()):
-            self.audit()
-        shown = {key: x for key, x in outputs.items() if key not in self._hidden()}
-        return TensorDict(shown, self.batch_size, self.device)
+        if ACTION_MASKS not in self.extras:
+            outputs.pop((ACTION_MASKS,), None)
+        return TensorDict(outputs, self.batch_size, self.device)
 
-    def _hidden(self) -> list[Key]:
-        return [key for key in self._observed if key not in self.full_observation_spec.keys(True)]
+    def _on_device(self, name: str, inputs: Tensors) -> Tensors | None:
+        """None on the CPU, and if some env has a fault. The runner then makes the whole step."""
+        if self._on_host:
+            return None
+        if not in_fused_step():
+            self._runners[name].audit_if_due(inputs)
+        outputs = masked(self._device_programs[name](inputs), inputs)
+        return None if outputs.pop(FAULT).any() else outputs
 
     def _state(self) -> Tensors:
         return {FLOATS: self._floats, INTEGERS: self._integers}
 
     def _rows(self) -> Arrays:
-        return {key: x.copy() for key, x in self._stepper.on_host(self._state()).items()}
+        return {key: x.copy() for key, x in self._runners["step"].on_host(self._state()).items()}
 
-    def _change(self, change: Change, given: Any = None, vary: bool = False) -> None:
-        compilation, rows = self._compilation, self._rows()
-        given = np.zeros(len(self._floats)) if given is None else given
-        if not self._has_begun:
-            compilation.initial = rows
-        changed = compilation.change(change, given, rows if self._has_begun else None, vary)
-        self._adopt(changed or compilation.initial)
+    def _change(self, change: changes.Change) -> None:
+        self._adopt(self._compilation.change(change, self._rows(), self._has_begun))
 
     def _adopt(self, rows: Arrays) -> None:
-        runners = self._compilation.runners
-        self._stepper, self._resetter = runners["step"], runners["reset"]
-        self._step_tensors = None if self._on_host else self._stepper.tensors
-        self._reset_tensors = None if self._on_host else self._resetter.tensors
-        tensors = self._stepper.on_device({key: x.copy() for key, x in rows.items()})
+        self._runners = runners = self._compilation.runners
+        # A traced step has to find their constants, and it does not look inside a runner.
+        self._device_programs = {} if self._on_host else {x: runners[x].tensors for x in runners}
+        tensors = runners["step"].on_device({key: x.copy() for key, x in rows.items()})
         self._floats, self._integers = tensors[FLOATS], tensors[INTEGERS]
 
 
-def _load(attributes: list[Any], loaders: list[Any], is_meant: Any) -> None:
-    def value(real: Any) -> Any:
-        return as_value(real, "the saved state", {})
-
-    settings = tuple((lift(owner), name, value(x)) for owner, name, x in attributes)
-    call(written.load, is_meant, settings, tuple((lift(f), value(x)) for f, x in loaders))
+def _column(action: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return action.detach().reshape(-1, *shape).contiguous()

@@ -11,6 +11,7 @@ from unittest import mock
 
 import gymnasium
 import numpy as np
+import torch
 
 from torchrl_ext.devices import CPU, Device
 from torchrl_ext.envs.compiled.compilation import Compilation
@@ -95,7 +96,11 @@ def _seeded(seed: int) -> Iterator[None]:
     random.seed(entropy.getrandbits(64))
     np.random.seed(entropy.getrandbits(32))
     try:
-        with mock.patch.object(np.random.bit_generator, "randbits", entropy.getrandbits):
+        with (
+            mock.patch.object(np.random.bit_generator, "randbits", entropy.getrandbits),
+            torch.random.fork_rng(devices=[]),
+        ):
+            torch.default_generator.manual_seed(entropy.getrandbits(63))
             yield
     finally:
         random.setstate(states[0])

@@ -18,7 +18,7 @@ from torchrl_ext.envs.compiled.checks.comparison import Comparison, one_row
 from torchrl_ext.envs.compiled.checks.real_env import Arrays, RealEnv
 from torchrl_ext.envs.compiled.checks.trial import Evaluator
 from torchrl_ext.envs.compiled.graph.cpp import MASK, NativeProgram
-from torchrl_ext.envs.compiled.graph.program import FAULT, FLOATS, INTEGERS, Key
+from torchrl_ext.envs.compiled.graph.program import FAULT, FLOATS, INTEGERS, Key, Program
 from torchrl_ext.envs.compiled.graph.tensors import TensorProgram, Tensors, torch_dtype
 from torchrl_ext.envs.compiled.state.rows import Misfit
 from torchrl_ext.envs.spaces import as_key
@@ -30,13 +30,14 @@ REPAIRS_BEFORE_WARNING, REPAIR_SHARE = 1000, 0.02
 
 
 class Runner(HostKernel):
-    """A function from the tensors of the state and the action to those of the next state and results.
+    """A function from the state and the action to the next state and the results.
 
     On the CPU the whole of it is a host kernel. On an accelerator, `tensors` computes the step, and
     the kernel is called only in the rare step in which an env has a fault.
 
     Attributes:
         native: Its C++ function, if it has one.
+        repairs: How many steps of single envs it has left to the real env.
     """
 
     def __init__(self, name: str, comparison: Comparison, real: RealEnv, device: Device) -> None:
@@ -47,7 +48,7 @@ class Runner(HostKernel):
         self.native: NativeProgram | None = None
         self.is_rare = device != CPU
         self._rng, self._next_audit = random.Random(0), 0.0
-        self._rows = self._repairs = 0
+        self._rows = self.repairs = 0
         self.audit_seconds = 0.0
 
     def __call__(self, data: TensorDictBase) -> TensorDictBase:
@@ -96,12 +97,11 @@ class Runner(HostKernel):
             for key, x in arrays.items()
         }
 
-    def is_audit_due(self) -> bool:
-        return time.perf_counter() >= self._next_audit
-
-    def audit_anew(self, inputs: Mapping[Key, Tensor]) -> None:
-        """For an accelerator: run the program on one of these rows again, and audit that."""
-        started, row = time.perf_counter(), self._rng.randrange(len(inputs[INTEGERS]))
+    def audit_if_due(self, inputs: Mapping[Key, Tensor]) -> None:
+        """For an accelerator: run the program on one of these rows, and audit that."""
+        if (started := time.perf_counter()) < self._next_audit:
+            return
+        row = self._rng.randrange(len(inputs[INTEGERS]))
         given = {key: tensor[row : row + 1] for key, tensor in inputs.items()}
         self._audit(self.on_host(given), self.on_host(self.tensors(given)), started)
 
@@ -134,8 +134,8 @@ class Runner(HostKernel):
     def _audit(self, inputs: Arrays, outputs: Arrays, started: float) -> None:
         if (name := self._real.changed_global()) is not None:
             raise RunError(
-                f"{name} has changed since the env was compiled, and the compiled env still has its "
-                "old value. Make it an attribute of the env, and change that with set_env."
+                f"{name} has changed since the env was compiled, and the compiled env still has "
+                "its old value. Make it an attribute of the env, and change that with set_env."
             )
         inputs.pop(MASK, None)
         if not outputs[FAULT].any() and (problem := self._comparison.difference(inputs, outputs)):
@@ -157,20 +157,23 @@ class Runner(HostKernel):
                     self._real.check_unchanged()
             except Misfit as misfit:
                 raise RunError(
-                    f"The compiled env cannot go on. {self._cause(given)}, so the real env made "
-                    f"that step. After it, {misfit}. Use make_env, or env.compile=false."
+                    f"The compiled env cannot go on. {cause(self._program, given)}, so the real "
+                    f"env made that step. After it, {misfit}. Use make_env, or env.compile=false."
                 ) from None
-        before, self._repairs = self._repairs, self._repairs + len(rows)
-        is_frequent = self._repairs > REPAIR_SHARE * self._rows
-        if before < REPAIRS_BEFORE_WARNING <= self._repairs and is_frequent:
-            message = f"torchrl_ext: many steps are left to the real env. {self._cause(given)}."
+        before, self.repairs = self.repairs, self.repairs + len(rows)
+        is_frequent = self.repairs > REPAIR_SHARE * self._rows
+        if before < REPAIRS_BEFORE_WARNING <= self.repairs and is_frequent:
+            reason = cause(self._program, given)
+            message = f"torchrl_ext: many steps are left to the real env. {reason}."
             warnings.warn(message, SlowPathWarning, stacklevel=2)
 
-    def _cause(self, inputs: Arrays) -> str:
-        evaluator = Evaluator(self._program)
-        evaluator(inputs)
-        met = (fault for fault in self._program.faults if evaluator.value(fault.when).any())
-        return next((f"{fault.line}{fault.text}" for fault in met), "A value is at a limit")
+
+def cause(program: Program, inputs: Arrays) -> str:
+    """The line and the text of the first fault that these rows meet."""
+    evaluator = Evaluator(program)
+    evaluator(inputs)
+    met = (fault for fault in program.faults if evaluator.value(fault.when).any())
+    return next((f"{fault.line}{fault.text}" for fault in met), "A value is at a limit")
 
 
 def masked(outputs: Tensors, inputs: Mapping[Key, Tensor]) -> Tensors:

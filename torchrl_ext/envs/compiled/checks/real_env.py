@@ -28,7 +28,7 @@ _SWAPPING = threading.RLock()
 
 
 class RealEnv:
-    """The world's env in `make_env`'s adapter, which turns actions and results as it always does."""
+    """The world's env in `make_env`'s adapter, which converts actions and results as usual."""
 
     def __init__(self, world: World, adapter: GymnasiumEnv) -> None:
         self.world, self._adapter = world, adapter

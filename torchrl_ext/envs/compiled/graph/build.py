@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import itertools
+import sys
 from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -49,6 +50,10 @@ current: ContextVar[Graph] = ContextVar("graph")
 
 
 def constant(values: Any, dtype: np.dtype = INT) -> Node:
+    if type(values) is int and dtype is INT:  # The most common case by far.
+        known = current.get().nodes.get((INT, 1, values.to_bytes(8, sys.byteorder, signed=True)))
+        if known is not None:
+            return known
     with np.errstate(over="ignore"):
         flat = np.array(values, dtype).reshape(-1)
     if dtype == BOOL and flat.size == 1:
@@ -57,7 +62,7 @@ def constant(values: Any, dtype: np.dtype = INT) -> Node:
     return _intern((dtype, flat.size, content), "constant", (), dtype, flat.size, flat)
 
 
-def read(name: str, start: int, size: int, dtype: np.dtype, limits: Any = None) -> Node:
+def read(name: Any, start: int, size: int, dtype: np.dtype, limits: Any = None) -> Node:
     """Columns of an input. `limits` are bounds that its integers are known to keep."""
     if not size:
         return constant([], dtype)
@@ -99,9 +104,43 @@ def select(condition: Node, then: Node, otherwise: Node) -> Node:
 def chosen(options: Sequence[tuple[Node, Node]]) -> Node:
     """The value whose condition holds. The last one's is not looked at."""
     result = options[-1][1]
+    if len(options) > FEW_CASES and all(x.is_constant and x.size == 1 for _, x in options):
+        return _one_of(options)
     for condition, value in reversed(options[:-1]):
         result = select(condition, value, result)
     return result
+
+
+def _one_of(options: Sequence[tuple[Node, Node]]) -> Node:
+    """Of many constants. Their conditions exclude each other, so they are its cases as they are."""
+    by_value: dict[Node, Node] = {}
+    for condition, value in options:
+        by_value[value] = either(by_value.get(value, FALSE), condition)
+    *others, result = by_value
+    if result.dtype == BOOL:
+        return by_value.get(TRUE, FALSE) if others else result
+    for value in reversed(others):
+        args = by_value[value], value, result
+        result = _intern(("one of", args), "select", args, result.dtype, 1, None)
+    if others and result.dtype == INT:
+        current.get().cases.setdefault(result, [(c, x.detail) for x, c in by_value.items()])
+    return result
+
+
+def unrelated(op: str, flags: Iterable[Node]) -> Node:
+    """The "logical_and" or "logical_or" of flags, as a condition of which nothing else is known.
+
+    That keeps the formulas small where no relation to other conditions would be of use.
+    """
+    decisive = TRUE if op == "logical_or" else FALSE
+    open_flags = [flag for flag in dict.fromkeys(flags) if flag is not negate(decisive)]
+    if decisive in open_flags:
+        return decisive
+    if not open_flags:
+        return negate(decisive)
+    return functools.reduce(
+        lambda a, b: _intern((op, (a, b), 0), op, (a, b), BOOL, 1, None), open_flags
+    )
 
 
 def both(a: Node, b: Node) -> Node:
@@ -174,9 +213,19 @@ def concat(parts: Sequence[Node], dtype: np.dtype) -> Node:
         else:
             joined += group
     joined = [part for part in joined if part.size]
+    if len(joined) > 1 and (source := _common_source(joined)) is not None:
+        return take(source, constant(np.concatenate([part.args[1].detail for part in joined])))
     if len(joined) < 2:
         return joined[0] if joined else constant([], dtype)
     return _node("concat", tuple(joined), dtype, sum(part.size for part in joined))
+
+
+def _common_source(parts: list[Node]) -> Node | None:
+    """The array from whose constant positions all of them were taken, if there is one."""
+    if all(part.op == "take" and part.args[1].is_constant for part in parts):
+        sources = {part.args[0] for part in parts}
+        return sources.pop() if len(sources) == 1 else None
+    return None
 
 
 def reduce(name: str, rows: Node, length: int) -> Node:
@@ -235,11 +284,11 @@ def _cases_of(op: str, args: tuple[Node, ...], dtype: np.dtype, detail: Any) -> 
     options: list[Any] = list(map(cases, args))
     if op == "select" and args[0].size == 1 and all(options[1:]):
         sides = zip((args[0], negate(args[0])), options[1:], strict=True)
-        pairs = [(side, *case) for side, each in sides for case in each]
+        pairs: list[Any] = [(side, *case) for side, each in sides for case in each]
         if len(pairs) > (MAX_CASES if dtype == INT else FEW_CASES):
             return None
         size = _common_size(args)
-        found = [(both(side, flag), np.broadcast_to(x, size)) for side, flag, x in pairs]
+        found = [(both(side, c), x if x.size == size else x.repeat(size)) for side, c, x in pairs]
     elif op != "select" and all(options):
         counts = sorted(map(len, options))
         if len(counts) > 1 and counts[-2] > 1 and np.prod(counts, dtype=float) > FEW_CASES**2:
@@ -312,15 +361,16 @@ def _simplify_integers(op: str, args: tuple[Node, ...], size: int) -> Node | Non
 
 def _take_known(source: Node, at: Node) -> Node | None:
     """Finds the elements where they were made, if that is simpler."""
-    positions = at.detail.clip(0, source.size - 1)
-    first, last = int(positions.min()), int(positions.max())
-    is_run = np.array_equal(positions, np.arange(first, last + 1))
+    positions, first, last = at.detail, at.low, at.high
+    if first < 0 or last >= source.size:
+        return None
+    is_run = at.size == 1 or np.array_equal(positions, np.arange(first, last + 1))
     if is_run and at.size == source.size:
         return source
     if is_run and source.op == "read":
         name, start = source.detail
         return read(name, start + first, at.size, source.dtype, (source.low, source.high))
-    if source.op == "take":
+    if source.op == "take" and (source.args[1].is_constant or source.args[1].op == "add"):
         return take(source.args[0], take(source.args[1], constant(positions)))
     if source.op == "concat":
         start = 0

@@ -13,7 +13,7 @@ from torchrl_ext.envs.compiled.graph.nodes import DOUBLE, FLOAT, Node
 from torchrl_ext.envs.compiled.graph.program import FAULT, Key, Program
 from torchrl_ext.fusion import load_native
 
-MASK = ("_mask",)  # An optional input. Envs outside it keep what the inputs have.
+MASK: Key = ("_mask",)  # An optional input. Envs outside it keep what the inputs have.
 ON_STACK, IN_SOURCE = 128, 64  # The largest array, and the largest constant.
 OPTIMISED_NODES = 1500  # The C++ compiler would take long over more.
 TYPES = {"bool": "bool", "int64": "i64", "float32": "float", "float64": "double"}

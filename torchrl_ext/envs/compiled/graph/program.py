@@ -12,8 +12,9 @@ from torchrl_ext.envs.compiled.graph.nodes import Node, in_order
 
 Key = tuple[str, ...]
 # The tensors of the state. The counter of each env's `Stream` is the first of its integers.
-FLOATS, INTEGERS = ("_floats",), ("_integers",)
-FAULT = ("_fault",)  # Marks the envs whose step the real env has to make.
+FLOATS: Key = ("_floats",)
+INTEGERS: Key = ("_integers",)
+FAULT: Key = ("_fault",)  # Marks the envs whose step the real env has to make.
 
 
 class Column(NamedTuple):

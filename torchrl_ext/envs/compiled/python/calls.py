@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import copy
 import dataclasses
 import inspect
 import types
@@ -23,7 +24,7 @@ from torchrl_ext.envs.compiled.python.source import is_generator, local_names, s
 from torchrl_ext.envs.compiled.python.statements import run
 from torchrl_ext.envs.compiled.python.values import MISSING
 
-MAX_DEPTH = 32
+MAX_DEPTH = 64
 
 
 def has_source(function: Any) -> bool:
@@ -65,18 +66,23 @@ def _invoke(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     arguments = _bound(tree.args, function.defaults, args, kwargs)
 
     def body(consumer: Body | None = None) -> Any:
-        stack = now().stack
+        stack, recursions = now().stack, now().recursions
         if len(stack) >= MAX_DEPTH:
             raise TooLarge(f"its calls are nested more than {MAX_DEPTH} deep")
         frame = Frame(function, local_names(tree), function.parent)
         frame.variables.cells, frame.consumer = arguments, consumer
         stack.append(frame.position(tree))
+        outer = recursions.get(tree)  # A function that calls itself is a loop.
+        recursions[tree] = rounds = copy.copy(outer) if outer else flow.Unrolling()
         try:
+            if frame.is_own:
+                rounds.begin_round()
             if isinstance(tree, ast.Lambda):
                 return evaluate(tree.body, frame)
             return flow.region(frame.end, partial(run, tree.body, frame))
         finally:
             stack.pop()
+            recursions[tree] = outer
 
     return Iterator(body) if is_generator(tree) else body()
 
@@ -114,7 +120,7 @@ def _named_tuple(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _construct(kind: Any, /, *args: Any, **kwargs: Any) -> Instance:
     made, initialise = Instance(kind), kind.__init__
     if dataclasses.is_dataclass(kind) and is_generated(initialise):
-        given = flow.really(partial(inspect.signature(kind).bind, *args, **kwargs)).arguments
+        given = flow.really(partial(inspect.signature(made.type).bind, *args, **kwargs)).arguments
         for field in dataclasses.fields(kind):
             made.set(field.name, given[field.name] if field.name in given else _default(field))
         if hasattr(kind, "__post_init__"):

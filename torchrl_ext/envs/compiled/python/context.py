@@ -26,6 +26,9 @@ class Facts:
         sizes: The values that a size has had at each site.
         tails: For the path of a list that keeps growing: how many of its last items are kept.
         whole: The paths of lists that are read as a whole, and so cannot be logs.
+        bitmaps: For the path of a set that keeps growing: its `Bitmap`.
+        growing: The path of the last list that was given more room.
+        work: What the readings for the present layout have cost, in about microseconds.
         by_reference: The ids of tables whose items have to keep their identity.
         dropped: The paths of the slots that keep nothing, each with the reason.
     """
@@ -35,6 +38,9 @@ class Facts:
     sizes: dict[Any, set[int]] = field(default_factory=dict)
     tails: dict[str, int] = field(default_factory=dict)
     whole: set[str] = field(default_factory=set)
+    bitmaps: dict[str, Any] = field(default_factory=dict)
+    growing: str = ""
+    work: int = 0
     by_reference: set[int] = field(default_factory=set)
     dropped: dict[str, Reason] = field(default_factory=dict)
 
@@ -57,6 +63,7 @@ class Context:
         alive: False for envs that are known to have met a fault, whose values do not matter.
         exits: The targets of jumps that have not arrived yet.
         handlers: The `except` clauses in force, innermost last, each with its classes.
+        recursions: For each function on the stack, the count of its calls to itself.
         heap: What stands for each real object, by its id.
         limits: Loops that have reached their bound, and go on only by the margin.
         counter: That of the `Stream`.
@@ -68,6 +75,7 @@ class Context:
         self.exits: list[Any] = []
         self.handlers: list[tuple[Any, Any]] = []
         self.stack: list[Position] = []
+        self.recursions: dict[Any, Any] = {}
         self.heap: dict[int, Any] = {}
         self.faults: list[Fault] = []
         self.limits: list[Fault] = []
@@ -80,6 +88,11 @@ class Context:
     def line(self) -> Line:
         own = [position for position in self.stack if position.is_own]
         return Line(own[-1].file, own[-1].line) if own else Line("", 0)
+
+    @property
+    def work(self) -> int:
+        graph = build.current.get()
+        return 40 * self.statements + 12 * len(graph.nodes) + 2 * graph.formulas.total_work
 
     @property
     def site(self) -> tuple[Position, ...]:
@@ -107,6 +120,7 @@ def reason(text: str, learn: Callable[[], None] | None = None) -> Reason:
 
 def refuse(why: str | Reason) -> NoReturn:
     why = reason(why) if isinstance(why, str) else why
+    why = why if why.line.number else why._replace(line=now().line)
     if why.learn is not None:
         why.learn()
         now().facts.dropped.clear()

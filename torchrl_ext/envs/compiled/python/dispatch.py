@@ -18,6 +18,7 @@ METHODS: dict[tuple[type, str], Callable[..., Any]] = {}
 ATTRIBUTES: dict[tuple[type, str], Callable[..., Any]] = {}
 # Each gives the rule for a whole kind of callable, such as all ufuncs, or None.
 FAMILIES: list[Callable[[Any], Callable[..., Any] | None]] = []
+UNREAD = "The key of the rule that says whether a value is a log, whose items are not kept"
 
 
 class Symbolic:

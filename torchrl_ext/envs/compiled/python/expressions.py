@@ -11,7 +11,7 @@ from typing import Any
 from torchrl_ext.envs.compiled.graph import build
 from torchrl_ext.envs.compiled.python import flow
 from torchrl_ext.envs.compiled.python.context import now, reason, refuse
-from torchrl_ext.envs.compiled.python.dispatch import call
+from torchrl_ext.envs.compiled.python.dispatch import UNREAD, call
 from torchrl_ext.envs.compiled.python.frames import Frame, Function
 from torchrl_ext.envs.compiled.python.heap import Varies, real_of
 from torchrl_ext.envs.compiled.python.loops import Body, iterate, truth, with_items
@@ -28,6 +28,7 @@ OPERATORS = {
     **{"Eq": "eq", "NotEq": "ne", "Lt": "lt", "LtE": "le", "Gt": "gt", "GtE": "ge"},
     **{"Is": "is_", "IsNot": "is_not"},
 }
+READERS = ("abs", "bool", "float", "int", "len", "max", "min", "round", "str", "sum")
 CONVERSIONS = {ord("s"): str, ord("r"): repr, ord("a"): ascii, -1: lambda value: value}
 
 
@@ -208,6 +209,10 @@ def _comprehension(node: Any, outer: Frame) -> Any:
     targets = (each for clause in node.generators for each in ast.walk(clause.target))
     names = frozenset(each.id for each in targets if isinstance(each, ast.Name))
     frame, first = Frame(outer.function, names, outer), evaluate(node.generators[0].iter, outer)
+    if (unread := first if isinstance(first, Opaque) else call(UNREAD, first)) and _only_reads(
+        node
+    ):
+        return unread
     item = ast.Tuple([node.key, node.value]) if isinstance(node, ast.DictComp) else node.elt
 
     def loop(depth: int, body: Body) -> None:
@@ -236,6 +241,15 @@ def _comprehension(node: Any, outer: Frame) -> Any:
 
     kind = {ast.ListComp: list, ast.SetComp: set, ast.DictComp: dict}.get(type(node))
     return Iterator(run) if kind is None else call(kind, Iterator(run))
+
+
+def _only_reads(node: ast.expr) -> bool:
+    """Whether it calls nothing that could change the env or draw."""
+    calls = (ast.unparse(each.func) for each in ast.walk(node) if isinstance(each, ast.Call))
+    is_plain = all(
+        name in READERS or name.endswith((".get", ".items", ".values")) for name in calls
+    )
+    return is_plain and not any(isinstance(each, ast.NamedExpr) for each in ast.walk(node))
 
 
 def _text(node: ast.JoinedStr | ast.FormattedValue, frame: Frame) -> Any:

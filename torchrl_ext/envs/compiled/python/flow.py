@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from types import NoneType
 from typing import Any, NoReturn
 
 from torchrl_ext.envs.compiled.graph import build
@@ -109,9 +110,7 @@ def branch(arms: Iterable[Arm]) -> Any:
     return union(results)
 
 
-def fork(
-    condition: Node, then: Callable[[], Any], otherwise: Callable[[], Any] = type(None)
-) -> Any:
+def fork(condition: Node, then: Callable[[], Any], otherwise: Callable[[], Any] = NoneType) -> Any:
     if condition.is_constant:
         return then() if condition is TRUE else otherwise()
     return branch([(condition, then), (build.negate(condition), otherwise)])

@@ -49,8 +49,8 @@ def is_library(definition: Any) -> bool:
     return str(getattr(definition, "__module__", "")).partition(".")[0] in LIBRARIES
 
 
-@functools.cache
-def is_plain_class(kind: type) -> bool:
+@functools.lru_cache(1024)
+def is_plain_class(kind: Any) -> bool:
     """Whether all that its objects hold lies in their attributes, and its code can be read."""
     if kind in (types.SimpleNamespace, argparse.Namespace):
         return True

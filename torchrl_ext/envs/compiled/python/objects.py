@@ -6,6 +6,7 @@ A write takes effect only for the envs that have reached it.
 from __future__ import annotations
 
 import enum
+import types
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -21,8 +22,11 @@ from torchrl_ext.envs.compiled.python.values import (
     MISSING,
     Number,
     alternatives,
+    compacted,
     merge,
+    number,
     storage,
+    union,
 )
 
 
@@ -32,6 +36,7 @@ class Contents(enum.Enum):
 
 CONTENTS = Contents.CONTENTS
 SMALL_BUFFER = 16
+FEW_APPENDS = 8  # Under different conditions. More are placed all at once.
 
 
 class Mutable:
@@ -126,6 +131,7 @@ class List(Mutable):
         items: As many as the longest has.
         length: How many of them count.
         forgotten: How many come before them, in a log.
+        bits: For a set, the node that says which members those are.
         path: Where that log lies in the state.
         maxlen: That of a deque.
     """
@@ -134,15 +140,40 @@ class List(Mutable):
         self, items: Iterable[Any], kind: Any = list, real: Any = None, maxlen: int | None = None
     ) -> None:
         super().__init__(kind, real)
-        self.items, self.maxlen = list(items), maxlen
-        self.length: Any = len(self.items)
+        self._items, self.maxlen = list(items), maxlen
+        self._length: Any = len(self._items)
+        self._appended: list[tuple[Node, Any]] = []  # Not yet in their places.
         self.forgotten: Any = 0
+        self.bits: Any = None
         self.path = ""
 
+    @property
+    def items(self) -> list[Any]:
+        self._place_appended()
+        return self._items
+
+    @property
+    def length(self) -> Any:
+        self._place_appended()
+        return self._length
+
+    def hold(self, items: Iterable[Any], length: Any) -> None:
+        """For all envs."""
+        self._items, self._length, self._appended = list(items), length, []
+
+    def append(self, value: Any) -> None:
+        self.begin_write()
+        self._appended.append((now().path, value))
+
     def copy(self) -> List:
-        made = List(self.items, self.type, None, self.maxlen)
-        made.length, made.forgotten, made.path = self.length, self.forgotten, self.path
+        made = List((), self.type, None, self.maxlen)
+        made.take_over(self)
         return made
+
+    def take_over(self, other: List) -> None:
+        """All that it holds, for all envs."""
+        self.hold(other.items, other.length)
+        self.forgotten, self.bits, self.path = other.forgotten, other.bits, other.path
 
     def lengths(self) -> list[tuple[Node, int]]:
         """Each length that it may have here, with its condition."""
@@ -161,11 +192,11 @@ class List(Mutable):
         if index < len(self.items):
             self.items[index] = self.written(value, self.items[index])
         else:
-            self.items += [value] * (index + 1 - len(self.items))
+            self._items += [value] * (index + 1 - len(self.items))
 
     def resize(self, length: Any) -> None:
         self.begin_write()
-        self.length = self.written(length, self.length)
+        self._length = self.written(length, self.length)
         del self.items[self.all_lengths()[-1][1] :]
 
     def replace(self, items: Iterable[Any]) -> None:
@@ -174,6 +205,31 @@ class List(Mutable):
             self.write(index, item)
         self.resize(len(items))
         self.forgotten = self.written(0, self.forgotten)
+        if self.bits is not None:
+            self.bits = build.select(now().path, build.constant(0), self.bits)
+
+    def _place_appended(self) -> None:
+        if not self._appended:
+            return
+        context, appended, self._appended = now(), self._appended, []
+        is_long = len({path for path, _ in appended}) > FEW_APPENDS and self.maxlen is None
+        if is_long and type(self._length) is int and (packed := compacted(appended)) is not None:
+            self._items = self._items[: self._length] + packed[0]
+            self._length = number(build.apply("add", packed[1], build.constant(self._length)), int)
+            return
+        entry = context.path
+        for path, value in appended:
+            context.path = path
+            lengths = self.lengths()
+            for condition, count in lengths:
+                context.path = build.both(path, condition) if len(lengths) > 1 else path
+                shifted = [*self._items, value][1:] if count == self.maxlen else None
+                for index, item in [(count, value)] if shifted is None else enumerate(shifted):
+                    self.write(index, item)
+            context.path = path
+            if lengths:
+                self.resize(union((c, min(n + 1, len(self._items))) for c, n in lengths))
+        context.path = entry
 
 
 class Buffer(Mutable):
@@ -252,7 +308,7 @@ class Array:
 class Iterator:
     """What can be looped over once. `run` calls its argument with each item."""
 
-    type = type(x for x in ())
+    type = types.GeneratorType
 
     def __init__(self, run: Callable[[Callable[[Any], None]], None]) -> None:
         self.run = run
@@ -275,4 +331,4 @@ class Method:
 
     function: Any
     receiver: Any
-    type = type(Array.constant)
+    type = types.MethodType

@@ -27,7 +27,7 @@ from torchrl_ext.envs.compiled.python.frames import Frame
 from torchrl_ext.envs.compiled.python.loops import iterate, truth
 from torchrl_ext.envs.compiled.python.values import MISSING, Opaque
 
-MAX_STATEMENTS = 100_000  # That one step runs, with its loops unrolled.
+MAX_WORK = 6_000_000  # Of all readings together, in the unit of `Facts.work`.
 QUIET_BLOCKS = ("np.errstate", "numpy.errstate", "warnings.catch_warnings")
 
 
@@ -38,8 +38,8 @@ def run(block: Sequence[ast.stmt], frame: Frame) -> None:
         context.statements += 1
         if frame.is_own:
             context.last_line = Line(frame.file, node.lineno)
-        if context.statements > MAX_STATEMENTS:
-            raise TooLarge(f"it runs over {MAX_STATEMENTS:,} statements, with its loops unrolled")
+        if context.facts.work + context.work > MAX_WORK:
+            raise TooLarge("it takes too long to read, with its loops unrolled")
         _run(node, frame)
 
 

@@ -113,6 +113,31 @@ def like(model: tuple[Any, ...], items: Iterable[Any]) -> tuple[Any, ...]:
     return tuple.__new__(type(model), items)
 
 
+def compacted(options: list[tuple[Node, Any]]) -> tuple[list[Any], Node] | None:
+    """The values whose condition holds, moved to the front, and their count.
+
+    None unless all are numbers of one type, or tuples of such.
+    """
+    count, flags = len(options), build.concat([condition for condition, _ in options], BOOL)
+    order = build.argsort(build.cast(build.apply("logical_not", flags), INT), count)
+
+    def column(values: list[Any]) -> list[Any] | None:
+        first = values[0]
+        if any(family(value) != family(first) for value in values):
+            return None
+        if isinstance(first, tuple) and first:
+            columns: list[Any] = [column(list(each)) for each in zip(*values, strict=True)]
+            return None if None in columns else [like(first, x) for x in zip(*columns, strict=True)]
+        if not is_number(first):
+            return None
+        kind = number_type(first)
+        moved = build.take(build.concat(list(map(node_of, values)), storage(kind)), order)
+        return [number(build.take(moved, build.constant(i)), kind) for i in range(count)]
+
+    items = column([value for _, value in options])
+    return None if items is None else (items, build.reduce("add", build.cast(flags, INT), count))
+
+
 def _flattened(options: list[tuple[Node, Any]]) -> Iterator[tuple[Node, Any]]:
     for outer, value in options:
         for inner, each in alternatives(value):

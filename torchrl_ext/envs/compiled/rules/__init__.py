@@ -1,4 +1,4 @@
-"""The rules: what the compiler knows of Python, NumPy and pandas. Importing a module lists its own."""
+"""What the compiler knows of Python, NumPy and pandas. Importing a module lists its rules."""
 
 from torchrl_ext.envs.compiled.rules import (
     arrays,
@@ -11,6 +11,7 @@ from torchrl_ext.envs.compiled.rules import (
     operators,
     reductions,
     sequences,
+    sets,
 )
 
 __all__ = [
@@ -24,4 +25,5 @@ __all__ = [
     "operators",
     "reductions",
     "sequences",
+    "sets",
 ]

@@ -23,7 +23,7 @@ from torchrl_ext.envs.compiled.python.heap import Varies, known, lift, own_names
 from torchrl_ext.envs.compiled.python.loops import truth
 from torchrl_ext.envs.compiled.python.objects import Array, Dict, Instance, List, Method
 from torchrl_ext.envs.compiled.python.values import Opaque, is_number, like, merge
-from torchrl_ext.envs.compiled.rules import arrays, logs, mappings, sequences
+from torchrl_ext.envs.compiled.rules import arrays, logs, mappings, sets
 from torchrl_ext.envs.compiled.rules.constants import first_opaque
 from torchrl_ext.envs.compiled.rules.written import python as written
 
@@ -52,7 +52,7 @@ def _summary(function: Any, replacement: Any, /, items: Any, *args: Any, **optio
     if isinstance(items, mappings.View) and function in (sum, any, all):
         items = mappings.in_any_order(items)
     elif isinstance(items, List) and not options.get("key"):
-        items = sequences.unordered(items)
+        items = sets.unordered(items)
     return call(replacement, items, *args, **options)
 
 
@@ -65,7 +65,7 @@ def _extreme(is_better: Any, *args: Any, **options: Any) -> Any:
         return opaque
     if len(args) != 2 or options:
         if len(args) == 1 and not options.get("key"):
-            args = (sequences.unordered(args[0]),)
+            args = (sets.unordered(args[0]),)
         return call(written.extreme, is_better, args, **options)
     first, second = args
     if all(is_number(x) and type_of(x) is int for x in args):
@@ -115,7 +115,7 @@ def _copy(is_deep: bool, value: Any, memo: dict[int, Any] | None = None) -> Any:
             return memo.setdefault(id(each), arrays.copied(each))
         if isinstance(each, List):
             memo[id(each)] = made = call(call(getattr, each, "copy"))
-            made.items = list(map(inner, made.items))
+            made.hold(map(inner, made.items), made.length)
         elif isinstance(each, Dict):
             memo[id(each)] = made = mappings.copy_dict(each)
             made.cells = {key: inner(item) for key, item in made.cells.items()}

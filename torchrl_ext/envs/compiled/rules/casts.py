@@ -46,6 +46,10 @@ def dtype_of(value: Any) -> np.dtype:
     return value.dtype if isinstance(value, Array) else np.dtype(number_type(value))
 
 
+def is_whole(value: Any) -> bool:
+    return is_number(value) and dtype_of(value).kind in "iu"
+
+
 def elements(value: Any) -> Node:
     return value.read() if isinstance(value, Array) else node_of(value)
 

@@ -1,4 +1,4 @@
-"""Lists that keep growing. The state keeps only their length, and those last items that are read."""
+"""Lists that keep growing. The state keeps only their length, and the last items that are read."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from typing import Any
 
 from torchrl_ext.envs.compiled.errors import Reason
 from torchrl_ext.envs.compiled.python.context import now, reason, refuse
+from torchrl_ext.envs.compiled.python.dispatch import UNREAD, rule
 from torchrl_ext.envs.compiled.python.flow import narrow
 from torchrl_ext.envs.compiled.python.objects import List
 from torchrl_ext.envs.compiled.python.values import Opaque
@@ -17,28 +18,30 @@ def is_log(value: Any) -> bool:
     return isinstance(value, List) and narrow(value.forgotten) != 0
 
 
-def why_not_whole(log: List) -> Reason:
+def why_not_whole(path: str) -> Reason:
     facts = now().facts
 
     def learn() -> None:
-        facts.whole.add(log.path)
-        facts.tails.pop(log.path, None)
+        facts.whole.add(path)
+        facts.tails.pop(path, None)
+        facts.bitmaps.pop(path, None)
 
     text = (
-        f"This reads all of {log.path}, which can grow beyond {MAX_ITEMS} items. Keep a running "
+        f"This reads all of {path}, which can grow beyond {MAX_ITEMS} items. Keep a running "
         "total, or use an array of a fixed size or a deque with a maxlen."
     )
-    return reason(text, None if log.path in facts.whole else learn)
+    return reason(text, None if path in facts.whole else learn)
 
 
+@rule(UNREAD)
 def unread(value: Any) -> Opaque | None:
     """For a log: what stands for any result that is computed from all of its items."""
-    return Opaque(why_not_whole(value)) if is_log(value) else None
+    return Opaque(why_not_whole(value.path)) if is_log(value) else None
 
 
 def need_whole(value: Any) -> None:
     if is_log(value):
-        refuse(why_not_whole(value))
+        refuse(why_not_whole(value.path))
 
 
 def lacks_tail(log: List, count: int) -> Opaque | None:

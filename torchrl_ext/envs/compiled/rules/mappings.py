@@ -49,17 +49,17 @@ def _real_key(key: Any) -> Any:
     return VARIES if isinstance(known(key), Number | Union) else key
 
 
-def _is_whole(value: Any) -> bool:
-    return is_number(value) and casts.dtype_of(value).kind in "iu"
-
-
 def _find(keys: list[Any], key: Any) -> tuple[Node, Node]:
     """The position of a key that varies among constant ones, and whether it is there."""
     rows = [each if isinstance(each, tuple) else (each,) for each in keys]
-    parts = key if isinstance(key, tuple) else (key,)
-    parts = [call(int, x) if all(_is_whole(y) for _, y in alternatives(x)) else x for x in parts]
+    parts: Any = key if isinstance(key, tuple) else (key,)
+    parts = [
+        call(int, x) if all(casts.is_whole(y) for _, y in alternatives(x)) else x for x in parts
+    ]
     is_alike = all(isinstance(each, tuple) == isinstance(key, tuple) for each in keys)
-    is_alike &= all(len(row) == len(parts) and all(map(_is_whole, row)) for row in [*rows, parts])
+    is_alike &= all(
+        len(row) == len(parts) and all(map(casts.is_whole, row)) for row in [*rows, parts]
+    )
     if is_alike and len(keys) > 2 and np.prod(np.ptp(rows, 0) + 1.0) <= MAX_GRID:
         return _find_in_grid(np.array(rows, np.int64), list(map(node_of, parts)))
     tests = [truth(call(written.same, lift(each), key)) for each in keys]

@@ -1,4 +1,4 @@
-"""Lists, deques, sets, tuples and ranges."""
+"""Lists, deques, tuples and ranges."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from functools import partial
 from typing import Any
 
 from torchrl_ext.envs.compiled.graph import build
-from torchrl_ext.envs.compiled.graph.nodes import TRUE
+from torchrl_ext.envs.compiled.graph.nodes import FALSE, TRUE, Node
 from torchrl_ext.envs.compiled.python import flow
-from torchrl_ext.envs.compiled.python.context import now, reason, refuse
+from torchrl_ext.envs.compiled.python.context import now, refuse
 from torchrl_ext.envs.compiled.python.dispatch import call, method, rule, type_of
-from torchrl_ext.envs.compiled.python.heap import Varies, fresh, known, real_of
+from torchrl_ext.envs.compiled.python.heap import Varies, known
 from torchrl_ext.envs.compiled.python.loops import (
     collect,
     iterate,
@@ -20,10 +20,11 @@ from torchrl_ext.envs.compiled.python.loops import (
     where_present,
     with_items,
 )
-from torchrl_ext.envs.compiled.python.objects import Array, Iterator, List, Range
+from torchrl_ext.envs.compiled.python.objects import Array, List, Range
 from torchrl_ext.envs.compiled.python.values import (
     Number,
     Opaque,
+    alternatives,
     is_number,
     merge,
     node_of,
@@ -36,6 +37,7 @@ from torchrl_ext.envs.compiled.rules.tables import checked_index, pick, pick_rea
 from torchrl_ext.envs.compiled.rules.written import python as written
 
 ORDERED = (list, deque)
+FEW_ITEMS = 3
 add = partial(call, operator.add)
 
 
@@ -157,32 +159,22 @@ def _edit(items: List, part: slice, change: Any) -> None:
 
 @method(ORDERED, "append")
 def append(items: List, value: Any) -> None:
-    items.begin_write()
-    lengths, path = items.lengths(), now().path
-    for condition, count in lengths:
-        if count == items.maxlen:
-            flow.fork(condition, partial(_shift, items, value))
-        else:
-            flow.fork(condition if len(lengths) > 1 else TRUE, partial(items.write, count, value))
-    now().path = path
-    limit = items.maxlen if items.maxlen is not None else len(items.items)
-    items.resize(flow.union((c, min(count + 1, limit)) for c, count in lengths))
+    items.append(value)
     if items.maxlen is not None and logs.is_log(items):
         room = call(operator.sub, items.maxlen, items.length)
         items.forgotten = items.written(call(min, items.forgotten, room), items.forgotten)
 
 
-def _shift(items: List, value: Any) -> None:
-    for i, item in enumerate([*items.items, value][1:]):
-        items.write(i, item)
-
-
-@method((*ORDERED, set), "__delitem__")
+@method(ORDERED, "__delitem__")
 def _delete(items: List, key: Any) -> None:
     if isinstance(key, slice):
         return _edit(items, key, operator.delitem)
     logs.need_whole(items)
-    position, lengths = flow.narrow(_position(items, key)), items.lengths()
+    delete(items, flow.narrow(_position(items, key)))
+
+
+def delete(items: List, position: Any) -> None:
+    lengths = items.lengths()
     for i, (own, following) in enumerate(zip(items.items[:], items.items[1:], strict=False)):
         items.write(i, merge(truth(call(operator.ge, i, position)), following, own))
     items.resize(flow.union((c, max(count - 1, 0)) for c, count in lengths))
@@ -236,14 +228,43 @@ def _reverse(items: List) -> None:
 @method(ORDERED, "__iter__")
 def _iterate_log(items: List) -> Any:
     logs.need_whole(items)
-    return _present(items)
+    return present_items(items)
 
 
-def _present(items: List) -> Any:
-    lengths = items.lengths()
-    conditions = (build.any_of(c for c, n in lengths if n > i) for i in range(lengths[-1][1]))
-    pairs = zip(conditions, items.items, strict=False)
-    return where_present([(TRUE if flow.certain(c) else c, item) for c, item in pairs])
+def _with_conditions(items: List) -> list[tuple[Node, Any]]:
+    """Each item, with the condition under which it is there."""
+    lengths, found, is_longer = items.lengths(), [], FALSE
+    conditions = {n: condition for condition, n in lengths}
+    for i in reversed(range(lengths[-1][1])):
+        is_longer = (
+            TRUE if i < lengths[0][1] else build.either(is_longer, conditions.get(i + 1, FALSE))
+        )
+        found.append((is_longer, items.items[i]))
+    return found[::-1]
+
+
+def present_items(items: List) -> Any:
+    return where_present(_with_conditions(items))
+
+
+def is_among(items: Any, wanted: Any) -> Node:
+    """Of the items that a list keeps, or those of a tuple."""
+    pairs = [(TRUE, x) for x in items] if isinstance(items, tuple) else _with_conditions(items)
+    if not (_is_simple(wanted) and all(_is_simple(item) for _, item in pairs)):
+        return truth(call(written.contains, where_present(pairs), wanted))
+    tests = ((is_there, truth(call(written.same, item, wanted))) for is_there, item in pairs)
+    if len(pairs) <= FEW_ITEMS:
+        return build.any_of(build.both(*test) for test in tests)
+    return build.unrelated("logical_or", (build.unrelated("logical_and", test) for test in tests))
+
+
+def _is_simple(value: Any) -> bool:
+    """Whether comparing it runs none of the env's code and raises nothing."""
+    options = [each for _, each in alternatives(value)]
+    return all(
+        all(map(_is_simple, x)) if type(x) is tuple else is_number(x) or isinstance(x, str | None)
+        for x in options
+    )
 
 
 @method((*ORDERED, tuple), "__add__")
@@ -280,14 +301,14 @@ def _compare(function: Any, a: Any, b: Any) -> Any:
         return call(written.ordered, function, a, b)
     if isinstance(a, tuple):
         pairs = zip(a, b, strict=False)
-        return len(a) == len(b) and number(
-            build.all_of(truth(call(written.same, *x)) for x in pairs), bool
-        )
+        tests = (truth(call(written.same, *pair)) for pair in pairs)
+        return len(a) == len(b) and number(build.unrelated("logical_and", tests), bool)
     return call(written.equal_items, a, b)
 
 
 for _name in ("eq", "lt", "le", "gt", "ge"):
     method((*ORDERED, tuple), f"__{_name}__")(partial(_compare, getattr(operator, _name)))
+_function: Any
 for _function in (written.index, written.count):
     method((*ORDERED, tuple), _function.__name__)(partial(call, _function))
 for _function in (written.insert, written.remove):
@@ -295,13 +316,9 @@ for _function in (written.insert, written.remove):
 method(deque, "rotate")(partial(call, written.rotate))
 
 
-@method((*ORDERED, set, tuple), "__contains__")
+@method((*ORDERED, tuple), "__contains__")
 def _contains(items: Any, wanted: Any) -> Any:
-    if isinstance(items, tuple):
-        return call(written.contains, items, wanted)
-    if items.type is set and isinstance(wanted, List | Array):
-        flow.throw(TypeError, "unhashable type")
-    return logs.unread(items) or call(written.contains, _present(items), wanted)
+    return logs.unread(items) or number(is_among(items, wanted), bool)
 
 
 @rule(list)
@@ -370,88 +387,3 @@ def _in_range(span: Any, value: Any) -> Any:
         steps = call(operator.truediv, call(operator.sub, value, span.start), span.step)
         tests = (operator.ge, 0), (operator.lt, call(len, span)), (operator.eq, call(int, steps))
         return number(build.all_of(truth(call(test, steps, x)) for test, x in tests), bool)
-
-
-@rule(set)
-def _set(iterable: Any = ()) -> Any:
-    return _set_update(List((), set), iterable)
-
-
-def _members(iterable: Any) -> Any:
-    """For a loop whose result does not depend on the order."""
-    is_set = isinstance(iterable, List) and iterable.type is set
-    if is_set:
-        logs.need_whole(iterable)
-    return _present(iterable) if is_set else iterable
-
-
-@method(set, "add")
-def _add(items: List, value: Any) -> None:
-    flow.fork(truth(known(_contains(items, value))), type(None), partial(append, items, value))
-
-
-@method(set, "__ior__")
-def _set_update(items: List, *iterables: Any) -> List:
-    for iterable in iterables:
-        flow.each(lambda each: iterate(_members(each), partial(_add, items)), iterable)
-    return items
-
-
-method(set, "update")(lambda items, *more: _set_update(items, *more) and None)
-method(set, "union", "__or__")(lambda items, *more: _set_update(items.copy(), *more))
-
-
-@method(set, "remove")
-def _remove(items: List, value: Any) -> None:
-    flow.throw_if(build.negate(truth(_contains(items, value))), KeyError)
-    as_list = items.copy()
-    as_list.type = list
-    _delete(items, call(written.index, as_list, value))
-
-
-@method(set, "discard")
-def _discard(items: List, value: Any) -> None:
-    flow.fork(truth(_contains(items, value)), partial(_remove, items, value))
-
-
-def _filtered(keeps: bool, items: List, other: Any) -> List:
-    result, other = List((), set), _set(other)
-
-    def one(item: Any) -> None:
-        is_in = truth(_contains(other, item))
-        flow.fork(is_in if keeps else build.negate(is_in), partial(append, result, item))
-
-    iterate(_members(items), one)
-    return result
-
-
-method(set, "intersection", "__and__")(partial(_filtered, True))
-method(set, "difference", "__sub__")(partial(_filtered, False))
-method(set, "issubset", "__le__")(lambda a, b: call(written.is_subset, _members(a), _set(b)))
-method(set, "issuperset", "__ge__")(lambda a, b: call(written.is_subset, _members(b), a))
-
-
-@method(set, "__eq__")
-def _equal_sets(a: List, b: Any) -> Any:
-    if type_of(b) not in (set, frozenset):
-        return False
-    is_as_long = call(operator.eq, call(len, a), call(len, b))
-    return call(operator.and_, is_as_long, call(written.is_subset, _members(a), b))
-
-
-@method(set, "__iter__")
-def _iterate_set(items: List) -> Any:
-    if items.real is not None and not now().world.is_state(items.real):
-        return tuple(items.items)
-    try:
-        return tuple(map(fresh, real_of(items)))
-    except Varies:
-        refuse(
-            reason(
-                "The order of a set that changes is unknown. Loop over sorted(...) of it, or use a list."
-            )
-        )
-
-
-def unordered(iterable: Any) -> Any:
-    return flow.each(lambda each: Iterator(partial(iterate, _members(each))), iterable)

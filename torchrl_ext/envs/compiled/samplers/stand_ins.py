@@ -15,11 +15,17 @@ from torchrl_ext.envs.compiled.samplers.numpy_legacy import RandomState
 from torchrl_ext.envs.compiled.samplers.python_random import Random
 from torchrl_ext.envs.compiled.samplers.stream import Stream
 
+_DEFAULT_RNG = np.random.default_rng
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
 
 def require_no_seed(seed: Any) -> None:
     """It has a rule, which refuses any seed."""
+
+
+def seeded(seed: Any) -> Any:
+    """It has a rule, by which the generator's draws are constants."""
+    return _DEFAULT_RNG(seed)
 
 
 def unsupported(name: str) -> None:
@@ -74,7 +80,7 @@ class StandIns:
         self.python = PythonGenerator(self.stream)
         self._by_class = dict(zip(GENERATORS, (self.new, self.legacy, self.python), strict=True))
         self._functions = {
-            id(np.random.default_rng): self.default_rng,
+            id(_DEFAULT_RNG): self.default_rng,
             id(seeding.np_random): self.np_random,
             id(np.random.seed): self.legacy.seed,
             id(np.random.ranf): self.legacy.random,
@@ -96,9 +102,7 @@ class StandIns:
         return self._functions.get(id(real))
 
     def default_rng(self, seed: Any = None) -> Any:
-        if seed is not self.new:
-            require_no_seed(seed)
-        return self.new
+        return self.new if seed is None or seed is self.new else seeded(seed)
 
     def np_random(self, seed: Any = None) -> Any:
         require_no_seed(seed)

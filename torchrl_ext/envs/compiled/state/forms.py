@@ -7,14 +7,14 @@ from __future__ import annotations
 
 import re
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from torchrl_ext.envs.compiled.errors import Reason
 from torchrl_ext.envs.compiled.graph import build
-from torchrl_ext.envs.compiled.graph.nodes import Node
+from torchrl_ext.envs.compiled.graph.nodes import TRUE, Node
 from torchrl_ext.envs.compiled.python import flow
 from torchrl_ext.envs.compiled.python.context import now, reason, refuse
 from torchrl_ext.envs.compiled.python.heap import (
@@ -33,6 +33,7 @@ from torchrl_ext.envs.compiled.state.differences import are_equal
 from torchrl_ext.envs.compiled.state.rows import MAX_STORED, Loader, Misfit, Row, Storer
 
 Columns = Iterator[tuple[str, int, np.dtype | None]]  # Each with its name, size and dtype.
+MakeSlot = Callable[[str], Any]  # For a path.
 
 
 def readable(path: str) -> str:
@@ -167,7 +168,9 @@ class Numbers(Form):
     def write_values(self, values: np.ndarray, row: Row) -> None:
         if self.varies:
             row[self.column][:] = values
-        elif not np.allclose(values, self.constant, 1e-6 * (self.dtype.kind == "f"), 0, True):
+        elif values.tobytes() != self.constant.tobytes() and not np.allclose(
+            values, self.constant, 1e-6 * (self.dtype.kind == "f"), 0, True
+        ):
             raise Misfit(f"{readable(self.path)} is {values}, not {self.constant}")
 
 
@@ -272,3 +275,13 @@ def real_view(array: Array) -> np.ndarray | None:
     if now().world.is_state(base):
         refuse("A view of an array that changes is kept for a later step. Store a .copy().")
     return None
+
+
+def exclusive(node: Node, values: Any) -> list[Node]:
+    """Whether the node has each of the values. It is known to have one."""
+    tests, rest = [], TRUE
+    for value in list(values)[:-1]:
+        is_it = build.apply("equal", node, build.constant(value))
+        tests.append(build.both(rest, is_it))
+        rest = build.both(rest, build.negate(is_it))
+    return [*tests, rest]

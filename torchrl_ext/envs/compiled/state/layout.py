@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -59,7 +60,8 @@ class Layout:
 
     def fingerprint(self) -> str:
         """Equal for layouts in which rows mean the same."""
-        described = [(path, slot.describe()) for path, (_, slot) in self._slots.items()]
+        slots = (slot for _, slot in self._slots.values())
+        described = [(slot.path, slot.describe()) for slot in slots if any(slot.columns())]
         return hashlib.sha256(repr((described, self.spans)).encode()).hexdigest()[:16]
 
     def load(self) -> None:
@@ -68,6 +70,14 @@ class Layout:
         now().counter = loader.node(COUNTER)
         for place, slot in self._slots.values():
             _put(place, slot.load(loader))
+
+    @contextmanager
+    def keeping(self) -> Iterator[None]:
+        """Afterwards, the places for which it has columns hold what they did before."""
+        kept = [(place, _get(place)) for place, slot in self._slots.values() if any(slot.columns())]
+        yield
+        for place, value in kept:
+            _put(place, value)
 
     def store(self, storer: Storer, varied: Collection[str] = ()) -> Writes:
         """What writes the world's places into the rows. It is complete only if nothing has grown."""
@@ -150,8 +160,7 @@ def _put(place: Place, value: Any) -> None:
     elif isinstance(owner, Array):
         owner.buffer.node = known(value).read()
     else:
-        owner.items, owner.length = known(value).items, value.length
-        owner.forgotten, owner.path = value.forgotten, value.path
+        owner.take_over(known(value))
 
 
 def as_value(real: Any, path: str, memo: dict[int, Any]) -> Any:

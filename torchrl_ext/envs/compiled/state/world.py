@@ -110,6 +110,17 @@ class World:
     def is_state(self, real: Any) -> bool:
         return id(memory_of(real) if is_numeric(real) else real) in self._owners
 
+    def sizes(self) -> list[int]:
+        """The whole numbers among the settings of its objects, and the sides of its arrays."""
+        found: list[int] = []
+        for value, _ in self.owned.values():
+            if is_numeric(value):
+                found += value.shape
+            elif type(value) in DICTS or is_plain_class(type(value)):
+                own = (x for x in own_names(value) if (id(value), x) not in self.places)
+                found += (x for x in (own_value(value, name) for name in own) if type(x) is int)
+        return found
+
     def add_place(self, owner: Any, key: Any) -> Place:
         if (id(owner), key) not in self.places:
             path = self.owned[id(owner)][1]

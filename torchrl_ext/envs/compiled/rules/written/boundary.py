@@ -61,9 +61,6 @@ def age(limits: Any, share: float) -> None:
         limit._elapsed_steps = int(share * limit._max_episode_steps)
 
 
-def load(is_meant: bool, attributes: Any, loaders: Any) -> None:
+def load(is_meant: bool, function: Any, args: Any) -> None:
     if is_meant:
-        for owner, name, value in attributes:
-            setattr(owner, name, value)
-        for loader, state in loaders:
-            loader(state)
+        function(*args)
