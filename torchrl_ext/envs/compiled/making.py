@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 from unittest import mock
 
@@ -33,12 +33,19 @@ def make(
     is_gymnasiums: bool,
     for_training: bool,
 ) -> CompiledEnv:
-    """Args:
-    build: Makes `make_env`'s adapter around so many envs.
-    given: The arguments of the envs.
-    is_gymnasiums: Whether building one runs only Gymnasium's code, which counts no envs.
-    for_training: Whether to give the masks and the unscaled rewards that the trainer reads.
+    """The compiled env of `compile_env`.
+
+    Args:
+        build: Makes `make_env`'s adapter around so many envs.
+        given: The arguments of the envs.
+        is_gymnasiums: Whether building one runs only Gymnasium's code, which counts no envs.
+        for_training: Whether to give the masks and the unscaled rewards that the trainer reads.
     """
+    if np.lib.NumpyVersion(np.__version__) < "2.0.0":
+        raise UsageError(
+            f"Compiling an env needs NumPy 2, whose dtypes differ from those of {np.__version__}. "
+            "Upgrade NumPy, or use make_env."
+        )
     problems: list[str] = []
 
     def one() -> GymnasiumEnv:
@@ -57,8 +64,8 @@ def make(
 
     with ExitStack() as built:
         with nullcontext() if seed is None else _seeded(seed):
-            first = built.enter_context(closing(one()))
-            with closing(one()) as twin:
+            first = built.enter_context(_spare(one()))
+            with _spare(one()) as twin:
                 if twin.envs[0].unwrapped is first.envs[0].unwrapped:
                     raise UsageError(
                         "The function returns the same env each time. Make a new one in it."
@@ -68,7 +75,7 @@ def make(
             while len(values) < num_envs and (
                 not is_gymnasiums or len(values) < ALIKE_ENVS or any(values)
             ):
-                with closing(one()) as other:
+                with _spare(one()) as other:
                     values.append(own_values(other))
         compilation = Compilation(first, world, values, num_envs, device)
         built.pop_all()
@@ -78,6 +85,16 @@ def make(
     for problem in problems:
         warnings.warn(f"torchrl_ext: {problem}", stacklevel=3)
     return CompiledEnv(compilation, num_envs, device)
+
+
+@contextmanager
+def _spare(adapter: GymnasiumEnv) -> Iterator[GymnasiumEnv]:
+    """Closes an env that was never used. Many fail at that, as they expect to have rendered."""
+    try:
+        yield adapter
+    finally:
+        with suppress(Exception):
+            adapter.close()
 
 
 def _without_checker(env: Any) -> Any:
