@@ -116,8 +116,11 @@ def test_audits_run_between_batches(card, monkeypatch):
         collector.next()
 
 
-def test_a_curriculum_resumes_exactly(card, tmp_path):
+def test_a_curriculum_resumes_in_mid_episode(card, tmp_path):
+    batches = []
+
     def harder(iteration):
+        batches.append(iteration.batch["next"].to("cpu", non_blocking=False).clone())
         iteration.set_env("cost", iteration.frames / 100)
 
     def run(folder, frames):
@@ -125,7 +128,7 @@ def test_a_curriculum_resumes_exactly(card, tmp_path):
         more |= {"total_frames": frames, "algo.lr_schedule": "constant"}
         summary = runs.run(f"py:{envs.__file__}:Drawn", more, callbacks=[harder])
         assert summary["collector_reason"] == ONE_GRAPH
-        return summary["weights_sha256"]
 
-    run(tmp_path / "broken", 32)
-    assert run(tmp_path / "broken", 64) == run(tmp_path / "whole", 64)
+    for folder, frames in (("broken", 32), ("broken", 64), ("whole", 64)):
+        run(tmp_path / folder, frames)
+    assert_same(torch.cat(batches[:4], -1), torch.cat(batches[4:], -1))

@@ -16,8 +16,7 @@ from this file alone.
 """
 
 from torchrl_ext.fusion import costs
-from torchrl_ext.fusion.backends.cpp.compiler import load as load_native
-from torchrl_ext.fusion.builder import describe_compiler
+from torchrl_ext.fusion.builder import describe_compiler, load_native
 from torchrl_ext.fusion.calls import CallGraph
 from torchrl_ext.fusion.errors import (
     TOO_LARGE,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 
 import torch
@@ -58,6 +58,11 @@ def describe_compiler() -> str:
         return f"{compiler.find_compiler().command[0]}, cache in {compiler.cache_directory()}"
     except CompileError as error:
         return f"{error}, so graphs on the CPU run uncompiled"
+
+
+def load_native(sources: Iterable[str]) -> dict[str, int]:
+    """Compile C++ from outside a traced graph. Gives the address of each source's function NAME."""
+    return compiler.load(sources)
 
 
 class Builder:

@@ -6,12 +6,10 @@ import pytest
 import torch
 from support import compiled_envs as envs
 from support.compare import assert_same, check_against_stock
-from support.env_programs import INFO_KEYS, generate
 from torchrl.envs import check_env_specs
 
 from torchrl_ext import RunError, SyncDataCollector, UsageError, compile_env, make_env, rollout
 from torchrl_ext.envs import state
-from torchrl_ext.envs.compiled.graph.program import FAULT
 from torchrl_ext.errors import SlowPathWarning
 
 pytestmark = pytest.mark.filterwarnings("error:torchrl_ext")
@@ -193,27 +191,3 @@ def test_a_refused_change_leaves_the_env_as_it_was():
             state.set_attribute(env, "level", -1)
 
     same_as_real(envs.Tuned, between)
-
-
-@pytest.mark.filterwarnings("ignore:.* encountered in :RuntimeWarning")
-@pytest.mark.parametrize("seed", range(4))
-def test_torchs_ops_give_the_results_of_the_native_code(seed, tmp_path, monkeypatch):
-    path = tmp_path / f"program_{seed}.py"
-    path.write_text(generate(seed).source)
-    compared = []
-
-    def compare(comparison, inputs, outputs):
-        compared.append((comparison, inputs, outputs))
-
-    monkeypatch.setattr("torchrl_ext.envs.compiled.checks.verification.compare", compare)
-    try:
-        env = compile_env(f"py:{path}:Env", 4, seed=seed, info_keys=INFO_KEYS)
-    except UsageError:
-        pytest.skip("it is refused")
-    for runner in (env._runners["step"], env._runners["reset"]):
-        inputs, native = next(x[1:] for x in compared if x[0] is runner._comparison)
-        ours = runner.on_host(runner.tensors(runner.on_device(inputs)))
-        assert np.array_equal(ours[FAULT], native[FAULT])
-        rows = ~native[FAULT][:, 0]
-        for key, values in native.items():
-            np.testing.assert_allclose(ours[key][rows], values[rows], 1e-5, 1e-6, err_msg=str(key))

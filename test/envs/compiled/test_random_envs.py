@@ -161,6 +161,16 @@ def test_most_programs_compile_and_none_differs(tmp_path):
     assert compiled > len(SEEDS) / 2
 
 
+@pytest.mark.parametrize("seed", range(len(SEEDS), len(SEEDS) + 3))
+def test_torchs_ops_pass_the_comparison_with_the_real_env(seed, tmp_path, monkeypatch):
+    """That comparison allows for torch's `sqrt`, which is not rounded as NumPy's is."""
+    monkeypatch.setattr("torchrl_ext.envs.compiled.compilation._compile_natively", lambda *_: None)
+    path = tmp_path / f"program_{seed}.py"
+    path.write_text(generate(seed).source)
+    with closing(compile_env(f"py:{path}:Env", 2, seed=seed, info_keys=INFO_KEYS)) as env:
+        assert env._runners["step"].native is None
+
+
 def test_one_seed(request, tmp_path):
     seed = request.config.getoption("--search-seed")
     if request.config.getoption("--search"):

@@ -1,5 +1,6 @@
 """Training with `env.compile`."""
 
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -136,8 +137,8 @@ def test_wrappers_statistics_and_returns_are_those_of_the_real_env():
         assert saved_envs(tuned)[0]["NormalizeObservation.1"]["obs_rms"]["count"] > 64
 
 
-@pytest.mark.filterwarnings("ignore:torchrl_ext. the envs' saved state no longer fits")
 def test_a_run_may_go_on_without_compiling_and_with_it():
+    warnings.filterwarnings("ignore", "torchrl_ext: the envs' saved state no longer fits")
     for frames, flag in ((32, True), (64, False), (96, True)):
         more = COMPILED | {"run_dir": "run", "total_frames": frames, "env.compile": flag}
         summary = runs.run(name_of(envs.Counting), more)

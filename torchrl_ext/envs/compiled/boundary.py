@@ -55,7 +55,8 @@ class Boundary:
 
     def reset(self) -> Writes:
         result = call(call(getattr, self._env(), "reset"), seed=None)
-        return _writes(self._observations(*_unpacked(result, 2), None))
+        observation, info = _unpacked(result, 2)
+        return _writes(self._observations(observation, info, None))
 
     def _env(self) -> Any:
         return lift(self._adapter.envs[0])

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from torchrl_ext.envs import state
 from torchrl_ext.envs.compiled.graph import build
 from torchrl_ext.envs.compiled.graph.nodes import DOUBLE
+from torchrl_ext.envs.compiled.graph.program import Key
 from torchrl_ext.envs.compiled.python.dispatch import call
 from torchrl_ext.envs.compiled.python.heap import is_numeric, lift
 from torchrl_ext.envs.compiled.python.objects import Array
@@ -23,7 +24,7 @@ from torchrl_ext.envs.compiled.state.layout import as_value
 from torchrl_ext.envs.compiled.state.rows import MAX_STORED
 from torchrl_ext.envs.first_lengths import no_time_limit
 
-GIVEN = ("_given",)  # The input of a change.
+GIVEN: Key = ("_given",)  # The input of a change.
 
 
 class Change(NamedTuple):
@@ -61,7 +62,7 @@ def loading(env: Any, saved: list[dict[str, Any]], frozen: bool) -> Iterator[Cha
     groups: dict[Any, tuple[Any, Any, dict[int, list[Any]]]] = {}
     for row, each in enumerate(saved):
         attributes, loaders = state.loading(env, each, frozen)
-        loads = [(setattr, (owner, name), value) for owner, name, value in attributes]
+        loads: list[Any] = [(setattr, (owner, name), value) for owner, name, value in attributes]
         loads += [(loader, (), value) for loader, value in loaders]
         for function, args, value in loads:
             leaves, structure = tree_flatten(value)

@@ -46,6 +46,9 @@ class Compilation(HostKernel):
         runners: For "start", "reset" and "step".
     """
 
+    programs: Programs
+    runners: dict[str, Runner]
+
     def __init__(
         self, adapter: GymnasiumEnv, world: World, values: list[Any], count: int, device: Device
     ) -> None:

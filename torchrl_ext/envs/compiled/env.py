@@ -20,7 +20,7 @@ from torchrl_ext.envs.compiled.compilation import Compilation
 from torchrl_ext.envs.compiled.graph.cpp import MASK
 from torchrl_ext.envs.compiled.graph.program import FAULT, FLOATS, INTEGERS
 from torchrl_ext.envs.compiled.graph.tensors import Tensors, torch_dtype
-from torchrl_ext.envs.compiled.runner import masked
+from torchrl_ext.envs.compiled.runner import Runner, masked
 from torchrl_ext.envs.extras import ACTION_MASKS, Extra
 from torchrl_ext.envs.spaces import as_key
 from torchrl_ext.errors import UsageError
@@ -29,6 +29,8 @@ from torchrl_ext.fusion import in_fused_step
 
 class CompiledEnv(SpacesEnv):
     """What `compile_env` gives. It has the specs of `make_env`'s adapter."""
+
+    _runners: dict[str, Runner]
 
     def __init__(self, compilation: Compilation, num_envs: int, device: Device) -> None:
         adapter = compilation.adapter

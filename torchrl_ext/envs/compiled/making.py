@@ -71,7 +71,7 @@ def make(
                         "The function returns the same env each time. Make a new one in it."
                     )
                 world = World(first.envs[0], twin.envs[0], given)
-                values = [[], own_values(twin)][:num_envs]
+                values: list[Any] = [[], own_values(twin)][:num_envs]
             while len(values) < num_envs and (
                 not is_gymnasiums or len(values) < ALIKE_ENVS or any(values)
             ):

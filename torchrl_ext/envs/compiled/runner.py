@@ -110,7 +110,7 @@ class Runner(HostKernel):
         outputs = {key: np.zeros((count, *shape), dtype) for key, (shape, dtype) in columns}
         return outputs | {FAULT: np.zeros((count, 1), bool)}
 
-    def _bind(self, inputs: Arrays, outputs: Arrays) -> Callable[[], None]:  # type: ignore[override]
+    def _bind(self, inputs: Arrays, outputs: Arrays) -> Callable[[], None]:
         def in_torch() -> bool:
             for key, tensor in self.compute_masked(self.on_device(inputs)).items():
                 outputs[key][:] = tensor.numpy()

@@ -49,7 +49,7 @@ class HostKernel(HostCallback):
     def fake(self, data: TensorDictBase) -> TensorDictBase:
         return data.clone()
 
-    def shortcut(self, inputs: dict[Key, Tensor], outputs: dict[Key, Tensor]) -> Shortcut:
+    def shortcut(self, inputs: dict[Key, Tensor], outputs: dict[Key, Tensor]) -> Shortcut | None:
         return UnguardedCall(self._bind(inputs["values",].numpy(), outputs["values",].numpy()))
 
 

@@ -69,8 +69,8 @@ class Steering:
             rows = taken(rows, chosen)
             if self._name != "start":  # Some go on from where they have got to.
                 moves_on = is_sound[chosen] & (self._rng.random(POPULATION) < 0.2)
-                for key in (FLOATS, INTEGERS):
-                    rows[key][moves_on] = outputs[key][chosen[moves_on]]
+                for part in (FLOATS, INTEGERS):
+                    rows[part][moves_on] = outputs[part][chosen[moves_on]]
             self._mutate(rows, generation)
 
     def _distances(self) -> dict[Node, tuple[Any, Any]]:

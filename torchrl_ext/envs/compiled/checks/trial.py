@@ -82,9 +82,11 @@ class Sample:
 
 
 class Trial:
-    """Args:
-    bounds: The lowest and highest value of each part of an action.
-    initial: Rows of envs that have just been built.
+    """One round of random play.
+
+    Args:
+        bounds: The lowest and highest value of each part of an action.
+        initial: Rows of envs that have just been built.
     """
 
     def __init__(

@@ -117,9 +117,8 @@ class _Writer:
         outputs, copies = self._program.outputs, []
         for i, (shape, dtype) in enumerate(outputs.values(), len(self._inputs)):
             size = math.prod(shape) * dtype.itemsize
-            copies.append(
-                f"__builtin_memcpy(p[{i}] + e * {size}, p[{i + len(outputs)}] + e * {size}, {size});"
-            )
+            target, source = (f"p[{k}] + e * {size}" for k in (i, i + len(outputs)))
+            copies.append(f"__builtin_memcpy({target}, {source}, {size});")
         return " ".join(copies)
 
     def _at(self, node: Node, index: str = "i") -> str:

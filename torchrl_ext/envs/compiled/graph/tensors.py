@@ -110,7 +110,8 @@ class TensorProgram:
             values = torch.tensor(node.detail, device="cpu").to(dtype).to(self._device)
             return partial(_given, values.view(1, -1))
         if op == "read":
-            return partial(_read, *node.detail, node.size, dtype)
+            key, start = node.detail
+            return partial(_read, key, start, node.size, dtype)
         if op in ("cast", "unit"):
             return partial(_cast if op == "cast" else _unit, dtype)
         if op in ("reduce", "accumulate", "argsort"):

@@ -266,6 +266,6 @@ def _text(node: ast.JoinedStr | ast.FormattedValue, frame: Frame) -> Any:
     try:
         return flow.really(
             format, CONVERSIONS[node.conversion](real_of(value)), real_of(spec) or ""
-        )  # type: ignore[operator]
+        )
     except Varies:
         return unknown

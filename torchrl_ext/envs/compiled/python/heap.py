@@ -9,6 +9,7 @@ import enum
 import functools
 import sys
 import types
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ from torchrl_ext.envs.compiled.python.values import (
 )
 
 MAX_TABLE = 1 << 25  # Elements of a constant array.
+HEAP_TYPE = 1 << 9  # CPython's flag, which built-in classes lack.
 LISTS = (list, collections.deque, set)
 DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 # Their code is not read. What an env may use of them has a rule.
@@ -49,13 +51,15 @@ def is_library(definition: Any) -> bool:
     return str(getattr(definition, "__module__", "")).partition(".")[0] in LIBRARIES
 
 
-@functools.lru_cache(1024)
-def is_plain_class(kind: Any) -> bool:
+def _is_plain_class(kind: type) -> bool:
     """Whether all that its objects hold lies in their attributes, and its code can be read."""
     if kind in (types.SimpleNamespace, argparse.Namespace):
         return True
     own = [cls for cls in kind.__mro__[:-1] if cls.__module__ not in ("typing", "abc")]
-    return bool(own) and not any(is_library(cls) or not cls.__flags__ & 1 << 9 for cls in own)
+    return bool(own) and all(cls.__flags__ & HEAP_TYPE and not is_library(cls) for cls in own)
+
+
+is_plain_class: Callable[[type], bool] = functools.lru_cache(1024)(_is_plain_class)
 
 
 def is_numeric(value: Any) -> bool:

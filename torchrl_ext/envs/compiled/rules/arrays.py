@@ -132,6 +132,7 @@ def _filled(function: Any, *args: Any, **kwargs: Any) -> Any:
     return _with_options(args, kwargs, lambda *a, **k: fresh(flow.really(function, *a, **k)))
 
 
+_function: Any
 for _function in (np.zeros, np.ones, np.eye, np.identity, np.indices):
     rule(_function)(partial(_filled, _function))
 rule(np.empty)(partial(_filled, np.zeros))

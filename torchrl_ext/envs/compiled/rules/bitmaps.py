@@ -33,7 +33,7 @@ class Bitmap:
 
     @classmethod
     def like(cls, member: Any, sizes: list[int]) -> Bitmap | None:
-        """For such members, with room up to the largest of the env's sizes that is not too large."""
+        """For such members, with room up to the largest of the env's sizes that fits."""
         arity = len(member) if isinstance(member, tuple) else 0
         largest = LARGEST.get(max(arity, 1), 0)
         room = max([largest // 8, *(size for size in sizes if size <= largest)])

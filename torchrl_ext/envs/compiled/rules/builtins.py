@@ -22,7 +22,16 @@ from torchrl_ext.envs.compiled.python.dispatch import FAMILIES, Symbolic, call, 
 from torchrl_ext.envs.compiled.python.heap import Varies, known, lift, own_names, real_of
 from torchrl_ext.envs.compiled.python.loops import truth
 from torchrl_ext.envs.compiled.python.objects import Array, Dict, Instance, List, Method
-from torchrl_ext.envs.compiled.python.values import Opaque, is_number, like, merge
+from torchrl_ext.envs.compiled.python.values import (
+    Opaque,
+    alternatives,
+    is_number,
+    like,
+    merge,
+    node_of,
+    number,
+    union,
+)
 from torchrl_ext.envs.compiled.rules import arrays, logs, mappings, sets
 from torchrl_ext.envs.compiled.rules.constants import first_opaque
 from torchrl_ext.envs.compiled.rules.written import python as written
@@ -70,7 +79,7 @@ def _extreme(is_better: Any, *args: Any, **options: Any) -> Any:
     first, second = args
     if all(is_number(x) and type_of(x) is int for x in args):
         name = "minimum" if is_better is operator.lt else "maximum"
-        return flow.number(build.apply(name, *map(flow.node_of, args)), int)
+        return number(build.apply(name, *map(node_of, args)), int)
     return flow.narrow(merge(truth(call(is_better, second, first)), second, first))
 
 
@@ -132,7 +141,7 @@ def _copy(is_deep: bool, value: Any, memo: dict[int, Any] | None = None) -> Any:
         return made
 
     # Copies are made for all envs here, as the memo may hand them to another alternative.
-    return flow.union((c, one(each)) for c, each in flow.alternatives(value))
+    return union((c, one(each)) for c, each in alternatives(value))
 
 
 rule(copy.copy)(partial(_copy, False))

@@ -258,7 +258,7 @@ def _all_nested(items: tuple[Any, ...], done: tuple[Any, ...], then: Callable[[A
             rest = items[i + 1 :]
             return flow.each(
                 lambda x, rest=rest: _all_nested((x, *rest), (*finished,), then), simple
-            )  # type: ignore[misc]
+            )
         finished.append(simple)
     return then(tuple(finished))
 

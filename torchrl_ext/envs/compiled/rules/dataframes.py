@@ -45,7 +45,7 @@ class Rows(Symbolic):
         return self.table.iloc[0 if self.count is None else slice(self.count)]
 
     @property
-    def type(self) -> Any:  # type: ignore[override]
+    def type(self) -> Any:
         return type(self.first)
 
 
@@ -104,7 +104,8 @@ def _locate(indexer: Indexer, key: Any) -> Any:
     if indexer.by_label:  # Its end counts, and labels before the first are no negative indices.
         start, stop = (x if x is None else _position(table, x) for x in (rows.start, rows.stop))
         stop = stop if stop is None else call(operator.add, stop, 1)
-        rows = slice(*(x if x is None else call(max, x, 0) for x in (start, stop)), rows.step)
+        start, stop = (x if x is None else call(max, x, 0) for x in (start, stop))
+        rows = slice(start, stop, rows.step)
     return _window(table, rows, 0, len(table))
 
 

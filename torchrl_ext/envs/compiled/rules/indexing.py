@@ -200,7 +200,8 @@ class _Found(NamedTuple):
 
 
 def _locate(positions: np.ndarray, offset: Node | None, parts: list[Any]) -> _Found:
-    key, varying, axis = [], [], 0
+    key: list[Any] = []
+    varying, axis = [], 0
     for part in parts:
         shift = None
         if isinstance(part, Number):

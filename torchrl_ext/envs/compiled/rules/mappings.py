@@ -28,6 +28,7 @@ from torchrl_ext.envs.compiled.python.values import (
     like,
     node_of,
     number,
+    union,
 )
 from torchrl_ext.envs.compiled.rules import casts
 from torchrl_ext.envs.compiled.rules.tables import pick, pick_real
@@ -186,7 +187,7 @@ class View(Symbolic):
     part: str
 
     @property
-    def type(self) -> Any:  # type: ignore[override]
+    def type(self) -> Any:
         return type(getattr({}, self.part)())
 
 
@@ -205,7 +206,7 @@ def _in_view(view: View, item: Any) -> Any:
 def in_any_order(view: View) -> Any:
     def item(key: Any, value: Any) -> Any:
         if isinstance(value, Union):
-            value = flow.union((c, x) for c, x in value.alternatives if x is not MISSING)
+            value = union((c, x) for c, x in value.alternatives if x is not MISSING)
         return {"keys": lift(key), "values": value, "items": (lift(key), value)}[view.part]
 
     return where_present([(c, item(key, value)) for c, key, value in entries(view.table)])

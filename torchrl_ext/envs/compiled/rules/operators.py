@@ -103,13 +103,14 @@ def _without_method(function: Any, *values: Any) -> Any:
         isinstance(x, (*IMMUTABLE, Number, Array, Mutable, tuple)) and not is_pandas(x)
         for x in values
     )
-    if is_ours and any(isinstance(x, Number | Array) for x in values):
-        if not any(isinstance(x, Mutable | tuple) for x in values):  # Such as with None or text.
-            result = casts.probe(function, *values)
-            if isinstance(result, str):
-                return Opaque(reason("This text differs from env to env. Use a number instead."))
-            if function in (operator.eq, operator.ne):
-                return Array.constant(result) if isinstance(result, np.ndarray) else result
+    varies = any(isinstance(x, Number | Array) for x in values)
+    has_container = any(isinstance(x, Mutable | tuple) for x in values)
+    if is_ours and varies and not has_container:  # Such as a number with None or text.
+        result = casts.probe(function, *values)
+        if isinstance(result, str):
+            return Opaque(reason("This text differs from env to env. Use a number instead."))
+        if function in (operator.eq, operator.ne):
+            return Array.constant(result) if isinstance(result, np.ndarray) else result
     if function is operator.eq and is_ours:
         if isinstance(first, Instance) and is_generated(first.type.__eq__):
             return type_of(last) is first.type and call(operator.eq, _fields(first), _fields(last))

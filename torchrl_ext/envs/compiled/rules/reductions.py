@@ -144,7 +144,7 @@ def _multiply_matrices(function: Any, a: Array, b: Array) -> Any:
     pairs = zip((a, b), places, strict=True)
     factors = [build.take(casts.cast(x.read(), model.dtype), build.constant(at)) for x, at in pairs]
     add = "logical_or" if model.dtype == BOOL else "add"
-    total = build.reduce(add, ufuncs.compute("multiply", factors), left.shape[-1])
+    total = build.reduce(add, ufuncs.compute("multiply", factors), places[0].shape[-1])
     return casts.shaped(casts.wrapped(total, model.dtype), model)
 
 

@@ -24,11 +24,13 @@ from torchrl_ext.envs.compiled.python.objects import Array, List, Range
 from torchrl_ext.envs.compiled.python.values import (
     Number,
     Opaque,
+    Union,
     alternatives,
     is_number,
     merge,
     node_of,
     number,
+    union,
 )
 from torchrl_ext.envs.compiled.rules import indexing, logs
 from torchrl_ext.envs.compiled.rules.arrays import with_constants
@@ -53,7 +55,7 @@ method(range, "__len__")(lambda span: span.count if isinstance(span, Range) else
 
 
 def _index(key: Any) -> Any:
-    if is_number(key) or isinstance(key, Array | int | flow.Union):
+    if is_number(key) or isinstance(key, Array | int | Union):
         return call(operator.index, key)
     return (
         known(key) if isinstance(key, Opaque) else flow.throw(TypeError, "an index is no integer")
@@ -177,7 +179,7 @@ def delete(items: List, position: Any) -> None:
     lengths = items.lengths()
     for i, (own, following) in enumerate(zip(items.items[:], items.items[1:], strict=False)):
         items.write(i, merge(truth(call(operator.ge, i, position)), following, own))
-    items.resize(flow.union((c, max(count - 1, 0)) for c, count in lengths))
+    items.resize(union((c, max(count - 1, 0)) for c, count in lengths))
 
 
 @method(ORDERED, "pop")

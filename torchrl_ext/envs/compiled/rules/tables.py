@@ -55,12 +55,10 @@ def pick(index: Node, items: Any) -> Any:
     """Of values. The index lies in range."""
     if index.is_constant:
         return items[index.detail[0]]
-    kinds = {number_type(item) if is_number(item) else None for item in items}
-    if len(kinds) == 1 and None not in kinds and len(items) > 2:
-        (kind,) = kinds
-        return number(
-            build.take(build.concat(list(map(node_of, items)), storage(kind)), index), kind
-        )
+    if len(items) > 2 and all(map(is_number, items)) and len(set(map(number_type, items))) == 1:
+        kind = number_type(items[0])
+        table = build.concat(list(map(node_of, items)), storage(kind))
+        return number(build.take(table, index), kind)
     first = items[0]
     if isinstance(first, tuple) and all(family(item) == family(first) for item in items):
         return like(first, (pick(index, column) for column in zip(*items, strict=True)))

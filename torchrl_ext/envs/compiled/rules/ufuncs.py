@@ -64,6 +64,10 @@ def _skipping_nan(op: str, a: Node, b: Node) -> Node:
     return build.select(_is_nan(a), b, build.select(_is_nan(b), a, apply(op, a, b)))
 
 
+def _scaled(factor: float, x: Node) -> Node:
+    return apply("multiply", x, _like(factor, x))
+
+
 def _expit(x: Node) -> Node:
     return apply(
         "divide", _like(1, x), apply("add", _like(1, x), apply("exp", apply("negative", x)))
@@ -106,12 +110,8 @@ DERIVED: dict[str, Callable[..., Node]] = {
     "fmax": partial(_skipping_nan, "maximum"),
     "expit": _expit,
     "gammaln": partial(apply, "lgamma"),
-    **dict.fromkeys(
-        ("deg2rad", "radians"), lambda x: apply("multiply", x, _like(math.pi / 180, x))
-    ),
-    **dict.fromkeys(
-        ("rad2deg", "degrees"), lambda x: apply("multiply", x, _like(180 / math.pi, x))
-    ),
+    **dict.fromkeys(("deg2rad", "radians"), partial(_scaled, math.pi / 180)),
+    **dict.fromkeys(("rad2deg", "degrees"), partial(_scaled, 180 / math.pi)),
 }
 ON_FLAGS: dict[str, Callable[..., Node]] = {
     **dict.fromkeys(("logical_or", "add", "maximum", "bitwise_or"), partial(apply, "logical_or")),
@@ -119,7 +119,8 @@ ON_FLAGS: dict[str, Callable[..., Node]] = {
         ("logical_and", "multiply", "minimum", "bitwise_and"), partial(apply, "logical_and")
     ),
     **dict.fromkeys(("logical_xor", "bitwise_xor", "not_equal"), _differ),
-    **dict.fromkeys(("logical_not", "invert"), _not),
+    "logical_not": _not,
+    "invert": _not,
     "equal": lambda a, b: _not(_differ(a, b)),
 }
 RELATIONS = (*COMPARISONS, "greater", "greater_equal", "not_equal")

@@ -42,9 +42,11 @@ def readable(path: str) -> str:
 
 
 class Form:
-    """Attributes:
-    path: Names it, and its columns.
-    frozen: Why what it holds may not be changed.
+    """The base of all forms.
+
+    Attributes:
+        path: Names it, and its columns.
+        frozen: Why what it holds may not be changed.
     """
 
     frozen: Reason | None = None
@@ -73,7 +75,7 @@ class Form:
         raise NotImplementedError
 
     def write(self, real: Any, row: Row) -> None:
-        """Raises: Misfit."""
+        """Raises `Misfit` if the row cannot hold the value."""
 
     def freeze(self, why: Reason | None, storer: Storer) -> None:
         if why is not None and self.frozen is None:

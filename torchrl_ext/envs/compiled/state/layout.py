@@ -54,10 +54,6 @@ class Layout:
         self.columns: dict[Key, Column] = {}
         self._arrange()
 
-    @property
-    def is_empty(self) -> bool:
-        return not self._slots
-
     def fingerprint(self) -> str:
         """Equal for layouts in which rows mean the same."""
         slots = (slot for _, slot in self._slots.values())
@@ -80,7 +76,7 @@ class Layout:
             _put(place, value)
 
     def store(self, storer: Storer, varied: Collection[str] = ()) -> Writes:
-        """What writes the world's places into the rows. It is complete only if nothing has grown."""
+        """What writes the world's places into the rows. It is incomplete if a slot has grown."""
         values = [(place, _get(place)) for place in list(self._world.places.values())]
         self.take_in(values, storer, varied)
         writes: Writes = [(INTEGERS, 0, now().counter)]

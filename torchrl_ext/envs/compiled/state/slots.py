@@ -7,6 +7,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from torchrl_ext.envs.compiled.errors import Reason, Restart, TooLarge
 from torchrl_ext.envs.compiled.graph import build
 from torchrl_ext.envs.compiled.graph.nodes import Node
@@ -51,9 +53,11 @@ MAX_GROWTHS = 16  # Readings in which a slot gains a shape of array, as under np
 
 
 class Slot:
-    """Attributes:
-    forms: By name, in the order of the numbers in its own column.
-    opaque: Why it keeps nothing, if one of its values cannot be kept.
+    """One place of the state, or one item of a container in it.
+
+    Attributes:
+        forms: By name, in the order of the numbers in its own column.
+        opaque: Why it keeps nothing, if one of its values cannot be kept.
     """
 
     def __init__(self, path: str, depth: int = 0) -> None:
@@ -129,9 +133,7 @@ class Slot:
             for earlier, target, _ in storer.seen[id(value)]:
                 if flow.possible(again := build.both(condition, earlier)):
                     name = f"is {target.translate(_BRACKETS)}"
-                    self._into(
-                        name, lambda path, to=target: Reference(path, to), value, again, storer
-                    )  # type: ignore[misc]
+                    self._into(name, partial(Reference, target=target), value, again, storer)
                     condition = build.both(condition, build.negate(earlier))
             if not flow.possible(condition):
                 return
@@ -169,7 +171,7 @@ class Slot:
 
     def _maker(self, value: Any) -> tuple[str, Callable[[str], Form]] | None:
         kind, inner = type_of(value), partial(Slot, depth=self.depth + 1)
-        name = f"{kind.__module__.partition('.')[0].startswith('numpy') * 'np.'}{kind.__name__}"
+        name = f"np.{kind.__name__}" if issubclass(kind, np.generic) else kind.__name__
         if is_number(value):
             return name, lambda path: Scalar(path, self.path, number_type(value))
         if isinstance(value, Array):

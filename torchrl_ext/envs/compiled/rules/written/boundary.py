@@ -1,4 +1,4 @@
-"""What `make_env`'s adapter does around a step and a reset, in a form that the compiler can read."""
+"""What `make_env`'s adapter does around a step and a reset, written for the compiler to read."""
 
 from __future__ import annotations
 

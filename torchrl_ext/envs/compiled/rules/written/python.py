@@ -206,7 +206,7 @@ def _halves(x: float) -> tuple[float, float]:
 
 
 def round_to_digits(x: float, scale: float) -> float:
-    """As `round`, which goes by the exact value. Dekker's product tells a true tie from a seeming one."""
+    """As `round`, which goes by the exact value. Dekker's product tells which ties are true."""
     scaled = x * scale
     if not abs(scaled) < 2.0**52:
         return x
