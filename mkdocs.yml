@@ -28,6 +28,7 @@ nav:
       - docs/runs.md
   - Envs:
       - docs/envs.md
+      - docs/compile.md
       - docs/mujoco.md
       - docs/fusion.md
   - Hardware:

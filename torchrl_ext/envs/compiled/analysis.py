@@ -57,6 +57,8 @@ class Analysis:
                 context.stack.append(Position("", 0, 0, False))
                 try:
                     yield context
+                except Refusal as refusal:  # The interpreter's many frames would bury its line.
+                    raise refusal.with_traceback(None) from None
                 except TooLarge as error:
                     raise Refusal.of(Reason(context.last_line, self._too_large(error))) from None
                 finally:
