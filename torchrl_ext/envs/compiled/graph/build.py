@@ -271,7 +271,8 @@ def _node(op: str, args: tuple[Node, ...], dtype: np.dtype, size: int, detail: A
     if known and dtype == BOOL and size == 1:
         node = any_of(condition for condition, value in known if value[0])
         return graph.nodes.setdefault(key, TRUE if all(x[0] for _, x in known) else node)
-    is_dear = op != "select" and (op in INEXACT or size > FEW_CASES)
+    is_choice = op == "select" and args[0].size == 1
+    is_dear = not is_choice and (op in INEXACT or size > FEW_CASES)
     if known and is_dear and len(known) <= FEW_CASES:
         node = chosen([(condition, constant(value, dtype)) for condition, value in known])
         return graph.nodes.setdefault(key, node)
@@ -289,7 +290,7 @@ def _cases_of(op: str, args: tuple[Node, ...], dtype: np.dtype, detail: Any) -> 
             return None
         size = _common_size(args)
         found = [(both(side, c), x if x.size == size else x.repeat(size)) for side, c, x in pairs]
-    elif op != "select" and all(options):
+    elif all(options):
         counts = sorted(map(len, options))
         if len(counts) > 1 and counts[-2] > 1 and np.prod(counts, dtype=float) > FEW_CASES**2:
             return None
