@@ -8,7 +8,7 @@ from gymnasium import spaces
 from support.compare import assert_same
 from torchrl_ext import compile_env, wrap_env
 
-NUM_ENVS, SHOWN = 8, 12
+NUM_ENVS, STEPS, SHOWN = 8, 40, 12
 
 
 class Case(gymnasium.Env):
@@ -47,10 +47,14 @@ def play(env, actions):
     return torch.stack(results)
 
 
-def check_case(case, steps=40):
+def check_case(case, wrap=lambda env: env):
     """The compiled env gives the real one's episodes. Returns it."""
-    make = as_env(case)
+    cls = as_env(case)
+
+    def make():
+        return wrap(cls())
+
     ours, real = compile_env(make, NUM_ENVS, seed=0), wrap_env([make() for _ in range(NUM_ENVS)])
-    actions = 2 * torch.rand(steps, NUM_ENVS, 2, generator=torch.Generator().manual_seed(0)) - 1
+    actions = 2 * torch.rand(STEPS, NUM_ENVS, 2, generator=torch.Generator().manual_seed(0)) - 1
     assert_same(play(ours, actions), play(real, actions), 1e-6)
     return ours

@@ -6,10 +6,15 @@ import math
 from collections import defaultdict, deque, namedtuple
 from dataclasses import dataclass, field
 
+import gymnasium
 import numpy as np
 import pandas as pd
 import pytest
-from support.compiled_cases import Case, check_case
+import torch
+from gymnasium import spaces, wrappers
+from support.compiled_cases import Case, check_case, play
+
+from torchrl_ext import compile_env
 
 CASES = []
 
@@ -210,6 +215,19 @@ class Frame(Case):
 
 
 @case
+class PrintsItsLogs(Case):
+    def begin(self):
+        self.places, self.lines = [], []
+
+    def move(self, a):
+        self.places.append(self.x + a)
+        self.lines.append(f"at {a[0]:.1f}")
+        if self.t == self.length:
+            print(np.mean(self.places, axis=0)[1], ", ".join(self.lines))
+        return Store(float(a[0] > 0)) == Store()
+
+
+@case
 def a_generator_with_a_constant_seed(self, a):
     return np.random.default_rng(7).normal(size=2) * a
 
@@ -218,3 +236,50 @@ def a_generator_with_a_constant_seed(self, a):
 @pytest.mark.parametrize("each", CASES, ids=lambda each: each.__name__)
 def test_it_gives_the_real_envs_episodes(each):
     assert check_case(each)._runners["step"].repairs == 0
+
+
+class SeededOnce(Case):
+    """It sets up its generators and its level only when it gets a seed."""
+
+    level = 0
+
+    def reset(self, *, seed=None, options=None):
+        if seed:
+            self.new = np.random.default_rng(int(seed))
+            self.legacy = np.random.RandomState(seed + 1)
+            self.level = 1 + self.new.integers(1)
+            torch.manual_seed(seed)
+        return super().reset(seed=seed)
+
+    def move(self, a):
+        return self.level + self.legacy.randint(1)
+
+
+def test_the_first_reset_gets_a_seed():
+    seed = torch.initial_seed()
+    env = compile_env(SeededOnce, 4, seed=0)
+    assert torch.initial_seed() == seed
+    assert (play(env, torch.zeros(20, 4, 2))["next", "observation"][..., 0] == 1).all()
+
+
+class Parts(gymnasium.ObservationWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.observation_space = spaces.Dict(all=env.observation_space, side=spaces.Discrete(2))
+
+    def observation(self, observation):
+        return {"all": observation, "side": int(observation[0] > 0)}
+
+
+WRAPPERS = {
+    "flatten": lambda env: wrappers.FlattenObservation(Parts(env)),
+    "stack": lambda env: wrappers.FrameStackObservation(env, 3),
+    "time": lambda env: wrappers.TimeAwareObservation(wrappers.TimeLimit(env, 5)),
+    "actions": lambda env: wrappers.ClipAction(wrappers.RescaleAction(env, -0.5, 0.5)),
+    "reward": lambda env: wrappers.TransformReward(env, lambda reward: reward + 2),
+}
+
+
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_gymnasiums_wrappers(name):
+    check_case(an_alias_on_one_branch, WRAPPERS[name])

@@ -10,7 +10,12 @@ from typing import Any, TypeVar
 
 import torchrl_ext.envs.compiled.rules  # noqa: F401
 from torchrl_ext.envs.compiled.boundary import OUTCOME, Boundary
-from torchrl_ext.envs.compiled.errors import Reason, Refusal, Restart, TooLarge
+from torchrl_ext.envs.compiled.errors import (
+    Reason,
+    Refusal,
+    Restart,
+    TooLarge,
+)
 from torchrl_ext.envs.compiled.graph.nodes import TRUE
 from torchrl_ext.envs.compiled.graph.program import Column, Key, Program
 from torchrl_ext.envs.compiled.python.context import Context, Facts, Position, reading
@@ -118,7 +123,7 @@ class Analysis:
         observed = boundary.observed
         for _ in range(MAX_ROUNDS):
             storers, places = [Storer() for _ in range(4)], len(self.world.places)
-            start = self.read(before, layout, boundary.reset, {}, observed, storers[0])
+            start = self.read(before, layout, boundary.start, {}, observed, storers[0])
             if not start.writes:
                 return Programs(before, layout, start, start, start)
             if also is not None:

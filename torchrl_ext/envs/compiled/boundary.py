@@ -19,6 +19,7 @@ from torchrl_ext.envs.compiled.python.loops import with_items
 from torchrl_ext.envs.compiled.python.objects import Array, Dict
 from torchrl_ext.envs.compiled.python.values import storage
 from torchrl_ext.envs.compiled.rules import casts
+from torchrl_ext.envs.compiled.rules.draws import Seed
 from torchrl_ext.envs.compiled.rules.written import boundary as written
 from torchrl_ext.envs.compiled.state.layout import Writes
 from torchrl_ext.envs.conversion import inexact_bounds
@@ -53,8 +54,12 @@ class Boundary:
         outcome = dict(zip(OUTCOME, (rewards, *flags, call(operator.or_, *flags)), strict=True))
         return _writes(outcome | self._observations(observation, info, flags[0]))
 
-    def reset(self) -> Writes:
-        result = call(call(getattr, self._env(), "reset"), seed=None)
+    def start(self) -> Writes:
+        """The first reset, which gets a seed as it does from `make_env`."""
+        return self.reset(Seed())
+
+    def reset(self, seed: Seed | None = None) -> Writes:
+        result = call(call(getattr, self._env(), "reset"), seed=seed)
         observation, info = _unpacked(result, 2)
         return _writes(self._observations(observation, info, None))
 

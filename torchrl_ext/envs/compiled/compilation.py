@@ -14,7 +14,7 @@ from torchrl_ext.devices import CPU, Device
 from torchrl_ext.envs.compiled.analysis import Analysis, Programs, retrying
 from torchrl_ext.envs.compiled.boundary import Boundary
 from torchrl_ext.envs.compiled.changes import GIVEN, Change
-from torchrl_ext.envs.compiled.checks import verification
+from torchrl_ext.envs.compiled.checks import assumptions, verification
 from torchrl_ext.envs.compiled.checks.comparison import HOST, Comparison
 from torchrl_ext.envs.compiled.checks.real_env import Arrays, RealEnv
 from torchrl_ext.envs.compiled.errors import Disagreement, Refusal, Restart
@@ -170,12 +170,13 @@ class Compilation(HostKernel):
         programs, trial = verification.tried(
             analysis, lambda: analysis.programs(before, also), bounds, initial
         )
+        assumptions.check_views(self.world)
         self._real.watch()
         comparisons = {
             x: Comparison(self._real, programs, x, device.supports_float64) for x in trial.samples
         }
         for name, comparison in comparisons.items():
-            verification.check_faults(comparison, trial, name)
+            verification.check_faults(comparison, self._real, trial, name)
         rows = verification.steered(programs, trial)
         runners = {
             name: Runner(name, each, self._real, device) for name, each in comparisons.items()

@@ -8,6 +8,11 @@ from typing import NamedTuple
 
 from torchrl_ext.errors import UsageError
 
+NO_RULE_FOR_ARGUMENTS = (
+    "There is no rule for a call here with these arguments. Leave out its rarer options, or write "
+    "it with NumPy's basic functions."
+)
+
 
 class Line(NamedTuple):
     """A place in the env's source."""

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from torchrl_ext.devices import CPU, Device
+from torchrl_ext.envs.compiled.checks import assumptions
 from torchrl_ext.envs.compiled.compilation import Compilation
 from torchrl_ext.envs.compiled.env import CompiledEnv
 from torchrl_ext.envs.compiled.state.differences import differences_of
@@ -41,11 +42,6 @@ def make(
         is_gymnasiums: Whether building one runs only Gymnasium's code, which counts no envs.
         for_training: Whether to give the masks and the unscaled rewards that the trainer reads.
     """
-    if np.lib.NumpyVersion(np.__version__) < "2.0.0":
-        raise UsageError(
-            f"Compiling an env needs NumPy 2, whose dtypes differ from those of {np.__version__}. "
-            "Upgrade NumPy, or use make_env."
-        )
     problems: list[str] = []
 
     def one() -> GymnasiumEnv:
@@ -62,23 +58,26 @@ def make(
             raise UsageError("The envs have different spaces. Give all of them the same.")
         return differences_of(world, other.envs[0])
 
-    with ExitStack() as built:
+    with ExitStack() as opened, ExitStack() as spares:
         with nullcontext() if seed is None else _seeded(seed):
-            first = built.enter_context(_spare(one()))
-            with _spare(one()) as twin:
-                if twin.envs[0].unwrapped is first.envs[0].unwrapped:
-                    raise UsageError(
-                        "The function returns the same env each time. Make a new one in it."
-                    )
-                world = World(first.envs[0], twin.envs[0], given)
-                values: list[Any] = [[], own_values(twin)][:num_envs]
+            first = opened.enter_context(_spare(one()))
+            twin = spares.enter_context(_spare(one()))
+            if twin.envs[0].unwrapped is first.envs[0].unwrapped:
+                raise UsageError(
+                    "The function returns the same env each time. Make a new one in it."
+                )
+            assumptions.check_numpy()
+            world = World(first.envs[0], twin.envs[0], given)
+            values: list[Any] = [[], own_values(twin)][:num_envs]
             while len(values) < num_envs and (
                 not is_gymnasiums or len(values) < ALIKE_ENVS or any(values)
             ):
                 with _spare(one()) as other:
                     values.append(own_values(other))
         compilation = Compilation(first, world, values, num_envs, device)
-        built.pop_all()
+        with _seeded(0):
+            assumptions.check_generators(twin.envs[0])
+        opened.pop_all()
     if not device.supports_float64:
         message = f"torchrl_ext: {device} has no float64, so the compiled env computes in float32."
         warnings.warn(message, stacklevel=3)

@@ -158,7 +158,7 @@ class Runner(HostKernel):
             except Misfit as misfit:
                 raise RunError(
                     f"The compiled env cannot go on. {cause(self._program, given)}, so the real "
-                    f"env made that step. After it, {misfit}. Use make_env, or env.compile=false."
+                    f"env made that step. There, {misfit}. Use make_env, or env.compile=false."
                 ) from None
         before, self.repairs = self.repairs, self.repairs + len(rows)
         is_frequent = self.repairs > REPAIR_SHARE * self._rows

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,6 +13,7 @@ from torchrl_ext.envs.compiled.checks.real_env import Arrays, RealEnv
 from torchrl_ext.envs.compiled.graph.nodes import FLOAT, INEXACT, Node
 from torchrl_ext.envs.compiled.graph.program import FAULT, FLOATS, INTEGERS, Key, Program
 from torchrl_ext.envs.compiled.graph.tensors import TensorProgram
+from torchrl_ext.envs.compiled.state.placeholders import Unknown
 from torchrl_ext.envs.compiled.state.rows import Misfit
 
 HOST = torch.device("cpu")
@@ -45,13 +48,29 @@ class Comparison:
         self._on_host: dict[bool, TensorProgram] = {}
 
     def run_really(self, inputs: Arrays, outputs: Arrays) -> None:
-        self._real.run(self._source, self._layout, inputs, outputs)
+        """For one row that has a fault: the real env's results, or its error.
+
+        Raises:
+            Misfit: It needs a value that is not kept, or leaves one that cannot be.
+        """
+        run = partial(self._real.run, self._source, self._layout, inputs, outputs)
+        unknowns: list[Unknown] = []
+        try:
+            run(unknowns)
+            if not any(each.was_needed for each in unknowns):
+                return
+        except Exception:
+            if not unknowns:
+                raise
+        run()  # An error that has nothing to do with them comes again.
+        needed = next((each for each in unknowns if each.was_needed), unknowns[0])
+        raise Misfit(f"it reads {needed.path}, which is not kept")
 
     def difference(self, inputs: Arrays, outputs: Arrays) -> str | None:
         """For one row that has no fault: what differs, if anything does."""
         expected = {key: array.copy() for key, array in outputs.items() if key != FAULT}
         try:
-            self.run_really(inputs, expected)
+            self._real.run(self._source, self._layout, inputs, expected)
         except Exception as error:
             if self._jittered(inputs)[FAULT].any():
                 return None

@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 
 from torchrl_ext.envs.compiled.graph.program import FAULT, FLOATS, INTEGERS, Key
-from torchrl_ext.envs.compiled.python.heap import is_numeric, own_names, own_value
+from torchrl_ext.envs.compiled.python.heap import LISTS, is_numeric, own_names, own_value
 from torchrl_ext.envs.compiled.python.objects import CONTENTS
 from torchrl_ext.envs.compiled.python.values import MISSING
-from torchrl_ext.envs.compiled.samplers.stand_ins import InThisThread
+from torchrl_ext.envs.compiled.samplers.stand_ins import FIRST_SEED, InThisThread
 from torchrl_ext.envs.compiled.state.forms import readable
 from torchrl_ext.envs.compiled.state.layout import Layout
+from torchrl_ext.envs.compiled.state.placeholders import Unknown
 from torchrl_ext.envs.compiled.state.rows import Misfit
 from torchrl_ext.envs.compiled.state.world import World, holds_values, set_value
 from torchrl_ext.envs.extras import OWN_REWARD
@@ -33,8 +34,16 @@ class RealEnv:
     def __init__(self, world: World, adapter: GymnasiumEnv) -> None:
         self.world, self._adapter = world, adapter
         self._watched: list[tuple[Any, str, Any]] = []
+        self._tables: list[tuple[Any, Any, Any]] = []  # Globals that can change in place.
 
-    def run(self, source: Layout, target: Layout, inputs: Arrays, outputs: Arrays) -> None:
+    def run(
+        self,
+        source: Layout,
+        target: Layout,
+        inputs: Arrays,
+        outputs: Arrays,
+        unknowns: list[Unknown] | None = None,
+    ) -> None:
         """Each array has one row. It is a step if the outputs have a reward.
 
         Raises:
@@ -43,12 +52,13 @@ class RealEnv:
         adapter = self._adapter
         results = {key: x for key, x in outputs.items() if key not in (FLOATS, INTEGERS, FAULT)}
         with _SWAPPING:
-            source.restore(inputs[FLOATS][0], inputs[INTEGERS][0])
+            source.restore(inputs[FLOATS][0], inputs[INTEGERS][0], unknowns)
             with self._drawing_from_the_stream(), np.errstate(all="ignore"):
                 if ("reward",) in outputs:
                     actions = {entry.key: inputs[entry.key] for entry in adapter.action_entries}
                     adapter.step_into(actions.get(("action",), actions), results)
                 else:
+                    adapter.seed_each([None if source is target else FIRST_SEED])
                     adapter.reset_into(np.ones(1, bool), results)
                     if (OWN_REWARD,) in results:
                         results[OWN_REWARD,][:] = 0
@@ -59,6 +69,10 @@ class RealEnv:
         self.world.rewind()
         owned = self.world.owned.values()
         self._watched = [(x, path, _look(x)) for x, path in owned if holds_values(x)]
+        shared = self.world.shared_reads.values()
+        self._tables = [
+            (key, x, _look(x)) for _, key, x in shared if is_numeric(x) or type(x) in LISTS
+        ]
 
     def check_unchanged(self) -> None:
         """Code that was left to the real env may write where the compiler has seen no write."""
@@ -82,7 +96,7 @@ class RealEnv:
                     and repr(new) == repr(value)
                 ):
                     return str(key)
-        return None
+        return next((str(key) for key, x, before in self._tables if _look(x) != before), None)
 
     @contextmanager
     def _drawing_from_the_stream(self) -> Iterator[None]:

@@ -13,7 +13,7 @@ from torchrl_ext.envs.compiled.graph.program import FAULT, FLOATS, INTEGERS, Key
 from torchrl_ext.envs.compiled.rules.casts import limits
 from torchrl_ext.envs.compiled.state.layout import Layout
 
-POPULATION, PARENTS = 1024, 4  # Rows of one generation, and those that go on for each branch.
+PARENTS = 4  # The rows of a generation that go on, for each branch.
 WORK = 30_000  # The operations of a search, which has between these many generations:
 GENERATIONS = 4, 24
 EXAMPLES = 3  # Of each branch.
@@ -32,6 +32,7 @@ class Steering:
         self._trial, self._rng, self._name = trial, trial.rng, name
         self._evaluator: Evaluator = trial.evaluators[name]
         program = self._evaluator.program
+        self._size = 4 * trial.envs  # Of a generation.
         self.missed = list(program.branches)
         self.examples: list[Arrays] = []
         self._genes = [
@@ -46,7 +47,7 @@ class Steering:
         )
         pool = joined(trial.samples[name].inputs)
         if count := len(pool[INTEGERS]):
-            self._search(taken(pool, self._rng.integers(count, size=POPULATION)))
+            self._search(taken(pool, self._rng.integers(count, size=self._size)))
 
     def _search(self, rows: Arrays) -> None:
         evaluator = self._evaluator
@@ -64,11 +65,11 @@ class Steering:
                     parents += list(np.argsort(distance + is_in, kind="stable")[:PARENTS])
             if not self.missed:
                 return
-            chosen = self._rng.choice(parents, POPULATION)
-            chosen[-POPULATION // 4 :] = self._rng.integers(POPULATION, size=POPULATION // 4)
+            chosen = self._rng.choice(parents, self._size)
+            chosen[-self._size // 4 :] = self._rng.integers(self._size, size=self._size // 4)
             rows = taken(rows, chosen)
             if self._name != "start":  # Some go on from where they have got to.
-                moves_on = is_sound[chosen] & (self._rng.random(POPULATION) < 0.2)
+                moves_on = is_sound[chosen] & (self._rng.random(self._size) < 0.2)
                 for part in (FLOATS, INTEGERS):
                     rows[part][moves_on] = outputs[part][chosen[moves_on]]
             self._mutate(rows, generation)
@@ -112,11 +113,11 @@ class Steering:
 
     def _mutate(self, rows: Arrays, generation: int) -> None:
         rng = self._rng
-        redraws = rng.random(POPULATION) < 0.3
+        redraws = rng.random(self._size) < 0.3
         rows[INTEGERS][redraws, 0] = counters(1000 + generation, int(redraws.sum()))
-        actions = self._trial.actions(POPULATION) if self._name == "step" else {}
+        actions = self._trial.actions(self._size) if self._name == "step" else {}
         for key, values in actions.items():
-            is_new = rng.random(values.shape) < rng.choice([0, 0.3, 1], POPULATION).reshape(
+            is_new = rng.random(values.shape) < rng.choice([0, 0.3, 1], self._size).reshape(
                 -1, *[1] * (values.ndim - 1)
             )
             rows[key] = np.where(is_new, values, rows[key])
@@ -127,8 +128,8 @@ class Steering:
                 )
         if self._name == "start" or not self._genes:
             return
-        genes = rng.integers(len(self._genes), size=(2, POPULATION))
-        genes[1, rng.random(POPULATION) < 0.6] = -1
+        genes = rng.integers(len(self._genes), size=(2, self._size))
+        genes[1, rng.random(self._size) < 0.6] = -1
         for gene in np.unique(genes[genes >= 0]):
             self._move(rows, np.flatnonzero((genes == gene).any(0)), *self._genes[gene])
 

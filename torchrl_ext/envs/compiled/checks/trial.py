@@ -19,9 +19,12 @@ from torchrl_ext.envs.compiled.python.context import FIRST_BOUND, Facts
 from torchrl_ext.envs.compiled.python.flow import MAX_SIZES
 from torchrl_ext.envs.compiled.samplers.stream import hashed
 
-ENVS = 256
+ENVS = 4, 256  # The fewest and the most. There are as many as give a step this many numbers:
+NUMBERS = 1 << 21
 WORK = 40_000  # The operations of a trial, which has between these many steps:
 STEPS = 12, 64
+MAX_STEPS = 1100  # It goes on until episodes have ended, as much happens only then.
+KEPT_STEPS, KEPT_SHARE = 128, 8  # It keeps one in so many rows, of at most so many steps.
 MAX_BOUND = 1024  # Rounds of a loop whose length varies.
 
 
@@ -40,7 +43,11 @@ def counters(seed: int, count: int) -> np.ndarray:
 
 
 class Evaluator:
-    """Runs a program on NumPy's arrays, and keeps the value of every node."""
+    """Runs a program on NumPy's arrays, and keeps the value of every node.
+
+    Attributes:
+        numbers: How many that makes for each env.
+    """
 
     def __init__(self, program: Program) -> None:
         self.program = program
@@ -51,6 +58,7 @@ class Evaluator:
         self._places = {node: i for i, node in enumerate(self._tensors.nodes)}
         self._values: list[Any] = []
         self.count = 0
+        self.numbers = sum(node.size for node in self._places if not node.is_constant)
 
     def __len__(self) -> int:
         return len(self._places)
@@ -80,6 +88,11 @@ class Sample:
     faults: Counter[int] = field(default_factory=Counter)
     examples: dict[int, Arrays] = field(default_factory=dict)
 
+    def keep(self, rows: Arrays) -> None:
+        self.inputs.append(rows)
+        if len(self.inputs) > KEPT_STEPS:
+            del self.inputs[1::2]
+
 
 class Trial:
     """One round of random play.
@@ -87,18 +100,31 @@ class Trial:
     Args:
         bounds: The lowest and highest value of each part of an action.
         initial: Rows of envs that have just been built.
+        max_work: The operations that it may spend on long episodes.
+
+    Attributes:
+        envs: How many play at once.
+        work: The operations that it has spent.
     """
 
     def __init__(
-        self, programs: Programs, facts: Facts, bounds: dict[Key, Any], initial: Arrays
+        self,
+        programs: Programs,
+        facts: Facts,
+        bounds: dict[Key, Any],
+        initial: Arrays,
+        max_work: int,
     ) -> None:
         self._programs, self._facts, self.bounds = programs, facts, bounds
         self.rng = np.random.default_rng(0)
         self.evaluators = {x: Evaluator(getattr(programs, x)) for x in ("start", "reset", "step")}
         self.samples = {name: Sample() for name in self.evaluators}
         self._longer: dict[Any, Fault] = {}
-        self.has_learnt = False
-        self._play(taken(initial, np.arange(4 * ENVS) % len(initial[INTEGERS])))
+        self.has_learnt, self.work = False, 0
+        width = sum(shape[0] for shape, _ in programs.layout.columns.values())
+        numbers = width + max(each.numbers for each in self.evaluators.values())
+        self.envs = int(np.clip(NUMBERS // numbers, *ENVS))
+        self._play(taken(initial, np.arange(4 * self.envs) % len(initial[INTEGERS])), max_work)
         for site, fault in self._longer.items():
             facts.bounds[site] = 2 * facts.bounds.get(site, FIRST_BOUND)
             if facts.bounds[site] > MAX_BOUND:
@@ -119,30 +145,36 @@ class Trial:
                 found[key] = self.rng.integers(low, high, (count, *shape), endpoint=True)
         return found
 
-    def _play(self, initial: Arrays) -> None:
+    def _play(self, initial: Arrays, max_work: int) -> None:
         initial[INTEGERS][:, 0] = counters(0, len(initial[INTEGERS]))
-        state = self._run("start", initial)
+        state, envs, ended = self._run("start", initial), self.envs, 0
         steps = np.clip(WORK // (len(self.evaluators["step"]) + 1), *STEPS)
-        for step in range(steps):
+        for step in range(MAX_STEPS):
             if not len(state[INTEGERS]) or (self.has_learnt and step > steps // 4):
                 return
-            state = taken(state, np.arange(ENVS) % len(state[INTEGERS]))
-            state[INTEGERS][:, 0] = counters(step + 1, ENVS)
-            state = self._run("step", state | self.actions(ENVS))
+            if step >= steps and self.work > (max_work if ended < envs else max_work // 10):
+                break
+            state = taken(state, np.arange(envs) % len(state[INTEGERS]))
+            state[INTEGERS][:, 0] = counters(step + 1, envs)
+            state = self._run("step", state | self.actions(envs))
             done = state.pop(("done",))[:, 0]
-            is_due = done | (step == steps - 1)
-            if is_due.sum() > ENVS // 4 or (is_due.any() and step % 8 == 7):
-                state = joined([taken(state, ~is_due), self._run("reset", taken(state, is_due))])
+            ended += int(done.sum())
+            if done.sum() > envs // 4 or (done.any() and step % 8 == 7):
+                state = joined([taken(state, ~done), self._run("reset", taken(state, done))])
             elif done.any():
-                self.samples["reset"].inputs.append(taken(state, done))
+                self.samples["reset"].keep(taken(state, done))
                 state = taken(state, ~done)
+        self._run("reset", state)
 
     def _run(self, name: str, inputs: Arrays) -> Arrays:
         """The states of the rows that have no fault."""
         evaluator, sample = self.evaluators[name], self.samples[name]
         outputs = evaluator(inputs)
         is_sound = ~outputs[FAULT][:, 0]
-        sample.inputs.append(taken(inputs, is_sound))
+        # An operation on one env's few numbers takes as long as two thousand numbers do.
+        self.work += len(evaluator) + evaluator.count * evaluator.numbers // 2000
+        kept = self.rng.permutation(np.flatnonzero(is_sound))[: max(self.envs // KEPT_SHARE, 2)]
+        sample.keep(taken(inputs, kept))
         sample.runs += len(is_sound)
         left = ~is_sound
         for i, fault in enumerate(evaluator.program.faults if left.any() else ()):

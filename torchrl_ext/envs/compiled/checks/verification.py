@@ -12,7 +12,7 @@ import numpy as np
 
 from torchrl_ext.envs.compiled.analysis import Analysis, Programs
 from torchrl_ext.envs.compiled.checks.comparison import Comparison, one_row
-from torchrl_ext.envs.compiled.checks.real_env import Arrays
+from torchrl_ext.envs.compiled.checks.real_env import Arrays, RealEnv
 from torchrl_ext.envs.compiled.checks.steering import Steering
 from torchrl_ext.envs.compiled.checks.trial import Trial, joined, taken
 from torchrl_ext.envs.compiled.errors import Disagreement, Reason, Refusal
@@ -20,6 +20,7 @@ from torchrl_ext.envs.compiled.graph.program import FAULT, INTEGERS, Fault, Key
 from torchrl_ext.envs.compiled.state.rows import Misfit
 
 MAX_TRIALS = 24
+LONG_WORK, ALL_WORK = 400_000, 1_000_000  # To reach the ends of episodes, in one trial and in all.
 MAX_LEFT = 0.05  # The share of a trial's steps that may be left to the real env.
 PLAYED_ROWS = {"start": 16, "reset": 32, "step": 128}  # Compared, beside those of each branch.
 
@@ -28,9 +29,11 @@ def tried(
     analysis: Analysis, read: Callable[[], Programs], bounds: dict[Key, Any], initial: Arrays
 ) -> tuple[Programs, Trial]:
     """Programs whose loops and sizes are those that random play needs."""
+    work = ALL_WORK
     for _ in range(MAX_TRIALS):
         programs = read()
-        trial = Trial(programs, analysis.facts, bounds, initial)
+        trial = Trial(programs, analysis.facts, bounds, initial, min(work, LONG_WORK))
+        work -= trial.work
         if not trial.has_learnt:
             break
     return programs, trial
@@ -52,7 +55,7 @@ def steered(programs: Programs, trial: Trial) -> dict[str, Arrays]:
     return found
 
 
-def check_faults(comparison: Comparison, trial: Trial, name: str) -> None:
+def check_faults(comparison: Comparison, real: RealEnv, trial: Trial, name: str) -> None:
     """Refuse an env that would mostly run in Python. One that can only fail raises its error."""
     sample, program = trial.samples[name], comparison.program
     left, errors = {}, []
@@ -61,12 +64,17 @@ def check_faults(comparison: Comparison, trial: Trial, name: str) -> None:
             key: np.zeros((1, *shape), dtype) for key, (shape, dtype) in program.outputs.items()
         }
         try:
-            with _quietly():
+            with quietly():
                 comparison.run_really(one_row(sample.examples[i], 0), outputs)
+            real.check_unchanged()
             left[i] = count
         except Misfit as misfit:
             fault = program.faults[i]
-            raise Refusal.of(Reason(fault.line, f"{fault.text}. After that, {misfit}.")) from None
+            text = (
+                f"{fault.text}, so the real env would make that step. There, {misfit}. Write "
+                "this line with plain arithmetic, on arrays of a fixed size."
+            )
+            raise Refusal.of(Reason(fault.line, text)) from None
         except Exception as error:
             errors.append(error)
     if sum(left.values()) > MAX_LEFT * sample.runs:
@@ -78,7 +86,7 @@ def check_faults(comparison: Comparison, trial: Trial, name: str) -> None:
 
 
 def compare(comparison: Comparison, inputs: Arrays, outputs: Arrays) -> None:
-    with _quietly():
+    with quietly():
         for row in np.flatnonzero(~outputs[FAULT][:, 0]).tolist():
             if problem := comparison.difference(one_row(inputs, row), one_row(outputs, row)):
                 raise Disagreement(
@@ -88,7 +96,7 @@ def compare(comparison: Comparison, inputs: Arrays, outputs: Arrays) -> None:
 
 
 @contextlib.contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """These steps are no part of any episode, so what the env says in them would mislead."""
     with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
         yield

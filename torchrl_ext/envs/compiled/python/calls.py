@@ -11,13 +11,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torchrl_ext.envs.compiled.errors import TooLarge
+from torchrl_ext.envs.compiled.errors import NO_RULE_FOR_ARGUMENTS, TooLarge
 from torchrl_ext.envs.compiled.python import flow
-from torchrl_ext.envs.compiled.python.context import now
-from torchrl_ext.envs.compiled.python.dispatch import FAMILIES, call
+from torchrl_ext.envs.compiled.python.context import now, refuse
+from torchrl_ext.envs.compiled.python.dispatch import FAMILIES, call, type_of
 from torchrl_ext.envs.compiled.python.expressions import evaluate
 from torchrl_ext.envs.compiled.python.frames import Frame, Function
-from torchrl_ext.envs.compiled.python.heap import is_library, is_plain_class, lift
+from torchrl_ext.envs.compiled.python.heap import is_library, is_plain_class, known, lift
 from torchrl_ext.envs.compiled.python.loops import Body
 from torchrl_ext.envs.compiled.python.objects import Dict, Instance, Iterator
 from torchrl_ext.envs.compiled.python.source import is_generator, local_names, source_of
@@ -37,6 +37,8 @@ def has_source(function: Any) -> bool:
 def _rule_for(function: Any) -> Callable[..., Any] | None:
     if isinstance(function, Function):
         return partial(_invoke, function)
+    if isinstance(function, types.FunctionType) and hasattr(function, "registry"):
+        return partial(_by_class, function)
     if has_source(function):
         return partial(_invoke, _read(function))
     if isinstance(function, Instance):
@@ -54,6 +56,15 @@ def _rule_for(function: Any) -> Callable[..., Any] | None:
 FAMILIES.append(_rule_for)
 
 
+def _by_class(function: Any, first: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A `functools.singledispatch`, such as Gymnasium's `flatten`."""
+
+    def one(each: Any) -> Any:
+        return call(function.dispatch(type_of(known(each))), each, *args, **kwargs)
+
+    return flow.each(one, first)
+
+
 def _read(function: types.FunctionType) -> Function:
     code, given = function.__code__, function.__defaults__ or ()
     names = code.co_varnames[code.co_argcount - len(given) : code.co_argcount]
@@ -63,7 +74,10 @@ def _read(function: types.FunctionType) -> Function:
 
 def _invoke(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     tree = function.source.tree
-    arguments = _bound(tree.args, function.defaults, args, kwargs)
+    if (arguments := _bound(tree.args, function.defaults, args, kwargs)) is None:
+        if not function.is_own:
+            refuse(NO_RULE_FOR_ARGUMENTS)
+        flow.throw(TypeError, "a call has the wrong arguments")
 
     def body(consumer: Body | None = None) -> Any:
         stack, recursions = now().stack, now().recursions
@@ -89,7 +103,8 @@ def _invoke(function: Function, /, *args: Any, **kwargs: Any) -> Any:
 
 def _bound(
     parameters: ast.arguments, defaults: dict[str, Any], args: Any, kwargs: dict[str, Any]
-) -> dict[str, Any]:
+) -> dict[str, Any] | None:
+    """The value of each parameter, if the arguments fit."""
     positional = [each.arg for each in (*parameters.posonlyargs, *parameters.args)]
     by_name = [each.arg for each in (*parameters.args, *parameters.kwonlyargs)]
     found = dict(zip(positional, args, strict=False))
@@ -103,9 +118,8 @@ def _bound(
         found[parameters.kwarg.arg] = others = Dict(dict)
         others.cells = {name: value for name, value in kwargs.items() if name not in named}
     is_wrong |= len(args) > len(positional) and not parameters.vararg
-    if is_wrong or (len(kwargs) > len(named) and not parameters.kwarg):
-        flow.throw(TypeError, "a call has the wrong arguments")
-    return found
+    is_wrong |= len(kwargs) > len(named) and not parameters.kwarg
+    return None if is_wrong else found
 
 
 def _is_made_plainly(kind: Any) -> bool:

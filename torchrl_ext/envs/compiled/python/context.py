@@ -8,12 +8,15 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
+import gymnasium
+
 from torchrl_ext.envs.compiled.errors import Line, Reason, Refusal, Restart
 from torchrl_ext.envs.compiled.graph import build
 from torchrl_ext.envs.compiled.graph.nodes import TRUE, Node
 from torchrl_ext.envs.compiled.graph.program import Fault
 
 FIRST_BOUND = 2
+SPACES = gymnasium.spaces.__path__[0]  # A message names the line that has called this code.
 
 
 @dataclass
@@ -86,7 +89,7 @@ class Context:
 
     @property
     def line(self) -> Line:
-        own = [position for position in self.stack if position.is_own]
+        own = [x for x in self.stack if x.is_own and not x.file.startswith(SPACES)]
         return Line(own[-1].file, own[-1].line) if own else Line("", 0)
 
     @property

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from torchrl_ext.envs.compiled.errors import NO_RULE_FOR_ARGUMENTS
 from torchrl_ext.envs.compiled.graph import build
 from torchrl_ext.envs.compiled.python import flow
 from torchrl_ext.envs.compiled.python.context import now, reason, refuse
@@ -166,7 +167,10 @@ def _call(node: ast.Call, frame: Frame) -> Any:
             else:
                 refuse("The keyword arguments differ from env to env. Write them out.")
         now().stack[-1] = frame.position(node)
-        return call(function, *args, **kwargs)
+        try:
+            return call(function, *args, **kwargs)
+        except TypeError:  # A rule lacks a parameter that its function has.
+            refuse(NO_RULE_FOR_ARGUMENTS)
 
     return _with_all(node.args, frame, with_keywords)
 
@@ -253,7 +257,8 @@ def _only_reads(node: ast.expr) -> bool:
 
 
 def _text(node: ast.JoinedStr | ast.FormattedValue, frame: Frame) -> Any:
-    unknown = Opaque(reason("This text differs from env to env. Use a number or a tuple instead."))
+    why = reason("This text differs from env to env. Use a number or a tuple instead.")
+    unknown = Opaque(why, is_text=True)
     if isinstance(node, ast.JoinedStr):
         parts = [evaluate(part, frame) for part in node.values]
         return "".join(parts) if all(isinstance(part, str) for part in parts) else unknown

@@ -36,12 +36,16 @@ class Function(Symbolic):
     defaults: dict[str, Any]
     parent: Frame | None = None
 
+    @property
+    def is_own(self) -> bool:
+        """Whether this is code of the env, and not of this package."""
+        return not self.real.__globals__.get("__name__", "").startswith("torchrl_ext.")
+
 
 class Frame:
     """One call of a function, or one comprehension.
 
     Attributes:
-        is_own: Whether this is code of the env, and not of this package.
         end: Where `return` leads.
         loops: For each loop around the present statement, where `break` and `continue` lead.
         consumer: What a generator yields to.
@@ -51,7 +55,7 @@ class Frame:
         self.function, self.names, self.parent = function, names, parent
         self.variables = Table(dict)
         self.file = function.real.__code__.co_filename
-        self.is_own = not function.real.__globals__.get("__name__", "").startswith("torchrl_ext.")
+        self.is_own = function.is_own
         self.end = flow.Target()
         self.loops: list[tuple[flow.Target, flow.Target]] = []
         self.consumer: Callable[[Any], None] | None = None

@@ -28,6 +28,7 @@ from torchrl_ext.envs.compiled.python.values import (
 
 MAX_TABLE = 1 << 25  # Elements of a constant array.
 HEAP_TYPE = 1 << 9  # CPython's flag, which built-in classes lack.
+MIXINS = ("typing", "abc", "collections.abc")  # Modules whose classes hold no data.
 LISTS = (list, collections.deque, set)
 DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 # Their code is not read. What an env may use of them has a rule.
@@ -55,7 +56,7 @@ def _is_plain_class(kind: type) -> bool:
     """Whether all that its objects hold lies in their attributes, and its code can be read."""
     if kind in (types.SimpleNamespace, argparse.Namespace):
         return True
-    own = [cls for cls in kind.__mro__[:-1] if cls.__module__ not in ("typing", "abc")]
+    own = [cls for cls in kind.__mro__[:-1] if cls.__module__ not in MIXINS]
     return bool(own) and all(cls.__flags__ & HEAP_TYPE and not is_library(cls) for cls in own)
 
 
@@ -108,6 +109,9 @@ def lift(real: Any, holder: Any = None, key: Any = None) -> Any:
         return real
     context = now()
     if (sampler := context.world.sampler_for(real, holder, key)) is not None:
+        if holder is None:  # The real env could not be given the same draws.
+            text = "A generator lies in a tuple, a default or a partial. Keep it in an attribute."
+            return Opaque(reason(text))
         real, kind = sampler, type(sampler)
     if id(real) not in context.heap:
         context.heap[id(real)] = real, _wrap(real, kind)
@@ -213,3 +217,8 @@ def known(value: Any) -> Any:
     if isinstance(value, Opaque):
         refuse(value.reason)
     return value
+
+
+def skipped(result: Opaque) -> Opaque:
+    """For an operation that is not computed. It might raise, so no `except` may be waiting."""
+    return refuse(result.reason) if now().handlers else result

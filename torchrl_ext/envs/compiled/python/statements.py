@@ -10,6 +10,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn
 
+from torch.utils._pytree import tree_leaves
+
 from torchrl_ext.envs.compiled.errors import Line, TooLarge
 from torchrl_ext.envs.compiled.graph import build
 from torchrl_ext.envs.compiled.graph.nodes import TRUE, Node
@@ -142,6 +144,8 @@ def _raise(node: ast.Raise, frame: Frame) -> NoReturn:
     """Its message is not needed: where no handler takes it, the real env raises it."""
     named = node.exc.func if isinstance(node.exc, ast.Call) else node.exc
     kind = named and evaluate(named, frame)
+    if kind is NotImplementedError and not frame.is_own:
+        flow.escape("The rule for a call here does not cover such arguments")
     if isinstance(kind, type) and issubclass(kind, BaseException):
         flow.throw(kind)
     flow.escape("An exception is raised again", raises=True)
@@ -151,6 +155,8 @@ def _try(node: ast.Try, frame: Frame) -> None:
     context, end = now(), flow.Target()
     targets = [flow.Target() for _ in node.handlers]
     classes = [evaluate(x.type, frame) if x.type else BaseException for x in node.handlers]
+    if any(issubclass(x, Warning | FloatingPointError) for x in tree_leaves(classes)):
+        refuse("A compiled env gives no warnings that could be caught. Test the values instead.")
 
     def attempt(work: Callable[[], None]) -> None:
         with suppress(flow.Dead):

@@ -47,6 +47,7 @@ class Opaque:
     """A value that is not computed, such as a log's text. It may be stored, but not used."""
 
     reason: Reason
+    is_text: bool = False
 
 
 def storage(dtype: Any) -> np.dtype:

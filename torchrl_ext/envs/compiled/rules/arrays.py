@@ -26,6 +26,7 @@ from torchrl_ext.envs.compiled.python.values import (
 from torchrl_ext.envs.compiled.rules import casts, indexing, numbers, ufuncs
 from torchrl_ext.envs.compiled.rules.casts import as_array, pure
 from torchrl_ext.envs.compiled.rules.constants import on_constants
+from torchrl_ext.envs.compiled.rules.ufuncs import store_result
 
 MOVERS = (
     *("reshape", "ravel", "transpose", "squeeze", "expand_dims", "swapaxes", "moveaxis"),
@@ -235,7 +236,9 @@ def _rearranged(function: Callable[..., Any], parts: list[Array], dtype: Any = N
     return Array.of(node, dtype, model.shape, model)
 
 
-def _joined(function: Any, arrays: Any, *args: Any, dtype: Any = None, **kwargs: Any) -> Any:
+def _joined(
+    function: Any, arrays: Any, *args: Any, dtype: Any = None, out: Any = None, **kwargs: Any
+) -> Any:
     def join(*parts: Array) -> Any:
         if dtype is not None and not all(np.can_cast(x.dtype, dtype, "same_kind") for x in parts):
             flow.throw(TypeError, "cannot cast the arrays")
@@ -245,7 +248,8 @@ def _joined(function: Any, arrays: Any, *args: Any, dtype: Any = None, **kwargs:
         real = partial(on_constants, function, parts, *args, **kwargs)
         return on_arrays(join, real, *(casts.by_value(as_array(part)) for part in parts))
 
-    return arrays if isinstance(arrays, Opaque) else with_items(arrays, with_parts)
+    result = arrays if isinstance(arrays, Opaque) else with_items(arrays, with_parts)
+    return result if out is None else store_result(out, result)
 
 
 def _combining(function: Any, arrays: tuple[Any, ...], real: Callable[[], Any]) -> Any:

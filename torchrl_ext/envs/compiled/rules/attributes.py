@@ -210,4 +210,6 @@ def _set(owner: Any, name: str, value: Any) -> None:
     elif member is MISSING and not owner.type.__dictoffset__:
         flow.throw(AttributeError, name)
     else:
+        if value is MISSING:
+            flow.present(owner.get(name), AttributeError, name)
         owner.set(name, value)

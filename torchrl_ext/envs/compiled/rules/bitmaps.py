@@ -36,7 +36,7 @@ class Bitmap:
         """For such members, with room up to the largest of the env's sizes that fits."""
         arity = len(member) if isinstance(member, tuple) else 0
         largest = LARGEST.get(max(arity, 1), 0)
-        room = max([largest // 8, *(size for size in sizes if size <= largest)])
+        room = max([largest // 4, *(size for size in sizes if size <= largest)])
         found = cls(arity, BELOW_ZERO + room + 2)
         return found if largest and found.coordinates(member) is not None else None
 

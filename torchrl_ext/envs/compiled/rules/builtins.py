@@ -34,7 +34,9 @@ from torchrl_ext.envs.compiled.python.values import (
 )
 from torchrl_ext.envs.compiled.rules import arrays, logs, mappings, sets
 from torchrl_ext.envs.compiled.rules.constants import first_opaque
+from torchrl_ext.envs.compiled.rules.draws import Seeded
 from torchrl_ext.envs.compiled.rules.written import python as written
+from torchrl_ext.envs.compiled.samplers.stand_ins import Seedless
 
 LOG_LEVELS = ("debug", "info", "warning", "error", "critical", "exception", "log")
 CLOCKS = (time.time, time.perf_counter, time.monotonic, time.process_time, datetime.datetime.now)
@@ -87,10 +89,14 @@ rule(min)(partial(_extreme, operator.lt))
 rule(max)(partial(_extreme, operator.gt))
 
 
+def _is_generator(value: Any) -> bool:
+    return isinstance(value, Seeded) or issubclass(type_of(value), Seedless)
+
+
 @rule(isinstance)
 def _is_instance(value: Any, kinds: Any) -> Any:
     def one(each: Any) -> bool:
-        if type_of(known(each)).__module__.startswith("torchrl_ext.envs.compiled.samplers"):
+        if _is_generator(known(each)):
             refuse("The class of a generator is not known here. Use it without a test.")
         return flow.really(issubclass, type_of(each), kinds)
 
@@ -118,6 +124,8 @@ def _copy(is_deep: bool, value: Any, memo: dict[int, Any] | None = None) -> Any:
     def one(each: Any) -> Any:
         if id(each) in memo:
             return memo[id(each)]
+        if _is_generator(each):
+            return Opaque(reason("A copy of a generator repeats its draws. Keep the draw instead."))
         if isinstance(each, tuple):
             return like(each, map(inner, each))
         if isinstance(each, Array):

@@ -14,7 +14,14 @@ from torchrl_ext.envs.compiled.graph.nodes import DOUBLE, FALSE, HIGHEST, INT, T
 from torchrl_ext.envs.compiled.python import flow
 from torchrl_ext.envs.compiled.python.context import reason, refuse
 from torchrl_ext.envs.compiled.python.dispatch import METHODS, Symbolic, find, type_of
-from torchrl_ext.envs.compiled.python.heap import Varies, fresh, is_numeric, is_pandas, real_of
+from torchrl_ext.envs.compiled.python.heap import (
+    Varies,
+    fresh,
+    is_numeric,
+    is_pandas,
+    real_of,
+    skipped,
+)
 from torchrl_ext.envs.compiled.python.loops import with_items
 from torchrl_ext.envs.compiled.python.objects import Array, Instance, List, Range
 from torchrl_ext.envs.compiled.python.values import (
@@ -180,7 +187,7 @@ def pure(function: Callable[..., Any]) -> Callable[..., Any]:
     def for_all(*args: Any, **kwargs: Any) -> Any:
         def one(*values: Any) -> Any:
             if (opaque := next((x for x in values if isinstance(x, Opaque)), None)) is not None:
-                return opaque
+                return skipped(opaque)
             return function(
                 *values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True))
             )

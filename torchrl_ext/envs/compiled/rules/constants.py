@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import collections.abc
+import inspect
 import itertools
 import math
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
 
 from torchrl_ext.envs.compiled.python import flow
 from torchrl_ext.envs.compiled.python.context import reason, refuse
-from torchrl_ext.envs.compiled.python.dispatch import FAMILIES, name_of
-from torchrl_ext.envs.compiled.python.heap import Varies, fresh, is_pandas, real_of
+from torchrl_ext.envs.compiled.python.dispatch import FAMILIES, name_of, type_of
+from torchrl_ext.envs.compiled.python.heap import Varies, fresh, is_pandas, real_of, skipped
 from torchrl_ext.envs.compiled.python.objects import Array, List
 from torchrl_ext.envs.compiled.python.values import Opaque, Union
 
@@ -24,6 +27,7 @@ PURE_BUILTINS = (str, repr, format, chr, ord, bin, hex, bytes, complex, frozense
 # They draw, use files, read the clock or change their arguments or a setting.
 IMPURE_MODULES = (
     "numpy.random",
+    "numpy.matlib",
     "numpy.testing",
     "numpy.lib._npyio",
     "pandas.io",
@@ -35,6 +39,7 @@ IMPURE = (
     *("to_csv", "to_json", "to_pickle", "to_parquet", "to_excel", "tofile", "dump", "hist"),
     *("sort", "partition", "shares_memory", "may_share_memory", "datetime64", "Timestamp"),
 )
+WRITING_OPTIONS = ("out", "inplace", "overwrite_input")
 HARMLESS = ("sort_values", "sort_index", "setdiff1d")
 
 
@@ -96,11 +101,22 @@ def _constant_or_unknown(function: Any, name: str, /, *args: Any, **kwargs: Any)
         try:
             return on_constants(function, *values, **kwargs)
         except Varies:
-            writes = "out" in kwargs or "inplace" in kwargs
-            return first_opaque(values) or _unknown(f"{name} of values that vary", writes)
+            acts = _may_act(function, values, kwargs)
+            opaque = None if acts else first_opaque(values)
+            return skipped(opaque) if opaque else _unknown(f"{name} of values that vary", acts)
 
     few = math.prod(len(x.alternatives) for x in args if isinstance(x, Union)) <= flow.MAX_SIZES
     return flow.each(one, *args) if few else one(*args)
+
+
+def _may_act(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether a call that is skipped could write, or run the env's code."""
+    given = kwargs
+    with suppress(TypeError, ValueError):
+        given = kwargs | inspect.signature(function).bind(*args, **kwargs).arguments
+    writes = any(given.get(name) not in (None, False) for name in WRITING_OPTIONS)
+    calls = any(type_of(x) in (FunctionType, MethodType) for x in (*args, *kwargs.values()))
+    return writes or calls
 
 
 def _unknown(what: str, strictly: bool) -> Opaque:
@@ -109,7 +125,7 @@ def _unknown(what: str, strictly: bool) -> Opaque:
         f"There is no rule for {what}. Write it with arithmetic and NumPy's basic functions, or "
         "work it out in __init__."
     )
-    return refuse(why) if strictly else Opaque(why)
+    return refuse(why) if strictly else skipped(Opaque(why))
 
 
 def first_opaque(values: Any) -> Opaque | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import random
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +15,7 @@ from torchrl_ext.envs.compiled.graph.nodes import Node
 from torchrl_ext.envs.compiled.python import flow
 from torchrl_ext.envs.compiled.python.context import now, refuse
 from torchrl_ext.envs.compiled.python.dispatch import Rule, Symbolic, method, rule
-from torchrl_ext.envs.compiled.python.heap import Varies, real_of
+from torchrl_ext.envs.compiled.python.heap import Varies, known, real_of
 from torchrl_ext.envs.compiled.python.objects import Array, List
 from torchrl_ext.envs.compiled.python.values import number
 from torchrl_ext.envs.compiled.rules.arrays import with_constants
@@ -42,12 +41,32 @@ rule(Stream.bits)(partial(_draw, "bits"))
 rule(Stream.unit)(partial(_draw, "unit"))
 
 
-@rule(stand_ins.require_no_seed)
-def _require_no_seed(seed: Any) -> None:
-    if seed is not None:
+class Seed(Symbolic):
+    """The argument of the first reset. It can seed a generator, but has no value to read."""
+
+    type = int
+
+
+method(Seed, "__bool__")(lambda seed: True)
+method(Seed, "__int__")(lambda seed: seed)
+
+
+@method(Seed, "__add__", "__radd__")
+def _with_offset(seed: Seed, offset: Any) -> Any:
+    return seed if type(offset) is int and 0 <= offset < stand_ins.MAX_OFFSET else NotImplemented
+
+
+@rule(stand_ins.is_fresh)
+def _is_fresh(seed: Any) -> Any:
+    return flow.each(lambda each: known(each) is None or isinstance(each, Seed), seed)
+
+
+@rule(stand_ins.require_fresh)
+def _require_fresh(seed: Any) -> None:
+    if _is_fresh(seed) is not True:
         refuse(
-            "This seeds a generator within step or reset, so that its draws repeat. Draw what is "
-            "fixed in __init__, and all else from self.np_random."
+            "This seeds a generator with something other than the seed that reset gets. Draw "
+            "what is fixed in __init__, and all else from self.np_random."
         )
 
 
@@ -60,18 +79,14 @@ class Seeded(Symbolic):
     type = np.random.Generator
 
 
-def _seeded(make: Any, *seed: Any) -> Seeded:
-    if len(seed) != 1 or not isinstance(seed[0], int | np.integer):
+@rule(stand_ins.seeded)
+def _seeded(kind: str, seed: Any) -> Seeded:
+    if not isinstance(seed, int | np.integer):
         refuse(
             "This makes a generator whose seed is not a constant. Draw from self.np_random, or "
             "from a generator that is made in __init__."
         )
-    return Seeded(flow.really(make, *seed), now().path)
-
-
-rule(stand_ins.seeded)(partial(_seeded, np.random.default_rng))
-for _kind in (np.random.RandomState, random.Random):
-    rule(_kind)(partial(_seeded, _kind))
+    return Seeded(flow.really(stand_ins.seeded, kind, seed), now().path)
 
 
 @method(Seeded, "__getattr__")
@@ -84,7 +99,7 @@ def _constant_draw(seeded: Seeded, name: str) -> Rule:
             if flow.covers(seeded.birth) and isinstance(items := args[0], List):
                 function(order := list(range(len(real_of(items)))))
                 return items.replace([items.items[i] for i in order])
-        refuse("The draws of this seeded generator differ from env to env. Use self.np_random.")
+        refuse("There is no rule for this draw from a constant seed. Use self.np_random.")
 
     return Rule(draw)
 

@@ -8,6 +8,7 @@ from torchrl_ext.envs.compiled.errors import Reason
 from torchrl_ext.envs.compiled.python.context import now, reason, refuse
 from torchrl_ext.envs.compiled.python.dispatch import UNREAD, rule
 from torchrl_ext.envs.compiled.python.flow import narrow
+from torchrl_ext.envs.compiled.python.heap import skipped
 from torchrl_ext.envs.compiled.python.objects import List
 from torchrl_ext.envs.compiled.python.values import Opaque
 
@@ -27,8 +28,9 @@ def why_not_whole(path: str) -> Reason:
         facts.bitmaps.pop(path, None)
 
     text = (
-        f"This reads all of {path}, which can grow beyond {MAX_ITEMS} items. Keep a running "
-        "total, or use an array of a fixed size or a deque with a maxlen."
+        f"This needs the older items of {path}, whose length has no bound of {MAX_ITEMS} or less "
+        "that the source shows. Keep a running total, or use an array of a fixed size or a deque "
+        "with a maxlen."
     )
     return reason(text, None if path in facts.whole else learn)
 
@@ -36,7 +38,7 @@ def why_not_whole(path: str) -> Reason:
 @rule(UNREAD)
 def unread(value: Any) -> Opaque | None:
     """For a log: what stands for any result that is computed from all of its items."""
-    return Opaque(why_not_whole(value.path)) if is_log(value) else None
+    return skipped(Opaque(why_not_whole(value.path))) if is_log(value) else None
 
 
 def need_whole(value: Any) -> None:

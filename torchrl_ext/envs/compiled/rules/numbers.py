@@ -15,7 +15,7 @@ from torchrl_ext.envs.compiled.graph.build import apply
 from torchrl_ext.envs.compiled.graph.nodes import BOOL, DOUBLE, INT, Node, elementwise_bounds
 from torchrl_ext.envs.compiled.python import flow
 from torchrl_ext.envs.compiled.python.context import reason
-from torchrl_ext.envs.compiled.python.dispatch import attribute, call, method, rule
+from torchrl_ext.envs.compiled.python.dispatch import METHODS, attribute, call, find, method, rule
 from torchrl_ext.envs.compiled.python.heap import Varies
 from torchrl_ext.envs.compiled.python.objects import Array, Instance
 from torchrl_ext.envs.compiled.python.values import (
@@ -112,7 +112,7 @@ def _converting(function: Any, convert: Callable[..., Any], special: str = "") -
             return on_constants(function, *values, **options)
         except Varies:
             pass
-        if special and isinstance(values[0], Instance):
+        if special and (isinstance(values[0], Instance) or find(METHODS, values[0], special)):
             return call(call(getattr, values[0], special))
         if options or not all(is_number(x) or isinstance(x, Array) for x in values):
             flow.escape(f"{function.__name__} gets something that is no number", raises=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import operator
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from torchrl_ext.envs.compiled.graph import build
 from torchrl_ext.envs.compiled.graph.nodes import BOOL
 from torchrl_ext.envs.compiled.python import flow
-from torchrl_ext.envs.compiled.python.calls import has_source, is_generated
+from torchrl_ext.envs.compiled.python.calls import is_generated
 from torchrl_ext.envs.compiled.python.context import reason, refuse
 from torchrl_ext.envs.compiled.python.dispatch import METHODS, Symbolic, call, find, rule, type_of
 from torchrl_ext.envs.compiled.python.heap import IMMUTABLE, Varies, is_pandas, known, lift
@@ -42,9 +43,8 @@ def _name(function: Any) -> str:
 
 def _special(value: Any, name: str) -> Any:
     """A method such as `__add__`: a rule, or the code of a class."""
-    if isinstance(value, Instance | tuple) and has_source(
-        own := getattr(type_of(value), name, None)
-    ):
+    own = getattr(type_of(value), name, None) if isinstance(value, Instance | tuple) else None
+    if isinstance(own, FunctionType) and not (name == "__eq__" and is_generated(own)):
         return partial(call, own)
     return None if isinstance(value, Instance) else find(METHODS, value, name)
 
@@ -108,7 +108,7 @@ def _without_method(function: Any, *values: Any) -> Any:
     if is_ours and varies and not has_container:  # Such as a number with None or text.
         result = casts.probe(function, *values)
         if isinstance(result, str):
-            return Opaque(reason("This text differs from env to env. Use a number instead."))
+            return Opaque(reason("This text differs from env to env. Use a number instead."), True)
         if function in (operator.eq, operator.ne):
             return Array.constant(result) if isinstance(result, np.ndarray) else result
     if function is operator.eq and is_ours:

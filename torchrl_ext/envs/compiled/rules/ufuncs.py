@@ -16,7 +16,7 @@ from torchrl_ext.envs.compiled.graph.nodes import BOOL, COMPARISONS, EXACT, INEX
 from torchrl_ext.envs.compiled.python import flow
 from torchrl_ext.envs.compiled.python.context import reason, refuse
 from torchrl_ext.envs.compiled.python.dispatch import FAMILIES, method, rule
-from torchrl_ext.envs.compiled.python.heap import Varies, known
+from torchrl_ext.envs.compiled.python.heap import Varies, known, skipped
 from torchrl_ext.envs.compiled.python.objects import Array
 from torchrl_ext.envs.compiled.python.values import (
     NUMPY_NUMBERS,
@@ -201,7 +201,7 @@ def _call_ufunc(ufunc: np.ufunc, /, *values: Any, out: Any = None, **others: Any
     try:
         return on_constants(ufunc, *values, **others) if out is None else refuse(why)
     except Varies:
-        return Opaque(why)
+        return skipped(Opaque(why))
 
 
 FAMILIES.append(lambda f: partial(_call_ufunc, f) if isinstance(f, np.ufunc) else None)

@@ -8,6 +8,7 @@ import types
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium.utils import seeding
 
 from torchrl_ext.envs.compiled.samplers.numpy_generator import Generator
@@ -15,17 +16,24 @@ from torchrl_ext.envs.compiled.samplers.numpy_legacy import RandomState
 from torchrl_ext.envs.compiled.samplers.python_random import Random
 from torchrl_ext.envs.compiled.samplers.stream import Stream
 
-_DEFAULT_RNG = np.random.default_rng
-GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+_DEFAULT, _RANDOM_STATE, _RANDOM = np.random.default_rng, np.random.RandomState, random.Random
+GENERATORS = (np.random.Generator, _RANDOM_STATE, _RANDOM)
+# What the real env's first reset gets when it is compared, and what that may add to it.
+FIRST_SEED, MAX_OFFSET = 1_234_000_019, 1 << 20
 
 
-def require_no_seed(seed: Any) -> None:
-    """It has a rule, which refuses any seed."""
+def is_fresh(seed: Any) -> bool:
+    """Whether draws from this seed are new in each env. It has a rule."""
+    return seed is None or (isinstance(seed, int) and 0 <= seed - FIRST_SEED < MAX_OFFSET)
 
 
-def seeded(seed: Any) -> Any:
+def require_fresh(seed: Any) -> None:
+    """It has a rule, which refuses any other seed."""
+
+
+def seeded(kind: str, seed: Any) -> Any:
     """It has a rule, by which the generator's draws are constants."""
-    return _DEFAULT_RNG(seed)
+    return {"new": _DEFAULT, "legacy": _RANDOM_STATE, "python": _RANDOM}[kind](seed)
 
 
 def unsupported(name: str) -> None:
@@ -33,10 +41,10 @@ def unsupported(name: str) -> None:
 
 
 class Seedless:
-    """Seeding from the system's entropy changes no distribution, so it can be left out."""
+    """A fresh seed changes no distribution, so seeding with one can be left out."""
 
     def seed(self, seed: Any = None) -> None:
-        require_no_seed(seed)
+        require_fresh(seed)
 
     def __getattr__(self, name: str) -> Any:
         unsupported(name)
@@ -80,9 +88,12 @@ class StandIns:
         self.python = PythonGenerator(self.stream)
         self._by_class = dict(zip(GENERATORS, (self.new, self.legacy, self.python), strict=True))
         self._functions = {
-            id(_DEFAULT_RNG): self.default_rng,
+            id(_DEFAULT): self.default_rng,
             id(seeding.np_random): self.np_random,
+            id(_RANDOM_STATE): self.random_state,
+            id(_RANDOM): self.random,
             id(np.random.seed): self.legacy.seed,
+            id(torch.manual_seed): self.legacy.seed,
             id(np.random.ranf): self.legacy.random,
             id(np.random.sample): self.legacy.random,
         }
@@ -102,10 +113,16 @@ class StandIns:
         return self._functions.get(id(real))
 
     def default_rng(self, seed: Any = None) -> Any:
-        return self.new if seed is None or seed is self.new else seeded(seed)
+        return self.new if is_fresh(seed) or seed is self.new else seeded("new", seed)
+
+    def random_state(self, seed: Any = None) -> Any:
+        return self.legacy if is_fresh(seed) else seeded("legacy", seed)
+
+    def random(self, x: Any = None) -> Any:
+        return self.python if is_fresh(x) else seeded("python", x)
 
     def np_random(self, seed: Any = None) -> Any:
-        require_no_seed(seed)
+        require_fresh(seed)
         return self.new, -1
 
 

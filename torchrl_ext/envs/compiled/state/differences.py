@@ -30,6 +30,8 @@ def are_equal(a: Any, b: Any) -> bool:
     """Of two values of one type that the compiler never changes."""
     if isinstance(a, float | np.floating):
         return repr(a) == repr(b)
+    if isinstance(a, frozenset):  # A loop over it depends on its order.
+        return list(a) == list(b)
     if isinstance(a, IMMUTABLE):
         return bool(a == b)
     if is_pandas(a) and hasattr(a, "equals"):

@@ -173,7 +173,7 @@ class Numbers(Form):
         elif values.tobytes() != self.constant.tobytes() and not np.allclose(
             values, self.constant, 1e-6 * (self.dtype.kind == "f"), 0, True
         ):
-            raise Misfit(f"{readable(self.path)} is {values}, not {self.constant}")
+            raise Misfit(f"{readable(self.path)} has changed, which was not foreseen")
 
 
 class Scalar(Numbers):

@@ -29,6 +29,7 @@ from torchrl_ext.envs.compiled.python.objects import CONTENTS, Array, Dict, Inst
 from torchrl_ext.envs.compiled.python.values import Opaque, like
 from torchrl_ext.envs.compiled.state.differences import UNKNOWN
 from torchrl_ext.envs.compiled.state.forms import readable
+from torchrl_ext.envs.compiled.state.placeholders import Unknown
 from torchrl_ext.envs.compiled.state.rows import Loader, Row, Span, Spans, Storer, key_for
 from torchrl_ext.envs.compiled.state.slots import Slot
 from torchrl_ext.envs.compiled.state.world import Place, World
@@ -100,9 +101,12 @@ class Layout:
         if storer.has_grown:
             self._arrange()
 
-    def restore(self, floats: np.ndarray, integers: np.ndarray) -> None:
-        """Give the real env the state of one row."""
+    def restore(
+        self, floats: np.ndarray, integers: np.ndarray, unknowns: list[Unknown] | None = None
+    ) -> None:
+        """Give the real env the state of one row. See `Row` for `unknowns`."""
         row = Row(self.spans, floats, integers, self._world)
+        row.unknowns = unknowns
         self._world.rewind(but=self._slots.keys())
         self._world.stand_ins.stream.counter = int(integers[0])
         for place, slot in self._slots.values():
@@ -184,7 +188,7 @@ def as_value(real: Any, path: str, memo: dict[int, Any]) -> Any:
         if kind in DICTS:
             made.default = lift(getattr(real, "default_factory", None))
     else:
-        return (world.stand_ins.of(real) and lift(real)) or _unknown(path)
+        return lift(world.stand_ins.of(real)) or _unknown(path)
     return made
 
 

@@ -11,14 +11,8 @@ from torchrl_ext.envs.compiled.graph import build
 from torchrl_ext.envs.compiled.graph.nodes import TRUE, Node
 from torchrl_ext.envs.compiled.python import flow
 from torchrl_ext.envs.compiled.python.context import now, refuse
-from torchrl_ext.envs.compiled.python.objects import (
-    List,
-)
-from torchrl_ext.envs.compiled.python.values import (
-    node_of,
-    number,
-    union,
-)
+from torchrl_ext.envs.compiled.python.objects import List
+from torchrl_ext.envs.compiled.python.values import node_of, number, union
 from torchrl_ext.envs.compiled.rules.bitmaps import Bitmap
 from torchrl_ext.envs.compiled.rules.logs import MAX_ITEMS, why_not_whole
 from torchrl_ext.envs.compiled.state.forms import (
@@ -29,7 +23,8 @@ from torchrl_ext.envs.compiled.state.forms import (
     exclusive,
     readable,
 )
-from torchrl_ext.envs.compiled.state.rows import FORGOTTEN, Loader, Misfit, Row, Storer
+from torchrl_ext.envs.compiled.state.placeholders import ANYTHING, example_of
+from torchrl_ext.envs.compiled.state.rows import Loader, Misfit, Row, Storer
 
 GROWTHS = 2  # A list that has outgrown its slots this often is taken to go on growing.
 WIDENING = 4
@@ -55,6 +50,7 @@ class ListForm(Form):
         self.log, self._growths = readable(path), 0
         self.bitmap: Bitmap | None = None
         self._bits = f"{path}<bits>"
+        self._example: Any = ANYTHING
 
     def inner(self) -> list[Any]:
         return self.slots
@@ -91,6 +87,8 @@ class ListForm(Form):
         items, forgotten = value.items[: lengths[-1][1]], value.forgotten
         if (tail := facts.tails.get(self.log)) is not None:
             self._store_bits(value, lengths, condition, storer)
+            if len(items) > tail:
+                self._example = example_of(items[-1])
             items = [_of_tail(items, lengths, tail, i) for i in range(min(tail, len(items)))]
             cut = union((c, max(n - tail, 0)) for c, n in lengths)
             forgotten = number(build.apply("add", node_of(forgotten), node_of(cut)), int)
@@ -149,7 +147,7 @@ class ListForm(Form):
         row.objects[self.path] = made
         length = row[self.path][0] if len(self.lengths) > 1 else self.lengths[0]
         if self.bitmap is None:
-            items = [FORGOTTEN] * self.forgotten.read(row)
+            items = [row.forgotten(self.log, self._example)] * self.forgotten.read(row)
         else:
             items = self.bitmap.members(row[self._bits])
         items += (slot.read(row) for slot in self.slots[:length])

@@ -11,6 +11,7 @@ from torchrl_ext.envs.compiled.graph import build
 from torchrl_ext.envs.compiled.graph.nodes import DOUBLE, INT, Node
 from torchrl_ext.envs.compiled.graph.program import FLOATS, INTEGERS, Key
 from torchrl_ext.envs.compiled.python.values import storage
+from torchrl_ext.envs.compiled.state.placeholders import Unknown
 
 MAX_STORED = 2**53  # Of a Python int in the state.
 
@@ -90,12 +91,20 @@ class Row:
 
     Attributes:
         objects: While reading, the object of each form. While writing, the form of each id.
+        unknowns: If it is a list, the values that are not kept are read as its items.
     """
 
     def __init__(self, spans: Spans, floats: np.ndarray, integers: np.ndarray, world: Any) -> None:
         self._spans, self._arrays = spans, {FLOATS: floats, INTEGERS: integers}
         self.world = world
         self.objects: dict[Any, Any] = {}
+        self.unknowns: list[Unknown] | None = None
+
+    def forgotten(self, path: str, example: Any) -> Any:
+        if self.unknowns is None:
+            return example
+        self.unknowns.append(Unknown(path))
+        return self.unknowns[-1]
 
     def __getitem__(self, name: str) -> np.ndarray:
         key, start, size, _ = self._spans[name]
@@ -104,27 +113,3 @@ class Row:
 
 class Misfit(Exception):
     """A real value has no place in the layout."""
-
-
-class Forgotten(float):
-    """What the real env gets for a value that is not kept. It only goes into logs and texts."""
-
-    def __new__(cls) -> Forgotten:
-        return super().__new__(cls, 1.0)
-
-    def _itself(self, *args: Any, **kwargs: Any) -> Any:
-        return self
-
-    __getitem__ = __call__ = __add__ = __radd__ = __sub__ = __rsub__ = _itself
-
-    def __format__(self, spec: str) -> str:
-        return "?"
-
-    def __len__(self) -> int:
-        return 0
-
-    def __iter__(self) -> Any:
-        return iter(())
-
-
-FORGOTTEN = Forgotten()

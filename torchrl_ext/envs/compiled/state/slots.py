@@ -45,7 +45,8 @@ from torchrl_ext.envs.compiled.state.forms import (
     real_view,
 )
 from torchrl_ext.envs.compiled.state.lists import ListForm
-from torchrl_ext.envs.compiled.state.rows import FORGOTTEN, Loader, Misfit, Row, Storer
+from torchrl_ext.envs.compiled.state.placeholders import ANYTHING, example_of
+from torchrl_ext.envs.compiled.state.rows import Loader, Misfit, Row, Storer
 from torchrl_ext.envs.compiled.state.tables import TableForm, TupleForm
 
 MAX_FORMS, MAX_DEPTH = 300, 12
@@ -66,6 +67,7 @@ class Slot:
         self.path, self.depth = path, depth
         self.forms: dict[str, Form] = {}
         self._growers: set[Storer] = set()
+        self._example: Any = ANYTHING
         self.opaque: Reason | None = now().facts.dropped.get(path)
 
     def columns(self) -> Columns:
@@ -97,10 +99,12 @@ class Slot:
             here = build.both(condition, own)
             if self.opaque is None and flow.possible(here):
                 self._store_one(each, here, storer)
+        if self.opaque is not None and self._example is ANYTHING:
+            self._example = example_of(value)
 
     def read(self, row: Row) -> Any:
         if self.opaque is not None:
-            return FORGOTTEN
+            return row.forgotten(readable(self.path), self._example)
         forms = list(self.forms.values())
         return forms[row[self.path][0] if len(forms) > 1 else 0].read(row) if forms else MISSING
 
@@ -122,7 +126,10 @@ class Slot:
             return self._into(name, lambda path: Fixed(path, real), value, condition, storer)
         if (maker := self._maker(value)) is None:
             storer.grow()
-            text = f"{readable(self.path)} holds a {type_of(value).__name__}, which cannot be kept."
+            text = (
+                f"{readable(self.path)} holds a {type(value).__name__.lower()}, which cannot be "
+                "kept for a later step. Keep numbers, arrays, lists or plain objects there."
+            )
             why = value.reason if isinstance(value, Opaque) else reason(text)
             if not self.forms:
                 self.opaque = why

@@ -195,7 +195,7 @@ def captured(function: Any) -> tuple[Any, ...] | None:
     if type(function) is types.MethodType:
         return function.__func__, function.__self__
     if type(function) is partial:
-        return function.func, function.args, *function.keywords.values()
+        return function.func, function.args, *function.keywords.items()
     if type(function) is not types.FunctionType:
         return None
     cells = []
