@@ -45,8 +45,14 @@ def take(batch: Any, rows: Any) -> Any:
     return tuple(take(part, rows) for part in batch) if isinstance(batch, tuple) else batch[rows]
 
 
+def fits(given: tuple[int, ...], shape: tuple[int, ...], batched: int) -> bool:
+    """Nothing is broadcast; only one number may come in any shape. `batched` is as for `fitted`."""
+    is_one_number = {*given[batched:], *shape[batched:]} <= {1}
+    return given == shape or (is_one_number and given[:batched] == shape[:batched])
+
+
 def fitted(values: Any, shape: tuple[int, ...], batched: int, what: str) -> Any:
-    """The values, in this shape. Nothing is broadcast; only one number may come in any shape.
+    """The values, in this shape, if theirs `fits` it.
 
     Args:
         values: An array or a tensor.
@@ -56,8 +62,7 @@ def fitted(values: Any, shape: tuple[int, ...], batched: int, what: str) -> Any:
     """
     if values.shape == shape:
         return values
-    is_one_number = {*values.shape[batched:], *shape[batched:]} <= {1}
-    if is_one_number and values.shape[:batched] == shape[:batched]:
+    if fits(values.shape, shape, batched):
         return values.reshape(shape)
     each = f" for {shape[0]} envs" if batched else ""
     raise UsageError(

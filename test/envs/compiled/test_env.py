@@ -1,5 +1,7 @@
 """A compiled env as TorchRL and the collector see it."""
 
+import re
+
 import gymnasium
 import numpy as np
 import pytest
@@ -65,15 +67,42 @@ def test_spaces_info_and_left_out_entries_are_make_envs(cls):
     check_env_specs(collector.env)
 
 
-def test_a_partial_reset_leaves_the_other_envs_alone():
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.float32])
+def test_a_partial_reset_leaves_the_other_envs_alone(dtype):
     found = []
     for env in (compile_env(envs.Walk, 4), real(envs.Walk)):
         action = torch.ones(4, 1)
         after = env.step(env.reset().set("action", action))["next"].exclude("reward")
-        after = env.reset(after.set("_reset", torch.tensor([[True], [False], [False], [True]])))
+        after = env.reset(after.set("_reset", torch.tensor([[1], [0], [0], [1]], dtype=dtype)))
         found.append(env.step(after.exclude("_reset").set("action", action)))
     assert found[0]["next", "observation"][:, 1].tolist() == [1, 2, 2, 1]
     assert_same(*found, 0)
+
+
+@pytest.mark.parametrize(
+    ("source", "key", "shape"),
+    [
+        ("gym:CartPole-v1", "action", (4, 2)),
+        (envs.Walk, "action", (4, 2)),
+        (envs.Nested, ("action", "pick"), (4, 1)),
+        (envs.Nested, ("action", "pick"), (4, 1, 2)),
+        (envs.Walk, "_reset", (4, 2)),
+    ],
+)
+def test_an_input_of_the_wrong_shape_is_refused(source, key, shape):
+    env = compile_env(source, 4, leave_out=["name"] if source is envs.Nested else [])
+    data = env.rand_action(env.reset()).set(key, torch.ones(shape, dtype=torch.bool))
+    with pytest.raises(UsageError, match=re.escape(f"of shape {shape}, and it has to be (4,")):
+        (env.reset if key == "_reset" else env.step)(data)
+
+
+@pytest.mark.parametrize("action", [torch.tensor([0.0, 1.0, 0.7, 1.7]), torch.arange(4) % 2 == 1])
+def test_a_discrete_action_is_cast_as_by_make_env(action):
+    for make in (compile_env, make_env):
+        env = make("gym:CartPole-v1", 4)
+        data = env.step(env.reset().set("action", action))
+        pushes = (data["next", "observation"] - data["observation"])[:, 1]
+        assert pushes.sign().tolist() == [-1, 1, -1, 1]
 
 
 def test_a_seed_repeats_the_episodes_and_what_is_drawn_in_init():

@@ -21,8 +21,9 @@ from torchrl_ext.envs.compiled.graph.cpp import MASK
 from torchrl_ext.envs.compiled.graph.program import FAULT, FLOATS, INTEGERS
 from torchrl_ext.envs.compiled.graph.tensors import Tensors, torch_dtype
 from torchrl_ext.envs.compiled.runner import Runner, masked
+from torchrl_ext.envs.conversion import fits
 from torchrl_ext.envs.extras import ACTION_MASKS, Extra
-from torchrl_ext.envs.spaces import as_key
+from torchrl_ext.envs.spaces import Key, as_key
 from torchrl_ext.errors import UsageError
 from torchrl_ext.fusion import in_fused_step
 
@@ -113,24 +114,32 @@ class CompiledEnv(SpacesEnv):
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         if not self._has_begun:
             raise gymnasium.error.ResetNeeded("Reset the env before its first step.")
-        actions = {
-            key: _column(tensordict.get(key).to(self.device, dtype), shape)
-            for key, (shape, dtype) in self._actions.items()
-        }
+        actions = {key: self._column(tensordict, key, *x) for key, x in self._actions.items()}
         if not self._on_host:
             self._last_action = {key: action.clone() for key, action in actions.items()}
         return self._run("step", self._state() | actions)
 
     def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
-        mask = None if tensordict is None else tensordict.get("_reset", None)
         if not self._has_begun:
             result = self._run("start", self._state())
             self._has_begun = True
             return result
         inputs = self._state()
-        if mask is not None:
-            inputs |= self._observed | {MASK: mask.reshape(-1).to(self.device).contiguous()}
+        if tensordict is not None and "_reset" in tensordict:
+            inputs |= self._observed | {MASK: self._column(tensordict, ("_reset",), (), torch.bool)}
         return self._run("reset", inputs)
+
+    def _column(
+        self, data: TensorDictBase, key: Key, row: tuple[int, ...], dtype: torch.dtype
+    ) -> Tensor:
+        """The programs read its memory, and take its shape and dtype on trust."""
+        given, shape = data[key], (*self.batch_size, *row)
+        if not fits(given.shape, shape, 1):
+            raise UsageError(
+                f"The env was given {'.'.join(key)!r} of shape {tuple(given.shape)}, and it has "
+                f"to be {shape}. Give it that shape."
+            )
+        return given.detach().to(self.device, dtype).reshape(shape).contiguous()
 
     def _run(self, name: str, inputs: Tensors) -> TensorDictBase:
         outputs = self._on_device(name, inputs)
@@ -167,7 +176,3 @@ class CompiledEnv(SpacesEnv):
         self._device_programs = {} if self._on_host else {x: runners[x].tensors for x in runners}
         tensors = runners["step"].on_device({key: x.copy() for key, x in rows.items()})
         self._floats, self._integers = tensors[FLOATS], tensors[INTEGERS]
-
-
-def _column(action: Tensor, shape: tuple[int, ...]) -> Tensor:
-    return action.detach().reshape(-1, *shape).contiguous()
