@@ -118,6 +118,28 @@ class Keeping(Counting):
         self.travelled, self.table, self.cost = state["travelled"], state["table"], state["cost"]
 
 
+class Tallying(Counting):
+    """It shows how many steps and resets it has made."""
+
+    def __init__(self):
+        super().__init__()
+        self.resets = 0
+
+    def observe(self):
+        return np.array([self.steps, self.resets], np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        self.resets += 1
+        return super().reset(seed=seed)
+
+    def state_dict(self):
+        return super().state_dict() | {"resets": self.resets}
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.resets = state["resets"]
+
+
 def normalized():
     wrappers = gymnasium.wrappers
     scaled = wrappers.NormalizeReward(wrappers.NormalizeObservation(Walk()))

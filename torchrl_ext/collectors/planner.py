@@ -178,7 +178,8 @@ class Planner(Generic[S]):
 
     def fill_caches(self: Planner[CollectorStep], carry: TensorDictBase) -> None:
         """Steps that fill caches cannot be replayed, and so round otherwise. It steps the env."""
-        with torch.no_grad():
+        base = innermost(self.step.env)
+        with torch.no_grad(), base.on_trial() if isinstance(base, SpacesEnv) else nullcontext():
             self.step.then_reset(carry.clone())
 
     def fused_state(self) -> SavedState | None:

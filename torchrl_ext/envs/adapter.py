@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
@@ -80,6 +81,10 @@ class SpacesEnv(EnvBase):
 
     def audit(self) -> None:
         """Between batches: make any check for which a step would have to read a value."""
+
+    def on_trial(self) -> AbstractContextManager[None]:
+        """Around steps and resets that do not count. An env that can takes them back."""
+        return nullcontext()
 
 
 class Adapter(SpacesEnv):

@@ -80,6 +80,23 @@ def test_only_training_uses_the_compiled_env(monkeypatch):
     assert any(Path(summary["run_dir"], "videos").iterdir())
 
 
+@pytest.mark.parametrize("wrappers", [[], ["gymnasium.wrappers:NormalizeObservation"]])
+def test_it_makes_the_steps_and_resets_of_the_real_env(wrappers):
+    seen = []
+
+    def train(more):
+        more = COMPILED | {"env.kwargs": {"wrappers": wrappers}, "total_frames": 32} | more
+        note = [lambda iteration: seen.append(iteration.batch["observation"][:, 0].clone())]
+        return runs.run(name_of(envs.Tallying), more, callbacks=note)
+
+    source = train({"env.compile": False})["run_dir"]
+    train({})
+    for flag in (False, True):
+        train({"env.compile": flag, "init_from": source})
+    assert len(seen) == 4
+    torch.testing.assert_close(seen[1::2], seen[::2])
+
+
 def test_a_curriculum_resumes_exactly():
     def harder(iteration):
         iteration.set_env("cost", iteration.frames / 100)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import gymnasium
@@ -93,6 +95,15 @@ class CompiledEnv(SpacesEnv):
             return
         self._runners["step"].audit_if_due(self._state() | self._last_action)
         self._runners["reset"].audit_if_due(self._state())
+
+    @contextmanager
+    def on_trial(self) -> Iterator[None]:
+        """Steps and resets replace these tensors, and write into none."""
+        kept = self._floats, self._integers, self._observed, self._last_action
+        try:
+            yield
+        finally:
+            self._floats, self._integers, self._observed, self._last_action = kept
 
     def close(self, *, raise_if_closed: bool = True) -> None:
         if not self.is_closed:
