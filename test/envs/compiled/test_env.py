@@ -214,6 +214,17 @@ def test_setting_an_attribute(name, values, compilations):
     assert collector.env._runners["step"].repairs == 0
 
 
+def test_an_attribute_that_a_reset_creates_can_be_set_from_then_on():
+    env = compile_env(envs.Walk, 4)
+    with pytest.raises(UsageError, match="no attribute 't'"):
+        env.set_on_envs("t", 3)
+    for t in (3, 4):
+        data = env.rand_action(env.reset())
+        env._compilation.world.rewind()
+        env.set_on_envs("t", t)
+        assert (env.step(data)["next", "observation"][:, 1] == t + 1).all()
+
+
 def test_a_refused_change_leaves_the_env_as_it_was():
     def between(env, index):
         with pytest.raises((UsageError, ValueError)):

@@ -57,22 +57,16 @@ class CompiledEnv(SpacesEnv):
         self._set_seed(int(torch.randint(1 << 62, (), device="cpu")))
 
     def set_on_envs(self, name: str, value: Any) -> None:
-        self._change(changes.setting(self._compilation.world.env, len(self._floats), name, value))
+        self._change(changes.setting(next(self._real_envs()), len(self._floats), name, value))
 
     def age_episodes(self, shares: Tensor) -> None:
         self._change(changes.aging(self._compilation.world.env, shares.cpu().double().numpy()))
 
     def save_envs(self) -> list[dict[str, Any]]:
         """The state of each env's wrappers and its own `state_dict`. Nothing, if none has any."""
-        compilation, saved = self._compilation, []
-        if not state.has_state(compilation.world.env):
+        if not state.has_state(self._compilation.world.env):
             return []
-        layout = compilation.programs.layout if self._has_begun else compilation.before
-        rows = self._rows()
-        for floats, integers in zip(rows[FLOATS], rows[INTEGERS], strict=True):
-            layout.restore(floats, integers)
-            saved.append(state.save_layers(compilation.world.env))
-        return saved
+        return list(map(state.save_layers, self._real_envs()))
 
     def load_envs(self, saved: list[dict[str, Any]], frozen: bool) -> None:
         """The state is that of envs which have begun, so these begin first.
@@ -177,6 +171,14 @@ class CompiledEnv(SpacesEnv):
 
     def _rows(self) -> Arrays:
         return {key: x.copy() for key, x in self._runners["step"].on_host(self._state()).items()}
+
+    def _real_envs(self) -> Iterator[Any]:
+        """The one real env, in the state of each row in turn. Audits leave it in any state."""
+        compilation, rows = self._compilation, self._rows()
+        layout = compilation.programs.layout if self._has_begun else compilation.before
+        for floats, integers in zip(rows[FLOATS], rows[INTEGERS], strict=True):
+            layout.restore(floats, integers)
+            yield compilation.world.env
 
     def _change(self, change: changes.Change) -> None:
         self._adopt(self._compilation.change(change, self._rows(), self._has_begun))
