@@ -231,3 +231,12 @@ def test_a_refused_change_leaves_the_env_as_it_was():
             state.set_attribute(env, "level", -1)
 
     same_as_real(envs.Tuned, between)
+
+
+def test_a_tensor_cannot_be_set():
+    def between(env, index):
+        if hasattr(env, "_compilation"):
+            with pytest.raises(UsageError, match=r"The Tensor in cost .* NumPy arrays"):
+                env.set_on_envs("cost", torch.tensor(0.3))
+
+    same_as_real(envs.Walk, between)

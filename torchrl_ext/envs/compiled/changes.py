@@ -15,10 +15,11 @@ from torchrl_ext.envs import state
 from torchrl_ext.envs.compiled.graph import build
 from torchrl_ext.envs.compiled.graph.nodes import DOUBLE
 from torchrl_ext.envs.compiled.graph.program import Key
+from torchrl_ext.envs.compiled.python.context import reason
 from torchrl_ext.envs.compiled.python.dispatch import call
 from torchrl_ext.envs.compiled.python.heap import is_numeric, lift
 from torchrl_ext.envs.compiled.python.objects import Array
-from torchrl_ext.envs.compiled.python.values import Number, storage
+from torchrl_ext.envs.compiled.python.values import Number, Opaque, storage
 from torchrl_ext.envs.compiled.rules.written import boundary as written
 from torchrl_ext.envs.compiled.state.layout import as_value
 from torchrl_ext.envs.compiled.state.rows import MAX_STORED
@@ -45,7 +46,7 @@ def setting(env: Any, count: int, name: str, value: Any) -> Change:
     layer, own = state.layer_with(env, name), copy.deepcopy(value)
 
     def make() -> None:
-        call(setattr, lift(layer), name, as_value(own, name, {}))
+        call(setattr, lift(layer), name, as_value(own, name, {}, _unusable))
 
     return Change(make, np.zeros((count, 1)), name)
 
@@ -89,7 +90,7 @@ def _loading_rows(load: Any, structure: Any, rows: dict[int, list[Any]], count: 
     def make() -> None:
         leaves = [object() if i in starts else leaf for i, leaf in enumerate(first)]
         known = {id(leaves[i]): _given(start, first[i]) for i, start in starts.items()}
-        value = as_value(tree_unflatten(leaves, structure), "the saved state", known)
+        value = as_value(tree_unflatten(leaves, structure), "the saved state", known, _unusable)
         load(len(rows) == count or _given(0, True), value)
 
     return Change(make, given)
@@ -97,6 +98,15 @@ def _loading_rows(load: Any, structure: Any, rows: dict[int, list[Any]], count: 
 
 def _load(function: Any, args: tuple[Any, ...], is_meant: Any, value: Any) -> None:
     call(written.load, is_meant, lift(function), (*map(lift, args), value))
+
+
+def _unusable(name: str, value: Any) -> Opaque:
+    return Opaque(
+        reason(
+            f"The {type(value).__name__} in {name} cannot be given to a compiled env. Give it "
+            "numbers, text, NumPy arrays or plain objects of those, with integers below 2^53."
+        )
+    )
 
 
 def _fits_floats(leaf: Any) -> bool:

@@ -163,19 +163,25 @@ def _put(place: Place, value: Any) -> None:
         owner.take_over(known(value))
 
 
-def as_value(real: Any, path: str, memo: dict[int, Any]) -> Any:
-    """For what a newly built env holds in a place. Objects of its own are copied."""
+def as_value(real: Any, path: str, memo: dict[int, Any], unknown: Any = None) -> Any:
+    """For what a newly built env holds in a place. Objects of its own are copied.
+
+    `unknown` gives what stands for a part that has no form, if it comes from elsewhere.
+    """
     world, kind = now().world, type(real)
 
     def inner(item: Any) -> Any:
-        return as_value(item, path, memo)
+        return as_value(item, path, memo, unknown)
+
+    def opaque() -> Any:
+        return _unknown(path) if unknown is None else unknown(path, real)
 
     if id(real) in memo:
         return memo[id(real)]
     if isinstance(real, tuple):
         return like(real, map(inner, real))
     if isinstance(real, IMMUTABLE) or id(real) in world.owned or id(real) in world.shared:
-        return lift(real) if kind is not int or abs(real) < 2**53 else _unknown(path)
+        return lift(real) if kind is not int or abs(real) < 2**53 else opaque()
     made: Any
     if is_numeric(real):
         made = memo[id(real)] = Array.constant(real)
@@ -188,7 +194,7 @@ def as_value(real: Any, path: str, memo: dict[int, Any]) -> Any:
         if kind in DICTS:
             made.default = lift(getattr(real, "default_factory", None))
     else:
-        return lift(world.stand_ins.of(real)) or _unknown(path)
+        return lift(world.stand_ins.of(real)) or opaque()
     return made
 
 
