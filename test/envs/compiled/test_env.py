@@ -1,5 +1,7 @@
 """A compiled env as TorchRL and the collector see it."""
 
+import copy
+import pickle
 import re
 
 import gymnasium
@@ -114,6 +116,12 @@ def test_a_seed_repeats_the_episodes_and_what_is_drawn_in_init():
     assert not torch.equal(first.reset()["observation"], start)
     first.set_seed(1)
     assert torch.equal(first.reset()["observation"], start)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickle.dumps])
+def test_a_copy_is_refused_with_the_remedy(duplicate):
+    with pytest.raises(UsageError, match="Call compile_env again"):
+        duplicate(compile_env(envs.Walk, 4))
 
 
 def test_a_step_before_the_first_reset_is_an_error():

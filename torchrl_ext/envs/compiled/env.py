@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import gymnasium
 import torch
@@ -111,6 +111,12 @@ class CompiledEnv(SpacesEnv):
                 f"A compiled env stays on its device. Give compile_env device={device}."
             )
         return self
+
+    def __getstate__(self) -> NoReturn:
+        raise UsageError(
+            "A compiled env cannot be copied or pickled. Call compile_env again, and give another "
+            "process a function that calls it."
+        )
 
     def _set_seed(self, seed: int | None) -> None:
         if seed is not None:
