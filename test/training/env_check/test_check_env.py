@@ -177,6 +177,12 @@ def test_an_env_that_compiles(check):
 
 
 @pytest.mark.slow
+def test_not_compiling_is_a_failure_if_it_is_asked_for(check):
+    status, text = check("torch:Pendulum", "env.compile=true")
+    assert status == 1 and "compiles No." in text and "env.compile=false" in text, text
+
+
+@pytest.mark.slow
 def test_not_compiling_is_no_failure(check_walk):
     pytest.importorskip("scipy")
     solved = "reward = solve_ivp(lambda t, y: -y, (0, 0.1), [self.x]).y[0, -1]"

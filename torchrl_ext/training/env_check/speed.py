@@ -30,7 +30,7 @@ def check_speed(subject: Subject) -> Iterator[Finding]:
         yield _fusion(plan)
     text = f"{rate:,.0f} frames/s with {config.num_envs} envs on {env.device or 'cpu'}."
     yield Finding("rate", Level.INFO, text)
-    if subject.is_single:
+    if subject.is_single or config.compile:
         yield from _compiled(subject, rate)
 
 
@@ -46,8 +46,9 @@ def _compiled(subject: Subject, plain_rate: float) -> Iterator[Finding]:
         compiled, seed = replace(config, compile=True), subject.config.seed
         env = build_env(compiled, config.num_envs, subject.device, seed, for_training=True)
         rate, _ = _measure(env, subject)
-    except Exception as error:  # The env itself has run, so this is no fault of its own.
-        yield Finding("compiles", Level.INFO, f"No. {describe_error(error)}")
+    except Exception as error:  # The env itself has run, so only a run that compiles it would fail.
+        level = Level.FAILED if config.compile else Level.INFO
+        yield Finding("compiles", level, f"No. {describe_error(error)}")
         return
     yield Finding("compiles", Level.OK, "Yes. Train on it with env.compile=true.")
     text = (
