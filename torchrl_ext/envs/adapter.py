@@ -318,7 +318,7 @@ class Adapter(SpacesEnv):
 
     def _set_seed(self, seed: int | None) -> None:
         if seed is not None:  # Hashed, so that the envs of neighbouring seeds share no stream.
-            words = np.random.SeedSequence(seed).generate_state(len(self._seeds))
+            words = np.random.SeedSequence(checked_seed(seed)).generate_state(len(self._seeds))
             self.seed_each((words >> 1).tolist())
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -391,6 +391,13 @@ class ArrayAdapter(Adapter):
 
     def blend(self, column: np.ndarray, mask: np.ndarray, values: np.ndarray) -> None:
         column[mask] = values[mask]
+
+
+def checked_seed(seed: Any) -> int:
+    """NumPy hashes no other, and `random` takes none of NumPy's integers."""
+    if not isinstance(seed, int | np.integer) or seed < 0:
+        raise UsageError(f"seed must be a whole number of at least 0, not {seed!r}.")
+    return int(seed)
 
 
 def first_seed(seeds: list[int | None]) -> int | None:

@@ -13,6 +13,7 @@ from torchrl.envs import EnvBase
 
 from torchrl_ext.devices import CPU, Device, interop, resolve_device
 from torchrl_ext.envs import factory, workers
+from torchrl_ext.envs.adapter import checked_seed
 from torchrl_ext.envs.gym import single
 from torchrl_ext.envs.infos import InfoKeys
 from torchrl_ext.envs.wrapping import ONLY_GYMNASIUM
@@ -147,6 +148,7 @@ def build_compiled(
     from torchrl_ext.envs.compiled import making
 
     _check_count("num_envs", num_envs, 1)
+    seed = None if seed is None else checked_seed(seed)
     if callable(env):
         build, is_gymnasiums = factory.batcher_of(env, **kwargs), False
     elif isinstance(env, gymnasium.Env):

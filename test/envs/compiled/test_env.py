@@ -118,6 +118,14 @@ def test_a_seed_repeats_the_episodes_and_what_is_drawn_in_init():
     assert torch.equal(first.reset()["observation"], start)
 
 
+@pytest.mark.parametrize("make", [compile_env, make_env])
+def test_a_seed_is_a_whole_number_of_at_least_0(make):
+    env = make("gym:CartPole-v1", seed=np.int64(3))
+    for seeding in (env.set_seed, lambda seed: make("gym:CartPole-v1", seed=seed)):
+        with pytest.raises(UsageError, match="at least 0, not -1"):
+            seeding(-1)
+
+
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, pickle.dumps])
 def test_a_copy_is_refused_with_the_remedy(duplicate):
     with pytest.raises(UsageError, match="Call compile_env again"):

@@ -14,7 +14,7 @@ from torchrl.envs import EnvBase
 
 from torchrl_ext.devices import CPU, Device
 from torchrl_ext.envs import state
-from torchrl_ext.envs.adapter import SpacesEnv
+from torchrl_ext.envs.adapter import SpacesEnv, checked_seed
 from torchrl_ext.envs.compiled import changes
 from torchrl_ext.envs.compiled.checks.real_env import Arrays
 from torchrl_ext.envs.compiled.checks.trial import counters
@@ -120,7 +120,8 @@ class CompiledEnv(SpacesEnv):
 
     def _set_seed(self, seed: int | None) -> None:
         if seed is not None:
-            self._integers[:, 0] = torch.from_numpy(counters(seed, len(self._integers)))
+            starts = counters(checked_seed(seed), len(self._integers))
+            self._integers[:, 0] = torch.from_numpy(starts)
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         if not self._has_begun:
