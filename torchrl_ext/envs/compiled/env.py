@@ -34,6 +34,8 @@ class CompiledEnv(SpacesEnv):
     """What `compile_env` gives. It has the specs of `make_env`'s adapter."""
 
     _runners: dict[str, Runner]
+    _floats: Tensor
+    _integers: Tensor
 
     def __init__(self, compilation: Compilation, num_envs: int, device: Device) -> None:
         adapter = compilation.adapter
