@@ -176,10 +176,12 @@ def test_audits_change_no_result(monkeypatch):
     assert drawn == drawn_again
 
 
-def test_an_audit_finds_a_changed_global(monkeypatch):
-    audit_always(monkeypatch)
+def test_no_batch_is_given_after_a_global_has_changed(monkeypatch):
+    monkeypatch.setattr("torchrl_ext.envs.compiled.runner.AUDIT_SHARE", 1e-9)
     with pytest.raises(RunError, match="GAIN has changed"):
-        batches(compile_env(envs.Walk, 4), between=lambda *_: monkeypatch.setattr(envs, "GAIN", 3))
+        batches(
+            compile_env(envs.Walk, 4), 2, between=lambda *_: monkeypatch.setattr(envs, "GAIN", 3)
+        )
 
 
 def test_an_audit_finds_a_wrong_program(monkeypatch):

@@ -87,6 +87,7 @@ class CompiledEnv(SpacesEnv):
 
     def audit(self) -> None:
         """On the CPU, the steps themselves are audited."""
+        self._runners["step"].check_globals()
         if self._on_host or not self._has_begun:
             return
         self._runners["step"].audit_if_due(self._state() | self._last_action)

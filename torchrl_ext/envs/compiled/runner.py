@@ -105,6 +105,13 @@ class Runner(HostKernel):
         given = {key: tensor[row : row + 1] for key, tensor in inputs.items()}
         self._audit(self.on_host(given), self.on_host(self.tensors(given)), started)
 
+    def check_globals(self) -> None:
+        if (name := self._real.changed_global()) is not None:
+            raise RunError(
+                f"{name} has changed since the env was compiled, and the compiled env still has "
+                "its old value. Make it an attribute of the env, and change that with set_env."
+            )
+
     def _empty(self, count: int) -> Arrays:
         columns = self._program.outputs.items()
         outputs = {key: np.zeros((count, *shape), dtype) for key, (shape, dtype) in columns}
@@ -132,11 +139,7 @@ class Runner(HostKernel):
         return run
 
     def _audit(self, inputs: Arrays, outputs: Arrays, started: float) -> None:
-        if (name := self._real.changed_global()) is not None:
-            raise RunError(
-                f"{name} has changed since the env was compiled, and the compiled env still has "
-                "its old value. Make it an attribute of the env, and change that with set_env."
-            )
+        self.check_globals()
         inputs.pop(MASK, None)
         if not outputs[FAULT].any() and (problem := self._comparison.difference(inputs, outputs)):
             raise RunError(

@@ -69,7 +69,7 @@ class RealEnv:
         self.world.rewind()
         owned = self.world.owned.values()
         self._watched = [(x, path, _look(x)) for x, path in owned if holds_values(x)]
-        shared = self.world.shared_reads.values()
+        shared = (x for x in self.world.shared_reads.values() if not self.world.owns(x[2]))
         self._tables = [
             (key, x, _look(x)) for _, key, x in shared if is_numeric(x) or type(x) in LISTS
         ]

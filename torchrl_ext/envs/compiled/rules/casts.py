@@ -13,7 +13,7 @@ from torchrl_ext.envs.compiled.graph import build
 from torchrl_ext.envs.compiled.graph.nodes import DOUBLE, FALSE, HIGHEST, INT, TRUE, Node
 from torchrl_ext.envs.compiled.python import flow
 from torchrl_ext.envs.compiled.python.context import reason, refuse
-from torchrl_ext.envs.compiled.python.dispatch import METHODS, Symbolic, find, type_of
+from torchrl_ext.envs.compiled.python.dispatch import METHODS, Symbolic, find
 from torchrl_ext.envs.compiled.python.heap import (
     Varies,
     fresh,
@@ -23,7 +23,7 @@ from torchrl_ext.envs.compiled.python.heap import (
     skipped,
 )
 from torchrl_ext.envs.compiled.python.loops import with_items
-from torchrl_ext.envs.compiled.python.objects import Array, Instance, List, Range
+from torchrl_ext.envs.compiled.python.objects import Array, List, Mutable, Range
 from torchrl_ext.envs.compiled.python.values import (
     MAX_INTEGER,
     NUMBERS,
@@ -243,15 +243,15 @@ def _nested(value: Any, then: Callable[[Any], Any]) -> Any:
         return flow.each(lambda each: _nested(each, then), value)
     if is_sequence(value):
         return with_items(value, lambda items: _all_nested(items, (), then))
-    if isinstance(value, Symbolic) or is_pandas(value):
+    if find(METHODS, value, "to_numpy") or is_pandas(value):
         return _nested(as_array(value), then)
     if isinstance(value, Opaque):
         return value
     if not (is_number(value) or isinstance(value, Array)):
         if value is None or isinstance(value, str):
             flow.escape(f"An array is made of numbers and a {type(value).__name__}")
-        kind = "objects" if isinstance(value, Instance) else type_of(value).__name__
-        return Opaque(reason(f"There is no rule for an array of {kind}. Use numbers or a list."))
+        kind = (value.type if isinstance(value, Mutable) else type(value)).__name__
+        return Opaque(reason(f"There is no rule for a {kind} in an array. Use numbers or a list."))
     return then(value)
 
 
