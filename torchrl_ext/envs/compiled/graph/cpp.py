@@ -1,21 +1,23 @@
-"""Writes a program as a C++ loop over the envs. That is how it runs on the CPU."""
+"""Writes a program as C++ loops over tiles of envs. That is how it runs on the CPU."""
 
 from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from torchrl_ext.envs.compiled.graph.nodes import DOUBLE, FLOAT, Node
+from torchrl_ext.envs.compiled.graph.lanes import Kind, Stage, kept, needs, staged
+from torchrl_ext.envs.compiled.graph.nodes import BOOL, DOUBLE, FLOAT, Node
 from torchrl_ext.envs.compiled.graph.program import FAULT, Key, Program
 from torchrl_ext.fusion import load_native
 
 MASK: Key = ("_mask",)  # An optional input. Envs outside it keep what the inputs have.
 ON_STACK, IN_SOURCE = 128, 64  # The largest array, and the largest constant.
 OPTIMISED_NODES = 1500  # The C++ compiler would take long over more.
+HEADERS = ("numpy.h", "lanes.h")
 TYPES = {"bool": "bool", "int64": "i64", "float32": "float", "float64": "double"}
 TYPES |= {"uint8": "unsigned char"}
 EXPRESSIONS = {
@@ -76,50 +78,97 @@ def load(programs: Sequence[NativeProgram]) -> None:
 
 
 class _Writer:
+    """Within a stage, node 7 of the env in lane `l` is `v7`. Between stages it is `v7s[l]`."""
+
     def __init__(self, program: Program) -> None:
         self.tables: list[np.ndarray] = []
         self.scratch = 0
+        program, self._stages = staged(program)
         self._program, self._nodes = program, program.nodes()
+        self._kept = kept(program, self._stages)
         self._scratch_argument = len(program.inputs) + 2 * len(program.outputs) + 2
         self._names = {node: f"v{i}" for i, node in enumerate(self._nodes)}
-        self._last_use: dict[Node, Node | None] = {x: n for n in self._nodes for x in n.args}
+        ordered = (node for stage in self._stages for node in stage.nodes)
+        self._last_use: dict[Node, Node | None] = {x: n for n in ordered for x in n.args}
         self._last_use |= dict.fromkeys(program.results())
         self._inputs = {key: f"in{i}" for i, key in enumerate(program.inputs)}
+        self._outputs = {key: f"out{i}" for i, key in enumerate(program.outputs)}
 
     def source(self) -> str:
-        program, rows = self._program, []
-        outputs = {key: f"out{i}" for i, key in enumerate(program.outputs)}
-        columns = [*program.inputs.values(), *program.outputs.values()]
-        names = [*self._inputs.values(), *outputs.values()]
-        for i, (name, (shape, dtype)) in enumerate(zip(names, columns, strict=True)):
-            kind = TYPES[dtype.name]
-            rows.append(f"{kind} *__restrict {name} = ({kind} *)p[{i}] + e * {math.prod(shape)};")
-        rows += map(self._statement, self._nodes)
-        for key, (shape, _) in program.outputs.items():
-            if sum(node.size for name, _, node in program.writes if name == key) < math.prod(shape):
-                rows.append(_loop(math.prod(shape), f"{outputs[key]}[i] = 0"))
-        for key, start, node in program.writes:
-            rows.append(_loop(node.size, f"{outputs[key]}[{start} + i] = {self._at(node)}"))
-        faults = " | ".join(dict.fromkeys(self._at(fault.when) for fault in program.faults))
-        body, last = "\n".join(rows), self._scratch_argument
-        is_large = len(self._nodes) > OPTIMISED_NODES
+        last, is_large = self._scratch_argument, len(self._nodes) > OPTIMISED_NODES
         effort = '__attribute__((optimize("O1", "fp-contract=off", "wrapv")))' if is_large else ""
-        return (
-            f"{Path(__file__).with_name('numpy.h').read_text()}\n"
-            f'extern "C" {effort} i64 NAME(char **p, i64 count) {{\n'
-            f"bool *fault = (bool *)p[{last - 2}], *mask = (bool *)p[{last - 1}];\n"
-            "i64 faults = 0;\nfor (i64 e = 0; e < count; ++e) {\n"
-            f"if (mask && !mask[e]) {{ {self._keeping()} fault[e] = false; continue; }}\n"
-            f"{body}\nfaults += fault[e] = {faults or 'false'};\n}}\nreturn faults;\n}}\n"
-        )
+        rows = [
+            *(Path(__file__).with_name(name).read_text() for name in HEADERS),
+            f'extern "C" {effort} i64 NAME(char **p, i64 count) {{',
+            f"bool *fault = (bool *)p[{last - 2}], *mask = (bool *)p[{last - 1}];",
+            f"if (mask) {{ {self._keeping()} __builtin_memset(fault, 0, count); }}",
+            "volatile int hidden = 0; const int zero = hidden;",
+            *(f"{x} *const all_{name} = ({x} *)p[{i}];" for i, (name, x, _) in self._columns()),
+            *(self._constant(node) for node in self._nodes if node.is_constant),
+            *(self._lanes(node) for node in self._nodes if node in self._kept),
+            "i64 faults = 0, next = 0, envs[lanes::COUNT];",
+            "while (const int used = lanes::fill(envs, next, count, mask)) {",
+            *(row for stage in self._stages for row in self._stage(stage)),
+            "}\nreturn faults;\n}\n",
+        ]
+        return "\n".join(rows)
+
+    def _columns(self) -> Iterator[tuple[int, tuple[str, str, int]]]:
+        columns = [*self._program.inputs.values(), *self._program.outputs.values()]
+        names = [*self._inputs.values(), *self._outputs.values()]
+        for i, (name, (shape, dtype)) in enumerate(zip(names, columns, strict=True)):
+            yield i, (name, TYPES[dtype.name], math.prod(shape))
 
     def _keeping(self) -> str:
         outputs, copies = self._program.outputs, []
         for i, (shape, dtype) in enumerate(outputs.values(), len(self._inputs)):
             size = math.prod(shape) * dtype.itemsize
-            target, source = (f"p[{k}] + e * {size}" for k in (i, i + len(outputs)))
-            copies.append(f"__builtin_memcpy({target}, {source}, {size});")
+            copies.append(f"__builtin_memcpy(p[{i}], p[{i + len(outputs)}], count * {size});")
         return " ".join(copies)
+
+    def _lanes(self, node: Node) -> str:
+        kind, name = TYPES[node.dtype.name], self._names[node]
+        if node.size != 1:
+            return f"alignas(64) {kind} {name}s[lanes::COUNT][{node.size}];"
+        # Bytes would have the compiler unroll a loop eight times. Idle lanes compute on the zeros.
+        return f"alignas(64) {'i64' if node.dtype == BOOL else kind} {name}s[lanes::COUNT] = {{}};"
+
+    def _stage(self, stage: Stage) -> Iterator[str]:
+        names = self._names
+        if stage.kind == Kind.CALLS:
+            for node in stage.nodes:
+                args = (names[x] if x.is_constant else f"{names[x]}s" for x in (node, *node.args))
+                yield f"lanes::{node.op}(used, {', '.join(args)});"
+            return
+        if stage.kind == Kind.VECTOR:
+            yield "for (int l = 0; l < lanes::COUNT; ++l) {"
+        else:
+            yield "for (int l = 0; l < used; ++l) {\nconst i64 e = envs[l];"
+            for _, (name, kind, size) in self._columns():
+                yield f"{kind} *__restrict {name} = all_{name} + e * {size};"
+        for node in needs(self._program, self._stages, stage):
+            if node.op == "read" and stage.kind == Kind.SCALAR:
+                yield self._read(node)
+            else:
+                kind = TYPES[node.dtype.name] if node.size == 1 else "auto"
+                yield f"{kind} {names[node]} = {names[node]}s[l];"
+        for node in stage.nodes:
+            yield self._statement(node)
+            if node in self._kept and node.size == 1:
+                yield f"{names[node]}s[l] = {names[node]};"
+        if stage is self._stages[-1]:
+            yield from self._writes()
+        yield "}"
+
+    def _writes(self) -> Iterator[str]:
+        program, outputs = self._program, self._outputs
+        for key, (shape, _) in program.outputs.items():
+            if sum(node.size for name, _, node in program.writes if name == key) < math.prod(shape):
+                yield _loop(math.prod(shape), f"{outputs[key]}[i] = 0")
+        for key, start, node in program.writes:
+            yield _loop(node.size, f"{outputs[key]}[{start} + i] = {self._at(node)}")
+        faults = " | ".join(dict.fromkeys(self._at(fault.when) for fault in program.faults))
+        yield f"faults += fault[e] = {faults or 'false'};"
 
     def _at(self, node: Node, index: str = "i") -> str:
         name = self._names[node]
@@ -130,6 +179,8 @@ class _Writer:
 
     def _declare(self, node: Node) -> str:
         kind, name = TYPES[node.dtype.name], self._names[node]
+        if node in self._kept and node.size != 1:
+            return f"{kind} *{name} = {name}s[l]; "
         if node.size <= ON_STACK:
             return f"{kind} {name}; " if node.size == 1 else f"{kind} {name}[{node.size}]; "
         start = self.scratch
@@ -138,8 +189,6 @@ class _Writer:
 
     def _statement(self, node: Node) -> str:
         op, args, own = node.op, node.args, self._at(node)
-        if op == "constant":
-            return self._constant(node)
         if op == "read":
             return self._read(node)
         if op == "put":
@@ -158,7 +207,9 @@ class _Writer:
         elif op == "cast" and node.dtype.kind == "i" and args[0].dtype.kind == "f":
             value = f"np::integer({self._at(args[0])})"
         elif op == "cast" and (args[0].dtype, node.dtype) == (DOUBLE, FLOAT):
-            value = f"np::narrowed({self._at(args[0])})"
+            value = f"np::narrowed({self._at(args[0])}, zero)"
+        elif op == "select" and node.dtype == BOOL:  # g++ does not vectorise a choice of flags.
+            value = "({0} & {1}) | (!{0} & {2})".format(*map(self._at, args))
         else:
             value = _expression(op, *map(self._at, args))
         return self._declare(node) + _loop(node.size, f"{own} = {value}")
@@ -190,6 +241,7 @@ class _Writer:
     def _put(self, node: Node) -> str:
         source, at, values = node.args
         is_spare = self._last_use[source] is node and source not in (at, values)
+        is_spare &= node not in self._kept
         if is_spare and source.size > 1 and source.op not in ("constant", "read"):
             self._names[node], start = self._names[source], ""
         else:

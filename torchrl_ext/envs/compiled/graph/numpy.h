@@ -21,16 +21,17 @@ MATH2(power, pow) MATH2(hypot, hypot) MATH2(arctan2, atan2) MATH2(copysign, copy
 inline i64 absolute(i64 x) { return x < 0 ? -x : x; }
 inline i64 left_shift(i64 x, i64 by) { return (u64)by < 64 ? (i64)((u64)x << by) : 0; }
 inline i64 right_shift(i64 x, i64 by) { return x >> ((u64)by < 64 ? by : 63); }
-template <class T> inline T minimum(T a, T b) { return a < b || a != a ? a : b; }
-template <class T> inline T maximum(T a, T b) { return a > b || a != a ? a : b; }
+template <class T> inline T minimum(T a, T b) { return (a < b) | (a != a) ? a : b; }
+template <class T> inline T maximum(T a, T b) { return (a > b) | (a != a) ? a : b; }
 inline i64 within(i64 at, i64 size) { return (u64)at < (u64)size ? at : at < 0 ? 0 : size - 1; }
 template <class T> inline i64 integer(T x) { return absolute(x) < (T)0x1p63 ? (i64)x : 0; }
-// g++ 12 drops a cast to float and back when it vectorises the two.
-inline float narrowed(double x) {
-  float y = x;
-  __asm__("" : "+m"(y));
+template <class T, class U> inline T reinterpreted(U x) {
+  T y;
+  __builtin_memcpy(&y, &x, sizeof y);
   return y;
 }
+// g++ 12 drops a cast to float and back when it vectorises the two. It cannot see that `zero` is 0.
+inline float narrowed(double x, int zero) { return reinterpreted<float>(reinterpreted<int>((float)x) ^ zero); }
 
 inline i64 fmod(i64 a, i64 b) { return b == 0 || b == -1 ? 0 : a % b; }
 inline i64 floor_divide(i64 a, i64 b) {
