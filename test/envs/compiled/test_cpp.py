@@ -42,7 +42,16 @@ def exact(pair, a, b):
     wide = build.apply("multiply", build.constant(np.arange(20), DOUBLE), product)
     taken = build.apply("add", build.take(wide, build.apply("add", at, at)), a)
     small = build.put(build.concat([pair, taken], DOUBLE), build.constant(1), product)
+    is_low = build.cast(build.apply("less", pair, product), INT)
+    places = build.apply("add", build.apply("multiply", is_low, build.constant([2, 3])), at)
+    for length in (3, 8, 11, 16):
+        row = build.take(build.concat([small, pair], DOUBLE), build.constant(np.arange(length) % 5))
+        row = build.apply("divide", row, build.constant(np.arange(length) + 3, DOUBLE))
+        results |= {f"{x} of {length}": build.reduce(x, row, length) for x in ("add", "argmax")}
     return results | {
+        "running": build.accumulate("multiply", small, 3),
+        "picked": build.take(small, build.apply("subtract", places, build.constant(1))),
+        "first flag": build.reduce("argmax", build.apply("less", small, b), 3),
         "round trip": build.cast(build.cast(pair, FLOAT), DOUBLE),
         "not contracted": build.apply("add", product, a),
         "angle": build.apply("remainder", a, build.constant(2 * np.pi, DOUBLE)),
@@ -50,7 +59,6 @@ def exact(pair, a, b):
         "wide": wide,
         "changed": build.put(wide, at, taken),
         "small": build.apply("negative", small),
-        "summed": build.reduce("add", small, 3),
     }
 
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from torchrl_ext.envs.compiled.graph.lanes import Kind, Stage, kept, needs, staged
+from torchrl_ext.envs.compiled.graph.lanes import VECTORISED, Kind, Stage, kept, needs, staged
 from torchrl_ext.envs.compiled.graph.nodes import BOOL, DOUBLE, FLOAT, Node
 from torchrl_ext.envs.compiled.graph.program import FAULT, Key, Program
 from torchrl_ext.fusion import load_native
@@ -93,17 +94,24 @@ class _Writer:
         self._last_use |= dict.fromkeys(program.results())
         self._inputs = {key: f"in{i}" for i, key in enumerate(program.inputs)}
         self._outputs = {key: f"out{i}" for i, key in enumerate(program.outputs)}
+        self._made_in_output: dict[Node, tuple[Key, int]] = {}
+        self._places = {
+            node: (key, start)
+            for key, start, node in program.writes
+            if node.size > 1 and node.op != "read" and node.dtype == program.outputs[key].dtype
+        }
 
     def source(self) -> str:
         last, is_large = self._scratch_argument, len(self._nodes) > OPTIMISED_NODES
         effort = '__attribute__((optimize("O1", "fp-contract=off", "wrapv")))' if is_large else ""
+        columns = self._columns()
         rows = [
             *(Path(__file__).with_name(name).read_text() for name in HEADERS),
             f'extern "C" {effort} i64 NAME(char **p, i64 count) {{',
             f"bool *fault = (bool *)p[{last - 2}], *mask = (bool *)p[{last - 1}];",
             f"if (mask) {{ {self._keeping()} __builtin_memset(fault, 0, count); }}",
             "volatile int hidden = 0; const int zero = hidden;",
-            *(f"{x} *const all_{name} = ({x} *)p[{i}];" for i, (name, x, _) in self._columns()),
+            *(f"{x} *const all_{name} = ({x} *)p[{i}];" for i, (name, x, _) in enumerate(columns)),
             *(self._constant(node) for node in self._nodes if node.is_constant),
             *(self._lanes(node) for node in self._nodes if node in self._kept),
             "i64 faults = 0, next = 0, envs[lanes::COUNT];",
@@ -113,11 +121,11 @@ class _Writer:
         ]
         return "\n".join(rows)
 
-    def _columns(self) -> Iterator[tuple[int, tuple[str, str, int]]]:
+    def _columns(self) -> Iterator[tuple[str, str, int]]:
         columns = [*self._program.inputs.values(), *self._program.outputs.values()]
         names = [*self._inputs.values(), *self._outputs.values()]
-        for i, (name, (shape, dtype)) in enumerate(zip(names, columns, strict=True)):
-            yield i, (name, TYPES[dtype.name], math.prod(shape))
+        for name, (shape, dtype) in zip(names, columns, strict=True):
+            yield name, TYPES[dtype.name], math.prod(shape)
 
     def _keeping(self) -> str:
         outputs, copies = self._program.outputs, []
@@ -144,29 +152,41 @@ class _Writer:
             yield "for (int l = 0; l < lanes::COUNT; ++l) {"
         else:
             yield "for (int l = 0; l < used; ++l) {\nconst i64 e = envs[l];"
-            for _, (name, kind, size) in self._columns():
+            for name, kind, size in self._columns():
                 yield f"{kind} *__restrict {name} = all_{name} + e * {size};"
+        if stage is self._stages[-1]:
+            yield from self._zeroing()
         for node in needs(self._program, self._stages, stage):
             if node.op == "read" and stage.kind == Kind.SCALAR:
                 yield self._read(node)
             else:
                 kind = TYPES[node.dtype.name] if node.size == 1 else "auto"
                 yield f"{kind} {names[node]} = {names[node]}s[l];"
-        for node in stage.nodes:
-            yield self._statement(node)
-            if node in self._kept and node.size == 1:
-                yield f"{names[node]}s[l] = {names[node]};"
+        for size, group in itertools.groupby(stage.nodes, _loop_size):
+            run = list(group)
+            if size > 1:
+                yield "".join(map(self._declare, run))
+                yield _loop(size, ", ".join(map(self._assignment, run)))
+            else:
+                yield from map(self._statement, run)
+            yield from (
+                f"{names[x]}s[l] = {names[x]};" for x in run if x.size == 1 and x in self._kept
+            )
         if stage is self._stages[-1]:
             yield from self._writes()
         yield "}"
 
-    def _writes(self) -> Iterator[str]:
-        program, outputs = self._program, self._outputs
+    def _zeroing(self) -> Iterator[str]:
+        program = self._program
         for key, (shape, _) in program.outputs.items():
             if sum(node.size for name, _, node in program.writes if name == key) < math.prod(shape):
-                yield _loop(math.prod(shape), f"{outputs[key]}[i] = 0")
+                yield _loop(math.prod(shape), f"{self._outputs[key]}[i] = 0")
+
+    def _writes(self) -> Iterator[str]:
+        program = self._program
         for key, start, node in program.writes:
-            yield _loop(node.size, f"{outputs[key]}[{start} + i] = {self._at(node)}")
+            if self._made_in_output.get(node) != (key, start):
+                yield _loop(node.size, f"{self._outputs[key]}[{start} + i] = {self._at(node)}")
         faults = " | ".join(dict.fromkeys(self._at(fault.when) for fault in program.faults))
         yield f"faults += fault[e] = {faults or 'false'};"
 
@@ -181,6 +201,9 @@ class _Writer:
         kind, name = TYPES[node.dtype.name], self._names[node]
         if node in self._kept and node.size != 1:
             return f"{kind} *{name} = {name}s[l]; "
+        if node in self._places:
+            key, start = self._made_in_output[node] = self._places[node]
+            return f"{kind} *{name} = {self._outputs[key]} + {start}; "
         if node.size <= ON_STACK:
             return f"{kind} {name}; " if node.size == 1 else f"{kind} {name}[{node.size}]; "
         start = self.scratch
@@ -188,7 +211,7 @@ class _Writer:
         return f"{kind} *__restrict {name} = ({kind} *)(p[{self._scratch_argument}] + {start}); "
 
     def _statement(self, node: Node) -> str:
-        op, args, own = node.op, node.args, self._at(node)
+        op, args = node.op, node.args
         if op == "read":
             return self._read(node)
         if op == "put":
@@ -202,6 +225,10 @@ class _Writer:
                 for start, part in zip(starts, args, strict=False)
             )
             return self._declare(node) + " ".join(copies)
+        return self._declare(node) + _loop(node.size, self._assignment(node))
+
+    def _assignment(self, node: Node) -> str:
+        op, args = node.op, node.args
         if op == "take":
             value = self._at(args[0], self._position(args[1], args[0]))
         elif op == "cast" and node.dtype.kind == "i" and args[0].dtype.kind == "f":
@@ -212,7 +239,7 @@ class _Writer:
             value = "({0} & {1}) | (!{0} & {2})".format(*map(self._at, args))
         else:
             value = _expression(op, *map(self._at, args))
-        return self._declare(node) + _loop(node.size, f"{own} = {value}")
+        return f"{self._at(node)} = {value}"
 
     def _position(self, at: Node, source: Node) -> str:
         is_inside = at.low >= 0 and at.high < source.size
@@ -267,6 +294,11 @@ class _Writer:
                     f"for (i64 k = 0; k < {length}; ++k) {own} = total = k ? {combined} : total; }}"
                 )
         return _loop(rows.size // length, work)
+
+
+def _loop_size(node: Node) -> int:
+    """Neighbours share a loop if it can be vectorised. Arrays that only it uses then vanish."""
+    return node.size if node.op in VECTORISED else 0
 
 
 def _expression(op: str, *args: str) -> str:

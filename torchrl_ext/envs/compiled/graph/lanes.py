@@ -2,19 +2,29 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from dataclasses import replace
 from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
 
-from torchrl_ext.envs.compiled.graph.nodes import COMPARISONS, EXACT, INEXACT, INT, LOGIC, Node
+from torchrl_ext.envs.compiled.graph.nodes import (
+    BOOL,
+    COMPARISONS,
+    EXACT,
+    INEXACT,
+    INT,
+    LOGIC,
+    Node,
+)
 from torchrl_ext.envs.compiled.graph.program import Program
 
-SMALL = 8  # The largest array that is split into numbers.
-MAX_NODES, MAX_STAGES = 600, 40  # The C++ compiler would take long over more.
+SMALL = (16, 4)  # The largest array that is split into numbers, at the first and the second try.
+MAX_NODES, MAX_STAGES = 1500, 60  # The C++ compiler would take long over more.
 MAX_KEPT = 256  # Elements of an env's arrays between stages. More would crowd the cache.
-ELEMENTWISE = {*EXACT, *INEXACT, *COMPARISONS, *LOGIC, "select", "cast", "bits", "unit"}
+ELEMENTWISE = {*EXACT, *INEXACT, *COMPARISONS, *LOGIC, "select", "cast", "bits", "unit", "before"}
 VECTORISED = ELEMENTWISE - {*INEXACT, "floor_divide", "remainder", "fmod"}
 FUNCTIONS = {"sin", "cos", "exp", "log", "log1p", "remainder"}  # Of floats, in lanes.h.
 
@@ -32,11 +42,13 @@ class Stage(NamedTuple):
 
 def staged(program: Program) -> tuple[Program, list[Stage]]:
     """An equal program, and its nodes other than constants. The last stage is a scalar one."""
-    if len(program.nodes()) <= MAX_NODES:
-        split = _split(program)
+    for small in SMALL if len(program.nodes()) <= MAX_NODES else ():
+        split = _split(program, small)
+        if len(split.nodes()) > MAX_NODES:
+            continue
         stages = _stages(split)
         size = sum(x.size for x in kept(split, stages) if x.size > 1)
-        if len(split.nodes()) <= MAX_NODES and len(stages) <= MAX_STAGES and size <= MAX_KEPT:
+        if len(stages) <= MAX_STAGES and size <= MAX_KEPT:
             return split, stages
     return program, [Stage(Kind.SCALAR, [x for x in program.nodes() if not x.is_constant])]
 
@@ -76,12 +88,12 @@ def _kind(node: Node) -> Kind:
     return Kind.VECTOR if node.size == 1 and node.op in VECTORISED else Kind.SCALAR
 
 
-def _split(program: Program) -> Program:
+def _split(program: Program, small: int) -> Program:
     """Each small array becomes its numbers, and is joined again for the ops that need it whole."""
     whole: dict[Node, Node] = {}
     parts: dict[Node, list[Node]] = {}
     for node in program.nodes():
-        numbers = _numbers(node, parts) if 0 < node.size <= SMALL else None
+        numbers = _numbers(node, parts) if 0 < node.size <= small else None
         if numbers and node.args:
             joined = Node("concat", tuple(numbers), node.dtype, node.size)
             whole[node] = numbers[0] if node.size == 1 else joined
@@ -92,7 +104,7 @@ def _split(program: Program) -> Program:
             whole[node] = node
         if node.size == 1:
             parts[node] = [whole[node]]
-        elif 0 < node.size <= SMALL:
+        elif 0 < node.size <= small:
             places = map(_constant, np.arange(node.size, dtype=INT))
             parts[node] = numbers or [Node("take", (whole[node], i), node.dtype, 1) for i in places]
     writes = [
@@ -119,10 +131,51 @@ def _numbers(node: Node, parts: dict[Node, list[Node]]) -> list[Node] | None:
         return [x for part in args for x in part]
     if op == "take" and node.args[1].is_constant:
         return [args[0][i] for i in node.args[1].detail.clip(0, len(args[0]) - 1)]
+    if op == "take" and node.size * len(args[0]) <= SMALL[0]:
+        return [_picked(args[0], at) for at in args[1]]
+    if op in ("reduce", "accumulate"):
+        name, length = node.detail
+        rows = [args[0][i : i + length] for i in range(0, len(args[0]), length)]
+        combine = functools.partial(_apply, name)
+        if op == "accumulate":
+            return [x for row in rows for x in itertools.accumulate(row, combine)]
+        special = {"add": _sum, "argmax": _argmax}.get(name)
+        return [special(row) if special else functools.reduce(combine, row) for row in rows]
     if op == "put" and node.args[1].is_constant:
         written = dict(zip(node.args[1].detail.clip(0, node.size - 1), args[2], strict=True))
         return [written.get(i, args[0][i]) for i in each]
     return None
+
+
+def _picked(numbers: list[Node], at: Node) -> Node:
+    result = numbers[0]
+    for i, number in enumerate(numbers[1:], 1):
+        result = _apply("select", _apply("less", at, _constant(np.int64(i))), result, number)
+    return result
+
+
+def _sum(row: list[Node]) -> Node:
+    """In the order of `sum` in numpy.h."""
+    add, end = functools.partial(_apply, "add"), len(row) // 8 * 8
+    zero = _constant(row[0].dtype.type(0))
+    sums = [functools.reduce(add, row[k:end:8], zero) for k in range(8 if end else 1)]
+    while len(sums) > 1:
+        sums = list(map(add, sums[::2], sums[1::2]))
+    return functools.reduce(add, row[end:], sums[0])
+
+
+def _argmax(row: list[Node]) -> Node:
+    best, at = row[0], _constant(np.int64(0))
+    for i, number in enumerate(row[1:], 1):
+        is_better = _apply("before", best, number)
+        best = _apply("select", is_better, number, best)
+        at = _apply("select", is_better, _constant(np.int64(i)), at)
+    return at
+
+
+def _apply(op: str, *args: Node) -> Node:
+    """Unlike `build.apply`, it needs no graph."""
+    return Node(op, args, BOOL if op in ("less", "before") else args[-1].dtype, 1)
 
 
 def _constant(value: np.generic) -> Node:

@@ -68,8 +68,14 @@ template <class T> inline T sum(const T *x, i64 n) {
   for (; i < n; ++i) total += x[i];
   return total;
 }
+inline i64 sum(const i64 *x, i64 n) {
+  i64 total = 0;
+  for (i64 i = 0; i < n; ++i) total += x[i];
+  return total;
+}
 
-template <class T> inline bool before(T a, T b) { return a < b || (b != b && a == a); }
+template <class T> inline bool before(T a, T b) { return (a < b) | ((b != b) & (a == a)); }
+inline bool before(bool a, bool b) { return !a & b; }
 
 template <class T> inline i64 argmax(const T *x, i64 n) {
   i64 best = 0;
