@@ -79,7 +79,7 @@ def load(programs: Sequence[NativeProgram]) -> None:
 
 
 class _Writer:
-    """Within a stage, node 7 of the env in lane `l` is `v7`. Between stages it is `v7s[l]`."""
+    """Within a stage, node 7 of the env in lane `l` is `v7`. Between stages it is `kept.v7[l]`."""
 
     def __init__(self, program: Program) -> None:
         self.tables: list[np.ndarray] = []
@@ -113,7 +113,9 @@ class _Writer:
             "volatile int hidden = 0; const int zero = hidden;",
             *(f"{x} *const all_{name} = ({x} *)p[{i}];" for i, (name, x, _) in enumerate(columns)),
             *(self._constant(node) for node in self._nodes if node.is_constant),
+            "struct alignas(64) {",
             *(self._lanes(node) for node in self._nodes if node in self._kept),
+            "} kept = {};",  # Idle lanes compute on these zeros.
             "i64 faults = 0, next = 0, envs[lanes::COUNT];",
             "while (const int used = lanes::fill(envs, next, count, mask)) {",
             *(row for stage in self._stages for row in self._stage(stage)),
@@ -137,15 +139,17 @@ class _Writer:
     def _lanes(self, node: Node) -> str:
         kind, name = TYPES[node.dtype.name], self._names[node]
         if node.size != 1:
-            return f"alignas(64) {kind} {name}s[lanes::COUNT][{node.size}];"
-        # Bytes would have the compiler unroll a loop eight times. Idle lanes compute on the zeros.
-        return f"alignas(64) {'i64' if node.dtype == BOOL else kind} {name}s[lanes::COUNT] = {{}};"
+            return f"{kind} {name}[lanes::COUNT][{node.size}];"
+        # Bytes would have the compiler unroll a loop eight times.
+        return f"{'i64' if node.dtype == BOOL else kind} {name}[lanes::COUNT];"
 
     def _stage(self, stage: Stage) -> Iterator[str]:
         names = self._names
         if stage.kind == Kind.CALLS:
             for node in stage.nodes:
-                args = (names[x] if x.is_constant else f"{names[x]}s" for x in (node, *node.args))
+                args = (
+                    names[x] if x.is_constant else f"kept.{names[x]}" for x in (node, *node.args)
+                )
                 yield f"lanes::{node.op}(used, {', '.join(args)});"
             return
         if stage.kind == Kind.VECTOR:
@@ -161,7 +165,7 @@ class _Writer:
                 yield self._read(node)
             else:
                 kind = TYPES[node.dtype.name] if node.size == 1 else "auto"
-                yield f"{kind} {names[node]} = {names[node]}s[l];"
+                yield f"{kind} {names[node]} = kept.{names[node]}[l];"
         for size, group in itertools.groupby(stage.nodes, _loop_size):
             run = list(group)
             if size > 1:
@@ -170,7 +174,7 @@ class _Writer:
             else:
                 yield from map(self._statement, run)
             yield from (
-                f"{names[x]}s[l] = {names[x]};" for x in run if x.size == 1 and x in self._kept
+                f"kept.{names[x]}[l] = {names[x]};" for x in run if x.size == 1 and x in self._kept
             )
         if stage is self._stages[-1]:
             yield from self._writes()
@@ -200,7 +204,7 @@ class _Writer:
     def _declare(self, node: Node) -> str:
         kind, name = TYPES[node.dtype.name], self._names[node]
         if node in self._kept and node.size != 1:
-            return f"{kind} *{name} = {name}s[l]; "
+            return f"{kind} *{name} = kept.{name}[l]; "
         if node in self._places:
             key, start = self._made_in_output[node] = self._places[node]
             return f"{kind} *{name} = {self._outputs[key]} + {start}; "

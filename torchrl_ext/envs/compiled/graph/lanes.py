@@ -22,8 +22,8 @@ from torchrl_ext.envs.compiled.graph.nodes import (
 from torchrl_ext.envs.compiled.graph.program import Program
 
 SMALL = (16, 4)  # The largest array that is split into numbers, at the first and the second try.
-MAX_NODES, MAX_STAGES = 1500, 60  # The C++ compiler would take long over more.
-MAX_KEPT = 256  # Elements of an env's arrays between stages. More would crowd the cache.
+MAX_NODES, MAX_STAGES, MAX_KEPT = 1500, 60, 200  # The C++ compiler would take long over more.
+MAX_ELEMENTS = 256  # Of an env's arrays between stages. More would crowd the cache.
 ELEMENTWISE = {*EXACT, *INEXACT, *COMPARISONS, *LOGIC, "select", "cast", "bits", "unit", "before"}
 VECTORISED = ELEMENTWISE - {*INEXACT, "floor_divide", "remainder", "fmod"}
 FUNCTIONS = {"sin", "cos", "exp", "log", "log1p", "remainder"}  # Of floats, in lanes.h.
@@ -47,8 +47,9 @@ def staged(program: Program) -> tuple[Program, list[Stage]]:
         if len(split.nodes()) > MAX_NODES:
             continue
         stages = _stages(split)
-        size = sum(x.size for x in kept(split, stages) if x.size > 1)
-        if len(stages) <= MAX_STAGES and size <= MAX_KEPT:
+        held = kept(split, stages)
+        size = sum(x.size for x in held if x.size > 1)
+        if len(stages) <= MAX_STAGES and len(held) <= MAX_KEPT and size <= MAX_ELEMENTS:
             return split, stages
     return program, [Stage(Kind.SCALAR, [x for x in program.nodes() if not x.is_constant])]
 
