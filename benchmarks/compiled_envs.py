@@ -47,6 +47,7 @@ STEPS = 32  # Of each env in a batch.
 SLOW_STEPS = 4  # For `make_env`, whose rate does not depend on them, to save time.
 WARM_UPS = 3
 ROUNDS = 5
+AUDITED_SECONDS = 2
 
 
 class OneHot(nn.Module):
@@ -148,6 +149,19 @@ def returns(names):
             )
 
 
+def audits(names):
+    print(f"The share of {AUDITED_SECONDS} s of collection at {NUM_ENVS} envs that audits take")
+    for name in names:
+        env = compile_env(ENVS[name], NUM_ENVS, seed=0)
+        run, runners = collecting(env, policy_for(env)), env._runners.values()
+        warm_up(run, WARM_UPS, 0)
+        before, start = sum(x.audit_seconds for x in runners), time.perf_counter()
+        while (seconds := time.perf_counter() - start) < AUDITED_SECONDS:
+            run()
+        share = (sum(x.audit_seconds for x in runners) - before) / seconds
+        print(f"  {name:<42}{share:12.1%}", flush=True)
+
+
 def first_batch(name):
     """Seconds from the call of `compile_env` to the first batch."""
     start = time.perf_counter()
@@ -170,6 +184,7 @@ PARTS = {
     "torch": (beside_torch, list(IN_TORCH)),
     "ppo": (ppo, ["Pendulum-v1", "Drone"]),
     "returns": (returns, ["Pendulum-v1"]),
+    "audits": (audits, list(ENVS)),
     "startup": (startup, list(ENVS)),
 }
 

@@ -283,3 +283,9 @@ WRAPPERS = {
 @pytest.mark.parametrize("name", WRAPPERS)
 def test_gymnasiums_wrappers(name):
     check_case(an_alias_on_one_branch, WRAPPERS[name])
+
+
+def test_a_large_program_is_right_in_parts(monkeypatch):
+    for name, value in {"cpp.OPTIMISED_NODES": 9, "cpp.PART": 9, "lanes.MAX_NODES": 9}.items():
+        monkeypatch.setattr(f"torchrl_ext.envs.compiled.graph.{name}", value)
+    assert check_case(Board)._runners["step"].native.source.count("[&]") > 3

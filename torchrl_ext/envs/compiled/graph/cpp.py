@@ -18,6 +18,8 @@ from torchrl_ext.fusion import load_native
 MASK: Key = ("_mask",)  # An optional input. Envs outside it keep what the inputs have.
 ON_STACK, IN_SOURCE = 128, 64  # The largest array, and the largest constant.
 OPTIMISED_NODES = 1500  # The C++ compiler would take long over more.
+LESS_EFFORT = '__attribute__((noinline, optimize("O1", "fp-contract=off", "wrapv")))'
+PART = 500  # The nodes in one function of such a program.
 HEADERS = ("numpy.h", "lanes.h")
 TYPES = {"bool": "bool", "int64": "i64", "float32": "float", "float64": "double"}
 TYPES |= {"uint8": "unsigned char"}
@@ -103,7 +105,7 @@ class _Writer:
 
     def source(self) -> str:
         last, is_large = self._scratch_argument, len(self._nodes) > OPTIMISED_NODES
-        effort = '__attribute__((optimize("O1", "fp-contract=off", "wrapv")))' if is_large else ""
+        effort = LESS_EFFORT if is_large else ""
         columns = self._columns()
         rows = [
             *(Path(__file__).with_name(name).read_text() for name in HEADERS),
@@ -166,7 +168,20 @@ class _Writer:
             else:
                 kind = TYPES[node.dtype.name] if node.size == 1 else "auto"
                 yield f"{kind} {names[node]} = kept.{names[node]}[l];"
-        for size, group in itertools.groupby(stage.nodes, _loop_size):
+        # The time to compile a function grows with the square of its length.
+        length = PART if len(self._nodes) > OPTIMISED_NODES else OPTIMISED_NODES
+        starts = range(0, len(stage.nodes), length)
+        for start in starts:
+            if start:
+                yield f"[&]() {LESS_EFFORT} {{"
+            yield from self._computing(stage.nodes[start : start + length])
+        if stage is self._stages[-1]:
+            yield from self._writes()
+        yield "}();" * len(starts[1:]) + "}"
+
+    def _computing(self, nodes: list[Node]) -> Iterator[str]:
+        names = self._names
+        for size, group in itertools.groupby(nodes, _loop_size):
             run = list(group)
             if size > 1:
                 yield "".join(map(self._declare, run))
@@ -176,9 +191,6 @@ class _Writer:
             yield from (
                 f"kept.{names[x]}[l] = {names[x]};" for x in run if x.size == 1 and x in self._kept
             )
-        if stage is self._stages[-1]:
-            yield from self._writes()
-        yield "}"
 
     def _zeroing(self) -> Iterator[str]:
         program = self._program
