@@ -5,6 +5,7 @@ It needs pandas and SciPy.
 
 import argparse
 import io
+import itertools
 import statistics
 import tempfile
 import time
@@ -40,6 +41,15 @@ ENVS = {name: f"gym:{name}" for name in GYMNASIUM} | {
 }
 IN_TORCH = {"CartPole-v1": "torch:CartPole", "Pendulum-v1": "torch:Pendulum"}
 PRESET = "ppo/pendulum"
+PPO_SIZES = {
+    "the preset": {},
+    "as in speed.py": {
+        "env.num_envs": 64,
+        "rollout_steps": 32,
+        "algo.epochs": 4,
+        "algo.minibatches": 4,
+    },
+}
 SEEDS = (101, 102, 103)
 
 NUM_ENVS, MANY_ENVS = 256, 1024
@@ -128,9 +138,9 @@ def ppo_settings(name, compiled):
 
 def ppo(names):
     print(f"Steady frames/s of {PRESET}: with env.compile=true, without, and their ratio")
-    for name in names:
-        runs = [train_loop.iterations(PRESET, ppo_settings(name, flag)) for flag in (True, False)]
-        show(name, *compare(*runs))
+    for name, (title, sizes) in itertools.product(names, PPO_SIZES.items()):
+        settings = (ppo_settings(name, flag) | sizes for flag in (True, False))
+        show(f"{name}, {title}", *compare(*(train_loop.iterations(PRESET, x) for x in settings)))
 
 
 def final_return(settings, seed):

@@ -15,7 +15,9 @@ import compiled_envs
 def test_only_picks_parts_and_envs():
     assert list(compiled_envs.chosen([])) == list(compiled_envs.PARTS)
     assert compiled_envs.chosen(["ppo"]) == {"ppo": ["Pendulum-v1", "Drone"]}
-    assert compiled_envs.chosen(["Reach"]) == {"collection": ["Reach"], "startup": ["Reach"]}
+    assert compiled_envs.chosen(["Reach"]) == {
+        part: ["Reach"] for part in ("collection", "audits", "startup")
+    }
     assert compiled_envs.chosen(["torch", "Reach"]) == {}
 
 

@@ -71,7 +71,13 @@ from torchrl_ext.fusion.state.snapshot import Snapshot
 from torchrl_ext.fusion.state.tensor_marks import tensor_guard
 from torchrl_ext.fusion.state.threads import Threads, busy_generators
 from torchrl_ext.fusion.state.walk import PARTS
-from torchrl_ext.fusion.trace.callbacks import HostCallback, RecordedCall, Shortcut, UnguardedCall
+from torchrl_ext.fusion.trace.callbacks import (
+    HostCallback,
+    NativeCall,
+    RecordedCall,
+    Shortcut,
+    UnguardedCall,
+)
 from torchrl_ext.fusion.trace.host_kernels import (
     HostKernel,
     calling_kernels,

@@ -14,6 +14,7 @@ from torchrl.envs import check_env_specs
 
 from torchrl_ext import RunError, SyncDataCollector, UsageError, compile_env, make_env, rollout
 from torchrl_ext.envs import state
+from torchrl_ext.envs.compiled.runner import Runner
 from torchrl_ext.errors import SlowPathWarning
 
 pytestmark = pytest.mark.filterwarnings("error:torchrl_ext")
@@ -158,6 +159,14 @@ def test_a_loop_beyond_its_bound_is_left_to_the_real_env():
     assert collector.env._runners["step"].repairs == 4
     assert (ours["next", "reward"][:, envs.LATE - 1] > 100).all()
     assert_same(ours, batches(real(envs.Halving), 2, envs.LATE // 2 + 5)[0], 1e-6)
+
+
+def test_python_makes_only_a_sample_of_a_fused_collectors_steps(monkeypatch):
+    calls, run = [], Runner._run
+    monkeypatch.setattr(Runner, "_run", lambda *args: calls.append(run(*args)))
+    ours, _ = batches(compile_env(envs.Walk, 4), 3, 200, lambda _, i: i == 2 or calls.clear())
+    assert 0 < len(calls) < 50
+    assert_same(ours, batches(real(envs.Walk), 3, 200)[0], 1e-6)
 
 
 def audit_always(monkeypatch):

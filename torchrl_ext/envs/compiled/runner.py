@@ -6,6 +6,7 @@ import random
 import time
 import warnings
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,10 +24,10 @@ from torchrl_ext.envs.compiled.graph.tensors import TensorProgram, Tensors, torc
 from torchrl_ext.envs.compiled.state.rows import Misfit
 from torchrl_ext.envs.spaces import as_key
 from torchrl_ext.errors import RunError, SlowPathWarning
-from torchrl_ext.fusion import HostKernel, Shortcut, UnguardedCall
+from torchrl_ext.fusion import HostKernel, NativeCall, Shortcut, UnguardedCall
 
 AUDIT_SHARE = 0.01  # Of the time, for each of step and reset.
-REPAIRS_BEFORE_WARNING, REPAIR_SHARE = 1000, 0.02
+REPAIRS_BEFORE_WARNING, REPAIR_SHARE = 1000, 0.2  # The share is of the time since the first.
 
 
 class Runner(HostKernel):
@@ -48,7 +49,7 @@ class Runner(HostKernel):
         self.native: NativeProgram | None = None
         self.is_rare = device != CPU
         self._rng, self._next_audit = random.Random(0), 0.0
-        self._rows = self.repairs = 0
+        self.repairs, self._repair_seconds, self._first_repair = 0, 0.0, 0.0
         self.audit_seconds = 0.0
 
     def __call__(self, data: TensorDictBase) -> TensorDictBase:
@@ -73,7 +74,12 @@ class Runner(HostKernel):
             return None
         given, results = ({key: x.numpy() for key, x in part.items()} for part in (inputs, outputs))
         results[FAULT] = np.zeros((len(given[INTEGERS]), 1), bool)
-        return UnguardedCall(self._bind(given, results))
+        if self.native is None:
+            return UnguardedCall(self._bind(given, results))
+        bound = self.native.bind(given, results)
+        call = NativeCall(self._run, bound, given, results)
+        call.native = bound.native
+        return call
 
     def compute(self, inputs: Arrays) -> Arrays:
         """What the program gives, before any repair."""
@@ -123,20 +129,19 @@ class Runner(HostKernel):
                 outputs[key][:] = tensor.numpy()
             return bool(outputs[FAULT].any())
 
-        compute = in_torch if self.native is None else self.native.bind(inputs, outputs)
-        count = len(inputs[INTEGERS])
+        compute: Any = in_torch if self.native is None else self.native.bind(inputs, outputs)
+        return partial(self._run, compute, inputs, outputs)
 
-        def run() -> None:
-            self._rows += count
-            if compute():
-                self._repair(inputs, outputs)
-            if (now := time.perf_counter()) >= self._next_audit:
-                rows: Any = np.flatnonzero(inputs[MASK]) if MASK in inputs else range(count)
-                if len(rows):
-                    row = rows[self._rng.randrange(len(rows))]
-                    self._audit(one_row(inputs, row), one_row(outputs, row), now)
-
-        return run
+    def _run(self, compute: Callable[[], int], inputs: Arrays, outputs: Arrays) -> None:
+        if compute():
+            self._repair(inputs, outputs)
+        if (now := time.perf_counter()) >= self._next_audit:
+            rows: Any = (
+                np.flatnonzero(inputs[MASK]) if MASK in inputs else range(len(outputs[FAULT]))
+            )
+            if len(rows):
+                row = rows[self._rng.randrange(len(rows))]
+                self._audit(one_row(inputs, row), one_row(outputs, row), now)
 
     def _audit(self, inputs: Arrays, outputs: Arrays, started: float) -> None:
         self.check_globals()
@@ -151,7 +156,8 @@ class Runner(HostKernel):
         self._next_audit = started + (ended - started) / AUDIT_SHARE
 
     def _repair(self, inputs: Arrays, outputs: Arrays) -> None:
-        rows = np.flatnonzero(outputs[FAULT]).tolist()
+        rows, started = np.flatnonzero(outputs[FAULT]).tolist(), time.perf_counter()
+        self._first_repair = self._first_repair or started
         for row in rows:
             given = one_row(inputs, row)
             try:
@@ -164,7 +170,8 @@ class Runner(HostKernel):
                     f"env made that step. There, {misfit}. Use make_env, or env.compile=false."
                 ) from None
         before, self.repairs = self.repairs, self.repairs + len(rows)
-        is_frequent = self.repairs > REPAIR_SHARE * self._rows
+        self._repair_seconds += time.perf_counter() - started
+        is_frequent = self._repair_seconds > REPAIR_SHARE * (started - self._first_repair)
         if before < REPAIRS_BEFORE_WARNING <= self.repairs and is_frequent:
             reason = cause(self._program, given)
             message = f"torchrl_ext: many steps are left to the real env. {reason}."

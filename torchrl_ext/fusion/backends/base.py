@@ -145,6 +145,9 @@ class Driver(Protocol):
     def skip(self, at: int) -> None:
         """Make an instruction do nothing from now on."""
 
+    def call_natively(self, at: int, native: tuple[int, int, int], following: int) -> None:
+        """Until the next `link`, try a `NativeCall`'s function before asking Python."""
+
     def link(self, length: int, pointer: Callable[[Any], int]) -> None:
         """Look up where each allocation lies now. `length` is the number of positions."""
 

@@ -18,7 +18,7 @@ from torchrl_ext.fusion.ir.tree_spec import TreeSpec, flatten, strided_copy, unf
 from torchrl_ext.fusion.runtime.memory import Memory
 from torchrl_ext.fusion.runtime.shared import Shared
 from torchrl_ext.fusion.state.records import Edit
-from torchrl_ext.fusion.trace.callbacks import RecordedCall, UnguardedCall
+from torchrl_ext.fusion.trace.callbacks import NativeCall, RecordedCall, UnguardedCall
 
 
 class CallbackError(Exception):
@@ -36,6 +36,7 @@ class Callbacks:
     Attributes:
         shared: The state that a callback might change.
         calling: Whether a callback is under way.
+        native: For each block whose call a driver could make: its function, and where to go on.
     """
 
     def __init__(self, memory: Memory, cursor: Cursor, positions: dict[Block, int]) -> None:
@@ -43,6 +44,7 @@ class Callbacks:
         self._memory, self._cursor, self._positions = memory, cursor, positions
         self._made: list[Callable[[], RecordedCall]] = []  # Lazy, as few steps are taken back.
         self._made_in_step = -1
+        self.native: dict[Block, tuple[tuple[int, int, int], int]] = {}
         self._contents: dict[int, tuple[list[Tensor], list[Tensor]]] = {}  # Around those calls.
 
     def take_calls(self, undo: bool) -> list[RecordedCall]:
@@ -87,6 +89,8 @@ class Callbacks:
         call = shortcut or (lambda: callback(unflatten(spec, map(torch.clone, inputs))))
         usual_exit: Any = exits.get(usual)
         guarded = not isinstance(shortcut, UnguardedCall)
+        if isinstance(shortcut, NativeCall):
+            self.native[block] = shortcut.native, usual_exit[1]
 
         def record(result: Any, outcome: Any, states: Any, redo: Any) -> RecordedCall:
             kept = unflatten(outcome, exits[outcome][0]) if outcome in exits else result

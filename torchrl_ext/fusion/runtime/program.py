@@ -34,6 +34,7 @@ from torchrl_ext.fusion.runtime.outputs import OutputBuffer
 from torchrl_ext.fusion.runtime.shared import Shared
 from torchrl_ext.fusion.state.snapshot import Snapshot
 from torchrl_ext.fusion.trace.callbacks import RecordedCall
+from torchrl_ext.fusion.trace.host_kernels import is_kernel
 
 
 class Stop(NamedTuple):
@@ -110,6 +111,10 @@ class Program:
         self._backups: dict[int, list[Backup]] = {}  # By the position at which a step begins.
         self._layouts: dict[int, Layout] = {}  # After the step that ends at each position.
         self._generator_states: list[Tensor] = []  # Of the unmirrored ones, before this step.
+        bodies = plan.schedule.bodies.values()
+        guards = (x.guard for body in bodies for x in body if isinstance(x, Branch))
+        callbacks = (x.op.target for x in guards if x.kind == "callback")
+        self._has_only_kernels, self._calls_natively = all(map(is_kernel, callbacks)), False
         self._assemble()
 
     def run(
@@ -141,6 +146,8 @@ class Program:
             # If the step is at fault, running it plainly raises again, with the user's traceback.
             self.last_failure = repr(caught)
         calls = self._actions.callbacks.take_calls(undo=error is None)
+        if self._calls_natively:  # Some have left no record, so all are made again.
+            calls = []
         if cursor.step < cursor.stop and error is None:
             self._take_back()
         error = error or self._actions.miscompiled
@@ -260,7 +267,7 @@ class Program:
             case Run():
                 self._binders.append(partial(actions.run, instruction, at + 1))
             case Branch():
-                self._binders.append(partial(actions.branch, instruction))
+                self._binders.append(partial(self._bind_branch, instruction, at))
             case Store():
                 self._binders.append(partial(self._bind_store, instruction, at + 1))
             case Finish():
@@ -328,6 +335,19 @@ class Program:
             self._generator_states = [generator.get_state() for generator in generators]
             return following
 
+        return action
+
+    def _bind_branch(self, branch: Branch, at: int) -> Action:
+        action = self._actions.branch(branch)
+        native = self._actions.callbacks.native.pop(branch.block, None)
+        if (
+            native
+            and self._driver is not None
+            and self._has_only_kernels
+            and not branch.block.sized
+        ):
+            self._driver.call_natively(at, *native)
+            self._calls_natively = True
         return action
 
     def _bind_store(self, store: Store, following: int) -> Action:

@@ -27,6 +27,18 @@ class UnguardedCall(partial[None]):
     """
 
 
+class NativeCall(UnguardedCall):
+    """A host kernel's shortcut that a driver may replace by a C function.
+
+    Python makes the call where that function returns anything but 0, and in a sample of the steps.
+
+    Attributes:
+        native: The address of `i64 function(char **, i64)`, and its two arguments.
+    """
+
+    native: tuple[int, int, int]
+
+
 class HostCallback(Protocol):
     """A function over TensorDicts that Python runs at every step.
 

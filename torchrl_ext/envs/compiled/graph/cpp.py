@@ -7,6 +7,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -44,6 +45,22 @@ EXPRESSIONS = {
 _FUNCTION = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
 
 
+class BoundProgram(NamedTuple):
+    """Calling it fills the outputs, and gives how many envs have a fault.
+
+    Attributes:
+        native: The address of the function, and its arguments.
+        memory: What those point to.
+    """
+
+    function: Callable[[int, int], int]
+    native: tuple[int, int, int]
+    memory: object
+
+    def __call__(self) -> int:
+        return self.function(*self.native[1:])
+
+
 class NativeProgram:
     """The source of a program, and once it is loaded, its function."""
 
@@ -55,8 +72,8 @@ class NativeProgram:
 
     def bind(
         self, inputs: Mapping[Key, np.ndarray], outputs: Mapping[Key, np.ndarray]
-    ) -> Callable[[], int]:
-        """A function that fills the outputs, and returns how many envs have a fault.
+    ) -> BoundProgram:
+        """For arrays that keep their memory.
 
         All arrays are contiguous. With a `MASK`, the inputs also have a value for each output.
         """
@@ -66,12 +83,8 @@ class NativeProgram:
         more = [outputs[FAULT], inputs.get(MASK), np.empty(self._scratch, np.uint8), *self._tables]
         addresses = [None if x is None else x.ctypes.data for x in (*arrays, *more)]
         pointers = (ctypes.c_void_p * len(addresses))(*addresses)
-        function, count = _FUNCTION(self.address), len(outputs[FAULT])
-
-        def run(_alive: object = (arrays, more)) -> int:
-            return function(pointers, count)
-
-        return run
+        native = self.address, ctypes.addressof(pointers), len(outputs[FAULT])
+        return BoundProgram(_FUNCTION(self.address), native, (pointers, arrays, more))
 
 
 def load(programs: Sequence[NativeProgram]) -> None:

@@ -1,10 +1,18 @@
 // Runs a table of instructions until the rollout ends or one of them needs Python.
 // The layouts here are mirrored in driver.py.
 
-enum { PYTHON, KERNEL, COPY, BRANCH, STORE, FINISH, SKIP, TILED };
+enum { PYTHON, KERNEL, COPY, BRANCH, STORE, FINISH, SKIP, TILED, CALL };
 enum { DONE = -1, FAULT = -2, FLUSH = -3, PAUSED = -4 };
 
 constexpr i64 PART_BYTES = 32768;  // Copies are shared among threads in parts of about this size.
+
+constexpr i64 SAMPLED_CALLS = 17;  // Python makes one in so many calls, and those of a run's last step.
+
+struct Call {
+  i64 (*function)(char **, i64);
+  char **pointers;
+  i64 count, made;
+};
 
 struct Instruction {
   i64 code;
@@ -118,6 +126,12 @@ struct Runner {
           if (!began && m.tuner.limit > 1) return --at, PAUSED;
           if (tiled(i)) return FAULT;
           break;
+        case CALL: {
+          Call &c = *(Call *)i.a;
+          if (m.step + 1 >= m.stop || ++c.made % SAMPLED_CALLS == 0 || c.function(c.pointers, c.count)) return at - 1;
+          at = i.b;
+          break;
+        }
         case COPY:
           share_rows(i.a, 1, [&](i64 a, i64 b) { __builtin_memcpy(i.pointers[0] + a, i.pointers[1] + a, b - a); });
           break;

@@ -26,7 +26,7 @@ FLUSH = -3  # In place of a position.
 
 
 class Opcode(IntEnum):
-    PYTHON, KERNEL, COPY, BRANCH, STORE, FINISH, SKIP, TILED = range(8)
+    PYTHON, KERNEL, COPY, BRANCH, STORE, FINISH, SKIP, TILED, CALL = range(9)
 
 
 class Machine(ctypes.Structure):
@@ -73,6 +73,7 @@ class CppDriver:
         self._scalars: list[np.ndarray] = []
         self._stages: tuple[object, list[Tensor]] = (None, [])
         self._tables: list[TileTable] = []
+        self._calls: dict[int, np.ndarray] = {}
 
     def add_kernel(
         self, at: int, kernel: CppKernel | TiledKernel, address: Callable[[View], Address]
@@ -110,6 +111,10 @@ class CppDriver:
 
     def skip(self, at: int) -> None:
         self._rows[at] = self._table[at] = (Opcode.SKIP, 0, 0, 0)
+
+    def call_natively(self, at: int, native: tuple[int, int, int], following: int) -> None:
+        self._calls[at] = call = np.array([*native, 0], dtype=np.int64)
+        self._table[at] = (Opcode.CALL, 0, call.ctypes.data, following)
 
     def begin(self, columns: list[Tensor], rows: int, steps: int) -> None:
         machine = self.cursor
