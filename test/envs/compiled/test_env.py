@@ -133,6 +133,13 @@ def test_a_copy_is_refused_with_the_remedy(duplicate):
         duplicate(compile_env(envs.Walk, 4))
 
 
+def test_few_of_gymnasiums_envs_are_built(monkeypatch):
+    made, make = [], gymnasium.make
+    monkeypatch.setattr(gymnasium, "make", lambda *x, **y: made.append(x) or make(*x, **y))
+    compile_env("gym:CartPole-v1", 64)
+    assert 1 < len(made) < 8
+
+
 def test_a_step_before_the_first_reset_is_an_error():
     env = compile_env(envs.Walk, 4)
     with pytest.raises(gymnasium.error.ResetNeeded):

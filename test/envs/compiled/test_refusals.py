@@ -72,6 +72,10 @@ def hands_a_function_to_numpy(self, a):
     return self.old
 
 
+def reads_its_seed(self, a):
+    return self.np_random_seed % 3
+
+
 class RepeatsItsSeed(Case):
     def reset(self, *, seed=None, options=None):
         self.first = getattr(self, "first", seed)
@@ -110,6 +114,7 @@ class ScoresItsLogAtTheEnd(Case):
         (peeks_at_a_generator, "copy.deepcopy", "Keep the draw"),
         (catches_the_error_of_an_unused_call, "cholesky", "Write it with"),
         (hands_a_function_to_numpy, "apply_along_axis", "Write it with"),
+        (reads_its_seed, "_np_random_seed", "Keep numbers"),
         (RepeatsItsSeed, "self.first", "Keep numbers"),
         (ScoresItsLogAtTheEnd, "np.linalg.norm", "reads self.log"),
     ],

@@ -48,6 +48,7 @@ def make(
         adapter = build(1, CPU)
         adapter.envs[0] = _without_checker(adapter.envs[0])
         adapter.envs[0].unwrapped.np_random  # noqa: B018  # It is made when first asked for.
+        adapter.envs[0].unwrapped._np_random_seed = -1  # Or no two envs would be alike.
         if for_training:
             adapter.track_masks()
             problems[:] = adapter.track_own_returns()

@@ -16,7 +16,8 @@ from torchrl_ext.envs.compiled.graph.nodes import TRUE, Node
 from torchrl_ext.envs.compiled.graph.program import Fault
 
 FIRST_BOUND = 2
-SPACES = gymnasium.spaces.__path__[0]  # A message names the line that has called this code.
+# A message names the line that has called this code.
+BASES = gymnasium.spaces.__path__[0], gymnasium.core.__file__
 
 
 @dataclass
@@ -89,7 +90,7 @@ class Context:
 
     @property
     def line(self) -> Line:
-        own = [x for x in self.stack if x.is_own and not x.file.startswith(SPACES)]
+        own = [x for x in self.stack if x.is_own and not x.file.startswith(BASES)]
         return Line(own[-1].file, own[-1].line) if own else Line("", 0)
 
     @property

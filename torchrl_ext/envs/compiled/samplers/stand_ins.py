@@ -123,7 +123,7 @@ class StandIns:
 
     def np_random(self, seed: Any = None) -> Any:
         require_fresh(seed)
-        return self.new, -1
+        return self.new, -1 if seed is None else seed
 
 
 def _refused(name: str, *args: Any, **kwargs: Any) -> None:
