@@ -285,6 +285,17 @@ def test_gymnasiums_wrappers(name):
     check_case(an_alias_on_one_branch, WRAPPERS[name])
 
 
+def test_an_overlap_gives_what_numpy_does():
+    def move(self, a):
+        board = np.arange(16.0).reshape(4, 4) + a[1]
+        board[0, 1:] = board[0, :-1]
+        if self.t == 9 and a[0] > 0.5:
+            board[1] = board[:, 2]
+        return board[:2]
+
+    assert check_case(move)._runners["step"].repairs > 0
+
+
 def test_a_large_program_is_right_in_parts(monkeypatch):
     for name, value in {"cpp.OPTIMISED_NODES": 9, "cpp.PART": 9, "lanes.MAX_NODES": 9}.items():
         monkeypatch.setattr(f"torchrl_ext.envs.compiled.graph.{name}", value)

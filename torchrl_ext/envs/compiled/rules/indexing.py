@@ -13,7 +13,7 @@ import numpy as np
 
 from torchrl_ext.envs.compiled.graph import build
 from torchrl_ext.envs.compiled.graph.build import apply, constant
-from torchrl_ext.envs.compiled.graph.nodes import BOOL, INT, Node
+from torchrl_ext.envs.compiled.graph.nodes import BOOL, FALSE, INT, TRUE, Node
 from torchrl_ext.envs.compiled.python import flow
 from torchrl_ext.envs.compiled.python.context import refuse
 from torchrl_ext.envs.compiled.python.dispatch import call, method, rule
@@ -34,7 +34,8 @@ from torchrl_ext.envs.compiled.rules import casts, ufuncs
 from torchrl_ext.envs.compiled.rules.constants import first_opaque
 from torchrl_ext.envs.compiled.rules.tables import checked_index, pick
 
-SHORT_AXIS = 16
+SHORT_AXIS, LONGEST_COMPARED = 16, 256
+OVERLAP = "This assigns overlapping parts of an array, without a .copy()"
 ONE_BY_ONE = 32  # So many places that may repeat are written in turn.
 
 
@@ -285,6 +286,7 @@ def _of_text_array(array: np.ndarray, key: Any) -> Any:
 def set_item(array: Any, key: Any, value: Any) -> None:
     if not isinstance(array, Array):
         refuse("This writes into an array of text or of objects. Use an array of integer codes.")
+    views = [(c, x) for c, x in alternatives(value) if getattr(x, "buffer", None) is array.buffer]
     value = _storable(value, array.dtype)
     is_mask = isinstance(key, Array) and key.dtype == BOOL and key.shape == array.shape
     if is_mask and is_number(value):
@@ -299,11 +301,31 @@ def set_item(array: Any, key: Any, value: Any) -> None:
             own = own[1:]
         flow.really(np.broadcast_to, np.empty(own, bool), shape)
         node, places = casts.broadcast(casts.elements(values), own, shape), _places(found)
+        for condition, view in views:
+            flow.escape_if(build.both(condition, _overtakes(found, view)), OVERLAP)
         if found.may_repeat and places.size > 1:
             return _write_in_turn(array, build.spread(node, places.size), places)
         array.write(node, places)
 
     _with_parts(array.shape, key, lambda parts: flow.each(partial(write, parts), value))
+
+
+def _overtakes(target: _Found, source: Array) -> Node:
+    """Whether an element may be overwritten before it is read.
+
+    NumPy copies overlapping memory first, but not for one axis whose strides have one sign.
+    """
+    count = source.size
+    if np.shape(target.positions) != (count,) or count < 2:
+        return FALSE
+    own, other = target.positions.strides[0], source.positions.strides[-1]
+    if target.is_view and (own == other or own * other < 0):
+        return FALSE
+    if count > LONGEST_COMPARED:
+        return TRUE
+    pairs = map(constant, np.nonzero(~np.eye(count, dtype=bool)))
+    places = map(build.take, (_places(target), source.places()), pairs)
+    return build.anywhere(apply("equal", *places))
 
 
 def _storable(value: Any, dtype: np.dtype) -> Any:
