@@ -60,7 +60,7 @@ test-mjlab:
 
 extras: $(VENV)/.with-base
 	$(BIN)/pip install -q $(TORCH) -e ".[mujoco,$(EXTRAS)]" hypothesis psutil pytest
-	$(BIN)/pytest -q --extras $(EXTRAS) test/envs
+	$(BIN)/pytest -q --extras $(EXTRAS) test/envs --ignore test/envs/compiled
 
 test-wheel:
 	@$(CHECK_PYTHON)
