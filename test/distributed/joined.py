@@ -1,5 +1,7 @@
 """Run by test_torchrun.py on two ranks."""
 
+import gc
+
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
@@ -38,6 +40,8 @@ with join_ranks("cpu") as ranks:
     network.zero_grad()
     network(seen).square().mean().backward()
     ddp = torch.cat([p.grad.flatten() for p in network.parameters()])
+    del network  # It would keep Gloo's threads beyond Python's end, where they can abort.
+    gc.collect()
 
     try:
         check_equal(ranks, [ppo.optimizer.weights + 1e-7 * ranks.rank], "weights")
