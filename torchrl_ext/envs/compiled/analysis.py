@@ -10,12 +10,7 @@ from typing import Any, TypeVar
 
 import torchrl_ext.envs.compiled.rules  # noqa: F401
 from torchrl_ext.envs.compiled.boundary import OUTCOME, Boundary
-from torchrl_ext.envs.compiled.errors import (
-    Reason,
-    Refusal,
-    Restart,
-    TooLarge,
-)
+from torchrl_ext.envs.compiled.errors import Reason, Refusal, Restart, TooLarge
 from torchrl_ext.envs.compiled.graph.nodes import TRUE
 from torchrl_ext.envs.compiled.graph.program import Column, Key, Program
 from torchrl_ext.envs.compiled.python.context import Context, Facts, Position, reading

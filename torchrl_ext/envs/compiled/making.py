@@ -21,6 +21,7 @@ from torchrl_ext.envs.compiled.state.differences import differences_of
 from torchrl_ext.envs.compiled.state.world import World
 from torchrl_ext.envs.gym.single import GymnasiumEnv
 from torchrl_ext.errors import UsageError
+from torchrl_ext.seeds import keeping_generators
 
 ALIKE_ENVS = 4  # Of Gymnasium's own envs so many are built, and more only if those differ.
 
@@ -109,16 +110,10 @@ def _without_checker(env: Any) -> Any:
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
     """So that what the envs draw in `__init__` repeats too, even from `default_rng()`."""
-    states, entropy = (random.getstate(), np.random.get_state()), random.Random(seed)
-    random.seed(entropy.getrandbits(64))
-    np.random.seed(entropy.getrandbits(32))
-    try:
-        with (
-            mock.patch.object(np.random.bit_generator, "randbits", entropy.getrandbits),
-            torch.random.fork_rng(devices=[]),
-        ):
-            torch.default_generator.manual_seed(entropy.getrandbits(63))
-            yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
+    entropy = random.Random(seed)
+    unseeded = mock.patch.object(np.random.bit_generator, "randbits", entropy.getrandbits)
+    with keeping_generators(), unseeded:
+        random.seed(entropy.getrandbits(64))
+        np.random.seed(entropy.getrandbits(32))
+        torch.default_generator.manual_seed(entropy.getrandbits(63))
+        yield

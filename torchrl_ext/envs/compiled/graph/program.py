@@ -31,7 +31,6 @@ class Fault(NamedTuple):
         when: Whether an env meets it.
         line: Where it arises.
         text: What it is.
-        raises: Whether the real env is expected to raise an exception.
         site: Of a loop's bound or of a size: the key under which a trial notes what is needed.
         size: The size that was not expected, if it is one.
     """
@@ -39,7 +38,6 @@ class Fault(NamedTuple):
     when: Node
     line: Line
     text: str
-    raises: bool = False
     site: Any = None
     size: Node | None = None
 

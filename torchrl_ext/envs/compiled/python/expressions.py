@@ -213,9 +213,8 @@ def _comprehension(node: Any, outer: Frame) -> Any:
     targets = (each for clause in node.generators for each in ast.walk(clause.target))
     names = frozenset(each.id for each in targets if isinstance(each, ast.Name))
     frame, first = Frame(outer.function, names, outer), evaluate(node.generators[0].iter, outer)
-    if (unread := first if isinstance(first, Opaque) else call(UNREAD, first)) and _only_reads(
-        node
-    ):
+    unread = first if isinstance(first, Opaque) else call(UNREAD, first)
+    if unread and _only_reads(node):
         return unread
     item = ast.Tuple([node.key, node.value]) if isinstance(node, ast.DictComp) else node.elt
 

@@ -163,7 +163,7 @@ def throw_if(condition: Node, error: type[BaseException], text: str = "") -> Non
     for classes, target in reversed(now().handlers):
         if issubclass(error, classes):
             return jump(target, None, condition)
-    _fault(condition, f"{error.__name__}: {text}".removesuffix(": "), raises=True)
+    _fault(condition, f"{error.__name__}: {text}".removesuffix(": "))
 
 
 def throw(error: type[BaseException], text: str = "") -> NoReturn:

@@ -148,7 +148,7 @@ def _raise(node: ast.Raise, frame: Frame) -> NoReturn:
         flow.escape("The rule for a call here does not cover such arguments")
     if isinstance(kind, type) and issubclass(kind, BaseException):
         flow.throw(kind)
-    flow.escape("An exception is raised again", raises=True)
+    flow.escape("An exception is raised again")
 
 
 def _try(node: ast.Try, frame: Frame) -> None:

@@ -155,8 +155,7 @@ def _with_parts(shape: tuple[int, ...], key: Any, then: Callable[[list[Any]], An
 
     def expand(*parts: Any) -> Any:
         if any(is_number(x) and number_type(x) is not int for x in parts):
-            is_flag = any(is_number(x) and casts.dtype_of(x) == BOOL for x in parts)
-            flow.escape("An array is indexed by a float or a bool", raises=not is_flag)
+            flow.escape("An array is indexed by a float or a bool")
         spare = len(shape) - sum(map(_axes, parts))
         if spare < 0 or sum(part is ... for part in parts) > 1:
             flow.throw(IndexError, "too many indices")

@@ -115,7 +115,7 @@ def _converting(function: Any, convert: Callable[..., Any], special: str = "") -
         if special and (isinstance(values[0], Instance) or find(METHODS, values[0], special)):
             return call(call(getattr, values[0], special))
         if options or not all(is_number(x) or isinstance(x, Array) for x in values):
-            flow.escape(f"{function.__name__} gets something that is no number", raises=True)
+            flow.escape(f"{function.__name__} gets something that is no number")
         for value in values:
             if isinstance(value, Array):  # NumPy's version decides which arrays count as numbers.
                 casts.probe(float, value)
@@ -188,7 +188,7 @@ def _round(value: Any, ndigits: Any = None) -> Any:
         try:
             return on_constants(round, value, ndigits)
         except Varies:
-            flow.escape("round gets something that is no number", raises=True)
+            flow.escape("round gets something that is no number")
     casts.probe(round, value, ndigits)
     if ndigits is None:
         return _to_int("rint", value.node)

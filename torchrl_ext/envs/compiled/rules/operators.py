@@ -108,7 +108,8 @@ def _without_method(function: Any, *values: Any) -> Any:
     if is_ours and varies and not has_container:  # Such as a number with None or text.
         result = casts.probe(function, *values)
         if isinstance(result, str):
-            return Opaque(reason("This text differs from env to env. Use a number instead."), True)
+            why = reason("This text differs from env to env. Use a number instead.")
+            return Opaque(why, is_text=True)
         if function in (operator.eq, operator.ne):
             return Array.constant(result) if isinstance(result, np.ndarray) else result
     if function is operator.eq and is_ours:
