@@ -10,7 +10,7 @@ from support.launch import finish, torchrun
 from support.runs import saved_buffers
 
 from torchrl_ext import resolve_device, train
-from torchrl_ext.algorithms.off_policy.replay import Replay
+from torchrl_ext.algorithms.replay.storage import Replay
 from torchrl_ext.config.off_policy import SACConfig
 from torchrl_ext.deployment.trained_run import TrainedRun
 from torchrl_ext.distributed import Ranks

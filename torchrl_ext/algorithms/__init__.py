@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from torchrl_ext.algorithms.base import AlgorithmBase
 from torchrl_ext.algorithms.custom import Algorithm
 from torchrl_ext.algorithms.off_policy.dqn import DQN
@@ -19,6 +21,6 @@ ALGORITHMS: dict[str, type[AlgorithmBase]] = {
 }
 
 
-def algorithm_class(name: str) -> type[AlgorithmBase]:
+def algorithm_class(algo: Any) -> type[AlgorithmBase]:
     """For one of the user's, their base class: their code is imported only by `for_run`."""
-    return ALGORITHMS.get(name, Algorithm)
+    return ALGORITHMS.get(algo.name, Algorithm)

@@ -10,6 +10,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
+from torchrl_ext.algorithms.addition import AddedLoss
 from torchrl_ext.algorithms.memory import Need, count_weights, weight_needs
 from torchrl_ext.config.model import ModelConfig
 from torchrl_ext.distributed.ranks import Ranks
@@ -19,7 +20,7 @@ from torchrl_ext.modules.agent import ActorCritic, Agent
 from torchrl_ext.modules.inputs import Inputs
 
 if TYPE_CHECKING:
-    from torchrl_ext.algorithms.off_policy.replay import Replay
+    from torchrl_ext.algorithms.replay.buffer import Buffer
 
 
 class RunContext(NamedTuple):
@@ -28,6 +29,8 @@ class RunContext(NamedTuple):
     Attributes:
         total_updates: How many updates it has, which decides whether fusing them pays.
         sources: The agent of each of the algorithm's `source_keys`.
+        load_weights: Gives an agent those that the run starts from, if it has any. The trainer does
+            that after `begin_run` in any case.
     """
 
     env: EnvBase
@@ -35,6 +38,7 @@ class RunContext(NamedTuple):
     total_updates: int
     fuse: bool | str
     sources: Mapping[str, Agent]
+    load_weights: Callable[[Agent], None]
 
 
 class AlgorithmBase:
@@ -46,12 +50,14 @@ class AlgorithmBase:
     Attributes:
         source_keys: The `algo` keys that name other runs, whose policies act beside its own. A run
             that names no env takes that of the first.
+        added_loss: That of a user's class which extends it.
     """
 
     source_keys: tuple[str, ...] = ()
     config: Any
     agent: Any
     ranks: Ranks
+    added_loss: AddedLoss | None = None
 
     @classmethod
     def prepare_env(cls, env: EnvBase, model: ModelConfig) -> EnvBase:
@@ -95,6 +101,7 @@ class AlgorithmBase:
         autocast: Callable[[], AbstractContextManager[Any]] = nullcontext,
         inputs: Inputs | None = None,
         sources: Mapping[str, Agent] | None = None,
+        load_weights: Callable[[Agent], None] = lambda _: None,
     ) -> Self:
         """The algorithm, with the same first weights on every rank."""
         agent = cls.make_agent(env, config, model, inputs).to(ranks.device.torch)
@@ -103,7 +110,9 @@ class AlgorithmBase:
             ranks.broadcast_(tensor.data)
         algorithm = cls.instance_for(config)
         algorithm.config, algorithm.agent, algorithm.ranks = config, agent, ranks
-        algorithm.begin_run(RunContext(env, model, total_updates, fuse, sources or {}))
+        algorithm.begin_run(
+            RunContext(env, model, total_updates, fuse, sources or {}, load_weights)
+        )
         return algorithm
 
     @classmethod
@@ -152,6 +161,6 @@ class AlgorithmBase:
         for name, tensor in self.rank_state_dict().items():
             tensor.copy_(state[name])
 
-    def replay_buffers(self) -> dict[str, Replay]:
+    def replay_buffers(self) -> dict[str, Buffer]:
         """This rank's, by name. Checkpoints hold their frames."""
         return {}

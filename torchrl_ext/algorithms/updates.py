@@ -9,6 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from torchrl_ext.algorithms.addition import AddedLoss
 from torchrl_ext.devices import CPU
 from torchrl_ext.distributed.collectives import adopt_rank_zero
 from torchrl_ext.distributed.ranks import Ranks
@@ -30,6 +31,7 @@ class Updates:
         ranks: The ranks to average over.
         fuse: Whether to trace and compile it, or "auto". "exact" traces it, and compiles nothing.
         total: How many updates the whole run has.
+        added_loss: One of the user's, which the update calls.
     """
 
     def __init__(
@@ -39,10 +41,13 @@ class Updates:
         ranks: Ranks,
         fuse: bool | str,
         total: int,
+        added_loss: AddedLoss | None = None,
     ) -> None:
-        self._ranks, self._warm = ranks, False
+        self._ranks, self._warm, self._added_loss = ranks, False, added_loss
         self._told: set[str] = set()
         self._update, self._state, self._total = update, {**state, "ranks": ranks}, total
+        if added_loss is not None:
+            self._state["added_loss"] = added_loss
         self._options = options = Options.decode(fuse)
         self._calls: Calls | None = None
         self._reason = TOO_SHORT if options.traces else "fuse=False"
@@ -92,8 +97,11 @@ class Updates:
         start = [tensor.clone() for tensor in tensors]
         devices = (CPU, self._ranks.device)
         generators = {g: g.get_state() for g in (each.default_generator() for each in devices)}
+        undo_added = self._added_loss and self._added_loss.remember()
 
         def undo() -> None:
+            if undo_added:
+                undo_added()
             for tensor, value in zip(tensors, start, strict=True):
                 tensor.copy_(value)
             for generator, state in generators.items():

@@ -105,7 +105,7 @@ class SweepDir:
                 # Its trials have to stay alike, so one does not simply go on with what it saved.
                 config = trial.config
                 saved.inherit(config, before, IMPLIED_BY_FORMAT_1)
-                if config.init_from or algorithm_class(config.algo.name).source_keys:
+                if config.init_from or algorithm_class(config.algo).source_keys:
                     config = copy.deepcopy(config)  # It has taken keys from that other run.
                     saved.inherit(config, before, saved.keys_of_weights(config, before))
                     saved.take_env(config, before)

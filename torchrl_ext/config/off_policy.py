@@ -6,18 +6,16 @@ from dataclasses import dataclass
 from typing import Literal
 
 from torchrl_ext.config.model import ModelConfig
+from torchrl_ext.config.replay import ReplayConfig
 from torchrl_ext.config.schema import key
 from torchrl_ext.errors import UsageError
 
 
 @dataclass(kw_only=True)
-class OffPolicyConfig:
+class OffPolicyConfig(ReplayConfig):
     name: str = key("", "The algorithm")
     lr: float = key(3e-4, "Adam's learning rate at the start", above=0)
     lr_schedule: Literal["constant", "linear"] = key("constant", "constant, or linear down to 0")
-    gamma: float = key(0.99, "The discount", low=0, high=1)
-    n_step: int = key(1, "Rewards that a target sums before it bootstraps", low=1, high=100)
-    batch_size: int = key(256, "Frames in each rank's minibatch", low=1)
     updates_per_frame: float = key(
         1.0, "Updates for each frame that a rank collects", above=0, high=1000
     )
@@ -27,8 +25,6 @@ class OffPolicyConfig:
         "with init_from",
         low=0,
     )
-    buffer_frames: int = key(1_000_000, "The size of each rank's replay buffer", low=1)
-    buffer_on_host: bool = key(False, "Keep the buffer in host memory, not on the device")
     tau: float = key(0.005, "How far the target networks move at a time", above=0, high=1)
     max_grad_norm: float | None = key(None, "Clips the gradient's norm; null does not", above=0)
 
@@ -48,11 +44,7 @@ class OffPolicyConfig:
                 f"model.state_dependent_std and model.action_scale need ppo, not {self.name}. "
                 "For the size of actions, there is model.action_range."
             )
-        if self.buffer_frames < num_envs * rollout_steps:
-            raise UsageError(
-                f"algo.buffer_frames={self.buffer_frames} cannot hold the "
-                f"{num_envs * rollout_steps} frames of one batch. Raise it."
-            )
+        self.check_replay(num_envs * rollout_steps)
 
 
 @dataclass(kw_only=True)

@@ -71,7 +71,7 @@ class SavedPolicy:
             problem: Begins the error, if it does not fit.
         """
         algorithm, inputs = (
-            algorithm_class(config.algo.name),
+            algorithm_class(config.algo),
             self.inputs_for(self.env, config.model),
         )
         with keeping_generators():  # What the user's networks draw as constants is as in training.

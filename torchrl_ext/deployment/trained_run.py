@@ -76,7 +76,7 @@ class TrainedRun:
         config, trained = self.config, self._trained.env
         saved.refuse_untrusted(config, "env.")
         env = build_env(config.env, num_envs, device, seed, rendering=rendering)
-        env = algorithm_class(config.algo.name).prepare_env(env, config.model)
+        env = algorithm_class(config.algo).prepare_env(env, config.model)
         left = self.state["env"]
         restore_env(
             env,
@@ -116,7 +116,7 @@ class TrainedRun:
     def epsilon(self) -> float:
         """The probability of a random action, when it was saved."""
         algo = self.config.algo
-        return algorithm_class(algo.name).saved_epsilon(algo, self.state["algorithm"])
+        return algorithm_class(algo).saved_epsilon(algo, self.state["algorithm"])
 
     def _warn_of_edits(self) -> None:
         with suppress(UsageError):  # No config.yaml is needed.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import time
 import warnings
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -25,6 +26,7 @@ from torchrl_ext.envs.registry import WorkerFactory
 from torchrl_ext.envs.state import load_own_state
 from torchrl_ext.envs.workers import spawn
 from torchrl_ext.errors import RunError, UsageError
+from torchrl_ext.modules.agent import Agent
 from torchrl_ext.modules.inputs import with_action_masks
 from torchrl_ext.runs.env_description import describe
 from torchrl_ext.seeds import ENVS, WEIGHTS, derive_seed, keeping_generators, seed_everything
@@ -97,7 +99,7 @@ class Learner:
     def make_env(self, num_envs: int, seed: int, **options: Any) -> EnvBase:
         config = self.config
         env = build_env(config.env, num_envs, self.ranks.device, seed, **options)
-        return algorithm_class(config.algo.name).prepare_env(env, config.model)
+        return algorithm_class(config.algo).prepare_env(env, config.model)
 
     def _build_algorithm(
         self, checkpoint: dict[str, Any] | None, initial: dict[str, Any] | None, sources: Any
@@ -113,8 +115,14 @@ class Learner:
         inputs = policy.inputs_for(env, config.model) if policy else None
         if inputs and not checkpoint:
             inputs = with_action_masks(inputs, env, config.model)
+        load_weights: Callable[[Agent], None] = lambda _: None  # noqa: E731
+        if policy and checkpoint:
+            load_weights = partial(policy.resume, env=env)
+        elif policy and initial:
+            problem = f"The weights of {config.init_from} do not fit"
+            load_weights = partial(policy.start, env=env, given=initial["given"], problem=problem)
         torch.manual_seed(derive_seed(config.seed, WEIGHTS))
-        self.algorithm = algorithm = algorithm_class(config.algo.name).for_run(
+        self.algorithm = algorithm = algorithm_class(config.algo).for_run(
             env,
             config.algo,
             config.model,
@@ -124,24 +132,25 @@ class Learner:
             autocast=ranks.device.autocast(config.precision),
             inputs=inputs,
             sources={key: source.agent for key, source in self.sources.items()},
+            load_weights=load_weights,
         )
         if ranks.rank == 0:
             for warning in algorithm.start_warnings(self.last_frame, self.batch_frames):
                 warnings.warn(f"torchrl_ext: {warning}", stacklevel=2)
         self.callbacks = Callbacks(config.callbacks, env, ranks)
-        if policy and checkpoint:
-            policy.resume(algorithm.agent, env)
+        load_weights(algorithm.agent)
+        if checkpoint:
             saving.restore(self, checkpoint, is_frozen(sources))
             return
         taken = {labels[key]: saved for key, saved in sources.items()}
-        if policy and initial:
-            given, problem = initial["given"], f"The weights of {config.init_from} do not fit"
-            policy.start(algorithm.agent, env, given, problem)
-            load = partial(algorithm.load_initial_state, given=frozenset(given))
+        if initial:
+            load = partial(algorithm.load_initial_state, given=frozenset(initial["given"]))
             load_own_state(load, initial["algorithm"])
             taken = {f"policy of {config.init_from}": initial} | taken
         if taken:
             self.callbacks.env_settings = take_over_env(env, taken, is_frozen(sources))
+        for replay in algorithm.replay_buffers().values():
+            replay.add_demonstrations()
 
     def _begin_episodes(self, seed: int, checkpoint: dict[str, Any] | None) -> None:
         config, ranks, env = self.config, self.ranks, self.env

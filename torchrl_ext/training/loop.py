@@ -131,7 +131,7 @@ def _iterate(learner: Learner, monitor: Monitor, request: StopRequest) -> Iterat
 def _is_worth_a_spare(learner: Learner, monitor: Monitor) -> bool:
     """An evaluation can kill the process. Large buffers are saved only until one has worked."""
     buffers = learner.algorithm.replay_buffers().values()
-    size = sum(each.count * x[0].nbytes for each in buffers for x in each.minibatches.data.values())
+    size = sum(each.nbytes for each in buffers)
     return (
         float(learner.ranks.sum(torch.tensor(float(size)))) <= MOST_SPARE_BYTES
         or not monitor.has_worked

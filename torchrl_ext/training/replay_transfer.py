@@ -6,14 +6,14 @@ from collections.abc import Iterator
 
 import torch
 
-from torchrl_ext.algorithms.off_policy.replay import Replay
+from torchrl_ext.algorithms.replay.buffer import Buffer
 from torchrl_ext.distributed.collectives import broadcast_bytes, gather_bytes
 from torchrl_ext.distributed.ranks import Ranks
 from torchrl_ext.runs.checkpoints import decode, encode
 from torchrl_ext.training import events
 
 
-def save(buffers: dict[str, Replay], ranks: Ranks) -> Iterator[events.Event]:
+def save(buffers: dict[str, Buffer], ranks: Ranks) -> Iterator[events.Event]:
     """The ranks take turns, so that the chunks of all lie in the order of their age."""
     for name, replay in buffers.items():
         chunks = replay.chunks()
@@ -26,7 +26,7 @@ def save(buffers: dict[str, Replay], ranks: Ranks) -> Iterator[events.Event]:
 
 
 def load(
-    buffers: dict[str, Replay], ranks: Ranks, chunks: Iterator[bytes]
+    buffers: dict[str, Buffer], ranks: Ranks, chunks: Iterator[bytes]
 ) -> Iterator[events.Event]:
     while content := broadcast_bytes(ranks, next(chunks, b"") if ranks.rank == 0 else b""):
         chunk = decode(content)

@@ -64,7 +64,7 @@ class RunDir:
         That is the "settings" to take over, the "best" policy so far, and the arguments of
         `Learner` that hold saved states.
         """
-        config, keys = self._config, algorithm_class(self._config.algo.name).source_keys
+        config, keys = self._config, algorithm_class(self._config.algo).source_keys
         self._resumed = self.checkpoints.newest()
         state, initial = None if self._resumed is None else self._resumed.state, None
         if state is None:
@@ -168,7 +168,7 @@ class RunDir:
 def fresh_path(config: Config) -> Path:
     """A folder in runs/ for this launch alone. Ranks that torchrun restarts find it again."""
     names = [split_constants(each.name)[0] for each in (config.algo, config.env)]
-    takes_env = config.init_from or algorithm_class(config.algo.name).source_keys
+    takes_env = config.init_from or algorithm_class(config.algo).source_keys
     if takes_env and "env.name" not in config.given:
         del names[1]  # It is not known yet.
     parts = (name.rpartition(":")[2] for name in names)

@@ -27,7 +27,7 @@ def initial_weights(config: Config) -> dict[str, Any]:
     """What a run needs of `init_from`. The config takes over its env and its model keys."""
     source = TrainedRun(Path(str(config.init_from)), trust=config.trust)
     theirs, ours = source.config.algo, config.algo
-    if len({algorithm_class(algo.name).weights_kind(algo) for algo in (theirs, ours)}) > 1:
+    if len({algorithm_class(algo).weights_kind(algo) for algo in (theirs, ours)}) > 1:
         raise UsageError(
             f"init_from={config.init_from} holds weights of {theirs.name}, which {ours.name} "
             f"cannot start from. Train {theirs.name}, or leave init_from out."

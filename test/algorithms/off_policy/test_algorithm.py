@@ -13,7 +13,7 @@ from torchrl.objectives import SoftUpdate
 from torchrl_ext import make_env, resolve_device, train
 from torchrl_ext.algorithms import ALGORITHMS
 from torchrl_ext.algorithms.adam import EPSILON
-from torchrl_ext.algorithms.off_policy.replay import Replay
+from torchrl_ext.algorithms.replay.storage import Replay
 from torchrl_ext.collectors.resumable import ResumableCollector
 from torchrl_ext.config.loading import load_config
 from torchrl_ext.config.model import ModelConfig

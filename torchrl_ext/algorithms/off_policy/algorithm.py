@@ -21,16 +21,11 @@ from torchrl_ext.algorithms.memory import (
     weight_needs,
 )
 from torchrl_ext.algorithms.off_policy.distributional import Support
-from torchrl_ext.algorithms.off_policy.frames import (
-    OUTCOMES,
-    frames_of,
-    refuse_huge_values,
-    zero_frame,
-)
-from torchrl_ext.algorithms.off_policy.n_step import STEPS, NStep
 from torchrl_ext.algorithms.off_policy.output_layers import output_layers, output_path
-from torchrl_ext.algorithms.off_policy.replay import Replay
 from torchrl_ext.algorithms.off_policy.value_range import FittedRange, GivenRange, ValueRange
+from torchrl_ext.algorithms.replay.buffer import WEIGHT, Buffer
+from torchrl_ext.algorithms.replay.frames import OUTCOMES
+from torchrl_ext.algorithms.replay.n_step import STEPS
 from torchrl_ext.algorithms.updates import Updates
 from torchrl_ext.config.model import ModelConfig
 from torchrl_ext.errors import UsageError
@@ -40,6 +35,8 @@ from torchrl_ext.modules.agent import Agent, Explorer
 from torchrl_ext.modules.heads import Head
 from torchrl_ext.modules.inputs import Inputs
 from torchrl_ext.modules.networks import Network
+
+RAW = "raw"  # Where a minibatch has the frames as the buffer gave them.
 
 
 class OffPolicy(AlgorithmBase):
@@ -84,17 +81,12 @@ class OffPolicy(AlgorithmBase):
         networks = nn.ModuleList([agent, *cls.make_critics(agent, config, model)])
         yield from weight_needs(networks)
         yield minibatch_need(networks, config.batch_size, "lower algo.batch_size")
-        frame, on_host = sum(x.nbytes for x in zero_frame(agent).values()), config.buffer_on_host
-        remedy = "lower algo.buffer_frames"
-        if not on_host:
-            remedy += ", or on an accelerator set algo.buffer_on_host=true"
-        what = f"{config.buffer_frames:,} frames of replay buffer take"
-        yield Need(what, config.buffer_frames * frame, remedy, on_host)
+        yield from Buffer.memory_needs(agent, config, num_envs)
         drawn = 8 * config.updates_per_batch(num_envs * steps) * config.batch_size
         remedy = f"lower algo.updates_per_frame or algo.batch_size, or {SMALLER_BATCH}"
-        yield Need("The indices of an iteration's minibatches take", drawn, remedy, on_host)
-        windows = num_envs * (config.n_step - 1) * frame
-        yield Need("The steps that wait for their returns take", windows, "lower algo.n_step")
+        yield Need(
+            "The indices of an iteration's minibatches take", drawn, remedy, config.buffer_on_host
+        )
 
     def begin_run(self, run: RunContext) -> None:
         agent, config, ranks, device = self.agent, self.config, self.ranks, self.ranks.device.torch
@@ -122,21 +114,19 @@ class OffPolicy(AlgorithmBase):
         self._total_frames, self._owed = 0, 0.0
         self._head_start: int | None = None
         self._explore()
-        frame, self._n_step = zero_frame(agent), None
-        if config.n_step > 1:
-            self._n_step = NStep(frame, run.env.batch_size[0], config, device)
-            frame[STEPS] = torch.zeros(1)
-        self.replay = Replay(frame, config, ranks, self.group)
-        self.minibatches = self.replay.minibatches
+        self.replay = Buffer(agent, run.env, config, ranks, self.group)
+        self.reader = self.replay.reader
         state = {
             "agent": agent,
             "loss": loss,
             "optimizers": self.optimizers,
             "targets": self._targets,
-            "data": self.minibatches,
+            "data": self.reader,
             "support": self.support,
         }
-        self._updates = Updates(self.learn, state, ranks, run.fuse, run.total_updates)
+        self._updates = Updates(
+            self.learn, state, ranks, run.fuse, run.total_updates, self.added_loss
+        )
 
     def start_warnings(self, total_frames: int, batch_frames: int) -> Iterator[str]:
         config = self.config
@@ -196,7 +186,7 @@ class OffPolicy(AlgorithmBase):
 
     def draw(self) -> TensorDictBase:
         """The next minibatch, with observations scaled by the statistics of now."""
-        data, observations = self.minibatches.next(), self.agent.observations
+        data, observations = self.reader.next(), self.agent.observations
 
         def seen(prefix: str) -> dict[Any, Tensor]:
             raw = {name: data[prefix + name] for name in observations.names}
@@ -207,15 +197,27 @@ class OffPolicy(AlgorithmBase):
 
         frames: dict[Any, Any] = seen("now.")
         after = seen("next.") | {name: data[name] for name in OUTCOMES}
-        if STEPS in data:
-            frames[STEPS] = data[STEPS]
+        frames |= {name: data[name] for name in (STEPS, WEIGHT) if name in data}
+        if self.added_loss is not None:
+            frames[RAW] = data
         frames |= {"action": data["sample"], "next": after}
         return TensorDict(frames, [self.config.batch_size])
 
-    def descend(self, part: str, loss: Tensor, measured: Sequence[Tensor]) -> Tensor:
-        """Step an optimiser on the mean gradient of the ranks. Returns their mean metrics."""
+    def descend(
+        self,
+        part: str,
+        loss: Tensor,
+        measured: Sequence[Tensor],
+        data: TensorDictBase | None = None,
+    ) -> Tensor:
+        """Step an optimiser on the mean gradient of the ranks. Returns their mean metrics.
+
+        The step that trains the actor passes its minibatch, for any loss that the user adds.
+        """
         optimizer = self.optimizers[part]
         gradients = optimizer.gradients(loss)
+        if self.added_loss is not None and data is not None:
+            gradients = self.added_loss.added_to(gradients, optimizer.parameters, dict(data[RAW]))
         with torch.no_grad():
             flat = self._updates.average(torch.cat([*gradients, torch.stack(list(measured))]))
             gradient, metrics = flat.split([len(optimizer.weights), len(measured)])
@@ -229,10 +231,8 @@ class OffPolicy(AlgorithmBase):
     @torch.no_grad()
     def learn_from(self, batch: TensorDictBase, progress: float) -> dict[str, Any]:
         config, observations = self.config, self.agent.observations
-        frames = frames_of(batch, self.agent, self.minibatches.data)
-        refuse_huge_values(frames, self.agent)
+        self.replay.add(batch)
         observations.update(observations.read(batch), self.ranks)
-        self.replay.add(frames if self._n_step is None else self._n_step(frames))
         self._total_frames += batch.numel() * self.ranks.world_size
         self._explore()
         if config.lr_schedule == "linear":
@@ -282,9 +282,9 @@ class OffPolicy(AlgorithmBase):
         self._explore()
 
     def rank_state_dict(self) -> dict[str, Tensor]:
-        return {} if self._n_step is None else self._n_step.state_dict()
+        return self.replay.rank_state_dict()
 
-    def replay_buffers(self) -> dict[str, Replay]:
+    def replay_buffers(self) -> dict[str, Buffer]:
         return {"main": self.replay}
 
     def _load_weights(self, state: dict[str, Any]) -> None:
@@ -306,8 +306,8 @@ class OffPolicy(AlgorithmBase):
             self.value_range.prepare(self.replay.frames())
         undone = written if self.support is None else [*written, self.support.extremes]
         for loaded in self.replay.loads(count):
-            self._updates.warm_up(undone, self.minibatches.rewind)
-            self.minibatches.rewind()
+            self._updates.warm_up(undone, self.reader.rewind)
+            self.reader.rewind()
             rows.append(self._updates.run(loaded))
         if self.value_range is not None:
             self.value_range.review(count * self.group)

@@ -9,7 +9,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from torchrl_ext.algorithms.off_policy.n_step import STEPS
+from torchrl_ext.algorithms.replay.n_step import STEPS
 from torchrl_ext.config.off_policy import TwinCriticConfig
 
 

@@ -89,8 +89,9 @@ class DQN(OffPolicy):
 
     def learn(self) -> Tensor:
         with torch.enable_grad():
-            loss = self.loss(self.draw())["loss"]
-            metrics = self.descend("all", loss, [loss])
+            data = self.draw()
+            loss = self.loss(data)["loss"]
+            metrics = self.descend("all", loss, [loss], data)
         due = self.optimizers["all"].steps % self.config.target_every == 0
         self.move_targets(self.config.tau * due)
         return metrics

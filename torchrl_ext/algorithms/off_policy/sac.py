@@ -60,7 +60,7 @@ class SAC(OffPolicy):
                 terms["loss_qvalue"] = self.support.loss(self.loss, data, *self._following(data))[0]
             total = terms["loss_qvalue"] + terms["loss_actor"] + terms["loss_alpha"]
             measured = [terms[name] for name in ("loss_qvalue", "loss_actor", "entropy", "alpha")]
-            metrics = self.descend("all", total, measured)
+            metrics = self.descend("all", total, measured, data)
         self.move_targets(self.config.tau)
         return metrics
 

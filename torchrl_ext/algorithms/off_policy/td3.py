@@ -55,7 +55,7 @@ class TD3(OffPolicy):
                 loss, values = self._value_loss(data)
                 critic = self.descend("critic", loss, [loss, values.mean()])
             loss, _ = self.loss.actor_loss(data)
-            actor = self.descend("actor", loss, [loss])
+            actor = self.descend("actor", loss, [loss], data)
         self.move_targets(self.config.tau)
         return torch.cat([critic, actor])
 

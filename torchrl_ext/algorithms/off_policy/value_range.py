@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from torchrl_ext.algorithms.off_policy.distributional import Support, extremes
-from torchrl_ext.algorithms.off_policy.n_step import STEPS
 from torchrl_ext.algorithms.off_policy.output_layers import move_atoms_
+from torchrl_ext.algorithms.replay.n_step import STEPS
 from torchrl_ext.config.off_policy import TwinCriticConfig
 from torchrl_ext.distributed.ranks import Ranks
 from torchrl_ext.errors import UsageError

@@ -93,7 +93,9 @@ class PPO(AlgorithmBase):
         self._preparation = preparation(self.policy, config, ranks, run)
         self._minibatches = self._preparation.minibatches
         state = {"agent": agent, "optimizer": self.optimizer, "data": self._minibatches}
-        self._updates = Updates(self._learn, state, ranks, run.fuse, run.total_updates)
+        self._updates = Updates(
+            self._learn, state, ranks, run.fuse, run.total_updates, self.added_loss
+        )
         self._has_batch_norm = bool(batch_norm.running_norms(agent))
 
     def collector_policy(self, env: EnvBase) -> Policy:
@@ -238,8 +240,11 @@ class PPO(AlgorithmBase):
         """One minibatch. The metrics travel with the gradient, so all ranks decide alike."""
         optimizer = self.optimizer
         with torch.enable_grad():
-            loss, measured = self._loss(self._minibatches.next())
+            data = self._minibatches.next()
+            loss, measured = self._loss(data)
             gradients = optimizer.gradients(loss)
+            if self.added_loss is not None:
+                gradients = self.added_loss.added_to(gradients, optimizer.parameters, data)
         flat = self._updates.average(torch.cat([*gradients, torch.stack(measured)]))
         gradient, metrics = flat.split([len(optimizer.weights), len(measured)])
         if self.config.lr_schedule == "adaptive":

@@ -42,7 +42,7 @@ def choose_device(
 def _forward_flops(envs: EnvConfig, algo: Any, model: ModelConfig, steps: int) -> float:
     """The actor's, on a minibatch or on a step of all envs, whichever is larger."""
     with closing(build_env(envs, fewest_envs(envs), CPU, 0)) as env:
-        kind = algorithm_class(algo.name)
+        kind = algorithm_class(algo)
         agent = kind.make_agent(kind.prepare_env(env, model), algo, model)
     raw = {name: agent.observations.raw[name].unsqueeze(0) for name in agent.actor.names}
     with torch.no_grad(), FlopCounterMode(display=False) as counter:

@@ -82,7 +82,7 @@ def _learning_needs(
     """The algorithm counts on its real networks, built on the meta device, which has no memory."""
     if model.factory is not None:  # The user's code may load weights, or keep what it has made.
         model = replace(model, factory=name_function(_Weightless))
-    kind = algorithm_class(algo.name)
+    kind = algorithm_class(algo)
     _ = env.specs  # An env without a device would make them on the meta device, and keep them.
     with torch.device("meta"), warnings.catch_warnings(action="ignore"):
         agent = kind.make_agent(env, algo, model)

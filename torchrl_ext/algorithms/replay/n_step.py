@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchrl_ext.algorithms.minibatches import Data
-from torchrl_ext.config.off_policy import OffPolicyConfig
+from torchrl_ext.config.replay import ReplayConfig
 
 STEPS = "steps_to_next_obs"  # TorchRL's losses raise the discount to this power.
 
@@ -25,7 +25,7 @@ class NStep:
     """
 
     def __init__(
-        self, frame: Data, num_envs: int, config: OffPolicyConfig, device: torch.device
+        self, frame: Data, num_envs: int, config: ReplayConfig, device: torch.device
     ) -> None:
         self._num_envs, self._steps, self._gamma = num_envs, config.n_step, config.gamma
         self._waiting = {

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchrl_ext.algorithms.minibatches import Data, Minibatches
-from torchrl_ext.config.off_policy import OffPolicyConfig
+from torchrl_ext.config.replay import ReplayConfig
 from torchrl_ext.devices import CPU
 from torchrl_ext.devices.transfer import Transfer
 from torchrl_ext.distributed.ranks import Ranks
@@ -35,7 +35,7 @@ class Replay:
         count: How many frames it holds.
     """
 
-    def __init__(self, frame: Data, config: OffPolicyConfig, ranks: Ranks, group: int) -> None:
+    def __init__(self, frame: Data, config: ReplayConfig, ranks: Ranks, group: int) -> None:
         self._ranks, self._capacity = ranks, config.buffer_frames
         self._home = home = CPU if config.buffer_on_host else ranks.device
         self.draws_on = home
