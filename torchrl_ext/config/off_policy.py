@@ -101,3 +101,8 @@ class DQNConfig(OffPolicyConfig):
                 "dqn has discrete actions and one network. Leave out model.action_range and "
                 "model.critic_hidden."
             )
+
+
+@dataclass(kw_only=True)
+class CrossQConfig(SACConfig):
+    name: str = key("crossq", "The algorithm")

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from torchrl_ext.config.cloning import CloningConfig
 from torchrl_ext.config.distill import DistillConfig
 from torchrl_ext.config.model import ModelConfig
-from torchrl_ext.config.off_policy import DQNConfig, SACConfig, TD3Config
+from torchrl_ext.config.off_policy import CrossQConfig, DQNConfig, SACConfig, TD3Config
 from torchrl_ext.config.ppo import PPOConfig
 from torchrl_ext.config.schema import derived, key
 from torchrl_ext.errors import UsageError
@@ -19,9 +20,11 @@ VERSION = 3  # Of the files in a run directory.
 ALGORITHM_CONFIGS: dict[str, Any] = {
     "ppo": PPOConfig,
     "sac": SACConfig,
+    "crossq": CrossQConfig,
     "td3": TD3Config,
     "dqn": DQNConfig,
     "distill": DistillConfig,
+    "bc": CloningConfig,
 }
 
 
