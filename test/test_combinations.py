@@ -25,7 +25,8 @@ from support.runs import rows, settings_for
 from torch.utils._pytree import tree_map
 
 from torchrl_ext import load_policy, train
-from torchrl_ext.algorithms import ALGORITHMS, Algorithm
+from torchrl_ext.algorithms import ALGORITHMS
+from torchrl_ext.algorithms.custom.trainer import Custom
 from torchrl_ext.cli import main
 
 NORMALIZE, REWARD = (f"gymnasium.wrappers:Normalize{each}" for each in ("Observation", "Reward"))
@@ -60,9 +61,7 @@ class Curriculum:
 def nothing_learnt():
     with ExitStack() as stack:
         for name in ACTS:
-            learnt = mock.patch.object(
-                ALGORITHMS.get(name, Algorithm), "learn_from", return_value={}
-            )
+            learnt = mock.patch.object(ALGORITHMS.get(name, Custom), "learn_from", return_value={})
             stack.enter_context(learnt)
         stack.enter_context(mock.patch.object(RunningMeanStd, "update"))
         stack.enter_context(mock.patch.object(world, "STILL", True))

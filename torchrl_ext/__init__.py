@@ -6,7 +6,8 @@ from torchrl_ext.errors import RunError, UsageError
 from torchrl_ext.lazy import exports
 
 if TYPE_CHECKING:
-    from torchrl_ext.algorithms.custom import Algorithm
+    from torchrl_ext.algorithms.custom.algorithm import Algorithm
+    from torchrl_ext.algorithms.custom.buffer import ReplayBuffer
     from torchrl_ext.api import load_policy, train, tune
     from torchrl_ext.collectors import SyncDataCollector, rollout
     from torchrl_ext.deployment.trained_policy import TrainedPolicy
@@ -14,14 +15,17 @@ if TYPE_CHECKING:
     from torchrl_ext.envs import compile_env, make_env, wrap_env
     from torchrl_ext.fusion import Plan
     from torchrl_ext.jit import FusedFunction, fuse
+    from torchrl_ext.modules.own_actor import Actor
     from torchrl_ext.training.callbacks import Iteration
 
 __all__ = [
+    "Actor",
     "Algorithm",
     "Device",
     "FusedFunction",
     "Iteration",
     "Plan",
+    "ReplayBuffer",
     "RunError",
     "SyncDataCollector",
     "TrainedPolicy",
@@ -40,7 +44,9 @@ __all__ = [
 __getattr__ = exports(
     __name__,
     {
-        "Algorithm": "algorithms.custom",
+        "Actor": "modules.own_actor",
+        "Algorithm": "algorithms.custom.algorithm",
+        "ReplayBuffer": "algorithms.custom.buffer",
         "Iteration": "training.callbacks",
         "TrainedPolicy": "deployment.trained_policy",
         "load_policy": "api",

@@ -6,7 +6,8 @@ from typing import Any
 
 from torchrl_ext.algorithms.base import AlgorithmBase
 from torchrl_ext.algorithms.cloning import Cloning
-from torchrl_ext.algorithms.custom import Algorithm
+from torchrl_ext.algorithms.custom.extended import extended
+from torchrl_ext.algorithms.custom.trainer import Custom, CustomWithActor
 from torchrl_ext.algorithms.off_policy.crossq import CrossQ
 from torchrl_ext.algorithms.off_policy.dqn import DQN
 from torchrl_ext.algorithms.off_policy.sac import SAC
@@ -26,5 +27,9 @@ ALGORITHMS: dict[str, type[AlgorithmBase]] = {
 
 
 def algorithm_class(algo: Any) -> type[AlgorithmBase]:
-    """For one of the user's, their base class: their code is imported only by `for_run`."""
-    return ALGORITHMS.get(algo.name, Algorithm)
+    """For an `algo` section. No code of the user's is imported for this."""
+    if algo.name in ALGORITHMS:
+        return ALGORITHMS[algo.name]
+    if hasattr(algo, "extends"):
+        return extended(ALGORITHMS[algo.extends])
+    return CustomWithActor if hasattr(algo, "own_actor") else Custom

@@ -39,6 +39,8 @@ class RunContext(NamedTuple):
     fuse: bool | str
     sources: Mapping[str, Agent]
     load_weights: Callable[[Agent], None]
+    rollout_steps: int
+    iterations: int
 
 
 class AlgorithmBase:
@@ -102,22 +104,20 @@ class AlgorithmBase:
         inputs: Inputs | None = None,
         sources: Mapping[str, Agent] | None = None,
         load_weights: Callable[[Agent], None] = lambda _: None,
+        rollout_steps: int = 1,
+        iterations: int = 1,
     ) -> Self:
         """The algorithm, with the same first weights on every rank."""
         agent = cls.make_agent(env, config, model, inputs).to(ranks.device.torch)
         agent.autocast = autocast
         for tensor in (*agent.parameters(), *agent.buffers()):
             ranks.broadcast_(tensor.data)
-        algorithm = cls.instance_for(config)
+        algorithm = cls()
         algorithm.config, algorithm.agent, algorithm.ranks = config, agent, ranks
-        algorithm.begin_run(
-            RunContext(env, model, total_updates, fuse, sources or {}, load_weights)
-        )
+        sizes = rollout_steps, iterations
+        run = RunContext(env, model, total_updates, fuse, sources or {}, load_weights, *sizes)
+        algorithm.begin_run(run)
         return algorithm
-
-    @classmethod
-    def instance_for(cls, config: Any) -> Self:
-        return cls()
 
     def begin_run(self, run: RunContext) -> None:
         """Make the optimisers, and all else that it needs beside the agent."""

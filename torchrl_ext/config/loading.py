@@ -81,7 +81,7 @@ def build_config(layers: list[dict[str, Any]], algo: Any = None) -> Config:
     """From dotted keys. The `algo` section is that of the last `algo.name`, unless it is given."""
     names = [layer["algo.name"] for layer in layers if "algo.name" in layer]
     config = Config(algo=algo or _algorithm(names[-1] if names else "ppo"))
-    name = config.algo.name
+    name = getattr(config.algo, "extends", config.algo.name)
     if name in ALGORITHM_CONFIGS and (PRESETS / f"{name}.yaml").exists():
         layers = [_read_preset(name), *layers]
     for layer in layers:

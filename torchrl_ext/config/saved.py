@@ -7,7 +7,7 @@ from functools import reduce
 from typing import Any
 
 from torchrl_ext.config import migrations, yaml_text
-from torchrl_ext.config.custom import section_with
+from torchrl_ext.config.custom import built_in_keys, section_with
 from torchrl_ext.config.loading import build_config, flat, keys_of
 from torchrl_ext.config.places import code_in, is_same
 from torchrl_ext.config.run import FREE_ON_RESUME, OF_THE_LAUNCH, Config
@@ -25,12 +25,13 @@ def read_saved(text: str | bytes, origin: str, overrides: Iterable[tuple[str, An
     if not isinstance(parsed, dict):
         raise UsageError(f"{origin} does not hold a run's settings.")
     layer, algo = migrations.upgrade_saved(flat(parsed.items(), origin), origin), None
-    name = str(layer.get("algo.name"))
+    name, last = str(layer.get("algo.name")), flat(overrides, "the overrides")
     if name.lower().startswith("py:"):
-        keys = [key for key in layer if key.startswith("algo.") and key != "algo.name"]
-        values = {key.removeprefix("algo."): untyped(key, layer.pop(key)) for key in keys}
-        algo = section_with(name, values, dict.fromkeys(values, Any))
-    last = flat(overrides, "the overrides")
+        values = {k.removeprefix("algo."): v for k, v in layer.items() if k.startswith("algo.")}
+        own = [key for key in values if key not in built_in_keys(name, values)]
+        values = {key: untyped(f"algo.{key}", layer.pop(f"algo.{key}")) for key in own}
+        moved = str(last.get("algo.name"))  # The user may say where its class is now.
+        algo = section_with(moved if moved.lower().startswith("py:") else name, values, {})
     config = build_config([layer, last], algo)
     config.given = config.chosen = frozenset(keys_of(last))
     config.model.check()
@@ -79,6 +80,8 @@ def _argument_names(keys: Iterable[str]) -> set[str]:
 
 def refuse_untrusted(config: Config, *sections: str) -> None:
     """Stop if keys of these sections name code, and only a run from elsewhere says so."""
+    if "model." in sections and hasattr(config.algo, "own_actor"):  # It is the model then.
+        sections = (*sections, "algo.name")
     for key, value in code_in(config).items():
         if key in config.untrusted and key.startswith(sections):
             raise untrusted_code(key, value)

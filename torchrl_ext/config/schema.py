@@ -67,20 +67,44 @@ def assign(config: Any, name: str, value: Any) -> None:
         elif not is_null(value):
             example = next(leaves(current, name + "."))[0]
             raise UsageError(f"{name} is a section, not a value. Set its keys, such as {example}.")
-    elif rest and get_type_hints(type(section))[head] == dict[str, Any]:
+    elif (
+        rest and isinstance(current, dict) and _holds_anything(get_type_hints(type(section))[head])
+    ):
         for part in rest[:-1]:
             current = current.setdefault(part, {})
             if not isinstance(current, dict):
                 raise UsageError(f"{name} cannot be set, because {part} is not a mapping.")
         current[rest[-1]] = untyped(name, value)
-    elif rest and any(get_origin(k) is dict for k in get_args(get_type_hints(type(section))[head])):
+    elif rest and any(_origin(k) is dict for k in _options(get_type_hints(type(section))[head])):
         merged = {**(current if isinstance(current, dict) else {}), ".".join(rest): value}
         assign(section, head, merged)
     elif rest:
         raise _unknown(config, name)
     else:
         kind = get_type_hints(type(section))[head]
-        setattr(section, head, _convert(name, value, kind, fields[head].metadata))
+        value = _convert(name, value, kind, fields[head].metadata)
+        if "fixed" in fields[head].metadata and value != current:
+            raise UsageError(f"{name} is {current}, as the algorithm's class says. Leave it out.")
+        setattr(section, head, value)
+
+
+def _options(kind: Any) -> tuple[Any, ...]:
+    return get_args(kind) if get_origin(kind) in (Union, types.UnionType) else (kind,)
+
+
+def _origin(kind: Any) -> Any:
+    """Such as `list` for `list[int]`, `list` and `Sequence[int]`."""
+    origin = get_origin(kind) or kind
+    return {Sequence: list, Mapping: dict}.get(origin, origin)
+
+
+def _item(kind: Any) -> Any:
+    """That of each item of a list, or of each value of a mapping."""
+    return next((each for each in reversed(get_args(kind)) if each is not ...), Any)
+
+
+def _holds_anything(kind: Any) -> bool:
+    return kind is Any or (_origin(kind) is dict and _item(kind) is Any)
 
 
 class Typed(str):
@@ -124,26 +148,40 @@ def _unknown(config: Any, name: str) -> UsageError:
 
 
 def _convert(name: str, value: Any, kind: Any, bounds: Mapping[str, Any]) -> Any:
-    options = get_args(kind) if get_origin(kind) in (Union, types.UnionType) else (kind,)
+    options = _options(kind)
+    if Any in options or object in options:
+        return untyped(name, value)
     if isinstance(value, Typed) and type(None) in options and value.lower() == "none":
         return None
     if is_null(value):
         if type(None) in options:
             return None
-        if get_origin(kind) is dict:
+        if _origin(kind) is dict:
             return {}
         raise UsageError(f"{name} has no value. It must be {_describe(options)}.")
     for option in options:
-        if get_origin(option) is list and _is_list(value):
-            return [_convert(name, item, get_args(option)[0], bounds) for item in value]
-        if get_origin(option) is dict and isinstance(value, Mapping):
-            if (inner := get_args(option)[1]) is Any:
-                return untyped(name, value)
+        if _origin(option) is list and _is_list(value):
+            return [_convert(name, item, _item(option), bounds) for item in value]
+        if _origin(option) is tuple and _is_list(value):
+            kinds = get_args(option)
+            if not kinds or ... in kinds:
+                kinds = (_item(option),) * len(value)
+            if len(kinds) == len(value):
+                return tuple(
+                    _convert(name, *pair, bounds) for pair in zip(value, kinds, strict=True)
+                )
+        if _origin(option) is dict and isinstance(value, Mapping):
+            inner = _item(option)
             return {str(k): _convert(f"{name}.{k}", v, inner, bounds) for k, v in value.items()}
+        if option is float and not bounds and str(value).replace(".", "") in ("inf", "-inf"):
+            return float(str(value).replace(".", ""))  # Only the user's keys have no metadata.
         if (converted := _scalar(value, option)) is not None:
             return _bounded(name, converted, bounds)
     words = [
-        word for option in options if get_origin(option) is Literal for word in get_args(option)
+        str(word)
+        for option in options
+        if get_origin(option) is Literal
+        for word in get_args(option)
     ]
     hint = nearest(str(value).lower(), words)
     raise UsageError(f"{name} must be {_describe(options)}, not {value!r}.{hint}")
@@ -152,7 +190,8 @@ def _convert(name: str, value: Any, kind: Any, bounds: Mapping[str, Any]) -> Any
 def _scalar(value: Any, kind: Any) -> Any:
     word = value.strip().lower() if isinstance(value, str) else None
     if get_origin(kind) is Literal:
-        return word if word in get_args(kind) else None
+        typed = str(value).strip().lower()
+        return next((each for each in get_args(kind) if str(each).lower() == typed), None)
     if kind is bool:
         return value if isinstance(value, bool) else _TRUTH.get(word or "")
     if kind is str:
@@ -197,9 +236,12 @@ def untyped(name: str, value: Any) -> Any:
 def _describe(options: tuple[Any, ...]) -> str:
     def one(kind: Any) -> str:
         if get_origin(kind) is Literal:
-            return ", ".join(get_args(kind))
-        if get_origin(kind) is list:
-            return f"a list such as [a, b], each item {one(get_args(kind)[0])}"
-        return "a mapping" if get_origin(kind) is dict else _NAMES.get(kind, "null")
+            return ", ".join(map(str, get_args(kind)))
+        if _origin(kind) is tuple and get_args(kind) and ... not in get_args(kind):
+            return f"a list of {len(get_args(kind))} items, such as [a, b]"
+        if _origin(kind) in (list, tuple):
+            each = "" if _item(kind) is Any else f", each item {one(_item(kind))}"
+            return f"a list such as [a, b]{each}"
+        return "a mapping" if _origin(kind) is dict else _NAMES.get(kind, "null")
 
     return " or ".join(map(one, options))

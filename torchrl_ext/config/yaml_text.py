@@ -114,7 +114,7 @@ def flow(value: Any) -> str:
     """A value as one line of YAML, which `parse` reads back as the same value."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{flow(k)}: {flow(v)}" for k, v in value.items()) + "}"
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return "[" + ", ".join(map(flow, value)) + "]"
     if isinstance(value, str):
         quoted = not isinstance(Typed(value).parsed(), str)

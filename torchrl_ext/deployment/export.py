@@ -28,7 +28,7 @@ def export_policy(run: TrainedRun, onnx: bool) -> list[Path]:
     torch.export.save(program, content)
     files = {run.path / f"{run.stem}.pt2": content.getvalue()}
     if onnx:
-        files[run.path / f"{run.stem}.onnx"] = _to_onnx(program, bool(run.config.model.recurrent))
+        files[run.path / f"{run.stem}.onnx"] = _to_onnx(program)
     for path, written in files.items():
         write_atomically(path, written)
     return list(files)
@@ -47,10 +47,10 @@ def _export(run: TrainedRun) -> ExportedProgram:
     try:
         program = torch.export.export(policy, tuple(inputs), named, dynamic_shapes=shapes)
     except Exception as error:
-        if run.config.model.factory is None:
+        if agent.actor.encoders is not None:
             raise
         raise UsageError(
-            "torch.export cannot take the actor of model.factory for a batch of any size. It has "
+            "torch.export cannot take your own actor for a batch of any size. It has "
             "to use x.shape[0] for len(x), and no `if` on the values of a tensor. load_policy "
             f"takes it as it is. The cause: {str(error).splitlines()[0]}"
         ) from error
@@ -62,7 +62,8 @@ def _export(run: TrainedRun) -> ExportedProgram:
     return program
 
 
-def _to_onnx(program: ExportedProgram, recurrent: bool) -> bytes:
+def _to_onnx(program: ExportedProgram) -> bytes:
+    recurrent = "memory" in program.graph_signature.user_inputs
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
         count = len(program.graph_signature.user_outputs) - recurrent

@@ -15,6 +15,7 @@ from torch import Tensor
 from torchrl_ext.devices import resolve_device
 from torchrl_ext.errors import UsageError
 from torchrl_ext.modules.agent import Agent
+from torchrl_ext.modules.own_actor import OwnAgent
 from torchrl_ext.seeds import keeping_generators
 
 ROWS = 8
@@ -37,11 +38,12 @@ def check(agent: Agent, saved: Tensor | None, is_chosen: bool) -> None:
     if (outputs - saved).abs().max() <= TOLERANCE * saved.abs().max():
         return
     message = (
-        "The actor of model.factory gives other outputs than when it was saved, with the same "
+        "Your own actor gives other outputs than when it was saved, with the same "
         "weights. Its code has changed, or it has state that is not in its state_dict."
     )
     if not is_chosen:
-        raise UsageError(f"{message} Restore it, or to use it as it is, give model.factory anew.")
+        key = "algo.name" if isinstance(agent, OwnAgent) else "model.factory"
+        raise UsageError(f"{message} Restore it, or to use it as it is, give {key} anew.")
     warnings.warn(f"torchrl_ext: {message}", stacklevel=2)
 
 
@@ -54,4 +56,5 @@ def _outputs(agent: Agent) -> list[Tensor]:
         values = (torch.arange(math.prod(shape), dtype=torch.float64) * 2.4 + place).sin()
         inputs[name] = values.reshape(shape).float().to(device)
     with keeping_generators(resolve_device(device).default_generator()):
-        return [agent.actor(inputs, None)[0].cpu() for _ in range(2)]
+        state = agent.initial_hidden_states(ROWS).get("actor")
+        return [agent.actor(inputs, state)[0].cpu() for _ in range(2)]

@@ -44,6 +44,7 @@ from torchrl_ext.fusion.runtime.single import SingleSteps
 from torchrl_ext.fusion.state.kinds import (
     instance_layout,
     is_code,
+    is_installed,
     is_leaf,
     is_library,
     is_library_class,

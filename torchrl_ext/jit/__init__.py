@@ -33,5 +33,16 @@ pytree.py       splits containers into their structure and their tensors
 from torchrl_ext.jit.calls import Calls
 from torchrl_ext.jit.curriculum import Curriculum
 from torchrl_ext.jit.function import FusedFunction, fuse
+from torchrl_ext.jit.services import leave_to_python
+from torchrl_ext.jit.split import SplittingCalls
+from torchrl_ext.jit.step import Machinery
 
-__all__ = ["Calls", "Curriculum", "FusedFunction", "fuse"]
+__all__ = [
+    "Calls",
+    "Curriculum",
+    "FusedFunction",
+    "Machinery",
+    "SplittingCalls",
+    "fuse",
+    "leave_to_python",
+]

@@ -82,7 +82,8 @@ class Account:
 
     def budget(self, cause: str | None) -> float:
         """The trainer's update needs each path as a graph, so only a change can be too costly."""
-        if self.ledger.options.owned and cause is None:
+        options = self.ledger.options
+        if (options.owned or options.insists) and cause is None:
             return math.inf
         return self.ledger.budget(self.plain, cause)
 

@@ -52,6 +52,7 @@ class Calls:
     Attributes:
         resting: How many more calls are left to Python unseen, as replays have been losing.
         on_refusal: Is told why calls are left to Python, once for each reason.
+        warns: Whether the user is yet to be told so.
     """
 
     def __init__(
@@ -76,7 +77,7 @@ class Calls:
         self._last_objects: list[Any] = []
         self._refusal = upstream.obstacle(with_torchrl=False)
         self._latest: CallStep | str | None = self._refusal  # The last call's step, or why none.
-        self._warned = shares is not None
+        self.warns = shares is None
         self._steady: list[Steady] = []
         self._novel = 0  # Calls in a row with arguments of a new kind.
         self._calls, self._lock = 0, threading.Lock()
@@ -157,8 +158,8 @@ class Calls:
             self.on_refusal(refusal)
 
     def _warn(self, reason: str | None, depth: int) -> None:
-        if reason and not self._warned:
-            self._warned = True
+        if reason and self.warns:
+            self.warns = False
             message = f"torchrl_ext: {self._context.name} runs unfused: {reason}."
             warnings.warn(message, SlowPathWarning, stacklevel=3 + depth)
 

@@ -149,6 +149,12 @@ def is_inside_function() -> bool:
     return _thread.run is not None
 
 
+def leave_to_python(reason: str) -> None:
+    """For code of ours whose effects no trace sees: a function that calls it is not replayed."""
+    if _thread.run is not None:
+        _thread.run.refuse(reason)
+
+
 def _classes() -> Iterator[tuple[type, Interface]]:
     for (module, name), interface in INTERFACES.items():
         if (cls := vars(sys.modules.get(module, sys)).get(name)) is not None:

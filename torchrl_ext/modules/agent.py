@@ -47,7 +47,7 @@ class Agent(nn.Module):
         observed = observed_by(env)
         inputs = inputs or choose_inputs(observed, config, discrete=bool(head.counts))
         self.observations = Observations(observed, inputs, config.shared_cnn)
-        self.actor = Network("actor", self.observations, head.inputs, 0.01, config)
+        self.actor = self._make_actor(config)
         self.autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
         self.action_keys = list(env.full_action_spec.keys(True, True))
         taken = {
@@ -96,6 +96,9 @@ class Agent(nn.Module):
         roles = ("actor", "critic") if size else ()
         return {role: torch.zeros(count, size, device=device) for role in roles}
 
+    def _make_actor(self, config: ModelConfig) -> Network:
+        return Network("actor", self.observations, self.head.inputs, 0.01, config)
+
 
 class ActorCritic(Agent):
     """An agent with a separate network, the critic, for the value of a state."""
@@ -132,9 +135,9 @@ class Policy(TensorDictModuleBase):
         inputs = agent.preprocess(raw)
         outputs = agent.masked(self._run("actor", inputs, data), raw)
         if self.deterministic:
-            return _with_action(data, head, head.mode(outputs))
+            return with_action(data, head, head.mode(outputs))
         sample = head.sample(outputs)
-        _with_action(data, head, sample)
+        with_action(data, head, sample)
         data.set(keys["sample"], sample).set(keys["log_prob"], head.log_prob(outputs, sample))
         data.set(keys["value"], self._run("critic", inputs, data).squeeze(-1))
         if self.hidden_states:
@@ -176,10 +179,10 @@ class Explorer(TensorDictModuleBase):
         outputs = agent.masked(outputs, raw)
         random = torch.rand_like(outputs[:, :1]) < self.epsilon
         sample = torch.where(random, head.uniform(outputs), head.sample(outputs))
-        return _with_action(data, head, sample).set(agent.keys["sample"], sample)
+        return with_action(data, head, sample).set(agent.keys["sample"], sample)
 
 
-def _with_action(data: TensorDictBase, head: Head, sample: Tensor) -> TensorDictBase:
+def with_action(data: TensorDictBase, head: Head, sample: Tensor) -> TensorDictBase:
     for key, action in head.action(sample).items():
         data.set(key, action)
     return data

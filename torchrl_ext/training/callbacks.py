@@ -13,7 +13,7 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
-from torchrl_ext.algorithms.custom import as_metrics
+from torchrl_ext.algorithms.custom.metrics import as_metrics
 from torchrl_ext.distributed.collectives import broadcast_bytes
 from torchrl_ext.distributed.ranks import Ranks
 from torchrl_ext.envs.state import load_own_state, own_state, plain, set_attribute

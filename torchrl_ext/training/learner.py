@@ -133,6 +133,8 @@ class Learner:
             inputs=inputs,
             sources={key: source.agent for key, source in self.sources.items()},
             load_weights=load_weights,
+            rollout_steps=config.rollout_steps,
+            iterations=self._iterations,
         )
         if ranks.rank == 0:
             for warning in algorithm.start_warnings(self.last_frame, self.batch_frames):

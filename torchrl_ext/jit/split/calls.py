@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from torchrl_ext.fusion import Plan, Unfusable
+from torchrl_ext.fusion import Options, Plan, Unfusable
 from torchrl_ext.jit.arguments import Call
 from torchrl_ext.jit.calls import Calls, is_traced
 from torchrl_ext.jit.split.piece import Piece
@@ -18,8 +18,14 @@ NO_PIECE = "what lies around that is too little for a graph"
 class SplittingCalls(Calls):
     """It stays whole for as long as no refusal leads to a line of source that can be rewritten."""
 
-    def __init__(self, name: str, roots: dict[str, object]) -> None:
-        super().__init__(name, roots)
+    def __init__(
+        self,
+        name: str,
+        roots: dict[str, object],
+        options: Options | None = None,
+        total_calls: int = 0,
+    ) -> None:
+        super().__init__(name, roots, options, total_calls)
         self._splitter = Splitter(self._account.ledger)
         self._waiting: Unfusable | None = None  # It waits for a survey.
         self._reason, self._rest = "", 0
@@ -56,7 +62,7 @@ class SplittingCalls(Calls):
                 self._function = None
         results = [self._call_instead(call.single(i)) for i in range(count)]
         self._calls += count
-        if not self._warned and (self._calls < 64 or self._calls % 64 < count):
+        if self.warns and (self._calls < 64 or self._calls % 64 < count):
             self._warn(self.plan.reason if self.plan.path == "stock" else None, depth)
         return results
 

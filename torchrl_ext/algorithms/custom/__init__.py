@@ -1,0 +1,11 @@
+"""Algorithms of the user's. See docs/algorithms.md.
+
+algorithm.py  the class that they derive from
+trainer.py    runs one as the trainer runs a built-in one; `extended.py`, beside a built-in one
+driver.py     what both do for it: set it up, fuse its update, keep the ranks equal
+frames.py     the agent's networks on TensorDicts of frames; `policy.py` collects those
+loops.py      a function of the user's on minibatch after minibatch, fused
+buffer.py     the replay buffer, as the user sees it
+state.py      its attributes in a checkpoint
+metrics.py    what it logs
+"""

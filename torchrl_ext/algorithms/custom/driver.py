@@ -1,0 +1,230 @@
+"""Sets up an algorithm of the user's, calls it, and keeps its ranks equal."""
+
+from __future__ import annotations
+
+import copy
+import math
+import numbers
+from collections import Counter
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+
+from torchrl_ext.algorithms.base import RunContext
+from torchrl_ext.algorithms.custom import state as attributes
+from torchrl_ext.algorithms.custom.algorithm import Algorithm
+from torchrl_ext.algorithms.custom.buffer import ReplayBuffer
+from torchrl_ext.algorithms.custom.loops import (
+    MOST_SHAPES,
+    Epochs,
+    Loop,
+    Source,
+    identity,
+    means,
+)
+from torchrl_ext.algorithms.custom.metrics import as_metrics, pooled
+from torchrl_ext.algorithms.custom.precision import follow_precision
+from torchrl_ext.algorithms.replay.buffer import Buffer
+from torchrl_ext.config.replay import ReplayConfig
+from torchrl_ext.config.schema import assign
+from torchrl_ext.distributed.collectives import adopt_rank_zero
+from torchrl_ext.distributed.ranks import Ranks
+from torchrl_ext.errors import RunError, UsageError
+from torchrl_ext.functions import load_function
+from torchrl_ext.fusion import MIN_STEPS, TOO_SHORT, Options, Plan, SetUp
+from torchrl_ext.jit import Calls, Machinery, SplittingCalls, leave_to_python
+from torchrl_ext.modules.agent import Agent
+from torchrl_ext.modules.own_actor import sizes_of
+
+
+def users_class(name: str) -> Any:
+    return load_function(name[len("py:") :])
+
+
+class Driver(Machinery):
+    """What is fused is each function that `update` gives to a `fit`, or with none, `update` itself.
+
+    So the first update runs as it is written, and shows which it is.
+
+    Attributes:
+        own: The user's object.
+        weights: Its networks and trained tensors beside the agent, as `setup` has made them.
+        buffers: Its replay buffers, by name.
+    """
+
+    def __init__(self, config: Any, agent: Agent, ranks: Ranks, run: RunContext) -> None:
+        own = users_class(config.name)()
+        if not isinstance(own, Algorithm):
+            raise UsageError(f"{config.name} has to be a subclass of torchrl_ext.Algorithm.")
+        self.own, self._agent, self._ranks, self._run = own, agent, ranks, run
+        self.sizes = sizes_of(agent, run.model)
+        self.batch_shape = torch.Size([run.env.batch_size[0], run.rollout_steps])
+        self.buffers: dict[str, Buffer] = {}
+        self._loops: dict[Hashable, Loop] = {}
+        self._shapes: Counter[Hashable] = Counter()
+        self._whole: Calls | None = None
+        self._has_run, self._uses_fit, self._in_setup = False, False, True
+        with suppress(UsageError):  # If `setup` changes the agent, they fit only after it.
+            run.load_weights(agent)
+        # What it changes in its config is no setting of the run.
+        own.config, own.agent, own.ranks, own._driver = copy.deepcopy(config), agent, ranks, self
+        own.setup()
+        self._in_setup = False
+        if getattr(own.agent, "_orig_mod", own.agent) is not agent:
+            raise UsageError("setup has replaced self.agent, which collects. Use another name.")
+        own.agent = agent  # It has no `forward`, so torch.compile had nothing to compile.
+        self.weights = list(attributes.weights_in(own).values())
+        for each in (agent, *self.weights):
+            if isinstance(each, nn.Module):
+                each.to(ranks.device.torch)
+            elif each.is_leaf:
+                each.data = each.data.to(ranks.device.torch)
+        follow_precision(self.weights, agent)
+        self._synchronize()
+
+    @property
+    def plan(self) -> Plan:
+        """Of several functions, that of the one which has fared worst."""
+        plans = [loop.plan for loop in self._loops.values()]
+        if self._whole is not None:
+            return self._whole.plan
+        if not plans:
+            return Plan(
+                "stock", TOO_SHORT if Options.decode(self._run.fuse).traces else "fuse=False"
+            )
+        worth_it = [plan for plan in plans if plan.reason != TOO_SHORT] or plans
+        return max(worth_it, key=lambda plan: ("fused", "split", "stock").index(plan.path))
+
+    def parameters(self) -> list[Tensor]:
+        """Those of `weights` that the agent does not have."""
+        found = [
+            x for w in self.weights for x in (w.parameters() if isinstance(w, nn.Module) else [w])
+        ]
+        known = set(map(id, self._agent.parameters()))
+        return list({id(each): each for each in found if id(each) not in known}.values())
+
+    def update(self, batch: TensorDictBase) -> tuple[dict[str, float | None], int]:
+        """Call the user's. Returns its metrics over all ranks, and its steps of an optimiser."""
+        own, name = self.own, f"{type(self.own).__name__}.update"
+        before = own._optimizer_steps
+        with torch.enable_grad():
+            if self._whole is None:
+                logged = own.update(batch)
+            else:
+                logged = self._whole.call(own.update, (batch,), {})
+        steps = own._optimizer_steps - before
+        if self._uses_fit or self.buffers:
+            self._whole = None
+        elif not self._has_run and type(own).update is not Algorithm.update:
+            self._whole = self._whole_calls(steps)
+        self._has_run = True
+        metrics = pooled(as_metrics({} if logged is None else logged, name), self._ranks)
+        self._synchronize()
+        return metrics, steps
+
+    def fit(self, function: Any, frames: Any, epochs: int, minibatches: int) -> dict[str, float]:
+        name, code = identity(function)
+        self.check_counts(least=1, epochs=epochs, minibatches=minibatches)
+        if not isinstance(frames, TensorDictBase) or not frames.ndim:
+            raise UsageError("fit takes its frames as a TensorDict with a batch_size.")
+        if not (self._agent.actor.hidden_state_size and frames.ndim == 2):
+            frames = frames.reshape(-1)
+        if len(frames) < minibatches:
+            rows = "rows, as the actor is recurrent" if frames.ndim > 1 else "frames"
+            raise UsageError(f"fit cannot make {minibatches} minibatches of {len(frames)} {rows}.")
+        key, count = (code, Epochs.shapes(frames), epochs, minibatches), epochs * minibatches
+        if key in self._loops or self._shapes[code] < MOST_SHAPES:
+            self._shapes[code] += key not in self._loops
+            loop = self.loop(key, name, lambda: Epochs(frames), count)
+        else:
+            loop = Loop(name, Epochs(frames), False, count)
+        assert isinstance(loop.source, Epochs)
+        loop.source.load(frames, epochs, minibatches)
+        return means(loop.run(function, count), name)
+
+    def loop(self, key: Hashable, name: str, source: Callable[[], Source], count: int) -> Loop:
+        """The one for this key, which makes about so many calls for each batch."""
+        if key not in self._loops:
+            self._loops[key] = Loop(name, source(), self._run.fuse, count * self._run.iterations)
+        return self._loops[key]
+
+    def check_counts(self, least: int, **counts: Any) -> None:
+        """As a `fit` begins."""
+        leave_to_python("it calls fit, whose function is fused by itself")
+        self._uses_fit = True
+        for name, count in counts.items():
+            if not isinstance(count, numbers.Integral) or count < least:
+                raise UsageError(
+                    f"The {name} of fit are a whole number from {least}, not {count!r}."
+                )
+
+    def on_any_rank(self, flag: bool) -> bool:
+        return flag if self._ranks.world_size == 1 else bool(self._ranks.sum(torch.tensor(flag)))
+
+    def replay_buffer(self, keys: dict[str, Any]) -> ReplayBuffer:
+        if not self._in_setup:
+            raise UsageError("Call replay_buffer in setup, so that a resumed run finds its buffer.")
+        if self._agent.actor.hidden_state_size:
+            raise UsageError(
+                "A replay buffer holds single steps, so its actor cannot be recurrent."
+            )
+        config = ReplayConfig()
+        for name in vars(config).keys() & vars(self.own.config).keys() - keys.keys():
+            assign(config, name, getattr(self.own.config, name))
+        for name, value in keys.items():
+            assign(config, name, value)
+        config.check_replay(self.batch_shape.numel())
+        buffer = Buffer(self._agent, self._run.env, config, self._ranks)
+        self.buffers[f"own_{len(self.buffers)}"] = buffer
+        return ReplayBuffer(buffer, self._agent, config, self)
+
+    def rank_state_dict(self) -> dict[str, Tensor]:
+        return {
+            f"{name}.{key}": tensor
+            for name, buffer in self.buffers.items()
+            for key, tensor in buffer.rank_state_dict().items()
+        }
+
+    def load_initial_state(self, state: dict[str, Any]) -> None:
+        own = self.own
+        if type(own).load_state_dict is not Algorithm.load_state_dict:
+            # Only the user can read this state. All that is not learnt is then taken back.
+            fresh = copy.deepcopy(attributes.save(own))
+            own.load_state_dict(state)
+            state = copy.deepcopy(attributes.save(own))
+            attributes.load(own, fresh)
+        attributes.load_learnt(own, state)
+
+    def refuse_divergence(self) -> None:
+        """A metric may be anything, so only weights tell."""
+        weights = [*self._agent.parameters(), *self.parameters()]
+        with torch.no_grad():
+            total = torch.cat([each.flatten() for each in weights]).sum()
+        if not math.isfinite(total):
+            raise RunError(
+                f"Training diverged: after {type(self.own).__name__}.update, some weights are not "
+                "finite. Earlier checkpoints are intact. Try a lower learning rate, in another run_dir."
+            )
+
+    def _whole_calls(self, steps: int) -> Calls | None:
+        options = Options.decode(self._run.fuse)
+        if not options.insists:
+            if not options.traces or max(1, steps) * self._run.iterations < MIN_STEPS:
+                return None
+            options = Options(set_up=SetUp.IF_AFFORDABLE)
+        kind = Calls if options.exact else SplittingCalls  # Pieces are compiled.
+        return kind("update", {"self": self.own}, options, self._run.iterations)
+
+    @torch.no_grad()
+    def _synchronize(self) -> None:
+        """Ranks round differently, and a BatchNorm sees only its own rank's frames."""
+        if self._ranks.world_size == 1:
+            return
+        modules = [self._agent.actor, *(x for x in self.weights if isinstance(x, nn.Module))]
+        tensors = [*self._agent.parameters(), *self.parameters(), *nn.ModuleList(modules).buffers()]
+        for dtype in dict.fromkeys(each.dtype for each in tensors):
+            adopt_rank_zero(self._ranks, [each.data for each in tensors if each.dtype is dtype])
