@@ -1,4 +1,4 @@
-"""PPO with a learnt reward for moving like an expert, as in adversarial motion priors (Peng et al., 2021).
+"""PPO with a learnt reward for style: adversarial motion priors (Peng et al., 2021).
 
 torchrl-ext train sac/pendulum run_dir=runs/expert
 torchrl-ext eval runs/expert --record motions.npz
@@ -29,9 +29,7 @@ class AMP(Algorithm):
         self.motions = torch.tensor(steps, dtype=torch.float32, device=self.device)
         self.mean, self.std = self.motions.mean(0), self.motions.std(0) + 1e-3
         self.discriminator = MLP(steps.shape[1], 1, num_cells=[64, 64], activation_class=nn.ReLU)
-        self.optimizer = torch.optim.Adam(
-            self.discriminator.parameters(), self.config.discriminator_lr
-        )
+        self.optimizer = self.adam(self.discriminator, self.config.discriminator_lr)
 
     def scaled_steps(self, frames):
         steps = torch.cat([frames["observation"], frames["next", "observation"]], -1)

@@ -19,11 +19,11 @@ class PPO(Algorithm):
         reward_scale: float = 0.05
 
     def setup(self):
-        self.optimizer = torch.optim.Adam(self.agent.parameters(), self.config.lr, eps=1e-5)
+        self.optimizer = self.adam(self.agent, self.config.lr, eps=1e-5)
 
     def update(self, batch):
         config = self.config
-        self.optimizer.param_groups[0]["lr"] = config.lr * (1 - self.progress)
+        self.optimizer.lr = config.lr * (1 - self.progress)
         batch["next", "reward"] = batch["next", "reward"] * config.reward_scale
         advantage, target = self.advantages(batch, config.gamma, config.gae_lambda, batch["value"])
         batch["advantage"] = (advantage - advantage.mean()) / (advantage.std() + 1e-8)

@@ -44,11 +44,11 @@ class PQN(Algorithm):
         reward_scale: float = 0.1
 
     def setup(self):
-        self.optimizer = torch.optim.Adam(self.actor.parameters(), self.config.lr)
+        self.optimizer = self.adam(self.actor, self.config.lr)
 
     def update(self, batch):
         config = self.config
-        self.optimizer.param_groups[0]["lr"] = config.lr * (1 - self.progress)
+        self.optimizer.lr = config.lr * (1 - self.progress)
         self.actor.epsilon.fill_(
             max(config.epsilon_end, 1 - self.progress / config.exploring_share)
         )

@@ -56,10 +56,8 @@ class SAC(Algorithm):
         self.critics = nn.ModuleList(network(inputs, 1, self.sizes.hidden) for _ in range(2))
         self.targets = copy.deepcopy(self.critics)
         self.log_alpha = nn.Parameter(torch.zeros(()))
-        self.critic_optimizer = torch.optim.Adam(self.critics.parameters(), self.config.lr)
-        self.optimizer = torch.optim.Adam(
-            [*self.actor.parameters(), self.log_alpha], self.config.lr
-        )
+        self.critic_optimizer = self.adam(self.critics, self.config.lr)
+        self.optimizer = self.adam([self.actor, self.log_alpha], self.config.lr)
         self.buffer = self.replay_buffer()
 
     def update(self, batch):

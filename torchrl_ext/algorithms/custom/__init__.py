@@ -6,6 +6,7 @@ driver.py     what both do for it: set it up, fuse its update, keep the ranks eq
 frames.py     the agent's networks on TensorDicts of frames; `policy.py` collects those
 loops.py      a function of the user's on minibatch after minibatch, fused
 buffer.py     the replay buffer, as the user sees it
+weights.py    the device of its networks, and its Adam; `precision.py`, their precision
 state.py      its attributes in a checkpoint
 metrics.py    what it logs
 """

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torchrl_ext.algorithms.custom import frames as networks
 from torchrl_ext.algorithms.custom import state as attributes
 from torchrl_ext.algorithms.custom.frames import Prediction
-from torchrl_ext.algorithms.returns import advantages
+from torchrl_ext.algorithms.custom.weights import Adam
 from torchrl_ext.distributed.ranks import Ranks
 from torchrl_ext.errors import UsageError
 from torchrl_ext.modules.own_actor import OwnAgent, Sizes
@@ -35,9 +35,9 @@ class Algorithm:
 
     The annotated attributes of an inner class `Config` become its `algo` keys. The trainer collects
     with its `Actor`, or if it has none, with an actor and a critic from the `model` keys. Read
-    frames with `observe`, `outputs`, `predict`, `value` and `advantages`. Learn with `step`, on
-    the minibatches of `fit` or of a `replay_buffer`. Checkpoints hold what `state_dict` returns,
-    for `load_state_dict`. One that `extends` a built-in algorithm defines `reward` or `loss`.
+    frames with `observe`, `outputs`, `predict`, `value` and `advantages`. Learn with `adam` and
+    `step`, on the minibatches of `fit` or of a `replay_buffer`. Checkpoints hold what `state_dict`
+    returns, for `load_state_dict`. One that `extends` a built-in algorithm has `reward` or `loss`.
 
     Attributes:
         extends: The name of a built-in algorithm to add to, or None.
@@ -74,7 +74,7 @@ class Algorithm:
     ranks: Ranks
     progress = 0.0
     _driver: Driver
-    _optimizer_steps = 0
+    _optimizer_steps: Tensor  # On the device, so that a graph needs nothing of the host.
 
     # Unlike a property, each of these gives way to an attribute of the user's with its name.
     @cached_property
@@ -156,29 +156,43 @@ class Algorithm:
             value = networks.value(self.agent, batch)
         if next_value is None:
             next_value = networks.value(self.agent, after)
-        value = networks.one_each(value, batch, "value")
-        next_value = networks.one_each(next_value, batch, "next_value")
-        reward, terminated, done = (
-            networks.one_each(after.get(name), batch, name)
-            for name in ("reward", "terminated", "done")
-        )
-        found = advantages(reward.float(), value, next_value, terminated, done, gamma, gae_lambda)
-        return Estimates(found, found + value)
+        named = {"value": value, "next_value": next_value}
+        named |= {name: after.get(name) for name in ("reward", "terminated", "done")}
+        columns = {name: networks.one_each(x, batch, name).detach() for name, x in named.items()}
+        return Estimates(*self._driver.estimate(columns, gamma, gae_lambda))
+
+    def adam(self, weights: Any, lr: float, eps: float = 1e-8) -> Adam:
+        """In `setup`: Adam for `step`, which on a GPU needs fewer launches than torch's.
+
+        Set its `lr` to change the learning rate.
+
+        Args:
+            weights: A network, or a list of networks and tensors.
+            lr: The learning rate.
+            eps: What it adds to each gradient's scale.
+        """
+        return self._driver.adam(weights, lr, eps)
 
     def step(
-        self, optimizer: torch.optim.Optimizer, loss: Tensor, max_grad_norm: float | None = None
+        self,
+        optimizer: torch.optim.Optimizer | Adam,
+        loss: Tensor,
+        max_grad_norm: float | None = None,
     ) -> None:
         """Take a step on the mean of all ranks' gradients. Every rank has to call it alike."""
-        groups = optimizer.param_groups
-        weights = [each for group in groups for each in group["params"] if each.requires_grad]
+        weights = [each for each in attributes.held_by(optimizer) if each.requires_grad]
         gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
-        flat = self.ranks.average_(torch.cat([each.reshape(-1) for each in gradients]))
-        if max_grad_norm is not None:
-            flat = flat * (max_grad_norm / (torch.linalg.vector_norm(flat) + 1e-6)).clamp_max(1)
+        with torch.no_grad():
+            flat = self.ranks.average_(torch.cat([each.reshape(-1) for each in gradients]))
+            if max_grad_norm is not None:
+                flat = flat * (max_grad_norm / (torch.linalg.vector_norm(flat) + 1e-6)).clamp_max(1)
+            self._optimizer_steps += 1
+            if isinstance(optimizer, Adam):
+                optimizer.flat.step(flat)
+                return
         for each, part in zip(weights, flat.split([w.numel() for w in weights]), strict=True):
             each.grad = part.view_as(each).to(each.dtype)
         optimizer.step()
-        self._optimizer_steps += 1
 
     def fit(
         self,

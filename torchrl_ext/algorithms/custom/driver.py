@@ -28,9 +28,12 @@ from torchrl_ext.algorithms.custom.loops import (
 )
 from torchrl_ext.algorithms.custom.metrics import as_metrics, pooled
 from torchrl_ext.algorithms.custom.precision import follow_precision
+from torchrl_ext.algorithms.custom.weights import Adam, move_, tensors_of
 from torchrl_ext.algorithms.replay.buffer import Buffer
+from torchrl_ext.algorithms.returns import advantages
 from torchrl_ext.config.replay import ReplayConfig
 from torchrl_ext.config.schema import assign
+from torchrl_ext.devices import CPU
 from torchrl_ext.distributed.collectives import adopt_rank_zero
 from torchrl_ext.distributed.ranks import Ranks
 from torchrl_ext.errors import RunError, UsageError
@@ -43,6 +46,14 @@ from torchrl_ext.modules.own_actor import sizes_of
 
 def users_class(name: str) -> Any:
     return load_function(name[len("py:") :])
+
+
+def _estimates(
+    columns: dict[str, Tensor], gamma: float, gae_lambda: float
+) -> tuple[Tensor, Tensor]:
+    columns = columns | {"reward": columns["reward"].float()}
+    found = advantages(**columns, gamma=gamma, gae_lambda=gae_lambda)
+    return found, found + columns["value"]
 
 
 class Driver(Machinery):
@@ -67,22 +78,26 @@ class Driver(Machinery):
         self._loops: dict[Hashable, Loop] = {}
         self._shapes: Counter[Hashable] = Counter()
         self._whole: Calls | None = None
+        self._adams: list[Adam] = []
+        self._steps = 0
+        self._estimator: Calls | None = None
+        options = Options.decode(run.fuse)
+        if ranks.device != CPU and options.traces:  # Its many small ops cost a CPU little.
+            self._estimator = Calls("advantages", {}, options, run.iterations)
+            self._estimator.warns = False
         self._has_run, self._uses_fit, self._in_setup = False, False, True
         with suppress(UsageError):  # If `setup` changes the agent, they fit only after it.
             run.load_weights(agent)
         # What it changes in its config is no setting of the run.
         own.config, own.agent, own.ranks, own._driver = copy.deepcopy(config), agent, ranks, self
+        own._optimizer_steps = torch.zeros((), dtype=torch.int64, device=ranks.device.torch)
         own.setup()
         self._in_setup = False
         if getattr(own.agent, "_orig_mod", own.agent) is not agent:
             raise UsageError("setup has replaced self.agent, which collects. Use another name.")
         own.agent = agent  # It has no `forward`, so torch.compile had nothing to compile.
         self.weights = list(attributes.weights_in(own).values())
-        for each in (agent, *self.weights):
-            if isinstance(each, nn.Module):
-                each.to(ranks.device.torch)
-            elif each.is_leaf:
-                each.data = each.data.to(ranks.device.torch)
+        move_([agent, *self.weights], ranks.device.torch)
         follow_precision(self.weights, agent)
         self._synchronize()
 
@@ -101,22 +116,21 @@ class Driver(Machinery):
 
     def parameters(self) -> list[Tensor]:
         """Those of `weights` that the agent does not have."""
-        found = [
-            x for w in self.weights for x in (w.parameters() if isinstance(w, nn.Module) else [w])
-        ]
         known = set(map(id, self._agent.parameters()))
-        return list({id(each): each for each in found if id(each) not in known}.values())
+        return [each for each in tensors_of(self.weights) if id(each) not in known]
 
     def update(self, batch: TensorDictBase) -> tuple[dict[str, float | None], int]:
         """Call the user's. Returns its metrics over all ranks, and its steps of an optimiser."""
         own, name = self.own, f"{type(self.own).__name__}.update"
-        before = own._optimizer_steps
         with torch.enable_grad():
             if self._whole is None:
                 logged = own.update(batch)
             else:
                 logged = self._whole.call(own.update, (batch,), {})
-        steps = own._optimizer_steps - before
+        total = int(own._optimizer_steps)
+        steps, self._steps = total - self._steps, total
+        for each in self._adams:
+            each.check_memory()
         if self._uses_fit or self.buffers:
             self._whole = None
         elif not self._has_run and type(own).update is not Algorithm.update:
@@ -165,6 +179,21 @@ class Driver(Machinery):
     def on_any_rank(self, flag: bool) -> bool:
         return flag if self._ranks.world_size == 1 else bool(self._ranks.sum(torch.tensor(flag)))
 
+    def estimate(self, columns: dict[str, Tensor], *rates: float) -> tuple[Tensor, Tensor]:
+        if self._estimator is None:
+            return _estimates(columns, *rates)
+        return self._estimator.call(_estimates, (columns, *rates), {})
+
+    def adam(self, weights: Any, lr: float, eps: float) -> Adam:
+        if not self._in_setup:
+            raise UsageError(
+                "Call adam in setup. For an optimiser that is made later, use torch's."
+            )
+        weights = [weights] if isinstance(weights, nn.Module | Tensor) else list(weights)
+        move_(weights, self._ranks.device.torch)
+        self._adams.append(Adam(tensors_of(weights), lr, eps))
+        return self._adams[-1]
+
     def replay_buffer(self, keys: dict[str, Any]) -> ReplayBuffer:
         if not self._in_setup:
             raise UsageError("Call replay_buffer in setup, so that a resumed run finds its buffer.")
@@ -207,7 +236,8 @@ class Driver(Machinery):
         if not math.isfinite(total):
             raise RunError(
                 f"Training diverged: after {type(self.own).__name__}.update, some weights are not "
-                "finite. Earlier checkpoints are intact. Try a lower learning rate, in another run_dir."
+                "finite. Earlier checkpoints are intact. Try a lower learning rate, in "
+                "another run_dir."
             )
 
     def _whole_calls(self, steps: int) -> Calls | None:

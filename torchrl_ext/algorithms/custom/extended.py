@@ -31,7 +31,7 @@ def extended(built_in: type[AlgorithmBase]) -> type[AlgorithmBase]:
 
 
 class Extended(AlgorithmBase):
-    """It comes before a built-in class. Its policy is that one's, and needs none of the user's code."""
+    """It comes before a built-in class. Its policy is that one's, and loads as such."""
 
     added_loss: UsersLoss | None
 
@@ -120,8 +120,7 @@ class UsersLoss:
 
     def __init__(self, driver: Driver, lr: float) -> None:
         self._own = own = driver.own
-        groups = [group for each in attributes.optimizers_in(own) for group in each.param_groups]
-        held = {id(weight) for group in groups for weight in group["params"]}
+        held = {id(x) for each in attributes.optimizers_in(own) for x in attributes.held_by(each)}
         free: Any = [x for x in driver.parameters() if x.requires_grad and id(x) not in held]
         self.optimizer = FlatAdam(free, lr, None) if free else None
         self._totals = torch.zeros(2, device=own.ranks.device.torch)  # The sum, and the count.

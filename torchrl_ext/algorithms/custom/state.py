@@ -19,6 +19,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
+from torchrl_ext.algorithms.custom.weights import Adam
 from torchrl_ext.envs.state import MAX_DEPTH
 from torchrl_ext.errors import UsageError
 from torchrl_ext.fusion import is_installed, is_library
@@ -27,7 +28,7 @@ from torchrl_ext.jit import Machinery
 GIVEN = ("config", "agent", "ranks", "progress", "_optimizer_steps")
 # Each is the only key of a dict that stands for such a value.
 OBJECT, FIELDS, FRAMES, SET, LEFT = "an object", "its fields", "a TensorDict", "a set", "left out"
-_OPTIMISING = torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler
+_OPTIMISING = Adam | torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler
 _GENERATORS = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
 
 
@@ -62,8 +63,14 @@ def weights_in(algorithm: Any) -> dict[tuple[Any, ...], Any]:
     }
 
 
-def optimizers_in(algorithm: Any) -> list[torch.optim.Optimizer]:
-    return [x for _, x in _walk(algorithm) if isinstance(x, torch.optim.Optimizer)]
+def held_by(optimizer: Any) -> list[Tensor]:
+    if isinstance(optimizer, Adam):
+        return list(optimizer.flat.parameters)
+    return [each for group in optimizer.param_groups for each in group["params"]]
+
+
+def optimizers_in(algorithm: Any) -> list[Any]:
+    return [x for _, x in _walk(algorithm) if isinstance(x, torch.optim.Optimizer | Adam)]
 
 
 def load_learnt(algorithm: Any, state: dict[str, Any]) -> None:
