@@ -31,7 +31,7 @@ PUBLIC = {
     for name in module.__all__
     if name != "tune"
 }
-FOLLOWED = ("speed-up-a-script", "train-your-env", "scale-up", "workflow")
+FOLLOWED = ("speed-up-a-script", "train-your-env", "scale-up", "workflow", "algorithms")
 NEEDS_MORE = (
     r"^s?run|^torchrun|cuda|ray\.|isaaclab:|mjlab:"  # Of these, only the config is checked.
 )
@@ -111,7 +111,7 @@ def test_an_env_is_trained_and_deployed():
 def test_the_work_around_a_run_can_be_followed(tmp_path, monkeypatch, capsys):
     monkeypatch.syspath_prepend(tmp_path)
     Path("reach.py").write_text(blocks(ROOT / "docs/train-your-env.md")[0][1])
-    for language, code, _ in blocks(ROOT / "docs/workflow.md")[:-1]:  # The last has its own test.
+    for language, code, _ in blocks(ROOT / "docs/workflow.md"):
         if language == "bash":
             assert main(shlex.split(*commands(code))[1:]) == 0
         else:

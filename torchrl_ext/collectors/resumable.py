@@ -85,6 +85,12 @@ class ResumableCollector(SyncDataCollector):
             self._planner.fill_caches(self._carrier)
         self.set_seed(seed)
 
+    def rollout(self) -> TensorDictBase:
+        """A batch that the user's code may keep. TorchRL's own would be overwritten by the next."""
+        batch = super().rollout()
+        assert batch is not None
+        return batch.clone() if self._planner.on_stock else batch
+
     def episode_state(self) -> dict[str, Any] | None:
         """Where each env is in its episode, if that lies in tensors.
 

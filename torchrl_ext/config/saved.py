@@ -132,6 +132,9 @@ def resume(config: Config, saved: Config, with_code: bool) -> None:
     left_out = config.given | {"algo.name"} | (set() if with_code else code_in(saved).keys())
     arguments = saved.env.kwargs.items()
     before["env.kwargs"] = {k: v for k, v in arguments if f"env.kwargs.{k}" not in left_out}
+    for name, value in now.items():  # A mapping of the user's has its defaults beside those given.
+        if name.startswith("algo.") and isinstance(value, dict):
+            now[name] = {k: v for k, v in value.items() if f"{name}.{k}" in config.given}
     names = (before.keys() & now.keys()) - left_out
     taken = {n: _under(before[n], now[n]) for n in names if not is_same(before[n], now[n])}
     adopt(config, taken)

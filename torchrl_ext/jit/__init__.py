@@ -30,6 +30,7 @@ recurrent.py    TorchRL's recurrent modules in such a form, on `layers.py` and i
 pytree.py       splits containers into their structure and their tensors
 """
 
+from torchrl_ext.jit.arguments import Call
 from torchrl_ext.jit.calls import Calls
 from torchrl_ext.jit.curriculum import Curriculum
 from torchrl_ext.jit.function import FusedFunction, fuse
@@ -38,6 +39,7 @@ from torchrl_ext.jit.split import SplittingCalls
 from torchrl_ext.jit.step import Machinery
 
 __all__ = [
+    "Call",
     "Calls",
     "Curriculum",
     "FusedFunction",

@@ -9,7 +9,9 @@ import torch
 from tensordict import TensorDictBase
 
 from torchrl_ext.algorithms.custom.frames import as_frames, one_each
-from torchrl_ext.algorithms.custom.loops import Row, Source, identity, means
+from torchrl_ext.algorithms.custom.functions import identity
+from torchrl_ext.algorithms.custom.loops import Source
+from torchrl_ext.algorithms.custom.metrics import Row, means
 from torchrl_ext.algorithms.replay.buffer import Buffer, Reader
 from torchrl_ext.algorithms.replay.n_step import STEPS
 from torchrl_ext.config.replay import ReplayConfig

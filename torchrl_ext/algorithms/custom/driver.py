@@ -16,17 +16,18 @@ from torch import Tensor, nn
 
 from torchrl_ext.algorithms.base import RunContext
 from torchrl_ext.algorithms.custom import state as attributes
+from torchrl_ext.algorithms.custom import wrappers
 from torchrl_ext.algorithms.custom.algorithm import Algorithm
 from torchrl_ext.algorithms.custom.buffer import ReplayBuffer
+from torchrl_ext.algorithms.custom.functions import identity
 from torchrl_ext.algorithms.custom.loops import (
     MOST_SHAPES,
     Epochs,
     Loop,
     Source,
-    identity,
-    means,
+    calls_for,
 )
-from torchrl_ext.algorithms.custom.metrics import as_metrics, pooled
+from torchrl_ext.algorithms.custom.metrics import as_metrics, means, pooled
 from torchrl_ext.algorithms.custom.precision import follow_precision
 from torchrl_ext.algorithms.custom.weights import Adam, move_, tensors_of
 from torchrl_ext.algorithms.replay.buffer import Buffer
@@ -39,7 +40,7 @@ from torchrl_ext.distributed.ranks import Ranks
 from torchrl_ext.errors import RunError, UsageError
 from torchrl_ext.functions import load_function
 from torchrl_ext.fusion import MIN_STEPS, TOO_SHORT, Options, Plan, SetUp
-from torchrl_ext.jit import Calls, Machinery, SplittingCalls, leave_to_python
+from torchrl_ext.jit import Calls, Machinery, leave_to_python
 from torchrl_ext.modules.agent import Agent
 from torchrl_ext.modules.own_actor import sizes_of
 
@@ -124,9 +125,9 @@ class Driver(Machinery):
         own, name = self.own, f"{type(self.own).__name__}.update"
         with torch.enable_grad():
             if self._whole is None:
-                logged = own.update(batch)
+                row = wrappers.update(own, batch, name)
             else:
-                logged = self._whole.call(own.update, (batch,), {})
+                row = self._whole.call(wrappers.update, (own, batch, name), {})
         total = int(own._optimizer_steps)
         steps, self._steps = total - self._steps, total
         for each in self._adams:
@@ -136,7 +137,7 @@ class Driver(Machinery):
         elif not self._has_run and type(own).update is not Algorithm.update:
             self._whole = self._whole_calls(steps)
         self._has_run = True
-        metrics = pooled(as_metrics({} if logged is None else logged, name), self._ranks)
+        metrics = pooled(as_metrics(means([row], name), name), self._ranks)
         self._synchronize()
         return metrics, steps
 
@@ -246,8 +247,7 @@ class Driver(Machinery):
             if not options.traces or max(1, steps) * self._run.iterations < MIN_STEPS:
                 return None
             options = Options(set_up=SetUp.IF_AFFORDABLE)
-        kind = Calls if options.exact else SplittingCalls  # Pieces are compiled.
-        return kind("update", {"self": self.own}, options, self._run.iterations)
+        return calls_for("update", {"self": self.own}, options, self._run.iterations)
 
     @torch.no_grad()
     def _synchronize(self) -> None:

@@ -56,7 +56,7 @@ class Extended(AlgorithmBase):
         super().begin_run(run)
 
     def learn_from(self, batch: TensorDictBase, progress: float) -> dict[str, Any]:
-        own, frames = self.driver.own, completed(batch.copy(), self.agent)
+        own, frames = self.driver.own, completed(batch, self.agent)
         own.progress = progress
         if self._has_reward:
             batch = batch.copy().set(("next", "reward"), self._reward(frames))

@@ -39,7 +39,8 @@ class Recorder(Policy):
 
 
 def completed(batch: TensorDictBase, agent: Agent) -> TensorDictBase:
-    """The batch, whose "next" can then be read as frames too. Its tensors stay as they are."""
+    """A shallow copy of the batch, whose "next" can be read as frames too."""
+    batch = batch.copy()
     for name, after in agent.observations.read_next(batch).items():
         batch.set(("next", agent.observations.keys[name]), after)
     for role, key in HIDDEN_STATE.items():

@@ -26,6 +26,8 @@ LIBRARIES = {
     *("torch", "tensordict", "torchrl", "torchrl_ext"),
     *(f"torch_{kind}" for kind in BACKENDS),
 }
+# These count as the user's, as they are loops around an update such as users write.
+LIKE_USERS = ("torchrl.trainers", "torchrl_ext.algorithms.custom.wrappers")
 _STANDARD_FOLDERS = (
     os.path.dirname(os.__file__),
     *map(sysconfig.get_path, ("stdlib", "platstdlib")),
@@ -42,12 +44,9 @@ _CODE = (
 
 
 def is_library(module: str | None) -> bool:
-    """Whether a module is a standard one or in `LIBRARIES`. All other code is the user's.
-
-    So are TorchRL's trainers, which are loops around an update as users write them.
-    """
+    """Whether a module is a standard one or in `LIBRARIES`. All other code is the user's."""
     name = str(module or "")
-    return _is_library_package(name.partition(".")[0]) and not name.startswith("torchrl.trainers")
+    return _is_library_package(name.partition(".")[0]) and not name.startswith(LIKE_USERS)
 
 
 @functools.lru_cache(maxsize=1024)
