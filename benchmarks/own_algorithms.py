@@ -14,6 +14,7 @@ from pathlib import Path
 
 import torch
 from measuring.launches import count, last_schedule
+from measuring.rounds import interleave_calls
 
 from torchrl_ext.config.loading import load_config
 from torchrl_ext.devices import CPU
@@ -47,16 +48,15 @@ def learner(name, is_own):
     return Learner(load_config(name, settings.items()), Ranks(CPU))
 
 
-def rate(learner, iterations):
-    start = time.process_time()
+def iterate(learner, iterations):
     for _ in range(iterations):
         learner.iterate(StopRequest())
-    return iterations * learner.batch_frames / (time.process_time() - start)
+    return iterations * learner.batch_frames
 
 
 def run_briefly(name, is_own):
     with closing(learner(name, is_own)) as each:
-        rate(each, 1)
+        iterate(each, 1)
 
 
 def main():
@@ -69,17 +69,17 @@ def main():
     print("|---|---|---|---|---|---|---|")
     for name in PAIRS:
         with closing(learner(name, False)) as ours, closing(learner(name, True)) as own:
-            rounds = [(rate(ours, 20), rate(own, 20)) for _ in range(1 + options.rounds)][1:]
+            runs = {"built-in": partial(iterate, ours, 20), "own": partial(iterate, own, 20)}
+            found = interleave_calls(runs, 1, options.rounds, time.process_time).values()
             assert own.algorithm.update_plan().path == "fused"
-        rates = " | ".join(f"{statistics.median(each):,.0f}" for each in zip(*rounds, strict=True))
-        share = statistics.median(second / first for first, second in rounds)
+        rates = " | ".join(f"{statistics.median(each):,.0f}" for each in found)
+        share = statistics.median(second / first for first, second in zip(*found, strict=True))
         first, second = (
             count(last_schedule(partial(run_briefly, name, each)), len).total()
             for each in (False, True)
         )
-        print(
-            f"| {name.upper()} | {rates} | {share:.0%} | {first} | {second} | {first / second:.0%} |"
-        )
+        launches = f"{first} | {second} | {first / second:.0%}"
+        print(f"| {name.upper()} | {rates} | {share:.0%} | {launches} |")
 
 
 if __name__ == "__main__":

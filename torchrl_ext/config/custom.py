@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+from contextlib import suppress
 from functools import partial
 from typing import Any, get_type_hints
 
 from torchrl_ext.config.model import ModelConfig
 from torchrl_ext.config.run import ALGORITHM_CONFIGS
-from torchrl_ext.config.schema import key, untyped
+from torchrl_ext.config.schema import assign, key, untyped
 from torchrl_ext.errors import UsageError
 from torchrl_ext.functions import load_function
 
@@ -83,6 +84,14 @@ def section_with(name: str, defaults: dict[str, Any], kinds: dict[str, Any]) -> 
         declared = dataclasses.field(default_factory=made, metadata=metadata)
         fields.append((field, kinds.get(field, Any), declared))
     return dataclasses.make_dataclass("Keys", fields, bases=(base,), kw_only=True)(name=name)
+
+
+def take_saved(section: Any, values: dict[str, Any]) -> None:
+    """Give a section these values in the types that it declares, as a file has no tuples."""
+    for name in values.keys() & vars(section).keys():
+        setattr(section, name, copy.deepcopy(values[name]))
+        with suppress(UsageError):  # A default need not be of its key's type.
+            assign(section, name, values[name])
 
 
 def built_in_keys(name: str, values: dict[str, Any]) -> set[str]:

@@ -7,7 +7,7 @@ from functools import reduce
 from typing import Any
 
 from torchrl_ext.config import migrations, yaml_text
-from torchrl_ext.config.custom import built_in_keys, section_with
+from torchrl_ext.config.custom import built_in_keys, section_with, take_saved
 from torchrl_ext.config.loading import build_config, flat, keys_of
 from torchrl_ext.config.places import code_in, is_same
 from torchrl_ext.config.run import FREE_ON_RESUME, OF_THE_LAUNCH, Config
@@ -138,6 +138,9 @@ def resume(config: Config, saved: Config, with_code: bool) -> None:
     names = (before.keys() & now.keys()) - left_out
     taken = {n: _under(before[n], now[n]) for n in names if not is_same(before[n], now[n])}
     adopt(config, taken)
+    take_saved(
+        config.algo, {n[len("algo.") :]: x for n, x in taken.items() if n.startswith("algo.")}
+    )
     config.given |= keys_of(taken) - {"env.kwargs"}
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from torchrl_ext.algorithms.base import AlgorithmBase, RunContext
 from torchrl_ext.algorithms.custom.driver import Driver, users_class
 from torchrl_ext.algorithms.custom.policy import Recorder, completed
 from torchrl_ext.algorithms.replay.buffer import Buffer
+from torchrl_ext.config.custom import custom_config, take_saved
 from torchrl_ext.config.model import ModelConfig
 from torchrl_ext.envs.from_config import with_episode_starts
 from torchrl_ext.errors import UsageError
@@ -93,7 +93,9 @@ class CustomWithActor(Custom):
         kind = getattr(users_class(config.name), "Actor", None)
         if not (isinstance(kind, type) and issubclass(kind, Actor)):
             raise UsageError(f"This run was trained with the Actor of {config.name}. Restore that.")
-        return OwnAgent(env, model, inputs, kind, copy.deepcopy(config))
+        keys = custom_config(config.name)
+        take_saved(keys, vars(config))
+        return OwnAgent(env, model, inputs, kind, keys)
 
     def _settle(self, batch: TensorDictBase) -> None:
         self.agent.actor.eval()
