@@ -4,6 +4,7 @@ from pathlib import Path
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from support.runs import Toy, rows, settings_for
 from torchrl_ext import Actor, Algorithm, train
@@ -25,6 +26,10 @@ def train_own(kind, more=None, built_in="own", **options):
 
 def column(name, folder="run"):
     return [float(row[name]) if row.get(name) else None for row in rows(folder)]
+
+
+def numbers_in(state):
+    return [x for x in tree_leaves(state) if isinstance(x, torch.Tensor | int | float)]
 
 
 class Idle(Algorithm):

@@ -31,5 +31,5 @@ def algorithm_class(algo: Any) -> type[AlgorithmBase]:
     if algo.name in ALGORITHMS:
         return ALGORITHMS[algo.name]
     if hasattr(algo, "extends"):
-        return extended(ALGORITHMS[algo.extends])
+        return extended(ALGORITHMS[algo.extends])  # type: ignore[arg-type]
     return CustomWithActor if hasattr(algo, "own_actor") else Custom

@@ -77,7 +77,7 @@ def section_with(name: str, defaults: dict[str, Any], kinds: dict[str, Any]) -> 
     inherited = {each.name: each.metadata for each in dataclasses.fields(base)}
     kinds, fields = kinds | get_type_hints(base), []
     for field, value in defaults.items():
-        metadata = inherited.get(field, {})
+        metadata: Any = inherited.get(field, {})
         if field in OF_THE_CLASS:
             metadata = {"meaning": OF_THE_CLASS[field], "fixed": True}
         made = partial(copy.deepcopy, value)

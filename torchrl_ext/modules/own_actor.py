@@ -17,6 +17,7 @@ from torchrl_ext.modules.actions import Actions
 from torchrl_ext.modules.agent import Agent
 from torchrl_ext.modules.heads import Head, make_head
 from torchrl_ext.modules.inputs import Inputs
+from torchrl_ext.modules.own_state import Changes
 
 
 class Sizes(NamedTuple):
@@ -42,11 +43,11 @@ class Sizes(NamedTuple):
 class Actor(nn.Module):
     """An algorithm's own network and way of acting. Define `setup`, `forward` and `act`.
 
-    It is all that a trained policy needs. Checkpoints hold its weights, its buffers, and those of
-    its numbers that have changed since `setup`, such as a probability of exploring.
+    It is all that a trained policy needs. Checkpoints hold its weights, its tensors, and any other
+    data that has changed since `setup`, such as a probability of exploring.
 
     Attributes:
-        config: The values of the algorithm's keys.
+        config: The values of the algorithm's keys. In training, it is the algorithm's own `config`.
         sizes: Those of the env.
         hidden_state_size: Set it to be recurrent. Then `forward` takes and returns that state too.
 
@@ -132,7 +133,7 @@ class OwnNetwork(nn.Module):
     def __init__(self, own: Actor, names: list[str]) -> None:
         super().__init__()
         self.body, self.names, self.hidden_state_size = own, names, own.hidden_state_size
-        self._first_numbers = _numbers(own)
+        self._changes = Changes(own)
 
     def forward(
         self, inputs: Mapping[str, Tensor], hidden_state: Tensor | None
@@ -144,13 +145,15 @@ class OwnNetwork(nn.Module):
         return outputs.float(), hidden_state.float()
 
     def get_extra_state(self) -> dict[str, Any]:
-        first = self._first_numbers
-        return {name: x for name, x in _numbers(self.body).items() if x != first.get(name)}
+        return self._changes.save(self.body)
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        for name, value in (self._first_numbers | state).items():
-            path, _, last = name.rpartition(".")
-            setattr(self.body.get_submodule(path), last, value)
+        self._changes.load(self.body, state)
+
+    def state_dict(self, *args: Any, prefix: str = "", **options: Any) -> Any:
+        state = super().state_dict(*args, prefix=prefix, **options)
+        self._changes.leave_out_reshaped(self.body, state, f"{prefix}body.")
+        return state
 
 
 class OwnHead(Head):
@@ -237,16 +240,6 @@ def _example_outputs(own: Actor) -> Tensor:
             f"torch.cat. For 2 frames it gave {_shown(outputs)}."
         )
     return outputs.float()
-
-
-def _numbers(own: Actor) -> dict[str, Any]:
-    """The attributes of it and its layers that are plain numbers, by their paths."""
-    return {
-        f"{path}.{name}".lstrip("."): value if isinstance(value, int) else float(value)
-        for path, module in own.named_modules()
-        for name, value in vars(module).items()
-        if isinstance(value, int | float) and name != "training"
-    }
 
 
 def _shown(value: Any) -> str:

@@ -151,6 +151,32 @@ def test_a_mistake_is_named(check, message):
         inside(check)
 
 
+@pytest.mark.parametrize("is_ours", [False, True])
+def test_a_step_is_torchs_and_leaves_weights_that_the_loss_does_not_reach(is_ours):
+    def setup(self):
+        self.pairs = [[torch.ones(2, requires_grad=True) for _ in "ab"] for _ in "12"]
+        self.own = (
+            self.adam(self.pairs[0], 0.1) if is_ours else torch.optim.Adam(self.pairs[0], 0.1)
+        )
+        self.plain = torch.optim.Adam(self.pairs[1], 0.1)
+
+    def check(self, batch):
+        count = 1 if self.progress else 2
+        first, second = (sum(x.square().sum() for x in pair[:count]) for pair in self.pairs)
+        self.step(self.own, first)
+        self.plain.zero_grad(), second.backward(), self.plain.step()
+        torch.testing.assert_close(*self.pairs)
+        with pytest.raises(UsageError, match="does not depend on any weight"):
+            self.step(self.own, self.value(batch).mean())
+
+    inside(check, setup=setup)
+
+
+def test_a_reward_that_nothing_calls_is_named():
+    with pytest.warns(UserWarning, match="only a class with `extends` has its reward called"):
+        inside(lambda *_: None, reward=lambda self, batch: 0)
+
+
 def test_weights_that_two_adams_share_are_refused():
     with pytest.raises(UsageError, match="a second adam"):
         inside(lambda *_: None, setup=lambda s: (s.adam(s.agent, 1), s.adam(s.agent.actor, 1)))

@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 import torch
 from support.extended import A2C
-from support.own import PPO, PQN, SAC, Idle, Predicting, Recurrent, column, train_own
+from support.own import PPO, PQN, SAC, Idle, Predicting, Recurrent, column, numbers_in, train_own
 from support.runs import learnt
+
+from torchrl_ext.errors import SlowPathWarning
 
 pytestmark = pytest.mark.filterwarnings("error:torchrl_ext")
 PENDULUM = {"env.name": "torch:Pendulum"}
@@ -38,6 +40,19 @@ class Closing(Fitting):
 class Partial(Fitting):
     def update(self, batch):
         return self.fit(partial(self.learn, weight=batch["next", "reward"].mean()), batch, 2, 2)
+
+
+class Twins(Idle):
+    def setup(self):
+        self.networks = [torch.nn.Linear(3, 1) for _ in range(2)]
+        self.optimizers = [self.adam(each, 0.1) for each in self.networks]
+
+    def update(self, batch):
+        for pair in zip(self.networks, self.optimizers, strict=True):
+            self.fit(partial(self.learn, *pair), batch, 2, 2)
+
+    def learn(self, network, optimizer, frames):
+        self.step(optimizer, network(self.observe(frames)).square().mean())
 
 
 class Awkward(Fitting):
@@ -75,12 +90,9 @@ CASES = {
     "extension": (Predicting, PENDULUM),
     "branches": (Fitting, PENDULUM),
     "partial": (Partial, PENDULUM),
+    "twins": (Twins, PENDULUM),
     "closure": (Closing, PENDULUM),
 }
-
-
-def without_groups(state):
-    return [x for x in torch.utils._pytree.tree_leaves(state) if isinstance(x, torch.Tensor | int)]
 
 
 @pytest.mark.slow
@@ -88,7 +100,7 @@ def without_groups(state):
 def test_an_exact_update_is_bit_equal(name):
     fused, plain, path = both(*CASES[name], "exact")
     assert path == "fused"
-    torch.testing.assert_close(without_groups(fused), without_groups(plain), rtol=0, atol=0)
+    torch.testing.assert_close(numbers_in(fused), numbers_in(plain), rtol=0, atol=0)
 
 
 @pytest.mark.slow
@@ -99,7 +111,17 @@ def test_an_exact_update_is_bit_equal(name):
 def test_a_compiled_update_is_close(kind, path):
     fused, plain, found = both(kind, PENDULUM, True)
     assert found == path
-    torch.testing.assert_close(without_groups(fused), without_groups(plain), rtol=1e-2, atol=1e-3)
+    torch.testing.assert_close(numbers_in(fused), numbers_in(plain), rtol=1e-2, atol=1e-3)
+
+
+def test_frames_of_ever_new_shapes_are_named():
+    class Growing(Idle):
+        def update(self, batch):
+            for count in range(1, 10):
+                self.fit(lambda frames: {"n": len(frames)}, batch.view(-1)[:count])
+
+    with pytest.warns(SlowPathWarning, match="more than 8 shapes"):
+        assert train_own(Growing, {"fuse": "exact", "total_frames": 16})["update_path"] == "stock"
 
 
 def test_a_short_run_is_not_fused_unasked():

@@ -179,19 +179,28 @@ class Algorithm:
         loss: Tensor,
         max_grad_norm: float | None = None,
     ) -> None:
-        """Take a step on the mean of all ranks' gradients. Every rank has to call it alike."""
+        """Take a step on the mean of all ranks' gradients. Every rank has to call it alike.
+
+        Weights that the loss does not depend on stay as they are.
+        """
         weights = [each for each in attributes.held_by(optimizer) if each.requires_grad]
-        gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
+        gradients = torch.autograd.grad(loss, weights, allow_unused=True)
+        reached = [each is not None for each in gradients]
+        if not any(reached):
+            raise UsageError("The loss for step does not depend on any weight of its optimiser.")
         with torch.no_grad():
-            flat = self.ranks.average_(torch.cat([each.reshape(-1) for each in gradients]))
+            pairs = zip(weights, gradients, strict=True)
+            parts = [torch.zeros_like(w) if each is None else each for w, each in pairs]
+            flat = self.ranks.average_(torch.cat([each.reshape(-1) for each in parts]))
             if max_grad_norm is not None:
                 flat = flat * (max_grad_norm / (torch.linalg.vector_norm(flat) + 1e-6)).clamp_max(1)
             self._optimizer_steps += 1
             if isinstance(optimizer, Adam):
-                optimizer.flat.step(flat)
+                optimizer.apply(flat, reached)
                 return
-        for each, part in zip(weights, flat.split([w.numel() for w in weights]), strict=True):
-            each.grad = part.view_as(each).to(each.dtype)
+        pieces = flat.split([each.numel() for each in weights])
+        for each, piece, has_one in zip(weights, pieces, reached, strict=True):
+            each.grad = piece.view_as(each).to(each.dtype) if has_one else None
         optimizer.step()
 
     def fit(
@@ -206,7 +215,7 @@ class Algorithm:
         A minibatch is flat, but for a recurrent actor it holds whole rows of [envs, steps] frames.
 
         Returns:
-            The mean of each metric that the function has returned.
+            The mean of each metric that the function has returned, on all ranks.
         """
         return self._driver.fit(function, frames, epochs, minibatches)
 

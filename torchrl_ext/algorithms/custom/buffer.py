@@ -11,7 +11,7 @@ from tensordict import TensorDictBase
 from torchrl_ext.algorithms.custom.frames import as_frames, one_each
 from torchrl_ext.algorithms.custom.functions import identity
 from torchrl_ext.algorithms.custom.loops import Source
-from torchrl_ext.algorithms.custom.metrics import Row, means
+from torchrl_ext.algorithms.custom.metrics import Row
 from torchrl_ext.algorithms.replay.buffer import Buffer, Reader
 from torchrl_ext.algorithms.replay.n_step import STEPS
 from torchrl_ext.config.replay import ReplayConfig
@@ -70,20 +70,20 @@ class ReplayBuffer(Machinery):
         `prioritized` it has a "priority_weight" for the loss, and the function sets its "td_error".
 
         Returns:
-            The mean of each metric that the function has returned. While the buffer of any rank
-            is empty, there are no calls.
+            The mean of each metric that the function has returned, on all ranks. While the buffer
+            of any rank is empty, there are no calls.
         """
         name, key = identity(function)
         self._driver.check_counts(updates=updates, least=0)
         is_empty = self._driver.on_any_rank(not self._buffer.count)
         if is_empty or not updates:
             return {}
-        loop = self._driver.loop((key, id(self)), name, lambda: self._source, updates)
+        loop = self._driver.loop((key, id(self)), name, self._source, updates)
         rows: list[Row] = []
         for count in self._buffer.loads(updates):
             self._buffer.reader.rewind()
             rows += loop.run(function, count)
-        return means(rows, name)
+        return self._driver.means(rows, name)
 
 
 class _Drawn(Source):

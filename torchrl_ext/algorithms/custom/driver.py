@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import math
 import numbers
+import types
+import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from contextlib import suppress
 from typing import Any
 
@@ -21,13 +24,12 @@ from torchrl_ext.algorithms.custom.algorithm import Algorithm
 from torchrl_ext.algorithms.custom.buffer import ReplayBuffer
 from torchrl_ext.algorithms.custom.functions import identity
 from torchrl_ext.algorithms.custom.loops import (
-    MOST_SHAPES,
     Epochs,
     Loop,
     Source,
     calls_for,
 )
-from torchrl_ext.algorithms.custom.metrics import as_metrics, means, pooled
+from torchrl_ext.algorithms.custom.metrics import Row, as_metrics, means, pooled
 from torchrl_ext.algorithms.custom.precision import follow_precision
 from torchrl_ext.algorithms.custom.weights import Adam, move_, tensors_of
 from torchrl_ext.algorithms.replay.buffer import Buffer
@@ -37,12 +39,14 @@ from torchrl_ext.config.schema import assign
 from torchrl_ext.devices import CPU
 from torchrl_ext.distributed.collectives import adopt_rank_zero
 from torchrl_ext.distributed.ranks import Ranks
-from torchrl_ext.errors import RunError, UsageError
+from torchrl_ext.errors import RunError, SlowPathWarning, UsageError
 from torchrl_ext.functions import load_function
 from torchrl_ext.fusion import MIN_STEPS, TOO_SHORT, Options, Plan, SetUp
 from torchrl_ext.jit import Calls, Machinery, leave_to_python
 from torchrl_ext.modules.agent import Agent
-from torchrl_ext.modules.own_actor import sizes_of
+from torchrl_ext.modules.own_actor import OwnAgent, sizes_of
+
+MOST_LOOPS = 8  # For one function: each shape of frames, buffer or optimiser needs its own.
 
 
 def users_class(name: str) -> Any:
@@ -57,6 +61,24 @@ def _estimates(
     return found, found + columns["value"]
 
 
+def _warn_of_idle_methods(own: Algorithm) -> None:
+    classes = set(type(own).__mro__) - set(Algorithm.__mro__)
+    members = {name: each for kind in classes for name, each in vars(kind).items()}
+    methods = [inspect.unwrap(each) for each in members.values() if inspect.isfunction(each)]
+    used = {name for each in methods for name in _names_in(each.__code__)}
+    for name in {"reward", "loss"} & members.keys() - used:
+        warnings.warn(
+            f"torchrl_ext: only a class with `extends` has its {name} called for it, and "
+            f"{type(own).__name__} has none.",
+            stacklevel=2,
+        )
+
+
+def _names_in(code: types.CodeType) -> set[str]:
+    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
+    return set(code.co_names).union(*map(_names_in, inner))
+
+
 class Driver(Machinery):
     """What is fused is each function that `update` gives to a `fit`, or with none, `update` itself.
 
@@ -65,6 +87,7 @@ class Driver(Machinery):
     Attributes:
         own: The user's object.
         weights: Its networks and trained tensors beside the agent, as `setup` has made them.
+        first: Its attributes after `setup`, and `first_keys` the values of its config.
         buffers: Its replay buffers, by name.
     """
 
@@ -77,10 +100,11 @@ class Driver(Machinery):
         self.batch_shape = torch.Size([run.env.batch_size[0], run.rollout_steps])
         self.buffers: dict[str, Buffer] = {}
         self._loops: dict[Hashable, Loop] = {}
-        self._shapes: Counter[Hashable] = Counter()
+        self._counts: Counter[str] = Counter()
         self._whole: Calls | None = None
         self._adams: list[Adam] = []
         self._steps = 0
+        self._overflow: str | None = None
         self._estimator: Calls | None = None
         options = Options.decode(run.fuse)
         if ranks.device != CPU and options.traces:  # Its many small ops cost a CPU little.
@@ -90,13 +114,18 @@ class Driver(Machinery):
         with suppress(UsageError):  # If `setup` changes the agent, they fit only after it.
             run.load_weights(agent)
         # What it changes in its config is no setting of the run.
-        own.config, own.agent, own.ranks, own._driver = copy.deepcopy(config), agent, ranks, self
+        own.config = agent.actor.body.config if isinstance(agent, OwnAgent) else copy.copy(config)
+        vars(own.config).update(copy.deepcopy(vars(config)))
+        own.agent, own.ranks, own._driver = agent, ranks, self
         own._optimizer_steps = torch.zeros((), dtype=torch.int64, device=ranks.device.torch)
         own.setup()
         self._in_setup = False
         if getattr(own.agent, "_orig_mod", own.agent) is not agent:
             raise UsageError("setup has replaced self.agent, which collects. Use another name.")
         own.agent = agent  # It has no `forward`, so torch.compile had nothing to compile.
+        self.first, self.first_keys = dict(vars(own)), copy.deepcopy(vars(own.config))
+        if own.extends is None:
+            _warn_of_idle_methods(own)
         self.weights = list(attributes.weights_in(own).values())
         move_([agent, *self.weights], ranks.device.torch)
         follow_precision(self.weights, agent)
@@ -108,6 +137,8 @@ class Driver(Machinery):
         plans = [loop.plan for loop in self._loops.values()]
         if self._whole is not None:
             return self._whole.plan
+        if self._overflow is not None:
+            return Plan("stock", self._overflow)
         if not plans:
             return Plan(
                 "stock", TOO_SHORT if Options.decode(self._run.fuse).traces else "fuse=False"
@@ -137,6 +168,12 @@ class Driver(Machinery):
         elif not self._has_run and type(own).update is not Algorithm.update:
             self._whole = self._whole_calls(steps)
         self._has_run = True
+        if self._ranks.world_size > 1 and not total and self._has_gradients():
+            warnings.warn(
+                f"torchrl_ext: {name} does not call self.step, so its gradients are not averaged, "
+                "and only rank 0's frames are learnt from.",
+                stacklevel=2,
+            )
         metrics = pooled(as_metrics(means([row], name), name), self._ranks)
         self._synchronize()
         return metrics, steps
@@ -152,20 +189,32 @@ class Driver(Machinery):
             rows = "rows, as the actor is recurrent" if frames.ndim > 1 else "frames"
             raise UsageError(f"fit cannot make {minibatches} minibatches of {len(frames)} {rows}.")
         key, count = (code, Epochs.shapes(frames), epochs, minibatches), epochs * minibatches
-        if key in self._loops or self._shapes[code] < MOST_SHAPES:
-            self._shapes[code] += key not in self._loops
-            loop = self.loop(key, name, lambda: Epochs(frames), count)
-        else:
-            loop = Loop(name, Epochs(frames), False, count)
+        loop = self.loop(key, name, Epochs(frames), count)
         assert isinstance(loop.source, Epochs)
         loop.source.load(frames, epochs, minibatches)
-        return means(loop.run(function, count), name)
+        return self.means(loop.run(function, count), name)
 
-    def loop(self, key: Hashable, name: str, source: Callable[[], Source], count: int) -> Loop:
+    def loop(self, key: Hashable, name: str, source: Source, count: int) -> Loop:
         """The one for this key, which makes about so many calls for each batch."""
-        if key not in self._loops:
-            self._loops[key] = Loop(name, source(), self._run.fuse, count * self._run.iterations)
-        return self._loops[key]
+        if key in self._loops:
+            return self._loops[key]
+        self._counts[name] += 1
+        loop = Loop(name, source, self._run.fuse, count * self._run.iterations)
+        if self._counts[name] <= MOST_LOOPS:
+            return self._loops.setdefault(key, loop)
+        if loop.plan.path != "stock" and self._overflow is None:
+            self._overflow = (
+                f"fit gets frames of more than {MOST_LOOPS} shapes for {name}. Keep their number "
+                "the same, and weigh unwanted ones by 0"
+            )
+            message = f"torchrl_ext: {name} runs unfused: {self._overflow}."
+            warnings.warn(message, SlowPathWarning, stacklevel=4)
+        return Loop(name, source, False, count)
+
+    def means(self, rows: list[Row], name: str) -> dict[str, float]:
+        """Over all ranks, so that they decide alike, as whether to stop at a KL."""
+        found = pooled(as_metrics(means(rows, name), name), self._ranks)
+        return {key: math.nan if mean is None else mean for key, mean in found.items()}
 
     def check_counts(self, least: int, **counts: Any) -> None:
         """As a `fit` begins."""
@@ -228,6 +277,7 @@ class Driver(Machinery):
             state = copy.deepcopy(attributes.save(own))
             attributes.load(own, fresh)
         attributes.load_learnt(own, state)
+        vars(own.config).update(copy.deepcopy(self.first_keys))  # An Actor has loaded its own.
 
     def refuse_divergence(self) -> None:
         """A metric may be anything, so only weights tell."""
@@ -240,6 +290,9 @@ class Driver(Machinery):
                 "finite. Earlier checkpoints are intact. Try a lower learning rate, in "
                 "another run_dir."
             )
+
+    def _has_gradients(self) -> bool:
+        return any(each.grad is not None for each in tensors_of([self._agent, *self.weights]))
 
     def _whole_calls(self, steps: int) -> Calls | None:
         options = Options.decode(self._run.fuse)

@@ -26,7 +26,7 @@ from torchrl_ext.errors import RunError, UsageError
 
 
 @cache
-def extended(built_in: type[AlgorithmBase]) -> type[AlgorithmBase]:
+def extended(built_in: Any) -> type[AlgorithmBase]:
     return type(f"Extended{built_in.__name__}", (Extended, built_in), {})
 
 

@@ -8,17 +8,23 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
+from torch.optim import Optimizer
+
+from torchrl_ext.algorithms.custom.weights import Adam
 from torchrl_ext.errors import UsageError
 
 
 def identity(function: Any) -> tuple[str, Hashable]:
-    """Its name, and what stays the same from batch to batch."""
+    """Its name, and what stays the same from batch to batch: its code, and its optimisers."""
     if not callable(function):
         raise UsageError(f"fit takes a function first, and was given a {type(function).__name__}.")
+    values: list[Any] = []
     while isinstance(function, partial):
-        function = function.func
+        function, values = function.func, [*values, *function.args, *function.keywords.values()]
+    values += [*(getattr(function, "__defaults__", None) or ()), *(_variables(function) or ())]
+    optimizers = tuple(id(each) for each in values if isinstance(each, Optimizer | Adam))
     name = getattr(function, "__name__", type(function).__name__).strip("<>")
-    return name, getattr(function, "__code__", type(function))
+    return name, (getattr(function, "__code__", id(type(function))), optimizers)
 
 
 class Held:
@@ -51,13 +57,18 @@ class Held:
         self.function.__kwdefaults__ = function.__kwdefaults__
 
 
+def _variables(function: Any) -> list[Any] | None:
+    """The values in its closure, or None if one is yet to be assigned."""
+    try:
+        return [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
+    except ValueError:
+        return None
+
+
 def _only_reads_values(function: Any) -> bool:
     """Whether a copy with variables of its own does the same. Other closures could share them."""
-    if type(function) is not types.FunctionType:
-        return False
-    try:
-        values = [cell.cell_contents for cell in function.__closure__ or ()]
-    except ValueError:  # One has no value yet.
+    values = _variables(function)
+    if type(function) is not types.FunctionType or values is None:
         return False
     if any(getattr(each, "__closure__", None) for each in values):
         return False

@@ -18,8 +18,6 @@ from torchrl_ext.errors import UsageError
 from torchrl_ext.fusion import TOO_SHORT, Options, Plan, SetUp
 from torchrl_ext.jit import Call, Calls, SplittingCalls
 
-MOST_SHAPES = 4  # Of the frames for one function. Any further one runs plainly.
-
 
 class Source:
     """Gives minibatches inside a fused loop, and takes them back after each call."""

@@ -6,12 +6,15 @@ made in its place.
 
 from __future__ import annotations
 
+import copy
+import enum
 import random
 import sys
 import types
 import warnings
-from collections import deque
+from collections import deque, namedtuple
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -28,6 +31,9 @@ from torchrl_ext.jit import Machinery
 GIVEN = ("config", "agent", "ranks", "progress", "_optimizer_steps")
 # Each is the only key of a dict that stands for such a value.
 OBJECT, FIELDS, FRAMES, SET, LEFT = "an object", "its fields", "a TensorDict", "a set", "left out"
+MEMBER, NAMED = "a member of an enum", "a named tuple"
+# Beside the attributes: the names of those that were assigned anew, and changes to the config.
+ASSIGNED, KEYS = "assigned anew", "changed keys"
 _OPTIMISING = Adam | torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler
 _GENERATORS = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
 
@@ -37,15 +43,22 @@ class _NotMade(Exception):
 
 
 def save(algorithm: Any) -> dict[str, Any]:
-    seen = _of_the_trainer(algorithm)
-    return _saved_items(_attributes(algorithm), seen, 0)
+    driver, found = algorithm._driver, _attributes(algorithm)
+    state = _saved_items(found, _of_the_trainer(algorithm), 0)
+    keys = vars(algorithm.config).items()
+    changed = {name: x for name, x in keys if repr(x) != repr(driver.first_keys.get(name))}
+    state[ASSIGNED] = [name for name in state if found[name] is not driver.first.get(name)]
+    return state | {KEYS: _saved_items(changed, set(), 0)}
 
 
 def load(algorithm: Any, state: dict[str, Any]) -> None:
-    device = algorithm.ranks.device.torch
+    device, state = algorithm.ranks.device.torch, dict(state)
+    assigned = state.pop(ASSIGNED, ())
+    _Loader(device, "config")(vars(algorithm.config), state.pop(KEYS, {}))
     for name, saved in state.items():
         try:
-            vars(algorithm)[name] = _loaded(getattr(algorithm, name, None), saved, device, name)
+            loader = _Loader(device, name, in_place=name not in assigned)
+            vars(algorithm)[name] = loader(vars(algorithm).get(name), saved)
         except _NotMade:
             warnings.warn(
                 f"torchrl_ext: self.{name} starts anew, as it held an object that setup() has not "
@@ -81,7 +94,7 @@ def load_learnt(algorithm: Any, state: dict[str, Any]) -> None:
         if is_weight or (_has_state(own) and not isinstance(own, _OPTIMISING)):
             saved = _at(state, path)
             if saved is not None:
-                _loaded(own, saved, device, _named(path))
+                _Loader(device, _named(path))(own, saved)
 
 
 def _attributes(algorithm: Any) -> dict[str, Any]:
@@ -108,7 +121,8 @@ def _items(value: Any) -> dict[Any, Any] | None:
         return dict(enumerate(value))
     fields = getattr(value, "__dict__", None)
     is_opaque = isinstance(
-        value, type | types.ModuleType | Tensor | TensorDictBase | Machinery | _GENERATORS
+        value,
+        type | enum.Enum | types.ModuleType | Tensor | TensorDictBase | Machinery | _GENERATORS,
     )
     if not isinstance(fields, dict) or is_opaque or _has_state(value):
         return None
@@ -144,6 +158,8 @@ def _saved(value: Any, outer: set[int], depth: int) -> Any:
         return value if value.dtype.kind in "biuf" else {LEFT: None}
     if value is None or isinstance(value, Tensor) or type(value) in (bool, int, float, str):
         return value
+    if isinstance(value, enum.Enum):
+        return {MEMBER: value.name}
     if isinstance(value, TensorDictBase):
         return {FRAMES: (dict(value.items(True, True)), list(value.shape))}
     if isinstance(value, set) and all(type(each) in (int, float, str, tuple) for each in value):
@@ -159,63 +175,99 @@ def _saved(value: Any, outer: set[int], depth: int) -> Any:
         return {LEFT: None}
     if isinstance(value, list | tuple | deque):
         saved = [_saved(item, outer, depth + 1) for item in value]
+        if hasattr(value, "_fields"):
+            return {NAMED: (type(value).__name__, value._fields, saved)}
         return tuple(saved) if isinstance(value, tuple) else saved
     fields = _saved_items(items, outer, depth)
     return fields if isinstance(value, dict) else {FIELDS: fields}
 
 
-def _loaded(own: Any, saved: Any, device: torch.device, name: str) -> Any:
-    """What takes the place of `own`. That is itself wherever it can be, as others may hold it."""
-    if _is(saved, LEFT):
-        return own
-    if _has_state(own) and saved is not None:
-        try:
-            own.load_state_dict(saved[OBJECT] if _is(saved, OBJECT) else saved)
-        except (RuntimeError, ValueError, KeyError) as error:
-            raise _misfit(name, " ".join(str(error).split())) from error
-        return own
-    if _is(saved, OBJECT):
-        return _loaded_generator(own, saved[OBJECT])
-    if _is(saved, FIELDS):
-        if not hasattr(own, "__dict__"):
+class _Loader:
+    """Loads one attribute.
+
+    Args:
+        device: For tensors that have no counterpart.
+        name: The attribute's, for messages.
+        in_place: False if it had been assigned anew. What `setup` has put there may then be a
+            constant of the user's, which must stay as it is.
+    """
+
+    def __init__(self, device: torch.device, name: str, in_place: bool = True) -> None:
+        self._device, self._name, self._in_place = device, name, in_place
+
+    def __call__(self, own: Any, saved: Any) -> Any:
+        """What takes the place of `own`."""
+        if _is(saved, LEFT):
+            return own
+        if _has_state(own) and saved is not None:
+            try:
+                own.load_state_dict(saved[OBJECT] if _is(saved, OBJECT) else saved)
+            except (RuntimeError, ValueError, KeyError) as error:
+                raise _misfit(self._name, " ".join(str(error).split())) from error
+            return own
+        if _is(saved, OBJECT):
+            return _loaded_generator(own, saved[OBJECT])
+        if _is(saved, MEMBER) or _is(saved, FIELDS):
+            return self._object(own, saved)
+        if _is(saved, FRAMES):
+            return TensorDict(*saved[FRAMES]).to(getattr(own, "device", None) or self._device)
+        if _is(saved, SET):
+            return set(saved[SET])
+        if _is(saved, NAMED):
+            name, fields, items = saved[NAMED]
+            kind = (
+                type(own) if getattr(own, "_fields", None) == fields else _named_tuple(name, fields)
+            )
+            return kind(*self._items(own, items))
+        if isinstance(saved, Tensor):
+            return self._tensor(own, saved)
+        if isinstance(saved, dict):
+            own = self._container(own, dict, {})
+            own.update({key: self(own.get(key), item) for key, item in saved.items()})
+            return own
+        if isinstance(saved, tuple):
+            return tuple(self._items(own, saved))
+        if isinstance(saved, list):
+            items, own = self._items(own, saved), self._container(own, list | deque, [])
+            own.clear()
+            own.extend(items)
+            return own
+        return saved
+
+    def _container(self, own: Any, kind: Any, empty: Any) -> Any:
+        if not isinstance(own, kind):
+            return empty
+        return own if self._in_place else copy.copy(own)
+
+    def _items(self, own: Any, saved: Any) -> list[Any]:
+        before = dict(enumerate(own)) if isinstance(own, list | tuple | deque) else {}
+        return [self(before.get(i), item) for i, item in enumerate(saved)]
+
+    def _object(self, own: Any, saved: dict[str, Any]) -> Any:
+        if MEMBER in saved and isinstance(own, enum.Enum):
+            return type(own)[saved[MEMBER]]
+        if MEMBER in saved or _items(own) is None or not hasattr(own, "__dict__"):
             raise _NotMade
-        _loaded(vars(own), saved[FIELDS], device, name)
+        own = own if self._in_place else copy.copy(own)
+        vars(own).update(self(vars(own), saved[FIELDS]))
         return own
-    if _is(saved, FRAMES):
-        return TensorDict(*saved[FRAMES]).to(getattr(own, "device", None) or device)
-    if _is(saved, SET):
-        return set(saved[SET])
-    if isinstance(saved, Tensor):
-        return _loaded_tensor(own, saved, device, name)
-    if isinstance(saved, dict):
-        own = own if isinstance(own, dict) else {}
-        own.update({key: _loaded(own.get(key), x, device, name) for key, x in saved.items()})
-        return own
-    if isinstance(saved, list | tuple):
-        return _loaded_sequence(own, saved, device, name)
-    return saved
+
+    def _tensor(self, own: Any, saved: Tensor) -> Tensor:
+        if not isinstance(own, Tensor):
+            return saved.to(self._device)
+        is_weight = own.requires_grad and own.is_leaf
+        if is_weight and own.shape != saved.shape:
+            raise _misfit(self._name, f"it is {list(saved.shape)} there and {list(own.shape)} here")
+        fits = own.shape == saved.shape and own.dtype == saved.dtype and 0 not in own.stride()
+        if is_weight or (fits and self._in_place):
+            own.detach().copy_(saved)
+            return own
+        return saved.to(own.device)
 
 
-def _loaded_tensor(own: Any, saved: Tensor, device: torch.device, name: str) -> Tensor:
-    if not isinstance(own, Tensor):
-        return saved.to(device)
-    if own.shape == saved.shape and own.dtype == saved.dtype and 0 not in own.stride():
-        own.detach().copy_(saved)
-        return own
-    if own.requires_grad:
-        raise _misfit(name, f"it is {list(saved.shape)} there and {list(own.shape)} here")
-    return saved.to(own.device)
-
-
-def _loaded_sequence(own: Any, saved: Any, device: torch.device, name: str) -> Any:
-    own = own if isinstance(own, list | tuple | deque) else type(saved)()
-    before = dict(enumerate(own))
-    items = [_loaded(before.get(i), item, device, name) for i, item in enumerate(saved)]
-    if isinstance(own, tuple):
-        return getattr(own, "_make", type(own))(items)
-    own.clear()
-    own.extend(items)
-    return own
+@cache
+def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
+    return namedtuple(name, fields)
 
 
 def _generator_state(generator: Any) -> Any:
@@ -229,7 +281,7 @@ def _loaded_generator(own: Any, state: Any) -> Any:
         own.bit_generator.state = state
     elif isinstance(own, random.Random):
         own.setstate(state)
-    elif isinstance(own, _GENERATORS):
+    elif isinstance(own, torch.Generator | np.random.RandomState):
         own.set_state(state)
     else:
         raise _NotMade
@@ -238,7 +290,9 @@ def _loaded_generator(own: Any, state: Any) -> Any:
 
 def _at(saved: Any, path: tuple[Any, ...]) -> Any:
     for key in path:
-        saved = (_items(saved[FIELDS] if _is(saved, FIELDS) else saved) or {}).get(key)
+        if _is(saved, FIELDS) or _is(saved, NAMED):
+            saved = saved[FIELDS] if FIELDS in saved else saved[NAMED][-1]
+        saved = (_items(saved) or {}).get(key)
     return saved
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from torchrl_ext.config.custom import custom_config, take_saved
 from torchrl_ext.config.model import ModelConfig
 from torchrl_ext.envs.from_config import with_episode_starts
 from torchrl_ext.errors import UsageError
+from torchrl_ext.functions import split_constants
 from torchrl_ext.fusion import Plan
 from torchrl_ext.modules import batch_norm
 from torchrl_ext.modules.agent import Agent
@@ -30,7 +32,7 @@ class Custom(AlgorithmBase):
     @classmethod
     def weights_kind(cls, config: Any) -> str:
         """The class's name, as its file may have moved."""
-        return config.name.rpartition(":")[2]
+        return split_constants(config.name)[0].rpartition(":")[2]
 
     def begin_run(self, run: RunContext) -> None:
         self.driver = Driver(self.config, self.agent, self.ranks, run)
@@ -89,7 +91,7 @@ class CustomWithActor(Custom):
         cls, env: EnvBase, config: Any, model: ModelConfig, inputs: Inputs | None = None
     ) -> Agent:
         if torch.get_default_device().type == "meta":  # Memory is counted without the user's code.
-            return super().make_agent(env, config, ModelConfig(**vars(model) | {"hidden": []}))
+            return super().make_agent(env, config, replace(model, hidden=[]))
         kind = getattr(users_class(config.name), "Actor", None)
         if not (isinstance(kind, type) and issubclass(kind, Actor)):
             raise UsageError(f"This run was trained with the Actor of {config.name}. Restore that.")

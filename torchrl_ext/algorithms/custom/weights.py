@@ -56,6 +56,19 @@ class Adam:
     def lr(self, value: float) -> None:
         self.flat.lr.fill_(value)
 
+    def apply(self, gradient: Tensor, reached: list[bool]) -> None:
+        """A step in which only the `reached` weights and their moments change."""
+        flat, sizes = self.flat, [each.numel() for each in self.flat.parameters]
+        idle = [
+            (part, part.clone())
+            for whole in (flat.weights, flat.mean, flat.square)
+            for part, is_reached in zip(whole.split(sizes), reached, strict=True)
+            if not is_reached
+        ]
+        flat.step(gradient)
+        for part, before in idle:
+            part.copy_(before)
+
     def state_dict(self) -> dict[str, Tensor]:
         return self.flat.state_dict()
 
