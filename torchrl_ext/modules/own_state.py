@@ -14,7 +14,7 @@ _OF_EVERY_MODULE = {*vars(nn.Module()), "sizes"}
 
 
 class Changes:
-    """The attributes of an actor, of its layers and of its config that differ from their first values.
+    """The attributes of an actor, its layers and its config that differ from their first values.
 
     Plain tensors become buffers, so that they follow it to a device and ranks keep them equal.
     """

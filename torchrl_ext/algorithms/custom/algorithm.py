@@ -217,7 +217,7 @@ class Algorithm:
         Returns:
             The mean of each metric that the function has returned, on all ranks.
         """
-        return self._driver.fit(function, frames, epochs, minibatches)
+        return self._driver.fitter.fit(function, frames, epochs, minibatches)
 
     def replay_buffer(self, **keys: Any) -> ReplayBuffer:
         """In `setup`: a buffer for this rank, which checkpoints hold.

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 
+from torchrl_ext.algorithms.custom.fitting import Fitter
 from torchrl_ext.algorithms.custom.frames import as_frames, one_each
 from torchrl_ext.algorithms.custom.functions import identity
 from torchrl_ext.algorithms.custom.loops import Source
@@ -18,9 +19,6 @@ from torchrl_ext.config.replay import ReplayConfig
 from torchrl_ext.errors import UsageError
 from torchrl_ext.jit import Machinery, leave_to_python
 from torchrl_ext.modules.agent import Agent
-
-if TYPE_CHECKING:
-    from torchrl_ext.algorithms.custom.driver import Driver
 
 
 class ReplayBuffer(Machinery):
@@ -41,8 +39,15 @@ class ReplayBuffer(Machinery):
         >>> summary = train("ppo", {"algo.name": Watching, "total_frames": 2048})
     """
 
-    def __init__(self, buffer: Buffer, agent: Agent, config: ReplayConfig, driver: Driver) -> None:
-        self._buffer, self._driver = buffer, driver
+    def __init__(
+        self,
+        buffer: Buffer,
+        agent: Agent,
+        config: ReplayConfig,
+        fitter: Fitter,
+        batch_shape: torch.Size,
+    ) -> None:
+        self._buffer, self._fitter, self._batch_shape = buffer, fitter, batch_shape
         self._source = _Drawn(buffer.reader, agent, config)
         self._needs_whole_batches = config.n_step > 1 or config.hindsight
 
@@ -53,10 +58,10 @@ class ReplayBuffer(Machinery):
     def add(self, batch: TensorDictBase) -> None:
         """Take the observations, actions, rewards and ends of episodes of a batch."""
         leave_to_python("it adds to a replay buffer")
-        if self._needs_whole_batches and batch.shape != self._driver.batch_shape:
+        if self._needs_whole_batches and batch.shape != self._batch_shape:
             raise UsageError(
                 "With n_step or hindsight, a replay buffer follows each env's episodes, so add "
-                f"takes each whole batch of {list(self._driver.batch_shape)}, not "
+                f"takes each whole batch of {list(self._batch_shape)}, not "
                 f"{list(batch.shape)}."
             )
         if batch.numel():
@@ -74,16 +79,16 @@ class ReplayBuffer(Machinery):
             of any rank is empty, there are no calls.
         """
         name, key = identity(function)
-        self._driver.check_counts(updates=updates, least=0)
-        is_empty = self._driver.on_any_rank(not self._buffer.count)
+        self._fitter.begin(updates=updates, least=0)
+        is_empty = self._fitter.on_any_rank(not self._buffer.count)
         if is_empty or not updates:
             return {}
-        loop = self._driver.loop((key, id(self)), name, self._source, updates)
+        loop = self._fitter.loop((key, id(self)), name, self._source, updates)
         rows: list[Row] = []
         for count in self._buffer.loads(updates):
             self._buffer.reader.rewind()
             rows += loop.run(function, count)
-        return self._driver.means(rows, name)
+        return self._fitter.means(rows, name)
 
 
 class _Drawn(Source):

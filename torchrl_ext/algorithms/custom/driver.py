@@ -5,11 +5,8 @@ from __future__ import annotations
 import copy
 import inspect
 import math
-import numbers
 import types
 import warnings
-from collections import Counter
-from collections.abc import Hashable
 from contextlib import suppress
 from typing import Any
 
@@ -22,14 +19,11 @@ from torchrl_ext.algorithms.custom import state as attributes
 from torchrl_ext.algorithms.custom import wrappers
 from torchrl_ext.algorithms.custom.algorithm import Algorithm
 from torchrl_ext.algorithms.custom.buffer import ReplayBuffer
-from torchrl_ext.algorithms.custom.functions import identity
+from torchrl_ext.algorithms.custom.fitting import Fitter
 from torchrl_ext.algorithms.custom.loops import (
-    Epochs,
-    Loop,
-    Source,
     calls_for,
 )
-from torchrl_ext.algorithms.custom.metrics import Row, as_metrics, means, pooled
+from torchrl_ext.algorithms.custom.metrics import as_metrics, means, pooled
 from torchrl_ext.algorithms.custom.precision import follow_precision
 from torchrl_ext.algorithms.custom.weights import Adam, move_, tensors_of
 from torchrl_ext.algorithms.replay.buffer import Buffer
@@ -39,14 +33,12 @@ from torchrl_ext.config.schema import assign
 from torchrl_ext.devices import CPU
 from torchrl_ext.distributed.collectives import adopt_rank_zero
 from torchrl_ext.distributed.ranks import Ranks
-from torchrl_ext.errors import RunError, SlowPathWarning, UsageError
+from torchrl_ext.errors import RunError, UsageError
 from torchrl_ext.functions import load_function
-from torchrl_ext.fusion import MIN_STEPS, TOO_SHORT, Options, Plan, SetUp
-from torchrl_ext.jit import Calls, Machinery, leave_to_python
+from torchrl_ext.fusion import MIN_STEPS, Options, Plan, SetUp
+from torchrl_ext.jit import Calls, Machinery
 from torchrl_ext.modules.agent import Agent
 from torchrl_ext.modules.own_actor import OwnAgent, sizes_of
-
-MOST_LOOPS = 8  # For one function: each shape of frames, buffer or optimiser needs its own.
 
 
 def users_class(name: str) -> Any:
@@ -97,20 +89,17 @@ class Driver(Machinery):
             raise UsageError(f"{config.name} has to be a subclass of torchrl_ext.Algorithm.")
         self.own, self._agent, self._ranks, self._run = own, agent, ranks, run
         self.sizes = sizes_of(agent, run.model)
-        self.batch_shape = torch.Size([run.env.batch_size[0], run.rollout_steps])
         self.buffers: dict[str, Buffer] = {}
-        self._loops: dict[Hashable, Loop] = {}
-        self._counts: Counter[str] = Counter()
+        self.fitter = Fitter(agent, ranks, run)
         self._whole: Calls | None = None
         self._adams: list[Adam] = []
         self._steps = 0
-        self._overflow: str | None = None
         self._estimator: Calls | None = None
         options = Options.decode(run.fuse)
         if ranks.device != CPU and options.traces:  # Its many small ops cost a CPU little.
             self._estimator = Calls("advantages", {}, options, run.iterations)
             self._estimator.warns = False
-        self._has_run, self._uses_fit, self._in_setup = False, False, True
+        self._has_run, self._in_setup = False, True
         with suppress(UsageError):  # If `setup` changes the agent, they fit only after it.
             run.load_weights(agent)
         # What it changes in its config is no setting of the run.
@@ -133,18 +122,7 @@ class Driver(Machinery):
 
     @property
     def plan(self) -> Plan:
-        """Of several functions, that of the one which has fared worst."""
-        plans = [loop.plan for loop in self._loops.values()]
-        if self._whole is not None:
-            return self._whole.plan
-        if self._overflow is not None:
-            return Plan("stock", self._overflow)
-        if not plans:
-            return Plan(
-                "stock", TOO_SHORT if Options.decode(self._run.fuse).traces else "fuse=False"
-            )
-        worth_it = [plan for plan in plans if plan.reason != TOO_SHORT] or plans
-        return max(worth_it, key=lambda plan: ("fused", "split", "stock").index(plan.path))
+        return self.fitter.plan if self._whole is None else self._whole.plan
 
     def parameters(self) -> list[Tensor]:
         """Those of `weights` that the agent does not have."""
@@ -163,7 +141,7 @@ class Driver(Machinery):
         steps, self._steps = total - self._steps, total
         for each in self._adams:
             each.check_memory()
-        if self._uses_fit or self.buffers:
+        if self.fitter.is_used or self.buffers:
             self._whole = None
         elif not self._has_run and type(own).update is not Algorithm.update:
             self._whole = self._whole_calls(steps)
@@ -177,57 +155,6 @@ class Driver(Machinery):
         metrics = pooled(as_metrics(means([row], name), name), self._ranks)
         self._synchronize()
         return metrics, steps
-
-    def fit(self, function: Any, frames: Any, epochs: int, minibatches: int) -> dict[str, float]:
-        name, code = identity(function)
-        self.check_counts(least=1, epochs=epochs, minibatches=minibatches)
-        if not isinstance(frames, TensorDictBase) or not frames.ndim:
-            raise UsageError("fit takes its frames as a TensorDict with a batch_size.")
-        if not (self._agent.actor.hidden_state_size and frames.ndim == 2):
-            frames = frames.reshape(-1)
-        if len(frames) < minibatches:
-            rows = "rows, as the actor is recurrent" if frames.ndim > 1 else "frames"
-            raise UsageError(f"fit cannot make {minibatches} minibatches of {len(frames)} {rows}.")
-        key, count = (code, Epochs.shapes(frames), epochs, minibatches), epochs * minibatches
-        loop = self.loop(key, name, Epochs(frames), count)
-        assert isinstance(loop.source, Epochs)
-        loop.source.load(frames, epochs, minibatches)
-        return self.means(loop.run(function, count), name)
-
-    def loop(self, key: Hashable, name: str, source: Source, count: int) -> Loop:
-        """The one for this key, which makes about so many calls for each batch."""
-        if key in self._loops:
-            return self._loops[key]
-        self._counts[name] += 1
-        loop = Loop(name, source, self._run.fuse, count * self._run.iterations)
-        if self._counts[name] <= MOST_LOOPS:
-            return self._loops.setdefault(key, loop)
-        if loop.plan.path != "stock" and self._overflow is None:
-            self._overflow = (
-                f"fit gets frames of more than {MOST_LOOPS} shapes for {name}. Keep their number "
-                "the same, and weigh unwanted ones by 0"
-            )
-            message = f"torchrl_ext: {name} runs unfused: {self._overflow}."
-            warnings.warn(message, SlowPathWarning, stacklevel=4)
-        return Loop(name, source, False, count)
-
-    def means(self, rows: list[Row], name: str) -> dict[str, float]:
-        """Over all ranks, so that they decide alike, as whether to stop at a KL."""
-        found = pooled(as_metrics(means(rows, name), name), self._ranks)
-        return {key: math.nan if mean is None else mean for key, mean in found.items()}
-
-    def check_counts(self, least: int, **counts: Any) -> None:
-        """As a `fit` begins."""
-        leave_to_python("it calls fit, whose function is fused by itself")
-        self._uses_fit = True
-        for name, count in counts.items():
-            if not isinstance(count, numbers.Integral) or count < least:
-                raise UsageError(
-                    f"The {name} of fit are a whole number from {least}, not {count!r}."
-                )
-
-    def on_any_rank(self, flag: bool) -> bool:
-        return flag if self._ranks.world_size == 1 else bool(self._ranks.sum(torch.tensor(flag)))
 
     def estimate(self, columns: dict[str, Tensor], *rates: float) -> tuple[Tensor, Tensor]:
         if self._estimator is None:
@@ -256,10 +183,11 @@ class Driver(Machinery):
             assign(config, name, getattr(self.own.config, name))
         for name, value in keys.items():
             assign(config, name, value)
-        config.check_replay(self.batch_shape.numel())
+        shape = torch.Size([self._run.env.batch_size[0], self._run.rollout_steps])
+        config.check_replay(shape.numel())
         buffer = Buffer(self._agent, self._run.env, config, self._ranks)
         self.buffers[f"own_{len(self.buffers)}"] = buffer
-        return ReplayBuffer(buffer, self._agent, config, self)
+        return ReplayBuffer(buffer, self._agent, config, self.fitter, shape)
 
     def rank_state_dict(self) -> dict[str, Tensor]:
         return {
