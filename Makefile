@@ -56,7 +56,7 @@ test-ray:
 	$(VENV)-ray/bin/pytest -q --extras ray test/cluster
 
 test-mjlab:
-	$(MAKE) extras VENV=$(VENV)-mjlab EXTRAS=gymnax,mjlab,third-party
+	$(MAKE) extras VENV=$(VENV)-mjlab EXTRAS=gymnax,minari,mjlab,third-party
 
 extras: $(VENV)/.with-base
 	$(BIN)/pip install -q $(TORCH) -e ".[mujoco,$(EXTRAS)]" hypothesis psutil pytest

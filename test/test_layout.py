@@ -23,6 +23,7 @@ training
 deployment
 runs
 algorithms collectors
+datasets
 modules envs jit
 fusion distributed
 devices

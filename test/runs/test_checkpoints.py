@@ -49,7 +49,7 @@ def test_the_parts_of_a_checkpoint():
 
 def test_the_parts_of_an_off_policy_algorithm():
     state = saved("torch:Pendulum", {"fuse": "auto"}, "td3")
-    parts = {"weights", "optimizers", "frames", "owed", "head_start", "value_range"}
+    parts = {"weights", "optimizers", "frames", "owed", "head_start", "warms_up", "value_range"}
     assert state["algorithm"].keys() == parts
     flat = {"actor", "critic", "actor.target", "critic.target"}
     assert state["algorithm"]["weights"].keys() == flat

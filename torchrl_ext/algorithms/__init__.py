@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from torchrl_ext.algorithms.base import AlgorithmBase
-from torchrl_ext.algorithms.cloning import Cloning
+from torchrl_ext.algorithms.cloning.algorithm import Cloning
 from torchrl_ext.algorithms.custom.extended import extended
 from torchrl_ext.algorithms.custom.trainer import Custom, CustomWithActor
 from torchrl_ext.algorithms.off_policy.crossq import CrossQ

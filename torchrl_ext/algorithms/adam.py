@@ -24,6 +24,9 @@ class FlatAdam:
     """Makes the parameters views of `weights`, so that one all-reduce and a few ops serve all.
 
     The gradient of the last `apart` weights is clipped by a norm of its own.
+
+    Attributes:
+        pace: If it is set before the first step, it multiplies each weight's learning rate.
     """
 
     def __init__(
@@ -33,10 +36,13 @@ class FlatAdam:
         max_grad_norm: float | None,
         apart: int = 0,
         epsilon: float = EPSILON,
+        betas: tuple[float, float] = BETAS,
     ) -> None:
         self.parameters = [parameter for parameter in parameters if parameter.requires_grad]
         self.weights = flatten_(self.parameters)
         self.max_grad_norm, self._apart, self._epsilon = max_grad_norm, apart, epsilon
+        self._betas = betas
+        self.pace: Tensor | None = None
         self.lr = self.weights.new_tensor(lr)
         self.steps = self.weights.new_zeros((), dtype=torch.int64)
         self.mean, self.square = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
@@ -55,11 +61,12 @@ class FlatAdam:
         elif self.max_grad_norm is not None:
             gradient = self._clipped(gradient, norm)
         self.steps += 1
-        self.mean.lerp_(gradient, 1 - BETAS[0])
-        self.square.lerp_(gradient.square(), 1 - BETAS[1])
-        mean_bias, square_bias = (-(self.steps * math.log(beta)).expm1() for beta in BETAS)
+        self.mean.lerp_(gradient, 1 - self._betas[0])
+        self.square.lerp_(gradient.square(), 1 - self._betas[1])
+        mean_bias, square_bias = (-(self.steps * math.log(beta)).expm1() for beta in self._betas)
         denominator = (self.square / square_bias).sqrt() + self._epsilon
-        self.weights -= self.lr / mean_bias * self.mean / denominator
+        lr = self.lr if self.pace is None else self.lr * self.pace
+        self.weights -= lr / mean_bias * self.mean / denominator
         return norm
 
     def state_dict(self) -> dict[str, Tensor]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from tensordict import TensorDictBase
 from torch import Tensor, nn
@@ -53,9 +53,16 @@ class AlgorithmBase:
         source_keys: The `algo` keys that name other runs, whose policies act beside its own. A run
             that names no env takes that of the first.
         added_loss: That of a user's class which extends it.
+        collects: If not, no env is stepped, batches are empty, and its config has the
+            `iteration_frames` that each rank learns from at a time.
+        makes_clones: Whether its agent is an actor alone, for other kinds to start from.
+        clone_defaults: None if it cannot start from one of those. Or else the config keys whose
+            defaults differ then.
     """
 
     source_keys: tuple[str, ...] = ()
+    collects, makes_clones = True, False
+    clone_defaults: ClassVar[dict[str, Any] | None] = None
     config: Any
     agent: Any
     ranks: Ranks
@@ -152,6 +159,9 @@ class AlgorithmBase:
 
         The config keys that the user has `given`, such as "algo.alpha_init", win over it.
         """
+
+    def start_from_clone(self) -> None:
+        """In place of `load_initial_state`, when the agent has been given a clone's actor."""
 
     def rank_state_dict(self) -> dict[str, Tensor]:
         """The tensors that belong to the running episodes of this rank's envs."""

@@ -19,6 +19,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--video", type=Path, metavar="FILE", help="save an episode as .gif or .mp4"
     )
+    parser.add_argument(
+        "--record", metavar="LOG", help="save the episodes as a new FILE.npz or minari:DATASET_ID"
+    )
     add_trust(parser)
 
 
@@ -33,4 +36,8 @@ def run(options: argparse.Namespace) -> None:
     if options.video is not None:
         record_video(trained, options.video)
         print(f"Wrote {options.video}")
-    print(describe(evaluate_run(trained)))
+    result = evaluate_run(trained, options.record)
+    if options.record is not None:
+        episodes, steps = result["recorded_episodes"], result["recorded_steps"]
+        print(f"Wrote {options.record}: {episodes:,} episodes, {steps:,} steps")
+    print(describe(result))

@@ -41,6 +41,7 @@ class ModelConfig:
         None, "Clips continuous actions to +/- this, or to [low, high]; sac and td3 span it"
     )
     state_dependent_std: bool = key(False, "In PPO, the actor gives the standard deviation too")
+    squash_mean: bool = key(False, "In PPO and bc, a tanh keeps mean actions within their bounds")
     std_type: Literal["log", "scalar"] = key(
         "log", "PPO learns the log of the standard deviation, or as a scalar the value itself"
     )

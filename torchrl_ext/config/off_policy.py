@@ -55,6 +55,9 @@ class TwinCriticConfig(OffPolicyConfig):
     value_range: list[float] | None = key(
         None, "The [lowest, highest] return of the atoms; null fits that range to the returns"
     )
+    critic_warm_up: int = key(
+        5000, "With init_from a clone, the first updates, in which only the critics learn", low=0
+    )
 
     def check(self, num_envs: int, rollout_steps: int, model: ModelConfig) -> None:
         super().check(num_envs, rollout_steps, model)
@@ -71,7 +74,9 @@ class SACConfig(TwinCriticConfig):
     name: str = key("sac", "The algorithm")
     alpha_init: float = key(1.0, "The first weight of the entropy, which is then learnt", above=0)
     target_entropy: float | None = key(
-        None, "The entropy to aim at; null is minus the action's size"
+        None,
+        "The entropy to aim at; null is minus the action's size, or for discrete actions half of "
+        "the most that they can have",
     )
 
 
@@ -106,3 +111,22 @@ class DQNConfig(OffPolicyConfig):
 @dataclass(kw_only=True)
 class CrossQConfig(SACConfig):
     name: str = key("crossq", "The algorithm")
+    policy_delay: int = key(3, "Updates of the critics for each of the actor", low=1, high=8)
+    renorm_warm_up: int = key(
+        100_000, "A network's updates with plain batch normalisation, before it renormalises", low=1
+    )
+
+    def check(self, num_envs: int, rollout_steps: int, model: ModelConfig) -> None:
+        super().check(num_envs, rollout_steps, model)
+        if self.atoms is not None or self.tau != SACConfig().tau:
+            raise UsageError(
+                "crossq has no target networks, which algo.atoms and algo.tau need. Leave those "
+                "out, or use sac."
+            )
+        if model.factory is not None:
+            raise UsageError(
+                "crossq needs batch renormalisation in its networks, so it builds them itself. "
+                "Leave model.factory out, or use sac."
+            )
+        if self.batch_size < 2:
+            raise UsageError("crossq normalises by each minibatch. Raise algo.batch_size above 1.")

@@ -17,7 +17,7 @@ from torchrl_ext.config.schema import leaves
 from torchrl_ext.functions import SOURCE, search_working_directory, split_constants
 
 _FUNCTIONS = ("model.factory", "env.kwargs.wrappers", "algo.symmetry.mirror")
-_RUNS = ("init_from", "algo.teacher")
+_PATHS = ("init_from", "algo.teacher", "algo.demonstrations")
 _IMPORTING = re.compile(r"\s*py:|.*:.*:", re.IGNORECASE | re.DOTALL)
 # Isaac Lab and Hydra turn such arguments into functions.
 _CALLABLE = re.compile(r"lambda\b.*|[A-Za-z_][\w.]*:[A-Za-z_][\w.]*", re.DOTALL)
@@ -32,7 +32,7 @@ def code_in(config: Config) -> dict[str, str]:
 def named_by(config: Config) -> dict[str, Any]:
     """The keys that can name code or a file, with each argument of the env by itself."""
     values = {name: value for name, value, _ in leaves(config)}
-    found = {key: values.get(key) for key in ("env.name", "algo.name", *_FUNCTIONS, *_RUNS)}
+    found = {key: values.get(key) for key in ("env.name", "algo.name", *_FUNCTIONS, *_PATHS)}
     found |= {f"env.kwargs.{name}": value for name, value in config.env.kwargs.items()}
     return {key: value for key, value in found.items() if any(texts_in(value))}
 

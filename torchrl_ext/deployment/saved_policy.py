@@ -18,6 +18,7 @@ from torchrl_ext.envs.state import plain, restored
 from torchrl_ext.errors import UsageError
 from torchrl_ext.modules import weights as names
 from torchrl_ext.modules.agent import Agent
+from torchrl_ext.modules.clones import from_clone
 from torchrl_ext.modules.inputs import Inputs, Observed, is_bookkeeping, observed_by
 from torchrl_ext.modules.weights import Weights, load_weights, save_weights
 from torchrl_ext.runs.env_description import DescribedEnv, summarize
@@ -77,7 +78,7 @@ class SavedPolicy:
         with keeping_generators():  # What the user's networks draw as constants is as in training.
             torch.default_generator.manual_seed(derive_seed(self.config.seed, WEIGHTS))
             agent = algorithm.make_agent(self.env, config.algo, config.model, inputs)
-        self._load(agent, _set_by(config.given), config.given, problem)
+        self._load(agent, self._weights, _set_by(config.given), config.given, problem)
         self._refuse_other_actions(env, problem)
         before, now = observed_by(self.env), observed_by(env)
         for name in agent.acting_names:
@@ -105,22 +106,28 @@ class SavedPolicy:
         )
         return self._inputs if all(same) else None
 
-    def start(self, agent: Agent, env: EnvBase, given: Collection[str], problem: str) -> None:
+    def start(
+        self, agent: Agent, env: EnvBase, given: Collection[str], problem: str, is_clone: bool
+    ) -> None:
         """Give a new run's agent the weights, apart from those that the `given` keys set.
 
-        Its actions stay as they were, if the new env allows them all.
+        Its actions stay as they were, if the new env allows them all. `is_clone` says that these
+        are a clone's weights, and that the agent is another algorithm's.
         """
+        weights = self._weights
+        if is_clone:
+            weights = from_clone(weights, self._inputs, self.config.model, agent, problem)
         own, anew = save_weights(agent), _set_by(given)
         self._refuse_other_order(env, problem)
         has_other_bounds = summarize(env, [])["action"] != summarize(self.env, [])["action"]
-        if has_other_bounds and not names.has_same_bounds(own, self._weights):
+        if has_other_bounds and not names.has_same_bounds(own, weights):
             is_chosen = bool(anew & names.BOUNDS)
-            is_kept = not is_chosen and names.lies_within(self._weights, own)
+            is_kept = not is_chosen and names.lies_within(weights, own)
             if not is_kept:
                 anew |= names.BOUNDS
             if not is_chosen:
                 _warn_of_bounds(is_kept)
-        self._load(agent, anew, given, problem)
+        self._load(agent, weights, anew, given, problem)
 
     def resume(self, agent: Agent, env: EnvBase) -> None:
         """A run goes on only with the observations and the actions that it had."""
@@ -135,11 +142,13 @@ class SavedPolicy:
                         "the env, or choose another run_dir."
                     )
         self._refuse_other_order(env, "The saved run does not fit")
-        self._load(agent, set(), ["model.factory"], "The saved run does not fit")
+        self._load(agent, self._weights, set(), ["model.factory"], "The saved run does not fit")
 
-    def _load(self, agent: Agent, anew: set[str], given: Collection[str], problem: str) -> None:
+    def _load(
+        self, agent: Agent, weights: Weights, anew: set[str], given: Collection[str], problem: str
+    ) -> None:
         """The parts of the actions' distribution that are named `anew` stay the agent's own."""
-        weights = {n: x for n, x in self._weights.items() if not names.is_of_actions(n, anew)}
+        weights = {n: x for n, x in weights.items() if not names.is_of_actions(n, anew)}
         weights |= {n: x for n, x in save_weights(agent).items() if names.is_of_actions(n, anew)}
         load_weights(agent, weights, self._inputs, problem)
         probe.check(agent, self.state.get("probe"), is_chosen="model.factory" in given)

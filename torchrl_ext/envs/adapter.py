@@ -16,7 +16,7 @@ from torchrl.data import Composite, Unbounded
 from torchrl.envs import EnvBase
 
 from torchrl_ext.devices import CPU, Device
-from torchrl_ext.envs import infos, state
+from torchrl_ext.envs import goals, infos, state
 from torchrl_ext.envs import spaces as specs
 from torchrl_ext.envs.conversion import ActionEncoder, as_array, fitted, from_env, pick
 from torchrl_ext.envs.extras import Extra
@@ -85,6 +85,15 @@ class SpacesEnv(EnvBase):
     def on_trial(self) -> AbstractContextManager[None]:
         """Around steps and resets that do not count. An env that can takes them back."""
         return nullcontext()
+
+    def judge_goals(self, method: str, achieved: Any, desired: Any) -> np.ndarray | None:
+        """A method such as `compute_reward` of the first env, as `goals.judge` calls it."""
+        simulator = self.first_simulator()
+        return goals.judge(simulator, self.observation_entries, method, achieved, desired)
+
+    def first_simulator(self) -> Any:
+        """The first env's own object, or one like it, if there is any in this process."""
+        return None
 
 
 class Adapter(SpacesEnv):
@@ -187,6 +196,9 @@ class Adapter(SpacesEnv):
     def simulators(self) -> list[Any]:
         """The simulator's own objects: one for each env, one for all, or none."""
         return []
+
+    def first_simulator(self) -> Any:
+        return next(iter(self.simulators()), None)
 
     def save_envs(self) -> list[dict[str, Any]]:
         """The state of each of `simulators`. Nothing, if none has any."""

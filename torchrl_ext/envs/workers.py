@@ -78,6 +78,11 @@ class DividedEnv(ArrayAdapter):
     def age_episodes(self, shares: Any) -> None:
         self._ask([("age_episodes", shares[rows].clone()) for rows in self._rows])
 
+    def judge_goals(self, method: str, achieved: Any, desired: Any) -> np.ndarray | None:
+        shares = (np.array_split(each, len(self._rows)) for each in (achieved, desired))
+        parts = self._ask([("judge_goals", method, *pair) for pair in zip(*shares, strict=True)])
+        return None if any(part is None for part in parts) else np.concatenate(parts)
+
     def track_masks(self) -> None:
         self._change_extras("track_masks")
 

@@ -15,6 +15,7 @@ from torchrl_ext.errors import UsageError
 Specs = dict[Any, Any]  # The spec of each part of the action, by its key.
 Actions = dict[Any, Tensor]
 
+MOST_COMBINATIONS = 4096  # Of discrete actions, if a network has an output for each.
 MOST_INTEGER_CHOICES = 64  # PPO takes a wider range of whole numbers for a continuous one.
 
 
@@ -50,7 +51,7 @@ def bounded_specs(env: EnvBase, algorithm: str, has_range: bool) -> Specs:
     for spec in specs.values():
         low, high = float_bounds({"": spec})
         if not (is_numeric(spec) and (has_range or (high - low).isfinite().all())):
-            others = "dqn or ppo" if all(map(choices, specs.values())) else "ppo"
+            others = "sac, dqn or ppo" if all(map(choices, specs.values())) else "ppo"
             remedy = "For those,"
             if is_numeric(spec):
                 remedy = "State their range, as in model.action_range=1, or"
@@ -58,6 +59,23 @@ def bounded_specs(env: EnvBase, algorithm: str, has_range: bool) -> Specs:
                 f"{algorithm} needs continuous actions with finite bounds, and this env's are "
                 f"{type(spec).__name__}. {remedy} use {others}."
             )
+    return specs
+
+
+def joint_specs(env: EnvBase, algorithm: str) -> Specs:
+    """Discrete actions whose combinations are few enough to be listed."""
+    specs = action_specs(env)
+    each = [choices(spec, MOST_COMBINATIONS) for spec in specs.values()]
+    counts = [count for part in each for count in part]
+    if not all(each) or (counts[1:] and math.prod(counts) > MOST_COMBINATIONS):
+        kinds = ", ".join(
+            f"{type(s).__name__} of shape {list(s.shape[1:])}" for s in specs.values()
+        )
+        raise UsageError(
+            f"{algorithm} needs one discrete action, or several with at most {MOST_COMBINATIONS:,} "
+            f"combinations, and this env's is {kinds}. "
+            f"Use ppo{'' if counts else ', sac or td3'}."
+        )
     return specs
 
 

@@ -13,7 +13,7 @@ from torchrl_ext.devices import Device
 from torchrl_ext.devices.resolve import BACKENDS
 from torchrl_ext.errors import UsageError, check_call
 from torchrl_ext.functions import load_function
-from torchrl_ext.modules.layers import cnn, initialised
+from torchrl_ext.modules.layers import BatchRenorm, cnn, initialised
 from torchrl_ext.modules.observations import Observations
 
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}
@@ -69,6 +69,15 @@ class Network(nn.Module):
             layers += [initialised(layer) if orthogonal else layer, activation]
         last = nn.Linear(widths[-1], outputs)
         self.body = nn.Sequential(*layers, initialised(last, gain) if orthogonal else last)
+
+    def add_batch_renorm(self, warm_up: int) -> None:
+        """Normalise the input of each linear layer of the built-in body."""
+        layers: list[nn.Module] = []
+        for layer in self.body.children():
+            if isinstance(layer, nn.Linear):
+                layers.append(BatchRenorm(layer.in_features, warm_up))
+            layers.append(layer)
+        self.body = nn.Sequential(*layers)
 
     def forward(
         self, inputs: Mapping[str, Tensor], hidden_state: Tensor | None

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from tensordict import TensorDict
 from torchrl.envs import EnvBase
 
 from torchrl_ext.algorithms import algorithm_class
@@ -72,7 +73,10 @@ class Learner:
                 f"This run already has {self.frames:,} frames; "
                 "total_frames can be raised, not lowered."
             )
+        collects = algorithm_class(config.algo).collects
         self._rank_frames = config.env.num_envs * config.rollout_steps
+        if not collects:
+            self._rank_frames = config.algo.iteration_frames
         self.batch_frames = self._rank_frames * ranks.world_size
         left = max(0, -(-(config.total_frames - self.frames) // self.batch_frames))
         self.last_frame = self.frames + left * self.batch_frames
@@ -86,8 +90,11 @@ class Learner:
         check_memory(work, episodes, ranks.device, None)
         seed = derive_seed(config.seed, ENVS, ranks.rank, self.iteration)
         seed_everything(derive_seed(config.seed, ENVS, ranks.rank))  # What an env draws when built.
-        workers = {"num_workers": config.env.num_workers, "start_workers": start_workers}
-        self.env = self.make_env(config.env.num_envs, seed, for_training=True, **workers)
+        options: dict[str, Any] = {"for_training": collects}
+        if collects:
+            options |= {"num_workers": config.env.num_workers, "start_workers": start_workers}
+        self.env = self.make_env(config.env.num_envs, seed, **options)
+        self.collector: ResumableCollector | None = None
         try:
             check_memory(work, episodes, ranks.device, self.env)
             self._build_algorithm(checkpoint, initial, sources or {})
@@ -120,7 +127,10 @@ class Learner:
             load_weights = partial(policy.resume, env=env)
         elif policy and initial:
             problem = f"The weights of {config.init_from} do not fit"
-            load_weights = partial(policy.start, env=env, given=initial["given"], problem=problem)
+            given, is_clone = initial["given"], initial["is_clone"]
+            load_weights = partial(
+                policy.start, env=env, given=given, problem=problem, is_clone=is_clone
+            )
         torch.manual_seed(derive_seed(config.seed, WEIGHTS))
         self.algorithm = algorithm = algorithm_class(config.algo).for_run(
             env,
@@ -146,8 +156,11 @@ class Learner:
             return
         taken = {labels[key]: saved for key, saved in sources.items()}
         if initial:
-            load = partial(algorithm.load_initial_state, given=frozenset(initial["given"]))
-            load_own_state(load, initial["algorithm"])
+            if initial["is_clone"]:
+                algorithm.start_from_clone()
+            else:
+                load = partial(algorithm.load_initial_state, given=frozenset(initial["given"]))
+                load_own_state(load, initial["algorithm"])
             taken = {f"policy of {config.init_from}": initial} | taken
         if taken:
             self.callbacks.env_settings = take_over_env(env, taken, is_frozen(sources))
@@ -156,19 +169,22 @@ class Learner:
 
     def _begin_episodes(self, seed: int, checkpoint: dict[str, Any] | None) -> None:
         config, ranks, env = self.config, self.ranks, self.env
-        policy, frames = self.algorithm.collector_policy(env), self._iterations * self._rank_frames
-        self.collector = ResumableCollector(
-            env, policy, ranks.device, config.rollout_steps, config.fuse, frames
-        )
+        if self.algorithm.collects:
+            policy = self.algorithm.collector_policy(env)
+            frames = self._iterations * self._rank_frames
+            self.collector = ResumableCollector(
+                env, policy, ranks.device, config.rollout_steps, config.fuse, frames
+            )
         self.episodes = Episodes(config.env.num_envs, ranks.device.torch)
         if ranks.device != CPU:
             self.episodes.use_graph(ranks, config.fuse, self._total_updates)
         self._infos = InfoMeans(env, ranks)
         seed_everything(seed)
-        self.collector.restart(seed)
-        if config.env.random_first_lengths:
-            randomize_first_lengths(env)
-            self.episodes.skip_running()
+        if self.collector is not None:
+            self.collector.restart(seed)
+            if config.env.random_first_lengths:
+                randomize_first_lengths(env)
+                self.episodes.skip_running()
         if checkpoint:
             saving.restore_episodes(self, checkpoint)
         with keeping_generators(ranks.device.default_generator()):
@@ -198,10 +214,12 @@ class Learner:
         """
         started = time.perf_counter()
         with self.ranks.device.matmul_precision(self.config.precision):
-            batch = self.collector.rollout()
+            collector = self.collector
+            batch = TensorDict() if collector is None else collector.rollout()
             collected = time.perf_counter()
             # These come first, so that they have arrived when the update has read its metrics.
-            episodes = Download(self.episodes.totals(batch), self.ranks.device)
+            totals = torch.zeros(3) if collector is None else self.episodes.totals(batch)
+            episodes = Download(totals, CPU if collector is None else self.ranks.device)
             self._infos.measure(batch)
             metrics = self.algorithm.learn_from(batch, self.frames / self.last_frame)
         odd = [name for name, value in metrics.items() if not math.isfinite(value or 0)]
@@ -235,17 +253,19 @@ class Learner:
         """Where it runs, and lines about the model."""
         ranks, algorithm = self.ranks, self.algorithm
         reason = f" (auto: {self._device_reason})" if self._device_reason else ""
-        where = f"{ranks.world_size} x {ranks.device}{reason}, {self.collector.plan.path} collector"
+        path = "no" if self.collector is None else self.collector.plan.path
+        where = f"{ranks.world_size} x {ranks.device}{reason}, {path} collector"
         return where, algorithm.agent.describe(algorithm.count_trained_weights())
 
     def summary(self) -> dict[str, Any]:
         update = self.algorithm.update_plan()
+        collection = None if self.collector is None else self.collector.plan
         return {
             "frames": self.frames,
             "world_size": self.ranks.world_size,
             "device": str(self.ranks.device),
-            "collector_path": self.collector.plan.path,
-            "collector_reason": self.collector.plan.reason,
+            "collector_path": collection and collection.path,
+            "collector_reason": collection and collection.reason,
             "update_path": update.path,
             "update_reason": update.reason,
             "weights_sha256": self.check_agreement(),
@@ -256,8 +276,12 @@ class Learner:
         state = self.algorithm.agent.state_dict().values()
         return check_equal(self.ranks, list(filter(torch.is_tensor, state)), "weights")
 
+    def stop_collecting(self) -> None:
+        if self.collector is not None:
+            self.collector.shutdown(close_env=False)
+
     def close(self) -> None:
-        self.collector.shutdown(close_env=False)
+        self.stop_collecting()
         self.env.close(raise_if_closed=False)
         for replay in self.algorithm.replay_buffers().values():
             replay.release()

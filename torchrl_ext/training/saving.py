@@ -65,7 +65,7 @@ def checkpoint(learner: Learner) -> dict[str, Any]:
         "replay": {name: each.state_dict() for name, each in algorithm.replay_buffers().items()},
         "episodes": learner.episodes.carried,
         "algorithm": algorithm.rank_state_dict(),
-        "collector": learner.collector.episode_state(),
+        "collector": None if learner.collector is None else learner.collector.episode_state(),
         "generators": {each.kind: each.default_generator().get_state() for each in (CPU, device)},
     }
     for reason, _ in unsaved_in([state["algorithm"], own["env"], own["callbacks"]]):
@@ -120,9 +120,13 @@ def restore_episodes(learner: Learner, saved: dict[str, Any]) -> None:
     if len(saved["ranks"]) != learner.ranks.world_size:
         return
     own, device = saved["ranks"][learner.ranks.rank], learner.ranks.device
-    if own["collector"] is None or own["generators"].keys() != {CPU.kind, device.kind}:
+    collector, is_on_same_kind = (
+        learner.collector,
+        own["generators"].keys() == {CPU.kind, device.kind},
+    )
+    if not is_on_same_kind or (collector is not None and own["collector"] is None):
         return
-    if not learner.collector.load_episode_state(own["collector"]):
+    if collector is not None and not collector.load_episode_state(own["collector"]):
         message = "torchrl_ext: the envs' saved state no longer fits, so they reset."
         warnings.warn(message, stacklevel=2)
         return

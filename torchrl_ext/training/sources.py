@@ -21,25 +21,46 @@ from torchrl_ext.runs.origin import Origin
 
 # A student reads what its teacher's actor did, and tries no action that its teacher could not.
 OF_THE_TEACHER = ("actor_keys", "action_mask", "action_range", "image_layout")
+# These change what a network computes, and no shape of its weights.
+OF_THE_OUTPUTS = ("activation", "squash_mean")
 
 
 def initial_weights(config: Config) -> dict[str, Any]:
     """What a run needs of `init_from`. The config takes over its env and its model keys."""
     source = TrainedRun(Path(str(config.init_from)), trust=config.trust)
     theirs, ours = source.config.algo, config.algo
-    if len({algorithm_class(algo).weights_kind(algo) for algo in (theirs, ours)}) > 1:
+    is_other_kind = len({algorithm_class(algo).weights_kind(algo) for algo in (theirs, ours)}) > 1
+    is_clone = is_other_kind and algorithm_class(theirs).makes_clones
+    if is_clone:
+        _take_clone_defaults(config)
+    elif is_other_kind:
         raise UsageError(
             f"init_from={config.init_from} holds weights of {theirs.name}, which {ours.name} "
             f"cannot start from. Train {theirs.name}, or leave init_from out."
         )
     saved.inherit(config, source.config, saved.keys_of_weights(config, source.config))
-    if source.config.model.activation != config.model.activation:
-        raise UsageError(
-            f"The weights of init_from={config.init_from} were trained with model.activation="
-            f"{source.config.model.activation}, not {config.model.activation}. Set that."
-        )
+    for key in OF_THE_OUTPUTS:
+        before, now = (getattr(each.model, key) for each in (source.config, config))
+        if before != now:
+            before, now = str(before).lower(), str(now).lower()
+            raise UsageError(
+                f"The weights of init_from={config.init_from} were trained with model.{key}="
+                f"{before}, not {now}. Set that."
+            )
     given = sorted(saved.keys_given(config, source.config))
-    return _take(config, source) | {"algorithm": source.state["algorithm"], "given": given}
+    own = {"algorithm": source.state["algorithm"], "given": given, "is_clone": is_clone}
+    return _take(config, source) | own
+
+
+def _take_clone_defaults(config: Config) -> None:
+    defaults = algorithm_class(config.algo).clone_defaults
+    if defaults is None:
+        raise UsageError(
+            f"init_from={config.init_from} holds a clone, which {config.algo.name} cannot start "
+            "from. Go on with ppo, sac or td3. A replay buffer can also take the clone's episodes, "
+            "by algo.demonstrations."
+        )
+    saved.adopt(config, {key: value for key, value in defaults.items() if key not in config.given})
 
 
 def read_source(config: Config, key: str) -> dict[str, Any]:

@@ -128,7 +128,11 @@ class RunWriter:
         rows, shown = self.dir.metrics.rows(), self.dir.shown
         self.summary = {**summary, "frames_per_second": _rate(rows), "run_dir": str(shown)}
         for name in self._config.env.info_keys:
-            if rows and not any(row.get(f"info/{name}") for row in rows):
+            if (
+                summary["collector_path"]
+                and rows
+                and not any(row.get(f"info/{name}") for row in rows)
+            ):
                 warnings.warn(f"torchrl_ext: the env never gave the info {name!r}.", stacklevel=2)
         try:
             draw_curves(rows, self.dir.evaluations.rows(), self.dir.path / "curves.png")

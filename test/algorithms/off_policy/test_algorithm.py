@@ -162,7 +162,7 @@ def test_a_resumed_run_equals_an_unbroken_one_and_exports(name, tmp_path):
 @pytest.mark.parametrize(
     ("name", "settings", "message"),
     [
-        ("sac", {"env.name": "CartPole-v1"}, "sac needs continuous actions.*use dqn or ppo"),
+        ("td3", {"env.name": "CartPole-v1"}, "td3 needs continuous actions.*use sac, dqn or ppo"),
         ("dqn", {"env.name": "Pendulum-v1"}, "dqn needs one discrete action"),
         ("td3", {"model.recurrent": "gru"}, "needs ppo"),
         ("dqn", {"model.shared_cnn": True}, "needs ppo"),

@@ -11,6 +11,7 @@ from support.runs import held, until_return
 from torchrl_ext import make_env, train
 from torchrl_ext.algorithms import ALGORITHMS
 from torchrl_ext.algorithms.off_policy.distributional import Support
+from torchrl_ext.algorithms.replay.buffer import WEIGHT
 from torchrl_ext.algorithms.replay.n_step import STEPS, NStep
 from torchrl_ext.collectors.resumable import ResumableCollector
 from torchrl_ext.config.loading import load_config
@@ -86,6 +87,45 @@ def test_the_losses_discount_by_the_number_of_steps(name):
     targets = torch.where(data[STEPS] == 2, 1.5 + 8 / 4, 1 + 8 / 2)
     expected = targets.square().mean() * (1 if name == "dqn" else 2)
     assert loss(data)["loss" if name == "dqn" else "loss_qvalue"].item() == pytest.approx(expected)
+
+
+def weighted_update(algorithm, data):
+    """One update's value loss and reported errors, with a weight of 1 for 2 steps, or else 0.25."""
+    data[WEIGHT], reports = torch.where(data[STEPS][:, 0] == 2, 1.0, 0.25), []
+    algorithm.draw, algorithm.reader.report = data.copy, reports.append
+    for optimizer in algorithm.optimizers.values():
+        optimizer.lr.zero_()
+    with torch.no_grad():
+        loss = algorithm.learn()[0].item()
+    assert len(reports) == algorithm.group and not reports[0].requires_grad
+    return loss, reports[-1]
+
+
+@pytest.mark.parametrize("name", ["sac", "td3", "dqn"])
+def test_frames_count_by_their_weights_and_report_absolute_errors(name):
+    algorithm, data = filled(name, **({"alpha_init": 1e-12} if name == "sac" else {}))
+    network = "value" if name == "dqn" else "qvalue"
+    constant(getattr(algorithm.loss, f"{network}_network_params"), 10.0)
+    constant(getattr(algorithm.loss, f"target_{network}_network_params"), 8.0)
+    loss, errors = weighted_update(algorithm, data)
+    expected = 10 - torch.where(data[STEPS][:, 0] == 2, 1.5 + 8 / 4, 1 + 8 / 2)
+    torch.testing.assert_close(errors, expected)
+    mean = (data[WEIGHT] * expected.square()).sum().item() / data[WEIGHT].sum().item()
+    assert loss == pytest.approx(mean * (1 if name == "dqn" else 2))
+
+
+@pytest.mark.parametrize("name", ["sac", "td3"])
+def test_atoms_count_by_their_weights_and_report_the_error_of_the_mean(name):
+    more = {"alpha_init": 1e-12} if name == "sac" else {}
+    algorithm, data = filled(name, atoms=3, value_range=[0, 4], **more)
+    constant(algorithm.loss.qvalue_network_params, [0, math.log(2), math.log(5)])
+    constant(algorithm.loss.target_qvalue_network_params, [0, 0, 99])
+    long = data[STEPS][:, 0] == 2
+    data["next", "reward"][:, 0] = torch.where(long, 1.0, 2.0)  # So the returns are 2 and 4.
+    loss, errors = weighted_update(algorithm, data)
+    torch.testing.assert_close(errors, torch.ones(50))  # The critics' mean is 3.
+    each = -2 * torch.where(long, 2 / 8, 5 / 8).log()
+    assert loss == pytest.approx(((data[WEIGHT] * each).sum() / data[WEIGHT].sum()).item())
 
 
 def test_a_return_is_shared_between_its_nearest_atoms():

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from torchrl.envs import EnvBase
 from torchrl.objectives import SoftUpdate
 
-from torchrl_ext.algorithms.adam import FlatAdam, flatten_
+from torchrl_ext.algorithms.adam import BETAS, FlatAdam, flatten_
 from torchrl_ext.algorithms.base import AlgorithmBase, RunContext
+from torchrl_ext.algorithms.cloning.warm_up import CriticWarmUp
 from torchrl_ext.algorithms.memory import (
     SMALLER_BATCH,
     Need,
@@ -48,11 +49,15 @@ class OffPolicy(AlgorithmBase):
         metrics: The names of what `learn` returns.
         parts: For each optimiser, the names of the loss's parameters that it trains.
         critics: How many networks of Q-values it trains beside the agent.
+        betas: Adam's decay rates.
+        has_targets: Whether its loss has target networks.
     """
 
     metrics: ClassVar[tuple[str, ...]]
     parts: ClassVar[dict[str, tuple[str, ...]]]
     critics: ClassVar[int] = 2
+    betas: ClassVar[tuple[float, float]] = BETAS
+    has_targets: ClassVar[bool] = True
 
     @classmethod
     def make_head(cls, env: EnvBase, config: Any, model: ModelConfig) -> Head:
@@ -95,15 +100,16 @@ class OffPolicy(AlgorithmBase):
         self.support = Support(config).to(device) if getattr(config, "atoms", None) else None
         fits_range = self.support is not None and config.value_range is None
         path = output_path(critics[0], self._zero_inputs(critics[0])) if fits_range else ()
-        self.loss = loss = self.make_loss([self._keyed_critic(each) for each in critics])
+        self.loss = loss = self.make_loss([self.keyed_critic(each) for each in critics])
         loss.make_value_estimator(gamma=config.gamma)
         self.optimizers = {
-            name: FlatAdam(self._tensors(part), config.lr, config.max_grad_norm)
+            name: FlatAdam(self._tensors(part), config.lr, config.max_grad_norm, betas=self.betas)
             for name, part in self.parts.items()
         }
         for optimizer in self.optimizers.values():
             ranks.broadcast_(optimizer.weights)
-        SoftUpdate(loss, eps=0.99)  # It only sets the targets up. `move_targets` moves them.
+        if self.has_targets:
+            SoftUpdate(loss, eps=0.99)  # It only sets the targets up. `move_targets` moves them.
         self._targets = self._flat_targets()
         self.value_range: ValueRange | None = None
         if self.support is not None and fits_range:
@@ -113,6 +119,7 @@ class OffPolicy(AlgorithmBase):
         self.policy = Explorer(agent)
         self._total_frames, self._owed = 0, 0.0
         self._head_start: int | None = None
+        self._warm_up: CriticWarmUp | None = None
         self._explore()
         self.replay = Buffer(agent, run.env, config, ranks, self.group)
         self.reader = self.replay.reader
@@ -161,6 +168,10 @@ class OffPolicy(AlgorithmBase):
     def group(self) -> int:
         return 1
 
+    def statistics(self) -> dict[str, Tensor]:
+        """The networks' running statistics, which each rank's updates move by its own frames."""
+        return {}
+
     @classmethod
     def epsilon(cls, config: Any, frames: int, head_start: int | None) -> float:
         """The probability of a random action after so many frames of this run.
@@ -184,6 +195,17 @@ class OffPolicy(AlgorithmBase):
         module = _Positional(network, self.agent.autocast, then)
         return TensorDictModule(module, [*keys, *more], out_keys)
 
+    def keyed_critic(self, critic: Network) -> TensorDictModule:
+        if self.support is None:
+            return self.keyed(critic, ["state_action_value"])
+        return self.keyed(critic, ["state_action_value", "log_probs"], self.support.outputs)
+
+    def keyed_options(self, out_key: str) -> TensorDictModule:
+        """An actor with an output for each discrete option, under any action mask."""
+        agent = self.agent
+        mask = (agent.head.masked, ["allowed"]) if agent.observations.inputs.mask else ()
+        return self.keyed(agent.actor, [out_key], *mask)
+
     def draw(self) -> TensorDictBase:
         """The next minibatch, with observations scaled by the statistics of now."""
         data, observations = self.reader.next(), self.agent.observations
@@ -202,6 +224,15 @@ class OffPolicy(AlgorithmBase):
             frames[RAW] = data
         frames |= {"action": data["sample"], "next": after}
         return TensorDict(frames, [self.config.batch_size])
+
+    def report_errors(self, data: TensorDictBase, squared: bool = False) -> None:
+        """Give prioritized replay the "td_error" that a loss has written into the last minibatch.
+
+        TorchRL's losses weigh their frames themselves: they take the mean under `WEIGHT`.
+        """
+        if WEIGHT in data:
+            errors = data["td_error"].detach().flatten()
+            self.reader.report(errors.sqrt() if squared else errors)
 
     def descend(
         self,
@@ -256,11 +287,12 @@ class OffPolicy(AlgorithmBase):
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "weights": self._flat_weights(),
+            "weights": self._flat_weights() | self.statistics(),
             "optimizers": {name: each.state_dict() for name, each in self.optimizers.items()},
             "frames": self._total_frames,
             "owed": self._owed,
             "head_start": self._head_start,
+            "warms_up": self._warm_up is not None,
             "value_range": self.value_range and self.value_range.state_dict(),
         }
 
@@ -270,6 +302,8 @@ class OffPolicy(AlgorithmBase):
             optimizer.load_state_dict(state["optimizers"][name])
         self._total_frames, self._owed = state["frames"], state["owed"]
         self._head_start = state.get("head_start")
+        if state.get("warms_up"):
+            self._warm_up_critics()
         if self.value_range is not None:
             self.value_range.load_state_dict(state.get("value_range"))
         self._explore()
@@ -281,14 +315,25 @@ class OffPolicy(AlgorithmBase):
         self._head_start = self.head_start(state, given)
         self._explore()
 
+    def start_from_clone(self) -> None:
+        self.move_targets(1.0)
+        self._head_start = 0
+        self._explore()
+        if self.config.critic_warm_up:
+            self._warm_up_critics()
+
     def rank_state_dict(self) -> dict[str, Tensor]:
         return self.replay.rank_state_dict()
 
     def replay_buffers(self) -> dict[str, Buffer]:
         return {"main": self.replay}
 
+    def _warm_up_critics(self) -> None:
+        critics = self._tensors(["qvalue_network_params"])
+        self._warm_up = CriticWarmUp(self.optimizers, critics, self.config.critic_warm_up)
+
     def _load_weights(self, state: dict[str, Any]) -> None:
-        for name, tensor in self._flat_weights().items():
+        for name, tensor in (self._flat_weights() | self.statistics()).items():
             saved = state["weights"][name]
             if saved.shape != tensor.shape:
                 raise UsageError(
@@ -299,9 +344,12 @@ class OffPolicy(AlgorithmBase):
 
     def _run_updates(self, count: int) -> list[Any]:
         """The means of their metrics."""
-        written = list(self._targets.values())
+        statistics = list(self.statistics().values())
+        written = [*self._targets.values(), *statistics]
         written += [tensor for each in self.optimizers.values() for tensor in each.written()]
         rows = []
+        if self._warm_up is not None:
+            self._warm_up.advance()
         if self.value_range is not None:
             self.value_range.prepare(self.replay.frames())
         undone = written if self.support is None else [*written, self.support.extremes]
@@ -311,13 +359,11 @@ class OffPolicy(AlgorithmBase):
             rows.append(self._updates.run(loaded))
         if self.value_range is not None:
             self.value_range.review(count * self.group)
+        if self.ranks.world_size > 1:
+            for tensor in filter(torch.is_floating_point, statistics):
+                self.ranks.average_(tensor)
         self._updates.synchronize(written)
         return torch.cat(rows).mean(0).tolist()
-
-    def _keyed_critic(self, critic: Network) -> TensorDictModule:
-        if self.support is None:
-            return self.keyed(critic, ["state_action_value"])
-        return self.keyed(critic, ["state_action_value", "log_probs"], self.support.outputs)
 
     def _zero_inputs(self, critic: Network) -> dict[str, Tensor]:
         shapes = {**self.agent.observations.shapes, critic.action_name: (self.agent.head.size,)}

@@ -9,6 +9,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
+from torchrl_ext.algorithms.replay.buffer import WEIGHT
 from torchrl_ext.algorithms.replay.n_step import STEPS
 from torchrl_ext.config.off_policy import TwinCriticConfig
 
@@ -78,7 +79,9 @@ class Support(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """The cross-entropy of both critics, and their means.
 
-        The target is the distribution of whichever target critic has the lower mean.
+        The target is the distribution of whichever target critic has the lower mean. Frames are
+        weighed as in TorchRL's losses. With weights, `data` gets a "td_error": how far the worse
+        critic's mean is from the target's. Unlike the cross-entropy, that is 0 for a perfect fit.
 
         Args:
             owner: The TorchRL loss that holds the critics.
@@ -96,8 +99,11 @@ class Support(nn.Module):
             met = extremes(after["reward"], discount, bonus, first[0].minimum(second[0]))
             self.extremes.copy_(self.extremes.maximum(met))
         first, second = _both(owner, owner.qvalue_network_params, data)
-        loss = -(target * (first[1] + second[1])).sum() / len(target)
-        return loss, torch.stack([first[0], second[0]]).detach()
+        terms, values = target * (first[1] + second[1]), torch.stack([first[0], second[0]]).detach()
+        if WEIGHT not in data:
+            return -terms.sum() / len(target), values
+        data["td_error"] = (values.squeeze(-1) - (target * self.atoms).sum(-1)).abs().amax(0)
+        return -(terms.sum(-1) * data[WEIGHT]).sum() / data[WEIGHT].sum(), values
 
 
 def _both(owner: Any, parameters: TensorDictBase, data: TensorDictBase) -> list[list[Tensor]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, ClassVar
 
 import torch
@@ -16,12 +15,9 @@ from torchrl.objectives import DQNLoss
 from torchrl_ext.algorithms.off_policy.algorithm import OffPolicy
 from torchrl_ext.config.model import ModelConfig
 from torchrl_ext.config.off_policy import DQNConfig
-from torchrl_ext.errors import UsageError
-from torchrl_ext.modules.actions import action_specs, choices
+from torchrl_ext.modules.actions import joint_specs
 from torchrl_ext.modules.heads import Head
 from torchrl_ext.modules.heads.discrete import GreedyHead
-
-MOST_COMBINATIONS = 4096
 
 
 class DQN(OffPolicy):
@@ -33,24 +29,10 @@ class DQN(OffPolicy):
 
     @classmethod
     def make_head(cls, env: EnvBase, config: DQNConfig, model: ModelConfig) -> Head:
-        specs = action_specs(env)
-        each = [choices(spec, MOST_COMBINATIONS) for spec in specs.values()]
-        counts = [count for part in each for count in part]
-        if not all(each) or (counts[1:] and math.prod(counts) > MOST_COMBINATIONS):
-            kinds = ", ".join(
-                f"{type(s).__name__} of shape {list(s.shape[1:])}" for s in specs.values()
-            )
-            raise UsageError(
-                f"dqn needs one discrete action, or several with at most {MOST_COMBINATIONS:,} "
-                f"combinations, and this env's is {kinds}. "
-                f"Use ppo{'' if counts else ', sac or td3'}."
-            )
-        return GreedyHead(specs)
+        return GreedyHead(joint_specs(env, "dqn"))
 
     def make_loss(self, critics: list[TensorDictModule]) -> Any:
-        agent = self.agent
-        mask = (agent.head.masked, ["allowed"]) if agent.observations.inputs.mask else ()
-        values = self.keyed(agent.actor, ["action_value"], *mask)
+        values = self.keyed_options("action_value")
         return DQNLoss(
             QValueActor(values, in_keys=values.in_keys, action_space="categorical"),
             loss_function="smooth_l1" if self.config.value_loss == "huber" else "l2",
@@ -91,6 +73,7 @@ class DQN(OffPolicy):
         with torch.enable_grad():
             data = self.draw()
             loss = self.loss(data)["loss"]
+            self.report_errors(data, squared=True)
             metrics = self.descend("all", loss, [loss], data)
         due = self.optimizers["all"].steps % self.config.target_every == 0
         self.move_targets(self.config.tau * due)

@@ -12,6 +12,7 @@ from torchrl.envs import EnvBase
 from torchrl.objectives import TD3Loss
 
 from torchrl_ext.algorithms.off_policy.algorithm import OffPolicy
+from torchrl_ext.algorithms.replay.buffer import WEIGHT
 from torchrl_ext.config.model import ModelConfig
 from torchrl_ext.config.off_policy import TD3Config
 from torchrl_ext.modules.actions import bounded_specs
@@ -24,6 +25,8 @@ class TD3(OffPolicy):
 
     metrics = ("value_loss", "q_value", "policy_loss")
     parts: ClassVar = {"critic": ("qvalue_network_params",), "actor": ("actor_network_params",)}
+    # Its targets move only with each step of the actor, so its critics need longer.
+    clone_defaults: ClassVar = {"algo.critic_warm_up": 10_000}
 
     @classmethod
     def make_head(cls, env: EnvBase, config: TD3Config, model: ModelConfig) -> Head:
@@ -53,6 +56,7 @@ class TD3(OffPolicy):
             for _ in range(self.group):
                 data = self.draw()
                 loss, values = self._value_loss(data)
+                self.report_errors(data, squared=self.support is None)
                 critic = self.descend("critic", loss, [loss, values.mean()])
             loss, _ = self.loss.actor_loss(data)
             actor = self.descend("actor", loss, [loss], data)
@@ -64,6 +68,8 @@ class TD3(OffPolicy):
         loss, config = self.loss, self.config
         if self.support is None:
             value_loss, more = loss.value_loss(data)
+            if WEIGHT in data:
+                data["td_error"] = more["td_error"].amax(0)
             return value_loss, more["pred_value"]
         with torch.no_grad(), loss.target_actor_network_params.to_module(loss.actor_network):
             action = loss.actor_network(data["next"].copy())["action"]

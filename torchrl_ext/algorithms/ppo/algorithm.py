@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from tensordict import TensorDictBase
@@ -52,6 +52,8 @@ class PPO(AlgorithmBase):
     """
 
     metrics: tuple[str, ...] = ("kl", "clip_fraction", "policy_loss", "value_loss", "entropy")
+    # A clone explores little, so a step of the usual size would change its policy by far too much.
+    clone_defaults: ClassVar = {"algo.lr_schedule": "adaptive"}
 
     @classmethod
     def make_agent(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 from tensordict import TensorDictBase
 from torch import Tensor
@@ -26,6 +26,7 @@ class Distillation(PPO):
 
     metrics = ("imitation_loss", "value_loss")
     source_keys = ("teacher",)
+    clone_defaults: ClassVar = {}
     policy: Taught
 
     @classmethod

@@ -12,14 +12,22 @@ from torchrl.envs import EnvBase
 
 from torchrl_ext.algorithms.memory import Need
 from torchrl_ext.algorithms.minibatches import Data
+from torchrl_ext.algorithms.replay.demonstrations import episodes
 from torchrl_ext.algorithms.replay.frames import frames_of, refuse_huge_values, zero_frame
-from torchrl_ext.algorithms.replay.n_step import STEPS, NStep
-from torchrl_ext.algorithms.replay.storage import Replay
+from torchrl_ext.algorithms.replay.goal_rewards import GoalRewards
+from torchrl_ext.algorithms.replay.hindsight import waiting_steps
+from torchrl_ext.algorithms.replay.intake import Intake
+from torchrl_ext.algorithms.replay.n_step import STEPS
+from torchrl_ext.algorithms.replay.priorities import WEIGHT, PrioritizedReplay
+from torchrl_ext.algorithms.replay.storage import Reader, Replay
 from torchrl_ext.config.replay import ReplayConfig
+from torchrl_ext.devices import CPU
 from torchrl_ext.distributed.ranks import Ranks
+from torchrl_ext.envs.goals import ACHIEVED, DESIRED
+from torchrl_ext.errors import UsageError
 from torchrl_ext.modules.agent import Agent
 
-WEIGHT = "priority_weight"  # TorchRL's losses weigh each frame by this entry.
+__all__ = ["WEIGHT", "Buffer", "Reader"]
 
 
 class Buffer:
@@ -40,13 +48,15 @@ class Buffer:
     def __init__(
         self, agent: Agent, env: EnvBase, config: ReplayConfig, ranks: Ranks, group: int = 1
     ) -> None:
-        self._agent = agent
-        frame, self._n_step = zero_frame(agent), None
+        self._agent, self._env, self._config, self._ranks = agent, env, config, ranks
+        frame = zero_frame(agent)
+        self._rewards = GoalRewards(agent, env) if config.hindsight else None
+        self._intake = Intake(frame, env.batch_size[0], config, ranks.device.torch, self._rewards)
         if config.n_step > 1:
-            self._n_step = NStep(frame, env.batch_size[0], config, ranks.device.torch)
             frame[STEPS] = torch.zeros(1)
-        self.storage = Replay(frame, config, ranks, group)
-        self.reader = Reader(self.storage)
+        kind = PrioritizedReplay if config.prioritized else Replay
+        self.storage = kind(frame, config, ranks, group)
+        self.reader = self.storage.reader
 
     @staticmethod
     def memory_needs(agent: Agent, config: ReplayConfig, num_envs: int) -> Iterator[Need]:
@@ -56,6 +66,13 @@ class Buffer:
             remedy += ", or on an accelerator set algo.buffer_on_host=true"
         what = f"{config.buffer_frames:,} frames of replay buffer take"
         yield Need(what, config.buffer_frames * frame, remedy, on_host)
+        if config.prioritized:
+            yield Need("The frames' priorities take", 8 * config.buffer_frames, remedy, on_host)
+        if config.hindsight:
+            # They are kept, joined with a batch, and copied when their episodes end.
+            size = num_envs * waiting_steps(config) * (2 + config.hindsight_goals) * frame
+            remedy = "lower algo.hindsight_steps to the length of an episode, or env.num_envs"
+            yield Need("The steps that wait for their goals take", size, remedy, on_host=True)
         windows = num_envs * (config.n_step - 1) * frame
         yield Need("The steps that wait for their returns take", windows, "lower algo.n_step")
 
@@ -70,12 +87,43 @@ class Buffer:
         return sum(each.nbytes for each in self.storage.frames().values())
 
     def add_demonstrations(self) -> None:
-        """It is called once, as a run begins, and not when that is resumed."""
+        """It is called once, as a run begins, and not when that is resumed.
+
+        Every rank calls it. The observations' statistics take in what it adds.
+        """
+        config, ranks = self._config, self._ranks
+        if config.demonstrations is None:
+            return
+        intake = Intake(zero_frame(self._agent), 1, config, CPU.torch, self._rewards)
+        count = 0
+        for steps in episodes(config.demonstrations, self._agent, self._env, ranks):
+            count += len(steps["done"])
+            for part in intake(steps):
+                self.storage.add(part)
+        for part in intake.finish():
+            self.storage.add(part)
+        copies = config.hindsight_goals if config.hindsight else 0
+        counts = ranks.sum(count * (torch.arange(ranks.world_size) == ranks.rank))
+        if (needed := int(counts.max()) * (1 + copies)) > config.buffer_frames:
+            with_copies = " with their hindsight copies" if copies else ""
+            raise UsageError(
+                f"algo.buffer_frames={config.buffer_frames} cannot hold the demonstrations, of "
+                f"which one rank has {needed:,} frames{with_copies}. Raise it beyond that."
+            )
+        for name, normalizer in self._agent.observations.normalizers.items():
+            values = self.frames()[f"now.{name}"]
+            moments = normalizer.measure(values).nan_to_num()  # A rank may have no episode.
+            normalizer.absorb(moments, values.numel() // max(1, normalizer.mean.numel()), ranks)
 
     def add(self, batch: TensorDictBase) -> None:
         frames = frames_of(batch, self._agent, self.storage.minibatches.data)
         refuse_huge_values(frames, self._agent)
-        self.storage.add(frames if self._n_step is None else self._n_step(frames))
+        for part in self._intake(frames):
+            self.storage.add(part)
+        normalizer = self._agent.observations.normalizers.get(DESIRED)
+        if self._config.hindsight and normalizer is not None:
+            # Or else it would clip the copies' goals, where the env's own vary little.
+            normalizer.update(frames[f"next.{ACHIEVED}"], self._ranks)
 
     def frames(self) -> Data:
         """Views of all that it holds, in no order."""
@@ -84,13 +132,14 @@ class Buffer:
     def loads(self, updates: int) -> Iterator[int]:
         """Ready the reader again and again, each time for as many updates as it yields.
 
-        The caller rewinds the reader and makes those updates before it asks for more.
+        The caller rewinds the reader and makes those updates before it asks for more. With
+        priorities, it raises a `UsageError` if the first updates report no errors.
         """
         return self.storage.loads(updates)
 
     def rank_state_dict(self) -> dict[str, Tensor]:
         """The tensors that belong to the running episodes. They are loaded in place."""
-        return {} if self._n_step is None else self._n_step.state_dict()
+        return self._intake.state_dict()
 
     def state_dict(self) -> dict[str, Any]:
         return self.storage.state_dict()
@@ -106,20 +155,3 @@ class Buffer:
 
     def release(self) -> None:
         self.storage.release()
-
-
-class Reader:
-    """The buffer as a fused update sees it."""
-
-    def __init__(self, storage: Replay) -> None:
-        self._minibatches = storage.minibatches
-
-    def rewind(self) -> None:
-        self._minibatches.rewind()
-
-    def next(self) -> Data:
-        """A minibatch. With prioritized replay, it has the [frames] importance `WEIGHT`s too."""
-        return self._minibatches.next()
-
-    def report(self, errors: Tensor) -> None:
-        """Take the absolute TD error of each frame of the last minibatch, as [frames]."""

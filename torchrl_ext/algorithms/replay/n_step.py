@@ -45,23 +45,30 @@ class NStep:
         for name, kept in self._waiting.items():
             kept[:, : length - ready] = joined[name][:, ready:]
         self._count.fill_(length - ready)
-        return {name: value.flatten(0, 1) for name, value in self._summed(joined, ready).items()}
+        sums = summed(joined, ready, self._steps, self._gamma)
+        return {name: value.flatten(0, 1) for name, value in sums.items()}
+
+    def finish(self) -> Data:
+        """The frames that still wait, once every env's episode has ended. No sum reads further."""
+        return self({name: kept.flatten(0, 1) for name, kept in self._waiting.items()})
 
     def state_dict(self) -> dict[str, Tensor]:
         return {"waiting": self._count, **{f"waiting.{k}": v for k, v in self._waiting.items()}}
 
-    def _summed(self, joined: Data, ready: int) -> Data:
-        reward, done = joined["reward"], joined["done"]
-        total, steps = reward[:, :ready].clone(), torch.ones_like(reward[:, :ready])
-        goes_on = ~done[:, :ready]
-        for ahead in range(1, self._steps if ready else 1):
-            total += self._gamma**ahead * reward[:, ahead : ahead + ready] * goes_on
-            steps += goes_on
-            goes_on = goes_on & ~done[:, ahead : ahead + ready]
-        places = torch.arange(done.numel(), device=done.device).view_as(done)[:, :ready]
-        last = (places + steps.long() - 1).flatten()
-        summed = {name: value[:, :ready] for name, value in joined.items()}
-        for name, value in joined.items():
-            if name.startswith("next.") or name in ("done", "terminated"):
-                summed[name] = value.flatten(0, 1).index_select(0, last).view(summed[name].shape)
-        return summed | {"reward": total, STEPS: steps}
+
+def summed(joined: Data, ready: int, n_step: int, gamma: float) -> Data:
+    """The frames that begin at the first `ready` of these [envs, steps]."""
+    reward, done = joined["reward"], joined["done"]
+    total, steps = reward[:, :ready].clone(), torch.ones_like(reward[:, :ready])
+    goes_on = ~done[:, :ready]
+    for ahead in range(1, n_step if ready else 1):
+        total += gamma**ahead * reward[:, ahead : ahead + ready] * goes_on
+        steps += goes_on
+        goes_on = goes_on & ~done[:, ahead : ahead + ready]
+    places = torch.arange(done.numel(), device=done.device).view_as(done)[:, :ready]
+    last = (places + steps.long() - 1).flatten()
+    sums = {name: value[:, :ready] for name, value in joined.items()}
+    for name, value in joined.items():
+        if name.startswith("next.") or name in ("done", "terminated"):
+            sums[name] = value.flatten(0, 1).index_select(0, last).view(sums[name].shape)
+    return sums | {"reward": total, STEPS: steps}

@@ -21,6 +21,23 @@ CHUNK_BYTES = 1 << 22  # Frames are saved and loaded in pieces of at most this s
 LEAST_CHUNKS = 64  # and a large buffer in at least so many.
 
 
+class Reader:
+    """The buffer as a fused update sees it."""
+
+    def __init__(self, minibatches: Minibatches) -> None:
+        self._minibatches = minibatches
+
+    def rewind(self) -> None:
+        self._minibatches.rewind()
+
+    def next(self) -> Data:
+        """A minibatch. With prioritized replay, it has the [frames] importance `WEIGHT`s too."""
+        return self._minibatches.next()
+
+    def report(self, errors: Tensor) -> None:
+        """Take the absolute TD error of each frame of the last minibatch, as [frames]."""
+
+
 class Replay:
     """Keeps the newest frames, and draws from them uniformly.
 
@@ -55,6 +72,7 @@ class Replay:
         self.minibatches = Minibatches()
         order = torch.arange(rows).view(-1, config.batch_size)
         self.minibatches.allocate(like, order, ranks.device.torch)
+        self.reader = Reader(self.minibatches)
         self._staged, self._upload = self.minibatches.data, None
         if home != ranks.device:
             self._staged = {name: value.clone() for name, value in like.items()}

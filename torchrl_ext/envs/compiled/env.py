@@ -80,6 +80,9 @@ class CompiledEnv(SpacesEnv):
         for change in changes.loading(self._compilation.world.env, saved, frozen):
             self._change(change)
 
+    def first_simulator(self) -> Any:
+        return next(self._real_envs())
+
     def physics_state(self) -> dict[str, Tensor]:
         """The rows, under names that only an env with the same layout has."""
         layout = self._compilation.programs.layout.fingerprint()

@@ -39,6 +39,7 @@ class GymnasiumVectorEnv(ArrayAdapter):
         super().__init__(env.num_envs, device, *single, info_keys, leave_out)
         self.env, self._layers, self._broken = env, list(layers(env)), False
         self._base_env = base = self._layers[-1]
+        self._twin: Any = None
         self._batches_envs = isinstance(base, SyncVectorEnv | AsyncVectorEnv)
         self._workers = WorkerState(base) if isinstance(base, AsyncVectorEnv) else None
         # Not the metadata first: Gymnasium keeps that in a dict that all envs of a class share.
@@ -113,6 +114,15 @@ class GymnasiumVectorEnv(ArrayAdapter):
     def simulators(self) -> list[Any]:
         return [self.env]
 
+    def first_simulator(self) -> Any:
+        """That of an `AsyncVectorEnv` is one more env, as an error would end a worker."""
+        base = self._base_env
+        if not self._batches_envs:
+            return self.env
+        if isinstance(base, AsyncVectorEnv) and self._twin is None:
+            self._twin = base.env_fns[0]()
+        return base.envs[0] if self._twin is None else self._twin
+
     def save_envs(self) -> list[dict[str, Any]]:
         """The state of the vector wrappers, and beside it that of each env."""
         outer = save_layers(self.env)
@@ -137,6 +147,8 @@ class GymnasiumVectorEnv(ArrayAdapter):
         return frames[0] if isinstance(frames, list | tuple) else frames
 
     def release(self) -> None:
+        if self._twin is not None:
+            self._twin.close()
         if self._broken:  # A plain close would wait for the worker that died.
             for process in self._base_env.processes:
                 process.kill()

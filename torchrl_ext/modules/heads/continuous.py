@@ -57,7 +57,8 @@ class GaussianHead(_BoxHead):
     """A diagonal Gaussian with a learnt standard deviation. Actions are clipped to the bounds.
 
     With `scale_actions`, samples from -1 to 1 are first stretched to the env's bounds. A number
-    with only one bound begins at least 1 inside it.
+    with only one bound begins at least 1 inside it. With `squash_mean`, the mean action of one with
+    two bounds is what `TanhHead` makes of the same output.
     """
 
     centre: Tensor | None
@@ -66,6 +67,7 @@ class GaussianHead(_BoxHead):
     def __init__(self, specs: Specs, config: ModelConfig) -> None:
         super().__init__(specs)
         first = torch.full((self.size,), config.log_std_init)
+        self._squashes = config.squash_mean
         self._scalar = config.std_type == "scalar"
         if self._scalar:
             self.std = nn.Parameter(first.exp())
@@ -89,34 +91,42 @@ class GaussianHead(_BoxHead):
         return super().action(sample)
 
     def sample_of(self, actions: Actions) -> Tensor:
-        values = self.parts.inverse(actions).float()
-        if self.centre is None or self.reach is None:
-            return values
-        return (values - self.centre) / self.reach.clamp_min(1e-30)
+        return self._unstretched(self.parts.inverse(actions).float())
 
     def distance(self, outputs: Tensor, sample: Tensor) -> Tensor:
         return (self.mode(outputs) - sample).square().mean()
 
     def describe(self) -> str:
         stretched = "" if self.centre is None else ", stretched from [-1, 1]"
-        return f"Gaussian over {self._span()}{stretched}"
+        squashed = ", with a tanh on its mean" if self._squashes else ""
+        return f"Gaussian over {self._span()}{stretched}{squashed}"
 
     def learnt_log_std(self) -> Tensor:
         return log_of_scalar(self.std) if self._scalar else self.log_std
 
-    def sample(self, mean: Tensor) -> Tensor:
-        return mean + torch.randn_like(mean) * self.learnt_log_std().exp()
+    def sample(self, outputs: Tensor) -> Tensor:
+        return self.mode(outputs) + torch.randn_like(outputs) * self.learnt_log_std().exp()
 
-    def mode(self, mean: Tensor) -> Tensor:
-        return mean
+    def mode(self, outputs: Tensor) -> Tensor:
+        if not self._squashes:
+            return outputs
+        low, high = (self._unstretched(end).to(outputs.device) for end in (self.low, self.high))
+        closed = ((self.low > -NO_BOUND) & (self.high < NO_BOUND)).to(outputs.device)
+        half = torch.where(closed, (high - low) / 2, 0.0)
+        return torch.where(closed, low + half + half * outputs.tanh(), outputs)
 
-    def log_prob(self, mean: Tensor, sample: Tensor) -> Tensor:
+    def log_prob(self, outputs: Tensor, sample: Tensor) -> Tensor:
         log_std = self.learnt_log_std()
-        z_scores = (sample - mean) * (-log_std).exp()
+        z_scores = (sample - self.mode(outputs)) * (-log_std).exp()
         return -0.5 * z_scores.square().sum(-1) - (log_std + HALF_LOG_TAU).sum()
 
-    def entropy(self, mean: Tensor) -> Tensor:
+    def entropy(self, outputs: Tensor) -> Tensor:
         return (self.learnt_log_std() + (0.5 + HALF_LOG_TAU)).sum()
+
+    def _unstretched(self, values: Tensor) -> Tensor:
+        if self.centre is None or self.reach is None:
+            return values
+        return (values - self.centre) / self.reach.clamp_min(1e-30)
 
 
 class TanhHead(_BoxHead):
@@ -141,6 +151,10 @@ class TanhHead(_BoxHead):
 
     def action(self, sample: Tensor) -> Actions:
         return super().action(self.low + (sample + 1) * (self.high - self.low) / 2)
+
+    def sample_of(self, actions: Actions) -> Tensor:
+        values, width = self.parts.inverse(actions).float(), self.high - self.low
+        return ((2 * values - self.low - self.high) / width.clamp_min(1e-30)).clamp(-1, 1)
 
 
 class SquashedHead(TanhHead):

@@ -63,8 +63,8 @@ class CategoricalHead(Head):
         return torch.cat(parts, -1) if parts[1:] else parts[0]
 
 
-class GreedyHead(CategoricalHead):
-    """Picks the combination of all discrete actions that has the highest value."""
+class JointHead(CategoricalHead):
+    """One distribution over all combinations of the discrete actions. Samples are [batch, 1]."""
 
     combinations: Tensor | None
 
@@ -75,13 +75,10 @@ class GreedyHead(CategoricalHead):
         self.register_buffer("combinations", table, persistent=False)
 
     def describe(self) -> str:
-        return f"the best of {self.inputs} options"
+        return f"categorical over {self.inputs} options"
 
     def mode(self, values: Tensor) -> Tensor:
         return values.argmax(-1, keepdim=True)
-
-    def sample(self, values: Tensor) -> Tensor:
-        return self.mode(values)
 
     def uniform(self, values: Tensor) -> Tensor:
         return self.mode(torch.rand_like(values) - (values == RULED_OUT).float())
@@ -93,9 +90,30 @@ class GreedyHead(CategoricalHead):
             forbidden = torch.stack([part.index_select(1, i) for part, i in pairs]).any(0)
         return values.masked_fill(forbidden, RULED_OUT)
 
+    def count_options(self, allowed: Tensor) -> Tensor:
+        """How many combinations each mask leaves, as floats."""
+        counts = [(~part).sum(-1).float() for part in self._split(self._forbidden(allowed))]
+        return math.prod(counts[1:], start=counts[0])
+
     def action(self, sample: Tensor) -> Actions:
         table = self.combinations
         return self.parts(sample if table is None else table.index_select(0, sample[:, 0]))
+
+    def sample_of(self, actions: Actions) -> Tensor:
+        index, *others = super().sample_of(actions).split(1, -1)
+        for count, option in zip(self.counts[1:], others, strict=True):
+            index = index * count + option
+        return index
+
+
+class GreedyHead(JointHead):
+    """Picks the combination that has the highest value."""
+
+    def describe(self) -> str:
+        return f"the best of {self.inputs} options"
+
+    def sample(self, values: Tensor) -> Tensor:
+        return self.mode(values)
 
 
 def _listed(counts: Sequence[int]) -> str:

@@ -23,7 +23,7 @@ class StateDependentHead(GaussianHead):
         return f"{super().describe()}, with a standard deviation for each state"
 
     def mode(self, outputs: Tensor) -> Tensor:
-        return outputs[:, : self.size]
+        return super().mode(outputs[:, : self.size])
 
     def sample(self, outputs: Tensor) -> Tensor:
         std = self._log_std(outputs).exp()

@@ -21,6 +21,7 @@ from torchrl_ext.fusion import Options, SetUp
 from torchrl_ext.modules.agent import Agent, Policy
 from torchrl_ext.seeds import EVALUATION, derive_seed, seed_everything
 from torchrl_ext.training.episodes import Episodes
+from torchrl_ext.training.evaluation.recording import Recorder
 
 STEPS_PER_BATCH = 50
 DEFAULT_STEPS = EvalConfig().max_steps  # A user who sets another limit knows of it.
@@ -65,17 +66,20 @@ class Evaluator:
         self._collector = ResumableCollector(env, policy, device, steps, options)
         self._used = False
 
-    def evaluate(self, between: Callable[[], None] = lambda: None) -> dict[str, Any]:
+    def evaluate(
+        self, between: Callable[[], None] = lambda: None, recorder: Recorder | None = None
+    ) -> dict[str, Any]:
         """Episodes in which the physics diverged have no return, and are only counted.
 
         Args:
             between: Is called between batches of steps.
+            recorder: Is given the episodes.
         """
         total = self._config.episodes
         rounds = []
         for number, done in enumerate(range(0, total, self._count)):
             between()
-            rounds.append(self.play(number, total - done, between))
+            rounds.append(self.play(number, total - done, between, recorder))
         played = torch.cat(rounds, 1)
         returns, lengths, cut, _ = played[:, played[3] == 0]
         if cut.any() and self._config.max_steps == DEFAULT_STEPS:
@@ -96,7 +100,11 @@ class Evaluator:
         return result
 
     def play(
-        self, number: int, most: int, after_step: Callable[[], None] | None = None
+        self,
+        number: int,
+        most: int,
+        after_step: Callable[[], None] | None = None,
+        recorder: Recorder | None = None,
     ) -> torch.Tensor:
         """An episode in each of the first `most` envs.
 
@@ -112,7 +120,10 @@ class Evaluator:
         self._used, episodes = True, Episodes(self._count, self._device.torch)
         finished, results = torch.zeros(self._count, dtype=torch.bool), torch.zeros(4, self._count)
         for taken in range(0, max_steps, self._steps):
-            sums, ended = (tensor.cpu() for tensor in episodes.advance(collector.rollout()))
+            batch = collector.rollout()
+            if recorder is not None:
+                recorder.take(batch, (~finished[:most]).nonzero()[:, 0].tolist())
+            sums, ended = (tensor.cpu() for tensor in episodes.advance(batch))
             done = ended.clone()
             done[:, max_steps - taken - 1 :] = True
             first = done & (done.cumsum(1) == 1) & ~finished[:, None]
@@ -126,6 +137,8 @@ class Evaluator:
         if hasattr(type(self._simulator), "steps_to_divergence"):
             steps = self._simulator.steps_to_divergence().cpu()
             results[3] = (steps > 0) & (steps <= results[1] * self._frame_skip)
+        if recorder is not None:
+            recorder.end_round(*results[1:, :most])
         return results[:, :most]
 
     def close(self) -> None:

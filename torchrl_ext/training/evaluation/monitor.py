@@ -99,7 +99,7 @@ class Monitor:
             self._request = StopRequest()  # The run is saved, so there is no hurry.
             return self._score(state) | self._best.summary()
         if is_users_own(trained) and self._count == trained.num_envs:  # It may exist only once.
-            learner.collector.shutdown(close_env=False)
+            learner.stop_collecting()
             env = learner.env
         else:
             learner.close()

@@ -15,11 +15,12 @@ from torchrl_ext.runs.files import write_atomically
 from torchrl_ext.seeds import EVALUATION, derive_seed, seed_everything
 from torchrl_ext.training.evaluation import video
 from torchrl_ext.training.evaluation.evaluator import Evaluator, envs_at_once
+from torchrl_ext.training.evaluation.recording import Recorder
 from torchrl_ext.training.preflight.device_choice import choose_device
 
 
-def evaluate_run(run: TrainedRun) -> dict[str, Any]:
-    """On the device that its config names."""
+def evaluate_run(run: TrainedRun, record: str | None = None) -> dict[str, Any]:
+    """On the device that its config names. `record` names a new log for the episodes."""
     refuse_untrusted(run.config, "env.", "model.")
     config = run.config
     device, _ = choose_device(config.device, config.workload, resolve_device(config.device))
@@ -32,7 +33,13 @@ def evaluate_run(run: TrainedRun) -> dict[str, Any]:
         agent = run.agent(env, device)
         evaluator = Evaluator(agent, env, config.eval, device, config.seed, config.fuse)
         with closing(evaluator):
-            return evaluator.evaluate()
+            if record is None:
+                return evaluator.evaluate()
+            origin = (
+                f"A policy of {config.algo.name} in {config.env.name}, recorded by torchrl-ext."
+            )
+            with closing(Recorder(record, agent, env, origin)) as recorder:
+                return evaluator.evaluate(recorder=recorder) | recorder.finish()
 
 
 def record_video(run: TrainedRun, target: Path) -> None:

@@ -209,7 +209,7 @@ def _algorithm(config: Config, env: Any, device: Device, fuse: bool | str) -> An
         env, config.algo, config.model, Ranks(device), total_updates=ACCELERATOR_UPDATES, fuse=fuse
     )
     for replay in algorithm.replay_buffers().values():
-        replay.draws_on = CPU  # So that both devices learn from the same frames.
+        replay.storage.draws_on = CPU  # So that both devices learn from the same frames.
     agent = algorithm.agent
     if isinstance(agent.head, SquashedHead):  # The second half of its inputs are log stds.
         agent.actor.body[-1].bias.detach()[agent.head.size :].fill_(-20)

@@ -85,10 +85,13 @@ def _try(base: Config, count: int, seconds: float, timeout: float) -> Trial:
 def _measure(config: Config, seconds: float) -> dict[str, Any]:
     import torch
 
+    from torchrl_ext.algorithms import algorithm_class
     from torchrl_ext.distributed import join_ranks
     from torchrl_ext.training.learner import Learner
     from torchrl_ext.training.signals import StopRequest
 
+    if not algorithm_class(config.algo).collects:
+        return {"mistake": f"{config.algo.name} steps no envs, so there is no count to find."}
     try:
         with join_ranks(config.device) as ranks, closing(Learner(config, ranks)) as learner:
             while not learner.iterate(StopRequest())[0]["updates"]:

@@ -1,0 +1,1 @@
+"""Behaviour cloning, and how other algorithms go on from a clone."""
