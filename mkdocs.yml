@@ -24,6 +24,9 @@ nav:
       - docs/training.md
       - docs/workflow.md
       - docs/off-policy.md
+      - docs/replay.md
+      - docs/demonstrations.md
+      - docs/algorithms.md
       - docs/methods.md
       - docs/runs.md
   - Envs:

@@ -154,6 +154,10 @@ class AlgorithmBase:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         raise NotImplementedError
 
+    def finite_part(self, state: dict[str, Any]) -> Any:
+        """What has to be finite of a `state_dict`, or else the run has diverged."""
+        return state
+
     def load_initial_state(self, state: dict[str, Any], given: frozenset[str]) -> None:
         """For `init_from`: take what another run's `state_dict` has learnt beside its agent.
 

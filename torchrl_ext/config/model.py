@@ -38,7 +38,7 @@ class ModelConfig:
     scale_actions: bool = key(True, "In PPO, actions from -1 to 1 are stretched to the bounds")
     action_scale: float = key(1.0, "In PPO, multiplies continuous actions", above=0)
     action_range: float | list[float] | None = key(
-        None, "Clips continuous actions to +/- this, or to [low, high]; sac and td3 span it"
+        None, "Clips continuous actions to +/- this, or to [low, high]; sac, crossq and td3 span it"
     )
     state_dependent_std: bool = key(False, "In PPO, the actor gives the standard deviation too")
     squash_mean: bool = key(False, "In PPO and bc, a tanh keeps mean actions within their bounds")

@@ -79,6 +79,8 @@ def load_weights(agent: Agent, weights: Weights, inputs: Inputs, problem: str) -
     names = checkpoint_names(state, inputs)
     own = dict(zip(names, state.values(), strict=True))
     weights = dict(_as_learnt_here(name, value, own) for name, value in weights.items())
+    weights = {name: x for name, x in weights.items() if name in own or not _is_added(name)}
+    weights = {name: x for name, x in own.items() if _is_added(name)} | weights
     misfits = [*_misfit_inputs(inputs, own_inputs), *_misfit_shapes(weights, own)]
     if misfits:
         if len(misfits) > MOST_SHOWN:
@@ -89,6 +91,11 @@ def load_weights(agent: Agent, weights: Weights, inputs: Inputs, problem: str) -
         )
     state.update(zip(list(state), map(weights.get, names), strict=True))
     agent.load_state_dict(state)  # Unlike a plain dict, it tells each module its version.
+
+
+def _is_added(name: str) -> bool:
+    """By the `setup` of a user's algorithm. No action depends on it, so either side may lack it."""
+    return not re.match(r"(observations|actions|(actor|critic)\.(layers|encoders|cell))\.", name)
 
 
 def _misfit_shapes(saved: Weights, own: Weights) -> Iterator[str]:

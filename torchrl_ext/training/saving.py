@@ -36,7 +36,9 @@ def snapshot(learner: Learner) -> dict[str, Any]:
     policies = save_policies(algorithm.agent, description)
     weights = [x for name, x in policies[GROUP]["weights"].items() if not is_action_bound(name)]
     floats = (
-        x for x in tree_leaves([weights, state]) if torch.is_tensor(x) and x.is_floating_point()
+        x
+        for x in tree_leaves([weights, algorithm.finite_part(state)])
+        if torch.is_tensor(x) and x.is_floating_point()
     )
     if not all(math.isfinite(x.sum()) for x in floats):
         raise RunError(

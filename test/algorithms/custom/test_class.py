@@ -100,6 +100,15 @@ def test_the_agent_cannot_be_replaced_but_may_be_compiled():
         train_own(replacing, {"run_dir": "other"})
 
 
+def test_layers_that_a_loaded_policy_would_lack_are_refused():
+    class Swapping(Idle):
+        def setup(self):
+            self.agent.actor.body[1] = torch.nn.GELU()
+
+    with pytest.raises(UsageError, match="changed the layers"):
+        train_own(Swapping)
+
+
 def test_what_it_adds_to_the_agent_is_resumed_and_the_policy_loads():
     class Adding(Idle):
         def setup(self):

@@ -6,7 +6,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.runs import held
 
-from torchrl_ext import UsageError
 from torchrl_ext.algorithms.replay.priorities import ONE, PRIORITY, WEIGHT, PrioritizedReplay
 from torchrl_ext.config.replay import ReplayConfig
 from torchrl_ext.devices import CPU
@@ -102,11 +101,3 @@ def test_priorities_go_with_their_frames_to_other_ranks():
             later.load_chunk(0, chunk)
         later.add({"n": torch.tensor([4])})
         assert priorities(later) == pytest.approx(expected, rel=1e-5)
-
-
-def test_an_update_has_to_report_an_error_for_each_frame():
-    storage = replay(4)
-    with pytest.raises(UsageError, match=r"has to call reader.report\(errors\)"):
-        list(storage.loads(1))
-    with pytest.raises(UsageError, match=r"each of the 16 frames.*\[2, 16\]"):
-        storage.reader.report(torch.ones(2, 16))

@@ -66,6 +66,10 @@ def _warn_of_idle_methods(own: Algorithm) -> None:
         )
 
 
+def _layers_of(agent: Agent) -> str:
+    return repr([getattr(agent.actor, name, None) for name in ("encoders", "cell", "body")])
+
+
 def _names_in(code: types.CodeType) -> set[str]:
     inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
     return set(code.co_names).union(*map(_names_in, inner))
@@ -107,10 +111,16 @@ class Driver(Machinery):
         vars(own.config).update(copy.deepcopy(vars(config)))
         own.agent, own.ranks, own._driver = agent, ranks, self
         own._optimizer_steps = torch.zeros((), dtype=torch.int64, device=ranks.device.torch)
+        layers = _layers_of(agent)
         own.setup()
         self._in_setup = False
         if getattr(own.agent, "_orig_mod", own.agent) is not agent:
             raise UsageError("setup has replaced self.agent, which collects. Use another name.")
+        if _layers_of(agent) != layers:
+            raise UsageError(
+                "setup has changed the layers of self.agent.actor, and a trained policy is loaded "
+                "without setup. Build them in an Actor, or with model.factory."
+            )
         own.agent = agent  # It has no `forward`, so torch.compile had nothing to compile.
         self.first, self.first_keys = dict(vars(own)), copy.deepcopy(vars(own.config))
         if own.extends is None:

@@ -89,6 +89,9 @@ class Extended(AlgorithmBase):
         if self.added_loss is not None and self.added_loss.optimizer is not None:
             self.added_loss.optimizer.load_state_dict(state["own_optimizer"])
 
+    def finite_part(self, state: dict[str, Any]) -> Any:
+        return state | {"own": None}
+
     def load_initial_state(self, state: dict[str, Any], given: frozenset[str]) -> None:
         super().load_initial_state(state, given)
         if "own" in state:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from tensordict import TensorDictBase
@@ -28,6 +28,8 @@ from torchrl_ext.modules.own_actor import Actor, OwnAgent
 
 class Custom(AlgorithmBase):
     """With PPO's actor and critic. Its policy loads without the user's code."""
+
+    clone_defaults: ClassVar[dict[str, Any] | None] = {}
 
     @classmethod
     def weights_kind(cls, config: Any) -> str:
@@ -64,6 +66,10 @@ class Custom(AlgorithmBase):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.driver.own.load_state_dict(state)
 
+    def finite_part(self, state: dict[str, Any]) -> Any:
+        """Its attributes may be anything. Its weights are checked after each update."""
+        return None
+
     def load_initial_state(self, state: dict[str, Any], given: frozenset[str]) -> None:
         self.driver.load_initial_state(state)
 
@@ -81,6 +87,8 @@ class Custom(AlgorithmBase):
 
 class CustomWithActor(Custom):
     """With the user's `Actor`, which may be recurrent."""
+
+    clone_defaults = None
 
     @classmethod
     def prepare_env(cls, env: EnvBase, model: ModelConfig) -> EnvBase:

@@ -132,8 +132,7 @@ class Buffer:
     def loads(self, updates: int) -> Iterator[int]:
         """Ready the reader again and again, each time for as many updates as it yields.
 
-        The caller rewinds the reader and makes those updates before it asks for more. With
-        priorities, it raises a `UsageError` if the first updates report no errors.
+        The caller rewinds the reader and makes those updates before it asks for more.
         """
         return self.storage.loads(updates)
 

@@ -13,7 +13,6 @@ from torchrl_ext.algorithms.minibatches import Data, Minibatches
 from torchrl_ext.algorithms.replay.storage import Reader, Replay
 from torchrl_ext.config.replay import ReplayConfig
 from torchrl_ext.distributed.ranks import Ranks
-from torchrl_ext.errors import UsageError
 
 WEIGHT = "priority_weight"  # TorchRL's losses weigh each frame by this entry.
 PRIORITY = "priority"
@@ -34,7 +33,7 @@ class PrioritizedReplay(Replay):
 
     def __init__(self, frame: Data, config: ReplayConfig, ranks: Ranks, group: int) -> None:
         super().__init__(frame | {PRIORITY: torch.tensor(0)}, config, ranks, group)
-        self.reader, self._has_reports = PriorityReader(self.minibatches, config), False
+        self.reader = PriorityReader(self.minibatches, config)
         size, rows, home = config.batch_size, self._updates * self._rows, self._home.torch
         self._shares = torch.arange(size, device=home).unsqueeze(1) / size
         # A load passes once over all the sums, and a few times over one block for each row.
@@ -61,7 +60,6 @@ class PrioritizedReplay(Replay):
                 self._upload()
             reported = self.reader.priorities.view(-1).copy_(self.minibatches.data[PRIORITY])
             yield count
-            self._check_reports()
             self._reprioritize(indices, reported[: len(indices)].to(self._home.torch))
 
     def state_dict(self) -> dict[str, Any]:
@@ -90,16 +88,6 @@ class PrioritizedReplay(Replay):
         indices = places.add_(blocks, alpha=self._width).clamp_(max=self.count - 1)
         return indices.view(size, -1).T.flatten()  # So far, those of one share lay side by side.
 
-    def _check_reports(self) -> None:
-        """Only until the first, as it makes the host wait for the device."""
-        self._has_reports = self._has_reports or bool(self.reader.has_reports)
-        if not self._has_reports:
-            raise UsageError(
-                "With algo.prioritized=true, an update has to call reader.report(errors) after "
-                "each reader.next(), with the TD error of each frame. This one never does. Add "
-                "that call, or set algo.prioritized=false."
-            )
-
     @torch.inference_mode()
     def _reprioritize(self, indices: Tensor, priorities: Tensor) -> None:
         """A frame that was drawn several times gets the highest."""
@@ -116,7 +104,6 @@ class PriorityReader(Reader):
 
     Attributes:
         priorities: [minibatches, frames], the new ones of a load.
-        has_reports: Whether `report` has ever been called.
     """
 
     def __init__(self, minibatches: Minibatches, config: ReplayConfig) -> None:
@@ -124,7 +111,6 @@ class PriorityReader(Reader):
         self._alpha, self._beta = config.priority_alpha, config.priority_beta
         self._limit = 2**62 / config.buffer_frames
         self.priorities = torch.zeros_like(minibatches.data[PRIORITY]).view(-1, config.batch_size)
-        self.has_reports = self.priorities.new_zeros((), dtype=torch.bool)
         self._numbers = torch.arange(len(self.priorities), device=self.priorities.device)
         self._last = self._numbers.new_full((), -1)
 
@@ -140,15 +126,9 @@ class PriorityReader(Reader):
         return data | {WEIGHT: (self._beta * (logs.amin() - logs)).exp()}
 
     def report(self, errors: Tensor) -> None:
-        if errors.numel() != self.priorities.shape[1]:
-            raise UsageError(
-                f"reader.report takes one error for each of the {self.priorities.shape[1]} frames "
-                f"of a minibatch, and not the shape {list(errors.shape)}."
-            )
         errors = errors.detach().flatten().float().abs() + LEAST_ERROR
         new = ONE * (self._alpha * errors.log()).exp()
         # NaN becomes 1, so that a run which diverges gets as far as the trainer's own message.
         new = new.where(new > 1, 1).clamp(max=self._limit).long()
         is_last = (self._numbers == self._last).unsqueeze(1)
         self.priorities.copy_(new.where(is_last, self.priorities))
-        self.has_reports.fill_(True)
