@@ -61,7 +61,7 @@ def custom_config(name: str) -> Any:
     for field, value in defaults.items():
         untyped(f"In the Config of {name}, {field}", value)
     facts = _facts_of(kind, name)
-    base = _base(name, facts)
+    base = _base_section(name, facts)
     methods = {each for each in dir(base) if callable(getattr(base, each))}
     if taken := {*kinds} & {"name", *OF_THE_CLASS, *methods}:
         raise UsageError(f"In the Config of {name}, the key {min(taken)!r} is taken. Rename it.")
@@ -73,7 +73,7 @@ def section_with(name: str, defaults: dict[str, Any], kinds: dict[str, Any]) -> 
 
     A key that the extended algorithm has too keeps its type and its bounds.
     """
-    base = _base(name, defaults)
+    base = _base_section(name, defaults)
     inherited = {each.name: each.metadata for each in dataclasses.fields(base)}
     kinds, fields = kinds | get_type_hints(base), []
     for field, value in defaults.items():
@@ -96,7 +96,7 @@ def take_saved(section: Any, values: dict[str, Any]) -> None:
 
 def built_in_keys(name: str, values: dict[str, Any]) -> set[str]:
     """Those of a saved section that belong to the algorithm which it extends."""
-    return {each.name for each in dataclasses.fields(_base(name, values))}
+    return {each.name for each in dataclasses.fields(_base_section(name, values))}
 
 
 def _facts_of(kind: Any, name: str) -> dict[str, Any]:
@@ -113,7 +113,7 @@ def _facts_of(kind: Any, name: str) -> dict[str, Any]:
     return facts
 
 
-def _base(name: str, values: dict[str, Any]) -> Any:
+def _base_section(name: str, values: dict[str, Any]) -> Any:
     if "extends" not in values:
         return CustomConfig
     if values["extends"] not in EXTENSIBLE:

@@ -48,7 +48,7 @@ class Column(NamedTuple):
             )
         values = values.reshape(len(values), *shape)
 
-        def refuse(wrong: np.ndarray, rule: str) -> None:
+        def reject(wrong: np.ndarray, rule: str) -> None:
             if wrong.any():
                 index = tuple(np.argwhere(wrong)[0])
                 raise UsageError(
@@ -58,20 +58,20 @@ class Column(NamedTuple):
 
         is_float = values.dtype.kind == "f"
         if is_float:
-            refuse(~np.isfinite(values), "Mend it, or leave its episode out.")
+            reject(~np.isfinite(values), "Mend it, or leave its episode out.")
         if self.spec.dtype.is_floating_point:
             with np.errstate(over="ignore"):
                 floats = values.astype(np.float32, order="C")
-            refuse(np.abs(floats) > self.largest, f"Nothing beyond {self.largest:g} can be learnt.")
+            reject(np.abs(floats) > self.largest, f"Nothing beyond {self.largest:g} can be learnt.")
             return torch.from_numpy(floats)
         start = 0 if self.start is None else self.start
         low, high = (end + start for end in _whole_range(self.spec))
         wrong = (values < low) | (values > high)
         if is_float:
             wrong |= values % 1 != 0
-        refuse(wrong, f"This env has whole numbers from {np.min(low)} to {np.max(high)} there.")
+        reject(wrong, f"This env has whole numbers from {np.min(low)} to {np.max(high)} there.")
         if type(self.spec) is OneHot:
-            refuse(values.sum(-1) != 1, "This env has one-hot rows there.")
+            reject(values.sum(-1) != 1, "This env has one-hot rows there.")
         dtype = torch.zeros(0, dtype=self.spec.dtype).numpy().dtype
         counted = values if self.start is None else values.astype(np.int64) - start
         return torch.from_numpy(counted.astype(dtype, order="C"))
