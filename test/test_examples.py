@@ -50,7 +50,7 @@ def command_of(name):
     """What an algorithm's docstring says to run, as arguments."""
     text = ast.get_docstring(ast.parse((EXAMPLES / name).read_text()))
     lines = [line for line in text.splitlines() if line.startswith("torchrl-ext")]
-    return [line.replace("py:", f"py:{EXAMPLES}/").split()[1:] for line in lines]
+    return [line.replace("=py:", f"=py:{EXAMPLES}/").split()[1:] for line in lines]
 
 
 @pytest.mark.parametrize(("name", "mark"), [("ppo.py", 400), ("pqn.py", 400), ("sac.py", -400)])

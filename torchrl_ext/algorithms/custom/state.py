@@ -175,11 +175,12 @@ def _saved(value: Any, outer: set[int], depth: int) -> Any:
         return {LEFT: None}
     if isinstance(value, list | tuple | deque):
         saved = [_saved(item, outer, depth + 1) for item in value]
-        if hasattr(value, "_fields"):
-            return {NAMED: (type(value).__name__, value._fields, saved)}
+        fields = getattr(value, "_fields", None)
+        if fields is not None:
+            return {NAMED: (type(value).__name__, fields, saved)}
         return tuple(saved) if isinstance(value, tuple) else saved
-    fields = _saved_items(items, outer, depth)
-    return fields if isinstance(value, dict) else {FIELDS: fields}
+    named = _saved_items(items, outer, depth)
+    return named if isinstance(value, dict) else {FIELDS: named}
 
 
 class _Loader:
