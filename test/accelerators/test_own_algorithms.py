@@ -1,5 +1,6 @@
 """Algorithms of the user's, on an accelerator."""
 
+import warnings
 from contextlib import closing
 
 import pytest
@@ -23,8 +24,9 @@ def _in_tmp(tmp_path, monkeypatch):
 
 @pytest.mark.also_simulated
 @pytest.mark.parametrize("kind", [A2C, PQN, SAC, Recurrent, Predicting], ids=range(5))
-@pytest.mark.filterwarnings("ignore:.*own.py.* uses a tensor on another device")  # Its counter.
 def test_it_is_fused_and_resumes(card, kind):
+    if kind is Predicting:  # Its count of calls is a number on the host.
+        warnings.filterwarnings("ignore", ".*uses a tensor on another device")
     settings = {
         "env.name": "torch:Pendulum",
         **SMALL.get(kind, {}),

@@ -116,6 +116,24 @@ def test_a_buffer_gives_sums_of_rewards_with_their_discount():
     assert inside(check, setup=setup)[0] == {(1.5, 0.25), (1.5, 0), (1, 0)}
 
 
+def test_a_prioritized_buffer_draws_by_the_errors_that_it_is_given():
+    def setup(self):
+        self.buffer = self.replay_buffer(prioritized=True, priority_alpha=1, buffer_frames=16)
+
+    def check(self, batch):
+        def learn(frames):
+            frames["td_error"] = is_last = frames["next", "done"].float()
+            return {"share": is_last.mean(), "weight": frames["priority_weight"].amax()}
+
+        self.buffer.add(batch)
+        first, second = (self.buffer.fit(learn, 1) for _ in range(2))
+        with pytest.raises(UsageError, match="td_error"):
+            self.buffer.fit(lambda frames: None, 1)
+        return first["share"] < 0.5, second["share"] > 0.99, second["weight"]
+
+    assert inside(check, setup=setup) == [(True, True, 1)] * 3
+
+
 def test_a_batch_may_be_kept():
     kept = inside(lambda self, batch: (batch, batch.clone()))
     assert all((batch == copy).all() for batch, copy in kept)

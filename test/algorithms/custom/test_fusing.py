@@ -107,7 +107,6 @@ def test_an_exact_update_is_bit_equal(name):
 @pytest.mark.parametrize(
     ("kind", "path"), [(PPO, "fused"), (SAC, "fused"), (Awkward, "split"), (Late, "fused")]
 )
-@pytest.mark.filterwarnings("ignore:torchrl_ext. update runs unfused")
 def test_a_compiled_update_is_close(kind, path):
     fused, plain, found = both(kind, PENDULUM, True)
     assert found == path
