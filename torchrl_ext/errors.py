@@ -59,6 +59,10 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or named or bool(re.search(words, str(error)))
 
 
+class RefusedBatch(UsageError):
+    """All ranks have found a batch unfit before they learnt from it, so the run can be saved."""
+
+
 class RunError(RuntimeError):
     """A run cannot go on. The message says why, and needs no traceback.
 

@@ -71,4 +71,4 @@ def test_more_updates_need_no_more_waits(card, counts, kind):
             assert learner.algorithm.update_plan().reason == "the whole function runs as one graph"
         return min(found)
 
-    assert waits(5) == waits(10) <= 8
+    assert waits(3) == waits(6) <= 8

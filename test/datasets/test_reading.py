@@ -35,7 +35,7 @@ def log(**changes):
     seen = np.arange(14.0).reshape(7, 2)
     arrays = {
         "observations": seen,
-        "next_observations": seen + 100,
+        "next_observations": seen + np.array([2, 100, 2, 2, 100, 2, 100])[:, None],
         "actions": np.array([0, 1, 2, 3, 4, 3, 2]),
         "rewards": np.arange(7.0)[:, None],
         "terminals": np.arange(7) == 1,
@@ -60,7 +60,7 @@ def test_episodes_come_one_at_a_time_as_the_frames_of_a_buffer(save):
     forms = [{k: (v.shape, v.dtype) for k, v in x.items()} for x in [zero_frame(agent)]]
     assert [{k: (v.shape[1:], v.dtype) for k, v in x.items()} for x in pieces] == forms * 3
     assert column(pieces, "sample") == [[-1, -0.5], [0, 0.5, 1], [0.5, 0]]
-    assert column(pieces, "next.observation") == [[100, 102], [104, 106, 108], [110, 112]]
+    assert column(pieces, "next.observation") == [[2, 102], [6, 8, 108], [12, 112]]
     assert column(pieces, "done") == [[0, 1], [0, 0, 1], [0, 1]]
     assert column(pieces, "terminated") == [[0, 1], [0, 0, 0], [0, 0]]
 
@@ -73,11 +73,23 @@ def test_without_next_observations_a_step_that_was_cut_off_is_left_out():
     assert column(pieces, "terminated") == [[0, 1], [0, 0], [0]]
 
 
-def test_without_timeouts_an_episode_ends_where_the_next_observation_does_not_follow():
-    after = log()["observations"] + 2
+@pytest.mark.parametrize("timeouts", [None, np.zeros(7)])
+@pytest.mark.parametrize("jitter", [0, 1e-2])
+def test_an_episode_ends_where_the_next_observation_does_not_follow(timeouts, jitter):
+    after = log()["observations"] + 2 + jitter
     after[3] = -1
-    pieces = read(log(next_observations=after, timeouts=None))
+    pieces = read(log(next_observations=after, timeouts=timeouts))
     assert column(pieces, "reward") == [[0, 1], [2, 3], [4, 5, 6]]
+
+
+def test_rows_in_no_order_are_named():
+    with pytest.warns(UserWarning, match="after 4 of its 7 steps"):
+        assert len(read(log(next_observations=np.full((7, 2), -1)))) == 7
+
+
+def test_dotted_entries_under_another_name_are_named():
+    with pytest.raises(UsageError, match="has 'next_obs' and no 'next_observations'"):
+        read(log(next_observations=None) | {"next_obs.place": np.zeros(7)})
 
 
 @settings(max_examples=25, deadline=None, derandomize=True)

@@ -65,9 +65,10 @@ class NpzLog(Log):
         for name, header in self._headers.items():
             if header.dtype.hasobject:
                 self.notes.append(f"{name!r} holds pickled objects, and is not read.")
+        groups = {name.partition(".")[0] for name in self.names}
         for name, others in OTHER_NAMES.items():
-            found = [other for other in others if other in self.names]
-            if found and name not in self.names:
+            found = [other for other in others if other in groups]
+            if found and name not in groups:
                 raise UsageError(
                     f"{source} has {found[0]!r} and no {name!r}. Save it under that name. "
                     f"{TERMINALS!r} marks an episode's true end, and {TIMEOUTS!r} a time limit."

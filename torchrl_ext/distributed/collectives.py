@@ -72,6 +72,18 @@ def call_on_rank_zero(ranks: Ranks, function: Callable[[], bytes]) -> bytes:
     return reply[1:]
 
 
+def first_problem(ranks: Ranks, problem: str) -> str:
+    """That of the first rank which has one, on all ranks; or "" if none has."""
+    if ranks.world_size == 1:
+        return problem
+    flags = ranks.sum((torch.arange(ranks.world_size) == ranks.rank) * len(problem)).nonzero()
+    if not len(flags):
+        return ""
+    source = int(flags[0])
+    text = broadcast_bytes(ranks, problem.encode(errors="replace"), source).decode()
+    return f"On rank {source}: {text}" if source else text
+
+
 def check_equal(ranks: Ranks, tensors: list[Tensor], what: str) -> str:
     """Stop unless every rank holds the same bits. Returns their digest."""
     digest = hashlib.sha256()

@@ -48,6 +48,11 @@ def from_clone(
 
 def _for_tanh(weights: Weights, model: ModelConfig, agent: Agent, problem: str) -> Weights:
     bounds = [weights.get(f"actions.{end}") for end in names.LIMITS]
+    if all(bound is None for bound in bounds):
+        raise UsageError(
+            f"{problem} this algorithm, which takes this env's whole numbers for continuous "
+            "actions, where the clone chooses among them. Go on with ppo."
+        )
     if not (model.squash_mean and all(x is not None and x.abs().max() < NO_BOUND for x in bounds)):
         raise UsageError(
             f"{problem} this algorithm, whose actions are a tanh within bounds. Clone continuous "

@@ -20,7 +20,7 @@ from torchrl_ext.distributed.ranks import Ranks
 from torchrl_ext.distributed.watchdog import StallReport
 from torchrl_ext.envs.registry import WorkerFactory
 from torchrl_ext.envs.workers import spawn
-from torchrl_ext.errors import RunError, is_out_of_memory
+from torchrl_ext.errors import RefusedBatch, RunError, is_out_of_memory
 from torchrl_ext.runs import checkpoints
 from torchrl_ext.training import events, replay_transfer, saving
 from torchrl_ext.training.evaluation.monitor import Monitor
@@ -110,7 +110,12 @@ def _iterate(learner: Learner, monitor: Monitor, request: StopRequest) -> Iterat
     if learner.frames and monitor.is_due and not learner.is_good_enough:
         yield from monitor.evaluate()
     while not learner.finished:
-        row, signal = learner.iterate(request)
+        try:
+            row, signal = learner.iterate(request)
+        except RefusedBatch:
+            if learner.frames:
+                yield from _save(learner)
+            raise
         yield events.Iterated(row)
         is_saved = learner.is_due(save_every) or signal or callbacks.failure
         if is_saved:

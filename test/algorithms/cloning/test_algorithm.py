@@ -17,6 +17,15 @@ from torchrl_ext import UsageError, load_policy, train
 pytestmark = pytest.mark.filterwarnings("error:torchrl_ext")
 
 
+@pytest.mark.parametrize(("size", "cloned"), [(0.9, 0.9), (1.0, 0.99)])
+def test_a_sharp_switch_does_not_saturate_the_tanh(size, cloned):
+    seen = np.random.default_rng(0).uniform(-1, 1, (500, 3))
+    np.savez("log.npz", observations=seen, actions=size * np.sign(seen[:, 2]))
+    more = {"total_frames": 40_000, "algo.lr": 0.03, "algo.updates_per_iteration": 100}
+    actions = load_policy(clone(Toy, more)["run_dir"])(seen)
+    assert np.median(abs(actions)) == pytest.approx(cloned, abs=(1 - cloned) / 2)
+
+
 def test_it_learns_the_logged_actions_and_steps_no_env():
     seen, steps = log_steering(), []
 

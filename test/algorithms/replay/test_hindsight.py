@@ -29,6 +29,43 @@ WALKED = [(0, 1, 9, -1), (1, 2, 9, -1), (2, 3, 9, -1), (0, 1, 1, 0), (0, 1, 2, -
 WALKED += [(1, 2, 2, 0), (1, 2, 3, -1), (2, 3, 3, 0)]
 
 
+class Crashing(Walk):
+    """Its second step ends it, at a cost. Its method answers only after a reset."""
+
+    def reset(self, **options):
+        self.is_ready = True
+        return super().reset(**options)
+
+    def step(self, action):
+        seen, reward, _, cut, info = super().step(action)
+        return seen, reward - 5 * (self.place == 2), self.place == 2, cut, info
+
+    def compute_reward(self, *arguments):
+        return self.is_ready * super().compute_reward(*arguments)
+
+
+def test_the_penalty_of_a_crash_holds_for_every_goal():
+    with pytest.warns(UserWarning, match="as a fall does"):
+        buffer = filled(wrap_env(Crashing()), 2, **MANY)
+    real = {(0, 1, 9, -1), (1, 2, 9, -6)}
+    assert set(table(held(buffer), "reward")) == real | {(0, 1, 1, 0), (0, 1, 2, -1), (1, 2, 2, -5)}
+
+
+class Surprising(Walk):
+    total = 0
+
+    def step(self, action):
+        self.total += 1
+        seen, reward, *rest = super().step(action)
+        return seen, reward + (self.total == 20), *rest
+
+
+def test_a_late_reward_that_differs_costs_no_frames(tmp_path):
+    with pytest.raises(UsageError, match="cannot relabel"):
+        run(Surprising, {"algo.hindsight": True, "run_dir": tmp_path}, "sac")
+    assert [path.stem for path in (tmp_path / "checkpoints").iterdir()] == ["000000000032"]
+
+
 def test_each_goal_of_the_future_is_as_likely_and_episodes_span_batches():
     buffer = filled(wrap_env([Walk() for _ in range(5)]), 2, 2, **MANY)
     counts = Counter(table(held(buffer), "reward"))

@@ -22,9 +22,10 @@ from torchrl_ext.algorithms.replay.priorities import WEIGHT, PrioritizedReplay
 from torchrl_ext.algorithms.replay.storage import Reader, Replay
 from torchrl_ext.config.replay import ReplayConfig
 from torchrl_ext.devices import CPU
+from torchrl_ext.distributed.collectives import first_problem
 from torchrl_ext.distributed.ranks import Ranks
 from torchrl_ext.envs.goals import ACHIEVED, DESIRED
-from torchrl_ext.errors import UsageError
+from torchrl_ext.errors import RefusedBatch, UsageError
 from torchrl_ext.modules.agent import Agent
 
 __all__ = ["WEIGHT", "Buffer", "Reader"]
@@ -98,7 +99,15 @@ class Buffer:
         count = 0
         for steps in episodes(config.demonstrations, self._agent, self._env, ranks):
             count += len(steps["done"])
-            for part in intake(steps):
+            try:
+                parts = intake(steps)
+            except UsageError as error:
+                raise UsageError(
+                    f"{config.demonstrations} does not suit algo.hindsight. It needs the rewards "
+                    "that the env's compute_reward gives, and if success ends episodes, "
+                    f"next_observations. Its steps were checked as the env's are: {error}"
+                ) from error
+            for part in parts:
                 self.storage.add(part)
         for part in intake.finish():
             self.storage.add(part)
@@ -118,8 +127,14 @@ class Buffer:
     def add(self, batch: TensorDictBase) -> None:
         frames = frames_of(batch, self._agent, self.storage.minibatches.data)
         refuse_huge_values(frames, self._agent)
-        for part in self._intake(frames):
-            self.storage.add(part)
+        problem = ""
+        try:
+            for part in self._intake(frames):
+                self.storage.add(part)
+        except UsageError as error:
+            problem = str(error)
+        if self._config.hindsight and (problem := first_problem(self._ranks, problem)):
+            raise RefusedBatch(problem)
         normalizer = self._agent.observations.normalizers.get(DESIRED)
         if self._config.hindsight and normalizer is not None:
             # Or else it would clip the copies' goals, where the env's own vary little.

@@ -18,13 +18,14 @@ from torchrl_ext.datasets import format_of
 from torchrl_ext.datasets.columns import Column, action_columns, observation_columns
 from torchrl_ext.datasets.log import NEXT, REWARDS, TERMINALS, TIMEOUTS, Piece
 from torchrl_ext.datasets.units import refuse_scaled_observations, refuse_scaled_rewards
-from torchrl_ext.distributed.collectives import call_on_rank_zero, gather_bytes
+from torchrl_ext.distributed.collectives import broadcast_bytes, first_problem
 from torchrl_ext.distributed.ranks import Ranks
 from torchrl_ext.errors import UsageError
 from torchrl_ext.modules.agent import Agent
 
 FLAG = Categorical(2, (1, 1), dtype=torch.bool)
 MOST_NAMES_SHOWN = 12
+JITTER = 0.1  # A sensor that is read again may differ by this share of the step's own change.
 
 
 def episodes(source: str, agent: Agent, env: EnvBase, ranks: Ranks) -> Iterator[Data]:
@@ -96,19 +97,15 @@ class Demonstrations:
 
 def _agree(ranks: Ranks, source: str, problem: str, digest: str) -> None:
     """Nodes may have different files, or some none. All stop with the first rank's problem."""
-    replies = [
-        x.decode() for x in gather_bytes(ranks, f"{digest} {problem}".encode(errors="replace"))
-    ]
+    problem = first_problem(ranks, problem)
+    if not problem and broadcast_bytes(ranks, digest.encode()) != digest.encode():
+        problem = f"{source} differs between the ranks. Give each node the same copy."
+    if problem := first_problem(ranks, problem):
+        raise UsageError(problem)
 
-    def judge() -> bytes:
-        for rank, reply in enumerate(replies):
-            if text := reply.partition(" ")[2]:
-                raise UsageError(f"On rank {rank}: {text}" if rank else text)
-        if len(set(replies)) > 1:
-            raise UsageError(f"{source} differs between the ranks. Give each node the same copy.")
-        return b""
 
-    call_on_rank_zero(ranks, judge)
+def _distance(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    return (first.float() - second.float()).abs().reshape(len(first), -1).sum(1)
 
 
 class _Reader:
@@ -142,7 +139,7 @@ class _Reader:
     def frames(self) -> Iterator[Data]:
         """Of each piece. Whether its last step ends an episode can depend on the next piece."""
         self._hashes = {name: hashlib.sha256() for name, _ in self._columns.values()}
-        self._steps = self._clipped = 0
+        self._steps = self._clipped = self._jumps = 0
         pieces = map(self._convert, self._log.pieces(list(self._hashes)))
         if self._acting_only:
             yield from pieces
@@ -157,6 +154,12 @@ class _Reader:
 
     def notes(self) -> Iterator[str]:
         yield from self._log.notes
+        if 2 * self._jumps > self._steps:
+            yield (
+                f"after {self._jumps:,} of its {self._steps:,} steps, the following row does not "
+                "begin where the step has led. Each ends an episode, which leaves little to n-step "
+                "returns and hindsight. Keep the rows in order, or leave out the next observations."
+            )
         if self._clipped:
             yield (
                 f"the actions of {self._clipped:,} of its {self._steps:,} steps lie outside the "
@@ -227,11 +230,14 @@ class _Reader:
 
         done = frames["done"]
         if self._has_next:
-            if TIMEOUTS not in self._columns:
-                for name in self._names:
-                    differs = frames[f"next.{name}"] != shifted(f"now.{name}")
-                    done = done | differs.reshape(len(done), -1).any(1, keepdim=True)
-            return frames | {"done": done}
+            gap = step = torch.zeros(len(done))
+            for name in self._names:
+                after = frames[f"next.{name}"]
+                gap = gap + _distance(after, shifted(f"now.{name}"))
+                step = step + _distance(after, frames[f"now.{name}"])
+            jumps = (gap > JITTER * step).unsqueeze(1) & ~done
+            self._jumps += int(jumps.sum())
+            return frames | {"done": done | jumps}
         # No target reads what follows a true end. After a time limit it would, so that step goes.
         linked = frames | {"done": done | (shifted("done") & ~shifted("terminated"))}
         for name in self._names:

@@ -32,14 +32,16 @@ class GoalRewards:
                 f"one shape, and the networks see {seen}. Let the env give both in a dict, and "
                 "keep them in model.actor_keys or model.critic_keys."
             )
-        goal = torch.zeros_like(raw[ACHIEVED], device="cpu").unsqueeze(0)
+        self._has_terminated: bool | None = None  # An env may answer only once it has been reset.
+        self._has_warned = False
+
+    def _meet(self, goal: Tensor) -> None:
         if self._call(REWARD, goal, goal) is None:
             raise UsageError(
                 f"algo.hindsight needs the env's {REWARD}(achieved_goal, desired_goal, info), and "
                 "finds none. Give the env or a wrapper that method."
             )
         self._has_terminated = self._call(TERMINATED, goal, goal) is not None
-        self._has_warned = False
 
     def reward(self, achieved: Tensor, desired: Tensor) -> Tensor:
         rewards = self._call(REWARD, achieved, desired)
@@ -54,21 +56,29 @@ class GoalRewards:
         ends = self._call(TERMINATED, achieved, desired) if self._has_terminated else None
         return torch.zeros(len(achieved), 1, dtype=torch.bool) if ends is None else ends != 0
 
-    def check(self, frames: Data) -> Tensor:
+    def check(self, frames: Data) -> tuple[Tensor, Tensor]:
         """Refuse real frames that the env's methods do not explain.
 
-        Returns which of them have terminated for some other cause than their goal.
+        Returns which of them have terminated for some other cause than their goal, and any
+        penalty that came with that, as for a crash.
         """
         given, ended, achieved = frames["reward"], frames["terminated"], frames[f"next.{ACHIEVED}"]
         goal = frames[f"next.{DESIRED}"]
+        if self._has_terminated is None:
+            self._meet(goal[:1])
         rewards, ends = self.reward(achieved, goal), self.terminated(achieved, goal)
         slack = TOLERANCE * (1 + given.abs())
         odd = (((rewards - given).abs() > slack) | (ends != ended)).flatten()
         if not odd.any():
-            return torch.zeros_like(ended)
+            return torch.zeros_like(ended), torch.zeros_like(given)
         pairs = _readings({name: value[odd] for name, value in frames.items()})
         low, high = torch.stack([self.reward(*pair) for pair in pairs]).aminmax(dim=0)
-        wrong = (given[odd] < low - slack[odd]) | (given[odd] > high + slack[odd])
+        could_end = torch.stack([self.terminated(*pair) for pair in pairs])
+        otherwise, penalty = torch.zeros_like(ended), torch.zeros_like(given)
+        otherwise[odd] = ended[odd] & ~could_end.any(0)
+        is_less = given[odd] < low - slack[odd]
+        penalty[odd] = (given - rewards)[odd] * is_less
+        wrong = (is_less & ~otherwise[odd]) | (given[odd] > high + slack[odd])
         if wrong.any():
             raise UsageError(
                 f"algo.hindsight cannot relabel this env: a step had the reward "
@@ -76,14 +86,11 @@ class GoalRewards:
                 "goals. Leave out what scales or shapes rewards or goals, or give that wrapper a "
                 f"{REWARD} of its own. A reward may depend only on the two goals."
             )
-        could_end = torch.stack([self.terminated(*pair) for pair in pairs])
         if (could_end.all(0) & ~ended[odd]).any():
             raise UsageError(
                 f"algo.hindsight cannot relabel this env: an episode went on where {TERMINATED} "
                 f"says that it ends. Correct that, or give a wrapper a {TERMINATED} of its own."
             )
-        otherwise = torch.zeros_like(ended)
-        otherwise[odd] = ended[odd] & ~could_end.any(0)
         if otherwise.any() and not self._has_warned:
             self._has_warned = True
             warnings.warn(
@@ -92,7 +99,7 @@ class GoalRewards:
                 f"success ends episodes, add {TERMINATED}(achieved_goal, desired_goal, info).",
                 stacklevel=2,
             )
-        return otherwise
+        return otherwise, penalty
 
     def _call(self, method: str, achieved: Tensor, desired: Tensor) -> Tensor | None:
         env = self._env

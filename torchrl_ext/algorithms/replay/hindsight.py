@@ -10,6 +10,7 @@ from torchrl_ext.algorithms.replay.goal_rewards import GoalRewards
 from torchrl_ext.algorithms.replay.n_step import STEPS, summed
 from torchrl_ext.config.replay import ReplayConfig
 from torchrl_ext.envs.goals import ACHIEVED, DESIRED
+from torchrl_ext.errors import UsageError
 
 WAITS = "waits"  # Whether a step's copies are still to be made.
 
@@ -45,8 +46,12 @@ class Hindsight:
     def __call__(self, frames: Data) -> Data:
         """From a batch's single steps, env after env, to the copies that can now be made."""
         frames = {name: value.cpu() for name, value in frames.items()}
-        # Only the terminations that hold for any goal are kept.
-        frames["terminated"] = self._rewards.check(frames)
+        # Only the terminations and the penalties that hold for any goal are kept.
+        try:
+            frames["terminated"], frames["reward"] = self._rewards.check(frames)
+        except UsageError:
+            self._kept[WAITS].zero_()  # No later batch continues them.
+            raise
         frames[WAITS] = torch.ones(len(frames["done"]), dtype=torch.bool)
         joined = {
             name: torch.cat([kept, frames[name].unflatten(0, (self._num_envs, -1))], 1)
@@ -80,7 +85,7 @@ class Hindsight:
         reached = self._rewards.terminated(*pairs).view(*spans.shape, 1)
         terminated = reached | steps["terminated"][spans]
         outcomes = {
-            "reward": self._rewards.reward(*pairs).view_as(terminated),
+            "reward": self._rewards.reward(*pairs).view_as(terminated) + steps["reward"][spans],
             "terminated": terminated,
             "done": steps["done"][spans] | terminated,
         }

@@ -15,6 +15,7 @@ from torchrl_ext.modules.heads.base import Head
 HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
 LOG_STD_RANGE = (-10.0, 2.0)
 LEAST_STD = 1e-6
+MARGIN = 0.01  # A tanh imitates an action at a bound only to within this, so that it can learn on.
 NO_BOUND = 1e9  # A bound this large is how some envs say that there is none.
 
 
@@ -94,7 +95,13 @@ class GaussianHead(_BoxHead):
         return self._unstretched(self.parts.inverse(actions).float())
 
     def distance(self, outputs: Tensor, sample: Tensor) -> Tensor:
-        return (self.mode(outputs) - sample).square().mean()
+        """Its gradient leaves out the slope of any tanh, or else a saturated one would stay so."""
+        if not self._squashes:
+            return (self.mode(outputs) - sample).square().mean()
+        low, half, closed = self._squashing(outputs.device)
+        within = sample.clamp(low + MARGIN * half, low + (2 - MARGIN) * half)
+        mode = self.mode(outputs).detach() + (outputs - outputs.detach())
+        return (mode - torch.where(closed, within, sample)).square().mean()
 
     def describe(self) -> str:
         stretched = "" if self.centre is None else ", stretched from [-1, 1]"
@@ -110,9 +117,7 @@ class GaussianHead(_BoxHead):
     def mode(self, outputs: Tensor) -> Tensor:
         if not self._squashes:
             return outputs
-        low, high = (self._unstretched(end).to(outputs.device) for end in (self.low, self.high))
-        closed = ((self.low > -NO_BOUND) & (self.high < NO_BOUND)).to(outputs.device)
-        half = torch.where(closed, (high - low) / 2, 0.0)
+        low, half, closed = self._squashing(outputs.device)
         return torch.where(closed, low + half + half * outputs.tanh(), outputs)
 
     def log_prob(self, outputs: Tensor, sample: Tensor) -> Tensor:
@@ -122,6 +127,12 @@ class GaussianHead(_BoxHead):
 
     def entropy(self, outputs: Tensor) -> Tensor:
         return (self.learnt_log_std() + (0.5 + HALF_LOG_TAU)).sum()
+
+    def _squashing(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+        """The lowest sample, half the range, and which actions have two bounds."""
+        low, high = (self._unstretched(end).to(device) for end in (self.low, self.high))
+        closed = ((self.low > -NO_BOUND) & (self.high < NO_BOUND)).to(device)
+        return low.where(closed, 0.0), torch.where(closed, (high - low) / 2, 0.0), closed
 
     def _unstretched(self, values: Tensor) -> Tensor:
         if self.centre is None or self.reach is None:
