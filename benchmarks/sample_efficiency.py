@@ -19,7 +19,7 @@ from torchrl_ext import train
 FRAMES = 100_000
 SEEDS = (101, 102, 103)  # Tuning has used seeds under 100.
 PRESETS = {
-    "HalfCheetah": ("sac", "sac/halfcheetah", "crossq", "crossq/halfcheetah"),
+    "HalfCheetah": ("sac", "sac/halfcheetah", "crossq"),
     "Hopper": ("sac", "crossq"),
 }
 
