@@ -89,7 +89,7 @@ class ResumableCollector(SyncDataCollector):
         """A batch that the user's code may keep. TorchRL's own would be overwritten by the next."""
         batch = super().rollout()
         assert batch is not None
-        return batch.clone() if self._planner.on_stock else batch
+        return batch if self._has_planner and not self._planner.on_stock else batch.clone()
 
     def episode_state(self) -> dict[str, Any] | None:
         """Where each env is in its episode, if that lies in tensors.

@@ -36,7 +36,7 @@ def test_its_loss_trains_the_actor_and_its_own_network(name):
     first, second = (weights({"run_dir": x}) for x in "01")
     assert any(not torch.equal(first[n], second[n]) for n in first if n.startswith("actor."))
     assert len(set(column("bias", "0"))) == 1 < len(set(column("bias", "1")))
-    assert column("added_loss", "1")[-1] > 0
+    assert min(filter(None, column("added_loss", "1"))) > 0  # Some iterations make no update.
 
 
 def test_its_reward_is_learnt_from_and_not_logged():
