@@ -20,6 +20,12 @@ def flatten_(tensors: Sequence[Tensor]) -> Tensor:
     return flat
 
 
+def clipped(gradient: Tensor, limit: float, norm: Tensor | None = None) -> Tensor:
+    """Scaled down to a norm of at most `limit`. Its `norm` may be known already."""
+    norm = torch.linalg.vector_norm(gradient) if norm is None else norm
+    return gradient * (limit / (norm + 1e-6)).clamp_max(1)
+
+
 class FlatAdam:
     """Makes the parameters views of `weights`, so that one all-reduce and a few ops serve all.
 
@@ -57,9 +63,9 @@ class FlatAdam:
         norm = torch.linalg.vector_norm(gradient)
         if self.max_grad_norm is not None and self._apart:
             parts = gradient.split([len(gradient) - self._apart, self._apart])
-            gradient = torch.cat([self._clipped(x, torch.linalg.vector_norm(x)) for x in parts])
+            gradient = torch.cat([clipped(x, self.max_grad_norm) for x in parts])
         elif self.max_grad_norm is not None:
-            gradient = self._clipped(gradient, norm)
+            gradient = clipped(gradient, self.max_grad_norm, norm)
         self.steps += 1
         self.mean.lerp_(gradient, 1 - self._betas[0])
         self.square.lerp_(gradient.square(), 1 - self._betas[1])
@@ -79,7 +85,3 @@ class FlatAdam:
     def written(self) -> list[Tensor]:
         """All that a step changes."""
         return [self.weights, *self.state_dict().values()]
-
-    def _clipped(self, gradient: Tensor, norm: Tensor) -> Tensor:
-        assert self.max_grad_norm is not None
-        return gradient * (self.max_grad_norm / (norm + 1e-6)).clamp_max(1)

@@ -28,7 +28,8 @@ def read_saved(text: str | bytes, origin: str, overrides: Iterable[tuple[str, An
     name, last = str(layer.get("algo.name")), flat(overrides, "the overrides")
     if name.lower().startswith("py:"):
         values = {k.removeprefix("algo."): v for k, v in layer.items() if k.startswith("algo.")}
-        own = [key for key in values if key not in built_in_keys(name, values)]
+        built_in = built_in_keys(name, values)
+        own = [key for key in values if key not in built_in]
         values = {key: untyped(f"algo.{key}", layer.pop(f"algo.{key}")) for key in own}
         moved = str(last.get("algo.name"))  # The user may say where its class is now.
         algo = section_with(moved if moved.lower().startswith("py:") else name, values, {})

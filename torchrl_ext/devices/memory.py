@@ -10,6 +10,7 @@ import resource
 from pathlib import Path
 
 from torchrl_ext.devices.cores import cgroups
+from torchrl_ext.devices.cpu import CPU
 
 
 def memory_quota(root: Path = Path("/")) -> float:
@@ -18,6 +19,12 @@ def memory_quota(root: Path = Path("/")) -> float:
     files = (folder / name for folder in cgroups(root, "memory") for name in names)
     words = (file.read_text().strip() for file in files if os.access(file, os.R_OK))
     return min((int(word) for word in words if word.isdigit()), default=math.inf)
+
+
+def memory_of_a_rank() -> tuple[float, int]:
+    """Each rank's share of this machine's memory, and how many ranks share it."""
+    sharers = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    return min(CPU.total_memory(), memory_quota()) / sharers, sharers
 
 
 def memory_held(field: str = "RssAnon") -> int:

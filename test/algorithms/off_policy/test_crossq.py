@@ -10,7 +10,7 @@ from torchrl.modules import BatchRenorm1d
 from torchrl_ext import load_policy, make_env, train
 from torchrl_ext.algorithms.adam import EPSILON
 from torchrl_ext.algorithms.off_policy.crossq import CrossQ
-from torchrl_ext.algorithms.replay.buffer import WEIGHT
+from torchrl_ext.algorithms.replay.priorities import WEIGHT
 from torchrl_ext.collectors.resumable import ResumableCollector
 from torchrl_ext.config.model import ModelConfig
 from torchrl_ext.config.off_policy import CrossQConfig

@@ -10,8 +10,8 @@ from support.runs import Toy, box, exported, learnt, rows, run, toy, until_retur
 
 from torchrl_ext import load_policy, make_env, train
 from torchrl_ext.algorithms.off_policy.sac import SAC
-from torchrl_ext.algorithms.replay.buffer import WEIGHT
 from torchrl_ext.algorithms.replay.n_step import STEPS
+from torchrl_ext.algorithms.replay.priorities import WEIGHT
 from torchrl_ext.collectors.resumable import ResumableCollector
 from torchrl_ext.config.model import ModelConfig
 from torchrl_ext.config.off_policy import SACConfig

@@ -11,8 +11,8 @@ from support.runs import held, until_return
 from torchrl_ext import make_env, train
 from torchrl_ext.algorithms import ALGORITHMS
 from torchrl_ext.algorithms.off_policy.distributional import Support
-from torchrl_ext.algorithms.replay.buffer import WEIGHT
 from torchrl_ext.algorithms.replay.n_step import STEPS, NStep
+from torchrl_ext.algorithms.replay.priorities import WEIGHT
 from torchrl_ext.collectors.resumable import ResumableCollector
 from torchrl_ext.config.loading import load_config
 from torchrl_ext.config.off_policy import SACConfig

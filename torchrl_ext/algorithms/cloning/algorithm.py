@@ -73,9 +73,7 @@ class Cloning(AlgorithmBase):
             "data": self._minibatches,
             "hidden_state": self.rank_state_dict(),
         }
-        self._updates = Updates(
-            self._learn, state, ranks, run.fuse, run.total_updates, self.added_loss
-        )
+        self._updates = Updates(self._learn, state, ranks, run.fuse, run.total_updates)
 
     def start_warnings(self, total_frames: int, batch_frames: int) -> Iterator[str]:
         if batch_norm.running_norms(self.agent):
@@ -160,8 +158,6 @@ class Cloning(AlgorithmBase):
                 outputs = self._outputs(inputs, data["starts"])
             loss = agent.head.distance(agent.masked(outputs, raw), data["sample"])
             gradients = optimizer.gradients(loss)
-            if self.added_loss is not None:
-                gradients = self.added_loss.added_to(gradients, optimizer.parameters, data)
         flat = self._updates.average(torch.cat([*gradients, loss.detach()[None]]))
         gradient, mean_loss = flat.split([len(optimizer.weights), 1])
         return torch.cat([mean_loss, optimizer.step(gradient)[None]])

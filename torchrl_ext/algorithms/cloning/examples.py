@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 
 import torch
@@ -39,9 +38,7 @@ class Examples:
         self._is_recurrent = bool(agent.actor.hidden_state_size)
         self.total = int(ranks.sum(torch.tensor(logged.count)))
         like, home = _zero_example(agent), CPU if config.buffer_on_host else ranks.device
-        have: float = home.total_memory()
-        if home == CPU:
-            have = min(have, memory.memory_quota()) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        have = memory.memory_of_a_rank()[0] if home == CPU else home.total_memory()
         size = self.total / ranks.world_size * sum(x.nbytes for x in like.values())
         if size > have:
             raise TooLarge(

@@ -10,6 +10,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
+from torchrl_ext.algorithms.adam import clipped
 from torchrl_ext.algorithms.custom import frames as networks
 from torchrl_ext.algorithms.custom import state as attributes
 from torchrl_ext.algorithms.custom.frames import Prediction
@@ -193,7 +194,7 @@ class Algorithm:
             parts = [torch.zeros_like(w) if each is None else each for w, each in pairs]
             flat = self.ranks.average_(torch.cat([each.reshape(-1) for each in parts]))
             if max_grad_norm is not None:
-                flat = flat * (max_grad_norm / (torch.linalg.vector_norm(flat) + 1e-6)).clamp_max(1)
+                flat = clipped(flat, max_grad_norm)
             self._optimizer_steps += 1
             if isinstance(optimizer, Adam):
                 optimizer.apply(flat, reached)

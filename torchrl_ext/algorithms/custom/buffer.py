@@ -13,8 +13,9 @@ from torchrl_ext.algorithms.custom.frames import as_frames, one_each
 from torchrl_ext.algorithms.custom.functions import identity
 from torchrl_ext.algorithms.custom.loops import Source
 from torchrl_ext.algorithms.custom.metrics import Row
-from torchrl_ext.algorithms.replay.buffer import Buffer, Reader
+from torchrl_ext.algorithms.replay.buffer import Buffer
 from torchrl_ext.algorithms.replay.n_step import STEPS
+from torchrl_ext.algorithms.replay.storage import Reader
 from torchrl_ext.config.replay import ReplayConfig
 from torchrl_ext.errors import UsageError
 from torchrl_ext.jit import Machinery, leave_to_python

@@ -24,9 +24,10 @@ from torchrl_ext.algorithms.memory import (
 from torchrl_ext.algorithms.off_policy.distributional import Support
 from torchrl_ext.algorithms.off_policy.output_layers import output_layers, output_path
 from torchrl_ext.algorithms.off_policy.value_range import FittedRange, GivenRange, ValueRange
-from torchrl_ext.algorithms.replay.buffer import WEIGHT, Buffer
+from torchrl_ext.algorithms.replay.buffer import Buffer
 from torchrl_ext.algorithms.replay.frames import OUTCOMES
 from torchrl_ext.algorithms.replay.n_step import STEPS
+from torchrl_ext.algorithms.replay.priorities import WEIGHT
 from torchrl_ext.algorithms.updates import Updates
 from torchrl_ext.config.model import ModelConfig
 from torchrl_ext.errors import UsageError

@@ -12,7 +12,7 @@ from torchrl.envs import EnvBase
 from torchrl.modules import ProbabilisticActor
 from torchrl.objectives import DiscreteSACLoss
 
-from torchrl_ext.algorithms.replay.buffer import WEIGHT
+from torchrl_ext.algorithms.replay.priorities import WEIGHT
 from torchrl_ext.config.model import ModelConfig
 from torchrl_ext.config.off_policy import SACConfig
 from torchrl_ext.errors import UsageError

@@ -9,8 +9,8 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from torchrl_ext.algorithms.replay.buffer import WEIGHT
 from torchrl_ext.algorithms.replay.n_step import STEPS
+from torchrl_ext.algorithms.replay.priorities import WEIGHT
 from torchrl_ext.config.off_policy import TwinCriticConfig
 
 

@@ -12,7 +12,7 @@ from torchrl.envs import EnvBase
 from torchrl.objectives import TD3Loss
 
 from torchrl_ext.algorithms.off_policy.algorithm import OffPolicy
-from torchrl_ext.algorithms.replay.buffer import WEIGHT
+from torchrl_ext.algorithms.replay.priorities import WEIGHT
 from torchrl_ext.config.model import ModelConfig
 from torchrl_ext.config.off_policy import TD3Config
 from torchrl_ext.modules.actions import bounded_specs

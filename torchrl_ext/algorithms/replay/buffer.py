@@ -18,8 +18,8 @@ from torchrl_ext.algorithms.replay.goal_rewards import GoalRewards
 from torchrl_ext.algorithms.replay.hindsight import waiting_steps
 from torchrl_ext.algorithms.replay.intake import Intake
 from torchrl_ext.algorithms.replay.n_step import STEPS
-from torchrl_ext.algorithms.replay.priorities import WEIGHT, PrioritizedReplay
-from torchrl_ext.algorithms.replay.storage import Reader, Replay
+from torchrl_ext.algorithms.replay.priorities import PrioritizedReplay
+from torchrl_ext.algorithms.replay.storage import Replay
 from torchrl_ext.config.replay import ReplayConfig
 from torchrl_ext.devices import CPU
 from torchrl_ext.distributed.collectives import first_problem
@@ -27,8 +27,6 @@ from torchrl_ext.distributed.ranks import Ranks
 from torchrl_ext.envs.goals import ACHIEVED, DESIRED
 from torchrl_ext.errors import RefusedBatch, UsageError
 from torchrl_ext.modules.agent import Agent
-
-__all__ = ["WEIGHT", "Buffer", "Reader"]
 
 
 class Buffer:

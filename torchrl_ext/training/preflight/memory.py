@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -48,8 +47,8 @@ def check_memory(work: Workload, eval_episodes: int, device: Device, env: EnvBas
     needs.append(Need("A batch of the evaluation takes", size, "lower eval.episodes"))
 
     on_host = [need for need in needs if need.on_host or device == CPU]
-    sharers = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    machine = min(CPU.total_memory(), memory.memory_quota()) / sharers - memory.memory_held()
+    share, sharers = memory.memory_of_a_rank()
+    machine = share - memory.memory_held()
     whose = "this machine" if sharers == 1 else f"each of this machine's {sharers} ranks"
     _refuse(on_host, machine, f"{whose} has")
     _refuse([n for n in on_host if n.in_process], memory.memory_left_by_ulimit(), "ulimit leaves")
