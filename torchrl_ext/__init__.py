@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from torchrl_ext.api import load_policy, train, tune
     from torchrl_ext.collectors import SyncDataCollector, rollout
     from torchrl_ext.deployment.trained_policy import TrainedPolicy
+    from torchrl_ext.deployment.trained_team import TrainedTeam
     from torchrl_ext.devices import Device, resolve_device
     from torchrl_ext.envs import compile_env, make_env, wrap_env
     from torchrl_ext.fusion import Plan
@@ -29,6 +30,7 @@ __all__ = [
     "RunError",
     "SyncDataCollector",
     "TrainedPolicy",
+    "TrainedTeam",
     "UsageError",
     "compile_env",
     "fuse",
@@ -49,6 +51,7 @@ __getattr__ = exports(
         "ReplayBuffer": "algorithms.custom.buffer",
         "Iteration": "training.callbacks",
         "TrainedPolicy": "deployment.trained_policy",
+        "TrainedTeam": "deployment.trained_team",
         "load_policy": "api",
         "Device": "devices",
         "FusedFunction": "jit",

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     import torch
 
     from torchrl_ext.deployment.trained_policy import TrainedPolicy
+    from torchrl_ext.deployment.trained_team import TrainedTeam
     from torchrl_ext.devices import Device
     from torchrl_ext.training.callbacks import Iteration
 
@@ -71,7 +72,7 @@ def load_policy(
     overrides: Mapping[str, Any] | None = None,
     *,
     trust: bool = False,
-) -> TrainedPolicy:
+) -> TrainedPolicy | TrainedTeam:
     """A trained policy, to call with the env's raw observations. No simulator is built.
 
     Args:
@@ -89,15 +90,20 @@ def load_policy(
         >>> load_policy(summary["run_dir"])([1.0, 0.0, 0.0]).shape
         (1,)
     """
+    from torchrl_ext.deployment.saved_team import is_team
     from torchrl_ext.deployment.trained_policy import TrainedPolicy
     from torchrl_ext.deployment.trained_run import TrainedRun
+    from torchrl_ext.deployment.trained_team import TrainedTeam
     from torchrl_ext.devices import resolve_device
     from torchrl_ext.devices.cpu import cpu_by_default
     from torchrl_ext.seeds import keeping_generators
 
     with keeping_generators(), cpu_by_default():
         run = TrainedRun(Path(source), (overrides or {}).items(), trust)
-        return TrainedPolicy(run, resolve_device(device))
+        handle = resolve_device(device)
+        if is_team(run.state):
+            return TrainedTeam(run, handle)
+        return TrainedPolicy(*run.deployed(handle), run.epsilon(), handle)
 
 
 @forgiving_output()

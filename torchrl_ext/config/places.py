@@ -17,8 +17,12 @@ from torchrl_ext.config.schema import leaves
 from torchrl_ext.functions import SOURCE, search_working_directory, split_constants
 
 _FUNCTIONS = ("model.factory", "env.kwargs.wrappers", "algo.symmetry.mirror")
-_PATHS = ("init_from", "algo.teacher", "algo.demonstrations")
-_IMPORTING = re.compile(r"\s*py:|.*:.*:", re.IGNORECASE | re.DOTALL)
+_PATHS = ("init_from", "algo.teacher", "algo.demonstrations", "eval.opponent")
+_IMPORTING = re.compile(r"\s*(py|pettingzoo):|.*:.*:", re.IGNORECASE | re.DOTALL)
+PETTINGZOO_FAMILIES = ("atari", "butterfly", "classic", "sisl")
+_PETTINGZOOS_OWN = re.compile(
+    rf"pettingzoo:(mpe2|(pettingzoo\.)?({'|'.join(PETTINGZOO_FAMILIES)}))\.\w+_v\d+"
+)
 # Isaac Lab and Hydra turn such arguments into functions.
 _CALLABLE = re.compile(r"lambda\b.*|[A-Za-z_][\w.]*:[A-Za-z_][\w.]*", re.DOTALL)
 
@@ -39,7 +43,7 @@ def named_by(config: Config) -> dict[str, Any]:
 
 def is_code(key: str, value: Any) -> bool:
     if key in ("env.name", "algo.name"):
-        return bool(_IMPORTING.match(value))
+        return bool(_IMPORTING.match(value)) and not _PETTINGZOOS_OWN.fullmatch(value)
     is_argument = key.startswith("env.kwargs.")
     return key in _FUNCTIONS or (is_argument and any(map(_CALLABLE.fullmatch, texts_in(value))))
 

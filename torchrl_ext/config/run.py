@@ -33,7 +33,9 @@ class EnvConfig:
     name: str = key("gym:CartPole-v1", "KIND:ID, such as envpool:Pong-v5, or py:FILE:NAME")
     kwargs: dict[str, Any] = key({}, "Arguments for the simulator or the factory")
     num_envs: int = key(16, "Envs on each rank", low=1)
-    num_workers: int = key(0, "Processes on each rank that step gym or envpool envs", low=0)
+    num_workers: int = key(
+        0, "Processes on each rank that step gym, envpool or pettingzoo envs", low=0
+    )
     info_keys: list[str] | dict[str, list[int]] = key(
         [], "Entries of the simulator's info to log, or their shapes by name", low=1
     )
@@ -42,6 +44,19 @@ class EnvConfig:
         False, "Compile a plain Gymnasium env, so that it fuses and runs on the device"
     )
     random_first_lengths: bool = key(False, "First episodes start part-way to their time limit")
+    groups: dict[str, list[str]] = key(
+        {}, "The agents that share each policy, by group; empty groups them by name and spaces"
+    )
+    agent_id: bool = key(False, "Each of several agents observes which one of its group it is")
+    global_state: bool | Literal["state", "observations"] = key(
+        False,
+        "The critic of several agents also sees the env's state or all observations, as in MAPPO; "
+        "true is the state, if the env has one",
+    )
+    self_play: bool = key(False, "In a game of two, also play against earlier policies")
+    self_play_pool: int = key(
+        20, "The most earlier policies that self-play keeps", low=2, high=1000
+    )
 
 
 @dataclass(kw_only=True)
@@ -66,6 +81,9 @@ class EvalConfig:
     every_frames: int = key(0, "Frames between evaluations; 0 evaluates only at the end", low=0)
     stop_return: float | None = key(None, "Ends the run once an evaluation reaches this return")
     video: bool = key(False, "Film an episode at each evaluation, into videos/")
+    opponent: str | None = key(
+        None, "With env.self_play, the run or checkpoint to play against; null plays at random"
+    )
 
 
 @dataclass(kw_only=True)
@@ -150,6 +168,13 @@ class Config:
         if self.env.compile and self.env.num_workers:
             raise UsageError("A compiled env needs no workers. Set env.num_workers=0.")
         self.algo.check(self.env.num_envs, self.rollout_steps, self.model)
+        if self.env.self_play and self.env.num_envs < 4:
+            raise UsageError(
+                "env.self_play gives each side of the game envs of its own against earlier "
+                "policies. Raise env.num_envs to at least 4."
+            )
+        if self.env.global_state and self.algo.name == "dqn":
+            raise UsageError("dqn has no critic to see env.global_state. Leave that out.")
         if not self.eval.every_frames and (self.eval.video or self.eval.stop_return is not None):
             raise UsageError(
                 "eval.stop_return and eval.video need eval.every_frames. Set that too."

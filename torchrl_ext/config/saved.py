@@ -15,7 +15,10 @@ from torchrl_ext.config.schema import leaves, untyped
 from torchrl_ext.errors import UsageError
 
 # These make an env what it is, beside its arguments. The others say how many there are.
-OF_THE_ENV = ("env.name", "env.leave_out", "env.info_keys", "env.random_first_lengths")
+OF_THE_ENV = (
+    *("env.name", "env.leave_out", "env.info_keys", "env.random_first_lengths", "env.groups"),
+    *("env.agent_id", "env.global_state", "env.self_play", "env.self_play_pool"),
+)
 OF_THE_CRITICS = ("algo.atoms", "algo.normalize_values", "algo.normalize_rewards")
 
 

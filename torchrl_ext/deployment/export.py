@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import logging
+import re
 import warnings
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -14,6 +15,7 @@ from torch.export import ExportedProgram
 from torch.utils._pytree import tree_map
 
 from torchrl_ext.deployment.actor import DeployedPolicy
+from torchrl_ext.deployment.saved_team import is_team
 from torchrl_ext.deployment.trained_run import TrainedRun
 from torchrl_ext.devices import CPU
 from torchrl_ext.errors import UsageError, require
@@ -21,22 +23,30 @@ from torchrl_ext.runs.files import write_atomically
 
 
 def export_policy(run: TrainedRun, onnx: bool) -> list[Path]:
-    """Write a `.pt2` file, and if asked an `.onnx`, into the run directory. Returns the paths."""
+    """Write a `.pt2` file, and if asked an `.onnx`, into the run directory. Returns the paths.
+
+    Several agents get them for each group.
+    """
     if onnx:
         require("onnxscript", "onnx", "--onnx")
-    program, content = _export(run), io.BytesIO()
-    torch.export.save(program, content)
-    files = {run.path / f"{run.stem}.pt2": content.getvalue()}
-    if onnx:
-        files[run.path / f"{run.stem}.onnx"] = _to_onnx(program)
+    files = {}
+    for group in run.state["policies"]:
+        if not re.fullmatch(r"\w+", group):
+            raise UsageError(f"The group {group!r} cannot be part of a file's name.")
+        stem = f"{run.stem}-{group}" if is_team(run.state) else run.stem
+        program, content = _export(run, group), io.BytesIO()
+        torch.export.save(program, content)
+        files[run.path / f"{stem}.pt2"] = content.getvalue()
+        if onnx:
+            files[run.path / f"{stem}.onnx"] = _to_onnx(program)
     for path, written in files.items():
         write_atomically(path, written)
     return list(files)
 
 
-def _export(run: TrainedRun) -> ExportedProgram:
+def _export(run: TrainedRun, group: str) -> ExportedProgram:
     """The deterministic policy on the CPU, for a batch of any size and inputs of any dtype."""
-    agent, env = run.deployed(CPU)
+    agent, env = run.deployed(CPU, group)
     policy = DeployedPolicy(agent, env).eval().requires_grad_(False)
     inputs: list[Any] = [policy.example()]
     if (hidden_state := agent.initial_hidden_states(2).get("actor")) is not None:

@@ -10,6 +10,7 @@ import torch
 from torchrl.envs import EnvBase
 
 from torchrl_ext.algorithms import algorithm_class
+from torchrl_ext.algorithms.multi_agent.team import SINGLE, Team, agents_of
 from torchrl_ext.config.model import ModelConfig
 from torchrl_ext.config.run import Config
 from torchrl_ext.config.saved import read_saved
@@ -19,13 +20,18 @@ from torchrl_ext.errors import UsageError
 from torchrl_ext.modules import weights as names
 from torchrl_ext.modules.agent import Agent
 from torchrl_ext.modules.clones import from_clone
-from torchrl_ext.modules.inputs import Inputs, Observed, is_bookkeeping, observed_by
+from torchrl_ext.modules.inputs import (
+    Inputs,
+    Observed,
+    is_bookkeeping,
+    observed_by,
+    with_action_masks,
+)
 from torchrl_ext.modules.weights import Weights, load_weights, save_weights
 from torchrl_ext.runs.env_description import DescribedEnv, summarize
 from torchrl_ext.runs.migrations import finish_policy
 from torchrl_ext.seeds import WEIGHTS, derive_seed, keeping_generators
 
-GROUP = "main"  # A checkpoint has a policy for each group of agents. A single agent is this one.
 # The config keys that set some of the weights. If the user gives one, those are not loaded.
 SET_BY = {
     "model.action_range": names.LIMITS,
@@ -35,12 +41,15 @@ SET_BY = {
 }
 
 
-def save_policies(agent: Agent, description: dict[str, Any]) -> dict[str, Any]:
-    """The "policies" of a checkpoint."""
+def save_policies(agent: Agent | Team, described: dict[str, Any]) -> dict[str, Any]:
+    """The "policies" of a checkpoint, from what each is to say about its env."""
+    return {group: described[group] | _save(each) for group, each in agents_of(agent).items()}
+
+
+def _save(agent: Agent) -> dict[str, Any]:
     inputs, weights = agent.observations.inputs.state_dict(), save_weights(agent)
     weights |= {n: plain(x, n) for n, x in weights.items() if not torch.is_tensor(x)}
-    policy = {"env": description, "inputs": inputs, "weights": weights, "probe": probe.take(agent)}
-    return {GROUP: policy}
+    return {"inputs": inputs, "weights": weights, "probe": probe.take(agent)}
 
 
 class SavedPolicy:
@@ -49,15 +58,18 @@ class SavedPolicy:
     Args:
         checkpoint: Has the "policies", and the "config" that they were trained with.
         env: One at hand, in case the checkpoint does not describe its own.
+        group: Which of its policies.
 
     Attributes:
         state: What `save_policies` gave for it.
         env: Has the specs and spaces that the policy was trained in, and no simulator.
     """
 
-    def __init__(self, checkpoint: dict[str, Any], env: EnvBase | None) -> None:
+    def __init__(
+        self, checkpoint: dict[str, Any], env: EnvBase | None, group: str = SINGLE
+    ) -> None:
         self.config = read_saved(checkpoint["config"], "the checkpoint's config")
-        self.state = finish_policy(checkpoint["policies"][GROUP], self.config.model, env)
+        self.state = finish_policy(checkpoint["policies"][group], self.config.model, env)
         self.env = DescribedEnv(self.state["env"])
         self._inputs = Inputs.from_state_dict(self.state["inputs"])
         weights = self.state["weights"].items()
@@ -93,8 +105,11 @@ class SavedPolicy:
             agent.observations.keys[name] = now[found].key
         return agent
 
-    def inputs_for(self, env: EnvBase, model: ModelConfig) -> Inputs | None:
-        """The inputs that it was trained with. None if this env or these keys call for others."""
+    def inputs_for(self, env: EnvBase, model: ModelConfig, is_new: bool = False) -> Inputs | None:
+        """The inputs that it was trained with. None if this env or these keys call for others.
+
+        A run that `is_new` also takes any masks of the env, which need no weights.
+        """
         if model.input_keys() != self.config.model.input_keys():
             return None
         before, now = observed_by(self.env), observed_by(env)
@@ -104,7 +119,9 @@ class SavedPolicy:
             name in now and _summary(env, now, name) == _summary(self.env, before, name)
             for name in self._inputs.encodings
         )
-        return self._inputs if all(same) else None
+        if not all(same):
+            return None
+        return with_action_masks(self._inputs, env, model) if is_new else self._inputs
 
     def start(
         self, agent: Agent, env: EnvBase, given: Collection[str], problem: str, is_clone: bool

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torchrl.envs import EnvBase
 
 from torchrl_ext.deployment.actor import DeployedPolicy
-from torchrl_ext.deployment.trained_run import TrainedRun
 from torchrl_ext.devices import Device
 from torchrl_ext.envs.conversion import as_array, take
 from torchrl_ext.errors import UsageError
+from torchrl_ext.modules.agent import Agent
 
 
 class TrainedPolicy:
@@ -30,10 +31,9 @@ class TrainedPolicy:
         >>> policy.reset(terminated | truncated)
     """
 
-    def __init__(self, run: TrainedRun, device: Device) -> None:
-        agent, env = run.deployed(device)
+    def __init__(self, agent: Agent, env: EnvBase, epsilon: float, device: Device) -> None:
         self._agent, self._device = agent.requires_grad_(False), device
-        self._policy = DeployedPolicy(agent, env, run.epsilon())
+        self._policy = DeployedPolicy(agent, env, epsilon)
         self._hidden_state: Tensor | None = None
 
     def __call__(self, observation: Any, *, sample: bool = False, action_masks: Any = None) -> Any:

@@ -11,13 +11,16 @@ from typing import Any
 from torchrl.envs import EnvBase
 
 from torchrl_ext.algorithms import algorithm_class
+from torchrl_ext.algorithms.multi_agent.team import SINGLE
 from torchrl_ext.config import saved
 from torchrl_ext.config.places import is_same
-from torchrl_ext.deployment.saved_policy import GROUP, SavedPolicy
+from torchrl_ext.deployment.saved_policy import SavedPolicy
+from torchrl_ext.deployment.saved_team import is_team, saved_policy
 from torchrl_ext.deployment.statistics import refuse_other_scaling, take_over_scaling
 from torchrl_ext.devices import CPU, Device
 from torchrl_ext.envs.from_config import build_env, fewest_envs
 from torchrl_ext.envs.restoring import restore_env, statistics_only
+from torchrl_ext.envs.scaling import is_scaled
 from torchrl_ext.envs.state import restored, save_state
 from torchrl_ext.errors import UsageError, expand
 from torchrl_ext.modules.agent import Agent
@@ -89,34 +92,40 @@ class TrainedRun:
         refuse_other_scaling(env, self.state["env"], MISFIT)
         return env
 
-    def agent(self, env: EnvBase, device: Device) -> Agent:
-        """The agent, to act in this env."""
+    def agent(self, env: EnvBase, device: Device) -> Any:
+        """The agent or the team, to act in this env."""
         saved.refuse_untrusted(self.config, "model.")
-        return SavedPolicy(self.state, env).agent(self.config, env, MISFIT).to(device.torch)
+        return saved_policy(self.state, env).agent(self.config, env, MISFIT).to(device.torch)
 
-    def deployed(self, device: Device) -> tuple[Agent, EnvBase]:
+    def deployed(self, device: Device, group: str = SINGLE) -> tuple[Agent, EnvBase]:
         """The agent, to act on raw observations, and an env that only describes those.
 
         The simulator is built only for an earlier format, which does not say enough about it.
         """
         saved.refuse_untrusted(self.config, "model.")
         scaling = self.state["env"]["state"].get("scaling", {})
-        if scaling is None or self.state["policies"][GROUP]["env"] is None:
+        if scaling is None or self.state["policies"][group]["env"] is None:
             saved.refuse_untrusted(self.config, "env.")
             with closing(self.env(fewest_envs(self.config.env), CPU, 0)) as real:
                 policy = SavedPolicy(self.state, real)
                 scaling = save_state(real)["scaling"] if scaling is None else scaling
         else:
-            policy = SavedPolicy(self.state, None)
+            policy = SavedPolicy(self.state, None, group)
+        if scaling and is_team(self.state) and is_scaled(scaling):
+            raise UsageError(
+                "These agents cannot act without their env, which scales their observations. "
+                "`torchrl-ext eval` still works. Train with model.normalize_observations instead."
+            )
         agent = policy.agent(self.config, policy.env, MISFIT)
         if scaling:
             take_over_scaling(agent, restored(scaling))
         return agent.to(device.torch), policy.env
 
-    def epsilon(self) -> float:
+    def epsilon(self, group: str = SINGLE) -> float:
         """The probability of a random action, when it was saved."""
-        algo = self.config.algo
-        return algorithm_class(algo).saved_epsilon(algo, self.state["algorithm"])
+        algo, state = self.config.algo, self.state["algorithm"]
+        own = state["groups"][group] if is_team(self.state) else state
+        return algorithm_class(algo).saved_epsilon(algo, own)
 
     def _warn_of_edits(self) -> None:
         with suppress(UsageError):  # No config.yaml is needed.

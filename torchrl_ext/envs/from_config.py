@@ -10,8 +10,12 @@ from torchrl_ext.devices import Device
 from torchrl_ext.envs import factory, registry
 from torchrl_ext.envs.adapter import Adapter, SpacesEnv
 from torchrl_ext.envs.extras import ACTION_MASKS, refresh_specs
+from torchrl_ext.envs.multi_agent.roster import Teaming, roster_of
 from torchrl_ext.envs.unwrapping import innermost
 from torchrl_ext.envs.workers import spawn
+from torchrl_ext.errors import UsageError
+
+_OF_SEVERAL_AGENTS = ("vmas", "pettingzoo", "py")
 
 
 def fewest_envs(config: EnvConfig) -> int:
@@ -42,6 +46,12 @@ def build_env(
             kwargs["info_keys"] = dict.fromkeys(config.info_keys)  # An array gives its mean.
     if config.leave_out:
         kwargs["leave_out"] = config.leave_out
+    pool = config.self_play_pool if config.self_play else 0
+    teaming = Teaming(config.groups, config.agent_id, config.global_state, pool)
+    if teaming != Teaming():
+        if config.compile or registry.split_name(config.name)[0] not in _OF_SEVERAL_AGENTS:
+            raise _only_for_several(config)
+        kwargs["teaming"] = teaming
     if config.compile and for_training:
         # What envs draw in `__init__` does not follow `seed`, which a resumed run changes.
         drawn = int(torch.randint(1 << 31, (), device="cpu"))
@@ -53,6 +63,9 @@ def build_env(
         kwargs["render_mode"] = "rgb_array"
     home = registry.home_for(config.name, config.kwargs, device)
     env = registry.build(config.name, num_envs, home, seed, kwargs, num_workers, start_workers)
+    if "teaming" in kwargs and roster_of(env) is None:
+        env.close(raise_if_closed=False)
+        raise _only_for_several(config)
     if isinstance(base := innermost(env), Adapter):
         base.keep_log_totals()
         base.track_masks()
@@ -74,6 +87,13 @@ def with_episode_starts(env: EnvBase) -> EnvBase:
     if "is_init" in env.observation_spec or (isinstance(env, Adapter) and env.track_starts()):
         return env
     return TransformedEnv(env, InitTracker(), auto_unwrap=True)
+
+
+def _only_for_several(config: EnvConfig) -> UsageError:
+    return UsageError(
+        "env.groups, env.agent_id, env.global_state and env.self_play are for an env of several "
+        f"agents, which cannot be compiled. Leave them out for {config.name}."
+    )
 
 
 def _factory_takes(config: EnvConfig, argument: str) -> bool:

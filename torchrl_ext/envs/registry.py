@@ -54,6 +54,10 @@ ADAPTERS = {
     "gymnax": Family("gymnax", Runs.IN_WARP_OR_JAX, "gymnax"),
     "isaaclab": Family("lab.isaaclab", Runs.IN_WARP_OR_JAX, "isaaclab", takes_render_mode=True),
     "mjlab": Family("lab.mjlab", Runs.IN_WARP_OR_JAX, "mjlab", takes_render_mode=True),
+    "vmas": Family("multi_agent.vmas", Runs.IN_TORCH, "vmas"),
+    "pettingzoo": Family(
+        "multi_agent.pettingzoo", Runs.ON_HOST, "pettingzoo", takes_render_mode=True
+    ),
 }
 
 WorkerFactory = Callable[[int], list[workers.Worker]]  # Starts so many env workers.
@@ -74,8 +78,8 @@ def make_env(
 
     Args:
         name: "KIND:ID", where KIND is gym (the default), envpool, mujoco, torch, newton, gymnax,
-            isaaclab or mjlab; or "py:MODULE_OR_FILE:NAME" for a Gymnasium env's class, a function
-            that returns one env, or a `factory(num_envs, device, **kwargs)`.
+            isaaclab, mjlab, vmas or pettingzoo; or "py:MODULE_OR_FILE:NAME" for an env's class, a
+            function that returns one env, or a `factory(num_envs, device, **kwargs)`.
         num_envs: How many envs step together.
         device: Where its tensors lie.
         seed: Passed to `set_seed`, unless None.
@@ -207,7 +211,7 @@ def build(
     _check_count("num_workers", num_workers, 0)
     check_workers(name, kwargs, num_envs, num_workers)
     kind, rest = split_name(name)
-    if "leave_out" in kwargs and kind not in ("gym", "py"):
+    if "leave_out" in kwargs and kind not in ("gym", "py", "pettingzoo"):
         raise UsageError(ONLY_GYMNASIUM)
     if package := ADAPTERS[kind].package:
         require(package, package, f"{kind}:{rest}")
@@ -226,8 +230,8 @@ def build(
 def check_workers(name: str, kwargs: dict[str, Any], num_envs: int, count: int) -> None:
     if count and where_it_runs(name, kwargs) is not Runs.ON_HOST:
         raise UsageError(
-            f"Only gym: and envpool: envs, and single ones of py:, can be stepped by workers, "
-            f"not {name}."
+            "Only gym:, envpool: and pettingzoo: envs, and single ones of py:, can be stepped by "
+            f"workers, not {name}."
         )
     if count > num_envs:
         raise UsageError(f"{count} workers cannot share {num_envs} envs. Ask for fewer workers.")

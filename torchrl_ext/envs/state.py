@@ -98,6 +98,8 @@ def layers(env: Any) -> Iterator[Any]:
     yield env
     if isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
         yield from layers(env.env)
+    elif hasattr(type(env), "inner_layers"):
+        yield from env.inner_layers()
 
 
 def save_layers(env: Any) -> dict[str, Any]:

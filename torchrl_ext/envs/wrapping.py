@@ -14,6 +14,9 @@ from torchrl_ext.envs.gym.single import GymnasiumEnv, old_api
 from torchrl_ext.envs.gym.vector import GymnasiumVectorEnv
 from torchrl_ext.envs.infos import InfoKeys
 from torchrl_ext.envs.lab.env import LabEnv
+from torchrl_ext.envs.multi_agent.games import is_pettingzoo
+from torchrl_ext.envs.multi_agent.joint import batch_jointly
+from torchrl_ext.envs.multi_agent.roster import Teaming
 from torchrl_ext.errors import UsageError
 
 ONLY_GYMNASIUM = "leave_out is for Gymnasium's envs. Choose with model.actor_keys instead."
@@ -87,10 +90,16 @@ def _adapt(
         if len({id(part.unwrapped) for part in parts}) < len(parts):
             raise UsageError("The list holds the same env twice. Make one env for each place.")
         return GymnasiumEnv(parts, device, info_keys, leave_out)
-    if len(parts) == 2 and callable(getattr(parts[0], "action_space", None)):
+    if (
+        len(parts) == 2
+        and not is_pettingzoo(parts[0])
+        and callable(getattr(parts[0], "action_space", None))
+    ):
         from torchrl_ext.envs.gymnax import GymnaxEnv
 
         return GymnaxEnv(parts[0], parts[1], num_envs or 1, device, info_keys)
+    if parts and all(map(is_pettingzoo, parts)):
+        return batch_jointly(parts, Teaming(), None, device, info_keys, leave_out)
     if parts and all(hasattr(parts[0], name) for name in ("step", "reset", "action_space")):
         raise old_api(f"{type(parts[0]).__name__} is no gymnasium.Env.")
     raise UsageError(

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping
-from itertools import pairwise
+from collections.abc import Container, Iterable, Mapping
+from itertools import pairwise, repeat
 
 import torch
 from torch import Tensor, nn
@@ -90,12 +90,21 @@ class Network(nn.Module):
             features, hidden_state = self._recur(features, hidden_state)
         return self.body(features).float(), hidden_state
 
-    def unroll(self, inputs: Mapping[str, Tensor], hidden_state: Tensor, starts: Tensor) -> Tensor:
-        """The outputs for whole sequences, flat as [envs * steps]. `starts` is [envs, steps]."""
+    def unroll(
+        self,
+        inputs: Mapping[str, Tensor],
+        hidden_state: Tensor,
+        starts: Tensor,
+        anew: Iterable[Tensor | float] = repeat(0.0),
+    ) -> Tensor:
+        """The outputs for whole sequences, flat as [envs * steps].
+
+        At each of the [envs, steps] `starts`, the hidden state becomes that step's item of `anew`.
+        """
         hidden = []
         features = self._encode(inputs).unflatten(0, starts.shape)
-        for step, start in zip(features.unbind(1), starts.unbind(1), strict=True):
-            hidden_state = hidden_state.masked_fill(start.unsqueeze(-1), 0)
+        for step, start, state in zip(features.unbind(1), starts.unbind(1), anew, strict=False):
+            hidden_state = torch.where(start.unsqueeze(-1), state, hidden_state)
             output, hidden_state = self._recur(step, hidden_state)
             hidden.append(output)
         return self.body(torch.stack(hidden, 1).flatten(0, 1)).float()

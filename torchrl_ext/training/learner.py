@@ -13,10 +13,10 @@ import torch
 from tensordict import TensorDict
 from torchrl.envs import EnvBase
 
-from torchrl_ext.algorithms import algorithm_class
+from torchrl_ext.algorithms import algorithm_class, algorithm_for
 from torchrl_ext.collectors.resumable import ResumableCollector
 from torchrl_ext.config.run import Config
-from torchrl_ext.deployment.saved_policy import SavedPolicy
+from torchrl_ext.deployment.saved_team import describe_groups, saved_policy
 from torchrl_ext.devices import CPU
 from torchrl_ext.devices.host_copies import Download
 from torchrl_ext.distributed.collectives import check_equal
@@ -28,8 +28,6 @@ from torchrl_ext.envs.state import load_own_state
 from torchrl_ext.envs.workers import spawn
 from torchrl_ext.errors import RunError, UsageError
 from torchrl_ext.modules.agent import Agent
-from torchrl_ext.modules.inputs import with_action_masks
-from torchrl_ext.runs.env_description import describe
 from torchrl_ext.seeds import ENVS, WEIGHTS, derive_seed, keeping_generators, seed_everything
 from torchrl_ext.training import saving
 from torchrl_ext.training.callbacks import Callbacks
@@ -112,16 +110,14 @@ class Learner:
         self, checkpoint: dict[str, Any] | None, initial: dict[str, Any] | None, sources: Any
     ) -> None:
         config, ranks, env = self.config, self.ranks, self.env
-        self.description = describe(env)
+        self.description = describe_groups(env)
         labels = {key: f"{key} {getattr(config.algo, key)}" for key in sources}
         self.sources = {
             key: Source(saved, env, ranks.device, labels[key]) for key, saved in sources.items()
         }
         earlier = checkpoint or initial
-        policy = SavedPolicy(earlier, env) if earlier else None
-        inputs = policy.inputs_for(env, config.model) if policy else None
-        if inputs and not checkpoint:
-            inputs = with_action_masks(inputs, env, config.model)
+        policy = saved_policy(earlier, env) if earlier else None
+        inputs = policy.inputs_for(env, config.model, is_new=not checkpoint) if policy else None
         load_weights: Callable[[Agent], None] = lambda _: None  # noqa: E731
         if policy and checkpoint:
             load_weights = partial(policy.resume, env=env)
@@ -132,7 +128,7 @@ class Learner:
                 policy.start, env=env, given=given, problem=problem, is_clone=is_clone
             )
         torch.manual_seed(derive_seed(config.seed, WEIGHTS))
-        self.algorithm = algorithm = algorithm_class(config.algo).for_run(
+        self.algorithm = algorithm = algorithm_for(config.algo, env).for_run(
             env,
             config.algo,
             config.model,

@@ -79,14 +79,14 @@ def learn(
         stalls = stack.enter_context(closing(StallReport(ranks.rank, config.distributed.timeout)))
         folder, given = os.getcwd(), checkpoints.decode(start)
         adopt(config, given.pop("settings"))
-        best = given.pop("best")
+        best, opponent = given.pop("best"), given.pop("opponent")
         learner = Learner(config, ranks, **given, start_workers=start_workers)
         stack.enter_context(closing(learner))
         if given["checkpoint"]:
             yield from replay_transfer.load(learner.algorithm.replay_buffers(), ranks, chunks)
         del start, given
 
-        monitor = stack.enter_context(closing(Monitor(learner, folder, best, request)))
+        monitor = stack.enter_context(closing(Monitor(learner, folder, best, opponent, request)))
         with request:
             for event in _iterate(learner, monitor, request):
                 stalls.progress()

@@ -61,8 +61,8 @@ class RunDir:
     def start(self) -> bytes:
         """Check that the folder is this run's. Returns what the ranks start from, encoded.
 
-        That is the "settings" to take over, the "best" policy so far, and the arguments of
-        `Learner` that hold saved states.
+        That is the "settings" to take over, the "best" policy so far, the "opponent" of
+        evaluations, and the arguments of `Learner` that hold saved states.
         """
         config, keys = self._config, algorithm_class(self._config.algo).source_keys
         self._resumed = self.checkpoints.newest()
@@ -84,6 +84,7 @@ class RunDir:
         configs = [saved.read_saved(each["config"], key) for key, each in others.items()]
         self._origin = record_origin([config, *configs], self.path)
         states = {"checkpoint": state, "initial": initial, "sources": others}
+        states["opponent"] = sources.read_opponent(config)
         return encode({"settings": saved.settings_of(config), "best": self._best(), **states})
 
     def chunks(self) -> Iterator[bytes]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from torchrl_ext.deployment.saved_policy import GROUP, save_policies
+from torchrl_ext.deployment.saved_policy import save_policies
 from torchrl_ext.deployment.statistics import REMEDY
 from torchrl_ext.devices import CPU
 from torchrl_ext.distributed.collectives import gather_bytes
@@ -34,7 +34,8 @@ def snapshot(learner: Learner) -> dict[str, Any]:
     algorithm, description = learner.algorithm, learner.description
     state = own_state(algorithm.state_dict, type(algorithm).__name__)
     policies = save_policies(algorithm.agent, description)
-    weights = [x for name, x in policies[GROUP]["weights"].items() if not is_action_bound(name)]
+    named = (pair for each in policies.values() for pair in each["weights"].items())
+    weights = [x for name, x in named if not is_action_bound(name)]
     floats = (
         x
         for x in tree_leaves([weights, algorithm.finite_part(state)])

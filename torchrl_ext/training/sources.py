@@ -8,9 +8,11 @@ from typing import Any
 from torchrl.envs import EnvBase
 
 from torchrl_ext.algorithms import algorithm_class
+from torchrl_ext.algorithms.multi_agent.team import SINGLE
 from torchrl_ext.config import saved, yaml_text
 from torchrl_ext.config.run import Config
-from torchrl_ext.deployment.saved_policy import GROUP, SavedPolicy
+from torchrl_ext.deployment.saved_policy import SavedPolicy
+from torchrl_ext.deployment.saved_team import is_team
 from torchrl_ext.deployment.statistics import refuse_other_scaling
 from torchrl_ext.deployment.trained_run import TrainedRun
 from torchrl_ext.devices import Device
@@ -69,10 +71,23 @@ def read_source(config: Config, key: str) -> dict[str, Any]:
     if path is None:
         raise UsageError(f"{config.algo.name} needs a {key}. Add algo.{key}=RUN_OR_CHECKPOINT.")
     source = TrainedRun(Path(path), trust=config.trust)
+    if is_team(source.state):
+        raise UsageError(
+            f"algo.{key}={path} holds several agents, and {config.algo.name} takes one."
+        )
     saved.refuse_untrusted(source.config, "model.")
     if config.init_from is None:
         saved.inherit(config, source.config, (f"model.{name}" for name in OF_THE_TEACHER))
     return _take(config, source)
+
+
+def read_opponent(config: Config) -> dict[str, Any] | None:
+    """What evaluations need of `eval.opponent`."""
+    if config.eval.opponent is None:
+        return None
+    source = TrainedRun(Path(config.eval.opponent), trust=config.trust)
+    saved.refuse_untrusted(source.config, "model.")
+    return {"config": yaml_text.dump(source.config), "policies": source.state["policies"]}
 
 
 def kept_source(kept: dict[str, Any], origin: Origin, key: str) -> dict[str, Any]:
@@ -122,4 +137,4 @@ class Source:
         policy = SavedPolicy(saved, env)
         agent = policy.agent(policy.config, env, f"The {label} does not fit")
         self.agent = agent.to(device.torch).requires_grad_(False)
-        self.state = saved | {"policies": {GROUP: policy.state}}
+        self.state = saved | {"policies": {SINGLE: policy.state}}

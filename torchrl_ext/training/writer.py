@@ -155,8 +155,16 @@ def _rate(rows: list[Row]) -> float:
 def describe(result: dict[str, Any]) -> str:
     if result["eval_return"] is None:
         return "Evaluation has no return, as the physics diverged in every episode"
-    return (
+    text = (
         f"Evaluation return {result['eval_return']:.1f} +/- {result['eval_return_std']:.1f} "
         f"({result['eval_return_min']:.1f} to {result['eval_return_max']:.1f}) over "
         f"{result['eval_episodes']} episodes"
     )
+    for key, value in result.items():
+        name, _, owner = key.partition("/")
+        if owner and name == "eval_return":
+            text += f"; {owner} {value:.1f}"
+        elif owner and name == "eval_win_rate" and value is not None:
+            drawn, lost = (result[f"eval_{end}_rate/{owner}"] for end in ("draw", "loss"))
+            text += f"; as {owner} {value:.1%} won, {drawn:.1%} drawn, {lost:.1%} lost"
+    return text

@@ -52,6 +52,7 @@ class OffPolicy(AlgorithmBase):
         critics: How many networks of Q-values it trains beside the agent.
         betas: Adam's decay rates.
         has_targets: Whether its loss has target networks.
+        frames_in: How many of the run's frames a batch stands for.
     """
 
     metrics: ClassVar[tuple[str, ...]]
@@ -118,6 +119,7 @@ class OffPolicy(AlgorithmBase):
         elif self.support is not None:
             self.value_range = GivenRange(self.support, config, ranks)
         self.policy = Explorer(agent)
+        self.frames_in: Callable[[TensorDictBase], int] = TensorDictBase.numel
         self._total_frames, self._owed = 0, 0.0
         self._head_start: int | None = None
         self._warm_up: CriticWarmUp | None = None
@@ -265,13 +267,13 @@ class OffPolicy(AlgorithmBase):
         config, observations = self.config, self.agent.observations
         self.replay.add(batch)
         observations.update(observations.read(batch), self.ranks)
-        self._total_frames += batch.numel() * self.ranks.world_size
+        self._total_frames += self.frames_in(batch) * self.ranks.world_size
         self._explore()
         if config.lr_schedule == "linear":
             for optimizer in self.optimizers.values():
                 optimizer.lr.fill_(config.lr * (1 - progress))
         if self._total_frames >= config.random_frames and self.replay.count:
-            self._owed += batch.numel() * config.updates_per_frame / self.group
+            self._owed += self.frames_in(batch) * config.updates_per_frame / self.group
         count, self._owed = divmod(self._owed, 1)
         means = self._run_updates(int(count)) if count else [None] * len(self.metrics)
         metrics = dict(zip(self.metrics, means, strict=True))

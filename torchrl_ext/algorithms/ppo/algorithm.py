@@ -197,8 +197,11 @@ class PPO(AlgorithmBase):
         network = getattr(self.agent, role)
         with self.agent.autocast():
             if network.hidden_state_size:
-                return network.unroll(inputs, data[role], data["starts"])
+                return self._unroll(role, inputs, data)
             return network(inputs, None)[0]
+
+    def _unroll(self, role: str, inputs: dict[str, Tensor], data: Data) -> Tensor:
+        return getattr(self.agent, role).unroll(inputs, data[role], data["starts"])
 
     def _loss(self, data: Data) -> tuple[Tensor, list[Tensor]]:
         """The loss of a minibatch, and its `metrics`."""

@@ -175,7 +175,11 @@ def portable(
 
 
 def batcher(
-    make_one: Callable[[], Any], wrappers: Wrappers, info_keys: InfoKeys, leave_out: Sequence[str]
+    make_one: Callable[[], Any],
+    wrappers: Wrappers,
+    info_keys: InfoKeys,
+    leave_out: Sequence[str],
+    adapt: Callable[..., GymnasiumEnv] = GymnasiumEnv,
 ) -> Callable[[int, Device], GymnasiumEnv]:
     """What builds a batch of the envs that a function makes, each in these wrappers."""
     if isinstance(wrappers, str) or callable(wrappers):
@@ -185,13 +189,13 @@ def batcher(
     def build(num_envs: int, device: Device) -> GymnasiumEnv:
         with ExitStack() as made:  # If one cannot be built, those before it are closed.
             envs = [made.enter_context(closing(make_one())) for _ in range(num_envs)]
-            if len({id(env.unwrapped) for env in envs}) < num_envs:
+            if len({id(getattr(env, "unwrapped", env)) for env in envs}) < num_envs:
                 raise UsageError(
                     "The function returns the same env each time. Make a new one in it."
                 )
             for wrapper in functions:
                 envs = list(map(wrapper, envs))
-            batch = GymnasiumEnv(envs, device, info_keys, leave_out)
+            batch = adapt(envs, device, info_keys, leave_out)
             made.pop_all()
         return batch
 

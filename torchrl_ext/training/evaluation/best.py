@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from torchrl_ext.config import yaml_text
-from torchrl_ext.deployment.saved_policy import SavedPolicy
+from torchrl_ext.deployment.saved_team import saved_policy
 from torchrl_ext.envs.restoring import curriculum_of, with_statistics
 from torchrl_ext.errors import UsageError
 from torchrl_ext.training import saving
@@ -62,7 +62,7 @@ class Best:
         agent = self._learner.algorithm.agent
         present = copy.deepcopy(agent.state_dict())
         try:
-            SavedPolicy(saved, self._learner.env).resume(agent, self._learner.env)
+            saved_policy(saved, self._learner.env).resume(agent, self._learner.env)
         except UsageError:  # It is another run's.
             return {"eval_return": None}
         else:

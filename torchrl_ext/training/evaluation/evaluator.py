@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from tensordict import TensorDictBase
 from torchrl.envs import EnvBase, FrameSkipTransform
 
 from torchrl_ext.collectors.resumable import ResumableCollector
@@ -27,6 +28,10 @@ STEPS_PER_BATCH = 50
 DEFAULT_STEPS = EvalConfig().max_steps  # A user who sets another limit knows of it.
 FIGURES = ("eval_return", "eval_return_std", "eval_return_min", "eval_return_max", "eval_length")
 
+# From the next batch: the return, the length and any further sums so far, each as [envs, steps],
+# and where episodes end.
+Summing = Callable[[TensorDictBase], tuple[torch.Tensor, torch.Tensor]]
+
 
 def envs_at_once(config: EnvConfig, episodes: int) -> int:
     """The user's own envs are never asked for in a number that training has not shown to work."""
@@ -36,7 +41,7 @@ def envs_at_once(config: EnvConfig, episodes: int) -> int:
 
 
 def is_users_own(config: EnvConfig) -> bool:
-    return split_name(config.name)[0] in ("gym", "py")
+    return split_name(config.name)[0] in ("gym", "py", "pettingzoo")
 
 
 class Evaluator:
@@ -59,7 +64,7 @@ class Evaluator:
         (self._count,), self._simulator = env.batch_size, innermost(env)
         skips = (each for each in transforms_of(env) if isinstance(each, FrameSkipTransform))
         self._frame_skip = math.prod(each.frame_skip for each in skips)
-        policy = Policy(agent, self._count, deterministic=True)
+        policy = self._make_policy(agent, env)
         options = Options.decode(fuse)
         if options.compiles:  # Most evaluations are short.
             options = replace(options, set_up=SetUp.IF_REPAID).for_short_runs()
@@ -81,7 +86,7 @@ class Evaluator:
             between()
             rounds.append(self.play(number, total - done, between, recorder))
         played = torch.cat(rounds, 1)
-        returns, lengths, cut, _ = played[:, played[3] == 0]
+        returns, lengths, cut = played[:3, played[3] == 0]
         if cut.any() and self._config.max_steps == DEFAULT_STEPS:
             warnings.warn(
                 f"torchrl_ext: eval.max_steps={self._config.max_steps} cuts episodes of the "
@@ -93,6 +98,7 @@ class Evaluator:
             figures = returns.mean(), returns.std(correction=0), returns.min(), returns.max()
             result = dict(zip(FIGURES, map(float, (*figures, lengths.mean())), strict=True))
         result["eval_episodes"] = len(returns)
+        result |= self._further_figures(played[4:])
         if len(returns) < total:
             result["eval_diverged"] = total - len(returns)
             message = "the physics diverged in episodes of the evaluation, which are left out."
@@ -109,7 +115,8 @@ class Evaluator:
         """An episode in each of the first `most` envs.
 
         Returns:
-            As rows: the return, the length, whether it was cut short, and whether it diverged.
+            As rows: the return, the length, whether it was cut short, whether it diverged, and any
+            further sums.
         """
         collector, max_steps = self._collector, self._config.max_steps
         seed = derive_seed(self._seed, EVALUATION, iteration=number)
@@ -117,29 +124,42 @@ class Evaluator:
         collector.set_seed(seed)
         if self._used:
             collector.reset()
-        self._used, episodes = True, Episodes(self._count, self._device.torch)
-        finished, results = torch.zeros(self._count, dtype=torch.bool), torch.zeros(4, self._count)
+        self._used, advance = True, self._begin_round(number * self._count)
+        finished, cut = torch.zeros(2, self._count, dtype=torch.bool)
+        totals = torch.zeros(())
         for taken in range(0, max_steps, self._steps):
             batch = collector.rollout()
             if recorder is not None:
                 recorder.take(batch, (~finished[:most]).nonzero()[:, 0].tolist())
-            sums, ended = (tensor.cpu() for tensor in episodes.advance(batch))
+            sums, ended = (tensor.cpu() for tensor in advance(batch))
             done = ended.clone()
             done[:, max_steps - taken - 1 :] = True
             first = done & (done.cumsum(1) == 1) & ~finished[:, None]
-            results[:2] += sums.where(first, 0).sum(2)
-            results[2] += (first & ~ended).any(1)
+            totals = totals + sums.where(first, 0).sum(2)
+            cut |= (first & ~ended).any(1)
             finished |= done.any(1)
             if finished[:most].all():
                 break
             if after_step is not None:
                 after_step()
+        results = torch.stack([*totals[:2], cut.float(), torch.zeros(self._count), *totals[2:]])
         if hasattr(type(self._simulator), "steps_to_divergence"):
             steps = self._simulator.steps_to_divergence().cpu()
             results[3] = (steps > 0) & (steps <= results[1] * self._frame_skip)
         if recorder is not None:
-            recorder.end_round(*results[1:, :most])
+            recorder.end_round(*results[1:4, :most])
         return results[:, :most]
 
     def close(self) -> None:
         self._collector.shutdown(close_env=False)
+
+    def _make_policy(self, agent: Any, env: EnvBase) -> Any:
+        return Policy(agent, self._count, deterministic=True)
+
+    def _begin_round(self, first: int) -> Summing:
+        """The first env is about to play the episode of this number."""
+        return Episodes(self._count, self._device.torch).advance
+
+    def _further_figures(self, sums: torch.Tensor) -> dict[str, Any]:
+        """From the further sums of all episodes, as [sums, episodes]."""
+        return {}

@@ -6,13 +6,14 @@ import json
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
 
 from torchrl.envs import EnvBase
 
 from torchrl_ext.distributed.collectives import broadcast_bytes
 from torchrl_ext.envs.from_config import fewest_envs
+from torchrl_ext.envs.multi_agent import vmas
 from torchrl_ext.envs.restoring import restore_env
 from torchrl_ext.errors import UsageError
 from torchrl_ext.seeds import EVALUATION, derive_seed, keeping_generators, seed_everything
@@ -25,6 +26,7 @@ from torchrl_ext.training.evaluation.evaluator import (
     envs_at_once,
     is_users_own,
 )
+from torchrl_ext.training.evaluation.teams import check_opponent, make_evaluator
 from torchrl_ext.training.learner import Learner
 from torchrl_ext.training.signals import StopRequest
 
@@ -43,6 +45,7 @@ class Monitor:
         learner: Has the policy.
         folder: The working directory that the run began in. An env may leave it.
         best: What `best.pt` holds, if the run has one.
+        opponent: The checkpoint of `eval.opponent`.
         request: Notes signals.
 
     Attributes:
@@ -50,12 +53,18 @@ class Monitor:
     """
 
     def __init__(
-        self, learner: Learner, folder: str, best: dict[str, Any] | None, request: StopRequest
+        self,
+        learner: Learner,
+        folder: str,
+        best: dict[str, Any] | None,
+        opponent: dict[str, Any] | None,
+        request: StopRequest,
     ) -> None:
         self._learner, self._folder, self._request = learner, folder, request
         self._config, self._stack = learner.config.eval, ExitStack()
         self._count = envs_at_once(learner.config.env, self._config.episodes)
-        self._best = Best(learner, best)
+        self._best, self._opponent = Best(learner, best), opponent
+        check_opponent(opponent, learner.env)
         self._evaluator: Evaluator | None = None
         self._camera: EnvBase | None = None
         self._last: dict[str, Any] = {}
@@ -180,7 +189,11 @@ class Monitor:
     def _evaluator_for(self, env: EnvBase, steps: int = STEPS_PER_BATCH) -> Evaluator:
         learner, run = self._learner, self._learner.config
         agent, device = learner.algorithm.agent, learner.ranks.device
-        return Evaluator(agent, env, self._config, device, run.seed, run.fuse, steps)
+        arguments = self._config, device, run.seed, run.fuse, steps
+        return make_evaluator(agent, env, *arguments, opponent=self._opponent)
 
-    def _undisturbed(self) -> Any:
-        return keeping_generators(self._learner.ranks.device.default_generator())
+    @contextmanager
+    def _undisturbed(self) -> Iterator[None]:
+        generator = self._learner.ranks.device.default_generator()
+        with keeping_generators(generator), vmas.keeping_generator():
+            yield

@@ -6,22 +6,29 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from torchrl.envs import EnvBase
+
 from torchrl_ext.config.saved import refuse_untrusted
+from torchrl_ext.deployment.saved_team import is_team
 from torchrl_ext.deployment.trained_run import TrainedRun
-from torchrl_ext.devices import CPU, resolve_device
+from torchrl_ext.devices import CPU, Device, resolve_device
 from torchrl_ext.envs.from_config import fewest_envs
 from torchrl_ext.errors import UsageError
 from torchrl_ext.runs.files import write_atomically
 from torchrl_ext.seeds import EVALUATION, derive_seed, seed_everything
 from torchrl_ext.training.evaluation import video
-from torchrl_ext.training.evaluation.evaluator import Evaluator, envs_at_once
+from torchrl_ext.training.evaluation.evaluator import STEPS_PER_BATCH, Evaluator, envs_at_once
 from torchrl_ext.training.evaluation.recording import Recorder
+from torchrl_ext.training.evaluation.teams import check_opponent, make_evaluator
 from torchrl_ext.training.preflight.device_choice import choose_device
+from torchrl_ext.training.sources import read_opponent
 
 
 def evaluate_run(run: TrainedRun, record: str | None = None) -> dict[str, Any]:
     """On the device that its config names. `record` names a new log for the episodes."""
     refuse_untrusted(run.config, "env.", "model.")
+    if record is not None and is_team(run.state):
+        raise UsageError("A log holds the episodes of one agent, and this run has several.")
     config = run.config
     device, _ = choose_device(config.device, config.workload, resolve_device(config.device))
     seed, count = (
@@ -31,7 +38,7 @@ def evaluate_run(run: TrainedRun, record: str | None = None) -> dict[str, Any]:
     seed_everything(seed)
     with device.activate(), closing(run.env(count, device, seed)) as env:
         agent = run.agent(env, device)
-        evaluator = Evaluator(agent, env, config.eval, device, config.seed, config.fuse)
+        evaluator = _evaluator(run, agent, env, device)
         with closing(evaluator):
             if record is None:
                 return evaluator.evaluate()
@@ -50,5 +57,14 @@ def record_video(run: TrainedRun, target: Path) -> None:
     refuse_untrusted(run.config, "env.", "model.")
     config, seed = run.config, derive_seed(run.config.seed, EVALUATION)
     with closing(run.env(fewest_envs(config.env), CPU, seed, rendering=True)) as env:
-        player = Evaluator(run.agent(env, CPU), env, config.eval, CPU, config.seed, config.fuse, 1)
+        player = _evaluator(run, run.agent(env, CPU), env, CPU, 1)
         write_atomically(target, video.film(player, env, target.suffix))
+
+
+def _evaluator(
+    run: TrainedRun, agent: Any, env: EnvBase, device: Device, steps: int = STEPS_PER_BATCH
+) -> Evaluator:
+    config, opponent = run.config, read_opponent(run.config)
+    check_opponent(opponent, env)
+    arguments = config.eval, device, config.seed, config.fuse, steps
+    return make_evaluator(agent, env, *arguments, opponent=opponent)

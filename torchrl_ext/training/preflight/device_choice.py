@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from torchrl_ext.algorithms import algorithm_class
+from torchrl_ext.algorithms import algorithm_class, algorithm_for
+from torchrl_ext.algorithms.multi_agent.team import agents_of
 from torchrl_ext.config.model import ModelConfig
 from torchrl_ext.config.run import EnvConfig, Workload
 from torchrl_ext.devices import CPU, Device
@@ -42,10 +43,11 @@ def choose_device(
 def _forward_flops(envs: EnvConfig, algo: Any, model: ModelConfig, steps: int) -> float:
     """The actor's, on a minibatch or on a step of all envs, whichever is larger."""
     with closing(build_env(envs, fewest_envs(envs), CPU, 0)) as env:
-        kind = algorithm_class(algo)
-        agent = kind.make_agent(kind.prepare_env(env, model), algo, model)
-    raw = {name: agent.observations.raw[name].unsqueeze(0) for name in agent.actor.names}
+        prepared = algorithm_class(algo).prepare_env(env, model)
+        agents = agents_of(algorithm_for(algo, prepared).make_agent(prepared, algo, model))
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
-        agent.actor(agent.preprocess(raw), agent.initial_hidden_states(1).get("actor"))
+        for agent in agents.values():
+            raw = {name: agent.observations.raw[name].unsqueeze(0) for name in agent.actor.names}
+            agent.actor(agent.preprocess(raw), agent.initial_hidden_states(1).get("actor"))
     minibatch = algo.minibatch_frames(envs.num_envs * steps)
     return counter.get_total_flops() * max(minibatch, envs.num_envs)

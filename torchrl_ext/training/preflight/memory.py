@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
-from torchrl_ext.algorithms import algorithm_class
+from torchrl_ext.algorithms import algorithm_for
 from torchrl_ext.algorithms.memory import SMALLER_BATCH, Need
+from torchrl_ext.algorithms.multi_agent.team import agents_of
 from torchrl_ext.config.model import ModelConfig
 from torchrl_ext.config.run import EnvConfig, Workload
 from torchrl_ext.devices import CPU, Device, memory
@@ -39,8 +40,9 @@ def check_memory(work: Workload, eval_episodes: int, device: Device, env: EnvBas
         needs += learning
         observation = _bytes(each.spec for each in observed_by(env).values())
         action = _bytes(env.full_action_spec.values(True, True))
+        hidden = sum(each.actor.hidden_state_size for each in agents_of(agent).values())
         # Before the step, after it, and the update's copy.
-        frame = 3 * (observation + action) + 4 * agent.actor.hidden_state_size
+        frame = 3 * (observation + action) + 4 * hidden
     size = frames * (LEAST_FRAME_BYTES + frame)
     needs.append(Need(f"A batch of {frames:,} frames takes", size, SMALLER_BATCH))
     size = 2 * STEPS_PER_BATCH * envs_at_once(work.env, eval_episodes) * observation
@@ -81,7 +83,7 @@ def _learning_needs(
     """The algorithm counts on its real networks, built on the meta device, which has no memory."""
     if model.factory is not None:  # The user's code may load weights, or keep what it has made.
         model = replace(model, factory=name_function(_Weightless))
-    kind = algorithm_class(algo)
+    kind = algorithm_for(algo, env)
     _ = env.specs  # An env without a device would make them on the meta device, and keep them.
     with torch.device("meta"), warnings.catch_warnings(action="ignore"):
         agent = kind.make_agent(env, algo, model)
