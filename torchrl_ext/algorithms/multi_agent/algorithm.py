@@ -12,8 +12,8 @@ from torchrl.envs import EnvBase
 
 from torchrl_ext.algorithms.base import AlgorithmBase
 from torchrl_ext.algorithms.memory import Need
-from torchrl_ext.algorithms.multi_agent.opponents import Pool, sampling_policy, training_seats
 from torchrl_ext.algorithms.multi_agent.ppo import GroupPPO
+from torchrl_ext.algorithms.multi_agent.self_play import Pool, sampling_policy, training_seats
 from torchrl_ext.algorithms.multi_agent.team import Team, TeamPolicy
 from torchrl_ext.algorithms.multi_agent.transitions import Transitions, stream
 from torchrl_ext.algorithms.off_policy.algorithm import OffPolicy
@@ -118,7 +118,7 @@ class MultiAgent(AlgorithmBase):
     def learn_from(self, batch: TensorDictBase, progress: float) -> dict[str, Any]:
         """A group sits out an iteration in which a rank has none of its transitions."""
         taken = {name: each(batch) for name, each in self._transitions.items()}
-        lacking = self.ranks.sum(torch.tensor([float(not x.numel()) for x in taken.values()]))
+        lacking = self.ranks.sum(torch.tensor([float(0 in x.shape) for x in taken.values()]))
         metrics: dict[str, dict[str, Any]] = {name: {} for name in taken}
         for (name, transitions), is_lacking in zip(taken.items(), lacking.tolist(), strict=True):
             if not is_lacking:

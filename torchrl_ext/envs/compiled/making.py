@@ -20,6 +20,7 @@ from torchrl_ext.envs.compiled.env import CompiledEnv
 from torchrl_ext.envs.compiled.state.differences import differences_of
 from torchrl_ext.envs.compiled.state.world import World
 from torchrl_ext.envs.gym.single import GymnasiumEnv
+from torchrl_ext.envs.multi_agent.roster import roster_of
 from torchrl_ext.errors import UsageError
 from torchrl_ext.seeds import keeping_generators
 
@@ -47,6 +48,9 @@ def make(
 
     def one() -> GymnasiumEnv:
         adapter = build(1, CPU)
+        if roster_of(adapter) is not None:
+            adapter.close()
+            raise UsageError("An env of several agents cannot be compiled. Use it as it is.")
         adapter.envs[0] = _without_checker(adapter.envs[0])
         adapter.envs[0].unwrapped.np_random  # noqa: B018  # It is made when first asked for.
         adapter.envs[0].unwrapped._np_random_seed = -1  # Or no two envs would be alike.

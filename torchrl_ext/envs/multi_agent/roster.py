@@ -13,7 +13,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase
 
-from torchrl_ext.devices import CPU
+from torchrl_ext.devices import CPU, Device
 from torchrl_ext.envs.adapter import SpacesEnv
 from torchrl_ext.envs.spaces import Key, Path
 from torchrl_ext.envs.unwrapping import innermost, transforms_of
@@ -109,8 +109,8 @@ class Group:
         self._forms = {key: (tuple(spec.shape[1:]), spec.dtype) for key, spec in specs.items()}
         self.actions = dict(zip((e.key for e in like.action_entries), members.actions, strict=True))
 
-    def env(self, rows: int) -> GroupEnv:
-        return GroupEnv(rows, CPU, *self._spaces)
+    def env(self, rows: int, device: Device = CPU) -> GroupEnv:
+        return GroupEnv(rows, device, *self._spaces)
 
     def sources(self, keys: Iterable[Key]) -> list[Key]:
         """The env's keys that `observe` reads for these."""

@@ -18,7 +18,7 @@ from torchrl_ext.envs import factory, registry
 from torchrl_ext.envs.from_config import build_env
 from torchrl_ext.envs.spaces import as_key
 from torchrl_ext.seeds import keeping_generators, seed_everything
-from torchrl_ext.training.env_check.actions import RandomActions
+from torchrl_ext.training.random_actions import random_policy
 
 MOST_SINGLE_ENVS = 8  # Single envs are independent, so more of them would show nothing new.
 
@@ -41,9 +41,11 @@ class Subject:
 
     @property
     def is_single(self) -> bool:
-        """Whether it is one Gymnasium env, which `make_env` batches."""
+        """Whether it is one env of Gymnasium or PettingZoo, which `make_env` batches."""
         kind, rest = registry.split_name(self.config.env.name)
-        return kind == "gym" or (kind == "py" and factory.makes_one(rest, self.config.env.kwargs))
+        if kind == "py":
+            return factory.makes_one(rest, self.config.env.kwargs)
+        return kind in ("gym", "pettingzoo")
 
     @contextmanager
     def built(self, global_seed: int = 0) -> Iterator[Player]:
@@ -71,7 +73,7 @@ class Player:
     ended: Tensor
 
     def __init__(self, env: EnvBase, subject: Subject) -> None:
-        self.env, self.actions = env, RandomActions(env, subject.config.model)
+        self.env, self.actions = env, random_policy(env, subject.config.model)
         self.num_envs = env.batch_size.numel()
         self._generator = subject.device.default_generator()
         self._seed, self._steps = 0, 0

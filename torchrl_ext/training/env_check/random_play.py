@@ -73,7 +73,7 @@ class RandomPlay:
         deadline = time.monotonic() + SECONDS
         while self._steps < STEPS and time.monotonic() < deadline:
             self._steps += 1
-            if not all(mask.any(1).all() for mask in player.actions.legal_options(player.carry)):
+            if player.actions.allows_nothing(player.carry).any():
                 text = "allows no action. Allow at least one, or end the episode before."
                 self.note([Misfit("the action mask", "empty", text)])
             self.note(self._misfits(player.step()))

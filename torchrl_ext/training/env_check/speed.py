@@ -11,10 +11,11 @@ from torchrl.envs import EnvBase
 
 from torchrl_ext.collectors import SyncDataCollector
 from torchrl_ext.envs.from_config import build_env
+from torchrl_ext.envs.multi_agent.roster import roster_of
 from torchrl_ext.fusion import Plan
-from torchrl_ext.training.env_check.actions import RandomActions
 from torchrl_ext.training.env_check.findings import Finding, Level, describe_error
 from torchrl_ext.training.env_check.player import Subject
+from torchrl_ext.training.random_actions import random_policy
 
 SECONDS = 1.0
 WARM_UP_SECONDS = 0.3
@@ -25,12 +26,13 @@ def check_speed(subject: Subject) -> Iterator[Finding]:
     env = build_env(
         config, config.num_envs, subject.device, subject.config.seed, config.num_workers
     )
+    can_compile = subject.is_single and roster_of(env) is None
     rate, plan = _measure(env, subject)
     if not subject.is_single:
         yield _fusion(plan)
     text = f"{rate:,.0f} frames/s with {config.num_envs} envs on {env.device or 'cpu'}."
     yield Finding("rate", Level.INFO, text)
-    if subject.is_single or config.compile:
+    if can_compile or config.compile:
         yield from _compiled(subject, rate)
 
 
@@ -61,7 +63,7 @@ def _measure(env: EnvBase, subject: Subject) -> tuple[float, Plan]:
     """The rate of the median batch, so that tracing and compiling do not count. Closes the env."""
     frames = env.batch_size.numel() * subject.steps
     try:
-        policy = RandomActions(env, subject.config.model)
+        policy = random_policy(env, subject.config.model)
         collector = SyncDataCollector(
             env, policy, frames_per_batch=frames, fuse=True, auto_register_policy_transforms=False
         )

@@ -9,14 +9,16 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase
 
-from torchrl_ext.algorithms.multi_agent.opponents import RandomPlayer, sampling_policy
+from torchrl_ext.algorithms.multi_agent.self_play import sampling_policy
 from torchrl_ext.algorithms.multi_agent.team import Team, TeamPolicy
 from torchrl_ext.algorithms.returns import running_sums
+from torchrl_ext.config.model import ModelConfig
 from torchrl_ext.deployment.saved_team import saved_policy
 from torchrl_ext.envs.multi_agent.roster import Roster, roster_of
 from torchrl_ext.errors import UsageError
 from torchrl_ext.modules.agent import Policy
 from torchrl_ext.training.evaluation.evaluator import Evaluator, Summing
+from torchrl_ext.training.random_actions import RandomActions
 
 
 def make_evaluator(
@@ -93,13 +95,18 @@ class MatchEvaluator(TeamEvaluator):
 
     def _make_policy(self, agent: Any, env: EnvBase) -> Any:
         groups, at = self._roster.groups, self._device.torch
+        rows, opponents = (
+            {name: self._count * x.size for name, x in groups.items()},
+            dict[str, Any](),
+        )
         if self._opponent is None:
-            masks = {name: each.observations.inputs.mask for name, each in agent.agents.items()}
-            opponents: Any = {n: RandomPlayer(x.env(1), masks[n]).to(at) for n, x in groups.items()}
+            for name, each in agent.agents.items():
+                mask = each.observations.inputs.mask  # If it ignores the env's, that still counts.
+                model = ModelConfig(action_mask=mask[0]) if len(mask) == 1 else ModelConfig()
+                opponents[name] = RandomActions(groups[name].env(rows[name], self._device), model)
         else:
-            team = _team_of(self._opponent, env).to(at)
-            rows = {name: self._count * group.size for name, group in groups.items()}
-            opponents = {name: sampling_policy(x, rows[name]) for name, x in team.agents.items()}
+            for name, each in _team_of(self._opponent, env).to(at).agents.items():
+                opponents[name] = sampling_policy(each, rows[name])
         self._seats = _seats(0, self._count).to(at)
         self._policy = TeamPolicy(self._roster, self._policies(agent), opponents, self._seats)
         return self._policy

@@ -5,13 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 from torchrl.data import Bounded
 from torchrl.envs import EnvBase
 
+from torchrl_ext.algorithms.multi_agent.team import TeamPolicy
 from torchrl_ext.config.model import ModelConfig
+from torchrl_ext.devices import resolve_device
+from torchrl_ext.envs.multi_agent.roster import IS_ACTING, Roster, roster_of
 from torchrl_ext.envs.unwrapping import innermost, overrides
 from torchrl_ext.errors import UsageError
 from torchrl_ext.modules.actions import Parts, choices
@@ -63,15 +66,45 @@ class RandomActions(TensorDictModuleBase):
                 data.set(key, spec.rand())
         return data
 
-    def legal_options(self, data: TensorDictBase) -> list[Tensor]:
+    def allows_nothing(self, data: TensorDictBase) -> Tensor:
+        """For each env, whether its mask rules out every option of an action."""
+        empty = [~mask.any(1) for mask in self._legal_options(data)]
+        return torch.stack(empty).any(0) if empty else torch.zeros((), dtype=torch.bool)
+
+    def _legal_options(self, data: TensorDictBase) -> list[Tensor]:
         """For each discrete action, which of its options each env allows."""
         parts = [data.get(key).unsqueeze(-1).flatten(1) != 0 for key in self.mask_keys]
         return list(torch.cat(parts, 1).split(self._counts, 1)) if parts else []
 
     def _draw_legal(self, data: TensorDictBase) -> dict[Any, Tensor]:
-        masks = self.legal_options(data)
+        masks = self._legal_options(data)
         scores = [torch.rand(mask.shape, device=mask.device) + mask for mask in masks]
         return self._discrete(torch.stack([each.argmax(1) for each in scores], 1))
+
+
+class RandomTeam(TeamPolicy):
+    """The same for several agents."""
+
+    def __init__(self, roster: Roster, env: EnvBase, model: ModelConfig) -> None:
+        count, device = env.batch_size.numel(), resolve_device(env.device or "cpu")
+        groups = roster.groups.items()
+        super().__init__(
+            roster, {n: RandomActions(x.env(count * x.size, device), model) for n, x in groups}
+        )
+
+    def allows_nothing(self, data: TensorDictBase) -> Tensor:
+        """For each agent of each env. It is false of one that need not act."""
+        found = []
+        for each in self.groups.values():
+            group, rows = each.group, len(data) * each.group.size
+            empty = each.policy.allows_nothing(TensorDict(group.observe(data, each.reads), [rows]))
+            found.append((empty & group.flag(data, IS_ACTING) if group.has_flags else empty).cpu())
+        return torch.cat([each.flatten() for each in found])
+
+
+def random_policy(env: EnvBase, model: ModelConfig) -> RandomActions | RandomTeam:
+    roster = roster_of(env)
+    return RandomActions(env, model) if roster is None else RandomTeam(roster, env, model)
 
 
 def _is_wide(spec: Any) -> bool:
