@@ -26,6 +26,7 @@ nav:
       - docs/off-policy.md
       - docs/replay.md
       - docs/demonstrations.md
+      - docs/multi-agent.md
       - docs/algorithms.md
       - docs/methods.md
       - docs/runs.md

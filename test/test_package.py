@@ -22,7 +22,14 @@ from torchrl_ext.config.sweep import SECTIONS, Options
 PUBLIC_MODULES = ["torchrl_ext", "torchrl_ext.distributed", "torchrl_ext.envs.mujoco"]
 PUBLIC_MODULES += ["torchrl_ext.envs.newton"]
 PRIVATE_CONSTRUCTORS = {"Device", "Ranks", "Plan", "FusedFunction"}
-PRIVATE_CONSTRUCTORS |= {"Actor", "Algorithm", "Iteration", "ReplayBuffer", "TrainedPolicy"}
+PRIVATE_CONSTRUCTORS |= {
+    "Actor",
+    "Algorithm",
+    "Iteration",
+    "ReplayBuffer",
+    "TrainedPolicy",
+    "TrainedTeam",
+}
 
 
 @pytest.fixture

@@ -30,7 +30,8 @@ def saved(summary, overrides=()):
 @pytest.mark.parametrize("algo", ["ppo", "sac", "td3", "dqn", "crossq"])
 def test_returns_are_given_by_group_and_frames_are_steps_of_the_env(algo):
     env = partial(Relay, continuous=algo in ("td3", "crossq"))
-    summary = run(env, {"env.info_keys": ["number"]}, algo)
+    rate = {} if algo == "ppo" else {"algo.updates_per_frame": 0.375}
+    summary = run(env, {"env.info_keys": ["number"], **rate}, algo)
     last = rows(summary)[-1]
     assert (last["frames"], last["episodes"], last["episode_length"]) == ("48", "4", "4.0")
     expected = {"": (4 + 18 + 14) / 3, "/a": (4 + 18) / 2, "/b": 14}
@@ -39,7 +40,7 @@ def test_returns_are_given_by_group_and_frames_are_steps_of_the_env(algo):
         assert summary[f"eval_return{group}"] == pytest.approx(value)
     assert float(last["info/number"]) == pytest.approx((0.5 + 1 + 1.5 + 1.5) / 4)
     updates = sum(int(row["updates"]) for row in rows(summary))
-    assert updates == 2 * {"ppo": 3 * 4}.get(algo, 48 * 0.125)  # For each of the two groups.
+    assert updates == 2 * {"ppo": 3 * 4}.get(algo, 48 * 0.375)  # For each of the two groups.
     assert saved(summary).state["policies"].keys() == {"a", "b"}
 
 

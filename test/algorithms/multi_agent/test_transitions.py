@@ -118,16 +118,28 @@ def test_ppos_targets_are_discounted_by_the_agents_own_moves(steps):
     learner = learner_after(0, Turns, "ppo", keys)
     member = learner.algorithm._members["a"]
     last = member.agent.critic.body[-1]
-    last.weight.data.zero_(), last.bias.data.fill_(100)  # Every state has this value.
-    learner.iterate(StopRequest())
-    data = member._minibatches.data
+    last.weight.data.zero_(), last.bias.data.fill_(100)
+    offset = learner.iterate(StopRequest())[0]["value_offset"]
+    value, data = 100 + offset, member._minibatches.data  # Every state has this value.
     seen = map(tuple, data["observation", "observation"].tolist())
-    found = dict(zip(seen, data["target"].tolist(), strict=True))
     # Where a row of the batch ends between two moves, the first takes the value for the rest.
-    allowed = {(0, 0): [18, 60], (3, 0): [16], (1, 1): [45, 54], (2, 1): [82]}
-    assert found.keys() == allowed.keys()
-    for key, target in found.items():
-        assert any(target == pytest.approx(each) for each in allowed[key])
+    allowed = {(0, 0): [10 + 16 / 2, 10 + value / 2], (3, 0): [16], (2, 1): [32 + value / 2]}
+    allowed[1, 1] = [4 + (32 + value / 2) / 2, 4 + value / 2]
+    targets = (data["target"] + offset).tolist()
+    for key, target in zip(seen, targets, strict=True):
+        assert any(target == pytest.approx(each, abs=1e-3) for each in allowed[key])
+    assert len(targets) == steps and sum(targets) / steps == pytest.approx(value)
+
+
+def test_a_reward_that_every_step_gets_gives_no_step_an_advantage():
+    script = [({"a_0": -3, "a_1": -3}, {})] * 6
+    keys = {"env.kwargs.max_episode_steps": 5, "algo.normalize_rewards": False, "algo.lr": 1e-30}
+    keys |= {"algo.normalize_advantages": False, "algo.gamma": 0.9}
+    learner = learner_after(0, partial(Relay, script), "ppo", keys)
+    member = learner.algorithm._members["a"]
+    member.agent.critic.body[-1].weight.data.zero_()
+    assert learner.iterate(StopRequest())[0]["value_offset/a"] == pytest.approx(-30, abs=1e-3)
+    assert member._minibatches.data["advantage"].abs().max() < 1e-4
 
 
 @given(st.integers(1, 30), st.integers(1, 4), st.integers(1, 6))

@@ -7,8 +7,10 @@ from torch import Tensor
 
 from torchrl_ext.algorithms.base import RunContext
 from torchrl_ext.algorithms.minibatches import Data
+from torchrl_ext.algorithms.multi_agent.centering import Centering
 from torchrl_ext.algorithms.multi_agent.transitions import fitted
 from torchrl_ext.algorithms.ppo.algorithm import PPO
+from torchrl_ext.algorithms.ppo.extension import Extension
 from torchrl_ext.modules.agent import Agent, Policy
 
 
@@ -38,6 +40,10 @@ class GroupPPO(PPO):
 
     def _make_policy(self, run: RunContext) -> Policy:
         return RecordingPolicy(self.agent, run.env.batch_size[0])
+
+    def _make_extensions(self, run: RunContext) -> dict[str, Extension]:
+        """The others see the centred targets."""
+        return {"centering": Centering(self.config, self.ranks), **super()._make_extensions(run)}
 
     def _unroll(self, role: str, inputs: dict[str, Tensor], data: Data) -> Tensor:
         states = data[_before(role)].unbind(1)
