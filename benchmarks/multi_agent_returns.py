@@ -1,14 +1,14 @@
 """Trains several agents on seeds that nothing was tuned on, and tables what they reach.
 
 The PettingZoo policies are loaded with `load_policy` and play in PettingZoo's own envs, beside
-random actions. Times are this process's CPU seconds for `train`, with its last evaluation.
+random actions. Times are the CPU seconds of `train`, with any compiling and its last evaluation.
 """
 
 import argparse
 import io
+import os
 import re
 import statistics
-import time
 from contextlib import redirect_stdout
 from pathlib import Path
 
@@ -97,10 +97,10 @@ def main():
     print("| Task | Seed | Seconds | Result |\n|---|---|---|---|")
     for name, (preset, keys, judge) in TASKS.items():
         for seed in SEEDS if re.search(options.tasks, name) else ():
-            run_dir, started = options.folder / f"{name}-{seed}", time.process_time()
+            run_dir, started = options.folder / f"{name}-{seed}", sum(os.times()[:4])
             with redirect_stdout(io.StringIO()):
                 train(preset, {**keys, "seed": seed, "device": "cpu", "run_dir": run_dir})
-            seconds = time.process_time() - started
+            seconds = sum(os.times()[:4]) - started
             print(f"| {name} | {seed} | {seconds:.0f} | {judge(run_dir, seed)} |", flush=True)
 
 

@@ -3,6 +3,7 @@
 import pytest
 
 pytest.importorskip("pettingzoo")
+pytest.importorskip("vmas")
 
 from support.games import Nim, Relay, Unlike
 from support.runs import run

@@ -95,3 +95,8 @@ def test_the_env_check_knows_that_only_the_player_to_move_has_options():
 def test_a_wrong_name_is_refused(name, words):
     with pytest.raises(UsageError, match=words):
         make_env(name)
+
+
+def test_a_wrong_argument_is_refused():
+    with pytest.raises(UsageError, match="does not take {'n': 2}"):
+        make_env("pettingzoo:mpe2.simple_spread_v4", n=2)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -21,7 +22,17 @@ def make(name: str, num_envs: int, device: Device, /, **kwargs: Any) -> EnvBase:
 
 
 def portable(name: str, /, **kwargs: Any) -> Callable[[int, Device], EnvBase]:
-    return factory.batcher_of(_maker(name), **kwargs)
+    return factory.batcher_of(partial(_make_one, _maker(name), name), **kwargs)
+
+
+def _make_one(maker: Callable[..., Any], name: str, /, **kwargs: Any) -> Any:
+    """PettingZoo's functions take any arguments, and hand them on."""
+    try:
+        return maker(**kwargs)
+    except (TypeError, AssertionError) as error:
+        if not kwargs:
+            raise
+        raise UsageError(f"pettingzoo:{name} does not take {kwargs}: {error}") from None
 
 
 def _maker(name: str) -> Callable[..., Any]:
