@@ -44,7 +44,7 @@ class EnvConfig:
         False, "Compile a plain Gymnasium env, so that it fuses and runs on the device"
     )
     random_first_lengths: bool = key(False, "First episodes start part-way to their time limit")
-    groups: dict[str, list[str]] = key(
+    groups: dict[str, list[str | int]] = key(
         {}, "The agents that share each policy, by group; empty groups them by name and spaces"
     )
     agent_id: bool = key(False, "Each of several agents observes which one of its group it is")

@@ -50,13 +50,9 @@ class TrainedPolicy:
                 are missing, of the wrong size, or given to a policy that was trained without.
         """
         given = self._policy.read(observation)
-        home = next((x.device for x in given.values() if isinstance(x, Tensor)), None)
         tensors, count = self._batch(given)
         masks, state = self._masks(action_masks, count or 1), self._state(count or 1)
-        with self._device.activate(), torch.no_grad():
-            parts, self._hidden_state = self._policy.act(tensors, state, sample, masks)
-        moved = {k: x.cpu().numpy() if home is None else x.to(home) for k, x in parts.items()}
-        action = self._policy.encoded(moved)
+        action, self._hidden_state = self._act(given, tensors, state, sample, masks)
         return action if count is not None else self._policy.single(take(action, 0))
 
     def reset(self, done: Any = None) -> None:
@@ -68,6 +64,14 @@ class TrainedPolicy:
         if len(mask) != len(self._hidden_state):
             raise UsageError(f"done has {len(mask)} entries, for {len(self._hidden_state)} envs.")
         self._hidden_state = self._hidden_state.masked_fill(mask, 0)
+
+    def _act(self, given: dict[str, Any], *arguments: Any) -> tuple[Any, Tensor | None]:
+        """A batch of actions, where the `given` observations lie, and the next hidden state."""
+        home = next((x.device for x in given.values() if isinstance(x, Tensor)), None)
+        with self._device.activate(), torch.no_grad():
+            parts, hidden_state = self._policy.act(*arguments)
+        moved = {k: x.cpu().numpy() if home is None else x.to(home) for k, x in parts.items()}
+        return self._policy.encoded(moved), hidden_state
 
     def _state(self, count: int) -> Tensor | None:
         if self._hidden_state is None:

@@ -47,7 +47,8 @@ def build_env(
     if config.leave_out:
         kwargs["leave_out"] = config.leave_out
     pool = config.self_play_pool if config.self_play else 0
-    teaming = Teaming(config.groups, config.agent_id, config.global_state, pool)
+    groups = {name: list(map(str, agents)) for name, agents in config.groups.items()}
+    teaming = Teaming(groups, config.agent_id, config.global_state, pool)
     if teaming != Teaming():
         if config.compile or registry.split_name(config.name)[0] not in _OF_SEVERAL_AGENTS:
             raise _only_for_several(config)
@@ -66,6 +67,9 @@ def build_env(
     if "teaming" in kwargs and roster_of(env) is None:
         env.close(raise_if_closed=False)
         raise _only_for_several(config)
+    if config.random_first_lengths and roster_of(env) is not None:
+        env.close(raise_if_closed=False)
+        raise UsageError("env.random_first_lengths is for an env of one agent. Leave it out.")
     if isinstance(base := innermost(env), Adapter):
         base.keep_log_totals()
         base.track_masks()

@@ -135,7 +135,7 @@ class Policy(TensorDictModuleBase):
         inputs = agent.preprocess(raw)
         outputs = agent.masked(self._run("actor", inputs, data), raw)
         if self.deterministic:
-            return with_action(data, head, head.mode(outputs))
+            return with_action(data, head, self._choose(outputs))
         sample = head.sample(outputs)
         with_action(data, head, sample)
         data.set(keys["sample"], sample).set(keys["log_prob"], head.log_prob(outputs, sample))
@@ -143,6 +143,9 @@ class Policy(TensorDictModuleBase):
         if self.hidden_states:
             data.set(keys["critic_hidden_state"], self.hidden_states["critic"])
         return data
+
+    def _choose(self, outputs: Tensor) -> Tensor:
+        return self.agent.head.mode(outputs)
 
     def _run(self, role: str, inputs: dict[str, Tensor], data: TensorDictBase) -> Tensor:
         hidden_state = self.hidden_states.get(role)

@@ -87,7 +87,9 @@ def read_opponent(config: Config) -> dict[str, Any] | None:
         return None
     source = TrainedRun(Path(config.eval.opponent), trust=config.trust)
     saved.refuse_untrusted(source.config, "model.")
-    return {"config": yaml_text.dump(source.config), "policies": source.state["policies"]}
+    policies = source.state["policies"]
+    epsilons = {group: source.epsilon(group) for group in policies}
+    return {"config": yaml_text.dump(source.config), "policies": policies, "epsilons": epsilons}
 
 
 def kept_source(kept: dict[str, Any], origin: Origin, key: str) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from gymnasium import spaces
 from support import launch
 from support.games import Nim, Relay, Signs, Turns, Unlike
 from support.runs import rows, run, settings_for, toy, until_return
@@ -94,7 +95,7 @@ def test_self_play_solves_nim(algo):
 
 
 def test_a_match_is_won_by_the_higher_return_and_an_opponent_can_be_named():
-    other = run(Turns, SELF_PLAY)["run_dir"]
+    other = run(Turns, {"model.recurrent": "gru", "env.global_state": True})["run_dir"]
     summary = run(Turns, {**SELF_PLAY, "eval.episodes": 10, "eval.opponent": other})
     expected = {"eval_return": (26 + 37) / 2, "eval_win_rate": 0.5, "eval_draw_rate": 0}
     expected |= {"eval_loss_rate/a_0": 1, "eval_win_rate/a_1": 1}
@@ -183,6 +184,28 @@ def test_each_group_is_exported_and_acts_as_the_loaded_policy():
         policy(seen[0])
 
 
+def test_numbered_agents_whose_spaces_need_a_reset_and_have_one_entry():
+    class Numbered(Signs):
+        possible_agents = (0, 1)
+        state = "no method"
+
+        def observation_space(self, agent):
+            return spaces.Dict(pos=spaces.Box(0, 1, (self.size,)))
+
+        def reset(self, seed=None, options=None):
+            self.agents, self.size = [0, 1], 2
+            return {agent: {"pos": np.ones(2)} for agent in self.agents}, {}
+
+        def step(self, actions):
+            seen, self.agents = self.reset()[0], []
+            return seen, dict(actions), dict.fromkeys(seen, True), {}, {}
+
+    for keys in ({"env.groups": {"x": [0], "y": [1]}}, {"env.global_state": True}):
+        summary = run(Numbered, keys)
+        actions = load_policy(summary["run_dir"])(Numbered().reset()[0])
+        assert list(actions) == [0, 1] and sum(actions.values()) / 2 == summary["eval_return"]
+
+
 def test_a_loaded_recurrent_policy_keeps_a_hidden_state_for_each_agent():
     keys = {"model.recurrent": "lstm", "model.init": "uniform"}
     policy = load_policy(run(partial(Turns, continuous=True), keys)["run_dir"])
@@ -236,6 +259,7 @@ def test_only_pettingzoos_own_modules_are_imported_for_a_run_from_elsewhere(monk
         (Turns, {"env.global_state": True}, "dqn", "no critic"),
         (Turns, {"env.compile": True}, "ppo", "several agents"),
         (Turns, {"algo.hindsight": True}, "sac", "several agents, and algo.hindsight"),
+        (Turns, {"env.random_first_lengths": True}, "ppo", "for an env of one agent"),
         (Turns, {}, "td3", "For the group a: td3 needs continuous"),
         (toy(), {"env.agent_id": True}, "ppo", "for an env of several agents"),
         ("gym:CartPole-v1", SELF_PLAY, "ppo", "for an env of several agents"),

@@ -17,6 +17,8 @@ from torchrl_ext.distributed import Ranks
 from torchrl_ext.training.learner import Learner
 from torchrl_ext.training.signals import StopRequest
 
+pytestmark = pytest.mark.filterwarnings("error:torchrl_ext")
+
 # The agent's number, the step of its action, the step at which it ends, the reward, terminated.
 OF_RELAY = {
     "a": [
@@ -67,6 +69,35 @@ def test_an_agent_that_is_dropped_has_terminated_and_may_come_back():
     assert frames["now.observation"].tolist() == [[0, 0], [2, 0], [0, 1], [1, 1], [2, 1]]
     assert frames["reward"].flatten().tolist() == [1, 4, 0, 2, 0]
     assert frames["terminated"].flatten().tolist() == [1, 0, 0, 0, 1]
+
+
+@pytest.mark.parametrize("limit", [{}, {"env.kwargs.max_episode_steps": 3}])
+def test_a_reward_after_an_agent_has_left_counts_for_its_last_action(limit):
+    script = [
+        ({"a_0": 1, "a_1": 0}, {"a_0": "terminated"}),
+        ({"a_0": 2, "a_1": 0}, {}),
+        ({"a_0": 4, "a_1": 8}, {} if limit else {"a_1": "truncated"}),
+    ]
+    found = listed(replayed(partial(Relay, script), 9, 1, limit)["a"])
+    # The first episode shows that the env pays so.
+    assert found[:3] == [(0, 0, 1, 1, 1), (0, 0, 1, 7, 1), (0, 0, 1, 7, 1)]
+    assert sum(each[3] for each in found[3:]) == 3 * 8
+
+
+def test_schedules_count_frames_also_while_a_group_is_absent():
+    keys = {"rollout_steps": 1, "algo.random_frames": 0, "algo.updates_per_frame": 1}
+    table = rows(run(Relay, keys | {"algo.epsilon_frames": 48, "env.num_envs": 1}, "dqn"))
+    assert float(table[-1]["epsilon/b"]) == float(table[-1]["epsilon/a"]) == pytest.approx(0.05)
+    assert sum(int(row["updates"]) for row in table) == 48 + 46  # b joins after two steps.
+
+
+def test_an_env_whose_two_accounts_of_rewards_differ_is_named():
+    class Twice(Turns):
+        def _accumulate_rewards(self):
+            super()._accumulate_rewards(), super()._accumulate_rewards()
+
+    with pytest.warns(UserWarning, match="is not the sum of its `rewards`"):
+        replayed(Twice, 4, 4)
 
 
 def test_a_time_limit_gives_the_waiting_agent_its_rewards_and_a_last_observation():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, Self
 
 import torch
@@ -84,8 +84,6 @@ class MultiAgent(AlgorithmBase):
             members[name] = _kind(config).for_run(
                 group.env(rows), config, model, ranks, **own, **options
             )
-            if isinstance(members[name], OffPolicy):
-                members[name].frames_in = _constant(num_envs * steps)
         algorithm.config, algorithm.ranks, algorithm._roster = config, ranks, roster
         algorithm.agent = team = Team(roster, {name: x.agent for name, x in members.items()})
         algorithm._members = members
@@ -116,15 +114,7 @@ class MultiAgent(AlgorithmBase):
 
     @torch.no_grad()
     def learn_from(self, batch: TensorDictBase, progress: float) -> dict[str, Any]:
-        """A group sits out an iteration in which a rank has none of its transitions."""
-        taken = {name: each(batch) for name, each in self._transitions.items()}
-        lacking = self.ranks.sum(torch.tensor([float(0 in x.shape) for x in taken.values()]))
-        metrics: dict[str, dict[str, Any]] = {name: {} for name in taken}
-        for (name, transitions), is_lacking in zip(taken.items(), lacking.tolist(), strict=True):
-            if not is_lacking:
-                member = self._members[name]
-                given = stream(transitions) if isinstance(member, OffPolicy) else transitions
-                metrics[name] = member.learn_from(given, progress)
+        metrics = {name: self._teach(name, batch, progress) for name in self._members}
         row = {"updates": sum(each.pop("updates", 0) for each in metrics.values())}
         if self._pool is not None:
             self._pool.advance()
@@ -172,6 +162,24 @@ class MultiAgent(AlgorithmBase):
         members = self._members.items()
         return {name: each for name, x in members for each in x.replay_buffers().values()}
 
+    def _teach(self, name: str, batch: TensorDictBase, progress: float) -> dict[str, Any]:
+        """Ranks learn together, so what needs the group's transitions needs some on every rank."""
+        member, transitions = self._members[name], self._transitions[name](batch)
+        has_any = 0 not in transitions.shape
+        all_have = self._on_all_ranks(has_any)
+        if not isinstance(member, OffPolicy):
+            return member.learn_from(transitions, progress) if all_have else {}
+        if all_have:
+            member.take_in(stream(transitions))
+        elif has_any:
+            member.replay.add(stream(transitions))
+        return member.learn_for(
+            batch.numel(), progress, self._on_all_ranks(member.replay.count > 0)
+        )
+
+    def _on_all_ranks(self, holds: bool) -> bool:
+        return not self.ranks.sum(torch.tensor(float(not holds)))
+
     def _episode_returns(self, after: TensorDictBase) -> dict[str, float | None]:
         """The mean return of each group's agents, in the episodes that end here on any rank."""
         groups, done = self._roster.groups, after.get("done").reshape(after.shape)
@@ -206,7 +214,3 @@ def _shape(config: Any, roster: Roster, group: Group, num_envs: int, steps: int)
     if issubclass(_kind(config), OffPolicy):
         return 1, num_envs * most
     return num_envs * group.size, -(-most // group.size)
-
-
-def _constant(frames: int) -> Callable[[TensorDictBase], int]:
-    return lambda _: frames

@@ -20,12 +20,19 @@ def training_seats(num_envs: int) -> Tensor:
     return torch.tensor(SEATS)[torch.arange(num_envs) % len(SEATS)]
 
 
-def sampling_policy(agent: Agent, rows: int) -> Policy | Explorer:
-    """It draws its actions as in training, but for those that are uniformly random."""
+class _Sampler(Policy):
+    """Only the actor runs, as when it is deterministic."""
+
+    def _choose(self, outputs: Tensor) -> Tensor:
+        return self.agent.head.sample(outputs)
+
+
+def sampling_policy(agent: Agent, rows: int, epsilon: float = 0.0) -> Policy | Explorer:
+    """It draws its actions as in training. Off-policy, `epsilon` of them are uniformly random."""
     if isinstance(agent, ActorCritic):
-        return Policy(agent, rows)
+        return _Sampler(agent, rows, deterministic=True)
     policy = Explorer(agent)
-    policy.epsilon.zero_()
+    policy.epsilon.fill_(epsilon)
     return policy
 
 

@@ -52,7 +52,6 @@ class OffPolicy(AlgorithmBase):
         critics: How many networks of Q-values it trains beside the agent.
         betas: Adam's decay rates.
         has_targets: Whether its loss has target networks.
-        frames_in: How many of the run's frames a batch stands for.
     """
 
     metrics: ClassVar[tuple[str, ...]]
@@ -119,7 +118,6 @@ class OffPolicy(AlgorithmBase):
         elif self.support is not None:
             self.value_range = GivenRange(self.support, config, ranks)
         self.policy = Explorer(agent)
-        self.frames_in: Callable[[TensorDictBase], int] = TensorDictBase.numel
         self._total_frames, self._owed = 0, 0.0
         self._head_start: int | None = None
         self._warm_up: CriticWarmUp | None = None
@@ -262,18 +260,28 @@ class OffPolicy(AlgorithmBase):
         for part, target in self._targets.items():
             target.lerp_(self.optimizers[part].weights[: len(target)], weight)
 
-    @torch.no_grad()
     def learn_from(self, batch: TensorDictBase, progress: float) -> dict[str, Any]:
-        config, observations = self.config, self.agent.observations
+        self.take_in(batch)
+        return self.learn_for(batch.numel(), progress, has_frames=bool(self.replay.count))
+
+    @torch.no_grad()
+    def take_in(self, batch: TensorDictBase) -> None:
+        """Add it to the buffer, and to the statistics that all ranks share."""
+        observations = self.agent.observations
         self.replay.add(batch)
         observations.update(observations.read(batch), self.ranks)
-        self._total_frames += self.frames_in(batch) * self.ranks.world_size
+
+    @torch.no_grad()
+    def learn_for(self, frames: int, progress: float, has_frames: bool) -> dict[str, Any]:
+        """Move on by so many frames of each rank, with their updates if every buffer has frames."""
+        config = self.config
+        self._total_frames += frames * self.ranks.world_size
         self._explore()
         if config.lr_schedule == "linear":
             for optimizer in self.optimizers.values():
                 optimizer.lr.fill_(config.lr * (1 - progress))
-        if self._total_frames >= config.random_frames and self.replay.count:
-            self._owed += self.frames_in(batch) * config.updates_per_frame / self.group
+        if self._total_frames >= config.random_frames and has_frames:
+            self._owed += frames * config.updates_per_frame / self.group
         count, self._owed = divmod(self._owed, 1)
         means = self._run_updates(int(count)) if count else [None] * len(self.metrics)
         metrics = dict(zip(self.metrics, means, strict=True))

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any, ClassVar
 
 import torch
-from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule
 from torch import Tensor
 from torchrl.envs import EnvBase
@@ -66,8 +65,9 @@ class DQN(OffPolicy):
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"epsilon_frames": self.config.epsilon_frames}
 
-    def learn_from(self, batch: TensorDictBase, progress: float) -> dict[str, Any]:
-        return {**super().learn_from(batch, progress), "epsilon": float(self.policy.epsilon)}
+    def learn_for(self, frames: int, progress: float, has_frames: bool) -> dict[str, Any]:
+        metrics = super().learn_for(frames, progress, has_frames)
+        return {**metrics, "epsilon": float(self.policy.epsilon)}
 
     def learn(self) -> Tensor:
         with torch.enable_grad():

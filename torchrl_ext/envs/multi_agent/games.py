@@ -2,8 +2,14 @@
 
 from __future__ import annotations
 
+import copy
+import math
+import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from torchrl_ext.errors import UsageError
 
@@ -50,13 +56,22 @@ class Game:
 
 
 class ParallelGame(Game):
+    """Some envs pay agents that have left, as with a team's reward at the end.
+
+    Once this one has done so, the last report of an agent that leaves is held back until it returns
+    or the episode ends, and takes in those rewards. So they count for its last action.
+    """
+
     takes_turns = False
+    _pays_late = False
 
     def reset(self, seed: int | None) -> list[Report]:
         result = self.env.reset(seed=seed)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise _outdated("reset returns no (observations, infos)")
         self._acting: list[Any] = []
+        self._left: set[Any] = set()
+        self._held: dict[Any, Report] = {}
         return self._reports(result[0], {}, {}, {}, result[1])
 
     def step(self, actions: Mapping[Any, Any]) -> list[Report]:
@@ -64,6 +79,9 @@ class ParallelGame(Game):
         if len(result) != 5:
             raise _outdated(f"step returns {len(result)} values")
         return self._reports(*result)
+
+    def waiting(self) -> Iterator[Report]:
+        return iter(self._held.values())
 
     def _reports(self, *results: Any) -> list[Report]:
         """An agent that is dropped from `agents` without a flag has terminated."""
@@ -74,8 +92,29 @@ class ParallelGame(Game):
             terminated = bool(terminations.get(agent)) or not (agent in listed or truncated)
             seen, info = observations.get(agent), (infos or {}).get(agent)
             reports.append(Report(agent, seen, rewards.get(agent, 0), terminated, truncated, info))
+        before = set(self._acting)
         self._acting = [each.agent for each in reports if not (each.terminated or each.truncated)]
-        return reports
+        acting = set(self._acting)
+        gone = self._left - before - acting
+        self._left |= before - acting
+        self._pays_late |= any(np.any(each.reward) for each in reports if each.agent in gone)
+        return self._hold_back(reports, before - acting) if self._pays_late else reports
+
+    def _hold_back(self, reports: list[Report], leaving: set[Any]) -> list[Report]:
+        due = []
+        for report in reports:
+            held = self._held.get(report.agent)
+            if report.agent in leaving:
+                self._held[report.agent] = copy.deepcopy(report)  # The env may reuse its arrays.
+            elif held is None:
+                due.append(report)
+            elif report.agent in self._acting:
+                due += [self._held.pop(report.agent), report]
+            else:
+                self._held[report.agent] = held._replace(reward=held.reward + report.reward)
+        if not self._acting:
+            due, self._held = [*due, *self._held.values()], {}
+        return due
 
 
 class TurnBasedGame(Game):
@@ -85,10 +124,15 @@ class TurnBasedGame(Game):
 
     def reset(self, seed: int | None) -> list[Report]:
         self.env.reset(seed=seed)
-        return self._reports()
+        self._paid: dict[Any, Any] = defaultdict(
+            float
+        )  # By `rewards`, since each one's last report.
+        return self._reports(is_reset=True)
 
     def step(self, actions: Mapping[Any, Any]) -> list[Report]:
         self.env.step(actions[self.env.agent_selection])
+        for agent, reward in getattr(self.env, "rewards", {}).items():
+            self._paid[agent] += reward
         return self._reports()
 
     def waiting(self) -> Iterator[Report]:
@@ -100,11 +144,26 @@ class TurnBasedGame(Game):
                 seen, info = env.observe(agent), env.infos[agent]
                 yield Report(agent, seen, earned, terminated, truncated, info)
 
-    def _reports(self) -> list[Report]:
+    def _compare(self, agent: Any, reward: Any) -> None:
+        """An env gives each reward twice. If the two differ, one of them is a fault of the env."""
+        paid = self._paid.pop(agent, 0)
+        if np.size(reward) == 1 and not math.isclose(
+            np.sum(paid), np.sum(reward), rel_tol=1e-4, abs_tol=1e-4
+        ):
+            warnings.warn(
+                "torchrl_ext: the reward of this env's last() is not the sum of its `rewards` "
+                "for the moves since the agent's last. Training takes that of last(). If that is "
+                "wrong, zero _cumulative_rewards[agent] at its move, and accumulate once a move.",
+                stacklevel=1,
+            )
+
+    def _reports(self, is_reset: bool = False) -> list[Report]:
         env, reports, left = self.env, [], set()
         while env.agents:
             agent = env.agent_selection
             seen, reward, terminated, truncated, info = env.last()
+            if not is_reset:
+                self._compare(agent, reward)
             reports.append(Report(agent, seen, reward, bool(terminated), bool(truncated), info))
             if not (terminated or truncated):
                 break

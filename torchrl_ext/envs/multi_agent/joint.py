@@ -15,8 +15,9 @@ from gymnasium import spaces
 
 from torchrl_ext.devices import Device
 from torchrl_ext.envs import infos
-from torchrl_ext.envs.conversion import ActionEncoder, as_array, assemble, fitted, pick
+from torchrl_ext.envs.conversion import as_array, fitted
 from torchrl_ext.envs.gym.single import GymnasiumEnv
+from torchrl_ext.envs.multi_agent.arrays import FLAGS, REWARD, GroupArrays, has_entry
 from torchrl_ext.envs.multi_agent.games import Report, game_of
 from torchrl_ext.envs.multi_agent.grouping import group_agents
 from torchrl_ext.envs.multi_agent.roster import (
@@ -30,81 +31,13 @@ from torchrl_ext.envs.multi_agent.roster import (
     Members,
     Roster,
     Teaming,
-    stacked,
 )
-from torchrl_ext.envs.spaces import Entry, action_entries, leaves_of, observation_entries
+from torchrl_ext.envs.spaces import action_entries, observation_entries
 from torchrl_ext.errors import UsageError
-
-FLAGS = (IS_ACTING, IS_FIRST, IS_DONE, IS_TERMINATED)
-REWARD = "last_reward"  # TorchRL would take an entry that is called "reward" for the env's.
 
 
 class JointSpace(spaces.Dict, HasRoster):
     """Takes the roster to wherever the spaces go, such as from a worker to its learner."""
-
-
-class _Arrays:
-    """What the agents of one group have last observed, and how their actions are taken apart."""
-
-    def __init__(self, agents: list[Any], env: Any, leave_out: Sequence[str], masks: bool) -> None:
-        observed, acted = env.observation_space(agents[0]), env.action_space(agents[0])
-        self.agents, self.action_space, count = agents, acted, len(agents)
-        own = [word for word in leave_out if _has_entry(observed, word)]
-        self.entries = {e.name or "observation": e for e in observation_entries(observed, own)}
-        self._actions = action_entries(acted)
-        self._encoder = ActionEncoder(acted, self._actions)
-        self.parts = {name: entry.space for name, entry in self.entries.items()}
-        options = sum(map(_options, self._actions))
-        self.is_masked = any(ACTION_MASK in name.split(".") for name in self.entries)
-        self.reads_mask = masks and options > 0 and not self.is_masked
-        if self.reads_mask:
-            self.parts[ACTION_MASK] = spaces.MultiBinary(options)
-        seen = spaces.Dict([(name, stacked(part, count)) for name, part in self.parts.items()])
-        flags = [(name, spaces.MultiBinary(count)) for name in FLAGS]
-        reward = spaces.Box(-np.inf, np.inf, (count,), np.float64)
-        self.space = spaces.Dict([("observation", seen), (REWARD, reward), *flags])
-        parts = [(str(i), stacked(entry.space, count)) for i, entry in enumerate(self._actions)]
-        self.joint_actions = spaces.Dict(parts)
-        self._blank = {name: _blank(space) for name, space in seen.items()}
-        self.seen = {name: blank.copy() for name, blank in self._blank.items()}
-        self.values: dict[str, Any] = {name: np.zeros(count, np.int8) for name in FLAGS}
-        self.values |= {"observation": self.seen, REWARD: np.zeros(count)}
-
-    def begin_step(self, is_reset: bool) -> None:
-        """An agent's last observation is shown once. From then on it is blank."""
-        ended = self.values[IS_DONE] != 0
-        if is_reset or ended.any():
-            rows = slice(None) if is_reset else ended
-            for name, blank in self._blank.items():
-                self.seen[name][rows] = blank[rows]
-        for name in (*FLAGS, REWARD):
-            self.values[name].fill(0)
-
-    def see(self, place: int, report: Report) -> None:
-        agent, mask = report.agent, report.info.get(ACTION_MASK) if report.info else None
-        for name, entry in self.entries.items():
-            what = f"{agent} an observation{f' {name!r}' if entry.path else ''}"
-            values, column = as_array(pick(report.observation, entry.path), what), self.seen[name]
-            if values.dtype.kind == "f" and column.dtype.kind != "f" and (values % 1 != 0).any():
-                raise UsageError(
-                    f"The env gave {what} with fractions. Give its space a float dtype."
-                )
-            column[place] = fitted(values, entry.shape, 0, what)
-        if self.reads_mask:
-            column, what = self.seen[ACTION_MASK], f"{agent} an action mask"
-            if isinstance(mask, tuple):  # One for each entry of a MultiDiscrete.
-                mask = np.concatenate([np.ravel(part) for part in mask])
-            allowed = 1 if mask is None else as_array(mask, what).ravel() != 0
-            column[place] = allowed if mask is None else fitted(allowed, column.shape[1:], 0, what)
-        elif mask is not None and not self.is_masked and any(map(_options, self._actions)):
-            raise UsageError(
-                f"The info of {agent} has an {ACTION_MASK} now, and no agent's had one after the "
-                "reset. Give one there too."
-            )
-
-    def action(self, joint: Mapping[str, Any], place: int) -> Any:
-        parts = {entry.path: joint[str(i)][place] for i, entry in enumerate(self._actions)}
-        return self._encoder.single(assemble(self.action_space, parts.__getitem__))
 
 
 class _Actions(Mapping[Any, Any]):
@@ -125,7 +58,7 @@ class _Actions(Mapping[Any, Any]):
 
 
 class JointEnv(gymnasium.Env[Any, Any]):
-    """It resets the env once, to find out whether that has a state and masks in its infos.
+    """It resets the env once, as its spaces, its state and masks in its infos may need that.
 
     Args:
         env: A parallel or a turn-based one.
@@ -150,14 +83,15 @@ class JointEnv(gymnasium.Env[Any, Any]):
             getattr(env, "metadata", {}),
             infos.info_shapes(info_keys),
         )
+        first = self._game.reset(int(np.random.randint(2**31)))  # Some need a seed the first time.
         agents = _agents_by_name(env)
         own = {name: (env.observation_space(a), env.action_space(a)) for name, a in agents.items()}
         for word in leave_out:
-            if not any(_has_entry(observed, word) for observed, _ in own.values()):
+            if not any(has_entry(observed, word) for observed, _ in own.values()):
                 raise UsageError(f"leave_out names {word!r}, which no agent observes.")
-        masks = any(each.info and ACTION_MASK in each.info for each in self._game.reset(None))
+        masks = any(each.info and ACTION_MASK in each.info for each in first)
         self._groups = {
-            group: _Arrays([agents[name] for name in names], env, leave_out, masks)
+            group: GroupArrays([agents[name] for name in names], env, leave_out, masks)
             for group, names in group_agents(own, teaming.groups).items()
         }
         self._places = {
@@ -225,7 +159,7 @@ class JointEnv(gymnasium.Env[Any, Any]):
             yield layer
             layer = vars(layer).get("env", vars(layer).get("aec_env"))
 
-    def place_of(self, agent: Any) -> tuple[str, _Arrays, int]:
+    def place_of(self, agent: Any) -> tuple[str, GroupArrays, int]:
         if agent not in self._places:
             raise UsageError(f"The env has an agent {agent!r} that its possible_agents lack.")
         return self._places[agent]
@@ -256,9 +190,17 @@ class JointEnv(gymnasium.Env[Any, Any]):
                 values[IS_ACTING][place], values[IS_FIRST][place] = 1, agent not in self._alive
                 self._alive.add(agent)
                 goes_on = True
-        if self._has_state:
-            self._observed["state"] = self.env.state()
+        # After a termination no value is needed, and some envs have no state any more.
+        if self._has_state and not all(each.terminated for each in reports):
+            self._observed["state"] = self._state()
         return goes_on
+
+    def _state(self) -> Any:
+        try:
+            return self.env.state()
+        except Exception as error:
+            error.add_note("The env's state() failed. env.global_state=observations does without.")
+            raise
 
     def _info(self, reports: list[Report]) -> dict[str, Any]:
         means = {}
@@ -301,8 +243,11 @@ def _agents_by_name(env: Any) -> dict[str, Any]:
 
 
 def _state_space(env: Any) -> spaces.Space | None:
+    own = getattr(getattr(env, "unwrapped", env), "state", lambda: None)
+    if not (hasattr(env, "state") and callable(own)):  # Some keep their own data under that name.
+        return None
     try:
-        state = env.state() if hasattr(env, "state") else None
+        state = env.state()
     except NotImplementedError:
         return None
     if state is None:
@@ -311,22 +256,3 @@ def _state_space(env: Any) -> spaces.Space | None:
     if state.dtype == np.uint8:
         return spaces.Box(0, 255, state.shape, np.uint8)
     return spaces.Box(-np.inf, np.inf, state.shape)
-
-
-def _has_entry(space: spaces.Space, word: str) -> bool:
-    names = (".".join(map(str, path)) for path, _ in leaves_of(space, ()))
-    return any(f"{name}.".startswith(f"{word}.") for name in names)
-
-
-def _options(entry: Entry) -> int:
-    """The entries that a mask has for this part of an action."""
-    space = entry.space
-    if isinstance(space, spaces.MultiBinary):
-        return 2 * int(np.prod(space.shape))
-    return int(np.sum(getattr(space, "nvec", getattr(space, "n", 0))))
-
-
-def _blank(space: Any) -> np.ndarray:
-    """Floats keep all their digits until the adapter stores them."""
-    blank = np.zeros(space.shape, np.float32 if space.dtype.kind == "f" else space.dtype)
-    return blank + space.start if isinstance(space, spaces.MultiDiscrete) else blank

@@ -94,6 +94,8 @@ class Group:
         self.has_flags, self._flags = bool(members.flags), members.flags
         self._reward = members.reward
         own = members.observations
+        if len(own) == 1:  # As for a single agent.
+            own = {"observation": next(iter(own.values()))}
         self.paths = {name: each.path for name, each in own.items() if each.path is not None}
         parts = {name: each.space for name, each in (own | shared).items()}
         if agent_id and AGENT_ID in parts:

@@ -106,7 +106,9 @@ class MatchEvaluator(TeamEvaluator):
                 opponents[name] = RandomActions(groups[name].env(rows[name], self._device), model)
         else:
             for name, each in _team_of(self._opponent, env).to(at).agents.items():
-                opponents[name] = sampling_policy(each, rows[name])
+                opponents[name] = sampling_policy(
+                    each, rows[name], self._opponent["epsilons"][name]
+                )
         self._seats = _seats(0, self._count).to(at)
         self._policy = TeamPolicy(self._roster, self._policies(agent), opponents, self._seats)
         return self._policy
