@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -24,6 +25,7 @@ from torchrl_ext.collectors.parents import (
 from torchrl_ext.collectors.policy_versions import PolicyVersions
 from torchrl_ext.collectors.step import CollectorStep, EnvStep
 from torchrl_ext.collectors.stops import has_stop
+from torchrl_ext.collectors.vmas import Vmas
 from torchrl_ext.envs.adapter import Adapter, SpacesEnv
 from torchrl_ext.envs.unwrapping import innermost
 from torchrl_ext.errors import SlowPathWarning
@@ -52,7 +54,8 @@ DRY_STEPS = 3  # The steps that a dry run tries, to find the plan before the fir
 FUSE_IS_FALSE = "fuse=False"
 
 S = TypeVar("S", bound=EnvStep)
-Cut = Callable[[EnvBase], Boundary | SubEnvs] | None  # None traces the whole step.
+AnyBoundary = Boundary | SubEnvs | Vmas
+Cut = Callable[[EnvBase], AnyBoundary] | None  # None traces the whole step.
 
 
 class Planner(Generic[S]):
@@ -86,7 +89,7 @@ class Planner(Generic[S]):
         self._simulator: str | None = None  # Among the reasons, if the env calls a simulator.
         self._warned = self._examined = self._untried = False
         self._loop: FusedLoop | None = None
-        self._boundary: Boundary | SubEnvs | None = None
+        self._boundary: AnyBoundary | None = None
         if not options.traces:
             obstacle = FUSE_IS_FALSE
         elif self._ledger.must_weigh and not options.owned:
@@ -99,6 +102,20 @@ class Planner(Generic[S]):
     @property
     def on_stock(self) -> bool:
         return self._loop is None
+
+    @property
+    def vmas(self) -> Vmas | None:
+        """The VMAS env, if its step is traced."""
+        return self._boundary if isinstance(self._boundary, Vmas) else None
+
+    @property
+    def _is_split(self) -> bool:
+        return self._boundary is not None and self.vmas is None
+
+    def running(self) -> AbstractContextManager[None]:
+        """Inside, all of the step's state lies where the loop looks for it."""
+        boundary = self._boundary
+        return boundary.running() if isinstance(boundary, SubEnvs | Vmas) else nullcontext()
 
     def plan(self, carry: TensorDictBase | None) -> Plan:
         """The plan. Before the first step, a few steps are tried in a dry run to find it."""
@@ -118,7 +135,7 @@ class Planner(Generic[S]):
             if not ledger.repays_tracing(self._tried):
                 return self._plan("stock", [*self._reasons, TOO_SHORT])
             compiled = ledger.compiles(self._tried)
-        path = "split" if self._boundary else "fused"
+        path = "split" if self._is_split else "fused"
         return self._plan(path, parts, compiled=compiled, notes=notes)
 
     def _plan(self, path: Any, parts: list[str], **fields: Any) -> Plan:
@@ -162,7 +179,7 @@ class Planner(Generic[S]):
         loop.mode = self._boundary and self._boundary.fingerprint()
         loop.safety_net.batch = self._batches
         try:
-            with self._boundary.running() if isinstance(self._boundary, SubEnvs) else nullcontext():
+            with self.running():
                 _, at = loop.run(self.carry, output, at)
         finally:
             self.carry = loop.carry
@@ -171,8 +188,8 @@ class Planner(Generic[S]):
                 self._remaining, self._warned = [], False
             if loop.too_short or (loop.changing or "").startswith("policy."):  # On any path.
                 self._remaining = []
-            # What follows `SubEnvs` is still the split path, and is nothing to warn of.
-            unstable = loop.unstable and not isinstance(self._boundary, SubEnvs)
+            # What follows these two is the usual path for a simulator, and is nothing to warn of.
+            unstable = loop.unstable and not isinstance(self._boundary, SubEnvs | Vmas)
             self._descend(loop.refusal, unstable or diverged)
         return at
 
@@ -183,7 +200,7 @@ class Planner(Generic[S]):
             self.step.then_reset(carry.clone())
 
     def fused_state(self) -> SavedState | None:
-        return self._loop.state() if self._loop is not None and self._boundary is None else None
+        return self._loop.state() if self._loop is not None and not self._is_split else None
 
     def _cuts(self, env: EnvBase) -> list[Cut]:
         """The ways to run the env, fastest first."""
@@ -196,6 +213,12 @@ class Planner(Generic[S]):
             self._simulator = f"each env of the {type(base).__name__} calls a simulator"
             self._reasons.append(self._simulator)
             return [SubEnvs, *splits]
+        if Vmas.is_in(env):
+            if (obstacle := Vmas.obstacle(env, self._options.exact)) is None:
+                return [partial(Vmas, resets=self.step.resets), *splits]
+            self._simulator = obstacle
+            self._reasons.append(obstacle)
+            return splits
         if isinstance(base, Adapter | BatchedEnvBase | _EnvWrapper):
             self._simulator = f"{type(base).__name__} calls a simulator"
             self._reasons.append(self._simulator)
@@ -217,7 +240,7 @@ class Planner(Generic[S]):
             message = f"torchrl_ext: collecting on {path}: {'; '.join(self._reasons)}."
             warnings.warn(message, SlowPathWarning, stacklevel=2)
 
-    def _make_loop(self, boundary: Boundary | SubEnvs | None) -> FusedLoop:
+    def _make_loop(self, boundary: AnyBoundary | None) -> FusedLoop:
         step, env = self.step, self.step.env
         roots: dict[str, object] = {"env": env, "policy": step.policy, "collector": step}
         if versions := self._versions.tensors:
@@ -238,8 +261,8 @@ class Planner(Generic[S]):
 
         options = replace(
             self._options,
-            repeatable=self._options.owned and boundary is None,
-            calls_simulator=boundary is not None,
+            repeatable=self._options.owned and not self._is_split,
+            calls_simulator=self._is_split,
         )
         traced, numbers = self._as_traced(step), Curriculum(options.exact)
         loop = FusedLoop("collector", traced, roots, options, self._ledger, sealed, numbers)
@@ -263,11 +286,12 @@ class Planner(Generic[S]):
         self._examined = True
         while self._loop is not None:
             steps: list[Step] = [self.step] * DRY_STEPS
-            traces_resets = not isinstance(self._boundary, WholeEnv | SubEnvs)
+            traces_resets = not isinstance(self._boundary, WholeEnv | SubEnvs | Vmas)
             if traces_resets and isinstance(self.step, CollectorStep):
                 steps = [self.step, *[self.step.then_reset] * DRY_STEPS]
             traced = list(map(self._as_traced, steps))
-            work = self._loop.dry_run(carry, traced)
+            with self.vmas.running() if self.vmas else nullcontext():
+                work = self._loop.dry_run(carry, traced)
             release_statistics_locks(self.step.env)
             self._untried = work is None
             self._tried = work if work and work.ops else None

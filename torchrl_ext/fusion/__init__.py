@@ -85,6 +85,7 @@ from torchrl_ext.fusion.trace.host_kernels import (
     in_fused_step,
     is_kernel,
 )
+from torchrl_ext.fusion.trace.recorder import Recorder
 from torchrl_ext.fusion.trace.watch import Step, call_watched, locate, stack_of, stack_of_error
 from torchrl_ext.fusion.trace.witness import Witness
 from torchrl_ext.fusion.trace.work import Meter, Work

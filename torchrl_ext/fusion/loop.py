@@ -65,6 +65,8 @@ class FusedLoop:
         carry: The latest carry. After an exception it is the one to go on from.
         callbacks_reach: Gives the tensors that the callbacks could get at, or None for any.
         stops_at: Says of a carry that the run ends there. That has to show in its structure.
+        other_ending: If the step's last guard decides only about such a stop, this gives the
+            structure of the carry for its other outcome. So one trace serves for both.
         mode: Anything else that the step depends on. A change throws the traces away.
         refusal: Why this step will never be fused; None while it is.
         unstable: Whether the refusal came from tracing again and again.
@@ -86,6 +88,7 @@ class FusedLoop:
         self.builder = Builder(self._dump, options, ledger, self._slots_in_reach)
         self.callbacks_reach: Callable[[], list[Tensor] | None] = list
         self.stops_at: Callable[[TensorDictBase], bool] = lambda _: False
+        self.other_ending: Callable[[TreeSpec], TreeSpec] | None = None
         self.mode: Hashable = None
         self.refusal: str | None = None
         self.unstable = self.too_short = False
@@ -155,6 +158,11 @@ class FusedLoop:
         """The step's state as it is now, to save or to restore."""
         numbers = set() if self._numbers is None else self._numbers.paths
         return SavedState(self._state.whole(), self._tracer.rebound, numbers)
+
+    @property
+    def recording(self) -> Recorder | None:
+        """That of the trace under way, if there is one."""
+        return self._tracer.recording
 
     def refuse(self, reason: str) -> None:
         """Tell the trace under way, if there is one, that its step cannot be replayed."""
@@ -442,6 +450,8 @@ class FusedLoop:
         self._state.pin(recorder.watch.codes.values(), recorder.watch.builtins)
         tree, self._tree = self._tree, Tree()
         trusted, novel = tree.traces >= TRACES_BEFORE_TRUST, tree.add(trace)
+        if self.other_ending is not None:
+            tree.add_other_ending(trace, self.other_ending(trace.result.layout.carry))
         self._tree, self._last_layout = tree, trace.result.layout
         self.builder.saw(recorder.watch.work)
         undoable = all(is_kernel(call.callback) for call in recorder.calls)

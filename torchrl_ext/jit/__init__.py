@@ -36,6 +36,7 @@ from torchrl_ext.jit.curriculum import Curriculum
 from torchrl_ext.jit.function import FusedFunction, fuse
 from torchrl_ext.jit.services import leave_to_python
 from torchrl_ext.jit.split import SplittingCalls
+from torchrl_ext.jit.split.source import source_of
 from torchrl_ext.jit.step import Machinery
 
 __all__ = [
@@ -47,4 +48,5 @@ __all__ = [
     "SplittingCalls",
     "fuse",
     "leave_to_python",
+    "source_of",
 ]

@@ -17,8 +17,8 @@ from torchrl.envs import EnvBase, GymWrapper, SerialEnv
 
 from torchrl_ext.collectors.boundaries.restarts import allow_restart
 from torchrl_ext.collectors.boundaries.simulator import Simulator, reachable_tensors
-from torchrl_ext.collectors.stops import mark_stop
-from torchrl_ext.envs.unwrapping import innermost, overrides
+from torchrl_ext.collectors.stops import mark_stop, resets_as_usual
+from torchrl_ext.envs.unwrapping import innermost
 from torchrl_ext.fusion import FusedLoop, Step
 
 _BUFFER = "shared_tensordict_parent"
@@ -81,7 +81,7 @@ class SubEnvs:
         return (
             len(set(map(id, bases))) == len(bases) <= MAX_ENVS
             and all(isinstance(base, GymWrapper) for base in bases)
-            and _resets_as_usual(env)
+            and resets_as_usual(env)
         )
 
     def attach(self, loop: FusedLoop) -> None:
@@ -115,7 +115,7 @@ class SubEnvs:
             return mark_stop(data) if env.any_done(data.copy()) else data
 
         def hooked(carry: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
-            if deferred := _resets_as_usual(env):
+            if deferred := resets_as_usual(env):
                 vars(env)["maybe_reset"] = stop_if_done
             if swapped := self._copy is not None and own.get(_BUFFER) is self._buffer:
                 own[_BUFFER] = self._copy
@@ -132,10 +132,3 @@ class SubEnvs:
                     del vars(env)["maybe_reset"]
 
         return hooked
-
-
-def _resets_as_usual(env: EnvBase) -> bool:
-    """Whether the last thing that a step does is EnvBase's own `maybe_reset`."""
-    names = ("step_and_maybe_reset", "_step_and_maybe_reset", "maybe_reset", "any_done")
-    is_compiled = vars(env).get("_compiled_step_and_maybe_reset") is not None
-    return not (is_compiled or overrides(env, EnvBase, *names))

@@ -194,6 +194,19 @@ def functional_variant(target: Any) -> Any:
     return next((o for o in overloads if _signature(o._schema.arguments) == plain), None)
 
 
+@functools.cache
+def generator_variant(target: Any) -> Any:
+    """The overload of a random op that also takes `generator=`; None if it has none."""
+    plain = [each for each in _signature(target._schema.arguments) if each[0] != "generator"]
+    packet = target.overloadpacket
+    for overload in (getattr(packet, name) for name in packet.overloads()):
+        parameters = overload._schema.arguments
+        others = [each for each in parameters if not (each.name == "generator" and each.kwarg_only)]
+        if len(others) < len(parameters) and _signature(others) == plain:
+            return overload
+    return None
+
+
 def _signature(parameters: Iterable[Any]) -> list[tuple[str, str]]:
     return [(each.name, str(each.type)) for each in parameters]
 

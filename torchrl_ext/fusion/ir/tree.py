@@ -17,6 +17,7 @@ import torch
 from torchrl_ext.fusion.errors import Unfusable
 from torchrl_ext.fusion.ir.ops import UNKNOWN_LINE, Buffer, Guard, Op, View, on_cpu
 from torchrl_ext.fusion.ir.traces import Layout, StepResult, Trace
+from torchrl_ext.fusion.ir.tree_spec import TreeSpec
 
 MAX_PATHS = 32
 MAX_SIZES = 4096
@@ -169,6 +170,16 @@ class Tree:
             self._reserve(piece)
         self._check_size()
         return not known
+
+    def add_other_ending(self, trace: Trace, carry: TreeSpec) -> None:
+        """Add what a merged trace would be if its last flag, which only shapes the carry, flipped."""
+        *nodes, last = trace.nodes
+        if isinstance(last, Guard):
+            result = trace.result._replace(layout=replace(trace.result.layout, carry=carry))
+            nodes.append(replace(last, outcome=not last.outcome))
+            before = self.traces, self.last_fork
+            self.add(replace(trace, nodes=nodes, result=result))
+            self.traces, self.last_fork = before
 
     def _attach(self, parent: Block, guard: Guard, piece: Block, sizes: Sizes) -> int:
         """The branch for a new edge: a sibling that differs only in sizes, or the piece itself."""

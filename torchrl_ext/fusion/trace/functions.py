@@ -16,7 +16,7 @@ from torchrl_ext.fusion.ir.traces import storage_id
 from torchrl_ext.fusion.ir.tree_spec import is_bare
 from torchrl_ext.fusion.state.kinds import is_library
 from torchrl_ext.fusion.trace.lookups import Lookups
-from torchrl_ext.fusion.trace.masked_updates import MaskedUpdates
+from torchrl_ext.fusion.trace.selections import Selections
 from torchrl_ext.fusion.trace.watch import ESCAPES, MOVES_WEIGHTS, Watch, locate
 
 _READS = {"item", "__bool__", "__int__", "__float__", "__index__", "__complex__"}
@@ -34,7 +34,8 @@ class Functions(TorchFunctionMode):
 
     Args:
         watch: Says when the trace is paused.
-        lookups: Takes the indexing.
+        lookups: Takes the indexing by numbers in tensors.
+        selections: Takes the indexing by masks.
         nodes: Grows with each op and guard.
         refuse: Called with the reason when the step does what cannot be replayed.
         guard_sizes: Guards those arguments of a function that C++ reads as sizes.
@@ -46,20 +47,28 @@ class Functions(TorchFunctionMode):
         self,
         watch: Watch,
         lookups: Lookups,
+        selections: Selections,
         nodes: Sized,
         refuse: Callable[[str], None],
         guard_sizes: Callable[[str, tuple[Any, ...], dict[str, Any]], None],
     ) -> None:
         super().__init__()
         self._watch, self._lookups, self._nodes = watch, lookups, nodes
-        self._masked = MaskedUpdates()
+        self._selections = selections
         self._refuse_step, self._guard_sizes = refuse, guard_sizes
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self._watch.paused:
             return func(*args, **kwargs)
-        name, recorded = getattr(func, "__name__", ""), len(self._nodes)
+        name, selections = getattr(func, "__name__", ""), self._selections
+        if selections:
+            if name == "__setitem__" and selections.write(*args):
+                return None
+            if not kwargs and (part := selections.compute(func, name, args)) is not None:
+                return part
+            selections.settle((args, *kwargs.values()))
+        recorded = len(self._nodes)
         if name == "__get__":
             name = getattr(func.__self__, "__name__", "")
             if name == "grad" and not self.gradients_are_state:
@@ -76,11 +85,9 @@ class Functions(TorchFunctionMode):
             name in _INDEXING and _lists_tensors(args[1] if type(args[1]) is tuple else args[1:2])
         ):
             self._refuse("builds a tensor from a list of tensors")
-        elif name == "__setitem__" and self._masked.write(*args):
-            return None
         elif name in _INDEXING:
-            if name == "__getitem__" and (whole := self._masked.read(_caller(), *args)) is not None:
-                return whole
+            if name == "__getitem__" and (part := selections.read(*args)) is not None:
+                return part
             args = (*self._lookups.rewrite(*args[:2]), *args[2:])
         elif name.isidentifier():
             self._guard_sizes(name, args, kwargs)

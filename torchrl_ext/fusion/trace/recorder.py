@@ -34,6 +34,7 @@ from torchrl_ext.fusion.trace.buffers import Buffers
 from torchrl_ext.fusion.trace.callbacks import HostCallback, RecordedCall
 from torchrl_ext.fusion.trace.functions import Functions
 from torchrl_ext.fusion.trace.lookups import Lookups
+from torchrl_ext.fusion.trace.selections import Selections
 from torchrl_ext.fusion.trace.watch import (
     HIDDEN_DROPOUT,
     Step,
@@ -70,6 +71,7 @@ class Recorder:
         nodes: The ops and guards so far.
         calls: The host callbacks that were made.
         will_be_undone: Whether to note what each callback changes, for the step that follows.
+        on_undo: What puts back the state that the step has changed while it was `paused`.
         on_work: Is shown the work so far, after each op.
         random_results: What each random op gave, so that `verify` need not draw again.
     """
@@ -92,10 +94,13 @@ class Recorder:
         self.on_work: Callable[[Work], None] = lambda _: None
         self.lookups = Lookups(as_views, exact)
         self.will_be_undone = False
+        self.on_undo: list[Callable[[], object]] = []
         self.in_callback = False  # Stays set if a callback raises.
         self._dry_run, self._exact, self._tentative = dry_run, exact, tentative or dry_run
         self._counts: set[Buffer] = set()
         self._releases = 0
+        self._selections = Selections(self.paused)
+        self._swapped_in: torch.Generator | None = None
         self._used_by_callbacks: dict[int, torch.UntypedStorage] = {}
 
     def refuse(self, reason: str, about: str | None = None) -> None:
@@ -108,10 +113,13 @@ class Recorder:
         self._carry_spec, tensors = flatten(carry, self._exact)
         tensors = [dense_copy(tensor) for tensor in tensors]
         self.buffers.begin(self._carry_spec.carried, tensors)
-        functions = Functions(self.watch, self.lookups, self.nodes, self.refuse, self._guard_sizes)
+        functions = Functions(self.watch, self.lookups, self._selections, self.nodes, self.refuse, self._guard_sizes)
         functions.gradients_are_state = self.snapshot.with_gradients
         with visible_ops(), functions, _Ops(self), self.watch:
             result = call_step(step, unflatten(self._carry_spec, tensors))
+            if self._selections:
+                with torch._C.DisableTorchFunction():
+                    self._selections.settle_all()
         self.watch.check_samplers()
         return result
 
@@ -120,6 +128,8 @@ class Recorder:
         self.snapshot.restore()
         self.watch.restore_samplers()
         self.buffers.undo()
+        for undo in reversed(self.on_undo):
+            undo()
 
     def finish(self, after: Snapshot, row: TensorDictBase, carry: TensorDictBase) -> Trace:
         """The trace of a step that left the tokens of the snapshot as they were."""
@@ -162,6 +172,9 @@ class Recorder:
         self, callback: HostCallback, data: TensorDictBase, known: RecordedCall | None
     ) -> TensorDictBase:
         """Record a callback. It is made, unless it is `known` already or this is a dry run."""
+        if self._selections:
+            with torch._C.DisableTorchFunction():
+                self._selections.settle_all()
         with self.paused():
             self.watch.check_samplers()
             redo = None if known is None else known.redo
@@ -211,6 +224,18 @@ class Recorder:
             yield
         finally:
             self.watch.paused = was
+
+    @contextmanager
+    def drawing_from(self, generator: torch.Generator) -> Iterator[None]:
+        """Inside, the CPU's default generator has been given the state of this one, to draw for it.
+
+        A replay swaps nothing, so its ops name this generator. It has to be among the state.
+        """
+        was, self._swapped_in = self._swapped_in, generator
+        try:
+            yield
+        finally:
+            self._swapped_in = was
 
     def on_op(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Sees each aten op."""
@@ -304,11 +329,18 @@ class Recorder:
         written = schemas.written(target, args, kwargs)
         for tensor in written:
             self.buffers.before_write(tensor, where)
+        if self._selections:
+            self._selections.after_writes(written)
+            if self._selections.holds_any((args, *kwargs.values())):  # As from TorchScript.
+                self.refuse(f"{where} uses what a mask has selected, outside Python")
+        is_random = torch.Tag.nondeterministic_seeded in target.tags
+        if is_random and self._swapped_in is not None:
+            target, args, kwargs = self._with_generator(target, args, kwargs, where)
         if self.refusal:
             return call()
         used = schemas.without_dropout_state(target, args)
         op = Op(target, self.buffers.abstract(used, where), where=where)
-        if torch.Tag.nondeterministic_seeded in target.tags:
+        if is_random:
             op.rng = self.buffers.generator_of(op.where, args, kwargs)
         try:
             result = call()
@@ -327,6 +359,18 @@ class Recorder:
             }
             self._append(op, written, result)
         return result
+
+    def _with_generator(
+        self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], where: SourceLine
+    ) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+        """A random op as it is to be replayed, while another generator is swapped in."""
+        named = self.buffers.generator_of(where, args, kwargs)
+        if named != self.buffers.generator_of(where, (), {"device": "cpu"}):
+            return target, args, kwargs
+        if (variant := schemas.generator_variant(target)) is None:
+            self.refuse(f"{where} runs {target}, which cannot be given a generator")
+            return target, args, kwargs
+        return variant, args, {**kwargs, "generator": self._swapped_in}
 
     def _append(self, op: Op, written: list[Tensor], result: Any) -> None:
         returned = schemas.flat_results(result)

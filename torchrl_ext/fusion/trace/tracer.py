@@ -55,6 +55,11 @@ class Tracer:
             return self._recorder.call(callback, data, known)
         return callback(data) if known is None else known.repeat(callback, data)
 
+    @property
+    def recording(self) -> Recorder | None:
+        """That of the trace under way, if there is one."""
+        return self._recorder
+
     def refuse(self, reason: str) -> None:
         if self._recorder is not None and not self._recorder.watch.paused:
             self._recorder.refuse(reason)

@@ -45,6 +45,8 @@ FLOATING = {
     "sin": "rx::sin({0}, fault)",
     "cos": "rx::cos({0}, fault)",
     "atan2": "rx::atan2({0}, {1})",
+    "logaddexp": "{0} == {1} && rx::abs({0}) == __builtin_inf() ? {0} : "
+    "rx::max({0}, {1}) + rx::log1p(rx::exp(-rx::abs({0} - {1})))",
     "fmod": "rx::fmod({0}, {1})",
     "reciprocal": "1 / {0}",
     "rsqrt": "1 / rx::sqrt({0})",
