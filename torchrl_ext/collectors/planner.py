@@ -112,6 +112,11 @@ class Planner(Generic[S]):
     def _is_split(self) -> bool:
         return self._boundary is not None and self.vmas is None
 
+    @property
+    def _is_cold(self) -> bool:
+        """VMAS's first step fills caches, so a trace of it would be wasted, or refused in vain."""
+        return self.vmas is not None and not self._ledger.steps and not self._options.owned
+
     def running(self) -> AbstractContextManager[None]:
         """Inside, all of the step's state lies where the loop looks for it."""
         boundary = self._boundary
@@ -152,7 +157,7 @@ class Planner(Generic[S]):
         if self._loop is not None:
             self._loop.builder.begin_batch()
         while self._resume() and at < output.steps:
-            if self._loop is not None and not self._ledger.waits:
+            if self._loop is not None and not self._ledger.waits and not self._is_cold:
                 at = self._run(self._loop, output, at)
             else:
                 row, self.carry = self.step(self.carry)
@@ -284,14 +289,13 @@ class Planner(Generic[S]):
 
     def _dry_run(self, carry: TensorDictBase) -> None:
         self._examined = True
-        while self._loop is not None:
+        while self._loop is not None and self.vmas is None:  # See `_is_cold`.
             steps: list[Step] = [self.step] * DRY_STEPS
-            traces_resets = not isinstance(self._boundary, WholeEnv | SubEnvs | Vmas)
+            traces_resets = not isinstance(self._boundary, WholeEnv | SubEnvs)
             if traces_resets and isinstance(self.step, CollectorStep):
                 steps = [self.step, *[self.step.then_reset] * DRY_STEPS]
             traced = list(map(self._as_traced, steps))
-            with self.vmas.running() if self.vmas else nullcontext():
-                work = self._loop.dry_run(carry, traced)
+            work = self._loop.dry_run(carry, traced)
             release_statistics_locks(self.step.env)
             self._untried = work is None
             self._tried = work if work and work.ops else None

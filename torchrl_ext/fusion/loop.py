@@ -67,6 +67,8 @@ class FusedLoop:
         stops_at: Says of a carry that the run ends there. That has to show in its structure.
         other_ending: If the step's last guard decides only about such a stop, this gives the
             structure of the carry for its other outcome. So one trace serves for both.
+        often_reset: Python's resets leave the tensors otherwise than a step does. If so, a trace
+            also serves for a layout that differs only in tensors which it replaces unread.
         mode: Anything else that the step depends on. A change throws the traces away.
         refusal: Why this step will never be fused; None while it is.
         unstable: Whether the refusal came from tracing again and again.
@@ -89,6 +91,7 @@ class FusedLoop:
         self.callbacks_reach: Callable[[], list[Tensor] | None] = list
         self.stops_at: Callable[[TensorDictBase], bool] = lambda _: False
         self.other_ending: Callable[[TreeSpec], TreeSpec] | None = None
+        self.often_reset = False
         self.mode: Hashable = None
         self.refusal: str | None = None
         self.unstable = self.too_short = False
@@ -268,8 +271,8 @@ class FusedLoop:
 
     def _hold_views_still(self) -> None:
         last, snapshot = self._last_layout, self._snapshot
-        if last is not None and not self._state.has_layout:  # Some slot has another tensor.
-            self._views.learn(snapshot, last)
+        if last is not None and not self._state.lies_as_in(last):
+            self._views.learn(snapshot, last, self._tree.rebound if self.often_reset else ())
         if self._views:
             in_reach = self._slots_in_reach(snapshot) if self._tree.has_callbacks else set()
             self._views.stand_in(snapshot, in_reach | self._tree.shared)
@@ -291,17 +294,24 @@ class FusedLoop:
         if tree.traces < TRACES_BEFORE_TRUST or self._tracer.pending:
             return False
         spec, tensors = self._flat_carry()
-        if (layout := self._state.layout(spec)) not in tree.roots:
-            return False
+        layout = actual = self._state.layout(spec)
+        if actual not in tree.roots:
+            if not self.often_reset or (alike := tree.root_like(actual)) is None:
+                return False
+            layout = alike
         program = self.builder.program(tree, layout, snapshot, output.device, output.steps)
         self._state.renew()
-        audit = self.safety_net.begin(tree, layout, tensors)
+        # An audit needs the layout itself, so one that is due waits for the next step.
+        waits = layout is not actual and self.safety_net.is_due(tree, layout)
+        audit = self.safety_net.begin(tree, layout, tensors) if layout is actual else None
         rows, first = (OutputBuffer(1, output.device), 0) if audit else (output, start)
         rows.takes(tree.row_spec)
         with HeldSignals(every=False) as signals:
             signals.stop_soon = program.stop_soon
-            stop = program.run(layout, tensors, snapshot, rows, first)
-            if tree.rebound and stop.step > first:
+            stop = program.run(layout, tensors, snapshot, rows, first, once=waits)
+            if stop.step == first:
+                stop = stop._replace(layout=actual)
+            elif tree.rebound:
                 snapshot.mark_rebound(tree.rebound)
             self._state.set_layout(stop.layout)
             self.carry, self._last_layout, steps = stop.carry, stop.layout, stop.step - first
@@ -316,7 +326,7 @@ class FusedLoop:
             return True
         self._at += steps
         is_over = stop.step == rows.steps or self.stops_at(self.carry)
-        return is_over or (steps > 0 and stop.layout != layout)
+        return is_over or (steps > 0 and (waits or stop.layout != layout))
 
     def _flat_carry(self) -> tuple[TreeSpec, list[Tensor]]:
         if self._last_layout is None:

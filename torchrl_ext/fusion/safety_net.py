@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Hashable
 
 from torch import Tensor
 
@@ -29,24 +28,31 @@ class SafetyNet:
         self._times, self.diverged = times, False
         self.batch = 0
         self._state, self._builder = state, builder
-        self._footprints: dict[Hashable, Footprint] = {}
+        self._footprints: dict[tuple[Tree, int, Layout], Footprint] = {}
         self._suspicions = self._sound_batch = 0
 
-    def begin(self, tree: Tree, layout: Layout, carry: list[Tensor]) -> Audit | None:
-        """An audit of the next step, if one is due."""
+    def is_due(self, tree: Tree, layout: Layout) -> bool:
         # An audit winds generators back, and a background thread shares them with the main one.
         background = threading.current_thread() is not threading.main_thread()
         if background and tree.generators:
-            return None
-        assert self._state.snapshot is not None
-        if (footprint := self._footprints.get(key := (tree, tree.version, layout))) is None:
-            self._footprints = {
-                key: (footprint := Footprint(tree, layout, self._state.snapshot.tensors))
-            }
+            return False
+        nbytes = self._footprint(tree, layout).nbytes
         # On a card, each audit waits for all the work that is queued.
-        if self._suspicions or self._times.is_due(footprint.nbytes, not tree.accelerators):
-            return Audit(self._state, tree, layout, footprint, carry, self._builder.options.exact)
-        return None
+        return bool(self._suspicions) or self._times.is_due(nbytes, not tree.accelerators)
+
+    def begin(self, tree: Tree, layout: Layout, carry: list[Tensor]) -> Audit | None:
+        """An audit of the next step, if one is due."""
+        if not self.is_due(tree, layout):
+            return None
+        footprint = self._footprint(tree, layout)
+        return Audit(self._state, tree, layout, footprint, carry, self._builder.options.exact)
+
+    def _footprint(self, tree: Tree, layout: Layout) -> Footprint:
+        assert self._state.snapshot is not None
+        if (key := (tree, tree.version, layout)) not in self._footprints:
+            self._footprints = {k: v for k, v in self._footprints.items() if k[:2] == key[:2]}
+            self._footprints[key] = Footprint(tree, layout, self._state.snapshot.tensors)
+        return self._footprints[key]
 
     def act_on(self, finding: Finding, interpreted: int) -> None:
         found = f"In batch {self.batch}, {finding.difference or finding.suspect}"

@@ -28,7 +28,7 @@ from torchrl_ext.collectors.stops import (
 from torchrl_ext.collectors.vmas.collisions import Collisions
 from torchrl_ext.collectors.vmas.sources import Sources
 from torchrl_ext.devices import CPU
-from torchrl_ext.envs.unwrapping import innermost, overrides
+from torchrl_ext.envs.unwrapping import innermost, nested_envs, overrides
 from torchrl_ext.fusion import FusedLoop, Recorder, Step
 
 _ENVIRONMENT = "vmas.simulator.environment.environment"
@@ -58,6 +58,8 @@ class Vmas:
         self._collisions = Collisions(self._simulator)
         self._loop: FusedLoop
         self.specs = [self._generator]
+        for each in nested_envs(env):  # Otherwise the first reset fills these, and ends all traces.
+            _ = each.reset_keys, each.done_keys_groups, each._simple_done
 
     @staticmethod
     def is_in(env: EnvBase) -> bool:
@@ -76,7 +78,7 @@ class Vmas:
         return Sources(base._env).obstacle()
 
     def attach(self, loop: FusedLoop) -> None:
-        self._loop = loop
+        self._loop, loop.often_reset = loop, True
         loop.other_ending = with_or_without_stop if self._resets else None
 
     def refresh(self) -> bool:
@@ -164,7 +166,9 @@ class Vmas:
             with recorder.paused():
                 old, self._states[:] = self._states[:], _generator_states()
                 _set_generator_states(outer)
-                if old[2] != self._states[2] or not all(map(np.array_equal, old[1], self._states[1])):
+                if old[2] != self._states[2] or not all(
+                    map(np.array_equal, old[1], self._states[1])
+                ):
                     recorder.refuse("the scenario's step draws from NumPy or `random`")
 
     def _put_back(self, samplers: list[Any]) -> None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -48,14 +49,32 @@ class Layout:
     def holds_for(self, tensors: list[Tensor], replaced: list[int]) -> bool:
         """Whether it is surely still that of these slots, of which some have other tensors."""
         storages = list(map(storage_id, tensors))
-        buffers = [view.buffer.name for view in self.slots]
+        uses = Counter(storages)
         for i in replaced:
             storage, tensor = tensors[i].untyped_storage(), tensors[i]
-            is_alone = storages.count(storages[i]) == buffers.count(buffers[i]) == 1
+            is_alone = uses[storages[i]] == self._uses[self.slots[i].buffer.name] == 1
             if not (is_alone and storage.resizable()) or i in self.overlapping:
                 return False
             view = View.of(Buffer("state", i, tensor.device), tensor)
             if view != self.slots[i] or storage.nbytes() != self.nbytes[i]:
+                return False
+        return True
+
+    @cached_property
+    def _uses(self) -> Counter[Hashable]:
+        return Counter(view.buffer.name for view in self.slots)
+
+    def agrees_with(self, other: Layout, buffers: set[Buffer]) -> bool:
+        """Whether both lie alike in these buffers, and have tensors of one form in all others."""
+        if (self.carry, self.overlapping) != (other.carry, other.overlapping):
+            return False
+        if len(self.slots) != len(other.slots):
+            return False
+        for i, (mine, theirs) in enumerate(zip(self.slots, other.slots, strict=True)):
+            if mine.buffer in buffers or theirs.buffer in buffers:
+                if (mine, self.nbytes[i]) != (theirs, other.nbytes[i]):
+                    return False
+            elif (mine.buffer.device, *mine[1:3]) != (theirs.buffer.device, *theirs[1:3]):
                 return False
         return True
 

@@ -112,6 +112,7 @@ class Tree:
         self.traces = 0
         self.version = 0
         self._accelerators: tuple[int, set[torch.device]] = 0, set()
+        self._alike: tuple[int, dict[Layout, Layout | None]] = 0, {}
 
     @property
     def accelerators(self) -> set[torch.device]:
@@ -122,6 +123,25 @@ class Tree:
 
     def blocks(self) -> list[Block]:
         return [block for root in self.roots.values() for block in root.walk()]
+
+    def needed(self, layout: Layout) -> set[Buffer]:
+        """The buffers that a step from this layout may read or hand on. Old gradients seldom are."""
+        needed: set[Buffer] = set()
+        for block in self.roots[layout].walk() if layout in self.roots else ():
+            needed.update(buffer for op in block.all_ops for buffer in op.buffers)
+            if isinstance(end := block.end, StepResult):
+                needed.update(end.sources, (view.buffer for view in (*end.row, *end.carry)))
+        return needed
+
+    def root_like(self, layout: Layout) -> Layout | None:
+        """A root that differs from a layout only in tensors which its steps replace unread."""
+        if self._alike[0] != self.version:
+            self._alike = self.version, {}
+        found = self._alike[1]
+        if layout not in found:
+            alike = (root for root in self.roots if root.agrees_with(layout, self.needed(root)))
+            found[layout] = next(alike, None)
+        return found[layout]
 
     def with_roots(self, roots: dict[Layout, Block]) -> Tree:
         """A tree of the same step with other blocks, such as a pass returns."""

@@ -69,6 +69,7 @@ class DeviceGraphProgram:
         output: OutputBuffer,
         start: int,
         lent: Lent = NOTHING_LENT,
+        once: bool = False,
     ) -> Stop:
         """As `Program.run`."""
         memory, stays = self.memory, output.device in (None, self._packed.device)
@@ -76,8 +77,9 @@ class DeviceGraphProgram:
         memory.binding(layout).copy_in(carry, snapshot)
         self._begin()
         states, at, error = memory.generators.states(), start, None
-        while at < output.steps and error is None:
-            count, error = self._advance(min(len(self._rows), output.steps - at))
+        end = start + 1 if once else output.steps
+        while at < end and error is None:
+            count, error = self._advance(min(len(self._rows), end - at))
             rows = self._rows[:count] if stays else self._rows[:count].to(output.device)
             output.write_steps(at, self._columns(rows))
             at += count

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchrl_ext.fusion.ir.interpreter import Resolver, allocate, as_bytes
 from torchrl_ext.fusion.ir.ops import Buffer, Constant, on_cpu
-from torchrl_ext.fusion.ir.traces import Layout, StepResult
+from torchrl_ext.fusion.ir.traces import Layout
 from torchrl_ext.fusion.ir.tree import Block, Tree
 from torchrl_ext.fusion.ir.tree_spec import unflatten
 from torchrl_ext.fusion.passes.instructions import Allocation, Backup, MemoryPlan, state_allocations
@@ -97,10 +97,11 @@ class Memory:
             return None
         moved, before = set(), self._addresses
         for i, tensor in enumerate(snapshot.tensors):
+            if before and before[i] == addresses[i] and old_offsets[i] == offsets[i]:
+                continue
             allocation = Allocation("external", i, tensor.device)
             known = allocation in self._storages
-            stays = before and (before[i], old_offsets[i]) == (addresses[i], offsets[i])
-            if allocation in self._copied or (known and stays):
+            if allocation in self._copied:
                 continue
             if self._copies.wants_copy(allocation, replaced=known):
                 self._copied.add(allocation)
@@ -170,7 +171,7 @@ class StateBinding:
         order = {view: i for i, view in enumerate(self._whole)}
         self._as_wholes = [(i, order[view]) for i, view in self._rebound if view in order]
         self._as_views = [(i, view) for i, view in self._rebound if view not in order]
-        needed = _needed(memory.tree, layout)
+        needed = memory.tree.needed(layout)
         self._needed = [each for b, each in self._owned.items() if b in needed and each[1].numel()]
 
     def copy_in(self, carry: list[Tensor], snapshot: Snapshot) -> None:
@@ -182,7 +183,8 @@ class StateBinding:
 
     def copy_out(self, snapshot: Snapshot, stepped: bool) -> TensorDictBase:
         """Return the carry. After any step, each rebound slot gets a new tensor as it would."""
-        self._memory.transfers(self._layout).after_run()
+        if self._memory.tree.accelerators:
+            self._memory.transfers(self._layout).after_run()
         if stepped:
             self.renew_slots(snapshot)
         return unflatten(self._layout.carry, self._clones(self._carry))
@@ -220,16 +222,6 @@ class StateBinding:
             targets, sources = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
         if targets:
             torch._foreach_copy_(targets, sources)
-
-
-def _needed(tree: Tree, layout: Layout) -> set[Buffer]:
-    """The buffers that a step from this layout may read or hand on. Old gradients seldom are."""
-    needed: set[Buffer] = set()
-    for block in tree.roots[layout].walk() if layout in tree.roots else ():
-        needed.update(buffer for op in block.all_ops for buffer in op.buffers)
-        if isinstance(end := block.end, StepResult):
-            needed.update(end.sources, (view.buffer for view in (*end.row, *end.carry)))
-    return needed
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:

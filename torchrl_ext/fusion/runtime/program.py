@@ -107,6 +107,8 @@ class Program:
         self._binders: list[Callable[[], Action] | None] = [None]  # The first stands for MISS.
         self._bound: dict[int, Action] = {}
         self._prologue: list[Callable[[], object]] = []
+        hoisted = ((run, [k for k in run.kernels if k.invariant]) for run in plan.schedule.runs())
+        self._invariant = [(run, kernels) for run, kernels in hoisted if kernels]
         self._entries: dict[Layout, int] = {}
         self._backups: dict[int, list[Backup]] = {}  # By the position at which a step begins.
         self._layouts: dict[int, Layout] = {}  # After the step that ends at each position.
@@ -125,10 +127,14 @@ class Program:
         output: OutputBuffer,
         start: int,
         lent: Lent = NOTHING_LENT,
+        once: bool = False,
     ) -> Stop:
-        """Fill the output from row `start`. The user's objects are up to date again afterwards."""
+        """Fill the output from row `start`, or `once` only that row.
+
+        The user's objects are up to date again afterwards.
+        """
         cursor, memory = self._cursor, self.memory
-        cursor.step, cursor.stop = start, output.steps
+        cursor.step, cursor.stop = start, start + 1 if once else output.steps
         cursor.entry, cursor.finished = self._entries[layout], 0
         self.prepare(snapshot, layout, output, lent)
         memory.binding(layout).copy_in(carry, snapshot)
@@ -222,8 +228,8 @@ class Program:
             self._bound = {}
             self._prologue = [
                 launch
-                for run in self._plan.schedule.runs()
-                for launch in self._actions.bind(run, [k for k in run.kernels if k.invariant])
+                for run, kernels in self._invariant
+                for launch in self._actions.bind(run, kernels)
             ]
             if self._driver is not None:
                 self._driver.link(len(self._binders), self.memory.pointer)

@@ -6,6 +6,7 @@ Instead, a dense copy stands in for such a slot while the step runs.
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from torch import Tensor
@@ -42,10 +43,11 @@ class MovingViews:
         self._written: set[str] = set()
         self._active: dict[str, _StandIn] = {}
 
-    def learn(self, snapshot: Snapshot, before: Layout) -> None:
+    def learn(self, snapshot: Snapshot, before: Layout, but: Collection[int] = ()) -> None:
         """Note the slots that the user has moved since a run left them in this layout."""
-        for slot, old, new in zip(snapshot.slots, before.slots, snapshot.tensors, strict=False):
-            if old.offset != new.storage_offset() and old.size == new.shape:
+        triples = zip(snapshot.slots, before.slots, snapshot.tensors, strict=False)
+        for i, (slot, old, new) in enumerate(triples):
+            if old.offset != new.storage_offset() and old.size == new.shape and i not in but:
                 self._moving.add(slot.path)
 
     def __bool__(self) -> bool:

@@ -6,6 +6,7 @@ import copy
 import itertools
 from collections.abc import Callable, Collection, Hashable
 from contextlib import suppress
+from dataclasses import replace
 
 from torchrl_ext.fusion.errors import Unfusable
 from torchrl_ext.fusion.ir.traces import Layout, storage_id
@@ -19,6 +20,8 @@ from torchrl_ext.fusion.state.refs import ConstantRef, Root, WeakRef
 from torchrl_ext.fusion.state.settings_ref import SettingsRef
 from torchrl_ext.fusion.state.snapshot import Snapshot
 from torchrl_ext.switches import NO_GARBAGE_COLLECTION
+
+MAX_LAYOUTS = 64  # That are remembered.
 
 
 class Tracker:
@@ -56,7 +59,7 @@ class Tracker:
         self._sealed, self._names = sealed, Names(may_ignore=True)
         self._with_gradients, self._followed = with_gradients, followed
         self._layout: Layout | None = None
-        self._regraded: dict[Hashable, Layout] = {}  # By an earlier one, and the new gradients.
+        self._later: dict[Hashable, Layout] = {}  # By an earlier one, and the new tensors.
 
     @property
     def _all_roots(self) -> list[Root]:
@@ -93,7 +96,7 @@ class Tracker:
         return Snapshot(roots, self._sealed)
 
     def adopt(self, snapshot: Snapshot) -> Snapshot:
-        self.snapshot, self._layout, self._regraded = snapshot, None, {}
+        self.snapshot, self._layout, self._later = snapshot, None, {}
         snapshot.mark()
         return snapshot
 
@@ -106,14 +109,25 @@ class Tracker:
                 snapshot.objects.mark_place(ref, ref.get())
         if snapshot.untouched():
             return True
-        has_followed = renewal.follow_equal_containers(snapshot)
-        snapshot.replacements += has_followed
-        if not (replaced := snapshot.follow_tensors()):
-            return has_followed and snapshot.untouched()
-        if self._layout is not None and not self._layout.holds_for(snapshot.tensors, replaced):
-            self._layout = None
-        self._regraded = {}
+        if self._follow_tensors(snapshot) and snapshot.untouched():
+            return True
+        if not renewal.follow_equal_containers(snapshot):
+            return False
+        snapshot.replacements += 1
+        self._follow_tensors(snapshot)
         return snapshot.untouched()
+
+    def _follow_tensors(self, snapshot: Snapshot) -> bool:
+        if not (replaced := snapshot.follow_tensors()):
+            return False
+        if self._with_gradients or len(self._later) > MAX_LAYOUTS:
+            self._later = {}
+        before = self._layout
+        if before is not None and not before.holds_for(snapshot.tensors, replaced):
+            # Python's resets lead from one layout to the same other, again and again.
+            is_loop = not self._with_gradients
+            self._layout = self._layout_after(before, replaced) if is_loop else None
+        return True
 
     def refresh(self) -> list[str]:
         """Catch up with the user's objects. Returns the paths whose tokens have changed."""
@@ -155,25 +169,28 @@ class Tracker:
             tensors[i], moved = snapshot.slots[i].ref.get(), True
             addresses[i] = tensors[i].data_ptr()
         if moved and before is not None:
-            self._layout = self._layout_after(before, snapshot)
+            self._layout = self._layout_after(before, snapshot.gradients)
         return moved
 
-    def _layout_after(self, before: Layout, snapshot: Snapshot) -> Layout:
-        """The layout, if nothing but gradients has changed since it was `before`."""
-        tensors = snapshot.tensors
+    def _layout_after(self, before: Layout, slots: Collection[int]) -> Layout:
+        """The layout, if nothing but these slots has changed since it was `before`."""
+        assert self.snapshot is not None
+        tensors = self.snapshot.tensors
         first: dict[int, int] = {}
-        gradients = [tensors[i] for i in snapshot.gradients]
+        new = [tensors[i] for i in slots]
+        storages = [each.untyped_storage() for each in new]
         key = (  # All that a layout has, but far quicker to make.
             before,
+            tuple(slots),
             *map(first.setdefault, map(storage_id, tensors), itertools.count()),
-            *((t.shape, t.stride(), t.storage_offset(), t.dtype, t.device) for t in gradients),
-            *(each.untyped_storage().nbytes() for each in gradients),
+            *((t.shape, t.stride(), t.storage_offset(), t.dtype, t.device) for t in new),
+            *(each.nbytes() for each in storages),
         )
-        is_own = all(each.untyped_storage().resizable() for each in gradients)  # No overlaps.
-        if not is_own or (layout := self._regraded.get(key)) is None:
+        is_own = all(each.resizable() for each in storages)  # No overlaps.
+        if not is_own or (layout := self._later.get(key)) is None:
             layout = Layout.of(before.carry, tensors)
             if is_own:
-                self._regraded[key] = layout
+                self._later[key] = layout
         return layout
 
     def leave_out(self, names: set[str]) -> bool:
@@ -186,11 +203,20 @@ class Tracker:
     def has_layout(self) -> bool:
         return self._layout is not None
 
+    def lies_as_in(self, layout: Layout) -> bool:
+        """Whether the slots are known to."""
+        return self._layout is not None and self._layout.slots == layout.slots
+
     def layout(self, carry: TreeSpec) -> Layout:
         assert self.snapshot is not None
         layout = self._layout
-        if layout is None or (layout.carry is not carry and layout.carry != carry):
-            layout = self._layout = Layout.of(carry, self.snapshot.tensors)
+        if layout is None:
+            layout = Layout.of(carry, self.snapshot.tensors)
+        elif layout.carry is not carry and layout.carry != carry:
+            if (key := (layout, carry)) not in self._later:
+                self._later[key] = replace(layout, carry=carry)
+            layout = self._later[key]
+        self._layout = layout
         return layout
 
     def set_layout(self, layout: Layout | None) -> None:

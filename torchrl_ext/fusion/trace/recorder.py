@@ -113,7 +113,9 @@ class Recorder:
         self._carry_spec, tensors = flatten(carry, self._exact)
         tensors = [dense_copy(tensor) for tensor in tensors]
         self.buffers.begin(self._carry_spec.carried, tensors)
-        functions = Functions(self.watch, self.lookups, self._selections, self.nodes, self.refuse, self._guard_sizes)
+        functions = Functions(
+            self.watch, self.lookups, self._selections, self.nodes, self.refuse, self._guard_sizes
+        )
         functions.gradients_are_state = self.snapshot.with_gradients
         with visible_ops(), functions, _Ops(self), self.watch:
             result = call_step(step, unflatten(self._carry_spec, tensors))

@@ -70,6 +70,7 @@ class CppDriver:
         self.scan = bind_scan(functions[scan_source()])
         self._rows: dict[int, tuple[int, int, int, int]] = {}
         self._operands: list[Address] = []
+        self._allocations: dict[Any, int] = {}  # Those of the operands, numbered.
         self._scalars: list[np.ndarray] = []
         self._stages: tuple[object, list[Tensor]] = (None, [])
         self._tables: list[TileTable] = []
@@ -102,12 +103,28 @@ class CppDriver:
         self._add(at, Opcode.FINISH, [], following)
 
     def link(self, length: int, pointer: Callable[[Any], int]) -> None:
-        pointers = [pointer(allocation) + offset for allocation, offset in self._operands]
-        self._pointers = np.array([*pointers, 0], dtype=np.int64)
+        if not self._allocations:
+            self._lay_out(length)
+        starts = np.array([*map(pointer, self._allocations), 0], dtype=np.int64)
+        self._pointers[:] = starts[self._homes] + self._offsets
+        while self._calls:  # They are bound to the old memory.
+            self._write_row(self._calls.popitem()[0])
+
+    def _lay_out(self, length: int) -> None:
+        """Make the table. After that, memory that has moved changes only the pointers."""
+        places = self._allocations
+        homes = [places.setdefault(allocation, len(places)) for allocation, _ in self._operands]
+        self._homes = np.array([*homes, -1])
+        self._offsets = np.array([*(offset for _, offset in self._operands), 0], dtype=np.int64)
+        self._pointers = np.zeros_like(self._offsets)
         self._table = np.zeros((length, 4), dtype=np.int64)
-        for at, (code, first, a, b) in self._rows.items():
-            self._table[at] = (code, self._pointers.ctypes.data + 8 * first, a, b)
-        self.cursor.table = self._table.ctypes.data
+        self.cursor.table, self._first_pointer = self._table.ctypes.data, self._pointers.ctypes.data
+        for at in self._rows:
+            self._write_row(at)
+
+    def _write_row(self, at: int) -> None:
+        code, first, a, b = self._rows.get(at, (Opcode.PYTHON, 0, 0, 0))
+        self._table[at] = (code, self._first_pointer + 8 * first, a, b)
 
     def skip(self, at: int) -> None:
         self._rows[at] = self._table[at] = (Opcode.SKIP, 0, 0, 0)
