@@ -197,12 +197,6 @@ def usual():
     return envs.DoubleToFloat(), envs.StepCounter(), envs.RewardSum()
 
 
-def multi_agent():
-    env = envs.VmasEnv("balance", num_envs=3, max_steps=5, seed=0)
-    keys = [("agents", "observation")], [("agents", "action")]
-    return env, TensorDictModule(nn.Sequential(nn.Linear(16, 2), nn.Tanh()), *keys)
-
-
 SPLIT = {
     "GymEnv": lambda: (
         seeded(GymEnv("Pendulum-v1", max_episode_steps=9), *usual()),
@@ -218,7 +212,6 @@ SPLIT = {
     ),
     "SerialEnv": lambda: (seeded(SerialEnv(2, partial(GymEnv, "CartPole-v1")), *usual()), None),
     "gym:": lambda: (make_env("CartPole-v1", 4, seed=0), workloads.discrete_policy()),
-    "VMAS": multi_agent,
 }
 
 

@@ -117,7 +117,7 @@ class Planner(Generic[S]):
         """VMAS's first step fills caches, so a trace of it would be wasted, or refused in vain."""
         return self.vmas is not None and not self._ledger.steps and not self._options.owned
 
-    def running(self) -> AbstractContextManager[None]:
+    def _running(self) -> AbstractContextManager[None]:
         """Inside, all of the step's state lies where the loop looks for it."""
         boundary = self._boundary
         return boundary.running() if isinstance(boundary, SubEnvs | Vmas) else nullcontext()
@@ -184,7 +184,7 @@ class Planner(Generic[S]):
         loop.mode = self._boundary and self._boundary.fingerprint()
         loop.safety_net.batch = self._batches
         try:
-            with self.running():
+            with self._running():
                 _, at = loop.run(self.carry, output, at)
         finally:
             self.carry = loop.carry
@@ -203,6 +203,14 @@ class Planner(Generic[S]):
         base = innermost(self.step.env)
         with torch.no_grad(), base.on_trial() if isinstance(base, SpacesEnv) else nullcontext():
             self.step.then_reset(carry.clone())
+
+    def find_state(self, carry: TensorDictBase) -> None:
+        """Learn which globals a step of VMAS uses, as the dry run does for any other."""
+        if self._loop is not None and self.vmas is not None:
+            with self._running(), torch.no_grad():
+                self._loop.dry_run(carry, [self._as_traced(self.step)])
+            if self._loop.refusal is not None:
+                self._descend(self._loop.refusal)
 
     def fused_state(self) -> SavedState | None:
         return self._loop.state() if self._loop is not None and not self._is_split else None
@@ -268,6 +276,7 @@ class Planner(Generic[S]):
             self._options,
             repeatable=self._options.owned and not self._is_split,
             calls_simulator=self._is_split,
+            holds_simulator=self.vmas is not None,
         )
         traced, numbers = self._as_traced(step), Curriculum(options.exact)
         loop = FusedLoop("collector", traced, roots, options, self._ledger, sealed, numbers)

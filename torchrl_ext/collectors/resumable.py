@@ -107,17 +107,24 @@ class ResumableCollector(SyncDataCollector):
             return not NOT_STATE.search(path)
 
         carrier = dict(self._carrier.items(True, True))
-        return {"carrier": carrier, "physics": physics, "found": fused.save(is_state)}
+        vmas = self._planner.vmas
+        found = fused.save(is_state) if vmas is None else vmas.save(fused, is_state)
+        return {"carrier": carrier, "physics": physics, "found": found}
 
     def load_episode_state(self, state: dict[str, Any]) -> bool:
         """Go on from what `episode_state` gave. Says whether that was possible."""
+        if self._has_planner:
+            self._planner.find_state(self._carrier)
         fused, physics = self._fused_state(), self._physics_state()
         shapes = [
             {name: x.shape for name, x in each.items()} for each in (physics, state["physics"])
         ]
         if fused is None or not fused.fits(state["found"]) or shapes[0] != shapes[1]:
             return False
-        fused.restore(state["found"])
+        if (vmas := self._planner.vmas) is None:
+            fused.restore(state["found"])
+        elif not vmas.restore(fused, state["found"]):
+            return False
         for name, tensor in physics.items():
             tensor.copy_(state["physics"][name])
         for key, value in state["carrier"].items():

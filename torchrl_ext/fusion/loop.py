@@ -67,8 +67,6 @@ class FusedLoop:
         stops_at: Says of a carry that the run ends there. That has to show in its structure.
         other_ending: If the step's last guard decides only about such a stop, this gives the
             structure of the carry for its other outcome. So one trace serves for both.
-        often_reset: Python's resets leave the tensors otherwise than a step does. If so, a trace
-            also serves for a layout that differs only in tensors which it replaces unread.
         mode: Anything else that the step depends on. A change throws the traces away.
         refusal: Why this step will never be fused; None while it is.
         unstable: Whether the refusal came from tracing again and again.
@@ -91,7 +89,6 @@ class FusedLoop:
         self.callbacks_reach: Callable[[], list[Tensor] | None] = list
         self.stops_at: Callable[[TensorDictBase], bool] = lambda _: False
         self.other_ending: Callable[[TreeSpec], TreeSpec] | None = None
-        self.often_reset = False
         self.mode: Hashable = None
         self.refusal: str | None = None
         self.unstable = self.too_short = False
@@ -206,7 +203,7 @@ class FusedLoop:
         finally:
             self._meter = None
         self.builder.saw(meter.work)
-        if not self._ledger.repays_tracing(meter.work):
+        if not self._ledger.repays_tracing(meter.work, self._account.first_traces):
             self.too_short = True
             raise Unfusable(TOO_SHORT)
 
@@ -272,7 +269,8 @@ class FusedLoop:
     def _hold_views_still(self) -> None:
         last, snapshot = self._last_layout, self._snapshot
         if last is not None and not self._state.lies_as_in(last):
-            self._views.learn(snapshot, last, self._tree.rebound if self.often_reset else ())
+            replaced = self._tree.rebound if self._options.holds_simulator else ()
+            self._views.learn(snapshot, last, but=replaced)
         if self._views:
             in_reach = self._slots_in_reach(snapshot) if self._tree.has_callbacks else set()
             self._views.stand_in(snapshot, in_reach | self._tree.shared)
@@ -296,7 +294,7 @@ class FusedLoop:
         spec, tensors = self._flat_carry()
         layout = actual = self._state.layout(spec)
         if actual not in tree.roots:
-            if not self.often_reset or (alike := tree.root_like(actual)) is None:
+            if not self._options.holds_simulator or (alike := tree.root_like(actual)) is None:
                 return False
             layout = alike
         program = self.builder.program(tree, layout, snapshot, output.device, output.steps)

@@ -17,6 +17,9 @@ from torchrl_ext.fusion.trace.work import Work
 
 MAX_DEBT = 250_000.0  # Microseconds. It is high, as a path that is left is left for good.
 MAX_MISSES = 16  # Steps in a row that no trace holds for, and for which none can be paid.
+# Each of a simulator's size guards multiplies the traces that it needs.
+MAX_SIZE_GUARDS = 8
+LARGE_TRACE = 400_000.0  # Microseconds.
 
 
 class LoopAccount:
@@ -36,6 +39,7 @@ class LoopAccount:
         self._traces = self._walked = self._steps = self._missed = self._misses_in_a_row = 0
         self._trace_cost = self._replaying = self._watching = 0.0
         self._callbacks: int | None = None  # In the step that has the fewest.
+        self._discarded_at, self._is_hopeless = 0, False
         self._cause = "the step keeps changing"  # Of the last trace.
 
     @property
@@ -43,12 +47,19 @@ class LoopAccount:
         """Whether a plain step has to show first that the run is long enough."""
         return self._ledger.must_weigh and not self._options.owned and self._builder.work is None
 
+    @property
+    def first_traces(self) -> int:
+        """How many are free. A step that leaves its resets to Python needs only two."""
+        return 2 if self._options.holds_simulator else FIRST_TRACES
+
     def may_trace(self, tree: Tree) -> bool:
         """Whether a step that no trace holds for is to be traced, and not just run.
 
         Raises:
             OverBudget: There is no trace to replay meanwhile.
         """
+        if self._is_hopeless:
+            raise self._over_budget()
         is_free = self._traces < FIRST_TRACES or (self._options.owned and self.is_useful)
         budget = self._ledger.budget(self._builder.plain_cost)
         if is_free or self._trace_cost + costs.building(tree) <= budget:
@@ -80,10 +91,22 @@ class LoopAccount:
         elif fork is not None:
             self._cause = f"{fork.op.where} keeps giving new {'sizes' if fork.sizes else 'values'}"
         self.excuse_walks()
+        if self._options.holds_simulator:
+            sized = [guard for guard in guards if guard.sizes]
+            if len(sized) > MAX_SIZE_GUARDS:
+                raise Unfusable(f"{sized[0].op.where} and other lines give sizes that may all vary")
+            if fork is not None and self._traces <= 2 and self._trace_cost > LARGE_TRACE:
+                raise self._over_budget()
 
     def discarded(self, cause: str) -> None:
         self._cause, self.is_useful = f"{cause} keeps changing", False
         self.last_change = cause
+        if self._options.holds_simulator:  # As where each reset picks another object as the goal.
+            saved = (
+                self._ledger.steps + self._steps - self._discarded_at
+            ) * self._builder.plain_cost
+            self._is_hopeless = self._discarded_at > 0 and saved < 4 * self._trace_cost
+            self._discarded_at = self._ledger.steps + self._steps
         self._ledger.spend(self._trace_cost)  # Finding out takes walks, a plain step and checks.
         self.excuse_walks()
 

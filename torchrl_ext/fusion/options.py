@@ -33,6 +33,9 @@ class Options:
             depend on which steps were traced before it.
         calls_simulator: Whether the callbacks run the user's code. That may be handed any of the
             step's tensors at any time, so none is used through a copy.
+        holds_simulator: Whether the step has all of a simulator's but its resets. Those leave its
+            tensors otherwise than a step does. Such a step is large, and was not written to be
+            traced, so it is given up at the first signs that it will need many traces.
     """
 
     traces: bool = True
@@ -43,6 +46,7 @@ class Options:
     owned: bool = False
     repeatable: bool = False
     calls_simulator: bool = False
+    holds_simulator: bool = False
 
     @classmethod
     def decode(cls, fuse: object) -> Options:

@@ -8,9 +8,10 @@ Uses the wrapper's private `_env`.
 
 from __future__ import annotations
 
+import copy
 import random
 import sys
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -18,6 +19,7 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import TensorDictBase
+from torch import Tensor
 from torchrl.envs import EnvBase, VmasEnv, VmasWrapper
 
 from torchrl_ext.collectors.stops import (
@@ -29,9 +31,10 @@ from torchrl_ext.collectors.vmas.collisions import Collisions
 from torchrl_ext.collectors.vmas.sources import Sources
 from torchrl_ext.devices import CPU
 from torchrl_ext.envs.unwrapping import innermost, nested_envs, overrides
-from torchrl_ext.fusion import FusedLoop, Recorder, Step
+from torchrl_ext.fusion import FusedLoop, Recorder, SavedState, Step
 
 _ENVIRONMENT = "vmas.simulator.environment.environment"
+_INSIDE = "._env."  # In the path of all that belongs to VMAS.
 _DECORATOR = type(contextmanager(lambda: (yield))())
 
 
@@ -78,7 +81,7 @@ class Vmas:
         return Sources(base._env).obstacle()
 
     def attach(self, loop: FusedLoop) -> None:
-        self._loop, loop.often_reset = loop, True
+        self._loop = loop
         loop.other_ending = with_or_without_stop if self._resets else None
 
     def refresh(self) -> bool:
@@ -102,14 +105,23 @@ class Vmas:
         finally:
             self._give_state()
 
-    def saved_samplers(self) -> list[Any]:
-        """VMAS's states for NumPy and `random`, as plain data."""
-        name, keys, *rest = self._states[1]
-        return [(name, keys.tolist(), *rest), self._states[2]]
+    def save(self, state: SavedState, wanted: Callable[[str, Tensor], bool]) -> dict[str, Any]:
+        """`state.save`, with what only resets use: VMAS's other generators, and Python's values."""
+        with self.running():
+            saved = state.replacing(_INSIDE).save(wanted)
+        (name, keys, *rest), python = self._states[1:]
+        samplers = [(name, keys.tolist(), *rest), python]
+        return {**saved, "vmas": {"samplers": samplers, "digest": state.digest(_INSIDE)}}
 
-    def load_samplers(self, saved: list[Any]) -> None:
-        (name, keys, *rest), (version, words, gauss) = saved
+    def restore(self, state: SavedState, saved: dict[str, Any]) -> bool:
+        """Says whether it could. It cannot if a reset has left other values in Python."""
+        if saved.get("vmas", {}).get("digest") != state.digest(_INSIDE):
+            return False
+        with self.running():
+            state.restore(copy.deepcopy(saved))  # The env keeps these tensors, and writes them.
+        (name, keys, *rest), (version, words, gauss) = saved["vmas"]["samplers"]
         self._states[1:] = (name, np.array(keys, np.uint32), *rest), (version, tuple(words), gauss)
+        return True
 
     def around(self, step: Step) -> Step:
         """The step with a stop in place of a reset, and in a form that traces while it is traced."""

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import hashlib
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
+from torchrl_ext.fusion.state.kinds import is_code
+from torchrl_ext.fusion.state.refs import ConstantRef
 from torchrl_ext.fusion.state.snapshot import Snapshot
 
 
@@ -36,6 +40,26 @@ class SavedState(NamedTuple):
                 for path, generator in self.snapshot.generators.items()
             },
         }
+
+    def replacing(self, inside: str) -> SavedState:
+        """The same if all tensors with this in their paths may be replaced, as by Python's resets."""
+        slots = (each for each in self.snapshot.slots if not isinstance(each.ref, ConstantRef))
+        return self._replace(rebound=self.rebound | {p for p, _ in slots if inside in p})
+
+    def digest(self, inside: str) -> str:
+        """Of what is no tensor, and has this in its path: values, and which objects are the same."""
+        snapshot, first = self.snapshot, dict[int, str]()
+        found = [
+            # A set of strings has another order in each process.
+            (re.sub(r"\[\d+\]$", "", path) if text.startswith("'") else path, text)
+            for path, text in snapshot.plain_values()
+        ]
+        found += [(path, array.tobytes().hex()) for path, array in snapshot.arrays.items()]
+        for path, _, value, _ in snapshot.holders:
+            if not is_code(value):
+                found.append((path, first.setdefault(id(value), path)))
+        text = repr(sorted(each for each in found if inside in each[0]))
+        return hashlib.sha256(text.encode()).hexdigest()
 
     def fits(self, state: dict[str, Any]) -> bool:
         """Whether all that was saved still has a place, of its shape and its kind of device."""
