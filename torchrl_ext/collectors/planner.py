@@ -156,7 +156,7 @@ class Planner(Generic[S]):
         self._examined, self._untried, self._tried = True, False, None
         if self._loop is not None:
             self._loop.builder.begin_batch()
-        while self._resume() and at < output.steps:
+        while self._resume(at < output.steps) and at < output.steps:
             if self._loop is not None and not self._ledger.waits and not self._is_cold:
                 at = self._run(self._loop, output, at)
             else:
@@ -169,9 +169,13 @@ class Planner(Generic[S]):
             base.audit()
         return at
 
-    def _resume(self) -> bool:
+    def _resume(self, has_room: bool) -> bool:
         """Deal with a stop, if the carry has one. Says whether the run goes on."""
         if has_stop(self.carry):
+            vmas = self.vmas if has_room and not self._ledger.waits else None
+            if vmas is not None and (begun := vmas.begin_reset(self.carry)) is not None:
+                self.carry = begun
+                return True
             if (following := self.step.resume(self.carry)) is None:
                 return False
             self.carry = following
@@ -187,7 +191,7 @@ class Planner(Generic[S]):
             with self._running():
                 _, at = loop.run(self.carry, output, at)
         finally:
-            self.carry = loop.carry
+            self.carry = loop.carry if self.vmas is None else self.vmas.finish_reset(loop.carry)
         if loop.refusal is not None:
             if diverged := loop.safety_net.diverged:  # The change may lie in any part of the step.
                 self._remaining, self._warned = [], False
@@ -228,7 +232,7 @@ class Planner(Generic[S]):
             return [SubEnvs, *splits]
         if Vmas.is_in(env):
             if (obstacle := Vmas.obstacle(env, self._options.exact)) is None:
-                return [partial(Vmas, resets=self.step.resets), *splits]
+                return [partial(Vmas, self.step), *splits]
             self._simulator = obstacle
             self._reasons.append(obstacle)
             return splits

@@ -1,66 +1,56 @@
-"""Traces through a VMAS env, and leaves only its resets to Python.
+"""Traces through a VMAS env, and leaves only its scenario's resets to Python.
 
-VMAS resets one env at a time, in loops that draw until a position is free. So the traced step
-leaves the reset out and stops the run, as that of a `SerialEnv` does. What is put into VMAS's
-objects is there only while a step is traced: plain steps and audits run its own code.
-Uses the wrapper's private `_env`.
+A scenario resets one env at a time, often in loops that draw until a position is free. So the
+traced step leaves the reset out and stops the run, as that of a `SerialEnv` does. Python resets the
+envs that have ended, and the next step begins with the rest: new observations, and the transforms.
+The collisions are changed only while a step is traced, so audits compare with VMAS's own.
+Uses the wrapper's private `_env`, and a transform's `_reset_env_preprocess`.
 """
 
 from __future__ import annotations
 
 import copy
-import random
-import sys
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
-from torchrl.envs import EnvBase, VmasEnv, VmasWrapper
+from torchrl.envs import EnvBase, Transform, TransformedEnv, VmasEnv, VmasWrapper
 
-from torchrl_ext.collectors.stops import (
-    mark_stop,
-    resets_as_usual,
-    with_or_without_stop,
-)
+from torchrl_ext.collectors.step import EnvStep
+from torchrl_ext.collectors.stops import STOP, mark_stop, resets_as_usual, with_or_without_stop
 from torchrl_ext.collectors.vmas.collisions import Collisions
-from torchrl_ext.collectors.vmas.sources import Sources
+from torchrl_ext.collectors.vmas.generators import Generators, unrecorded
+from torchrl_ext.collectors.vmas.sources import Sources, is_known_reset
 from torchrl_ext.devices import CPU
-from torchrl_ext.envs.unwrapping import innermost, nested_envs, overrides
+from torchrl_ext.envs.unwrapping import innermost, nested_envs, overrides, transforms_of
 from torchrl_ext.fusion import FusedLoop, Recorder, SavedState, Step
 
-_ENVIRONMENT = "vmas.simulator.environment.environment"
+_BEGUN = "_reset_begun"  # In the carry, once the scenario has reset the envs that ended.
 _INSIDE = "._env."  # In the path of all that belongs to VMAS.
-_DECORATOR = type(contextmanager(lambda: (yield))())
 
 
 class Vmas:
     """A VMAS env whose step is traced. It serves the planner as a `Boundary` does.
 
-    VMAS draws from generator states of its own, which it swaps in and out around each call. A
-    graph draws from a generator that has torch's part of those for as long as a run lasts.
-
     Args:
-        env: The env with its transforms.
-        resets: Whether the step calls `step_and_maybe_reset`.
+        step: The step.
+        env: Its env, with any transforms.
 
     Attributes:
         specs: What the step uses besides the env.
     """
 
-    def __init__(self, env: EnvBase, resets: bool) -> None:
-        self._outermost, self._resets = env, resets
-        self._simulator = innermost(env)._env
-        self._states: list[Any] = sys.modules[_ENVIRONMENT].Environment.vmas_random_state
-        self._generator = torch.Generator(CPU.torch)
-        self._sources = Sources(self._simulator)
-        self._collisions = Collisions(self._simulator)
+    def __init__(self, step: EnvStep, env: EnvBase) -> None:
+        self._step, self._outermost, self._base = step, env, innermost(env)
+        self._simulator = simulator = self._base._env
+        self._generators, self._sources = Generators(simulator), Sources(simulator)
+        self._collisions = Collisions(simulator)
         self._loop: FusedLoop
-        self.specs = [self._generator]
+        self.specs = [self._generators.generator]
         for each in nested_envs(env):  # Otherwise the first reset fills these, and ends all traces.
             _ = each.reset_keys, each.done_keys_groups, each._simple_done
 
@@ -72,7 +62,7 @@ class Vmas:
     def obstacle(env: EnvBase, exact: bool) -> str | None:
         """Why the step of a VMAS env is not to be traced, if there is a reason."""
         base = innermost(env)
-        if exact:  # torch rounds an element by its place in a tensor, and that holds all pairs.
+        if exact:  # How torch rounds an element depends on its place, and so on the other pairs.
             return "VMAS's traced collisions are not bit-equal to its own"
         if base._env.device != CPU.torch:
             return "VMAS is traced only on the CPU"
@@ -82,7 +72,7 @@ class Vmas:
 
     def attach(self, loop: FusedLoop) -> None:
         self._loop = loop
-        loop.other_ending = with_or_without_stop if self._resets else None
+        loop.other_ending = with_or_without_stop if self._step.resets else None
 
     def refresh(self) -> bool:
         return False
@@ -91,27 +81,51 @@ class Vmas:
         return None
 
     def seals(self, value: object) -> bool:
-        """VMAS's states, and the decorators that swap them in. A step that runs one is refused."""
-        if type(value) is _DECORATOR:
-            return any(each is self._states for each in vars(value).get("args", ()))
-        return value is self._states
+        return self._generators.own(value)
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Inside, the generator has VMAS's state."""
-        self._take_state()
+        """Inside, the graph's generator has VMAS's state."""
+        self._generators.take()
         try:
             yield
         finally:
-            self._give_state()
+            self._generators.give()
+
+    def begin_reset(self, carry: TensorDictBase) -> TensorDictBase | None:
+        """Have the scenario reset some envs after a stop. None if TorchRL is to do it all."""
+        env, simulator = self._outermost, self._simulator
+        data = carry.exclude(STOP)
+        if not (self._step.resets and self._is_unchanged() and _resets_base_first(env)):
+            return None
+        if not env.any_done(marked := data.copy()):
+            return None
+        ended = marked.get("_reset").reshape(-1).nonzero().reshape(-1).tolist()
+        if len(ended) == simulator.num_envs:  # VMAS has another way for that.
+            return None
+        with self._generators.swapped_in():
+            for index in ended:
+                type(simulator).reset_at.__wrapped__(simulator, index, return_observations=False)
+        return data.set(_BEGUN, data.empty())
+
+    def finish_reset(self, carry: TensorDictBase) -> TensorDictBase:
+        """Do the rest of a reset, if one has begun."""
+        if carry.get(_BEGUN, None) is None:
+            return carry
+
+        def observe(*_: object, **__: object) -> TensorDictBase:
+            with _given(self._simulator, reset=lambda **_: None):
+                return VmasWrapper._reset(self._base)
+
+        with _given(self._base, _reset=observe):
+            return self._step.resume(carry.exclude(_BEGUN))
 
     def save(self, state: SavedState, wanted: Callable[[str, Tensor], bool]) -> dict[str, Any]:
         """`state.save`, with what only resets use: VMAS's other generators, and Python's values."""
         with self.running():
             saved = state.replacing(_INSIDE).save(wanted)
-        (name, keys, *rest), python = self._states[1:]
-        samplers = [(name, keys.tolist(), *rest), python]
-        return {**saved, "vmas": {"samplers": samplers, "digest": state.digest(_INSIDE)}}
+        own = {"samplers": self._generators.samplers(), "digest": state.digest(_INSIDE)}
+        return {**saved, "vmas": own}
 
     def restore(self, state: SavedState, saved: dict[str, Any]) -> bool:
         """Says whether it could. It cannot if a reset has left other values in Python."""
@@ -119,78 +133,82 @@ class Vmas:
             return False
         with self.running():
             state.restore(copy.deepcopy(saved))  # The env keeps these tensors, and writes them.
-        (name, keys, *rest), (version, words, gauss) = saved["vmas"]["samplers"]
-        self._states[1:] = (name, np.array(keys, np.uint32), *rest), (version, tuple(words), gauss)
+        self._generators.load_samplers(saved["vmas"]["samplers"])
         return True
 
     def around(self, step: Step) -> Step:
-        """The step with a stop in place of a reset, and in a form that traces while it is traced."""
+        """The step with a stop in place of a reset. A trace of it has no needless branch."""
         env = self._outermost
 
         def hooked(carry: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
-            recorder = self._loop.recording
-            with ExitStack() as stack:
-                with ExitStack() if recorder is None else recorder.paused():
-                    stops = self._hook(stack, recorder)
-                try:
+            recorder, stack = self._loop.recording, ExitStack()
+            try:
+                with unrecorded(recorder):
+                    self._hook(stack, recorder)
+                    stops = self._step.resets and resets_as_usual(env)
+                carry = self.finish_reset(carry)
+                if not stops:
+                    return step(carry)
+                with _given(env, maybe_reset=lambda data: data):
                     row, following = step(carry)
-                finally:
-                    with ExitStack() if recorder is None else recorder.paused():
-                        stack.close()
-            if stops:
-                flags = (following.get(key, None) for key in env.done_keys)
-                ended = torch.zeros((), dtype=torch.bool, device=CPU.torch)
-                for each in flags:
-                    ended = ended if each is None else ended | each.any()
-                if ended:
-                    mark_stop(following)
-            return row, following
+            finally:
+                with unrecorded(recorder):
+                    stack.close()
+            return row, mark_stop(following) if _any_done(env, following) else following
 
         return hooked
 
-    def _hook(self, stack: ExitStack, recorder: Recorder | None) -> bool:
-        """Prepare a step, until the stack is closed. Says whether it leaves its reset out."""
-        env, simulator = self._outermost, self._simulator
-        self._give_state()
-        stack.callback(self._take_state)
-        is_usual = resets_as_usual(env)
-        if recorder is not None:
-            is_same = innermost(env)._env is simulator and self._sources.are_unchanged()
-            if is_usual and is_same:
-                stack.enter_context(_given(simulator, step=partial(self._step, recorder)))
-                stack.enter_context(_given(simulator.world, **self._collisions.methods()))
-            else:
-                recorder.refuse("a part of the VMAS env has been replaced")
-        if self._resets and is_usual:
-            stack.enter_context(_given(env, maybe_reset=_unchanged))
-        return self._resets and is_usual
+    def _hook(self, stack: ExitStack, recorder: Recorder | None) -> None:
+        """Prepare a step, until the stack is closed."""
+        self._generators.give()
+        stack.callback(self._generators.take)
+        if recorder is None:
+            return
+        if not self._is_unchanged():
+            recorder.refuse("a part of the VMAS env has been replaced")
+            return
+        names = ("step", "get_from_scenario")
+        calls = {name: partial(self._call, recorder, name) for name in names}
+        stack.enter_context(_given(self._simulator, **calls))
+        stack.enter_context(_given(self._simulator.world, **self._collisions.methods()))
 
-    def _step(self, recorder: Recorder, actions: Any) -> Any:
-        """VMAS's step. Its generators are swapped in as ever, but the trace sees only the draws."""
-        with recorder.paused():
-            recorder.on_undo.append(partial(self._put_back, self._states[1:]))
-            outer = _generator_states()
-            _set_generator_states(self._states)
-        try:
-            with recorder.drawing_from(self._generator):
-                return type(self._simulator).step.__wrapped__(self._simulator, actions)
-        finally:
-            with recorder.paused():
-                old, self._states[:] = self._states[:], _generator_states()
-                _set_generator_states(outer)
-                if old[2] != self._states[2] or not all(
-                    map(np.array_equal, old[1], self._states[1])
-                ):
-                    recorder.refuse("the scenario's step draws from NumPy or `random`")
+    def _call(self, recorder: Recorder, name: str, *args: Any, **kwargs: Any) -> Any:
+        method = getattr(type(self._simulator), name).__wrapped__
+        with self._generators.swapped_in(recorder):
+            return method(self._simulator, *args, **kwargs)
 
-    def _put_back(self, samplers: list[Any]) -> None:
-        self._states[1:] = samplers
+    def _is_unchanged(self) -> bool:
+        env, base = self._outermost, self._base
+        if innermost(env) is not base or base._env is not self._simulator:
+            return False
+        is_usual = resets_as_usual(env) and not overrides(base, VmasWrapper, "_step", "_reset")
+        return is_usual and self._sources.are_unchanged()
 
-    def _take_state(self) -> None:
-        self._generator.set_state(self._states[0])
 
-    def _give_state(self) -> None:
-        self._states[0] = self._generator.get_state()
+def _any_done(env: EnvBase, data: TensorDictBase) -> bool:
+    """With one guard, as `other_ending` needs."""
+    ended = torch.zeros((), dtype=torch.bool, device=CPU.torch)
+    for key in env.done_keys:
+        if (flags := data.get(key, None)) is not None:
+            ended = ended | flags.any().to(CPU.torch)
+    return bool(ended)
+
+
+def _resets_base_first(env: EnvBase) -> bool:
+    """Whether a reset begins with that of the base env, for the envs that have ended."""
+    *outer, base = nested_envs(env)
+    return (
+        env.reset_keys == ["_reset"]
+        and is_known_reset(VmasWrapper._reset)
+        and not overrides(base, VmasWrapper, "reset")
+        and not any(overrides(each, TransformedEnv, "reset", "_reset") for each in outer)
+        and not any(map(_prepares_resets, transforms_of(env)))
+    )
+
+
+def _prepares_resets(transform: Transform) -> bool:
+    name = "_reset_env_preprocess"
+    return getattr(getattr(transform, name), "__func__", None) is not getattr(Transform, name)
 
 
 @contextmanager
@@ -202,17 +220,3 @@ def _given(owner: object, **methods: Any) -> Iterator[None]:
     finally:
         for name in methods:
             del vars(owner)[name]
-
-
-def _unchanged(data: TensorDictBase) -> TensorDictBase:
-    return data
-
-
-def _generator_states() -> list[Any]:
-    return [torch.get_rng_state(), np.random.get_state(), random.getstate()]
-
-
-def _set_generator_states(states: list[Any]) -> None:
-    torch.set_rng_state(states[0])
-    np.random.set_state(states[1])
-    random.setstate(states[2])

@@ -59,9 +59,10 @@ class Collisions:
             return True
 
         def update_env_forces(a: Any, f_a: Any, t_a: Any, b: Any, f_b: Any, t_b: Any) -> None:
-            if sys._getframe(1).f_code is not self._joints:
-                if (flag := near.pop(frozenset((id(a), id(b))), None)) is not None:
-                    f_a, t_a, f_b, t_b = (_if(flag, each) for each in (f_a, t_a, f_b, t_b))
+            is_joint = sys._getframe(1).f_code is self._joints
+            flag = None if is_joint else near.pop(frozenset((id(a), id(b))), None)
+            if flag is not None:
+                f_a, t_a, f_b, t_b = (_if(flag, each) for each in (f_a, t_a, f_b, t_b))
             kind.update_env_forces(world, a, f_a, t_a, b, f_b, t_b)
 
         def get_distance(*args: Any, **kwargs: Any) -> Tensor:
@@ -107,7 +108,7 @@ def _penalties_in(code: CodeType) -> dict[int, range]:
 
 def _is_penalty(branch: ast.If, function: ast.AST) -> bool:
     test = branch.test
-    if branch.orelse or not branch.lineno == test.end_lineno < branch.body[0].lineno:
+    if branch.orelse or test.end_lineno != branch.lineno or branch.body[0].lineno == branch.lineno:
         return False
     if not (isinstance(test, ast.Call) and isinstance(test.func, ast.Attribute)):
         return False

@@ -1,11 +1,10 @@
-"""The parts of VMAS that tracing relies on, and whether an env has them as VMAS 1.5.2 wrote them."""
+"""The parts of VMAS that tracing relies on, and whether an env has those of version 1.5.2."""
 
 from __future__ import annotations
 
 import functools
 import hashlib
 import inspect
-import sys
 from types import CodeType
 from typing import Any
 
@@ -27,6 +26,10 @@ WORLD = {
 LOCAL_SEED = "f843daee94921927"
 
 
+SEEDED = ("step", "get_from_scenario", "reset_at")  # The methods that it has to be around.
+WRAPPER_RESET = "7060d55973af7a6b"  # TorchRL 0.15's.
+
+
 class Sources:
     """Those of one of VMAS's `Environment`s."""
 
@@ -35,30 +38,40 @@ class Sources:
         self._found = self._find()
 
     def obstacle(self) -> str | None:
-        wanted = {**WORLD, "step": LOCAL_SEED}
-        for name, code in self._found.items():
-            if code is None or _digest(code) != wanted[name]:
+        for name, method in self._found.items():
+            if name in WORLD:
+                code = getattr(method, "__code__", None)
+            else:
+                code = _local_seed_around(method, self._simulator)
+            if code is None or _digest(code) != WORLD.get(name, LOCAL_SEED):
                 return f"VMAS's {name} is not that of version 1.5.2"
         return None
 
     def are_unchanged(self) -> bool:
         return self._simulator.world is self._world and self._find() == self._found
 
-    def _find(self) -> dict[str, CodeType | None]:
-        found = {name: getattr(_method(self._world, name), "__code__", None) for name in WORLD}
-        return {**found, "step": _local_seed_around(_method(self._simulator, "step"))}
+    def _find(self) -> dict[str, Any]:
+        if "reset" in vars(self._simulator):
+            return {"reset": None}
+        found = {name: _method(self._world, name) for name in WORLD}
+        return found | {name: _method(self._simulator, name) for name in SEEDED}
+
+
+def is_known_reset(method: Any) -> bool:
+    """Whether a wrapper's `_reset` calls `reset_at` for each env in turn, then only observes."""
+    return inspect.isfunction(method) and _digest(method.__code__) == WRAPPER_RESET
 
 
 def _method(owner: object, name: str) -> Any:
     return None if name in vars(owner) else getattr(type(owner), name, None)
 
 
-def _local_seed_around(method: Any) -> CodeType | None:
+def _local_seed_around(method: Any, simulator: Any) -> CodeType | None:
     """The context manager that a method is decorated with, if that swaps VMAS's states in."""
     if not inspect.isfunction(method) or not hasattr(method, "__wrapped__"):
         return None
     manager = inspect.getclosurevars(method).nonlocals.get("self")
-    states = sys.modules["vmas.simulator.environment.environment"].Environment.vmas_random_state
+    states = getattr(simulator, "vmas_random_state", None)
     if list(map(id, getattr(manager, "args", ()))) != [id(states)]:
         return None
     return getattr(getattr(manager, "func", None), "__code__", None)

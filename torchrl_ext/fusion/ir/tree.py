@@ -125,7 +125,7 @@ class Tree:
         return [block for root in self.roots.values() for block in root.walk()]
 
     def needed(self, layout: Layout) -> set[Buffer]:
-        """The buffers that a step from this layout may read or hand on. Old gradients seldom are."""
+        """The buffers that steps from this layout may read or hand on. Old gradients seldom are."""
         needed: set[Buffer] = set()
         for block in self.roots[layout].walk() if layout in self.roots else ():
             needed.update(buffer for op in block.all_ops for buffer in op.buffers)
@@ -192,7 +192,7 @@ class Tree:
         return not known
 
     def add_other_ending(self, trace: Trace, carry: TreeSpec) -> None:
-        """Add what a merged trace would be if its last flag, which only shapes the carry, flipped."""
+        """Add a merged trace again, with its last flag flipped. That only shapes the carry."""
         *nodes, last = trace.nodes
         if isinstance(last, Guard):
             result = trace.result._replace(layout=replace(trace.result.layout, carry=carry))

@@ -12,7 +12,7 @@ from torch import Tensor
 from torchrl_ext.fusion.ir.interpreter import Resolver, allocate, as_bytes
 from torchrl_ext.fusion.ir.ops import Buffer, Constant, on_cpu
 from torchrl_ext.fusion.ir.traces import Layout
-from torchrl_ext.fusion.ir.tree import Block, Tree
+from torchrl_ext.fusion.ir.tree import Block
 from torchrl_ext.fusion.ir.tree_spec import unflatten
 from torchrl_ext.fusion.passes.instructions import Allocation, Backup, MemoryPlan, state_allocations
 from torchrl_ext.fusion.runtime.generators import Generators

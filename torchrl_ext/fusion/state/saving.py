@@ -42,12 +42,12 @@ class SavedState(NamedTuple):
         }
 
     def replacing(self, inside: str) -> SavedState:
-        """The same if all tensors with this in their paths may be replaced, as by Python's resets."""
+        """The same, where resets may replace all tensors that have this in their paths."""
         slots = (each for each in self.snapshot.slots if not isinstance(each.ref, ConstantRef))
         return self._replace(rebound=self.rebound | {p for p, _ in slots if inside in p})
 
     def digest(self, inside: str) -> str:
-        """Of what is no tensor, and has this in its path: values, and which objects are the same."""
+        """Of all but tensors with this in their paths: values, and which objects are the same."""
         snapshot, first = self.snapshot, dict[int, str]()
         found = [
             # A set of strings has another order in each process.
