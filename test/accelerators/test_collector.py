@@ -10,8 +10,9 @@ from support import npu
 from support.compare import assert_same, collect
 from support.envs import Counted, LateBranch, Steady, Ticking, gaussian_policy, linear_policy
 from tensordict import TensorDict
+from tensordict.nn import TensorDictModule
 from torchrl.collectors import Collector
-from torchrl.envs import DoubleToFloat, GymEnv, StepCounter, TransformedEnv
+from torchrl.envs import DoubleToFloat, GymEnv, StepCounter, TransformedEnv, VmasEnv
 
 from torchrl_ext import SyncDataCollector, make_env, resolve_device
 from torchrl_ext.devices import accelerator
@@ -45,6 +46,30 @@ def test_every_mix_of_env_policy_and_storing_device(card, mix, path):
     )
     assert ours.plan.path == path
     assert {value.device for value in batches[-1].values(True, True)} == {storing}
+
+
+@pytest.mark.also_simulated
+def test_vmas_on_the_host_with_the_policy_on_a_card(card):
+    pytest.importorskip("vmas")
+
+    def build():
+        env = VmasEnv("simple", num_envs=4, max_steps=15, seed=0)
+        network = torch.nn.Sequential(torch.nn.LazyLinear(2), torch.nn.Tanh())
+        keys = [("agents", "observation")], [("agents", "action")]
+        network(env.observation_spec[keys[0][0]].zero())
+        return env, TensorDictModule(network, *keys)
+
+    def stagger(collector, index):
+        collector.env.steps[index] += 3
+
+    _, expected = collect(Collector, build, 3, 12, stagger, device="cpu")
+    options = {"policy_device": card.torch, "storing_device": card.torch, "fuse": True}
+    ours, actual = collect(SyncDataCollector, build, 3, 12, stagger, **options)
+    for mine, theirs in zip(actual, expected, strict=True):
+        assert_same(mine.to("cpu", non_blocking=False), theirs)
+    assert ours.plan.path == "fused"
+    ended = torch.cat(expected, 1)["next", "done"]
+    assert (ended.any(0) & ~ended.all(0)).any()
 
 
 @pytest.mark.stand_in
