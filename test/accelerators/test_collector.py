@@ -53,7 +53,7 @@ def test_vmas_on_the_host_with_the_policy_on_a_card(card):
     pytest.importorskip("vmas")
 
     def build():
-        env = VmasEnv("simple", num_envs=4, max_steps=15, seed=0)
+        env = VmasEnv("simple", num_envs=4, max_steps=15, seed=0, device="cpu")
         network = torch.nn.Sequential(torch.nn.LazyLinear(2), torch.nn.Tanh())
         keys = [("agents", "observation")], [("agents", "action")]
         network(env.observation_spec[keys[0][0]].zero())

@@ -67,6 +67,7 @@ class FusedLoop:
         stops_at: Says of a carry that the run ends there. That has to show in its structure.
         other_ending: If the step's last guard decides only about such a stop, this gives the
             structure of the carry for its other outcome. So one trace serves for both.
+        is_simulators: Says whether a path leads into a simulator that the step holds.
         mode: Anything else that the step depends on. A change throws the traces away.
         refusal: Why this step will never be fused; None while it is.
         unstable: Whether the refusal came from tracing again and again.
@@ -89,6 +90,7 @@ class FusedLoop:
         self.callbacks_reach: Callable[[], list[Tensor] | None] = list
         self.stops_at: Callable[[TensorDictBase], bool] = lambda _: False
         self.other_ending: Callable[[TreeSpec], TreeSpec] | None = None
+        self.is_simulators: Callable[[str], bool] = lambda _: False
         self.mode: Hashable = None
         self.refusal: str | None = None
         self.unstable = self.too_short = False
@@ -264,6 +266,8 @@ class FusedLoop:
             changed = [path for path in changed if path in lasting] or sorted(lasting)
         if self._numbers is not None and self._numbers.follow(old, self._snapshot, changed):
             self._state.adopt(self._state.look())
+        elif self._tree.traces and self.is_simulators(changed[0]):
+            self._account.simulator_changed(changed[0])
         self._discard(changed[0])
 
     def _hold_views_still(self) -> None:

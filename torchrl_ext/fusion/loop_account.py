@@ -39,7 +39,7 @@ class LoopAccount:
         self._traces = self._walked = self._steps = self._missed = self._misses_in_a_row = 0
         self._trace_cost = self._replaying = self._watching = 0.0
         self._callbacks: int | None = None  # In the step that has the fewest.
-        self._discarded_at, self._is_hopeless = 0, False
+        self._changed_at = 0
         self._cause = "the step keeps changing"  # Of the last trace.
 
     @property
@@ -58,8 +58,6 @@ class LoopAccount:
         Raises:
             OverBudget: There is no trace to replay meanwhile.
         """
-        if self._is_hopeless:
-            raise self._over_budget()
         is_free = self._traces < FIRST_TRACES or (self._options.owned and self.is_useful)
         budget = self._ledger.budget(self._builder.plain_cost)
         if is_free or self._trace_cost + costs.building(tree) <= budget:
@@ -101,14 +99,20 @@ class LoopAccount:
     def discarded(self, cause: str) -> None:
         self._cause, self.is_useful = f"{cause} keeps changing", False
         self.last_change = cause
-        if self._options.holds_simulator:  # As where each reset picks another object as the goal.
-            saved = (
-                self._ledger.steps + self._steps - self._discarded_at
-            ) * self._builder.plain_cost
-            self._is_hopeless = self._discarded_at > 0 and saved < 4 * self._trace_cost
-            self._discarded_at = self._ledger.steps + self._steps
         self._ledger.spend(self._trace_cost)  # Finding out takes walks, a plain step and checks.
         self.excuse_walks()
+
+    def simulator_changed(self, path: str) -> None:
+        """Each reset may do so again, as where it picks another object as the goal.
+
+        Raises:
+            OverBudget: The traces have not been repaid since the last time.
+        """
+        now = self._ledger.steps + self._steps
+        saved, self._changed_at = (now - self._changed_at) * self._builder.plain_cost, now
+        if self._traces and saved < FIRST_TRACES * self._trace_cost:
+            self.discarded(path)
+            raise self._over_budget()
 
     def excuse_walks(self) -> None:
         """Those so far belong to a trace or an audit, and not to the steady state."""

@@ -45,8 +45,8 @@ class Vmas:
     """
 
     def __init__(self, step: EnvStep, env: EnvBase) -> None:
-        self._step, self._outermost, self._base = step, env, innermost(env)
-        self._simulator = simulator = self._base._env
+        self._step, self._outermost, self._wrapper = step, env, innermost(env)
+        self._simulator = simulator = self._wrapper._env
         self._generators, self._sources = Generators(simulator), Sources(simulator)
         self._collisions = Collisions(simulator)
         self._loop: FusedLoop
@@ -71,7 +71,7 @@ class Vmas:
         return Sources(base._env).obstacle()
 
     def attach(self, loop: FusedLoop) -> None:
-        self._loop = loop
+        self._loop, loop.is_simulators = loop, lambda path: _INSIDE in path
         loop.other_ending = with_or_without_stop if self._step.resets else None
 
     def refresh(self) -> bool:
@@ -115,9 +115,9 @@ class Vmas:
 
         def observe(*_: object, **__: object) -> TensorDictBase:
             with _given(self._simulator, reset=lambda **_: None):
-                return VmasWrapper._reset(self._base)
+                return VmasWrapper._reset(self._wrapper)
 
-        with _given(self._base, _reset=observe):
+        with _given(self._wrapper, _reset=observe):
             return self._step.resume(carry.exclude(_BEGUN))
 
     def save(self, state: SavedState, wanted: Callable[[str, Tensor], bool]) -> dict[str, Any]:
@@ -178,7 +178,7 @@ class Vmas:
             return method(self._simulator, *args, **kwargs)
 
     def _is_unchanged(self) -> bool:
-        env, base = self._outermost, self._base
+        env, base = self._outermost, self._wrapper
         if innermost(env) is not base or base._env is not self._simulator:
             return False
         is_usual = resets_as_usual(env) and not overrides(base, VmasWrapper, "_step", "_reset")

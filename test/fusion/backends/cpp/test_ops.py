@@ -85,7 +85,7 @@ def binary(x, y):
         x.clamp(0, 1),
         x.clamp_min(1),
         x.clamp_max(y),
-        torch.logaddexp(x, y),
+        torch.logaddexp(x.float(), y.float()),
     ]
     results += [torch.where(x > y, x, y), x.masked_fill(x > y, 3), x.float(), x.bool(), x / y]
     return [
