@@ -87,6 +87,15 @@ class ResetsFromNumpy(Crowd):
         self.world.agents[0].set_vel(torch.tensor([np.random.rand(), random.random()]), env_index)
 
 
+class Large(Crowd):
+    def make_world(self, *args, **kwargs):
+        self.map = [[float(i)] for i in range(4000)]
+        return super().make_world(*args, **kwargs)
+
+    def reward(self, agent):
+        return super().reward(agent) + self.map[1][0]
+
+
 class Stiffer(World):
     def update_env_forces(self, entity_a, f_a, t_a, entity_b, f_b, t_b):
         super().update_env_forces(entity_a, f_a + 1, t_a, entity_b, f_b, t_b)
@@ -160,6 +169,10 @@ def test_what_cannot_be_replayed_is_split(scenario, cause):
 
 def test_resets_may_do_anything():
     check(lambda: make(ResetsFromNumpy))
+
+
+def test_a_scenario_with_many_objects():
+    check(lambda: make(Large))
 
 
 def test_a_goal_that_each_reset_picks_in_python_is_given_up():

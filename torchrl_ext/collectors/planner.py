@@ -262,6 +262,8 @@ class Planner(Generic[S]):
         roots: dict[str, object] = {"env": env, "policy": step.policy, "collector": step}
         if versions := self._versions.tensors:
             roots["policy_version"] = versions
+        if self.vmas is not None:
+            roots = {**self.vmas.roots, **roots}
         if boundary is not None:
             roots.update(specs=boundary.specs, torch_settings=SettingsRef())
         hides_parents = self._often_reset or boundary is not None

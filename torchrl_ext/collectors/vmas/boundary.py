@@ -20,6 +20,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase, Transform, TransformedEnv, VmasEnv, VmasWrapper
 
+from torchrl_ext.collectors.boundaries.simulator import is_collector
 from torchrl_ext.collectors.step import EnvStep
 from torchrl_ext.collectors.stops import STOP, mark_stop, resets_as_usual, with_or_without_stop
 from torchrl_ext.collectors.vmas.collisions import Collisions
@@ -27,8 +28,9 @@ from torchrl_ext.collectors.vmas.generators import Generators, unrecorded
 from torchrl_ext.collectors.vmas.sources import Sources, is_known_reset
 from torchrl_ext.devices import CPU
 from torchrl_ext.envs.unwrapping import innermost, nested_envs, overrides, transforms_of
-from torchrl_ext.fusion import FusedLoop, Recorder, SavedState, Step
+from torchrl_ext.fusion import FusedLoop, Recorder, SavedState, Snapshot, Step, Unfusable
 
+MAX_OBJECTS = 20_000
 _BEGUN = "_reset_begun"  # In the carry, once the scenario has reset the envs that ended.
 _INSIDE = "._env."  # In the path of all that belongs to VMAS.
 
@@ -42,6 +44,8 @@ class Vmas:
 
     Attributes:
         specs: What the step uses besides the env.
+        roots: The objects that get other methods during a trace. A walk that had left them out
+            for their size would find them only then, and take those methods for their own.
     """
 
     def __init__(self, step: EnvStep, env: EnvBase) -> None:
@@ -51,6 +55,7 @@ class Vmas:
         self._collisions = Collisions(simulator)
         self._loop: FusedLoop
         self.specs = [self._generators.generator]
+        self.roots = {"env._env.world": simulator.world, "env._env": simulator}
         for each in nested_envs(env):  # Otherwise the first reset fills these, and ends all traces.
             _ = each.reset_keys, each.done_keys_groups, each._simple_done
 
@@ -68,7 +73,7 @@ class Vmas:
             return "VMAS is traced only on the CPU"
         if not resets_as_usual(env) or overrides(base, VmasWrapper, "_step", "_reset"):
             return f"{type(base).__name__} is stepped or reset in a way of its own"
-        return Sources(base._env).obstacle()
+        return Sources(base._env).obstacle() or _size_obstacle(base._env)
 
     def attach(self, loop: FusedLoop) -> None:
         self._loop, loop.is_simulators = loop, lambda path: _INSIDE in path
@@ -115,7 +120,7 @@ class Vmas:
 
         def observe(*_: object, **__: object) -> TensorDictBase:
             with _given(self._simulator, reset=lambda **_: None):
-                return VmasWrapper._reset(self._wrapper)
+                return _own_reset()(self._wrapper)
 
         with _given(self._wrapper, _reset=observe):
             return self._step.resume(carry.exclude(_BEGUN))
@@ -185,6 +190,15 @@ class Vmas:
         return is_usual and self._sources.are_unchanged()
 
 
+def _size_obstacle(simulator: Any) -> str | None:
+    """A trace of a scenario with a large map in Python's objects can take minutes."""
+    try:
+        objects = len(Snapshot.of({"env._env": simulator}, is_collector).tokens)
+    except Unfusable as refusal:
+        return str(refusal)
+    return f"VMAS's env has more than {MAX_OBJECTS:,} objects" if objects > MAX_OBJECTS else None
+
+
 def _any_done(env: EnvBase, data: TensorDictBase) -> bool:
     """With one guard, as `other_ending` needs."""
     ended = torch.zeros((), dtype=torch.bool, device=CPU.torch)
@@ -199,11 +213,15 @@ def _resets_base_first(env: EnvBase) -> bool:
     *outer, base = nested_envs(env)
     return (
         env.reset_keys == ["_reset"]
-        and is_known_reset(VmasWrapper._reset)
+        and is_known_reset(_own_reset())
         and not overrides(base, VmasWrapper, "reset")
         and not any(overrides(each, TransformedEnv, "reset", "_reset") for each in outer)
         and not any(map(_prepares_resets, transforms_of(env)))
     )
+
+
+def _own_reset() -> Any:
+    return vars(VmasWrapper)["_reset"]
 
 
 def _prepares_resets(transform: Transform) -> bool:
