@@ -355,7 +355,9 @@ class FusedLoop:
         """Run one step for real, and add its trace to the tree."""
         flatten(before := self.carry)
         known, snapshot = len(self._snapshot.slots), self._state.look()
-        recorder = self._tracer.recorder(snapshot, self._options.exact)
+        # A simulator has had no dry run, and the rest of a refused trace of one can take minutes.
+        tentative = self._options.holds_simulator
+        recorder = self._tracer.recorder(snapshot, self._options.exact, tentative=tentative)
         if snapshot.places:
             if (found := self._trace_with_stand_ins(recorder, output)) is not None:
                 self._add(*found, recorder, before, known)

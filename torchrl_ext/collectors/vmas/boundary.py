@@ -20,7 +20,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase, Transform, TransformedEnv, VmasEnv, VmasWrapper
 
-from torchrl_ext.collectors.boundaries.simulator import is_collector
+from torchrl_ext.collectors.parents import release_statistics_locks
 from torchrl_ext.collectors.step import EnvStep
 from torchrl_ext.collectors.stops import STOP, mark_stop, resets_as_usual, with_or_without_stop
 from torchrl_ext.collectors.vmas.collisions import Collisions
@@ -28,9 +28,8 @@ from torchrl_ext.collectors.vmas.generators import Generators, unrecorded
 from torchrl_ext.collectors.vmas.sources import Sources, is_known_reset
 from torchrl_ext.devices import CPU
 from torchrl_ext.envs.unwrapping import innermost, nested_envs, overrides, transforms_of
-from torchrl_ext.fusion import FusedLoop, Recorder, SavedState, Snapshot, Step, Unfusable
+from torchrl_ext.fusion import FusedLoop, Recorder, SavedState, Step
 
-MAX_OBJECTS = 20_000
 _BEGUN = "_reset_begun"  # In the carry, once the scenario has reset the envs that ended.
 _INSIDE = "._env."  # In the path of all that belongs to VMAS.
 
@@ -73,7 +72,7 @@ class Vmas:
             return "VMAS is traced only on the CPU"
         if not resets_as_usual(env) or overrides(base, VmasWrapper, "_step", "_reset"):
             return f"{type(base).__name__} is stepped or reset in a way of its own"
-        return Sources(base._env).obstacle() or _size_obstacle(base._env)
+        return Sources(base._env).obstacle()
 
     def attach(self, loop: FusedLoop) -> None:
         self._loop, loop.is_simulators = loop, lambda path: _INSIDE in path
@@ -169,6 +168,7 @@ class Vmas:
         stack.callback(self._generators.take)
         if recorder is None:
             return
+        stack.callback(release_statistics_locks, self._outermost)  # A refusal breaks a trace off.
         if not self._is_unchanged():
             recorder.refuse("a part of the VMAS env has been replaced")
             return
@@ -188,15 +188,6 @@ class Vmas:
             return False
         is_usual = resets_as_usual(env) and not overrides(base, VmasWrapper, "_step", "_reset")
         return is_usual and self._sources.are_unchanged()
-
-
-def _size_obstacle(simulator: Any) -> str | None:
-    """A trace of a scenario with a large map in Python's objects can take minutes."""
-    try:
-        objects = len(Snapshot.of({"env._env": simulator}, is_collector).tokens)
-    except Unfusable as refusal:
-        return str(refusal)
-    return f"VMAS's env has more than {MAX_OBJECTS:,} objects" if objects > MAX_OBJECTS else None
 
 
 def _any_done(env: EnvBase, data: TensorDictBase) -> bool:
