@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -24,6 +25,7 @@ from torchrl_ext.collectors.parents import (
 from torchrl_ext.collectors.policy_versions import PolicyVersions
 from torchrl_ext.collectors.step import CollectorStep, EnvStep
 from torchrl_ext.collectors.stops import has_stop
+from torchrl_ext.collectors.vmas import Vmas
 from torchrl_ext.envs.adapter import Adapter, SpacesEnv
 from torchrl_ext.envs.unwrapping import innermost
 from torchrl_ext.errors import SlowPathWarning
@@ -52,7 +54,8 @@ DRY_STEPS = 3  # The steps that a dry run tries, to find the plan before the fir
 FUSE_IS_FALSE = "fuse=False"
 
 S = TypeVar("S", bound=EnvStep)
-Cut = Callable[[EnvBase], Boundary | SubEnvs] | None  # None traces the whole step.
+AnyBoundary = Boundary | SubEnvs | Vmas
+Cut = Callable[[EnvBase], AnyBoundary] | None  # None traces the whole step.
 
 
 class Planner(Generic[S]):
@@ -86,7 +89,7 @@ class Planner(Generic[S]):
         self._simulator: str | None = None  # Among the reasons, if the env calls a simulator.
         self._warned = self._examined = self._untried = False
         self._loop: FusedLoop | None = None
-        self._boundary: Boundary | SubEnvs | None = None
+        self._boundary: AnyBoundary | None = None
         if not options.traces:
             obstacle = FUSE_IS_FALSE
         elif self._ledger.must_weigh and not options.owned:
@@ -99,6 +102,25 @@ class Planner(Generic[S]):
     @property
     def on_stock(self) -> bool:
         return self._loop is None
+
+    @property
+    def vmas(self) -> Vmas | None:
+        """The VMAS env, if its step is traced."""
+        return self._boundary if isinstance(self._boundary, Vmas) else None
+
+    @property
+    def _is_split(self) -> bool:
+        return self._boundary is not None and self.vmas is None
+
+    @property
+    def _is_cold(self) -> bool:
+        """VMAS's first step fills caches, so a trace of it would be wasted, or refused in vain."""
+        return self.vmas is not None and not self._ledger.steps and not self._options.owned
+
+    def _running(self) -> AbstractContextManager[None]:
+        """Inside, all of the step's state lies where the loop looks for it."""
+        boundary = self._boundary
+        return boundary.running() if isinstance(boundary, SubEnvs | Vmas) else nullcontext()
 
     def plan(self, carry: TensorDictBase | None) -> Plan:
         """The plan. Before the first step, a few steps are tried in a dry run to find it."""
@@ -118,7 +140,7 @@ class Planner(Generic[S]):
             if not ledger.repays_tracing(self._tried):
                 return self._plan("stock", [*self._reasons, TOO_SHORT])
             compiled = ledger.compiles(self._tried)
-        path = "split" if self._boundary else "fused"
+        path = "split" if self._is_split else "fused"
         return self._plan(path, parts, compiled=compiled, notes=notes)
 
     def _plan(self, path: Any, parts: list[str], **fields: Any) -> Plan:
@@ -134,8 +156,8 @@ class Planner(Generic[S]):
         self._examined, self._untried, self._tried = True, False, None
         if self._loop is not None:
             self._loop.builder.begin_batch()
-        while self._resume() and at < output.steps:
-            if self._loop is not None and not self._ledger.waits:
+        while self._resume(at < output.steps) and at < output.steps:
+            if self._loop is not None and not self._ledger.waits and not self._is_cold:
                 at = self._run(self._loop, output, at)
             else:
                 row, self.carry = self.step(self.carry)
@@ -147,9 +169,13 @@ class Planner(Generic[S]):
             base.audit()
         return at
 
-    def _resume(self) -> bool:
+    def _resume(self, has_room: bool) -> bool:
         """Deal with a stop, if the carry has one. Says whether the run goes on."""
         if has_stop(self.carry):
+            vmas = self.vmas if has_room and not self._ledger.waits else None
+            if vmas is not None and (begun := vmas.begin_reset(self.carry)) is not None:
+                self.carry = begun
+                return True
             if (following := self.step.resume(self.carry)) is None:
                 return False
             self.carry = following
@@ -162,17 +188,17 @@ class Planner(Generic[S]):
         loop.mode = self._boundary and self._boundary.fingerprint()
         loop.safety_net.batch = self._batches
         try:
-            with self._boundary.running() if isinstance(self._boundary, SubEnvs) else nullcontext():
+            with self._running():
                 _, at = loop.run(self.carry, output, at)
         finally:
-            self.carry = loop.carry
+            self.carry = loop.carry if self.vmas is None else self.vmas.finish_reset(loop.carry)
         if loop.refusal is not None:
             if diverged := loop.safety_net.diverged:  # The change may lie in any part of the step.
                 self._remaining, self._warned = [], False
             if loop.too_short or (loop.changing or "").startswith("policy."):  # On any path.
                 self._remaining = []
-            # What follows `SubEnvs` is still the split path, and is nothing to warn of.
-            unstable = loop.unstable and not isinstance(self._boundary, SubEnvs)
+            # What follows these two is the usual path for a simulator, and is nothing to warn of.
+            unstable = loop.unstable and not isinstance(self._boundary, SubEnvs | Vmas)
             self._descend(loop.refusal, unstable or diverged)
         return at
 
@@ -182,8 +208,16 @@ class Planner(Generic[S]):
         with torch.no_grad(), base.on_trial() if isinstance(base, SpacesEnv) else nullcontext():
             self.step.then_reset(carry.clone())
 
+    def find_state(self, carry: TensorDictBase) -> None:
+        """Learn which globals a step of VMAS uses, as the dry run does for any other."""
+        if self._loop is not None and self.vmas is not None:
+            with self._running(), torch.no_grad():
+                self._loop.dry_run(carry, [self._as_traced(self.step)])
+            if self._loop.refusal is not None:
+                self._descend(self._loop.refusal)
+
     def fused_state(self) -> SavedState | None:
-        return self._loop.state() if self._loop is not None and self._boundary is None else None
+        return self._loop.state() if self._loop is not None and not self._is_split else None
 
     def _cuts(self, env: EnvBase) -> list[Cut]:
         """The ways to run the env, fastest first."""
@@ -196,6 +230,12 @@ class Planner(Generic[S]):
             self._simulator = f"each env of the {type(base).__name__} calls a simulator"
             self._reasons.append(self._simulator)
             return [SubEnvs, *splits]
+        if Vmas.is_in(env):
+            if (obstacle := Vmas.obstacle(env, self._options.exact)) is None:
+                return [partial(Vmas, self.step), *splits]
+            self._simulator = obstacle
+            self._reasons.append(obstacle)
+            return splits
         if isinstance(base, Adapter | BatchedEnvBase | _EnvWrapper):
             self._simulator = f"{type(base).__name__} calls a simulator"
             self._reasons.append(self._simulator)
@@ -217,11 +257,13 @@ class Planner(Generic[S]):
             message = f"torchrl_ext: collecting on {path}: {'; '.join(self._reasons)}."
             warnings.warn(message, SlowPathWarning, stacklevel=2)
 
-    def _make_loop(self, boundary: Boundary | SubEnvs | None) -> FusedLoop:
+    def _make_loop(self, boundary: AnyBoundary | None) -> FusedLoop:
         step, env = self.step, self.step.env
         roots: dict[str, object] = {"env": env, "policy": step.policy, "collector": step}
         if versions := self._versions.tensors:
             roots["policy_version"] = versions
+        if self.vmas is not None:
+            roots = {**self.vmas.roots, **roots}
         if boundary is not None:
             roots.update(specs=boundary.specs, torch_settings=SettingsRef())
         hides_parents = self._often_reset or boundary is not None
@@ -238,8 +280,9 @@ class Planner(Generic[S]):
 
         options = replace(
             self._options,
-            repeatable=self._options.owned and boundary is None,
-            calls_simulator=boundary is not None,
+            repeatable=self._options.owned and not self._is_split,
+            calls_simulator=self._is_split,
+            holds_simulator=self.vmas is not None,
         )
         traced, numbers = self._as_traced(step), Curriculum(options.exact)
         loop = FusedLoop("collector", traced, roots, options, self._ledger, sealed, numbers)
@@ -261,7 +304,7 @@ class Planner(Generic[S]):
 
     def _dry_run(self, carry: TensorDictBase) -> None:
         self._examined = True
-        while self._loop is not None:
+        while self._loop is not None and self.vmas is None:  # See `_is_cold`.
             steps: list[Step] = [self.step] * DRY_STEPS
             traces_resets = not isinstance(self._boundary, WholeEnv | SubEnvs)
             if traces_resets and isinstance(self.step, CollectorStep):

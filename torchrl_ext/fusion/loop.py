@@ -65,6 +65,9 @@ class FusedLoop:
         carry: The latest carry. After an exception it is the one to go on from.
         callbacks_reach: Gives the tensors that the callbacks could get at, or None for any.
         stops_at: Says of a carry that the run ends there. That has to show in its structure.
+        other_ending: If the step's last guard decides only about such a stop, this gives the
+            structure of the carry for its other outcome. So one trace serves for both.
+        is_simulators: Says whether a path leads into a simulator that the step holds.
         mode: Anything else that the step depends on. A change throws the traces away.
         refusal: Why this step will never be fused; None while it is.
         unstable: Whether the refusal came from tracing again and again.
@@ -86,6 +89,8 @@ class FusedLoop:
         self.builder = Builder(self._dump, options, ledger, self._slots_in_reach)
         self.callbacks_reach: Callable[[], list[Tensor] | None] = list
         self.stops_at: Callable[[TensorDictBase], bool] = lambda _: False
+        self.other_ending: Callable[[TreeSpec], TreeSpec] | None = None
+        self.is_simulators: Callable[[str], bool] = lambda _: False
         self.mode: Hashable = None
         self.refusal: str | None = None
         self.unstable = self.too_short = False
@@ -156,6 +161,11 @@ class FusedLoop:
         numbers = set() if self._numbers is None else self._numbers.paths
         return SavedState(self._state.whole(), self._tracer.rebound, numbers)
 
+    @property
+    def recording(self) -> Recorder | None:
+        """That of the trace under way, if there is one."""
+        return self._tracer.recording
+
     def refuse(self, reason: str) -> None:
         """Tell the trace under way, if there is one, that its step cannot be replayed."""
         self._tracer.refuse(reason)
@@ -195,7 +205,7 @@ class FusedLoop:
         finally:
             self._meter = None
         self.builder.saw(meter.work)
-        if not self._ledger.repays_tracing(meter.work):
+        if not self._ledger.repays_tracing(meter.work, self._account.first_traces):
             self.too_short = True
             raise Unfusable(TOO_SHORT)
 
@@ -256,12 +266,15 @@ class FusedLoop:
             changed = [path for path in changed if path in lasting] or sorted(lasting)
         if self._numbers is not None and self._numbers.follow(old, self._snapshot, changed):
             self._state.adopt(self._state.look())
+        elif self._tree.traces and self.is_simulators(changed[0]):
+            self._account.simulator_changed(changed[0])
         self._discard(changed[0])
 
     def _hold_views_still(self) -> None:
         last, snapshot = self._last_layout, self._snapshot
-        if last is not None and not self._state.has_layout:  # Some slot has another tensor.
-            self._views.learn(snapshot, last)
+        if last is not None and not self._state.lies_as_in(last):
+            replaced = self._tree.rebound if self._options.holds_simulator else ()
+            self._views.learn(snapshot, last, but=replaced)
         if self._views:
             in_reach = self._slots_in_reach(snapshot) if self._tree.has_callbacks else set()
             self._views.stand_in(snapshot, in_reach | self._tree.shared)
@@ -283,17 +296,24 @@ class FusedLoop:
         if tree.traces < TRACES_BEFORE_TRUST or self._tracer.pending:
             return False
         spec, tensors = self._flat_carry()
-        if (layout := self._state.layout(spec)) not in tree.roots:
-            return False
+        layout = actual = self._state.layout(spec)
+        if actual not in tree.roots:
+            if not self._options.holds_simulator or (alike := tree.root_like(actual)) is None:
+                return False
+            layout = alike
         program = self.builder.program(tree, layout, snapshot, output.device, output.steps)
         self._state.renew()
-        audit = self.safety_net.begin(tree, layout, tensors)
+        # An audit needs the layout itself, so one that is due waits for the next step.
+        waits = layout is not actual and self.safety_net.is_due(tree, layout)
+        audit = self.safety_net.begin(tree, layout, tensors) if layout is actual else None
         rows, first = (OutputBuffer(1, output.device), 0) if audit else (output, start)
         rows.takes(tree.row_spec)
         with HeldSignals(every=False) as signals:
             signals.stop_soon = program.stop_soon
-            stop = program.run(layout, tensors, snapshot, rows, first)
-            if tree.rebound and stop.step > first:
+            stop = program.run(layout, tensors, snapshot, rows, first, once=waits)
+            if stop.step == first:
+                stop = stop._replace(layout=actual)
+            elif tree.rebound:
                 snapshot.mark_rebound(tree.rebound)
             self._state.set_layout(stop.layout)
             self.carry, self._last_layout, steps = stop.carry, stop.layout, stop.step - first
@@ -308,7 +328,7 @@ class FusedLoop:
             return True
         self._at += steps
         is_over = stop.step == rows.steps or self.stops_at(self.carry)
-        return is_over or (steps > 0 and stop.layout != layout)
+        return is_over or (steps > 0 and (waits or stop.layout != layout))
 
     def _flat_carry(self) -> tuple[TreeSpec, list[Tensor]]:
         if self._last_layout is None:
@@ -335,7 +355,9 @@ class FusedLoop:
         """Run one step for real, and add its trace to the tree."""
         flatten(before := self.carry)
         known, snapshot = len(self._snapshot.slots), self._state.look()
-        recorder = self._tracer.recorder(snapshot, self._options.exact)
+        # A simulator has had no dry run, and the rest of a refused trace of one can take minutes.
+        tentative = self._options.holds_simulator
+        recorder = self._tracer.recorder(snapshot, self._options.exact, tentative=tentative)
         if snapshot.places:
             if (found := self._trace_with_stand_ins(recorder, output)) is not None:
                 self._add(*found, recorder, before, known)
@@ -442,6 +464,8 @@ class FusedLoop:
         self._state.pin(recorder.watch.codes.values(), recorder.watch.builtins)
         tree, self._tree = self._tree, Tree()
         trusted, novel = tree.traces >= TRACES_BEFORE_TRUST, tree.add(trace)
+        if self.other_ending is not None:
+            tree.add_other_ending(trace, self.other_ending(trace.result.layout.carry))
         self._tree, self._last_layout = tree, trace.result.layout
         self.builder.saw(recorder.watch.work)
         undoable = all(is_kernel(call.callback) for call in recorder.calls)

@@ -17,6 +17,9 @@ from torchrl_ext.fusion.trace.work import Work
 
 MAX_DEBT = 250_000.0  # Microseconds. It is high, as a path that is left is left for good.
 MAX_MISSES = 16  # Steps in a row that no trace holds for, and for which none can be paid.
+# Each of a simulator's size guards multiplies the traces that it needs.
+MAX_SIZE_GUARDS = 8
+LARGE_TRACE = 400_000.0  # Microseconds.
 
 
 class LoopAccount:
@@ -36,12 +39,18 @@ class LoopAccount:
         self._traces = self._walked = self._steps = self._missed = self._misses_in_a_row = 0
         self._trace_cost = self._replaying = self._watching = 0.0
         self._callbacks: int | None = None  # In the step that has the fewest.
+        self._changed_at = 0
         self._cause = "the step keeps changing"  # Of the last trace.
 
     @property
     def must_weigh(self) -> bool:
         """Whether a plain step has to show first that the run is long enough."""
         return self._ledger.must_weigh and not self._options.owned and self._builder.work is None
+
+    @property
+    def first_traces(self) -> int:
+        """How many are free. A step that leaves its resets to Python needs only two."""
+        return 2 if self._options.holds_simulator else FIRST_TRACES
 
     def may_trace(self, tree: Tree) -> bool:
         """Whether a step that no trace holds for is to be traced, and not just run.
@@ -80,12 +89,30 @@ class LoopAccount:
         elif fork is not None:
             self._cause = f"{fork.op.where} keeps giving new {'sizes' if fork.sizes else 'values'}"
         self.excuse_walks()
+        if self._options.holds_simulator:
+            sized = [guard for guard in guards if guard.sizes]
+            if len(sized) > MAX_SIZE_GUARDS:
+                raise Unfusable(f"{sized[0].op.where} and other lines give sizes that may all vary")
+            if fork is not None and self._traces <= 2 and self._trace_cost > LARGE_TRACE:
+                raise self._over_budget()
 
     def discarded(self, cause: str) -> None:
         self._cause, self.is_useful = f"{cause} keeps changing", False
         self.last_change = cause
         self._ledger.spend(self._trace_cost)  # Finding out takes walks, a plain step and checks.
         self.excuse_walks()
+
+    def simulator_changed(self, path: str) -> None:
+        """Each reset may do so again, as where it picks another object as the goal.
+
+        Raises:
+            OverBudget: The traces have not been repaid since the last time.
+        """
+        now = self._ledger.steps + self._steps
+        saved, self._changed_at = (now - self._changed_at) * self._builder.plain_cost, now
+        if self._traces and saved < FIRST_TRACES * self._trace_cost:
+            self.discarded(path)
+            raise self._over_budget()
 
     def excuse_walks(self) -> None:
         """Those so far belong to a trace or an audit, and not to the steady state."""

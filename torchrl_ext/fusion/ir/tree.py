@@ -17,6 +17,7 @@ import torch
 from torchrl_ext.fusion.errors import Unfusable
 from torchrl_ext.fusion.ir.ops import UNKNOWN_LINE, Buffer, Guard, Op, View, on_cpu
 from torchrl_ext.fusion.ir.traces import Layout, StepResult, Trace
+from torchrl_ext.fusion.ir.tree_spec import TreeSpec
 
 MAX_PATHS = 32
 MAX_SIZES = 4096
@@ -111,6 +112,7 @@ class Tree:
         self.traces = 0
         self.version = 0
         self._accelerators: tuple[int, set[torch.device]] = 0, set()
+        self._alike: tuple[int, dict[Layout, Layout | None]] = 0, {}
 
     @property
     def accelerators(self) -> set[torch.device]:
@@ -121,6 +123,25 @@ class Tree:
 
     def blocks(self) -> list[Block]:
         return [block for root in self.roots.values() for block in root.walk()]
+
+    def needed(self, layout: Layout) -> set[Buffer]:
+        """The buffers that steps from this layout may read or hand on. Old gradients seldom are."""
+        needed: set[Buffer] = set()
+        for block in self.roots[layout].walk() if layout in self.roots else ():
+            needed.update(buffer for op in block.all_ops for buffer in op.buffers)
+            if isinstance(end := block.end, StepResult):
+                needed.update(end.sources, (view.buffer for view in (*end.row, *end.carry)))
+        return needed
+
+    def root_like(self, layout: Layout) -> Layout | None:
+        """A root that differs from a layout only in tensors which its steps replace unread."""
+        if self._alike[0] != self.version:
+            self._alike = self.version, {}
+        found = self._alike[1]
+        if layout not in found:
+            alike = (root for root in self.roots if root.agrees_with(layout, self.needed(root)))
+            found[layout] = next(alike, None)
+        return found[layout]
 
     def with_roots(self, roots: dict[Layout, Block]) -> Tree:
         """A tree of the same step with other blocks, such as a pass returns."""
@@ -169,6 +190,16 @@ class Tree:
             self._reserve(piece)
         self._check_size()
         return not known
+
+    def add_other_ending(self, trace: Trace, carry: TreeSpec) -> None:
+        """Add a merged trace again, with its last flag flipped. That only shapes the carry."""
+        *nodes, last = trace.nodes
+        if isinstance(last, Guard):
+            result = trace.result._replace(layout=replace(trace.result.layout, carry=carry))
+            nodes.append(replace(last, outcome=not last.outcome))
+            before = self.traces, self.last_fork
+            self.add(replace(trace, nodes=nodes, result=result))
+            self.traces, self.last_fork = before
 
     def _attach(self, parent: Block, guard: Guard, piece: Block, sizes: Sizes) -> int:
         """The branch for a new edge: a sibling that differs only in sizes, or the piece itself."""
