@@ -240,6 +240,17 @@ def test_evaluating_vmas_leaves_its_training_as_it_is_and_takes_more_agents(algo
     assert evaluate_run(saved(plain, {"env.kwargs.n_agents": 3}))["eval_length"] == 5
 
 
+@pytest.mark.slow
+def test_a_run_on_fused_vmas_resumes_bit_for_bit():
+    keys = {"env.kwargs.max_steps": 5, "env.kwargs.n_agents": 2, "fuse": True, "env.num_envs": 4}
+    keys |= {"algo.lr_schedule": "constant", "env.self_play": True, "model.recurrent": "gru"}
+    whole = run("vmas:navigation", keys | {"total_frames": 128})
+    run("vmas:navigation", keys | {"total_frames": 64, "run_dir": "run"})
+    resumed = run("vmas:navigation", keys | {"total_frames": 128, "run_dir": "run"})
+    assert whole["collector_path"] == "fused"
+    assert resumed["weights_sha256"] == whole["weights_sha256"]
+
+
 def test_only_pettingzoos_own_modules_are_imported_for_a_run_from_elsewhere(monkeypatch, tmp_path):
     (tmp_path / "strangers_game.py").write_text("from support.games import Nim as env")
     monkeypatch.syspath_prepend(tmp_path)
