@@ -87,6 +87,17 @@ class ResetsFromNumpy(Crowd):
         self.world.agents[0].set_vel(torch.tensor([np.random.rand(), random.random()]), env_index)
 
 
+class ResetsFromItsOwn(ResetsFromNumpy):
+    def make_world(self, *args, **kwargs):
+        self.own = np.random.default_rng(1), np.random.RandomState(1), random.Random(1)
+        return super().make_world(*args, **kwargs)
+
+    def reset_world_at(self, env_index=None):
+        super().reset_world_at(env_index)
+        speed = sum(each.random() for each in self.own)
+        self.world.agents[1].set_vel(torch.tensor([speed, 0]).float(), env_index)
+
+
 class Large(Crowd):
     def make_world(self, *args, **kwargs):
         self.map = [[float(i)] for i in range(4000)]
@@ -234,11 +245,11 @@ def stored(state):
 
 
 def test_a_resumed_run_is_bit_equal():
-    unbroken = resumable(ResetsFromNumpy, 1, noise=0.1)
+    unbroken = resumable(ResetsFromItsOwn, 1, noise=0.1)
     unbroken.rollout()
     state = stored(unbroken.episode_state())
     expected = [unbroken.rollout() for _ in range(2)]
-    resumed = resumable(ResetsFromNumpy, 2, noise=0.1)
+    resumed = resumable(ResetsFromItsOwn, 2, noise=0.1)
     assert resumed.load_episode_state(state)
     for batch in expected:
         assert_same(resumed.rollout(), batch, 0)

@@ -70,6 +70,20 @@ def test_results_are_the_callers_and_arguments_keep_their_identity():
     compare(script)
 
 
+def test_what_a_mask_selects_can_be_returned_and_logged():
+    def script(wrap):
+        log = []
+
+        def select(x, mask):
+            log.append(2 * x[mask])
+            return {"mean": x.mean(), "part": x[mask]}
+
+        select = wrap(select)
+        return [select(torch.randn(8), (torch.arange(8) < 3).roll(i)) for i in range(10)], log
+
+    compare(script)
+
+
 def test_what_it_writes_into_arguments_arrives():
     def script(wrap):
         @wrap

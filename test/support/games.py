@@ -187,6 +187,8 @@ class Signs(ParallelEnv):
 class Unlike(BaseScenario):
     """Agent i earns i + 1 at each step. The third can push harder than the others."""
 
+    bonus = 0
+
     def make_world(self, batch_dim, device, **kwargs):
         world = World(batch_dim, device)
         for i, reach in enumerate((1, 1, 2)):
@@ -200,7 +202,7 @@ class Unlike(BaseScenario):
         return {"pos": agent.state.pos, "vel": agent.state.vel}
 
     def reward(self, agent):
-        return agent.state.pos[:, 0] * 0 + 1 + self.world.agents.index(agent)
+        return agent.state.pos[:, 0] * 0 + 1 + self.bonus + self.world.agents.index(agent)
 
     def info(self, agent):
         return {"twice": 2 * self.reward(agent)}

@@ -192,7 +192,7 @@ def load_state(env: EnvBase, state: dict[str, Any], frozen: bool = False) -> Non
 def set_attribute(env: EnvBase, name: str, value: Any) -> None:
     """On every env of the batch, in whichever process it is."""
     base = innermost(env)
-    if hasattr(type(base), "set_on_envs"):
+    if hasattr(type(base), "set_on_envs") or "set_on_envs" in vars(base):
         base.set_on_envs(name, value)
     elif not hasattr(base, name):
         set_on_layers(base, name, value)

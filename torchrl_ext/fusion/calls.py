@@ -200,6 +200,7 @@ class CallGraph:
         """A pause in the trace under way. Gives the ids of the storages that it has written."""
         recorder = self._recorder
         assert recorder is not None
+        recorder.settle_selections()
         ops = (node for node in recorder.nodes if isinstance(node, Op))
         with recorder.paused():
             written = {view.buffer for op in ops for view in op.writes}

@@ -240,6 +240,13 @@ def test_evaluating_vmas_leaves_its_training_as_it_is_and_takes_more_agents(algo
     assert evaluate_run(saved(plain, {"env.kwargs.n_agents": 3}))["eval_length"] == 5
 
 
+def test_a_callback_sets_an_attribute_of_the_scenario():
+    keys = {"env.kwargs.max_steps": 4, "fuse": True}
+    summary = run(Unlike, keys, callbacks=[lambda it: it.set_env("bonus", it.frames // 16)])
+    assert [float(row["episode_return"]) for row in rows(summary)] == [8, 12, 16]
+    assert summary["eval_return"] == 20
+
+
 @pytest.mark.slow
 def test_a_run_on_fused_vmas_resumes_bit_for_bit():
     keys = {"env.kwargs.max_steps": 5, "env.kwargs.n_agents": 2, "fuse": True, "env.num_envs": 4}

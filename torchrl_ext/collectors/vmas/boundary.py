@@ -27,6 +27,7 @@ from torchrl_ext.collectors.vmas.collisions import Collisions
 from torchrl_ext.collectors.vmas.generators import Generators, unrecorded
 from torchrl_ext.collectors.vmas.sources import Sources, is_known_reset
 from torchrl_ext.devices import CPU
+from torchrl_ext.envs.state import plain, restored
 from torchrl_ext.envs.unwrapping import innermost, nested_envs, overrides, transforms_of
 from torchrl_ext.fusion import FusedLoop, Recorder, SavedState, Step
 
@@ -125,10 +126,11 @@ class Vmas:
             return self._step.resume(carry.exclude(_BEGUN))
 
     def save(self, state: SavedState, wanted: Callable[[str, Tensor], bool]) -> dict[str, Any]:
-        """`state.save`, with what only resets use: VMAS's other generators, and Python's values."""
+        """`state.save`, with what only resets use: the other generators, and Python's values."""
         with self.running():
             saved = state.replacing(_INSIDE).save(wanted)
         own = {"samplers": self._generators.samplers(), "digest": state.digest(_INSIDE)}
+        own["scenario"] = plain(state.samplers(_INSIDE), "the scenario's generators")
         return {**saved, "vmas": own}
 
     def restore(self, state: SavedState, saved: dict[str, Any]) -> bool:
@@ -138,6 +140,7 @@ class Vmas:
         with self.running():
             state.restore(copy.deepcopy(saved))  # The env keeps these tensors, and writes them.
         self._generators.load_samplers(saved["vmas"]["samplers"])
+        state.restore_samplers(restored(saved["vmas"]["scenario"]))
         return True
 
     def around(self, step: Step) -> Step:

@@ -15,6 +15,7 @@ from torchrl_ext.envs.infos import InfoKeys
 from torchrl_ext.envs.multi_agent.grouping import group_agents
 from torchrl_ext.envs.multi_agent.roster import Teaming
 from torchrl_ext.envs.multi_agent.torchrl_groups import with_roster
+from torchrl_ext.envs.state import set_on_layers
 from torchrl_ext.errors import UsageError, nearest
 
 MAX_STEPS = 100  # Most scenarios never end by themselves. TorchRL's examples take this limit.
@@ -66,6 +67,7 @@ def build(
     groups = group_agents(spaces, teaming.groups)
     env = VmasWrapper(simulator, group_map=groups)
     vars(env)["render"] = partial(_picture, simulator)
+    vars(env)["set_on_envs"] = partial(set_on_layers, simulator.scenario)
     limited = env if max_steps is None else TransformedEnv(env, StepCounter(max_steps))
     return with_roster(limited, teaming, list(info_keys))
 

@@ -11,6 +11,7 @@ import torch
 
 from torchrl_ext.fusion.state.kinds import is_code
 from torchrl_ext.fusion.state.refs import ConstantRef
+from torchrl_ext.fusion.state.samplers import sampler_state, set_sampler_state
 from torchrl_ext.fusion.state.snapshot import Snapshot
 
 
@@ -45,6 +46,15 @@ class SavedState(NamedTuple):
         """The same, where resets may replace all tensors that have this in their paths."""
         slots = (each for each in self.snapshot.slots if not isinstance(each.ref, ConstantRef))
         return self._replace(rebound=self.rebound | {p for p, _ in slots if inside in p})
+
+    def samplers(self, inside: str) -> dict[str, Any]:
+        """The states of NumPy's and Python's generators that have this in their paths."""
+        found = self.snapshot.samplers.items()
+        return {path: sampler_state(each) for path, each in found if inside in path}
+
+    def restore_samplers(self, states: dict[str, Any]) -> None:
+        for path, state in states.items():
+            set_sampler_state(self.snapshot.samplers[path], state)
 
     def digest(self, inside: str) -> str:
         """Of all but tensors with this in their paths: values, and which objects are the same."""

@@ -119,11 +119,15 @@ class Recorder:
         functions.gradients_are_state = self.snapshot.with_gradients
         with visible_ops(), functions, _Ops(self), self.watch:
             result = call_step(step, unflatten(self._carry_spec, tensors))
-            if self._selections:
-                with torch._C.DisableTorchFunction():
-                    self._selections.settle_all()
+            self.settle_selections()
         self.watch.check_samplers()
         return result
+
+    def settle_selections(self) -> None:
+        """Before anything but the step's own ops looks at what it has selected by a mask."""
+        if self._selections:
+            with torch._C.DisableTorchFunction():
+                self._selections.settle_all()
 
     def undo(self) -> None:
         """Put objects, tensors and generators back as they were before the step."""
@@ -174,9 +178,7 @@ class Recorder:
         self, callback: HostCallback, data: TensorDictBase, known: RecordedCall | None
     ) -> TensorDictBase:
         """Record a callback. It is made, unless it is `known` already or this is a dry run."""
-        if self._selections:
-            with torch._C.DisableTorchFunction():
-                self._selections.settle_all()
+        self.settle_selections()
         with self.paused():
             self.watch.check_samplers()
             redo = None if known is None else known.redo

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import io
 import itertools
 import random
@@ -22,6 +21,7 @@ from torchrl_ext.fusion.errors import Site, Stack
 from torchrl_ext.fusion.ir.ops import UNKNOWN_LINE, SourceLine
 from torchrl_ext.fusion.state.kinds import is_library, is_ours
 from torchrl_ext.fusion.state.pins import Code
+from torchrl_ext.fusion.state.samplers import sampler_state, set_sampler_state
 from torchrl_ext.fusion.state.settings import visible_code
 from torchrl_ext.fusion.state.snapshot import Snapshot
 from torchrl_ext.fusion.trace.work import Work, is_step_code, profiled
@@ -127,7 +127,7 @@ class Watch:
 
     def check_samplers(self) -> None:
         for path, (sampler, state) in self._samplers.items():
-            if not _equal(_sampler_state(sampler), state) and not self._may_be_a_threads(path):
+            if not _equal(sampler_state(sampler), state) and not self._may_be_a_threads(path):
                 self._refuse(
                     f"the step draws random numbers from {path}, which is not torch's", path
                 )
@@ -143,12 +143,7 @@ class Watch:
 
     def restore_samplers(self) -> None:
         for sampler, state in self._samplers.values():
-            if isinstance(sampler, np.random.Generator):
-                sampler.bit_generator.state = state
-            elif hasattr(sampler, "set_state"):
-                sampler.set_state(state)
-            elif state is not None:
-                sampler.setstate(state)
+            set_sampler_state(sampler, state)
 
     def _may_be_a_threads(self, path: str) -> bool:
         """Whether a draw from a global generator was more likely that of another thread."""
@@ -158,7 +153,7 @@ class Watch:
     def _note_samplers(self) -> None:
         found = {"numpy.random": np.random, "random": random, **self._snapshot.samplers}
         for path in found.keys() - self._samplers.keys():
-            self._samplers[path] = (found[path], _sampler_state(found[path]))
+            self._samplers[path] = (found[path], sampler_state(found[path]))
 
     def _on_event(self, frame: types.FrameType, event: str, argument: Any) -> None:
         if self.paused:
@@ -314,14 +309,6 @@ def _is_warning(frame: types.FrameType | None) -> bool:
     while frame is not None and frame.f_code.co_name != "_showwarnmsg":
         frame = frame.f_back
     return frame is not None
-
-
-def _sampler_state(sampler: Any) -> Any:
-    if isinstance(sampler, np.random.Generator):
-        return copy.deepcopy(sampler.bit_generator.state)
-    if isinstance(sampler, random.SystemRandom):
-        return None
-    return sampler.get_state(legacy=False) if hasattr(sampler, "get_state") else sampler.getstate()
 
 
 def _equal(left: Any, right: Any) -> bool:
