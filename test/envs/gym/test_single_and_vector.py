@@ -156,7 +156,10 @@ class Deaf(gymnasium.vector.VectorEnv):
         (lambda: wrap_env([gymnasium.make("CartPole-v1")] * 2), "same env twice"),
         (lambda: wrap_env(vector(2), num_envs=3), r"batch size \[2\]"),
         (lambda: wrap_env("CartPole-v1"), "A str is not an env"),
-        (lambda: make_env("torch:CartPole", 2, num_workers=1), "Only gym: and envpool:"),
+        (
+            lambda: make_env("torch:CartPole", 2, num_workers=1),
+            "Only gym:, envpool: and pettingzoo:",
+        ),
         (lambda: make_env("CartPole-v1", 2, num_workers=3), "3 workers cannot share 2"),
         (lambda: make_env("CartPole-v1", info_keys="x"), "list of names"),
     ],
